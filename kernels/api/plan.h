@@ -1,0 +1,59 @@
+// What the scheduler hands to a back end: for each cache domain, work items in order.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/api/host_device.h"
+#include "kernels/api/visibility.h"
+
+namespace attnd {
+
+// How a kernel wants its work cut. A row is one query of one query head.
+struct Tiling {
+  int32_t rows = 128;       // The most rows in an item.
+  int32_t keys = 64;        // Keys read in one step.
+  int32_t row_step = 128;   // An item costs as much as if its rows were rounded up to this.
+  bool fold_heads = false;  // Whether an item may hold several query heads of one KV head.
+
+  bool operator==(const Tiling&) const = default;
+};
+
+// Some rows of one sequence against a range of one KV head's keys. The range may be empty: the
+// rows' results must still be written.
+struct alignas(16) WorkItem {
+  int32_t sequence = 0;
+  int32_t kv_head = 0;
+  int32_t first_head = 0;
+  int32_t heads = 0;
+  int32_t first_query = 0;
+  int32_t queries = 0;
+  KeyRange keys;
+
+  ATTND_SHARED int32_t rows() const { return heads * queries; }
+  ATTND_SHARED int32_t QueryOf(int32_t row) const { return first_query + row / heads; }
+  ATTND_SHARED int32_t HeadOf(int32_t row) const { return first_head + row % heads; }
+};
+
+struct Plan {
+  Tiling tiling;
+  std::vector<std::vector<WorkItem>> domains;  // Parallel to Topology::domains.
+
+  int64_t size() const {
+    int64_t total = 0;
+    for (const auto& items : domains) total += static_cast<int64_t>(items.size());
+    return total;
+  }
+};
+
+template <typename T>
+ATTND_SHARED constexpr T CeilDiv(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <typename T>
+ATTND_SHARED constexpr T RoundUp(T value, T step) {
+  return CeilDiv(value, step) * step;
+}
+
+}  // namespace attnd

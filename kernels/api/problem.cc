@@ -1,0 +1,44 @@
+#include "kernels/api/problem.h"
+
+#include <algorithm>
+
+#include "kernels/api/visibility.h"
+
+namespace attnd {
+
+Sequence& Problem::Append(int32_t queries, int32_t keys) {
+  return sequences.emplace_back(Sequence{.query_row = static_cast<int32_t>(query_rows()),
+                                         .queries = queries,
+                                         .key_row = static_cast<int32_t>(key_rows()),
+                                         .keys = keys,
+                                         .query_position = int64_t{keys} - queries});
+}
+
+TensorBytes BytesOf(const Problem& problem) {
+  const int64_t element = SizeOf(problem.dtype);
+  const int64_t q_vectors = problem.query_rows() * problem.q_heads;
+  const int64_t kv_vectors = problem.key_rows() * problem.kv_heads;
+  TensorBytes bytes{.q = q_vectors * problem.key_dim * element,
+                    .k = kv_vectors * problem.key_dim * element,
+                    .v = problem.v_in_k ? 0 : kv_vectors * problem.value_dim * element,
+                    .out = q_vectors * problem.value_dim * element,
+                    .lse = q_vectors * int64_t{sizeof(float)}};
+  for (const Sequence& sequence : problem.sequences) {
+    bytes.masks = std::max(bytes.masks,
+                           sequence.mask_offset + int64_t{sequence.queries} * sequence.mask_keys);
+  }
+  return bytes;
+}
+
+double FlopsOf(const Problem& problem) {
+  const Visibility visibility(problem.rules);
+  int64_t pairs = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    for (int32_t query = 0; query < sequence.queries; ++query) {
+      pairs += visibility.KeysOf(sequence, query).size();
+    }
+  }
+  return 2.0 * (problem.key_dim + problem.value_dim) * problem.q_heads * static_cast<double>(pairs);
+}
+
+}  // namespace attnd

@@ -1,0 +1,82 @@
+#include "kernels/reference/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/api/elements.h"
+
+namespace attnd::reference {
+namespace {
+
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+
+int64_t FloorDiv(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+
+bool IsVisible(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
+               int key) {
+  const PositionRules& rules = problem.rules;
+  const int64_t p = sequence.query_position + query;
+  const int64_t j = sequence.key_position + key;
+  if (rules.causal && j > p) return false;
+  if (rules.window_left && p - j > *rules.window_left) return false;
+  if (rules.window_right && j - p > *rules.window_right) return false;
+  if (rules.chunk && FloorDiv(j, *rules.chunk) != FloorDiv(p, *rules.chunk)) return false;
+  const int column = key - (sequence.keys - sequence.mask_keys);
+  if (column < 0) return true;
+  return tensors.masks[sequence.mask_offset + int64_t{query} * sequence.mask_keys + column] != 0;
+}
+
+// Counts vectors in K or V.
+int64_t KeyVector(const Problem& problem, const Sequence& sequence, int key, int head) {
+  return int64_t{sequence.key_row + key} * problem.kv_heads + head / problem.group_size();
+}
+
+double Score(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
+             int key, int head) {
+  const int64_t q =
+      (int64_t{sequence.query_row + query} * problem.q_heads + head) * problem.key_dim;
+  const int64_t k = KeyVector(problem, sequence, key, head) * problem.key_dim;
+  double dot = 0;
+  for (int d = 0; d < problem.key_dim; ++d) {
+    dot += double{LoadElement(problem.dtype, tensors.q, q + d)} *
+           LoadElement(problem.dtype, tensors.k, k + d);
+  }
+  double score = problem.scale * dot;
+  if (problem.softcap) score = *problem.softcap * std::tanh(score / *problem.softcap);
+  if (!problem.alibi_slopes.empty()) {
+    const int64_t distance = (sequence.query_position + query) - (sequence.key_position + key);
+    score -= problem.alibi_slopes[head] * std::abs(static_cast<double>(distance));
+  }
+  return score;
+}
+
+}  // namespace
+
+Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
+              int head) {
+  const double sink = problem.sinks.empty() ? kMinusInfinity : problem.sinks[head];
+  std::vector<std::pair<int, double>> scores;
+  double top = sink;
+  for (int key = 0; key < sequence.keys; ++key) {
+    if (!IsVisible(problem, tensors, sequence, query, key)) continue;
+    scores.emplace_back(key, Score(problem, tensors, sequence, query, key, head));
+    top = std::max(top, scores.back().second);
+  }
+
+  Row row{.out = std::vector<double>(problem.value_dim), .lse = sink};
+  if (scores.empty()) return row;
+  double total = std::exp(sink - top);
+  for (const auto& [key, score] : scores) total += std::exp(score - top);
+  row.lse = top + std::log(total);
+  for (const auto& [key, score] : scores) {
+    const double weight = std::exp(score - top) / total;
+    const int64_t v = KeyVector(problem, sequence, key, head) * problem.value_stride();
+    for (int d = 0; d < problem.value_dim; ++d) {
+      row.out[d] += weight * LoadElement(problem.dtype, tensors.v, v + d);
+    }
+  }
+  return row;
+}
+
+}  // namespace attnd::reference

@@ -1,0 +1,19 @@
+// Attention in float64, one row at a time: the oracle for every other kernel.
+#pragma once
+
+#include <vector>
+
+#include "kernels/api/problem.h"
+
+namespace attnd::reference {
+
+struct Row {
+  std::vector<double> out;
+  double lse = 0;
+};
+
+// Reads only the inputs in `tensors`, which must be on the host.
+Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
+              int head);
+
+}  // namespace attnd::reference

@@ -1,0 +1,98 @@
+#include "kernels/reference/sample.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "absl/strings/str_format.h"
+#include "kernels/api/elements.h"
+#include "kernels/reference/attention.h"
+
+namespace attnd::reference {
+namespace {
+
+std::vector<uint8_t> DrawNormal(DType dtype, int64_t bytes, std::mt19937& random) {
+  std::vector<uint8_t> data(bytes);
+  std::normal_distribution<float> normal;
+  for (int64_t i = 0; i < bytes / SizeOf(dtype); ++i) {
+    StoreElement(dtype, data.data(), i, normal(random));
+  }
+  return data;
+}
+
+// Within 1e-2, or within f32's own rounding where lse is too large for that.
+bool LseAgrees(double actual, double expected) {
+  if (std::isinf(expected)) return actual == expected;
+  return std::abs(actual - expected) <= std::max(1e-2, 1e-6 * std::abs(expected));
+}
+
+}  // namespace
+
+Sample::Sample(Problem problem_in, uint32_t seed) : problem(std::move(problem_in)) {
+  const TensorBytes bytes = BytesOf(problem);
+  std::mt19937 random(seed);
+  q = DrawNormal(problem.dtype, bytes.q, random);
+  k = DrawNormal(problem.dtype, bytes.k, random);
+  v = DrawNormal(problem.dtype, bytes.v, random);
+  masks.resize(bytes.masks);
+  for (uint8_t& entry : masks) entry = random() % 4 != 0 ? 1 : 0;
+}
+
+Tensors Sample::inputs() const {
+  return {.q = q.data(),
+          .k = k.data(),
+          .v = problem.v_in_k ? k.data() : v.data(),
+          .masks = masks.data()};
+}
+
+Tensors Sample::PrepareRun() {
+  const TensorBytes bytes = BytesOf(problem);
+  out.assign(bytes.out, 0xff);  // All ones is NaN in every float type.
+  lse.assign(bytes.lse / sizeof(float), std::numeric_limits<float>::quiet_NaN());
+  Tensors tensors = inputs();
+  tensors.out = out.data();
+  tensors.lse = lse.data();
+  return tensors;
+}
+
+void AddMask(Problem& problem, int32_t keys) {
+  problem.sequences.back().mask_offset = BytesOf(problem).masks;
+  problem.sequences.back().mask_keys = keys;
+}
+
+double ToleranceOf(DType dtype) {
+  return dtype == DType::kF32 ? 1e-5 : (dtype == DType::kF16 ? 1e-3 : 6e-3);
+}
+
+absl::Status Compare(const Sample& sample, int query_step) {
+  const Problem& problem = sample.problem;
+  const Tensors inputs = sample.inputs();
+  double error = 0;
+  double norm = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    for (int query = sequence.queries - 1; query >= 0; query -= query_step) {
+      for (int head = 0; head < problem.q_heads; ++head) {
+        const Row row = AttendRow(problem, inputs, sequence, query, head);
+        const int64_t index = int64_t{sequence.query_row + query} * problem.q_heads + head;
+        if (!LseAgrees(sample.lse[index], row.lse)) {
+          return absl::InternalError(absl::StrFormat("lse[%d, %d] is %g, but the reference has %g",
+                                                     sequence.query_row + query, head,
+                                                     sample.lse[index], row.lse));
+        }
+        for (int d = 0; d < problem.value_dim; ++d) {
+          const double actual =
+              LoadElement(problem.dtype, sample.out.data(), index * problem.value_dim + d);
+          error += (actual - row.out[d]) * (actual - row.out[d]);
+          norm += row.out[d] * row.out[d];
+        }
+      }
+    }
+  }
+  // NaN fails this test.
+  if (std::sqrt(error) <= ToleranceOf(problem.dtype) * std::sqrt(norm)) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrFormat("out has a relative error of %.3g, above %s's %g", std::sqrt(error / norm),
+                      std::string(NameOf(problem.dtype)), ToleranceOf(problem.dtype)));
+}
+
+}  // namespace attnd::reference
