@@ -1,0 +1,50 @@
+// Cuts a problem into work items and places them on cache domains. Pure functions.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/api/plan.h"
+#include "kernels/api/problem.h"
+#include "kernels/api/topology.h"
+
+namespace attnd::scheduler {
+
+// A "head" here is one KV head of one sequence: the items that read the same K/V. Its query blocks
+// are numbered longest first.
+enum class Mapping : uint8_t {
+  // Each domain owns a range of heads. It takes them in groups whose K/V fit its cache, and runs
+  // the longest items of a group first, so that its workers end together.
+  kAuto,
+  // Block 0 of every head, then block 1, dealt over all domains.
+  kBlockFirst,
+  // The same order, with each domain owning a range of heads.
+  kSwizzledBlockFirst,
+  // Every block of head 0, dealt over all domains, then head 1.
+  kHeadFirst,
+  // Each domain owns a range of heads, and finishes one before its next.
+  kSwizzledHeadFirst,
+};
+
+inline constexpr std::array kMappings = {Mapping::kAuto, Mapping::kBlockFirst,
+                                         Mapping::kSwizzledBlockFirst, Mapping::kHeadFirst,
+                                         Mapping::kSwizzledHeadFirst};
+
+// The most items in a plan: 128 MiB of them.
+inline constexpr int64_t kMaxItems = int64_t{1} << 22;
+
+// The size of the plan that MakePlan would give, found without building it.
+int64_t CountItems(const Problem& problem, const Tiling& tiling);
+
+// An item's time in arbitrary units: padded rows times steps, with one step for its start and end.
+int64_t CostOf(const WorkItem& item, const Tiling& tiling);
+
+// Bytes of K and V that one key of one head holds.
+int64_t BytesPerKey(const Problem& problem);
+
+// Every row is in exactly one item, and the items are the same under every mapping. Each domain
+// gets a share of the cost in proportion to its workers.
+Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
+              Mapping mapping);
+
+}  // namespace attnd::scheduler
