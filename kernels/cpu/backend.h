@@ -1,0 +1,15 @@
+// The CPU as a device.
+#pragma once
+
+#include <span>
+
+#include "kernels/api/backend.h"
+#include "kernels/cpu/micro_kernels.h"
+
+namespace attnd::cpu {
+
+// Offers a tiled kernel for each of `forms`, in the same order. They share one thread pool.
+absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
+                                    std::span<const MicroKernels> forms);
+
+}  // namespace attnd::cpu

@@ -1,0 +1,26 @@
+#include <fp16.h>
+
+#include "kernels/cpu/vector_kernels.h"
+
+namespace attnd::cpu {
+namespace {
+
+struct Portable {
+  static constexpr int kLanes = 4;
+  static constexpr int kStrip = 4;
+  using Floats = float __attribute__((vector_size(16)));
+  using Ints = int32_t __attribute__((vector_size(16)));
+  using Halves = uint16_t __attribute__((vector_size(8)));
+
+  static Floats FromF16(Halves halves) {
+    Floats floats = {};
+    for (int i = 0; i < kLanes; ++i) floats[i] = fp16_ieee_to_fp32_value(halves[i]);
+    return floats;
+  }
+};
+
+}  // namespace
+
+MicroKernels PortableMicroKernels() { return VectorKernels<Portable>::Table("cpu-portable"); }
+
+}  // namespace attnd::cpu

@@ -1,0 +1,26 @@
+#include <immintrin.h>
+
+#include "kernels/cpu/vector_kernels.h"
+#include "kernels/x86/micro_kernels.h"
+
+namespace attnd::x86 {
+namespace {
+
+// 12 sums and 4 operands fill the 16 registers: 12 multiply-adds for 7 loads.
+struct Avx2 {
+  static constexpr int kLanes = 8;
+  static constexpr int kStrip = 4;
+  using Floats = float __attribute__((vector_size(32)));
+  using Ints = int32_t __attribute__((vector_size(32)));
+  using Halves = uint16_t __attribute__((vector_size(16)));
+
+  static Floats FromF16(Halves halves) {
+    return _mm256_cvtph_ps(reinterpret_cast<__m128i>(halves));
+  }
+};
+
+}  // namespace
+
+cpu::MicroKernels Avx2MicroKernels() { return cpu::VectorKernels<Avx2>::Table("x86-avx2"); }
+
+}  // namespace attnd::x86
