@@ -1,0 +1,40 @@
+add_library(attnd_api STATIC api/problem.cc)
+target_link_libraries(attnd_api PUBLIC absl::status absl::statusor absl::strings)
+
+add_library(attnd_reference STATIC reference/attention.cc reference/sample.cc)
+target_link_libraries(attnd_reference PUBLIC attnd_api absl::str_format)
+
+add_library(attnd_cpu STATIC
+  cpu/backend.cc cpu/cpu_limit.cc cpu/host.cc cpu/portable.cc cpu/thread_pool.cc
+  cpu/tiled_attention.cc x86/micro_kernels.cc)
+target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)
+target_compile_options(attnd_cpu PRIVATE -ffp-contract=fast)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(attnd_cpu PRIVATE x86/avx2.cc x86/avx512.cc)
+  set_source_files_properties(x86/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(x86/avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma")
+endif()
+
+include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
+# Builds whichever GPU modules this machine can.
+add_custom_target(attnd_modules)
+if(ATTND_HAS_CUDA)
+  add_library(attnd_cuda_general OBJECT cuda/general.cu)
+  set_target_properties(attnd_cuda_general PROPERTIES CUDA_ARCHITECTURES "80-real;90-real;80-virtual")
+
+  add_library(attnd_hopper OBJECT hopper/prefill.cu hopper/tensor_map.cc)
+  set_target_properties(attnd_hopper PROPERTIES CUDA_ARCHITECTURES "90a-real")
+  # Exact division calls a subroutine, and a call serialises the products that are in flight.
+  target_compile_options(attnd_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
+  target_link_libraries(attnd_hopper PRIVATE CUDA::toolkit)
+
+  # The runtime is linked statically, and finds the driver when it is first used.
+  add_library(attnd_cuda MODULE cuda/device.cc cuda/lane.cc cuda/module.cc)
+  target_link_libraries(attnd_cuda PRIVATE
+    attnd_cuda_general attnd_hopper attnd_api absl::synchronization CUDA::cudart_static)
+  target_link_options(attnd_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+  set_target_properties(attnd_cuda PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/attnd)
+  install(TARGETS attnd_cuda LIBRARY DESTINATION lib/attnd COMPONENT server)
+  add_dependencies(attnd_modules attnd_cuda)
+endif()

@@ -1,0 +1,15 @@
+// The host side of an NVIDIA GPU: stages a call, launches a kernel and times it.
+#pragma once
+
+#include <span>
+
+#include "kernels/api/backend.h"
+#include "kernels/cuda/launch.h"
+
+namespace attnd::cuda {
+
+// Offers those of `kernels` that run on the device, in the same order.
+absl::StatusOr<Backend> OpenDevice(int index, const BackendOptions& options,
+                                   std::span<const KernelSpec> kernels);
+
+}  // namespace attnd::cuda

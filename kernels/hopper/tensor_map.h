@@ -1,0 +1,31 @@
+// TMA descriptors that move a run of one head's rows, and never touch a row past the run's end.
+//
+// In a ragged batch the rows after a sequence belong to its neighbour. They may hold NaN, which a
+// weight of 0 does not cancel, and a store must not reach them. TMA clips only at the bounds of a
+// dimension, so the rows appear in the descriptor twice, with the same stride: once as a dimension
+// that is exactly one box long, and once as the run's end. A run of n rows starts at coordinate
+// (box - n) of the first, which makes the hardware clip after n rows: loads give zeros there, and
+// stores are dropped. The base address is one box early to make up for it.
+//
+//   dimension 0   64 elements, the width of the 128-byte swizzle
+//   dimension 1   box - n
+//   dimension 2   which 64 elements of a token's heads
+//   dimension 3   first row + n
+//
+// In shared memory a box is [dim / 64][box rows][64], swizzled.
+#pragma once
+
+#include <cstdint>
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+namespace attnd::hopper {
+
+inline constexpr int kSwizzleElements = 64;
+
+// Describes a [rows, heads, dim] tensor of 16-bit elements.
+cudaError_t EncodeRowMap(CUtensorMap& map, const void* tensor, int64_t rows, int heads, int dim,
+                         int box_rows);
+
+}  // namespace attnd::hopper
