@@ -1,0 +1,22 @@
+add_library(attnd_scheduler STATIC
+  scheduler/cache_model.cc scheduler/explain.cc scheduler/presets.cc scheduler/scheduler.cc)
+target_link_libraries(attnd_scheduler PUBLIC attnd_api absl::flat_hash_map)
+
+add_library(attnd_telemetry STATIC telemetry/http_server.cc telemetry/log.cc telemetry/metrics.cc)
+target_link_libraries(attnd_telemetry
+  PUBLIC prometheus-cpp::core spdlog::spdlog absl::statusor PRIVATE civetweb::civetweb gRPC::gpr)
+
+add_library(attnd_engine STATIC
+  engine/admission.cc engine/devices.cc engine/engine.cc engine/plan_cache.cc engine/self_check.cc
+  engine/task_queue.cc engine/traffic_meter.cc engine/worker.cc)
+target_link_libraries(attnd_engine
+  PUBLIC attnd_scheduler attnd_telemetry PRIVATE attnd_cpu attnd_reference ${CMAKE_DL_LIBS})
+
+add_library(attnd_rpc STATIC
+  rpc/call.cc rpc/requests.cc rpc/responses.cc rpc/server.cc rpc/service.cc rpc/wire.cc)
+target_link_libraries(attnd_rpc PUBLIC attnd_engine attnd_proto
+  PRIVATE attnd_health_proto gRPC::grpc++_reflection absl::random_random)
+
+add_executable(attnd main.cc options.cc)
+target_link_libraries(attnd PRIVATE attnd_rpc CLI11::CLI11)
+install(TARGETS attnd COMPONENT server)

@@ -1,0 +1,46 @@
+#include "server/engine/plan_cache.h"
+
+#include <algorithm>
+#include <tuple>
+
+namespace attnd::engine {
+namespace {
+
+constexpr size_t kMostPlans = 8;
+// 8 MiB. The kernel of a larger plan takes far longer than planning it again.
+constexpr int64_t kMostItems = 1 << 18;
+
+auto ShapeOf(const Problem& p) {
+  return std::tie(p.dtype, p.q_heads, p.kv_heads, p.key_dim, p.value_dim, p.v_in_k, p.rules,
+                  p.sequences);
+}
+
+}  // namespace
+
+std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& tiling,
+                                        scheduler::Mapping mapping) {
+  std::unique_lock lock(mutex_);
+  const auto found = std::ranges::find_if(plans_, [&](const std::shared_ptr<Planned>& planned) {
+    return planned->mapping == mapping && planned->plan.tiling == tiling &&
+           ShapeOf(planned->shape) == ShapeOf(problem);
+  });
+  if (found != plans_.end()) {
+    plans_.splice(plans_.begin(), plans_, found);
+    return plans_.front();
+  }
+  lock.unlock();
+
+  auto planned = std::make_shared<Planned>();
+  planned->shape = problem;
+  planned->mapping = mapping;
+  planned->plan = scheduler::MakePlan(problem, topology_, tiling, mapping);
+  planned->flops = FlopsOf(problem);
+  if (planned->plan.size() <= kMostItems) {
+    lock.lock();
+    plans_.push_front(planned);
+    if (plans_.size() > kMostPlans) plans_.pop_back();
+  }
+  return planned;
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,77 @@
+// attnd: wires the parts together and serves until SIGTERM or SIGINT.
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+
+#include <spdlog/spdlog.h>
+
+#include "absl/strings/str_join.h"
+#include "kernels/api/status_macros.h"
+#include "server/engine/devices.h"
+#include "server/options.h"
+#include "server/telemetry/http_server.h"
+#include "server/telemetry/log.h"
+
+namespace attnd {
+namespace {
+
+// Must precede the first thread, so that every thread inherits the mask.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  return signals;
+}
+
+void LogDevice(const engine::Worker& worker) {
+  std::vector<std::string> kernels;
+  for (const auto& [kernel, check] : worker.kernels()) {
+    if (check.ok()) kernels.push_back(kernel->name());
+  }
+  const DeviceInfo& device = worker.device();
+  spdlog::info("device {}: {}, {} workers, kernels {}", device.name, device.model,
+               device.topology.workers(), absl::StrJoin(kernels, ", "));
+}
+
+absl::Status Serve(int argc, const char* const* argv) {
+  ATTND_ASSIGN(const std::optional<Options> options, ParseOptions(argc, argv));
+  if (!options) return absl::OkStatus();
+  const sigset_t stop_signals = BlockStopSignals();
+  telemetry::StartLogging(options->log_level);
+
+  telemetry::Metrics metrics;
+  const Address& probes = options->metrics_listen;
+  ATTND_ASSIGN(const auto http, telemetry::HttpServer::Start(probes.host, probes.port, metrics));
+  ATTND_ASSIGN(auto backends, engine::OpenDevices(options->devices, options->backend));
+  ATTND_ASSIGN(const auto engine,
+               engine::Engine::Start(std::move(backends), options->engine, metrics));
+  ATTND_ASSIGN(const auto server, rpc::Server::Start(options->rpc, *engine, metrics));
+  http->SetReady(true);
+  for (const auto& worker : engine->workers()) LogDevice(*worker);
+  spdlog::info("attnd {} serves gRPC on {}:{} and metrics on {}:{}", ATTND_VERSION,
+               options->listen.host, server->port(), probes.host, http->port());
+
+  int signal = 0;
+  sigwait(&stop_signals, &signal);
+  http->SetReady(false);
+  spdlog::info("finishing admitted calls, for at most {} s", options->shutdown_grace.count());
+  if (!server->Shutdown(options->shutdown_grace)) {
+    spdlog::warn("calls that outlasted --shutdown-grace-seconds were cancelled");
+  }
+  spdlog::info("stopped");
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace attnd
+
+int main(int argc, char** argv) {
+  const absl::Status status = attnd::Serve(argc, argv);
+  if (status.ok()) return EXIT_SUCCESS;
+  std::cerr << "attnd: " << status.message() << std::endl;
+  // A kernel that hung in its check would hang the CUDA runtime's exit handlers too.
+  std::_Exit(EXIT_FAILURE);
+}

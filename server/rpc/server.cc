@@ -1,0 +1,58 @@
+#include "server/rpc/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/health_check_service_interface.h>
+
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
+#include "attnd/v1/attnd.grpc.pb.h"
+#include "grpc/health/v1/health.pb.h"
+#include "server/rpc/service.h"
+
+namespace attnd::rpc {
+
+Server::Server(engine::Engine& engine) : engine_(engine) {}
+Server::~Server() = default;
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options,
+                                                      engine::Engine& engine,
+                                                      telemetry::Metrics& metrics) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  // gRPC's health service registers no descriptors, so reflection could list it but not describe
+  // it.
+  grpc::health::v1::HealthCheckRequest::descriptor();
+
+  auto server = std::make_unique<Server>(engine);
+  // 53 bits, so that every JSON reader keeps it whole.
+  const auto epoch = absl::Uniform<uint64_t>(absl::BitGen(), 1U, uint64_t{1} << 53);
+  server->service_ = MakeService({engine, metrics, options.max_message_bytes, epoch});
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort(options.address, grpc::InsecureServerCredentials(), &server->port_);
+  // By default a second server would share the port, and each would get some of the connections.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(options.max_message_bytes));
+  // Tensors do not compress, and gRPC inflates a message before it checks the size.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.RegisterService(server->service_.get());
+  server->server_ = builder.BuildAndStart();
+  if (server->server_ == nullptr) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on --listen ", options.address,
+                     ": the port is in use, or the address is not this machine's"));
+  }
+  server->server_->GetHealthCheckService()->SetServingStatus(v1::Attnd::service_full_name(), true);
+  return server;
+}
+
+bool Server::Shutdown(Seconds grace) {
+  server_->GetHealthCheckService()->Shutdown();
+  const bool drained = engine_.admission().Drain(grace);
+  // What is left by now is health watches and reflection streams, which never end by themselves.
+  server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(drained ? 1 : 0));
+  return drained;
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,45 @@
+// The gRPC server: the service, health and reflection on one address.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/engine/engine.h"
+#include "server/telemetry/metrics.h"
+
+namespace grpc {
+class Server;
+class Service;
+}  // namespace grpc
+
+namespace attnd::rpc {
+
+struct ServerOptions {
+  std::string address;  // HOST:PORT. Port 0 takes a free one.
+  int64_t max_message_bytes = int64_t{1} << 30;
+};
+
+class Server {
+ public:
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options,
+                                                       engine::Engine& engine,
+                                                       telemetry::Metrics& metrics);
+  explicit Server(engine::Engine& engine);
+  ~Server();
+
+  int port() const { return port_; }
+
+  // Turns health off, refuses new calls and blocks until the admitted ones end. Cancels those still
+  // running after `grace`, and returns whether there were none.
+  bool Shutdown(Seconds grace);
+
+ private:
+  engine::Engine& engine_;
+  int port_ = 0;
+  std::unique_ptr<grpc::Service> service_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace attnd::rpc

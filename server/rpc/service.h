@@ -1,0 +1,14 @@
+// The handlers of attnd.v1.Attnd.
+#pragma once
+
+#include <memory>
+
+#include <grpcpp/impl/service_type.h>
+
+#include "server/rpc/call.h"
+
+namespace attnd::rpc {
+
+std::unique_ptr<grpc::Service> MakeService(const Services& services);
+
+}  // namespace attnd::rpc

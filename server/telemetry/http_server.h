@@ -1,0 +1,35 @@
+// Serves /metrics, /healthz and /readyz.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/telemetry/metrics.h"
+
+struct mg_connection;
+struct mg_context;
+
+namespace attnd::telemetry {
+
+class HttpServer {
+ public:
+  // Port 0 takes a free one. The server starts out not ready.
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& host, int port,
+                                                           const Metrics& metrics);
+  explicit HttpServer(const Metrics& metrics) : metrics_(metrics) {}
+  ~HttpServer();
+
+  int port() const;
+  void SetReady(bool ready) { ready_ = ready; }
+
+ private:
+  static int Handle(mg_connection* connection, void* self);
+
+  const Metrics& metrics_;
+  std::atomic<bool> ready_ = false;
+  mg_context* context_ = nullptr;
+};
+
+}  // namespace attnd::telemetry
