@@ -1,0 +1,24 @@
+add_library(attnd_client STATIC cpp/client.cc cpp/merge.cc cpp/split.cc cpp/tensor.cc)
+set_target_properties(attnd_client PROPERTIES EXPORT_NAME client)
+target_include_directories(attnd_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/cpp>)
+target_compile_features(attnd_client PUBLIC cxx_std_20)
+target_link_libraries(attnd_client PUBLIC attnd_proto absl::statusor absl::time)
+
+add_library(attnd_cli STATIC
+  cli/attend.cc cli/bench.cc cli/command.cc cli/plan.cc cli/safetensors.cc cli/status.cc)
+target_link_libraries(attnd_cli PUBLIC attnd_client absl::str_format nlohmann_json::nlohmann_json)
+
+add_executable(attnctl cli/main.cc)
+target_link_libraries(attnctl PRIVATE attnd_cli CLI11::CLI11)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(attnd-config-version.cmake COMPATIBILITY AnyNewerVersion)
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/attnd)
+install(TARGETS attnctl COMPONENT client)
+install(TARGETS attnd_client attnd_proto EXPORT attnd-targets COMPONENT client
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY cpp/attnd TYPE INCLUDE COMPONENT client)
+install(EXPORT attnd-targets NAMESPACE attnd:: DESTINATION ${package} COMPONENT client)
+install(FILES ${PROJECT_SOURCE_DIR}/cmake/attnd-config.cmake
+              ${CMAKE_CURRENT_BINARY_DIR}/attnd-config-version.cmake
+        DESTINATION ${package} COMPONENT client)

@@ -1,0 +1,71 @@
+#include "client/cli/command.h"
+
+#include <array>
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_format.h"
+
+namespace attnd::cli {
+
+const std::map<std::string, v1::DataType>& DataTypes() {
+  static const std::map<std::string, v1::DataType> names = {
+      {"f32", v1::DATA_TYPE_F32}, {"f16", v1::DATA_TYPE_F16}, {"bf16", v1::DATA_TYPE_BF16}};
+  return names;
+}
+
+const std::map<std::string, v1::Mapping>& Mappings() {
+  static const std::map<std::string, v1::Mapping> names = {
+      {"auto", v1::MAPPING_AUTO},
+      {"block-first", v1::MAPPING_BLOCK_FIRST},
+      {"swizzled-block-first", v1::MAPPING_SWIZZLED_BLOCK_FIRST},
+      {"head-first", v1::MAPPING_HEAD_FIRST},
+      {"swizzled-head-first", v1::MAPPING_SWIZZLED_HEAD_FIRST}};
+  return names;
+}
+
+const std::map<std::string, v1::Precision>& Precisions() {
+  static const std::map<std::string, v1::Precision> names = {
+      {"exact", v1::PRECISION_EXACT}, {"fp8", v1::PRECISION_FP8}, {"int8", v1::PRECISION_INT8}};
+  return names;
+}
+
+std::string FormatBytes(double bytes) {
+  constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
+  size_t unit = 0;
+  for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
+  return absl::StrFormat("%.4g %s", bytes, kUnits[unit]);
+}
+
+std::string FormatMicroseconds(double microseconds) {
+  if (microseconds < 1e3) return absl::StrFormat("%.1f us", microseconds);
+  if (microseconds < 1e6) return absl::StrFormat("%.2f ms", microseconds / 1e3);
+  return absl::StrFormat("%.2f s", microseconds / 1e6);
+}
+
+std::string Describe(const Shape& shape) {
+  return absl::StrFormat("batch %d, %d/%d heads, %d tokens, D = %d, %s%s", shape.batch, shape.heads,
+                         shape.kv_heads, shape.seq, shape.head_dim,
+                         NameOf(DataTypes(), shape.dtype), shape.causal ? ", causal" : "");
+}
+
+std::string Describe(const v1::Topology& topology) {
+  int64_t workers = 0;
+  double bytes = 0;
+  for (const v1::CacheDomain& domain : topology.domains()) {
+    workers += domain.workers();
+    bytes += static_cast<double>(domain.cache_bytes());
+  }
+  return absl::StrFormat("%d workers on %d x %s of %s", workers, topology.domains_size(),
+                         topology.domain_kind(), FormatBytes(bytes / topology.domains_size()));
+}
+
+nlohmann::ordered_json ToJson(const v1::Topology& topology) {
+  auto domains = nlohmann::ordered_json::array();
+  for (const v1::CacheDomain& domain : topology.domains()) {
+    domains.push_back({{"workers", domain.workers()}, {"cache_bytes", domain.cache_bytes()}});
+  }
+  return {{"domain_kind", topology.domain_kind()}, {"domains", domains}};
+}
+
+}  // namespace attnd::cli

@@ -1,0 +1,87 @@
+// What attnctl's commands share. A command reports failure by throwing Failure.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <stdexcept>
+#include <string>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "absl/strings/str_cat.h"
+#include "attnd/client.h"
+
+namespace attnd::cli {
+
+class Failure : public std::runtime_error {
+ public:
+  template <typename... Parts>
+  explicit Failure(const Parts&... parts) : std::runtime_error(absl::StrCat(parts...)) {}
+};
+
+template <typename T>
+T ValueOf(absl::StatusOr<T> result) {
+  if (result.ok()) return *std::move(result);
+  throw Failure(absl::StatusCodeToString(result.status().code()), ": ", result.status().message());
+}
+
+struct Session {
+  client::Client client;
+  client::CallOptions call;
+  bool json = false;
+};
+
+// A batch of equal sequences.
+struct Shape {
+  int64_t batch = 1;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t seq = 0;
+  int64_t head_dim = 0;
+  v1::DataType dtype = v1::DATA_TYPE_BF16;
+  bool causal = false;
+};
+
+// Names on the command line.
+const std::map<std::string, v1::DataType>& DataTypes();
+const std::map<std::string, v1::Mapping>& Mappings();
+const std::map<std::string, v1::Precision>& Precisions();
+
+template <typename T>
+std::string NameOf(const std::map<std::string, T>& names, T value) {
+  for (const auto& [name, named] : names) {
+    if (named == value) return name;
+  }
+  return absl::StrCat(static_cast<int>(value));
+}
+
+std::string FormatBytes(double bytes);
+std::string FormatMicroseconds(double microseconds);
+std::string Describe(const Shape& shape);
+std::string Describe(const v1::Topology& topology);
+nlohmann::ordered_json ToJson(const v1::Topology& topology);
+
+// A request for `shape` that lacks only its tensors or their sizes.
+template <typename Request>
+Request RequestFor(const Shape& shape, const v1::Placement& placement) {
+  Request request;
+  for (int64_t i = 0; i < shape.batch; ++i) {
+    v1::Sequence& sequence = *request.add_sequences();
+    sequence.set_queries(shape.seq);
+    sequence.set_keys(shape.seq);
+  }
+  request.mutable_options()->set_causal(shape.causal);
+  *request.mutable_placement() = placement;
+  return request;
+}
+
+void Status(const Session& session);
+// `request` has the options and placement that the command line gave.
+void Attend(const Session& session, const std::string& input, const std::string& output,
+            v1::AttendRequest request);
+void Plan(const Session& session, const Shape& shape, const std::string& topology,
+          const v1::Placement& placement);
+void BenchPrefill(const Session& session, const Shape& shape, const v1::Placement& placement,
+                  int repeats);
+
+}  // namespace attnd::cli

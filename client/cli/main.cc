@@ -1,0 +1,162 @@
+// attnctl: the command line of the client.
+#include <cstdlib>
+#include <iostream>
+
+#include <CLI/CLI.hpp>
+#include <grpc/support/log.h>
+
+#include "absl/strings/str_replace.h"
+#include "client/cli/command.h"
+
+namespace attnd::cli {
+namespace {
+
+// Adds an option that passes its value to a message's setter, so that an absent one stays unset.
+template <typename Message, typename T>
+void AddField(CLI::App& command, const char* flag, Message& message, void (Message::*set)(T),
+              const char* help) {
+  command.add_option_function<T>(
+      flag, [&message, set](const T& value) { (message.*set)(value); }, help);
+}
+
+template <typename T, typename Set>
+void AddChoice(CLI::App& command, const char* flag, const std::map<std::string, T>& names, Set set,
+               const char* help) {
+  command
+      .add_option_function<std::string>(
+          flag, [&names, set](const std::string& name) { set(names.at(name)); }, help)
+      ->check(CLI::IsMember(&names));
+}
+
+void AddPlacement(CLI::App& command, v1::Placement& placement) {
+  AddChoice(
+      command, "--mapping", Mappings(), [&](v1::Mapping value) { placement.set_mapping(value); },
+      "The order in which work reaches cache domains; auto by default");
+  command.add_option("--device", *placement.mutable_device(), "A device from `attnctl status`");
+  command.add_option("--kernel", *placement.mutable_kernel(), "A kernel from `attnctl status`");
+}
+
+void AddShape(CLI::App& command, Shape& shape) {
+  const CLI::Range count(1, 1 << 16);
+  command.add_option("--batch", shape.batch, "Sequences; 1 by default")->check(count);
+  command.add_option("--heads", shape.heads, "Query heads")->required()->check(count);
+  command.add_option("--kv-heads", shape.kv_heads, "KV heads; --heads by default")->check(count);
+  command.add_option("--seq", shape.seq, "Tokens in each sequence, as in 8192 or 8K")
+      ->required()
+      ->transform(
+          CLI::AsNumberWithUnit(std::map<std::string, int64_t>{{"K", 1 << 10}, {"M", 1 << 20}})
+              .description(""))
+      ->check(CLI::Range(1, 1 << 30));
+  command.add_option("--head-dim", shape.head_dim, "The head size D")->required()->check(count);
+  AddChoice(
+      command, "--dtype", DataTypes(), [&](v1::DataType value) { shape.dtype = value; },
+      "bf16 by default");
+  command.add_flag("--causal", shape.causal, "Hide later keys");
+}
+
+void AddAttentionOptions(CLI::App& command, v1::AttentionOptions& options) {
+  using Options = v1::AttentionOptions;
+  command.add_flag_callback(
+      "--causal", [&] { options.set_causal(true); },
+      "Hide later keys. The last query stands at the last key");
+  AddField(command, "--scale", options, &Options::set_scale, "1 / sqrt(D) by default");
+  AddField(command, "--window-left", options, &Options::set_window_left,
+           "See at most N keys before the query's own");
+  AddField(command, "--window-right", options, &Options::set_window_right,
+           "See at most N keys after the query's own");
+  AddField(command, "--chunk", options, &Options::set_chunk,
+           "See only the query's own run of N keys");
+  AddField(command, "--softcap", options, &Options::set_softcap,
+           "Turn a score s into X tanh(s / X)");
+  AddChoice(
+      command, "--precision", Precisions(),
+      [&](v1::Precision value) { options.set_precision(value); },
+      "The coarsest arithmetic to permit; exact by default");
+  command.add_flag_callback(
+      "--batch-invariant", [&] { options.set_batch_invariant(true); },
+      "Make a sequence's bits independent of its batch");
+}
+
+void Run(int argc, const char* const* argv) {
+  std::string server = "127.0.0.1:50051";
+  double timeout = 0;
+  bool json = false;
+  Shape shape;
+  v1::AttendRequest request;
+  v1::Placement& placement = *request.mutable_placement();
+
+  CLI::App app("Talks to an attnd server.", "attnctl");
+  app.set_version_flag("--version", "attnctl " ATTND_VERSION);
+  app.require_subcommand(1)->fallthrough();
+  app.add_option("--server", server, "The server's address")
+      ->envname("ATTND_SERVER")
+      ->capture_default_str();
+  app.add_option("--timeout", timeout, "Seconds that one call may take; no limit by default")
+      ->check(CLI::PositiveNumber);
+
+  CLI::App* status = app.add_subcommand("status", "Show devices, kernels and limits");
+
+  std::string input;
+  std::string output;
+  CLI::App* attend = app.add_subcommand("attend", "Compute attention for a safetensors file");
+  attend
+      ->add_option(
+          "input", input,
+          "Has q, k and v, and may have cu_seqlens_q, cu_seqlens_k, sinks, alibi_slopes and mask")
+      ->required();
+  attend->add_option("-o,--output", output, "Gets out and lse")->required();
+  AddAttentionOptions(*attend, *request.mutable_options());
+
+  std::string topology;
+  CLI::App* plan = app.add_subcommand("plan", "Show which heads land on which cache domain");
+  plan->add_option("--topology", topology,
+                   "mi300x, h100, b200 or a64fx; the server's device by default");
+
+  int repeats = 5;
+  CLI::App* bench = app.add_subcommand("bench", "Time the server")->require_subcommand(1);
+  CLI::App* prefill = bench->add_subcommand("prefill", "Time attention on random data");
+  prefill->add_option("--repeats", repeats, "Timed calls, after one to warm up")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 1 << 20));
+
+  for (CLI::App* command : {plan, prefill}) AddShape(*command, shape);
+  for (CLI::App* command : {attend, plan, prefill}) AddPlacement(*command, placement);
+  for (CLI::App* command : {status, plan, prefill}) command->add_flag("--json", json, "Print JSON");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request_for_help) {
+    app.exit(request_for_help);
+    return;
+  } catch (const CLI::ParseError& error) {
+    throw Failure(error.what(), " (see attnctl --help)");
+  }
+  if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
+  if (shape.heads > 0 && shape.heads % shape.kv_heads != 0) {
+    throw Failure("--kv-heads is ", shape.kv_heads, ", which does not divide --heads, ",
+                  shape.heads);
+  }
+
+  Session session{.client = client::Client(server), .json = json};
+  if (timeout > 0) session.call.timeout = absl::Seconds(timeout);
+  if (status->parsed()) Status(session);
+  if (plan->parsed()) Plan(session, shape, topology, placement);
+  if (prefill->parsed()) BenchPrefill(session, shape, placement, repeats);
+  if (attend->parsed()) Attend(session, input, output, std::move(request));
+}
+
+}  // namespace
+}  // namespace attnd::cli
+
+int main(int argc, char** argv) {
+  // A failure is one line. What gRPC would log about it is in the call's status too.
+  if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
+  try {
+    attnd::cli::Run(argc, argv);
+    return EXIT_SUCCESS;
+  } catch (const std::bad_alloc&) {
+    std::cerr << "attnctl: out of memory\n";
+  } catch (const std::exception& error) {
+    std::cerr << "attnctl: " << absl::StrReplaceAll(error.what(), {{"\n", " "}}) << "\n";
+  }
+  return EXIT_FAILURE;
+}
