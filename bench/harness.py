@@ -1,0 +1,83 @@
+"""Finds the build, and runs attnd and attnctl for the scripts in this folder."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+# A bundle has bin/ and lib/ beside this folder, and a checkout has them under build/.
+PREFIX = Path(os.environ.get("ATTND_PREFIX", ROOT if (ROOT / "bin").is_dir() else ROOT / "build"))
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    heads: int
+    kv_heads: int
+    seq: int
+    dim: int
+    causal: bool
+    dtype: str = "bf16"
+
+    def flops(self) -> float:
+        pairs = self.seq * (self.seq + 1) / 2 if self.causal else self.seq**2
+        return 4 * self.dim * self.batch * self.heads * pairs
+
+    def tensor_bytes(self) -> int:
+        """Of q, k, v, out and lse together."""
+        element = 4 if self.dtype == "f32" else 2
+        vectors = 2 * (self.heads + self.kv_heads)
+        return self.batch * self.seq * (vectors * self.dim * element + 4 * self.heads)
+
+    def flags(self) -> list[str]:
+        return (
+            f"--batch {self.batch} --heads {self.heads} --kv-heads {self.kv_heads} "
+            f"--seq {self.seq} --head-dim {self.dim} --dtype {self.dtype}"
+        ).split() + ["--causal"] * self.causal
+
+
+@dataclass(frozen=True)
+class Server:
+    pid: int
+    address: str
+
+    def run(self, *arguments: str) -> str:
+        command = [str(PREFIX / "bin/attnctl"), "--server", self.address, *arguments]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def json(self, *arguments: str) -> Any:
+        return json.loads(self.run(*arguments, "--json"))
+
+
+@contextlib.contextmanager
+def serve(device: str) -> Iterator[Server]:
+    """Starts attnd on free loopback ports."""
+    command = [str(PREFIX / "bin/attnd"), "--device", device]
+    command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            for line in process.stderr or ():
+                log += line
+                if serving := re.search(r"serves gRPC on (\S+)", line):
+                    yield Server(process.pid, serving[1])
+                    return
+            raise SystemExit(log)
+        finally:
+            process.terminate()
+            process.communicate()
+
+
+def print_row(cells: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(cells: Sequence[str]) -> None:
+    print_row(cells)
+    print("|---" * len(cells) + "|")

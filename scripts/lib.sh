@@ -1,0 +1,65 @@
+# Shared by the scripts in this folder.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+die() {
+  echo "$(basename "$0"): $*" >&2
+  exit 1
+}
+
+# Installs those of the named Debian packages that are missing.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "There is no apt-get here, so these or their equivalents must be installed: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Puts promtool on PATH. Installing Debian's package would also start a Prometheus server, so it is
+# only unpacked.
+provide_promtool() {
+  local tools=$root/build/tools
+  PATH=$PATH:$tools/usr/bin
+  command -v promtool >/dev/null && return
+  command -v apt-get >/dev/null || die "the tests need promtool, which comes with Prometheus"
+  mkdir -p "$tools/lists/partial"
+  local apt=(apt-get -qq -o "Dir::State::Lists=$tools/lists" -o Dir::Cache= -o APT::Sandbox::User="$(id -un)")
+  "${apt[@]}" update
+  (cd "$tools" && "${apt[@]}" download prometheus && dpkg-deb -x prometheus_*.deb . && rm prometheus_*.deb)
+}
+
+# Runs the given attnd command line in the background, and returns once it serves. Sets
+# server_pid, server_address and metrics_address. The server's log goes to standard error.
+start_server() {
+  local log serving='serves gRPC on ([^ ]+) and metrics on ([^[:space:]]+)'
+  log=$(mktemp)
+  # tee outlives Ctrl-C, so that the server's last lines are shown.
+  "$@" 2> >(tee -i "$log" >&2) &
+  server_pid=$!
+  until [[ $(<"$log") =~ $serving ]]; do
+    kill -0 "$server_pid" 2>/dev/null || die "the server did not start"
+    sleep 0.1
+  done
+  rm "$log"
+  # shellcheck disable=SC2034
+  server_address=${BASH_REMATCH[1]} metrics_address=${BASH_REMATCH[2]}
+}
+
+stop_server() {
+  if [[ -n ${server_pid:-} ]] && kill "$server_pid" 2>/dev/null; then wait "$server_pid"; fi
+}

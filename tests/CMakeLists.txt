@@ -1,0 +1,28 @@
+find_package(GTest CONFIG REQUIRED)
+
+add_library(attnd_test_support STATIC support/process.cc support/samples.cc)
+target_link_libraries(attnd_test_support
+  PUBLIC attnd_client attnd_reference attnd_rpc GTest::gmock GTest::gtest_main)
+
+# Each suite is one binary and one CTest test, so that it starts its devices and server once.
+function(attnd_test name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE attnd_test_support)
+  # Test bodies are long and run once. Optimising them would double the build's time.
+  target_compile_options(${name} PRIVATE -O1)
+  add_dependencies(${name} attnd attnctl attnd_modules)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/scheduler_test.cc)
+target_link_libraries(unit_test PRIVATE attnd_cpu)
+
+attnd_test(conformance_test
+  conformance/fixture.cc conformance/known_answers_test.cc conformance/random_test.cc)
+
+attnd_test(service_test
+  service/attnctl_test.cc service/engine_test.cc service/malformed_test.cc service/server_test.cc)
+target_link_libraries(service_test PRIVATE attnd_cli attnd_health_proto)
+
+add_test(NAME package_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/run.sh ${PROJECT_BINARY_DIR})

@@ -1,0 +1,156 @@
+#include "tests/conformance/fixture.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+
+#include "absl/strings/str_split.h"
+#include "kernels/api/elements.h"
+#include "kernels/reference/attention.h"
+#include "server/engine/devices.h"
+#include "server/rpc/enums.h"
+#include "tests/support/process.h"
+
+namespace attnd::test {
+namespace {
+
+std::string DeviceNames() {
+  const char* names = std::getenv("ATTND_TEST_DEVICES");
+  return names == nullptr ? "auto,cpu" : names;
+}
+
+const std::vector<Backend>& Backends() {
+  static const auto* backends = new std::vector<Backend>(
+      engine::OpenDevices(absl::StrSplit(DeviceNames(), ','), {.poison_buffers = true}).value());
+  return *backends;
+}
+
+const client::Client& SharedClient() {
+  static const ServerProcess server({"--device", DeviceNames(), "--poison-buffers"});
+  static const client::Client client(server.address());
+  return client;
+}
+
+void RunReference(const Problem& problem, const Tensors& tensors) {
+  for (const Sequence& sequence : problem.sequences) {
+    for (int query = 0; query < sequence.queries; ++query) {
+      for (int head = 0; head < problem.q_heads; ++head) {
+        const reference::Row row = reference::AttendRow(problem, tensors, sequence, query, head);
+        const int64_t vector = int64_t{sequence.query_row + query} * problem.q_heads + head;
+        tensors.lse[vector] = static_cast<float>(row.lse);
+        for (int d = 0; d < problem.value_dim; ++d) {
+          StoreElement(problem.dtype, tensors.out, vector * problem.value_dim + d,
+                       static_cast<float>(row.out[d]));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void PrintTo(const Target& target, std::ostream* out) {
+  std::string name = "reference";
+  if (target.kernel != nullptr) {
+    name = target.backend->device.name + "_" + target.kernel->name() +
+           (target.route == Target::Route::kGrpc ? "_grpc" : "_direct");
+  }
+  std::ranges::replace_if(
+      name, [](char c) { return std::isalnum(c) == 0; }, '_');
+  *out << name;
+}
+
+std::vector<Target> KernelTargets() {
+  std::vector<Target> targets;
+  for (const Backend& backend : Backends()) {
+    for (const auto& kernel : backend.kernels) {
+      targets.push_back({Target::Route::kDirect, &backend, kernel.get()});
+      targets.push_back({Target::Route::kGrpc, &backend, kernel.get()});
+    }
+  }
+  return targets;
+}
+
+std::vector<Target> KernelAndReferenceTargets() {
+  std::vector<Target> targets = KernelTargets();
+  targets.emplace_back();
+  return targets;
+}
+
+bool Conformance::Supports(const Problem& problem) {
+  return GetParam().kernel == nullptr || GetParam().kernel->Supports(problem);
+}
+
+absl::Status Conformance::RunDirectly(const Problem& problem, const Tensors& tensors,
+                                      scheduler::Mapping mapping, const std::stop_token& stop) {
+  ran_ = true;
+  const Target& target = GetParam();
+  if (target.kernel == nullptr) {
+    RunReference(problem, tensors);
+    return absl::OkStatus();
+  }
+  const Plan plan = scheduler::MakePlan(problem, target.backend->device.topology,
+                                        target.kernel->TilingFor(problem), mapping);
+  return target.kernel->Run(problem, tensors, plan, stop).status();
+}
+
+void Conformance::Run(Sample& sample, scheduler::Mapping mapping) {
+  ran_ = true;
+  const Target& target = GetParam();
+  const Tensors tensors = sample.PrepareRun();
+  if (target.route != Target::Route::kGrpc) {
+    ASSERT_OK(RunDirectly(sample.problem, tensors, mapping));
+    return;
+  }
+  v1::AttendRequest request = ToRequest(sample);
+  request.mutable_placement()->set_device(target.backend->device.name);
+  request.mutable_placement()->set_kernel(target.kernel->name());
+  request.mutable_placement()->set_mapping(rpc::ToWire(rpc::kMappings, mapping));
+  const absl::StatusOr<v1::AttendResponse> response = SharedClient().Attend(request);
+  ASSERT_OK(response.status());
+  EXPECT_EQ(response->execution().device(), target.backend->device.name);
+  EXPECT_EQ(response->execution().kernel(), target.kernel->name());
+  TakeOutputs(*response, sample);
+}
+
+void Conformance::InEachType(Problem problem, const std::function<void(Sample&)>& check) {
+  for (const DType dtype : kTypes) {
+    problem.dtype = dtype;
+    if (!Supports(problem)) continue;
+    SCOPED_TRACE(testing::Message()
+                 << NameOf(dtype) << ", D = " << problem.key_dim << "/" << problem.value_dim);
+    Sample sample(problem, problem.query_rows() + problem.key_dim);
+    check(sample);
+  }
+}
+
+void Conformance::ExpectMatches(const Problem& problem, int query_step) {
+  InEachType(problem, [&](Sample& sample) {
+    Run(sample);
+    EXPECT_OK(reference::Compare(sample, query_step));
+  });
+}
+
+void Conformance::TearDown() {
+  if (!ran_ && !IsSkipped()) GTEST_SKIP() << "the kernel declares none of these problems";
+}
+
+void Fill(std::vector<uint8_t>& tensor, DType dtype, int32_t dim,
+          const std::function<float(int64_t)>& value) {
+  for (int64_t i = 0; i < std::ssize(tensor) / SizeOf(dtype); ++i) {
+    StoreElement(dtype, tensor.data(), i, value(i / dim));
+  }
+}
+
+void ExpectRows(const Sample& sample, const std::vector<double>& expected) {
+  const Problem& problem = sample.problem;
+  ASSERT_EQ(sample.lse.size(), expected.size());
+  for (int64_t i = 0; i < std::ssize(expected) * problem.value_dim; ++i) {
+    const double value = expected[i / problem.value_dim];
+    ASSERT_NEAR(LoadElement(problem.dtype, sample.out.data(), i), value,
+                reference::ToleranceOf(problem.dtype) * std::abs(value))
+        << "vector " << i / problem.value_dim << ", element " << i % problem.value_dim;
+  }
+}
+
+}  // namespace attnd::test

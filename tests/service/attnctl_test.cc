@@ -1,0 +1,196 @@
+// attnctl against a real server.
+#include <csignal>
+#include <cstring>
+
+#include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_split.h"
+#include "client/cli/safetensors.h"
+#include "tests/support/process.h"
+#include "tests/support/samples.h"
+
+namespace attnd::test {
+namespace {
+
+using cli::StoredTensor;
+using nlohmann::json;
+using testing::HasSubstr;
+using File = std::map<std::string, StoredTensor>;
+
+template <typename T>
+StoredTensor Stored(const char* dtype, const std::vector<int64_t>& shape,
+                    const std::vector<T>& data) {
+  return {dtype, shape, {reinterpret_cast<const char*>(data.data()), data.size() * sizeof(T)}};
+}
+
+File FileOf(const Sample& sample, const char* dtype) {
+  const Problem& p = sample.problem;
+  return {{"q", Stored(dtype, {p.query_rows(), p.q_heads, p.key_dim}, sample.q)},
+          {"k", Stored(dtype, {p.key_rows(), p.kv_heads, p.key_dim}, sample.k)},
+          {"v", Stored(dtype, {p.key_rows(), p.kv_heads, p.value_dim}, sample.v)}};
+}
+
+class Attnctl : public testing::Test {
+ protected:
+  Process Start(const std::string& line) const {
+    return {"attnctl",
+            absl::StrSplit(line, ' ', absl::SkipEmpty()),
+            {"ATTND_SERVER=" + server_.address()}};
+  }
+
+  std::string Output(const std::string& line) const {
+    Process process = Start(line);
+    EXPECT_EQ(process.Wait(), 0) << process.err();
+    return process.out();
+  }
+
+  void ExpectFailure(const std::string& line, const std::string& words) const {
+    Process process = Start(line);
+    EXPECT_EQ(process.Wait(), 1) << words;
+    EXPECT_THAT(process.err(), HasSubstr(words));
+    EXPECT_EQ(std::ranges::count(process.err(), '\n'), 1) << process.err();
+  }
+
+  std::string AttendLine(const File& input, const std::string& flags = "") const {
+    cli::WriteSafetensors(in_, input);
+    return "attend " + in_ + " -o " + out_ + " " + flags;
+  }
+
+  void ExpectOutputMatches(Sample& sample) const {
+    cli::SafetensorsReader file(out_);
+    v1::AttendResponse response;
+    response.mutable_out()->set_data(file.Take("out").data);
+    response.mutable_lse()->set_dtype(v1::DATA_TYPE_F32);
+    response.mutable_lse()->set_data(file.Take("lse").data);
+    TakeOutputs(response, sample);
+    EXPECT_OK(reference::Compare(sample));
+  }
+
+  ServerProcess server_;
+  TempDir files_;
+  const std::string in_ = files_.path() / "in.safetensors";
+  const std::string out_ = files_.path() / "out.safetensors";
+};
+
+TEST_F(Attnctl, AttendsARaggedBatchWithEveryOption) {
+  Problem problem = MakeProblem(DType::kBF16, 16, {{9, 30}, {0, 0}, {20, 20}}, 4, 2);
+  problem.value_dim = 8;
+  problem.rules = {.window_left = 6, .window_right = 2, .chunk = 11};
+  problem.scale = 0.5F;
+  problem.softcap = 2;
+  problem.sinks = {0, 1, 2, 3};
+  problem.alibi_slopes = {0.5F, 0.25F, 0, 1};
+  Sample sample(problem, 0);
+  File file = FileOf(sample, "BF16");
+  file["cu_seqlens_q"] = Stored<int32_t>("I32", {4}, {0, 9, 9, 29});
+  file["cu_seqlens_k"] = Stored<int64_t>("I64", {4}, {0, 30, 30, 50});
+  file["sinks"] = Stored("F32", {4}, problem.sinks);
+  file["alibi_slopes"] = Stored<double>("F64", {4}, {0.5, 0.25, 0, 1});
+  file["sink"] = Stored<uint8_t>("U8", {1}, {0});
+  EXPECT_THAT(
+      Output(AttendLine(file,
+                        "--window-left 6 --window-right 2 --chunk 11 --scale 0.5 --softcap 2 "
+                        "--precision int8 --batch-invariant --mapping head-first")),
+      testing::AllOf(HasSubstr("exact"), testing::EndsWith(": sink\n")));
+  ExpectOutputMatches(sample);
+}
+
+TEST_F(Attnctl, AttendsWithAMask) {
+  Problem problem = MakeProblem(DType::kF16, 16, {{5, 12}});
+  problem.rules.causal = true;
+  reference::AddMask(problem, 7);
+  Sample sample(problem, 0);
+  File file = FileOf(sample, "F16");
+  file["mask"] = Stored("BOOL", {5, 7}, sample.masks);
+  Output(AttendLine(file, "--causal"));
+  ExpectOutputMatches(sample);
+}
+
+TEST_F(Attnctl, AnswersInPyTorchsLayout) {
+  // Batch 2, heads 2, 3 tokens. With q = 0, causal attention gives the running mean of v.
+  const StoredTensor zeros = Stored("F32", {2, 2, 3, 1}, std::vector<float>(12));
+  const StoredTensor v =
+      Stored<float>("F32", {2, 2, 3, 1}, {0, 2, 4, 10, 12, 14, 20, 22, 24, 30, 32, 34});
+  Output(AttendLine({{"q", zeros}, {"k", zeros}, {"v", v}}, "--causal"));
+  cli::SafetensorsReader file(out_);
+  const StoredTensor out = file.Take("out");
+  EXPECT_EQ(out.shape, v.shape);
+  EXPECT_EQ(file.Take("lse").shape, (std::vector<int64_t>{2, 2, 3}));
+  std::vector<float> values(12);
+  std::memcpy(values.data(), out.data.data(), out.data.size());
+  EXPECT_THAT(values, testing::Pointwise(testing::FloatEq(),
+                                         {0, 1, 2, 10, 11, 12, 20, 21, 22, 30, 31, 32}));
+}
+
+TEST_F(Attnctl, NamesWhatIsWrongWithAFile) {
+  const File good = FileOf(Sample(MakeProblem(DType::kF32, 4, {{3, 3}}), 0), "F32");
+  const auto with = [&](File changes) {
+    changes.insert(good.begin(), good.end());
+    return AttendLine(changes);
+  };
+  const StoredTensor bounds = Stored<int32_t>("I32", {3}, {0, 1, 3});
+  ExpectFailure(AttendLine({{"q", good.at("q")}}), "no tensor named k");
+  ExpectFailure(with({{"q", Stored<double>("F64", {1, 1, 1}, {0})}}), "q is F64");
+  ExpectFailure(with({{"k", Stored<float>("F32", {1}, {0})}}), "k is F32 [1]");
+  ExpectFailure(with({{"v", Stored<float>("F32", {9, 1, 1}, {0})}}), "v has 4 bytes");
+  ExpectFailure(with({{"q", Stored<float>("F32", {1, 1, 1, 1}, {0})}}), "k is F32 [3, 1, 4]");
+  ExpectFailure(with({{"cu_seqlens_q", bounds}}), "no tensor named cu_seqlens_k");
+  ExpectFailure(
+      with({{"cu_seqlens_q", bounds}, {"cu_seqlens_k", Stored<int32_t>("I32", {3}, {0, 4, 3})}}),
+      "cu_seqlens_k falls from 4 to 3");
+  ExpectFailure(with({{"mask", Stored<float>("F32", {1, 1}, {0})}}), "must be BOOL");
+  ExpectFailure(AttendLine(good, "--window-left -1"),
+                "INVALID_ARGUMENT: options.window_left is -1");
+
+  const std::string line = AttendLine(good);
+  const std::string bytes = ReadFile(in_);
+  ExpectFailure("attend " + in_ + " -o " + out_ + "/absent/x", "cannot write");
+  for (const size_t size : {size_t{0}, size_t{20}, bytes.size() - 1}) {
+    files_.Write("in.safetensors", bytes.substr(0, size));
+    ExpectFailure(line, "cut short");
+  }
+  std::filesystem::remove(in_);
+  ExpectFailure(line, "No such file");
+  EXPECT_TRUE(std::filesystem::is_empty(files_.path()));
+}
+
+TEST_F(Attnctl, ShowsStatus) {
+  EXPECT_THAT(Output("status"), HasSubstr("kernel cpu-portable"));
+  EXPECT_EQ(json::parse(Output("status --json"))["devices"][0]["name"], "cpu");
+}
+
+TEST_F(Attnctl, ShowsAndComparesPlans) {
+  const std::string line =
+      "plan --topology h100 --heads 128 --seq 8K --head-dim 128 --json --mapping ";
+  EXPECT_LT(json::parse(Output(line + "block-first"))["modelled_l2_hit_rate"], 0.1);
+  EXPECT_GT(json::parse(Output(line + "head-first"))["modelled_l2_hit_rate"], 0.9);
+  EXPECT_THAT(
+      Output("plan --topology mi300x --heads 32 --seq 1024 --head-dim 64 --mapping block-first"),
+      testing::AllOf(HasSubstr("XCD 7"), HasSubstr("7-31 by 8"), HasSubstr("swizzled-head-first")));
+  EXPECT_EQ(json::parse(Output("plan --heads 2 --seq 9 --head-dim 8 --json"))["device"], "cpu");
+}
+
+TEST_F(Attnctl, TimesAPrefill) {
+  const json result = json::parse(
+      Output("bench prefill --batch 2 --heads 4 --kv-heads 2 --seq 100 --head-dim 32 --causal "
+             "--dtype f32 --kernel cpu-portable --json"));
+  EXPECT_EQ(result["kernel"], "cpu-portable");
+  EXPECT_GT(result["kernel_us"], 0);
+  EXPECT_GT(result["round_trip_us"], result["kernel_us"]);
+}
+
+TEST_F(Attnctl, NamesWhatIsWrongWithACommand) {
+  ExpectFailure("", "subcommand");
+  ExpectFailure("plan --heads 4 --seq 8", "--head-dim");
+  ExpectFailure("plan --heads 4 --kv-heads 3 --seq 8 --head-dim 8", "does not divide");
+  ExpectFailure("plan --heads 4 --seq 8 --head-dim 8 --mapping best", "swizzled-head-first");
+  ExpectFailure("bench prefill --batch 65536 --heads 4096 --seq 1M --head-dim 512",
+                "this machine has");
+  server_.Signal(SIGKILL);
+  server_.Wait();
+  ExpectFailure("status", "attnd at " + server_.address() + " is unavailable");
+}
+
+}  // namespace
+}  // namespace attnd::test

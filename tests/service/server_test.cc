@@ -1,0 +1,153 @@
+// The attnd binary as an operator sees it.
+#include <csignal>
+#include <future>
+
+#include <gmock/gmock.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include "grpc/health/v1/health.pb.h"
+#include "tests/support/process.h"
+#include "tests/support/samples.h"
+
+namespace attnd::test {
+namespace {
+
+using grpc::health::v1::HealthCheckRequest;
+using grpc::health::v1::HealthCheckResponse;
+using testing::HasSubstr;
+
+HealthCheckResponse::ServingStatus Health(const ServerProcess& server, const std::string& service) {
+  grpc::TemplatedGenericStub<HealthCheckRequest, HealthCheckResponse> stub(
+      grpc::CreateChannel(server.address(), grpc::InsecureChannelCredentials()));
+  HealthCheckRequest request;
+  request.set_service(service);
+  HealthCheckResponse response;
+  grpc::ClientContext context;
+  std::promise<void> done;
+  stub.UnaryCall(&context, "/grpc.health.v1.Health/Check", {}, &request, &response,
+                 [&](const grpc::Status&) { done.set_value(); });
+  done.get_future().wait();
+  return response.status();
+}
+
+v1::GetStatusResponse StatusOf(const ServerProcess& server) {
+  return client::Client(server.address()).GetStatus().value();
+}
+
+TEST(Server, AnswersProbes) {
+  const ServerProcess server;
+  EXPECT_EQ(server.Get("/healthz").code, 200);
+  EXPECT_EQ(server.Get("/readyz").code, 200);
+  EXPECT_EQ(server.Get("/other").code, 404);
+  EXPECT_EQ(Health(server, ""), HealthCheckResponse::SERVING);
+  EXPECT_EQ(Health(server, "attnd.v1.Attnd"), HealthCheckResponse::SERVING);
+  EXPECT_NE(StatusOf(server).epoch(), StatusOf(ServerProcess()).epoch());
+}
+
+TEST(Server, TakesMoreThanGrpcsDefaultMessage) {
+  const ServerProcess server;
+  Sample sample(MakeProblem(DType::kBF16, 128, {{513, 513}}, 32, 32), 0);
+  EXPECT_OK(AttendAndCompare(client::Client(server.address()), sample, 256));
+}
+
+TEST(Server, CountsWhatItDid) {
+  const ServerProcess server({"--device", "cpu", "--cpu-threads", "1"});
+  const client::Client client(server.address());
+  v1::AttendRequest request = ToRequest(Sample(MakeProblem(DType::kF32, 8, {{3, 5}}, 2, 2), 0));
+  request.mutable_placement()->set_kernel("cpu-portable");
+  for (int i = 0; i < 2; ++i) ASSERT_OK(client.Attend(request).status());
+  ASSERT_FALSE(client.Attend({}).ok());
+
+  const auto value = [&](const char* series) {
+    return MetricValue(server.Get("/metrics").body, series);
+  };
+  EXPECT_EQ(value(R"(attnd_calls_total{method="Attend"})"), 3);
+  EXPECT_EQ(value(R"(attnd_errors_total{code="INVALID_ARGUMENT",method="Attend"})"), 1);
+  EXPECT_EQ(value(R"(attnd_call_duration_seconds_count{method="Attend"})"), 3);
+  EXPECT_EQ(value(R"(attnd_stage_duration_seconds_count{device="cpu",stage="kernel"})"), 2);
+  EXPECT_EQ(value(R"(attnd_tokens_total{device="cpu",kind="query"})"), 6);
+  EXPECT_EQ(value(R"(attnd_tokens_total{device="cpu",kind="key"})"), 10);
+  EXPECT_EQ(value(R"(attnd_flops_total{device="cpu",kernel="cpu-portable"})"), 2 * 4 * 8 * 2 * 15);
+  EXPECT_EQ(value(R"(attnd_received_bytes_total{method="Attend"})"), 2 * request.ByteSizeLong());
+  EXPECT_GT(value(R"(attnd_sent_bytes_total{method="Attend"})"), 2 * 6 * 9 * 4);
+  // Each call reads its Q, K and V once.
+  EXPECT_TRUE(Eventually([&] {
+    return value(R"(attnd_l2_miss_bytes_total{device="cpu",domain="0",source="model"})") ==
+           2 * (3 + 5 + 5) * 2 * 8 * 4;
+  }));
+  EXPECT_EQ(value(R"(attnd_l2_hit_bytes_total{device="cpu",domain="0",source="model"})"), 0);
+}
+
+TEST(Server, SigtermFailsReadinessThenFinishesAcceptedCalls) {
+  ServerProcess server(
+      {"--device", "cpu", "--cpu-threads", "1", "--shutdown-grace-seconds", "100"});
+  const client::Client client(server.address());
+  Sample accepted(MakeProblem(DType::kF32, 64, {{50, 50}}), 0);
+  // Minutes of work, which keeps the other call waiting until the test cancels it.
+  const auto blocker = ToRequest(Sample(MakeProblem(DType::kF32, 1, {{1 << 20, 1 << 20}}), 0));
+  const std::stop_source stop;
+  auto blocked = std::async(std::launch::async,
+                            [&] { return client.Attend(blocker, {.stop = stop.get_token()}); });
+  EXPECT_TRUE(Eventually([&] { return StatusOf(server).queue_bytes() > 20 << 20; }));
+  auto result = std::async(std::launch::async, [&] { return AttendAndCompare(client, accepted); });
+  EXPECT_TRUE(Eventually([&] {
+    return MetricValue(server.Get("/metrics").body, R"(attnd_queue_depth{device="cpu"})") == 1;
+  }));
+
+  server.Signal(SIGTERM);
+  EXPECT_TRUE(Eventually([&] { return server.Get("/readyz").code == 503; }));
+  EXPECT_TRUE(Eventually([&] { return Health(server, "") == HealthCheckResponse::NOT_SERVING; }));
+  EXPECT_EQ(server.Get("/healthz").code, 200);
+  stop.request_stop();
+  EXPECT_OK(result.get());
+  EXPECT_EQ(server.Wait(), 0);
+}
+
+TEST(Options, FlagsBeatVariablesBeatTheFile) {
+  const TempDir files;
+  const std::string config = files.Write("attnd.toml",
+                                         "\xEF\xBB\xBF# A comment\r\n\r\n"
+                                         "device = [\"cpu\"]  \r\n"
+                                         "cpu-threads = 5\r\n"
+                                         "max_message_bytes = 3MiB\r\n"
+                                         "max-queue-bytes = 7MiB # Small.\r\n");
+  const ServerProcess server({"--config", config, "--cpu-threads", "1"},
+                             {"ATTND_CPU_THREADS=3", "ATTND_MAX_MESSAGE_BYTES=2097152"});
+  const v1::GetStatusResponse status = StatusOf(server);
+  EXPECT_EQ(status.devices(0).name(), "cpu");
+  EXPECT_EQ(status.devices(0).topology().domains(0).workers(), 1);
+  EXPECT_EQ(status.limits().max_message_bytes(), 2 << 20);
+  EXPECT_EQ(status.limits().max_queue_bytes(), 7 << 20);
+}
+
+TEST(Options, AFailedStartIsOneLineThatNamesTheCause) {
+  const TempDir files;
+  const ServerProcess other;
+  const std::vector<std::pair<std::vector<std::string>, std::string>> cases = {
+      {{"--nonsense"}, "--nonsense"},
+      {{"--listen", "50051"}, "--listen is \"50051\""},
+      {{"--listen", other.address()}, "the port is in use"},
+      {{"--metrics-listen", "127.0.0.1:" + std::to_string(other.metrics_port())},
+       "the port is in use"},
+      {{"--listen", "attnd.invalid:50051"}, "--allow-unauthenticated"},
+      {{"--device", "tpu"}, "--device tpu: expected auto, cpu"},
+      {{"--device", "cuda:99"}, "--device cuda:99: "},
+      {{"--device", "hip:99"}, "--device hip:99: "},
+      {{"--max-message-bytes", "3GiB"}, "--max-message-bytes"},
+      {{"--config", files.path() / "absent"}, "cannot read"},
+      {{"--config", files.Write("typo", "lissten = 1\n")}, "unknown key \"lissten\""},
+      {{"--config", files.Write("value", "cpu-threads = many\n")}, "cpu-threads"}};
+  for (const auto& [arguments, words] : cases) {
+    Process server(
+        "attnd", arguments,
+        {"ATTND_LISTEN=127.0.0.1:0", "ATTND_METRICS_LISTEN=127.0.0.1:0", "ATTND_DEVICE=cpu"});
+    EXPECT_EQ(server.Wait(), 1) << words;
+    EXPECT_THAT(server.err(), HasSubstr(words));
+    EXPECT_EQ(std::ranges::count(server.err(), '\n'), 1) << server.err();
+  }
+}
+
+}  // namespace
+}  // namespace attnd::test

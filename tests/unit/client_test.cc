@@ -1,0 +1,77 @@
+#include <cmath>
+
+#include <gtest/gtest.h>
+
+#include "attnd/merge.h"
+#include "attnd/tensor.h"
+#include "client/cpp/split.h"
+#include "tests/support/process.h"
+#include "tests/support/samples.h"
+
+namespace attnd::client {
+namespace {
+
+v1::AttendResponse Part(float out, float lse) {
+  v1::AttendResponse part;
+  *part.mutable_out() = FromFloats(v1::DATA_TYPE_F32, {1, 1, 1}, {&out, 1});
+  *part.mutable_lse() = FromFloats(v1::DATA_TYPE_F32, {1, 1}, {&lse, 1});
+  return part;
+}
+
+TEST(Merger, EmptyPartsStayEmptyAndOthersAreWeighed) {
+  Merger merger;
+  ASSERT_OK(merger.Add(Part(0, -INFINITY)));
+  ASSERT_OK(merger.Add(Part(0, -INFINITY)));
+  EXPECT_EQ(ToFloats(merger.Result().out()), std::vector{0.0F});
+  EXPECT_EQ(ToFloats(merger.Result().lse()), std::vector{-INFINITY});
+  ASSERT_OK(merger.Add(Part(4, 0)));
+  ASSERT_OK(merger.Add(Part(8, std::log(3.0F))));
+  EXPECT_FLOAT_EQ(ToFloats(merger.Result().out())[0], 7);
+  EXPECT_FLOAT_EQ(ToFloats(merger.Result().lse())[0], std::log(4.0F));
+  EXPECT_TRUE(absl::IsInvalidArgument(merger.Add({})));
+}
+
+TEST(Tensor, RoundsToNearestEven) {
+  const std::vector values = {257.0F, 259.0F, 2049.0F, 1e5F};
+  EXPECT_EQ(ToFloats(FromFloats(v1::DATA_TYPE_BF16, {4}, values)),
+            (std::vector{256.0F, 260.0F, 2048.0F, 99840.0F}));
+  EXPECT_EQ(ToFloats(FromFloats(v1::DATA_TYPE_F16, {4}, values)),
+            (std::vector{257.0F, 259.0F, 2048.0F, INFINITY}));
+}
+
+TEST(Split, RandomBatchesGiveTheWholeResultInPartsThatFit) {
+  const test::ServerProcess server;
+  const Client client(server.address());
+  int parts = 0;
+  for (uint32_t seed = 0; seed < 40; ++seed) {
+    std::mt19937 random(seed);
+    test::Sample sample(test::RandomProblem(DType::kF32, 24, seed % 2 == 0 ? 8 : 40, false, random),
+                        seed);
+    const PartLimits limits{.bytes = int64_t{12'000} << seed % 8, .sequences = 2};
+    const auto response = AttendInParts(test::ToRequest(sample), limits, [&](const auto& part) {
+      ++parts;
+      EXPECT_TRUE(Fits(part, limits)) << "seed " << seed;
+      return client.Attend(part);
+    });
+    ASSERT_OK(response.status());
+    test::TakeOutputs(*response, sample);
+    EXPECT_OK(reference::Compare(sample)) << "seed " << seed;
+  }
+  EXPECT_GT(parts, 400);
+}
+
+TEST(Split, RefusesWhatItCannotCutSafely) {
+  const test::Sample sample(test::MakeProblem(DType::kF32, 8, {{5, 5}}, 2, 2), 0);
+  std::vector<v1::AttendRequest> requests(5, test::ToRequest(sample));
+  requests[0].mutable_k()->mutable_data()->pop_back();
+  requests[1].mutable_sequences(0)->set_keys(6);
+  requests[2].mutable_options()->add_sinks(0);
+  requests[3].set_v_dim_in_k(9);
+  *requests[4].mutable_sequences(0)->mutable_mask() = MakeTensor(v1::DATA_TYPE_BOOL, {1, 1}, "x");
+  for (const v1::AttendRequest& request : requests) {
+    EXPECT_TRUE(absl::IsInvalidArgument(AttendInParts(request, {1, 1}, nullptr).status()));
+  }
+}
+
+}  // namespace
+}  // namespace attnd::client

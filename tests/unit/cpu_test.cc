@@ -1,0 +1,92 @@
+#include <atomic>
+#include <cstdlib>
+#include <set>
+
+#include <gtest/gtest.h>
+#include <sched.h>
+
+#include "absl/cleanup/cleanup.h"
+#include "kernels/cpu/cpu_limit.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/thread_pool.h"
+#include "tests/support/process.h"
+#include "tests/support/samples.h"
+
+namespace attnd::cpu {
+namespace {
+
+TEST(CpuLimit, TakesTheTightestAncestorInV2) {
+  const test::TempDir root;
+  root.Write("proc/self/cgroup", "0::/pods/one\n");
+  root.Write("sys/fs/cgroup/pods/one/cpu.max", "max 100000\n");
+  EXPECT_EQ(CgroupCpuLimit(root.path()), std::nullopt);
+  root.Write("sys/fs/cgroup/cpu.max", "800000 100000\n");
+  root.Write("sys/fs/cgroup/pods/cpu.max", "250000 100000\n");
+  EXPECT_EQ(CgroupCpuLimit(root.path()), 2.5);
+}
+
+TEST(CpuLimit, ReadsV1MountedAtTheContainersRoot) {
+  const test::TempDir root;
+  root.Write("proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/abc\n");
+  root.Write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  root.Write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(CgroupCpuLimit(root.path()), std::nullopt);
+  root.Write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
+  EXPECT_EQ(CgroupCpuLimit(root.path()), 0.5);
+}
+
+Host Synthetic(const char* machine, int threads, std::optional<double> limit) {
+  setenv("HWLOC_SYNTHETIC", machine, 1);
+  const absl::Cleanup restore = [] { unsetenv("HWLOC_SYNTHETIC"); };
+  return DescribeHost(threads, limit).value();
+}
+
+TEST(Host, SeatsOneWorkerOnEachCoreOfEachL3) {
+  const Host host = Synthetic("package:2 l3:2(size=33554432) core:3 pu:2", 0, std::nullopt);
+  EXPECT_EQ(host.topology.domain_kind, "L3");
+  ASSERT_EQ(host.topology.domains.size(), 4);
+  EXPECT_EQ(host.topology.domains[3].workers, 3);
+  EXPECT_EQ(host.topology.domains[3].cache_bytes, 32 << 20);
+  EXPECT_EQ(host.seats[1].cpus, (std::vector{6, 7}));
+}
+
+TEST(Host, KeepsWithinTheCpuLimit) {
+  const char* machine = "package:2 l3:2 core:3 pu:1";
+  const Host host = Synthetic(machine, 0, 2.9);
+  EXPECT_EQ(host.topology.workers(), 2);
+  EXPECT_EQ(host.topology.domains.size(), 2);
+  EXPECT_EQ(host.seats[1].cpus, (std::vector{3, 4, 5}));
+  EXPECT_EQ(Synthetic(machine, 0, 0.1).topology.workers(), 1);
+  EXPECT_EQ(Synthetic(machine, 20, 2).topology.workers(), 20);
+}
+
+TEST(Host, UsesNumaNodesWhereThereIsNoL3) {
+  const Host host = Synthetic("numa:4 l2:1(size=8388608) core:12 pu:1", 0, std::nullopt);
+  ASSERT_EQ(host.topology.domains.size(), 4);
+  EXPECT_EQ(host.topology.domains[0].workers, 12);
+  EXPECT_EQ(host.topology.domains[0].cache_bytes, 8 << 20);
+}
+
+TEST(ItemQueue, FollowsItsDomainAndThenHelpsOthers) {
+  const Plan plan{.domains = {{{.sequence = 1}}, {{.sequence = 2}, {.sequence = 3}}}};
+  ItemQueue queue(plan);
+  for (const int32_t expected : {2, 3, 1}) EXPECT_EQ(queue.Next(1)->sequence, expected);
+  EXPECT_EQ(queue.Next(0), nullptr);
+}
+
+TEST(ThreadPool, PinsItsWorkersAndSurvivesAFailedAllocation) {
+  const int cpu = sched_getcpu();
+  ThreadPool pool({{0, {cpu}}, {1, {cpu}}});
+  EXPECT_TRUE(absl::IsResourceExhausted(
+      pool.RunOnAll([](int, std::vector<float>&) { throw std::bad_alloc(); })));
+  std::atomic<int> pinned = 0;
+  EXPECT_OK(pool.RunOnAll([&](int, std::vector<float>&) {
+    cpu_set_t set;
+    sched_getaffinity(0, sizeof(set), &set);
+    if (CPU_COUNT(&set) == 1 && CPU_ISSET(cpu, &set)) ++pinned;
+  }));
+  EXPECT_EQ(pinned, 2);
+}
+
+}  // namespace
+}  // namespace attnd::cpu
