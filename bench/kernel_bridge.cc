@@ -1,4 +1,4 @@
-// Runs attnd's scheduler and kernels on another library's tensors, for kernels.py. A peer can then
+// Runs attnd's scheduler and kernels on another library's tensors, for prefill.py. A peer can then
 // be timed in the same process, on the same memory, turn by turn.
 #include <cmath>
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace attnd::bench {
 
-// Mirrored by Request in kernels.py. Tensors are [batch, seq, heads, dim] on the device.
+// Mirrored by Request in bridge.py. Tensors are [batch, seq, heads, dim] on the device.
 struct Request {
   int32_t batch, seq, heads, kv_heads, dim, causal, dtype, mapping;
   const char* kernel;  // Empty for the fastest.

@@ -19,8 +19,7 @@ class Consumer {
         warp_(warp),
         turns_(warp / 4),
         softmax_(arguments.scale) {
-#pragma unroll
-    for (float& value : output_.values) value = 0;
+    ClearOutput();
   }
 
   // Each step issues one tile's scores together with the previous tile's values, and computes the
@@ -66,6 +65,12 @@ class Consumer {
 
   __device__ __forceinline__ int RowInJob(int row) const {
     return warp_ * kWarpRows + cuda::RowOf(row);
+  }
+
+  // Written as a loop that unrolls: `= {}` would move the whole object to local memory.
+  __device__ __forceinline__ void ClearOutput() {
+#pragma unroll
+    for (float& value : output_.values) value = 0;
   }
 
   // Returns the job's number of tiles.
@@ -169,6 +174,8 @@ class Consumer {
 
   // Each warp sends its 16 rows through a box of its own, so no warp waits for another.
   __device__ __forceinline__ void Store(uint32_t index, float2 factors) {
+    const auto& job = pipeline_.jobs[index % 2];
+    if (cuda::Uniform(job.item.keys.size()) == 0) ClearOutput();
     const int lane = cuda::LaneIndex();
     if (lane == 0) AwaitStores();
     __syncwarp();
@@ -185,7 +192,6 @@ class Consumer {
     }
     FenceForCopies();
     __syncwarp();
-    const auto& job = pipeline_.jobs[index % 2];
     const int32_t count = min(kWarpRows, job.item.queries - warp_ * kWarpRows);
     if (lane == 0 && count > 0) {
       StoreRows<kWarpRows, S::kDim>(

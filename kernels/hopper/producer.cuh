@@ -67,8 +67,12 @@ __device__ __forceinline__ void ProduceTiles(Pipeline<S>& pipeline, const CUtens
     for (int32_t tile = 0; tile < tiles; ++tile, ++use) {
       if (Keys && tile == max(0, tiles - kLookaheadTiles)) pipeline.job_wanted.Arrive();
       Barrier& filled = ring.AwaitEmpty(use);
-      LoadRows<kTileKeys, S::kDim>(stages[ring.StageOf(use)], map, first + tile * kTileKeys,
-                                   min(kTileKeys, keys - tile * kTileKeys), head, filled);
+      if (keys == 0) {
+        filled.Arrive();  // The stage keeps what it held, and the consumers discard their output.
+      } else {
+        LoadRows<kTileKeys, S::kDim>(stages[ring.StageOf(use)], map, first + tile * kTileKeys,
+                                     min(kTileKeys, keys - tile * kTileKeys), head, filled);
+      }
     }
   }
 }

@@ -6,6 +6,7 @@
 // that is exactly one box long, and once as the run's end. A run of n rows starts at coordinate
 // (box - n) of the first, which makes the hardware clip after n rows: loads give zeros there, and
 // stores are dropped. The base address is one box early to make up for it.
+// A run must not be empty: a box that is wholly clipped faults when that address is not mapped.
 //
 //   dimension 0   64 elements, the width of the 128-byte swizzle
 //   dimension 1   box - n
