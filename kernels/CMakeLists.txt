@@ -27,6 +27,10 @@ if(ATTND_HAS_CUDA)
   # Exact division calls a subroutine, and a call serialises the products that are in flight.
   target_compile_options(attnd_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
   target_link_libraries(attnd_hopper PRIVATE CUDA::toolkit)
+  if(ATTND_WERROR)
+    set_target_properties(attnd_hopper PROPERTIES
+      CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/refuse_slow_wgmma.sh)
+  endif()
 
   # The runtime is linked statically, and finds the driver when it is first used.
   add_library(attnd_cuda MODULE cuda/device.cc cuda/lane.cc cuda/module.cc)

@@ -3,7 +3,6 @@
 #include <cstring>
 #include <limits>
 #include <mutex>
-#include <thread>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
@@ -91,21 +90,17 @@ absl::StatusOr<Arguments> Describe(Lane& lane, const Problem& problem, const Ten
       .visibility = Visibility(problem.rules)};
 }
 
-// Spins at first, since most kernels are shorter than a sleep. Returns only once the kernel has
-// ended, even after a stop request: its buffers are freed next.
-absl::Status AwaitKernel(Lane& lane, const Arguments& arguments, const std::stop_token& stop) {
-  const Clock::time_point spin_until = Clock::now() + std::chrono::milliseconds(2);
-  bool cancelled = false;
-  cudaError_t state = cudaErrorNotReady;
-  while ((state = cudaEventQuery(lane.finished.get())) == cudaErrorNotReady) {
-    if (!cancelled && stop.stop_requested()) {
-      cancelled = true;
-      lane.Overwrite(arguments.tickets, 0x7f).IgnoreError();
-    }
-    if (Clock::now() > spin_until) std::this_thread::sleep_for(std::chrono::microseconds(50));
-  }
+// Returns only once the kernel has ended, even after a stop request: its buffers are freed next.
+absl::Status AwaitKernel(int device, Lane& lane, const Arguments& arguments,
+                         const std::stop_token& stop) {
+  // Runs on the thread that asks to stop, while this one leaves the lane's stream alone.
+  const std::stop_callback use_up_tickets(stop, [&] {
+    if (cudaSetDevice(device) == cudaSuccess) lane.Overwrite(arguments.tickets, 0x7f).IgnoreError();
+  });
+  const cudaError_t state = cudaEventSynchronize(lane.finished.get());
   if (state != cudaSuccess) return ToStatus(state, "the kernel");
-  return cancelled ? absl::CancelledError("stopped during the kernel") : absl::OkStatus();
+  return stop.stop_requested() ? absl::CancelledError("stopped during the kernel")
+                               : absl::OkStatus();
 }
 
 absl::StatusOr<Seconds> Between(const Event& from, const Event& to) {
@@ -150,7 +145,7 @@ class Device {
     ATTND_ASSIGN(const Arguments arguments, Describe(*lane, problem, bytes, staged, plan, stop));
     ATTND_CUDA_TRY(cudaEventRecord(lane->uploaded.get(), lane->stream()));
     ATTND_TRY(Launch(*lane, kernel, problem, arguments));
-    ATTND_TRY(AwaitKernel(*lane, arguments, stop));
+    ATTND_TRY(AwaitKernel(index_, *lane, arguments, stop));
 
     const Clock::time_point download_began = Clock::now();
     if (tensors.memory == Memory::kHost) {

@@ -119,14 +119,17 @@ class Turns {
     if (group == Groups - 1) Pass();
   }
   __device__ __forceinline__ void Take() const {
+    __syncwarp();
     asm volatile("bar.sync %0, 256;" ::"r"(1 + group_) : "memory");
   }
   __device__ __forceinline__ void Pass() const {
+    __syncwarp();
     asm volatile("bar.arrive %0, 256;" ::"r"(group_ == Groups - 1 ? 1 : 2 + group_) : "memory");
   }
-  // Takes the last pass, so that no barrier is left half full.
+  // Takes the last pass, and keeps every warp alive until the barrier has counted it.
   __device__ __forceinline__ void End() const {
     if (group_ == 0) Take();
+    asm volatile("bar.sync %0, %1;" ::"n"(1 + Groups), "n"(128 * Groups) : "memory");
   }
 
  private:

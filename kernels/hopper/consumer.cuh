@@ -25,6 +25,7 @@ class Consumer {
   // Each step issues one tile's scores together with the previous tile's values, and computes the
   // softmax while the second product runs. The steps run on from one job into the next.
   __device__ __forceinline__ void Run() {
+    volatile Carried carried;
     int32_t tiles = AwaitJob(0);
     AwaitQueries(0);
     IssueScores(0);
@@ -42,6 +43,9 @@ class Consumer {
         AwaitValues();
         softmax_.Rescale(output_);
         PackWeights();
+        if (tiles > kTilesPerSum && (tile % kTilesPerSum == 0 || tile == tiles - 1)) {
+          Carry(carried, tile == kTilesPerSum, tile == tiles - 1);
+        }
       }
       const bool add = tiles > 1;
       tiles = AwaitJob(job + 1);
@@ -63,14 +67,38 @@ class Consumer {
   using T = typename S::T;
   static constexpr int kRowBytes = kSwizzleElements * sizeof(T);
 
+  // Tensor cores truncate as they add, which shrinks a sum by about 1e-9 of itself for each key. So
+  // every 64K keys the output moves to a total in local memory, and starts again from zero.
+  static constexpr int32_t kTilesPerSum = 512;
+  struct Carried {
+    float total[2][Fragment<S::kDim>::kSlots];
+    float reference[2];
+  };
+
+  // The job's last Carry leaves the whole total in the output.
+  __device__ __forceinline__ void Carry(volatile Carried& carried, bool first, bool last) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float decay = first ? 0 : softmax_.DecaySince(row, carried.reference[row]);
+      carried.reference[row] = softmax_.reference(row);
+#pragma unroll
+      for (int slot = 0; slot < output_.kSlots; ++slot) {
+        float total = output_.at(row, slot);
+        if (!first) total = fmaf(carried.total[row][slot], decay, total);
+        carried.total[row][slot] = total;
+        output_.at(row, slot) = last ? total : 0;
+      }
+    }
+  }
+
   __device__ __forceinline__ int RowInJob(int row) const {
     return warp_ * kWarpRows + cuda::RowOf(row);
   }
 
-  // Written as a loop that unrolls: `= {}` would move the whole object to local memory.
+  // With `= {}` or a range-based loop, nvcc 13.0 moves the whole object to local memory.
   __device__ __forceinline__ void ClearOutput() {
 #pragma unroll
-    for (float& value : output_.values) value = 0;
+    for (int i = 0; i < 2 * output_.kSlots; ++i) output_.values[i] = 0;
   }
 
   // Returns the job's number of tiles.
@@ -140,11 +168,9 @@ class Consumer {
   }
 
   __device__ __forceinline__ void AwaitValues() {
-#ifndef V_HOIST
     // This wait has ended already. It is here as a branch: without one, ptxas lifts the wait below
     // above the exponentials, and they no longer overlap the product.
     pipeline_.value_ring.AwaitFull(step_ - 1);
-#endif
     AwaitProducts<0>(output_);
     if (cuda::LaneIndex() == 0) pipeline_.value_ring.Release(step_ - 1);
   }

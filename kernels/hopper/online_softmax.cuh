@@ -71,6 +71,13 @@ class OnlineSoftmax {
     }
   }
 
+  __device__ __forceinline__ float reference(int row) const { return reference_[row]; }
+
+  // What has become of a weight that was taken against an earlier reference.
+  __device__ __forceinline__ float DecaySince(int row, float earlier) const {
+    return earlier == kNoScore ? 0 : cuda::Exp2((earlier - reference_[row]) * scale_log2_);
+  }
+
   __device__ __forceinline__ RowResult Finish(int row, float sink) const {
     return FinishRow(fmaf(reference_[row], scale_, kHeadroom * cuda::kLn2),
                      cuda::QuadSum(sum_[row]), sink);

@@ -38,7 +38,7 @@ __device__ __forceinline__ void CommitProducts() {
 template <int Columns>
 __device__ __forceinline__ void Pin(Fragment<Columns>& fragment) {
 #pragma unroll
-  for (float& value : fragment.values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < Columns / 2; ++i) asm volatile("" : "+f"(fragment.values[i])::"memory");
 }
 
 // Waits for all but the last `Pending` committed groups. `result` is what they wrote.

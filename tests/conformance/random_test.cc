@@ -101,7 +101,31 @@ TEST_P(RandomData, ManyItemsAWorker) {
   }
 }
 
-TEST_P(RandomData, LongSequence) { ExpectMatches(MakeProblem(DType::kF32, 64, {{4, 1 << 17}})); }
+TEST_P(RandomData, LongSequence) {
+  Problem problem = MakeProblem(DType::kF32, 64, {{4, 140'000}});
+  ExpectMatches(problem);
+  problem = MakeProblem(DType::kF16, 128, {{2, 66'000}, {1, 300}});
+  problem.v_in_k = true;
+  ExpectMatches(problem);
+}
+
+// A bias in a sum grows with its length, and f16's tolerance is the first that it breaks.
+TEST_P(RandomData, MillionKeys) {
+  constexpr int32_t kKeys = 1 << 20;
+  Sample sample(MakeProblem(DType::kF16, 64, {{1, kKeys / 16}}), 0);
+  sample.problem = MakeProblem(DType::kF16, 64, {{1, kKeys}});
+  sample.problem.v_in_k = true;
+  const size_t block = sample.k.size();
+  sample.k.resize(16 * block);
+  for (size_t i = block; i < sample.k.size(); ++i) sample.k[i] = sample.k[i - block];
+  // One late key that outweighs any before it, so that the earlier sums have to be rescaled.
+  for (int d = 0; d < 64; ++d) {
+    StoreElement(DType::kF16, sample.k.data(), int64_t{kKeys - 70'000} * 64 + d,
+                 1.5F * LoadElement(DType::kF16, sample.q.data(), d));
+  }
+  Run(sample);
+  EXPECT_OK(reference::Compare(sample));
+}
 
 // Scores that rise along the keys make the running maximum move in every tile.
 TEST_P(RandomData, RisingScores) {
