@@ -26,7 +26,9 @@ class Batch:
     def __init__(self, shape: Shape, device: str) -> None:
         self.shape = shape
         self.q, self.k, self.v = (
-            torch.randn(shape.batch, shape.seq, heads, shape.dim, device=device).to(DTYPES[shape.dtype])
+            torch.randn(shape.batch, shape.seq, heads, shape.dim, device=device).to(
+                DTYPES[shape.dtype]
+            )
             for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
         )
         self.out = torch.full_like(self.q, torch.nan)

@@ -22,7 +22,9 @@ def capture(folder: Path, text: Path, tokens: int, dtype: str) -> None:
     def record(
         module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, None]:
-        tensors = {name: t.to(DTYPES[dtype]).contiguous() for name, t in {"q": q, "k": k, "v": v}.items()}
+        tensors = {
+            name: t.to(DTYPES[dtype]).contiguous() for name, t in {"q": q, "k": k, "v": v}.items()
+        }
         save_file(tensors, folder / f"layer{module.layer_idx:02}.safetensors", {"format": "pt"})
         return scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2), None
 
@@ -30,7 +32,9 @@ def capture(folder: Path, text: Path, tokens: int, dtype: str) -> None:
     AttentionInterface.register("record", record)
     name = "openai-community/gpt2"
     words = " ".join(text.read_text().split())
-    inputs = AutoTokenizer.from_pretrained(name)(words, return_tensors="pt", truncation=True, max_length=tokens)
+    inputs = AutoTokenizer.from_pretrained(name)(
+        words, return_tensors="pt", truncation=True, max_length=tokens
+    )
     with torch.no_grad():
         AutoModel.from_pretrained(name, attn_implementation="record")(inputs.input_ids)
 
@@ -47,7 +51,9 @@ def check(folder: Path, device: str) -> None:
             inputs, result = load_file(layer), load_file(output)
             q, k, v = (inputs[name].double() for name in "qkv")
             expected = scaled_dot_product_attention(q, k, v, is_causal=True)
-            own = scaled_dot_product_attention(*(inputs[name].to(device) for name in "qkv"), is_causal=True)
+            own = scaled_dot_product_attention(
+                *(inputs[name].to(device) for name in "qkv"), is_causal=True
+            )
             later = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).triu(1)
             lse = (q @ k.mT / q.shape[3] ** 0.5).masked_fill(later, -torch.inf).logsumexp(-1)
             errors = [relative_error(out, expected) for out in (result["out"], own.cpu())]

@@ -31,7 +31,12 @@ def launch_all() -> None:
 def profile() -> list[list[float]]:
     """The metrics of each run."""
     command = ["ncu", "--clock-control", "none", "--csv", "--page", "raw", "--print-units", "base"]
-    command += ["--kernel-name", "regex:HopperPrefill|GeneralAttention", "--metrics", ",".join(METRICS)]
+    command += [
+        "--kernel-name",
+        "regex:HopperPrefill|GeneralAttention",
+        "--metrics",
+        ",".join(METRICS),
+    ]
     command += [sys.executable, __file__, "--launch"]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     rows = list(csv.DictReader(line for line in output.splitlines() if line.startswith('"')))
@@ -41,12 +46,25 @@ def profile() -> list[list[float]]:
 def main() -> None:
     measured = profile()
     print_header(
-        ["Causal", "Mapping", "Nsight hit rate", "1 - DRAM / reads", "Model", "DRAM GB", "Model GB", "TFLOP/s"]
+        [
+            "Causal",
+            "Mapping",
+            "Nsight hit rate",
+            "1 - DRAM / reads",
+            "Model",
+            "DRAM GB",
+            "Model GB",
+            "TFLOP/s",
+        ]
     )
     with serve("cuda:0") as server:
         for (shape, mapping), (hit_rate, sectors, dram, ns) in zip(RUNS, measured, strict=True):
             model = server.json("plan", *shape.flags(), "--mapping", mapping)
-            rates = [hit_rate / 100, 1 - dram / (sectors * SECTOR_BYTES), model["modelled_l2_hit_rate"]]
+            rates = [
+                hit_rate / 100,
+                1 - dram / (sectors * SECTOR_BYTES),
+                model["modelled_l2_hit_rate"],
+            ]
             cells = ["yes" if shape.causal else "no", mapping, *(f"{rate:.1%}" for rate in rates)]
             cells += [f"{size / 1e9:.2f}" for size in (dram, model["modelled_miss_bytes"])]
             print_row([*cells, f"{shape.flops() / ns / 1e3:.0f}"])

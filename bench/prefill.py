@@ -105,7 +105,9 @@ def compare(device: Device, shape: Shape, options: argparse.Namespace) -> list[f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for both sides")
+    parser.add_argument(
+        "--threads", type=int, default=torch.get_num_threads(), help="for both sides"
+    )
     parser.add_argument("--kernel", default="", help="one of attnd's; its own choice by default")
     parser.add_argument("--mapping", default="auto", choices=MAPPINGS)
     parser.add_argument("--table", action="append", choices=[*GPU_TABLES, *CPU_TABLES])
@@ -126,7 +128,20 @@ def main() -> None:
     for table in options.table or tables:
         print(f"\n{table}")
         columns = [column for peer in peers for column in (peer, "Ratio")]
-        print_header(["Batch", "Heads", "Length", "D", "Type", "Causal", "Kernel", "attnd", *columns, "Error"])
+        print_header(
+            [
+                "Batch",
+                "Heads",
+                "Length",
+                "D",
+                "Type",
+                "Causal",
+                "Kernel",
+                "attnd",
+                *columns,
+                "Error",
+            ]
+        )
         rows = [compare(device, shape, options) for shape in tables[table]]
         for peer, ratios in zip(peers, zip(*rows, strict=True), strict=True):
             print(f"geometric mean: {statistics.geometric_mean(ratios):.3f} x {peer}")

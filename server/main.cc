@@ -2,6 +2,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
+#include <thread>
 
 #include <spdlog/spdlog.h>
 
@@ -24,6 +25,13 @@ sigset_t BlockStopSignals() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
   return signals;
+}
+
+// Ctrl-C during the grace period ends it. A repeated SIGTERM does not.
+void ExitOnInterrupt(sigset_t stop_signals) {
+  for (int signal = 0; signal != SIGINT;) sigwait(&stop_signals, &signal);
+  spdlog::warn("interrupted: admitted calls are dropped");
+  std::_Exit(EXIT_FAILURE);
 }
 
 void LogDevice(const engine::Worker& worker) {
@@ -51,12 +59,14 @@ absl::Status Serve(int argc, const char* const* argv) {
   ATTND_ASSIGN(const auto server, rpc::Server::Start(options->rpc, *engine, metrics));
   http->SetReady(true);
   for (const auto& worker : engine->workers()) LogDevice(*worker);
-  spdlog::info("attnd {} serves gRPC on {}:{} and metrics on {}:{}", ATTND_VERSION,
-               options->listen.host, server->port(), probes.host, http->port());
+  telemetry::Announce(fmt::format("attnd {} serves gRPC on {}:{} and metrics on {}:{}",
+                                  ATTND_VERSION, options->listen.host, server->port(), probes.host,
+                                  http->port()));
 
   int signal = 0;
   sigwait(&stop_signals, &signal);
   http->SetReady(false);
+  std::thread(ExitOnInterrupt, stop_signals).detach();
   spdlog::info("finishing admitted calls, for at most {} s", options->shutdown_grace.count());
   if (!server->Shutdown(options->shutdown_grace)) {
     spdlog::warn("calls that outlasted --shutdown-grace-seconds were cancelled");

@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "kernels/api/status_macros.h"
@@ -38,6 +39,15 @@ bool IsLoopback(const std::string& host) {
   return host == "localhost" || host == "[::1]";
 }
 
+// CLI11 would read "" as 0 and 010 as octal, and NaN passes its range checks.
+std::string PlainNumber(std::string text) {
+  while (text.size() > 1 && text[0] == '0' && absl::ascii_isdigit(text[1])) text.erase(0, 1);
+  if (text.empty() || !(absl::ascii_isdigit(text[0]) || text[0] == '.')) {
+    throw CLI::ValidationError("\"" + text + "\" is not a number from 0 up");
+  }
+  return text;
+}
+
 // Sets the options that neither a flag nor a variable has set. CLI11's own config option would let
 // the file win over the environment.
 absl::Status ReadConfig(CLI::App& app, const std::string& path) {
@@ -47,7 +57,8 @@ absl::Status ReadConfig(CLI::App& app, const std::string& path) {
   std::ifstream file(path);
   if (!file || std::filesystem::is_directory(path)) return refuse("cannot read the file");
   const std::string text(std::istreambuf_iterator<char>(file), {});
-  std::istringstream lines(std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")));
+  std::istringstream lines(
+      absl::StrReplaceAll(absl::StripPrefix(text, "\xEF\xBB\xBF"), {{"\r", "\n"}}));
 
   std::vector<CLI::Option*> from_file;
   for (const CLI::ConfigItem& item : CLI::ConfigTOML().from_config(lines)) {
@@ -58,7 +69,9 @@ absl::Status ReadConfig(CLI::App& app, const std::string& path) {
       return refuse("unknown key \"", item.fullname(), "\"");
     }
     if (option->empty()) from_file.push_back(option);
-    if (std::ranges::count(from_file, option) > 0) option->add_result(item.inputs);
+    if (std::ranges::count(from_file, option) == 0) continue;
+    // The parser splits at spaces, as in `512 MiB`.
+    option->add_result(absl::StrJoin(item.inputs, option->get_delimiter() == ',' ? "," : " "));
   }
   try {
     for (CLI::Option* option : from_file) option->run_callback();
@@ -108,6 +121,8 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   app.add_option("--config", config, "A file of `key = value` lines, with these options as keys");
   for (CLI::Option* option : app.get_options()) {
     if (option == app.get_help_ptr()) continue;
+    const std::string type = option->get_type_name();
+    if (type.starts_with("INT") || type.starts_with("FLOAT")) option->transform(PlainNumber);
     option->envname("ATTND_" + absl::AsciiStrToUpper(
                                    absl::StrReplaceAll(option->get_lnames()[0], {{"-", "_"}})));
   }
@@ -133,6 +148,8 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   }
   if (options.devices.empty()) return absl::InvalidArgumentError("--device names no device");
   options.rpc.address = listen;
+  options.rpc.max_message_bytes =
+      std::min(options.rpc.max_message_bytes, options.engine.max_queue_bytes);
   options.shutdown_grace = Seconds(grace);
   return options;
 }

@@ -71,6 +71,9 @@ class DenseBatch {
                       ", but must be [batch, heads, tokens, D] like q, ", Describe(q));
       }
     }
+    if (v.shape[2] != k.shape[2]) {
+      throw Failure("v has ", v.shape[2], " tokens, but k has ", k.shape[2]);
+    }
     batch_ = q.shape[0];
     queries_ = q.shape[2];
     keys_ = k.shape[2];
@@ -182,7 +185,9 @@ std::optional<DenseBatch> ReadBatch(SafetensorsReader& file, v1::AttendRequest& 
     if (file.Has("cu_seqlens_q") || file.Has("cu_seqlens_k")) {
       throw Failure("cu_seqlens need [tokens, heads, D] tensors, but q is ", Describe(q));
     }
-    dense.emplace(q, k, v).AddSequences(request);
+    dense.emplace(q, k, v);
+    // An empty q needs no sequences, and its batch may be of any size.
+    if (!q.data.empty()) dense->AddSequences(request);
   }
   for (const auto& [name, tensor] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}}) {
     if (dense) DenseBatch::ToRagged(*tensor);

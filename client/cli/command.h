@@ -22,6 +22,9 @@ class Failure : public std::runtime_error {
 template <typename T>
 T ValueOf(absl::StatusOr<T> result) {
   if (result.ok()) return *std::move(result);
+  if (absl::IsDeadlineExceeded(result.status())) {
+    throw Failure("DEADLINE_EXCEEDED: the call took longer than --timeout");
+  }
   throw Failure(absl::StatusCodeToString(result.status().code()), ": ", result.status().message());
 }
 

@@ -1,15 +1,39 @@
 // attnctl: the command line of the client.
+#include <cstdio>
 #include <cstdlib>
 #include <iostream>
 
 #include <CLI/CLI.hpp>
 #include <grpc/support/log.h>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/command.h"
 
 namespace attnd::cli {
 namespace {
+
+// CLI11 would read "" and 1e-60 as 0 and 010 as octal, and NaN passes its range checks.
+std::string PlainNumber(std::string text) {
+  const size_t first = text.find_first_not_of("+-");
+  if (first == std::string::npos || !(absl::ascii_isdigit(text[first]) || text[first] == '.')) {
+    throw CLI::ValidationError("\"" + text + "\" is not a number");
+  }
+  while (text[first] == '0' && absl::ascii_isdigit(text[first + 1])) text.erase(first, 1);
+  if (double value = 0;
+      absl::SimpleAtod(text, &value) && value != 0 && static_cast<float>(value) == 0) {
+    throw CLI::ValidationError(text + " is too small for f32");
+  }
+  return text;
+}
+
+void RequirePlainNumbers(CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    const std::string type = option->get_type_name();
+    if (type.starts_with("INT") || type.starts_with("FLOAT")) option->transform(PlainNumber);
+  }
+}
 
 // Adds an option that passes its value to a message's setter, so that an absent one stays unset.
 template <typename Message, typename T>
@@ -92,7 +116,7 @@ void Run(int argc, const char* const* argv) {
       ->envname("ATTND_SERVER")
       ->capture_default_str();
   app.add_option("--timeout", timeout, "Seconds that one call may take; no limit by default")
-      ->check(CLI::PositiveNumber);
+      ->check(CLI::Range(1e-3, 1e9));
 
   CLI::App* status = app.add_subcommand("status", "Show devices, kernels and limits");
 
@@ -122,13 +146,19 @@ void Run(int argc, const char* const* argv) {
   for (CLI::App* command : {plan, prefill}) AddShape(*command, shape);
   for (CLI::App* command : {attend, plan, prefill}) AddPlacement(*command, placement);
   for (CLI::App* command : {status, plan, prefill}) command->add_flag("--json", json, "Print JSON");
+  for (CLI::App* command : {&app, attend, plan, prefill}) RequirePlainNumbers(*command);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request_for_help) {
     app.exit(request_for_help);
     return;
   } catch (const CLI::ParseError& error) {
-    throw Failure(error.what(), " (see attnctl --help)");
+    const std::vector<std::string> unknown = app.remaining(true);
+    throw Failure(unknown.empty() ? error.what() : "did not expect " + unknown.front(),
+                  " (see attnctl --help)");
+  }
+  if (server.starts_with("http://") || server.starts_with("https://")) {
+    throw Failure("--server is ", server, ", but must be HOST:PORT");
   }
   if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
   if (shape.heads > 0 && shape.heads % shape.kv_heads != 0) {
@@ -142,6 +172,7 @@ void Run(int argc, const char* const* argv) {
   if (plan->parsed()) Plan(session, shape, topology, placement);
   if (prefill->parsed()) BenchPrefill(session, shape, placement, repeats);
   if (attend->parsed()) Attend(session, input, output, std::move(request));
+  if (!std::cout.flush() || std::fflush(stdout) != 0) throw Failure("cannot write standard output");
 }
 
 }  // namespace

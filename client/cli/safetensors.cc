@@ -69,7 +69,10 @@ SafetensorsReader::SafetensorsReader(const std::string& path) : path_(path) {
 
 StoredTensor SafetensorsReader::Take(const std::string& name) {
   const auto node = entries_.extract(name);
-  if (node.empty()) throw Failure(path_, " has no tensor named ", name);
+  if (node.empty()) {
+    throw Failure(path_, " has no tensor named ", name, entries_.empty() ? "" : "; it does have ",
+                  absl::StrJoin(Unread(), ", ").substr(0, 200));
+  }
   const Entry& entry = node.mapped();
   uint64_t bytes = ElementSizeOf(entry.dtype);
   if (bytes == 0) throw Failure(path_, ": ", name, " has the unsupported type ", entry.dtype);

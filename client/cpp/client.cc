@@ -1,11 +1,13 @@
 #include "attnd/client.h"
 
 #include <algorithm>
+#include <condition_variable>
 #include <mutex>
 #include <optional>
 
 #include <grpcpp/grpcpp.h>
 
+#include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "attnd/v1/attnd.grpc.pb.h"
@@ -15,7 +17,7 @@ namespace attnd::client {
 namespace {
 
 // Every server takes a call of this size, so sending one needs no question about limits first.
-constexpr PartLimits kAlwaysFits = {.bytes = 256 << 10, .sequences = 256};
+constexpr PartLimits kAlwaysFits = {.bytes = 64 << 10, .sequences = 256};
 
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   grpc::ChannelArguments arguments;
@@ -26,11 +28,24 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
 // The time and the stop token that all messages of one call share.
 struct Budget {
   explicit Budget(const CallOptions& options)
-      : deadline(absl::Now() + options.timeout), stop(options.stop) {}
+      : deadline(absl::Now() + options.timeout), retry_for(options.retry_for), stop(options.stop) {}
 
   absl::Time deadline;
+  absl::Duration retry_for;
   std::stop_token stop;
 };
+
+// Returns false, without a pause, if it would last until `end`. A stop request cuts it short.
+bool BackOff(int attempt, absl::Time end, const std::stop_token& stop) {
+  const absl::Duration pause =
+      absl::Milliseconds(2 << std::min(attempt, 8)) * absl::Uniform(absl::BitGen(), 0.5, 1.5);
+  if (absl::Now() + pause >= end) return false;
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, absl::ToChronoNanoseconds(pause),
+                                         [] { return false; });
+  return true;
+}
 
 }  // namespace
 
@@ -45,12 +60,18 @@ class Client::Connection {
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
                                 const Request& request, const Budget& budget) {
-    grpc::ClientContext context;
-    context.set_deadline(absl::ToChronoTime(budget.deadline));
-    const std::stop_callback cancel(budget.stop, [&] { context.TryCancel(); });
-    Response response;
-    const grpc::Status status = (stub_.*method)(&context, request, &response);
-    if (status.ok()) return response;
+    const absl::Time give_up = std::min(budget.deadline, absl::Now() + budget.retry_for);
+    grpc::Status status;
+    for (int attempt = 0;; ++attempt) {
+      grpc::ClientContext context;
+      context.set_deadline(absl::ToChronoTime(budget.deadline));
+      const std::stop_callback cancel(budget.stop, [&] { context.TryCancel(); });
+      Response response;
+      status = (stub_.*method)(&context, request, &response);
+      if (status.ok()) return response;
+      const bool busy = context.GetServerTrailingMetadata().contains("attnd-busy");
+      if (!busy || !BackOff(attempt, give_up, budget.stop)) break;
+    }
     {
       // The server may have been restarted with other limits.
       const std::lock_guard lock(mutex_);
@@ -93,7 +114,9 @@ absl::StatusOr<v1::AttendResponse> Client::Attend(const v1::AttendRequest& reque
   if (Fits(request, kAlwaysFits)) return send(request);
   const absl::StatusOr<PartLimits> limits = connection_->Limits(budget);
   if (!limits.ok()) return limits.status();
-  return Fits(request, *limits) ? send(request) : AttendInParts(request, *limits, send);
+  // Fits is more exact than the splitter, so it may pass a sequence alone that a batch would cut.
+  const bool whole = !request.options().batch_invariant() && Fits(request, *limits);
+  return whole ? send(request) : AttendInParts(request, *limits, send);
 }
 
 absl::StatusOr<v1::GetStatusResponse> Client::GetStatus(const CallOptions& options) const {

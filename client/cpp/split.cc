@@ -204,7 +204,7 @@ class Splitter {
   absl::Status Cut(const Part& part) {
     if (BytesOf(part) <= room_) return Attend(part);
     const bool keys_fit = part.keys.size() * BytesPerKey(part) <= room_ / 2;
-    Range Part::*axis = nullptr;
+    Range Part::* axis = nullptr;
     if (part.kv_heads.size() > 1) {
       axis = &Part::kv_heads;
     } else if (part.queries.size() > 1 && (keys_fit || QueryBytes(part) > room_ / 2)) {

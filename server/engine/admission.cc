@@ -1,5 +1,6 @@
 #include "server/engine/admission.h"
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 
 namespace attnd::engine {
@@ -18,10 +19,12 @@ absl::Status Admission::Reservation::Add(int64_t bytes) {
   }
   if (bytes > admission_.limit_ - admission_.held_) {
     const bool could_fit = bytes_ + bytes <= admission_.limit_;
-    return absl::ResourceExhaustedError(
+    absl::Status refusal = absl::ResourceExhaustedError(
         absl::StrCat("the call needs ", bytes_ + bytes, " bytes, other calls hold ",
                      admission_.held_ - bytes_, ", and --max-queue-bytes is ", admission_.limit_,
                      could_fit ? ": try again later" : ": split the call"));
+    if (could_fit) refusal.SetPayload(kBusy, absl::Cord());
+    return refusal;
   }
   bytes_ += bytes;
   admission_.held_ += bytes;

@@ -12,6 +12,9 @@
 
 namespace attnd::engine {
 
+// A refusal has this payload when the same call can succeed once others have ended.
+inline constexpr const char* kBusy = "attnd-busy";
+
 // All methods are thread-safe.
 class Admission {
  public:

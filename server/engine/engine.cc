@@ -24,7 +24,7 @@ absl::Status CheckPlanSize(const Problem& problem, const Tiling& tiling) {
   if (items <= scheduler::kMaxItems) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrCat("the batch makes ", items,
                                                    " work items, but a plan holds at most ",
-                                                   scheduler::kMaxItems, ": split the call"));
+                                                   scheduler::kMaxItems, ": use a smaller batch"));
 }
 
 const Kernel* FastestFit(const Worker& worker, const Problem& problem, const std::string& name) {

@@ -41,6 +41,7 @@ void Call::Reply(absl::StatusOr<grpc::ByteBuffer> response) {
                 "{} from {} failed: {}", exchange_.method, exchange_.context.peer(),
                 status.ToString());
   }
+  if (status.GetPayload(engine::kBusy)) exchange_.context.AddTrailingMetadata(engine::kBusy, "1");
   services_.metrics.RecordCall(
       {.method = exchange_.method,
        .code = status.code(),

@@ -21,7 +21,8 @@ absl::Status Invalid(const Parts&... parts) {
 
 absl::Status InRange(const std::string& field, int64_t value, int64_t low, int64_t high) {
   if (value >= low && value <= high) return absl::OkStatus();
-  return Invalid(field, " is ", value, ", but must be ", low, " to ", high);
+  return Invalid(field, " is ", value, ", but must be ", low,
+                 low == high ? "" : StrCat(" to ", high));
 }
 
 template <typename Wire>

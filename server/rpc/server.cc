@@ -12,6 +12,9 @@
 
 namespace attnd::rpc {
 
+// For the connections' own buffers.
+constexpr int64_t kConnectionBytes = 64 << 20;
+
 Server::Server(engine::Engine& engine) : engine_(engine) {}
 Server::~Server() = default;
 
@@ -33,6 +36,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   // By default a second server would share the port, and each would get some of the connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(static_cast<int>(options.max_message_bytes));
+  // gRPC receives a message whole before admission sees it. Past this quota it ends uploads with
+  // RESOURCE_EXHAUSTED, and it slows them as it gets near.
+  builder.SetResourceQuota(grpc::ResourceQuota("uploads").Resize(
+      engine.admission().limit_bytes() + options.max_message_bytes + kConnectionBytes));
   // Tensors do not compress, and gRPC inflates a message before it checks the size.
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);

@@ -21,11 +21,14 @@ class TileCache {
       Unlink(found->second);
     }
     LinkAsNewest(found->second);
-    while (free_bytes_ < 0) EvictOldest();
+    while (free_bytes_ < 0 || index_.size() > kMostTiles) EvictOldest();
     return !missed;
   }
 
  private:
+  // Bounds the model's own memory when tiles are tiny. 128 MiB holds this many of 2 KiB.
+  static constexpr size_t kMostTiles = 1 << 16;
+
   // A ring through node 0, which holds no tile: its `older` is the newest, its `newer` the oldest.
   struct Node {
     uint64_t tile = 0;

@@ -13,4 +13,10 @@ void StartLogging(const std::string& level) {
   gpr_set_log_function([](gpr_log_func_args* line) { spdlog::debug("grpc: {}", line->message); });
 }
 
+void Announce(const std::string& line) {
+  const auto logger = spdlog::default_logger()->clone("announcements");
+  logger->set_level(spdlog::level::info);
+  logger->info(line);
+}
+
 }  // namespace attnd::telemetry

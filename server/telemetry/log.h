@@ -8,4 +8,7 @@ namespace attnd::telemetry {
 // Sends spdlog's default logger to standard error, and gRPC's own messages to it at debug level.
 void StartLogging(const std::string& level);
 
+// Logs at info level whatever the level in force, for the line that scripts wait for.
+void Announce(const std::string& line);
+
 }  // namespace attnd::telemetry

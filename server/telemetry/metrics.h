@@ -1,4 +1,4 @@
-// The server's Prometheus metrics. docs/metrics.md describes each one.
+// The server's Prometheus metrics. docs/server.md describes each one.
 #pragma once
 
 #include <cstdint>

@@ -55,8 +55,7 @@ void PrintTo(const Target& target, std::ostream* out) {
     name = target.backend->device.name + "_" + target.kernel->name() +
            (target.route == Target::Route::kGrpc ? "_grpc" : "_direct");
   }
-  std::ranges::replace_if(
-      name, [](char c) { return std::isalnum(c) == 0; }, '_');
+  std::ranges::replace_if(name, [](char c) { return std::isalnum(c) == 0; }, '_');
   *out << name;
 }
 

@@ -182,6 +182,11 @@ TEST_F(Attnctl, TimesAPrefill) {
 
 TEST_F(Attnctl, NamesWhatIsWrongWithACommand) {
   ExpectFailure("", "subcommand");
+  ExpectFailure("stauts", "did not expect stauts");
+  ExpectFailure("--timeout nan status", "\"nan\" is not a number");
+  ExpectFailure("attend in -o out --scale 1e-60", "too small");
+  EXPECT_THAT(Output("plan --heads 010 --seq 010 --head-dim 8"),
+              HasSubstr("10/10 heads, 10 tokens"));
   ExpectFailure("plan --heads 4 --seq 8", "--head-dim");
   ExpectFailure("plan --heads 4 --kv-heads 3 --seq 8 --head-dim 8", "does not divide");
   ExpectFailure("plan --heads 4 --seq 8 --head-dim 8 --mapping best", "swizzled-head-first");

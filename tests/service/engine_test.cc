@@ -110,11 +110,17 @@ TEST_F(Engine, AFullQueueRefusesAtOnceAndRecovers) {
   admitted.push_back(HeldCall());
   for (int i = 0; i < 3; ++i) admitted.push_back(Call());
   ASSERT_TRUE(Reaches(kDepth, 3));
-  const absl::Status refused = Call().get().status();
+  const absl::Status refused = Call({.retry_for = absl::ZeroDuration()}).get().status();
   EXPECT_TRUE(absl::IsResourceExhausted(refused));
   EXPECT_THAT(refused.ToString(), HasSubstr("--max-queue-bytes is 1048576: try again"));
   EXPECT_OK(client_->GetStatus().status());
 
+  // By default the client waits for room.
+  admitted.push_back(Call());
+  EXPECT_TRUE(Eventually([&] {
+    return MetricValue(metrics_.Render(),
+                       R"(attnd_errors_total{code="RESOURCE_EXHAUSTED",method="Attend"})") > 2;
+  }));
   first_->held = false;
   for (Result& result : admitted) EXPECT_OK(result.get().status());
   EXPECT_TRUE(Reaches("attnd_queue_bytes", 0));
@@ -216,6 +222,24 @@ TEST_F(Engine, PrecisionIsAPermission) {
   ASSERT_OK(Start());
   request_.mutable_options()->set_precision(v1::PRECISION_FP8);
   EXPECT_EQ(Call().get().value().execution().precision(), v1::PRECISION_EXACT);
+}
+
+TEST_F(Engine, SplittingKeepsBatchInvariance) {
+  options_.max_queue_bytes = 1 << 30;
+  ASSERT_OK(Start());
+  // The request and the response each just fit a message, but not together.
+  Problem problem = MakeProblem(DType::kF32, 64, {{450, 450}});
+  problem.value_dim = 384;
+  problem.rules = {.causal = true, .window_left = 200};
+  problem.batch_invariant = true;
+  const Sample alone(problem, 0);
+  problem.Append(450, 450);
+  Sample together(problem, 1);
+  std::ranges::copy(alone.q, together.q.begin());
+  std::ranges::copy(alone.k, together.k.begin());
+  std::ranges::copy(alone.v, together.v.begin());
+  const std::string out = client_->Attend(ToRequest(alone)).value().out().data();
+  EXPECT_TRUE(client_->Attend(ToRequest(together)).value().out().data().starts_with(out));
 }
 
 TEST_F(Engine, TheClientKeepsWithinSmallLimits) {

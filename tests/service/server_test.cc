@@ -108,11 +108,11 @@ TEST(Server, SigtermFailsReadinessThenFinishesAcceptedCalls) {
 TEST(Options, FlagsBeatVariablesBeatTheFile) {
   const TempDir files;
   const std::string config = files.Write("attnd.toml",
-                                         "\xEF\xBB\xBF# A comment\r\n\r\n"
+                                         "\xEF\xBB\xBF# A comment\r"
                                          "device = [\"cpu\"]  \r\n"
-                                         "cpu-threads = 5\r\n"
+                                         "cpu-threads = 5\r\n\r\nlog-level = error\n"
                                          "max_message_bytes = 3MiB\r\n"
-                                         "max-queue-bytes = 7MiB # Small.\r\n");
+                                         "max-queue-bytes = 7 MiB # Small.\r\n");
   const ServerProcess server({"--config", config, "--cpu-threads", "1"},
                              {"ATTND_CPU_THREADS=3", "ATTND_MAX_MESSAGE_BYTES=2097152"});
   const v1::GetStatusResponse status = StatusOf(server);
@@ -135,6 +135,8 @@ TEST(Options, AFailedStartIsOneLineThatNamesTheCause) {
       {{"--device", "tpu"}, "--device tpu: expected auto, cpu"},
       {{"--device", "cuda:99"}, "--device cuda:99: "},
       {{"--device", "hip:99"}, "--device hip:99: "},
+      {{"--shutdown-grace-seconds", "nan"}, "\"nan\" is not a number"},
+      {{"--cpu-threads", ""}, "\"\" is not a number"},
       {{"--max-message-bytes", "3GiB"}, "--max-message-bytes"},
       {{"--config", files.path() / "absent"}, "cannot read"},
       {{"--config", files.Write("typo", "lissten = 1\n")}, "unknown key \"lissten\""},

@@ -14,6 +14,8 @@ namespace attnd::client {
 struct CallOptions {
   // For the whole call, however many messages it takes.
   absl::Duration timeout = absl::InfiniteDuration();
+  // How long to keep offering a message while the server's queue is full, within `timeout`.
+  absl::Duration retry_for = absl::Seconds(30);
   // A stop request cancels the call, on the server too.
   std::stop_token stop;
 };
