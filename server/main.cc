@@ -81,7 +81,7 @@ absl::Status Serve(int argc, const char* const* argv) {
 int main(int argc, char** argv) {
   const absl::Status status = attnd::Serve(argc, argv);
   if (status.ok()) return EXIT_SUCCESS;
-  std::cerr << "attnd: " << status.message() << std::endl;
+  std::cerr << "attnd: " << status.message() << "\n";
   // A kernel that hung in its check would hang the CUDA runtime's exit handlers too.
   std::_Exit(EXIT_FAILURE);
 }

@@ -92,6 +92,7 @@ StoredTensor SafetensorsReader::Take(const std::string& name) {
 
 std::vector<std::string> SafetensorsReader::Unread() const {
   std::vector<std::string> names;
+  names.reserve(entries_.size());
   for (const auto& [name, entry] : entries_) names.push_back(name);
   return names;
 }

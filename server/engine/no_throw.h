@@ -9,7 +9,7 @@ namespace attnd::engine {
 
 // `step` returns a Status or a StatusOr.
 template <typename Step>
-auto NoThrow(Step step) -> decltype(step()) {
+auto NoThrow(const Step& step) -> decltype(step()) {
   try {
     return step();
   } catch (const std::bad_alloc&) {

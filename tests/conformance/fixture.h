@@ -21,7 +21,7 @@ namespace attnd::test {
 inline constexpr std::array kTypes = {DType::kF32, DType::kF16, DType::kBF16};
 
 struct Target {
-  enum class Route { kReference, kDirect, kGrpc };
+  enum class Route : uint8_t { kReference, kDirect, kGrpc };
   Route route = Route::kReference;
   const Backend* backend = nullptr;
   const Kernel* kernel = nullptr;

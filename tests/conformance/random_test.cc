@@ -225,6 +225,7 @@ TEST_P(RandomData, CallsAtOnce) {
   Run(samples[0]);
   {
     std::vector<std::jthread> threads;
+    threads.reserve(samples.size());
     for (Sample& sample : samples) threads.emplace_back([&] { Run(sample); });
   }
   for (const Sample& sample : samples) EXPECT_OK(reference::Compare(sample, 97));

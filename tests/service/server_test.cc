@@ -101,6 +101,7 @@ TEST(Server, SigtermFailsReadinessThenFinishesAcceptedCalls) {
   EXPECT_TRUE(Eventually([&] { return Health(server, "") == HealthCheckResponse::NOT_SERVING; }));
   EXPECT_EQ(server.Get("/healthz").code, 200);
   stop.request_stop();
+  EXPECT_TRUE(absl::IsCancelled(blocked.get().status()));
   EXPECT_OK(result.get());
   EXPECT_EQ(server.Wait(), 0);
 }
