@@ -51,7 +51,8 @@ absl::Status Attend(Device& device, const Request& request) {
     device.kernel = kernel->name();
     const auto planned = device.plans.Get(problem, kernel->TilingFor(problem),
                                           static_cast<scheduler::Mapping>(request.mapping));
-    return kernel->Run(problem, tensors, planned->plan, {}).status();
+    const Pass pass{kernel.get(), &planned->plan};
+    return device.backend.runtime->Run(problem, tensors, {&pass, 1}, {}).status();
   }
   return absl::NotFoundError("no such kernel takes this shape");
 }

@@ -3,8 +3,10 @@
 
 #include <chrono>
 #include <memory>
+#include <span>
 #include <stop_token>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,6 +31,8 @@ class Kernel {
 
   virtual std::string name() const = 0;
   virtual Precision precision() const { return Precision::kExact; }
+  // Such a kernel takes sequences of any length, but is chosen only for those that are decoding.
+  virtual bool for_decode() const { return false; }
 
   // Whether the kernel honours every option of `problem`. The answer must not depend on the
   // sequences: with batch_invariant, a sequence has to meet the same kernel in any batch.
@@ -36,11 +40,67 @@ class Kernel {
 
   // With batch_invariant, this must not depend on the sequences either.
   virtual Tiling TilingFor(const Problem& problem) const = 0;
+};
 
-  // Executes a plan made with TilingFor(problem), and blocks until the outputs are complete. After
-  // a stop request it returns CANCELLED soon, with the outputs undefined and no longer in use.
+// A kernel of the device, and a plan made with its TilingFor.
+struct Pass {
+  const Kernel* kernel;
+  const Plan* plan;
+};
+
+struct RunControl {
+  std::stop_token stop;
+  // A short call. Longer ones that are running make way for it, and then go on.
+  bool urgent = false;
+};
+
+// Memory that a device can address. Destroying it frees or unmaps it, which may block.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual void* data() const = 0;
+};
+
+// Another process's event.
+class Signal {
+ public:
+  virtual ~Signal() = default;
+  // Whether the work before its last recording has ended. Does not block.
+  virtual absl::StatusOr<bool> Ready() const = 0;
+};
+
+// All methods are thread-safe and block. Buffers and signals keep what they need of the device.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Stores the new tokens, runs the passes, and returns when the outputs are complete. Together the
+  // passes cover each sequence that has queries once; with none, the call only stores. After a stop
+  // request it returns CANCELLED soon. After any error, the outputs and the new tokens' slots are
+  // undefined and no longer in use.
   virtual absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
-                                          const Plan& plan, const std::stop_token& stop) const = 0;
+                                          std::span<const Pass> passes,
+                                          const RunControl& control) = 0;
+
+  // Zeros, aligned to 256 bytes and backed by real memory, or RESOURCE_EXHAUSTED.
+  virtual absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) = 0;
+
+  // These move blocks of `bytes` each, which lie in allocated buffers. On the host they lie end to
+  // end. No target may overlap another block.
+  virtual absl::Status Gather(void* host, std::span<void* const> sources, int64_t bytes) = 0;
+  virtual absl::Status Scatter(std::span<void* const> targets, const void* host, int64_t bytes) = 0;
+  virtual absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
+                            int64_t bytes) = 0;
+
+  // Maps [offset, offset + bytes) of another process's allocation, which must be that large.
+  virtual absl::StatusOr<std::unique_ptr<Buffer>> OpenMemory(std::string_view /*handle*/,
+                                                             int64_t /*offset*/,
+                                                             int64_t /*bytes*/) {
+    return absl::InvalidArgumentError("the device has no IPC memory");
+  }
+  virtual absl::StatusOr<std::unique_ptr<Signal>> OpenSignal(std::string_view /*handle*/) {
+    return absl::InvalidArgumentError("the device has no IPC events");
+  }
 };
 
 struct DeviceInfo {
@@ -49,13 +109,19 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   Topology topology;
   // How many Run calls at once keep the device busy. On a GPU, some copy while another computes.
+  // It takes one urgent call beside these.
   int32_t lanes = 1;
+  std::string uuid;  // Of a GPU: 32 hexadecimal digits.
+  // Rough rates, which tell a short call from a long one.
+  double flops_per_second = 1e11;
+  double bytes_per_second = 1e10;
 };
 
 // An open device.
 struct Backend {
   DeviceInfo device;
   std::vector<std::unique_ptr<Kernel>> kernels;  // Fastest first.
+  std::shared_ptr<Device> runtime;
 };
 
 struct BackendOptions {

@@ -15,6 +15,10 @@ struct Tiling {
   int32_t keys = 64;        // Keys read in one step.
   int32_t row_step = 128;   // An item costs as much as if its rows were rounded up to this.
   bool fold_heads = false;  // Whether an item may hold several query heads of one KV head.
+  // The keys of a decoding sequence may be cut into parts of at least this many, which the kernel
+  // merges. 0 when it cannot.
+  int32_t split_keys = 0;
+  int32_t items_per_worker = 1;  // How many items a worker runs at once.
 
   bool operator==(const Tiling&) const = default;
 };
@@ -29,6 +33,12 @@ struct alignas(16) WorkItem {
   int32_t first_query = 0;
   int32_t queries = 0;
   KeyRange keys;
+  // When the rows' keys are cut, this is part `part` of `parts`, and the parts keep their partial
+  // results in places [first_place, first_place + parts). The last to end merges them, in that
+  // order, and counts the sink.
+  int32_t part = 0;
+  int32_t parts = 1;
+  int32_t first_place = 0;
 
   ATTND_SHARED int32_t rows() const { return heads * queries; }
   ATTND_SHARED int32_t QueryOf(int32_t row) const { return first_query + row / heads; }
@@ -38,6 +48,8 @@ struct alignas(16) WorkItem {
 struct Plan {
   Tiling tiling;
   std::vector<std::vector<WorkItem>> domains;  // Parallel to Topology::domains.
+  int32_t places = 0;                          // For partial results.
+  int32_t place_rows = 0;                      // The most rows of an item that is a part.
 
   int64_t size() const {
     int64_t total = 0;

@@ -14,10 +14,10 @@ Sequence& Problem::Append(int32_t queries, int32_t keys) {
                                          .query_position = int64_t{keys} - queries});
 }
 
-TensorBytes BytesOf(const Problem& problem) {
+TensorBytes BytesOf(const Problem& problem, int64_t new_tokens) {
   const int64_t element = SizeOf(problem.dtype);
   const int64_t q_vectors = problem.query_rows() * problem.q_heads;
-  const int64_t kv_vectors = problem.key_rows() * problem.kv_heads;
+  const int64_t kv_vectors = (problem.paged() ? new_tokens : problem.key_rows()) * problem.kv_heads;
   TensorBytes bytes{.q = q_vectors * problem.key_dim * element,
                     .k = kv_vectors * problem.key_dim * element,
                     .v = problem.v_in_k ? 0 : kv_vectors * problem.value_dim * element,

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "kernels/api/dtype.h"
@@ -15,12 +17,16 @@ inline constexpr int kMaxHeadDim = 576;
 inline constexpr int64_t kMaxTokens = int64_t{1} << 30;
 // Bounds the magnitude of a position, so that sums of positions cannot overflow.
 inline constexpr int64_t kMaxPosition = int64_t{1} << 48;
+// A sequence with at most this many queries is decoding, perhaps speculatively.
+inline constexpr int32_t kMaxDecodeQueries = 8;
+// The most caches that one launch reads.
+inline constexpr int kMaxCaches = 16;
 
 // One sequence of a ragged batch. Query i stands at query_position + i, key j at key_position + j.
 struct Sequence {
   int32_t query_row = 0;  // Its first row in q, out and lse.
   int32_t queries = 0;
-  int32_t key_row = 0;  // Its first row in k and v.
+  int32_t key_row = 0;  // Its first row in k and v. With pages, it only tells sequences apart.
   int32_t keys = 0;
   int64_t query_position = 0;
   int64_t key_position = 0;
@@ -28,6 +34,10 @@ struct Sequence {
   // last mask_keys keys.
   int64_t mask_offset = 0;
   int32_t mask_keys = 0;
+  // With pages, key j is token j % page_size of page Tensors::pages[first_page + j / page_size], in
+  // Tensors::caches[cache].
+  int32_t first_page = 0;
+  int32_t cache = 0;
 
   bool operator==(const Sequence&) const = default;
 };
@@ -46,7 +56,7 @@ struct PositionRules {
 enum class Precision : uint8_t { kExact, kFp8, kInt8 };
 
 struct Problem {
-  DType dtype = DType::kF32;
+  DType dtype = DType::kF32;  // Of q, out, and K/V that is not quantized.
   int32_t q_heads = 1;
   int32_t kv_heads = 1;
   int32_t key_dim = 1;
@@ -62,6 +72,15 @@ struct Problem {
   Precision precision = Precision::kExact;
   bool batch_invariant = false;
 
+  int32_t page_size = 0;           // 0 when K/V is contiguous.
+  std::optional<DType> quantized;  // With pages only: they hold fp8 or int8.
+  // With `quantized`, one for each KV head: an element is what is stored times its scale. With
+  // v_in_k, the two are equal.
+  std::vector<float> key_scales;
+  std::vector<float> value_scales;
+
+  bool paged() const { return page_size > 0; }
+  DType kv_dtype() const { return quantized.value_or(dtype); }
   int32_t group_size() const { return q_heads / kv_heads; }
   // Elements from one head of V to the next.
   int32_t value_stride() const { return v_in_k ? key_dim : value_dim; }
@@ -78,15 +97,39 @@ struct Problem {
 
 enum class Memory : uint8_t { kHost, kDevice };
 
-// The buffers of one call, all row-major and borrowed.
+// One layer's pages, in the device's own memory. A head's tokens lie together in a page, so that
+// decode reads long runs. With v_in_k, v equals k.
+struct CacheLayer {
+  void* k = nullptr;  // [pages, kv_heads, page_size, key_dim]
+  void* v = nullptr;  // [pages, kv_heads, page_size, value_stride]
+};
+
+// Where a new token goes: page * page_size + token in Tensors::caches[cache], or nowhere if -1.
+struct Slot {
+  int64_t index = -1;
+  int32_t cache = 0;
+};
+
+// Never changed once shared, so a device keeps its copy for as long as it is given the same one. An
+// entry that holds no key visible by position may be any number.
+using PageTable = std::shared_ptr<const std::vector<int32_t>>;
+
+// The buffers of one call, all row-major and borrowed. Those on a device are aligned to 16 bytes.
+//
+// With pages, k and v are the new tokens, one for each slot, in Problem::dtype. They are stored, as
+// x / scale rounded to nearest and saturated if the pages are quantized, before any query attends.
 struct Tensors {
   const void* q = nullptr;         // [query_rows, q_heads, key_dim]
   const void* k = nullptr;         // [key_rows, kv_heads, key_dim]
   const void* v = nullptr;         // [key_rows, kv_heads, value_stride]
   const uint8_t* masks = nullptr;  // Always on the host. A byte that is not 0 lets a key be seen.
   void* out = nullptr;             // [query_rows, q_heads, value_dim]
-  float* lse = nullptr;            // [query_rows, q_heads]
-  Memory memory = Memory::kHost;
+  float* lse = nullptr;            // [query_rows, q_heads], or null if it is not wanted.
+  Memory memory = Memory::kHost;   // Of q, k, v, out and lse.
+
+  std::span<const CacheLayer> caches;  // At most kMaxCaches.
+  PageTable pages;                     // May be null when no query sees a key.
+  std::span<const Slot> slots;         // No two name the same place.
 };
 
 // The size of each buffer in Tensors. `v` is 0 when V lies in K.
@@ -98,11 +141,11 @@ struct TensorBytes {
   int64_t out = 0;
   int64_t lse = 0;
 
-  int64_t inputs() const { return q + k + v + masks; }
   int64_t outputs() const { return out + lse; }
 };
 
-TensorBytes BytesOf(const Problem& problem);
+// `new_tokens` counts the slots of a paged problem.
+TensorBytes BytesOf(const Problem& problem, int64_t new_tokens = 0);
 
 // 2 (Dk + Dv) for each head and each (query, key) pair that the position rules leave visible.
 double FlopsOf(const Problem& problem);

@@ -20,7 +20,7 @@ ATTND_SHARED F ModifyScore(F score, float softcap, F slope, F distance, Tanh tan
 
 // Kernels measure ALiBi's distance from a row's nearest visible key. The rest of the distance is
 // the same for all of the row's keys, so it moves only lse, and leaving it out of the scores keeps
-// their precision when the keys lie far from the query.
+// their precision when the keys lie far from the query. The parts of a row share one origin.
 struct AlibiOrigin {
   int32_t key = 0;
   float gap = 0;  // From the query to `key`.

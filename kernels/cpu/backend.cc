@@ -1,6 +1,9 @@
 #include "kernels/cpu/backend.h"
 
 #include <algorithm>
+#include <cstring>
+
+#include <sys/mman.h>
 
 #include "kernels/api/status_macros.h"
 #include "kernels/cpu/cpu_limit.h"
@@ -20,8 +23,7 @@ constexpr int64_t kItemsPerWorker = 4;
 
 class TiledKernel final : public Kernel {
  public:
-  TiledKernel(std::shared_ptr<ThreadPool> pool, int32_t workers, const MicroKernels& micro)
-      : pool_(std::move(pool)), workers_(workers), micro_(micro) {}
+  TiledKernel(int32_t workers, const MicroKernels& micro) : workers_(workers), micro_(micro) {}
 
   std::string name() const override { return micro_.name; }
   bool Supports(const Problem& /*problem*/) const override { return true; }
@@ -42,24 +44,77 @@ class TiledKernel final : public Kernel {
             .fold_heads = true};
   }
 
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors, const Plan& plan,
-                                  const std::stop_token& stop) const override {
+  const MicroKernels& micro() const { return micro_; }
+
+ private:
+  int32_t workers_;
+  MicroKernels micro_;
+};
+
+class HostBuffer final : public Buffer {
+ public:
+  HostBuffer(void* data, int64_t bytes) : data_(data), bytes_(bytes) {}
+  ~HostBuffer() override { munmap(data_, bytes_); }
+  void* data() const override { return data_; }
+
+ private:
+  void* data_;
+  int64_t bytes_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const std::vector<Seat>& seats) : pool_(seats) {}
+
+  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
+                                  std::span<const Pass> passes,
+                                  const RunControl& control) override {
+    if (problem.paged()) return absl::UnimplementedError("the CPU does not read pages");
+    const std::stop_token& stop = control.stop;
     const auto start = std::chrono::steady_clock::now();
-    ItemQueue queue(plan);
-    ATTND_TRY(pool_->RunOnAll([&](int domain, std::vector<float>& scratch) {
-      TiledAttention attention(micro_, problem, tensors, plan.tiling, scratch);
-      while (const WorkItem* item = stop.stop_requested() ? nullptr : queue.Next(domain)) {
-        attention.Run(*item, stop);
-      }
-    }));
+    for (const Pass& pass : passes) {
+      const MicroKernels& micro = static_cast<const TiledKernel*>(pass.kernel)->micro();
+      ItemQueue queue(*pass.plan);
+      ATTND_TRY(pool_.RunOnAll([&](int domain, std::vector<float>& scratch) {
+        TiledAttention attention(micro, problem, tensors, pass.plan->tiling, scratch);
+        while (const WorkItem* item = stop.stop_requested() ? nullptr : queue.Next(domain)) {
+          attention.Run(*item, stop);
+        }
+      }));
+    }
     if (stop.stop_requested()) return absl::CancelledError("stopped during the kernel");
     return KernelTimes{.kernel = std::chrono::steady_clock::now() - start};
   }
 
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
+    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (data == MAP_FAILED) return absl::ResourceExhaustedError("the host is out of memory");
+    return std::make_unique<HostBuffer>(data, bytes);
+  }
+
+  absl::Status Gather(void* host, std::span<void* const> sources, int64_t bytes) override {
+    for (size_t i = 0; i < sources.size(); ++i) {
+      std::memcpy(static_cast<char*>(host) + i * bytes, sources[i], bytes);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Scatter(std::span<void* const> targets, const void* host, int64_t bytes) override {
+    for (size_t i = 0; i < targets.size(); ++i) {
+      std::memcpy(targets[i], static_cast<const char*>(host) + i * bytes, bytes);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
+                    int64_t bytes) override {
+    for (size_t i = 0; i < targets.size(); ++i) std::memcpy(targets[i], sources[i], bytes);
+    return absl::OkStatus();
+  }
+
  private:
-  std::shared_ptr<ThreadPool> pool_;
-  int32_t workers_;
-  MicroKernels micro_;
+  ThreadPool pool_;
 };
 
 }  // namespace
@@ -71,9 +126,9 @@ absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
                              .model = host.model,
                              .memory_bytes = host.memory_bytes,
                              .topology = host.topology}};
-  const auto pool = std::make_shared<ThreadPool>(host.seats);
+  backend.runtime = std::make_shared<CpuDevice>(host.seats);
   for (const MicroKernels& micro : forms) {
-    backend.kernels.push_back(std::make_unique<TiledKernel>(pool, host.topology.workers(), micro));
+    backend.kernels.push_back(std::make_unique<TiledKernel>(host.topology.workers(), micro));
   }
   return backend;
 }

@@ -29,16 +29,17 @@ Problem CheckProblem(DType dtype, int32_t dim, bool modified) {
   return problem;
 }
 
-absl::Status Check(const Topology& topology, const Kernel& kernel, const std::stop_token& stop) {
+absl::Status Check(const Backend& backend, const Kernel& kernel, const std::stop_token& stop) {
   bool checked = false;
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
     for (const auto& [dim, modified] : {std::pair{64, false}, {128, false}, {37, true}}) {
       const Problem problem = CheckProblem(dtype, dim, modified);
       if (!kernel.Supports(problem)) continue;
       reference::Sample sample(problem, dim);
-      const Plan plan = scheduler::MakePlan(problem, topology, kernel.TilingFor(problem),
-                                            scheduler::Mapping::kAuto);
-      ATTND_TRY(kernel.Run(problem, sample.PrepareRun(), plan, stop).status());
+      const Plan plan = scheduler::MakePlan(problem, backend.device.topology,
+                                            kernel.TilingFor(problem), scheduler::Mapping::kAuto);
+      const Pass pass{&kernel, &plan};
+      ATTND_TRY(backend.runtime->Run(problem, sample.PrepareRun(), {&pass, 1}, {stop}).status());
       ATTND_TRY(reference::Compare(sample, kQueryStep));
       checked = true;
     }
@@ -55,7 +56,7 @@ absl::Status CheckKernel(const std::shared_ptr<const Backend>& backend, const Ke
   std::future<absl::Status> result = promise.get_future();
   std::jthread check(
       [backend, &kernel, promise = std::move(promise)](const std::stop_token& stop) mutable {
-        promise.set_value(Check(backend->device.topology, kernel, stop));
+        promise.set_value(Check(*backend, kernel, stop));
       });
   if (result.wait_for(limit) == std::future_status::ready) return result.get();
   check.request_stop();

@@ -46,8 +46,9 @@ absl::StatusOr<Report> Worker::Run(const Kernel& kernel, scheduler::Mapping mapp
   const Clock::time_point start = Clock::now();
   const std::shared_ptr<Planned> planned = plans_.Get(problem, kernel.TilingFor(problem), mapping);
   const Seconds planning = Clock::now() - start;
+  const Pass pass{&kernel, &planned->plan};
   ATTND_ASSIGN(const KernelTimes times,
-               kernel.Run(problem, call.tensors, planned->plan, call.stop));
+               backend_->runtime->Run(problem, call.tensors, {&pass, 1}, {call.stop}));
 
   Report report{.device = device().name,
                 .kernel = kernel.name(),

@@ -45,14 +45,14 @@ std::vector<Entry> QueryBlocks(const Problem& problem, const Tiling& tiling, int
   return blocks;
 }
 
-std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling) {
+std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, Cover cover) {
   const int32_t group = problem.group_size();
   const int32_t heads = HeadsPerItem(problem, tiling);
   std::vector<Entry> entries;
-  entries.reserve(CountItems(problem, tiling));
+  entries.reserve(CountItems(problem, tiling, cover));
   for (int32_t index = 0; index < std::ssize(problem.sequences); ++index) {
+    if (!Covers(cover, problem.sequences[index])) continue;
     const std::vector<Entry> blocks = QueryBlocks(problem, tiling, index);
-    if (blocks.empty()) continue;
     for (int32_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
       for (int32_t block = 0; block < std::ssize(blocks); ++block) {
         for (int32_t first = 0; first < group; first += heads) {
@@ -130,11 +130,16 @@ void SortWithinCacheGroups(std::span<Entry> entries, const Problem& problem, int
 
 }  // namespace
 
-int64_t CountItems(const Problem& problem, const Tiling& tiling) {
+bool Covers(Cover cover, const Sequence& sequence) {
+  const bool decoding = sequence.queries <= kMaxDecodeQueries;
+  return sequence.queries > 0 && (cover == Cover::kAll || decoding == (cover == Cover::kDecode));
+}
+
+int64_t CountItems(const Problem& problem, const Tiling& tiling, Cover cover) {
   const int32_t heads = HeadsPerItem(problem, tiling);
   int64_t blocks = 0;
   for (const Sequence& sequence : problem.sequences) {
-    blocks += CeilDiv(sequence.queries, tiling.rows / heads);
+    if (Covers(cover, sequence)) blocks += CeilDiv(sequence.queries, tiling.rows / heads);
   }
   return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
 }
@@ -146,12 +151,12 @@ int64_t CostOf(const WorkItem& item, const Tiling& tiling) {
 
 int64_t BytesPerKey(const Problem& problem) {
   return int64_t{problem.key_dim + (problem.v_in_k ? 0 : problem.value_dim)} *
-         SizeOf(problem.dtype);
+         SizeOf(problem.kv_dtype());
 }
 
 Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
-              Mapping mapping) {
-  std::vector<Entry> entries = ListHeadFirst(problem, tiling);
+              Mapping mapping, Cover cover) {
+  std::vector<Entry> entries = ListHeadFirst(problem, tiling, cover);
   Plan plan{.tiling = tiling};
   plan.domains.resize(topology.domains.size());
   if (mapping == Mapping::kBlockFirst || mapping == Mapping::kHeadFirst) {

@@ -30,11 +30,18 @@ inline constexpr std::array kMappings = {Mapping::kAuto, Mapping::kBlockFirst,
                                          Mapping::kSwizzledBlockFirst, Mapping::kHeadFirst,
                                          Mapping::kSwizzledHeadFirst};
 
+// Which of a problem's sequences a plan covers.
+enum class Cover : uint8_t { kAll, kDecode, kPrefill };
+
+// Whether `cover` includes the sequence. One with no queries is in none.
+bool Covers(Cover cover, const Sequence& sequence);
+
 // The most items in a plan: 128 MiB of them.
 inline constexpr int64_t kMaxItems = int64_t{1} << 22;
 
-// The size of the plan that MakePlan would give, found without building it.
-int64_t CountItems(const Problem& problem, const Tiling& tiling);
+// The size of the plan that MakePlan would give, found without building it. Where keys may be cut,
+// it leaves out the parts that even out the workers, which are fewer than those.
+int64_t CountItems(const Problem& problem, const Tiling& tiling, Cover cover = Cover::kAll);
 
 // An item's time in arbitrary units: padded rows times steps, with one step for its start and end.
 int64_t CostOf(const WorkItem& item, const Tiling& tiling);
@@ -42,9 +49,9 @@ int64_t CostOf(const WorkItem& item, const Tiling& tiling);
 // Bytes of K and V that one key of one head holds.
 int64_t BytesPerKey(const Problem& problem);
 
-// Every row is in exactly one item, and the items are the same under every mapping. Each domain
-// gets a share of the cost in proportion to its workers.
+// Every row is in exactly one item or one set of parts, and the items are the same under every
+// mapping. Each domain gets a share of the cost in proportion to its workers.
 Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
-              Mapping mapping);
+              Mapping mapping, Cover cover = Cover::kAll);
 
 }  // namespace attnd::scheduler

@@ -90,7 +90,8 @@ absl::Status Conformance::RunDirectly(const Problem& problem, const Tensors& ten
   }
   const Plan plan = scheduler::MakePlan(problem, target.backend->device.topology,
                                         target.kernel->TilingFor(problem), mapping);
-  return target.kernel->Run(problem, tensors, plan, stop).status();
+  const Pass pass{target.kernel, &plan};
+  return target.backend->runtime->Run(problem, tensors, {&pass, 1}, {stop}).status();
 }
 
 void Conformance::Run(Sample& sample, scheduler::Mapping mapping) {

@@ -31,12 +31,13 @@ class ControlledKernel final : public Kernel {
   bool Supports(const Problem& problem) const override { return problem.key_dim != 5; }
   Tiling TilingFor(const Problem& problem) const override { return real().TilingFor(problem); }
   absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors, const Plan& plan,
-                                  const std::stop_token& stop) const override {
+                                  const std::stop_token& stop) const {
     ++controls_->runs;
     Eventually([&] { return !controls_->held || stop.stop_requested(); });
     Problem changed = problem;
     if (controls_->wrong) changed.scale *= 1.01F;
-    return real().Run(changed, tensors, plan, stop);
+    const Pass pass{&real(), &plan};
+    return Cpu().runtime->Run(changed, tensors, {&pass, 1}, {stop});
   }
 
   static const Backend& Cpu() {
@@ -51,6 +52,37 @@ class ControlledKernel final : public Kernel {
   std::shared_ptr<Controls> controls_;
 };
 
+class ControlledDevice final : public Device {
+ public:
+  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
+                                  std::span<const Pass> passes,
+                                  const RunControl& control) override {
+    absl::StatusOr<KernelTimes> times = KernelTimes{};
+    for (const auto& [kernel, plan] : passes) {
+      times =
+          static_cast<const ControlledKernel*>(kernel)->Run(problem, tensors, *plan, control.stop);
+      if (!times.ok()) break;
+    }
+    return times;
+  }
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
+    return real().Allocate(bytes);
+  }
+  absl::Status Gather(void* host, std::span<void* const> sources, int64_t bytes) override {
+    return real().Gather(host, sources, bytes);
+  }
+  absl::Status Scatter(std::span<void* const> targets, const void* host, int64_t bytes) override {
+    return real().Scatter(targets, host, bytes);
+  }
+  absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
+                    int64_t bytes) override {
+    return real().Copy(targets, sources, bytes);
+  }
+
+ private:
+  static Device& real() { return *ControlledKernel::Cpu().runtime; }
+};
+
 class Engine : public testing::Test {
  protected:
   using Result = std::future<absl::StatusOr<v1::AttendResponse>>;
@@ -60,6 +92,7 @@ class Engine : public testing::Test {
     std::vector<Backend> backends(devices);
     for (int i = 0; i < devices; ++i) {
       backends[i].device = ControlledKernel::Cpu().device;
+      backends[i].runtime = std::make_shared<ControlledDevice>();
       backends[i].device.name = "test:" + std::to_string(i);
       backends[i].kernels.push_back(std::make_unique<ControlledKernel>("first", first_));
       backends[i].kernels.push_back(std::make_unique<ControlledKernel>("second", second_));
