@@ -5,8 +5,8 @@ add_library(attnd_reference STATIC reference/attention.cc reference/sample.cc)
 target_link_libraries(attnd_reference PUBLIC attnd_api absl::str_format)
 
 add_library(attnd_cpu STATIC
-  cpu/backend.cc cpu/cpu_limit.cc cpu/host.cc cpu/portable.cc cpu/thread_pool.cc
-  cpu/tiled_attention.cc x86/micro_kernels.cc)
+  cpu/backend.cc cpu/cpu_limit.cc cpu/device.cc cpu/host.cc cpu/portable.cc cpu/store.cc
+  cpu/thread_pool.cc cpu/tiled_attention.cc x86/micro_kernels.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)
 target_compile_options(attnd_cpu PRIVATE -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

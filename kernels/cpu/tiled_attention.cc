@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/api/elements.h"
+#include "kernels/api/paging.h"
 #include "kernels/api/softmax.h"
 
 namespace attnd::cpu {
@@ -14,10 +15,6 @@ constexpr int64_t kLineFloats = 16;
 
 // An odd number of cache lines, so that a column's rows fall into different sets of the cache.
 int64_t PitchFor(int64_t dim) { return (CeilDiv(dim, kLineFloats) | 1) * kLineFloats; }
-
-const void* ElementAt(DType type, const void* tensor, int64_t index) {
-  return static_cast<const char*>(tensor) + index * SizeOf(type);
-}
 
 }  // namespace
 
@@ -121,14 +118,17 @@ void TiledAttention::Begin(Rows& rows) {
 }
 
 void TiledAttention::LoadTile(KeyRange tile) {
-  const DType type = problem_.dtype;
+  const DType type = problem_.kv_dtype();
+  const KeyLayout layout{tensors_.pages ? tensors_.pages->data() : nullptr, problem_.page_size,
+                         problem_.kv_heads};
+  const void* k = problem_.paged() ? tensors_.caches[sequence_.cache].k : tensors_.k;
+  const void* v = problem_.paged() ? tensors_.caches[sequence_.cache].v : tensors_.v;
   for (int32_t i = 0; i < tile.size(); ++i) {
-    const int64_t vector =
-        int64_t{sequence_.key_row + tile.begin + i} * problem_.kv_heads + item_.kv_head;
-    micro_.widen(type, ElementAt(type, tensors_.k, vector * problem_.key_dim), problem_.key_dim,
+    const int64_t vector = layout.VectorOf(sequence_, tile.begin + i, item_.kv_head);
+    micro_.widen(type, ElementAt(type, k, vector * problem_.key_dim), problem_.key_dim,
                  keys_ + i * key_pitch_);
-    micro_.widen(type, ElementAt(type, tensors_.v, vector * problem_.value_stride()),
-                 problem_.value_dim, values_ + i * value_pitch_);
+    micro_.widen(type, ElementAt(type, v, vector * problem_.value_stride()), problem_.value_dim,
+                 values_ + i * value_pitch_);
   }
 }
 
@@ -139,7 +139,7 @@ void TiledAttention::Absorb(const Rows& rows, KeyRange tile) {
   const int32_t skipped = keys.begin - tile.begin;
   const Panel& panel = rows.panel;
   micro_.score(panel, {keys_ + skipped * key_pitch_, key_pitch_, count, problem_.key_dim},
-               problem_.scale);
+               problem_.scale * (problem_.quantized ? problem_.key_scales[item_.kv_head] : 1));
   if (problem_.softcap || !problem_.alibi_slopes.empty()) {
     micro_.modify(panel, keys.begin, count, problem_.softcap.value_or(0));
   }
@@ -177,10 +177,11 @@ void TiledAttention::Finish(const Rows& rows) {
         FinishRow(panel.max[lane] - panel.slope[lane] * origin.gap, panel.sum[lane],
                   problem_.sinks.empty() ? kNoScore : problem_.sinks[item_.HeadOf(row)]);
     const int64_t vector = QueryVector(row);
-    tensors_.lse[vector] = result.lse;
+    if (tensors_.lse != nullptr) tensors_.lse[vector] = result.lse;
+    const float factor =
+        result.factor * (problem_.quantized ? problem_.value_scales[item_.kv_head] : 1);
     for (int d = 0; d < dim; ++d) {
-      StoreElement(type, tensors_.out, vector * dim + d,
-                   panel.output[d * width + lane] * result.factor);
+      StoreElement(type, tensors_.out, vector * dim + d, panel.output[d * width + lane] * factor);
     }
   }
 }

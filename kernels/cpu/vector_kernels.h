@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "kernels/api/elements.h"
 #include "kernels/api/softmax.h"
 #include "kernels/cpu/micro_kernels.h"
 #include "kernels/cpu/vector_math.h"
@@ -134,6 +135,14 @@ class VectorKernels {
   static void Widen(DType type, const void* from, int count, float* to) {
     if (type == DType::kF32) {
       std::memcpy(to, from, count * sizeof(float));
+      return;
+    }
+    if (type == DType::kInt8) {
+      for (int i = 0; i < count; ++i) to[i] = static_cast<const int8_t*>(from)[i];
+      return;
+    }
+    if (type == DType::kFp8) {
+      for (int i = 0; i < count; ++i) to[i] = FromFp8(static_cast<const uint8_t*>(from)[i]);
       return;
     }
     const auto widen = [&](int first, size_t lanes) {

@@ -27,20 +27,43 @@ bool IsVisible(const Problem& problem, const Tensors& tensors, const Sequence& s
   return tensors.masks[sequence.mask_offset + int64_t{query} * sequence.mask_keys + column] != 0;
 }
 
-// Counts vectors in K or V.
-int64_t KeyVector(const Problem& problem, const Sequence& sequence, int key, int head) {
-  return int64_t{sequence.key_row + key} * problem.kv_heads + head / problem.group_size();
+// One key's vector of K or V.
+struct Vector {
+  DType type;
+  const void* data;
+  double scale;
+
+  double operator[](int d) const { return scale * LoadElement(type, data, d); }
+};
+
+enum class Side : uint8_t { kKey, kValue };
+
+Vector VectorOf(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int key,
+                int head, Side side) {
+  const bool in_k = side == Side::kKey || problem.v_in_k;
+  const int kv_head = head / problem.group_size();
+  const void* data = in_k ? tensors.k : tensors.v;
+  int64_t index = int64_t{sequence.key_row + key} * problem.kv_heads + kv_head;
+  if (problem.paged()) {
+    const CacheLayer& cache = tensors.caches[sequence.cache];
+    const int64_t page = tensors.pages->at(sequence.first_page + key / problem.page_size);
+    data = in_k ? cache.k : cache.v;
+    index = (page * problem.kv_heads + kv_head) * problem.page_size + key % problem.page_size;
+  }
+  const DType type = problem.kv_dtype();
+  const std::vector<float>& scales = in_k ? problem.key_scales : problem.value_scales;
+  return {type, ElementAt(type, data, index * (in_k ? problem.key_dim : problem.value_dim)),
+          problem.quantized ? scales[kv_head] : 1};
 }
 
 double Score(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
              int key, int head) {
   const int64_t q =
       (int64_t{sequence.query_row + query} * problem.q_heads + head) * problem.key_dim;
-  const int64_t k = KeyVector(problem, sequence, key, head) * problem.key_dim;
+  const Vector k = VectorOf(problem, tensors, sequence, key, head, Side::kKey);
   double dot = 0;
   for (int d = 0; d < problem.key_dim; ++d) {
-    dot += double{LoadElement(problem.dtype, tensors.q, q + d)} *
-           LoadElement(problem.dtype, tensors.k, k + d);
+    dot += double{LoadElement(problem.dtype, tensors.q, q + d)} * k[d];
   }
   double score = problem.scale * dot;
   if (problem.softcap) score = *problem.softcap * std::tanh(score / *problem.softcap);
@@ -71,10 +94,8 @@ Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& se
   row.lse = top + std::log(total);
   for (const auto& [key, score] : scores) {
     const double weight = std::exp(score - top) / total;
-    const int64_t v = KeyVector(problem, sequence, key, head) * problem.value_stride();
-    for (int d = 0; d < problem.value_dim; ++d) {
-      row.out[d] += weight * LoadElement(problem.dtype, tensors.v, v + d);
-    }
+    const Vector v = VectorOf(problem, tensors, sequence, key, head, Side::kValue);
+    for (int d = 0; d < problem.value_dim; ++d) row.out[d] += weight * v[d];
   }
   return row;
 }

@@ -12,7 +12,8 @@ struct Row {
   double lse = 0;
 };
 
-// Reads only the inputs in `tensors`, which must be on the host.
+// Reads only the inputs in `tensors`, which must be on the host. Pages are read as they are: new
+// tokens are not stored.
 Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
               int head);
 
