@@ -15,7 +15,8 @@ function(attnd_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/scheduler_test.cc)
+attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/key_parts_test.cc
+  unit/scheduler_test.cc)
 target_link_libraries(unit_test PRIVATE attnd_cpu)
 
 attnd_test(conformance_test

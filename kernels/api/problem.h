@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "kernels/api/dtype.h"
@@ -37,7 +38,7 @@ struct Sequence {
   // With pages, key j is token j % page_size of page Tensors::pages[first_page + j / page_size], in
   // Tensors::caches[cache].
   int32_t first_page = 0;
-  int32_t cache = 0;
+  int64_t cache = 0;
 
   bool operator==(const Sequence&) const = default;
 };
@@ -107,8 +108,12 @@ struct CacheLayer {
 // Where a new token goes: page * page_size + token in Tensors::caches[cache], or nowhere if -1.
 struct Slot {
   int64_t index = -1;
-  int32_t cache = 0;
+  int64_t cache = 0;
 };
+
+// A GPU finds its copies of these by their bytes.
+static_assert(std::has_unique_object_representations_v<Sequence> &&
+              std::has_unique_object_representations_v<Slot>);
 
 // Never changed once shared, so a device keeps its copy for as long as it is given the same one. An
 // entry that holds no key visible by position may be any number.

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "server/scheduler/key_parts.h"
+
 namespace attnd::scheduler {
 namespace {
 
@@ -66,6 +68,35 @@ std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, C
     }
   }
   return entries;
+}
+
+bool IsDecoding(const Sequence& sequence) { return sequence.queries <= kMaxDecodeQueries; }
+
+void CutEachAlone(const Problem& problem, std::vector<Entry>& entries, Plan& plan) {
+  std::vector<Entry> cut;
+  std::vector<WorkItem> parts;
+  for (const Entry& entry : entries) {
+    parts.clear();
+    if (IsDecoding(problem.sequences[entry.item.sequence])) {
+      CutAlone(entry.item, parts, plan);
+    } else {
+      parts.push_back(entry.item);
+    }
+    for (const WorkItem& part : parts)
+      cut.push_back({part, CostOf(part, plan.tiling), entry.block});
+  }
+  entries = std::move(cut);
+}
+
+// A part counts as a block of its head.
+void Balance(const Topology& topology, std::vector<Entry>& entries, Plan& plan) {
+  std::vector<WorkItem> items(entries.size());
+  std::ranges::transform(entries, items.begin(), &Entry::item);
+  entries.clear();
+  const int32_t workers = topology.workers() * plan.tiling.items_per_worker;
+  for (const WorkItem& part : CutToBalance(std::move(items), workers, plan)) {
+    entries.push_back({part, CostOf(part, plan.tiling), part.part});
+  }
 }
 
 // Gives each entry to the domain with the least cost for each worker. With equal costs that is
@@ -131,15 +162,18 @@ void SortWithinCacheGroups(std::span<Entry> entries, const Problem& problem, int
 }  // namespace
 
 bool Covers(Cover cover, const Sequence& sequence) {
-  const bool decoding = sequence.queries <= kMaxDecodeQueries;
-  return sequence.queries > 0 && (cover == Cover::kAll || decoding == (cover == Cover::kDecode));
+  return sequence.queries > 0 &&
+         (cover == Cover::kAll || IsDecoding(sequence) == (cover == Cover::kDecode));
 }
 
 int64_t CountItems(const Problem& problem, const Tiling& tiling, Cover cover) {
   const int32_t heads = HeadsPerItem(problem, tiling);
   int64_t blocks = 0;
   for (const Sequence& sequence : problem.sequences) {
-    if (Covers(cover, sequence)) blocks += CeilDiv(sequence.queries, tiling.rows / heads);
+    if (!Covers(cover, sequence)) continue;
+    const bool cut = tiling.split_keys > 0 && problem.batch_invariant && IsDecoding(sequence);
+    blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
+              (cut ? MostPartsAlone(sequence.keys, tiling) : 1);
   }
   return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
 }
@@ -159,6 +193,23 @@ Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& ti
   std::vector<Entry> entries = ListHeadFirst(problem, tiling, cover);
   Plan plan{.tiling = tiling};
   plan.domains.resize(topology.domains.size());
+  const auto decoding = [&](const Entry& entry) {
+    return IsDecoding(problem.sequences[entry.item.sequence]);
+  };
+  if (tiling.split_keys > 0 && problem.batch_invariant) {
+    CutEachAlone(problem, entries, plan);
+  } else if (tiling.split_keys > 0 && std::ranges::all_of(entries, decoding)) {
+    Balance(topology, entries, plan);
+    if (mapping == Mapping::kAuto) {
+      // Decode reads each key once, so only the order in which workers come free matters.
+      Deal(entries, topology, plan);
+      return plan;
+    }
+    std::ranges::stable_sort(entries, std::less(), [](const Entry& entry) {
+      return std::pair(entry.item.sequence, entry.item.kv_head);
+    });
+  }
+
   if (mapping == Mapping::kBlockFirst || mapping == Mapping::kHeadFirst) {
     if (mapping == Mapping::kBlockFirst) SortBlockFirst(entries);
     Deal(entries, topology, plan);

@@ -39,8 +39,8 @@ bool Covers(Cover cover, const Sequence& sequence);
 // The most items in a plan: 128 MiB of them.
 inline constexpr int64_t kMaxItems = int64_t{1} << 22;
 
-// The size of the plan that MakePlan would give, found without building it. Where keys may be cut,
-// it leaves out the parts that even out the workers, which are fewer than those.
+// The size of the plan that MakePlan would give, found without building it. Where keys may be cut
+// it is an estimate, and the plan may have a few more items for each worker.
 int64_t CountItems(const Problem& problem, const Tiling& tiling, Cover cover = Cover::kAll);
 
 // An item's time in arbitrary units: padded rows times steps, with one step for its start and end.

@@ -1,0 +1,87 @@
+#include "server/scheduler/key_parts.h"
+
+#include <algorithm>
+#include <queue>
+#include <span>
+
+#include "server/scheduler/scheduler.h"
+
+namespace attnd::scheduler {
+namespace {
+
+// A worker may take this part more than its share. Decode is bound by memory, so the last workers
+// speed up as the others end, while every cut costs a merge.
+constexpr int64_t kOverrunDivisor = 8;
+
+// With no batch to look at, parts must be few enough for a full one and enough for a lone sequence.
+constexpr int32_t kAloneFactor = 4;
+constexpr int32_t kMostAlone = 64;
+
+void Number(std::span<WorkItem> parts, Plan& plan) {
+  if (parts.size() == 1) return;
+  int32_t index = 0;
+  for (WorkItem& part : parts) {
+    part.part = index++;
+    part.parts = static_cast<int32_t>(parts.size());
+    part.first_place = plan.places;
+  }
+  plan.places += index;
+  plan.place_rows = std::max(plan.place_rows, parts.front().rows());
+}
+
+}  // namespace
+
+std::vector<WorkItem> CutToBalance(std::vector<WorkItem> items, int32_t workers, Plan& plan) {
+  const Tiling& tiling = plan.tiling;
+  const auto cost = [&](const WorkItem& item) { return CostOf(item, tiling); };
+  if (!std::ranges::is_sorted(items, std::greater(), cost)) {
+    std::ranges::stable_sort(items, std::greater(), cost);
+  }
+  int64_t total = 0;
+  for (const WorkItem& item : items) total += cost(item);
+  const int64_t share = CeilDiv<int64_t>(total, workers);
+  const int32_t least_keys = RoundUp(tiling.split_keys, tiling.keys);
+
+  std::priority_queue loads(std::greater<>{}, std::vector<int64_t>(workers));
+  std::vector<WorkItem> parts;
+  parts.reserve(items.size() + workers);
+  for (WorkItem rest : items) {
+    const size_t first = parts.size();
+    const int64_t step_cost = RoundUp(rest.rows(), tiling.row_step);
+    do {
+      const int64_t load = loads.top();
+      WorkItem& part = parts.emplace_back(rest);
+      if (load + cost(rest) > share + share / kOverrunDivisor) {
+        const int64_t keys =
+            std::max<int64_t>(CeilDiv(share - load, step_cost) * tiling.keys, least_keys);
+        if (rest.keys.size() - keys >= least_keys) {
+          part.keys.end = part.keys.begin + static_cast<int32_t>(keys);
+        }
+      }
+      rest.keys.begin = part.keys.end;
+      loads.pop();
+      loads.push(load + cost(part));
+    } while (rest.keys.size() > 0);
+    Number(std::span(parts).subspan(first), plan);
+  }
+  return parts;
+}
+
+int32_t MostPartsAlone(int32_t keys, const Tiling& tiling) {
+  return std::clamp(keys / (kAloneFactor * tiling.split_keys), 1, kMostAlone);
+}
+
+void CutAlone(const WorkItem& item, std::vector<WorkItem>& parts, Plan& plan) {
+  const int32_t size = item.keys.size();
+  const int32_t step = RoundUp(CeilDiv(size, MostPartsAlone(size, plan.tiling)), plan.tiling.keys);
+  const size_t first = parts.size();
+  int32_t begin = item.keys.begin;
+  do {
+    const int32_t end = begin + std::min(step, item.keys.end - begin);
+    parts.emplace_back(item).keys = {begin, end};
+    begin = end;
+  } while (begin < item.keys.end);
+  Number(std::span(parts).subspan(first), plan);
+}
+
+}  // namespace attnd::scheduler
