@@ -2,29 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
 
 namespace attnd::client {
 namespace {
-
-// Upper bounds on what a message holds besides its tensors' data and its per-head options.
-constexpr int64_t kMessageBytes = 4 << 10;
-constexpr int64_t kSequenceBytes = 128;
-
-struct Range {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - begin; }
-  Range Times(int64_t factor) const { return {begin * factor, end * factor}; }
-  Range Plus(int64_t offset) const { return {begin + offset, end + offset}; }
-  Range FirstHalf() const { return {begin, begin + size() / 2}; }
-  Range SecondHalf() const { return {begin + size() / 2, end}; }
-};
 
 // Some whole sequences, or a piece of one. Queries and keys are rows of the whole batch.
 struct Part {
@@ -72,30 +57,25 @@ absl::Status Scatter(const v1::Tensor& piece, Range rows, Range columns, v1::Ten
 
 // Checks what cutting relies on. The server checks the rest, in each part.
 absl::Status CheckCuttable(const v1::AttendRequest& request) {
-  const auto refuse = [](const auto&... parts) {
-    return absl::InvalidArgumentError(absl::StrCat(parts...));
-  };
   const v1::Tensor& q = request.q();
   const v1::Tensor& k = request.k();
   const v1::Tensor& v = request.has_v_dim_in_k() ? k : request.v();
   for (const auto& [name, tensor] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}}) {
-    if (!IsWellFormed(*tensor, 3) || tensor->shape(1) == 0 || tensor->shape(2) == 0) {
-      return refuse(name, " must be [tokens, heads, head size], with data of that size");
-    }
+    if (absl::Status status = CheckTokens(name, *tensor); !status.ok()) return status;
   }
   if (q.shape(1) % k.shape(1) != 0) {
-    return refuse("k has ", k.shape(1), " heads, which does not divide q's ", q.shape(1));
+    return Refuse("k has ", k.shape(1), " heads, which does not divide q's ", q.shape(1));
   }
   if (v.shape(0) != k.shape(0) || v.shape(1) != k.shape(1)) {
-    return refuse("v must have k's ", k.shape(0), " tokens and ", k.shape(1), " heads");
+    return Refuse("v must have k's ", k.shape(0), " tokens and ", k.shape(1), " heads");
   }
   if (ValueDimOf(request) < 1 || ValueDimOf(request) > v.shape(2)) {
-    return refuse("v_dim_in_k is ", request.v_dim_in_k(), ", but must be 1 to ", k.shape(2));
+    return Refuse("v_dim_in_k is ", request.v_dim_in_k(), ", but must be 1 to ", k.shape(2));
   }
   for (const auto& [name, size] : {std::pair{"sinks", request.options().sinks_size()},
                                    {"alibi_slopes", request.options().alibi_slopes_size()}}) {
     if (size != 0 && size != q.shape(1)) {
-      return refuse("options.", name, " has ", size, " entries, but q has ", q.shape(1), " heads");
+      return Refuse("options.", name, " has ", size, " entries, but q has ", q.shape(1), " heads");
     }
   }
   int64_t queries = q.shape(0);
@@ -104,27 +84,35 @@ absl::Status CheckCuttable(const v1::AttendRequest& request) {
     const v1::Sequence& sequence = request.sequences(i);
     if (sequence.queries() < 0 || sequence.queries() > queries || sequence.keys() < 0 ||
         sequence.keys() > keys) {
-      return refuse("sequences[", i, "] has ", sequence.queries(), " queries and ", sequence.keys(),
+      return Refuse("sequences[", i, "] has ", sequence.queries(), " queries and ", sequence.keys(),
                     " keys, but only 0 to ", queries, " and 0 to ", keys, " are left in q and k");
     }
     const v1::Tensor& mask = sequence.mask();
     if (sequence.has_mask() && (!IsWellFormed(mask, 2) || mask.shape(0) != sequence.queries() ||
                                 mask.shape(1) > sequence.keys())) {
-      return refuse("sequences[", i, "].mask must be [queries, at most keys]");
+      return Refuse("sequences[", i, "].mask must be [queries, at most keys]");
     }
     queries -= sequence.queries();
     keys -= sequence.keys();
   }
   if (request.sequences_size() > 0 && (queries != 0 || keys != 0)) {
-    return refuse("sequences leave ", queries, " rows of q and ", keys, " rows of k unused");
+    return Refuse("sequences leave ", queries, " rows of q and ", keys, " rows of k unused");
   }
   return absl::OkStatus();
 }
 
-// Adds without undefined overflow. The server refuses a position that large in any case.
-int64_t Moved(int64_t position, int64_t offset) {
-  return static_cast<int64_t>(static_cast<uint64_t>(position) + static_cast<uint64_t>(offset));
-}
+// The one estimate of size. Fits and the splitter must agree, or a sequence would be sent whole
+// when alone and cut when in a batch.
+struct Sizes {
+  Sizes(const v1::AttendRequest& request, PartLimits limits)
+      : room(RoomIn(limits, request.options())),
+        query_head(QueryHeadBytes(request.q(), ValueDimOf(request))),
+        key_head(CellBytes(request.k()) + CellBytes(request.v())) {}
+
+  int64_t room;        // For tensors and sequences, in one message.
+  int64_t query_head;  // One head of one query.
+  int64_t key_head;    // One head of one key and its value.
+};
 
 class Splitter {
  public:
@@ -133,8 +121,7 @@ class Splitter {
         send_(send),
         group_(request.q().shape(1) / request.k().shape(1)),
         max_sequences_(limits.sequences),
-        room_(limits.bytes - kMessageBytes -
-              static_cast<int64_t>(request.options().ByteSizeLong())) {
+        sizes_(request, limits) {
     only_sequence_.set_queries(request.q().shape(0));
     only_sequence_.set_keys(request.k().shape(0));
     for (int64_t i = 0; i < std::max(1, request.sequences_size()); ++i) {
@@ -156,7 +143,7 @@ class Splitter {
       int64_t bytes = BytesOf(Whole({first, first + 1}));
       for (end = first + 1; end < count && end - first < max_sequences_; ++end) {
         bytes += BytesOf(Whole({end, end + 1}));
-        if (bytes > room_) break;
+        if (bytes > sizes_.room) break;
       }
       const Part part = Whole({first, end});
       if (absl::Status status = end - first > 1 ? Attend(part) : Cut(part); !status.ok()) {
@@ -185,16 +172,11 @@ class Splitter {
     return sequence.has_mask() ? sequence.mask().shape(1) : 0;
   }
 
-  // The larger of what the queries take in the request and in the response.
   int64_t QueryBytes(const Part& part) const {
-    const int64_t result = ValueDimOf(request_) * ElementSize(request_.q().dtype()) + 4;
-    return kSequenceBytes + part.queries.size() * part.kv_heads.size() * group_ *
-                                std::max(CellBytes(request_.q()), result);
+    return kSequenceBytes + part.queries.size() * part.kv_heads.size() * group_ * sizes_.query_head;
   }
 
-  int64_t BytesPerKey(const Part& part) const {
-    return part.kv_heads.size() * (CellBytes(request_.k()) + CellBytes(request_.v()));
-  }
+  int64_t BytesPerKey(const Part& part) const { return part.kv_heads.size() * sizes_.key_head; }
 
   int64_t BytesOf(const Part& part) const {
     return QueryBytes(part) + part.keys.size() * BytesPerKey(part) +
@@ -202,12 +184,12 @@ class Splitter {
   }
 
   absl::Status Cut(const Part& part) {
-    if (BytesOf(part) <= room_) return Attend(part);
-    const bool keys_fit = part.keys.size() * BytesPerKey(part) <= room_ / 2;
+    if (BytesOf(part) <= sizes_.room) return Attend(part);
+    const bool keys_fit = part.keys.size() * BytesPerKey(part) <= sizes_.room / 2;
     Range Part::* axis = nullptr;
     if (part.kv_heads.size() > 1) {
       axis = &Part::kv_heads;
-    } else if (part.queries.size() > 1 && (keys_fit || QueryBytes(part) > room_ / 2)) {
+    } else if (part.queries.size() > 1 && (keys_fit || QueryBytes(part) > sizes_.room / 2)) {
       axis = &Part::queries;
     } else {
       return AttendByKeys(part);
@@ -224,7 +206,7 @@ class Splitter {
 
   absl::Status AttendByKeys(const Part& part) {
     const int64_t per_key = BytesPerKey(part) + (MaskKeys(part) > 0 ? part.queries.size() : 0);
-    const int64_t step = std::max<int64_t>(1, (room_ - QueryBytes(part)) / per_key);
+    const int64_t step = std::max<int64_t>(1, (sizes_.room - QueryBytes(part)) / per_key);
     Merger merger;
     Part piece = part;
     do {
@@ -285,14 +267,7 @@ class Splitter {
 
   absl::StatusOr<v1::AttendResponse> Send(const v1::AttendRequest& request) {
     absl::StatusOr<v1::AttendResponse> result = send_(request);
-    if (!result.ok()) return result;
-    v1::Execution total = result->execution();
-    const v1::Execution& before = response_.execution();
-    total.set_queue_us(total.queue_us() + before.queue_us());
-    total.set_plan_us(total.plan_us() + before.plan_us());
-    total.set_copy_us(total.copy_us() + before.copy_us());
-    total.set_kernel_us(total.kernel_us() + before.kernel_us());
-    *response_.mutable_execution() = total;
+    if (result.ok()) AddTimes(result->execution(), *response_.mutable_execution());
     return result;
   }
 
@@ -308,7 +283,7 @@ class Splitter {
   const SendAttend& send_;
   const int64_t group_;
   const int64_t max_sequences_;
-  const int64_t room_;  // For tensors and sequences, in one message.
+  const Sizes sizes_;
   v1::Sequence only_sequence_;
   std::vector<int64_t> query_rows_ = {0};  // Where each sequence starts, and the last one ends.
   std::vector<int64_t> key_rows_ = {0};
@@ -318,15 +293,20 @@ class Splitter {
 }  // namespace
 
 bool Fits(const v1::AttendRequest& request, PartLimits limits) {
+  if (request.sequences_size() > limits.sequences) return false;
   const v1::Tensor& q = request.q();
-  double response = kMessageBytes;
-  if (IsWellFormed(q, 3)) {
-    response += static_cast<double>(q.shape(0) * q.shape(1)) *
-                (static_cast<double>(ValueDimOf(request)) * ElementSize(q.dtype()) + sizeof(float));
+  const v1::Tensor& k = request.k();
+  // The server says best what is wrong with a malformed request.
+  if (!CheckCuttable(request).ok())
+    return std::cmp_less_equal(request.ByteSizeLong(), limits.bytes);
+  const Sizes sizes(request, limits);
+  int64_t bytes = std::max(1, request.sequences_size()) * kSequenceBytes +
+                  q.shape(0) * q.shape(1) * sizes.query_head +
+                  k.shape(0) * k.shape(1) * sizes.key_head;
+  for (const v1::Sequence& sequence : request.sequences()) {
+    bytes += std::ssize(sequence.mask().data());
   }
-  return request.sequences_size() <= limits.sequences &&
-         std::max(static_cast<double>(request.ByteSizeLong()), response) <=
-             static_cast<double>(limits.bytes);
+  return bytes <= sizes.room;
 }
 
 absl::StatusOr<v1::AttendResponse> AttendInParts(const v1::AttendRequest& request,

@@ -1,18 +1,13 @@
 // Sends a batch that is too large for one message as several.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 
 #include "absl/status/statusor.h"
 #include "attnd/v1/attnd.pb.h"
+#include "client/cpp/parts.h"
 
 namespace attnd::client {
-
-struct PartLimits {
-  int64_t bytes = 0;  // Of a request, and of a response.
-  int64_t sequences = 0;
-};
 
 using SendAttend = std::function<absl::StatusOr<v1::AttendResponse>(const v1::AttendRequest&)>;
 

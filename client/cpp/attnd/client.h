@@ -1,6 +1,7 @@
 // The C++ client of attnd. Requests and responses are the messages of attnd/v1/attnd.proto.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <stop_token>
 #include <string>
@@ -18,10 +19,25 @@ struct CallOptions {
   absl::Duration retry_for = absl::Seconds(30);
   // A stop request cancels the call, on the server too.
   std::stop_token stop;
+  // How long to keep trying once the connection has failed, within `timeout`.
+  absl::Duration reconnect_for = absl::Seconds(1);
 };
 
+// Whether a handle was released, outlived its lease, or is from before a restart. What it named has
+// to be built again.
+bool IsCacheLost(const absl::Status& status);
+
+// Whether the server's queue was full, so that the same call can succeed later.
+bool IsBusy(const absl::Status& status);
+
+// A write number above all that this process has drawn. See Client::Step for when it is needed.
+uint64_t NextWriteNumber();
+
+class Connection;
+
 // Thread-safe, and cheap to copy: copies share one connection. Every call blocks. Errors carry the
-// server's gRPC code and message.
+// server's gRPC code and message. A call is sent again, as CallOptions allow, while the server is
+// busy or unreachable, and takes effect once.
 class Client {
  public:
   // Connects at the first call. `address` is a gRPC target, such as "127.0.0.1:50051".
@@ -29,17 +45,33 @@ class Client {
 
   // A batch too large for one message is split by sequence, then by KV head, then by ranges of
   // queries and keys, and its results are put together again. The times in `execution` are then
-  // sums over the parts.
+  // sums over the parts. A call that uses a region is never split.
   absl::StatusOr<v1::AttendResponse> Attend(const v1::AttendRequest& request,
                                             const CallOptions& options = {}) const;
+
+  // Appends to one layer of a pool and attends to it. StepStream does the same with less delay.
+  //
+  // Leave `order` unset, and the client numbers the write. After DEADLINE_EXCEEDED, CANCELLED or
+  // UNAVAILABLE it may or may not have landed. In a caller's pool, step again. In the server's,
+  // truncate to the batch's positions and start again at the first layer; or set order.number from
+  // NextWriteNumber() beforehand, and send the same request again.
+  //
+  // A step too large for one message is split by sequence, then by tokens, unless it uses a region
+  // or has its own `order`. If a later part fails, a caller's pool keeps the slots written so far.
+  // The server's sequences are cut back to where they were, provided that it still answers and that
+  // no other layer is ahead of the batch's positions. Otherwise the error says to truncate them.
+  absl::StatusOr<v1::StepResponse> Step(const v1::StepRequest& request,
+                                        const CallOptions& options = {}) const;
 
   absl::StatusOr<v1::GetStatusResponse> GetStatus(const CallOptions& options = {}) const;
 
   absl::StatusOr<v1::ExplainPlanResponse> ExplainPlan(const v1::ExplainPlanRequest& request,
                                                       const CallOptions& options = {}) const;
 
+  // For the library's other classes.
+  const std::shared_ptr<Connection>& connection() const { return connection_; }
+
  private:
-  class Connection;
   std::shared_ptr<Connection> connection_;
 };
 

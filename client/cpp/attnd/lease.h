@@ -1,0 +1,72 @@
+// Leases, which own all that the server keeps between calls.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "attnd/client.h"
+
+namespace attnd::client {
+
+class LeaseState;
+
+// Renews itself on a thread of its own. Its const functions, and those of what it owns, are
+// thread-safe.
+class Lease {
+ public:
+  // If this process dies, the server frees what the lease owns after `ttl`.
+  static absl::StatusOr<Lease> Open(const Client& client, absl::Duration ttl = absl::Seconds(60),
+                                    const CallOptions& options = {});
+
+  Lease(Lease&&) noexcept = default;
+  Lease& operator=(Lease&& other) noexcept;
+  // Closes it. If the server does not answer within a second, the lease is left to expire.
+  ~Lease();
+
+  uint64_t handle() const;
+
+  // OK until a renewal finds the lease gone, or it is closed. Then "cache lost".
+  absl::Status status() const;
+
+  // Frees all that it owns. Objects that outlive it get "cache lost".
+  absl::Status Close(const CallOptions& options = {});
+
+ private:
+  friend class Leased;
+  explicit Lease(std::shared_ptr<LeaseState> state);
+
+  std::shared_ptr<LeaseState> state_;
+  std::jthread renewer_;
+};
+
+// A pool, a sequence or a region. It is freed with the object. If the server does not answer within
+// a second, the lease's thread takes that over.
+class Leased {
+ public:
+  enum class Kind : uint8_t { kBorrowed, kPool, kSequence, kRegion };
+
+  uint64_t handle() const { return handle_; }
+
+  // Frees it now, and says how that went. Later calls on it get "cache lost".
+  absl::Status Release(const CallOptions& options = {});
+
+ protected:
+  Leased(std::shared_ptr<LeaseState> lease, Kind kind, uint64_t handle);
+  Leased(Leased&& other) noexcept;
+  Leased& operator=(Leased&& other) noexcept;
+  ~Leased();
+
+  static const std::shared_ptr<LeaseState>& StateOf(const Lease& lease) { return lease.state_; }
+  const std::shared_ptr<LeaseState>& lease() const { return lease_; }
+  void Disown() { kind_ = Kind::kBorrowed; }
+
+ private:
+  std::shared_ptr<LeaseState> lease_;
+  Kind kind_;
+  uint64_t handle_;
+};
+
+}  // namespace attnd::client

@@ -1,0 +1,76 @@
+#include "client/cpp/connection.h"
+
+#include <algorithm>
+#include <condition_variable>
+
+#include "absl/random/random.h"
+
+namespace attnd::client {
+
+bool IsInDoubt(const absl::Status& status) {
+  return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
+         absl::IsUnavailable(status) || absl::IsInternal(status) || absl::IsUnknown(status);
+}
+
+uint64_t RandomId() { return absl::Uniform<uint64_t>(absl::BitGen(), 1U, UINT64_MAX); }
+
+void Pause(absl::Duration duration, const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, absl::ToChronoNanoseconds(duration),
+                                         [] { return false; });
+}
+
+absl::Status Retry(const Budget& budget, absl::FunctionRef<absl::Status()> attempt) {
+  const absl::Time start = absl::Now();
+  absl::Time lost_at = absl::InfiniteFuture();
+  for (int count = 0;; ++count) {
+    absl::Status status = attempt();
+    const bool lost = absl::IsUnavailable(status);
+    if (status.ok() || (!lost && !IsBusy(status))) return status;
+    const absl::Time now = absl::Now();
+    lost_at = lost ? std::min(lost_at, now) : absl::InfiniteFuture();
+    const absl::Time end = lost ? lost_at + budget.reconnect_for : start + budget.retry_for;
+    const absl::Duration pause = absl::Milliseconds(2 << std::min(count, lost ? 5 : 8)) *
+                                 absl::Uniform(absl::BitGen(), 0.5, 1.5);
+    if (now + pause >= std::min(end, budget.deadline)) return status;
+    Pause(pause, budget.stop);
+  }
+}
+
+absl::Status Connection::Send(const char* method, const Encoder& request, Message& response,
+                              const Budget& budget) {
+  absl::Status status =
+      transport_.Send(method, request.pieces(), response, budget.deadline, budget.stop);
+  if (!status.ok()) ForgetLimits();
+  return status;
+}
+
+absl::Status Connection::Call(const char* method, const Message& request, Message& response,
+                              const Budget& budget) {
+  Encoder encoder;
+  encoder.AddFields(request);
+  return Retry(budget, [&] { return Send(method, encoder, response, budget); });
+}
+
+absl::StatusOr<PartLimits> Connection::LimitsFor(absl::FunctionRef<bool(PartLimits)> fits,
+                                                 const Budget& budget) {
+  if (fits(kAlwaysFits)) return kAlwaysFits;
+  if (const std::lock_guard lock(mutex_); limits_) return *limits_;
+  const auto status = Call<v1::GetStatusResponse>("GetStatus", v1::GetStatusRequest(), budget);
+  if (!status.ok()) return status.status();
+  // The queue holds a call's request and response at once, and perhaps still the last call's.
+  const v1::Limits& limits = status->limits();
+  const int64_t share = limits.max_queue_bytes() / 4;
+  const std::lock_guard lock(mutex_);
+  limits_ = {.bytes = std::min(limits.max_message_bytes(), share),
+             .sequences = std::min(limits.max_sequences(), share / 1024)};
+  return *limits_;
+}
+
+void Connection::ForgetLimits() {
+  const std::lock_guard lock(mutex_);
+  limits_.reset();
+}
+
+}  // namespace attnd::client

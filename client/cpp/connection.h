@@ -1,0 +1,82 @@
+// What the copies of one Client share, and calls that are retried.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/time/clock.h"
+#include "attnd/client.h"
+#include "client/cpp/guards.h"
+#include "client/cpp/parts.h"
+#include "client/cpp/transport.h"
+
+namespace attnd::client {
+
+// The time and the stop token that all messages of one call share.
+struct Budget : CallOptions {
+  explicit Budget(const CallOptions& options)
+      : CallOptions(options), deadline(absl::Now() + options.timeout) {}
+
+  absl::Time deadline;
+};
+
+// For tidying up, which must not wait for a server that is gone.
+inline const CallOptions kBriefly = {.timeout = absl::Seconds(1),
+                                     .reconnect_for = absl::ZeroDuration()};
+
+// Whether the server may have carried out a failed call, or may do so yet.
+bool IsInDoubt(const absl::Status& status);
+
+// Never 0.
+uint64_t RandomId();
+
+// A stop request cuts it short.
+void Pause(absl::Duration duration, const std::stop_token& stop);
+
+// Repeats `attempt`, with growing pauses, while the server is busy or unreachable.
+absl::Status Retry(const Budget& budget, absl::FunctionRef<absl::Status()> attempt);
+
+class Connection {
+ public:
+  explicit Connection(const std::string& address) : transport_(address) {}
+
+  const Transport& transport() const { return transport_; }
+  RegionTable& regions() { return regions_; }
+  Writers& writers() { return writers_; }
+
+  // One attempt.
+  absl::Status Send(const char* method, const Encoder& request, Message& response,
+                    const Budget& budget);
+
+  // Retries, for a request that is safe to repeat as it stands.
+  absl::Status Call(const char* method, const Message& request, Message& response,
+                    const Budget& budget);
+
+  template <typename Response>
+  absl::StatusOr<Response> Call(const char* method, const Message& request, const Budget& budget) {
+    Response response;
+    if (absl::Status status = Call(method, request, response, budget); !status.ok()) return status;
+    return response;
+  }
+
+  // Asks the server only if `fits` is false of what every server takes.
+  absl::StatusOr<PartLimits> LimitsFor(absl::FunctionRef<bool(PartLimits)> fits,
+                                       const Budget& budget);
+
+  // After a failure, since the server may have been restarted with others.
+  void ForgetLimits();
+
+ private:
+  const Transport transport_;
+  RegionTable regions_;
+  Writers writers_;
+  std::mutex mutex_;
+  std::optional<PartLimits> limits_;
+};
+
+}  // namespace attnd::client

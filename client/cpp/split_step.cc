@@ -1,0 +1,316 @@
+#include "client/cpp/split_step.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "attnd/tensor.h"
+
+namespace attnd::client {
+namespace {
+
+constexpr int64_t kMaxHeadDim = 576;
+
+// The rows of q and k that each sequence takes. Rows of k belong to sequences only in the server's
+// pool: in a caller's they belong to slots.
+class Rows {
+ public:
+  Rows(const v1::StepRequest& request, const v1::StepBatch& batch)
+      : has_q_(request.has_q()), owns_keys_(request.has_k() && batch.tables().empty()) {}
+
+  bool owns_keys() const { return owns_keys_; }
+  int64_t Queries(const v1::StepSequence& sequence) const {
+    return has_q_ ? sequence.queries() : 0;
+  }
+  int64_t Keys(const v1::StepSequence& sequence) const {
+    return owns_keys_ ? Appended(sequence) : 0;
+  }
+  static int64_t Appended(const v1::StepSequence& sequence) {
+    return sequence.has_appended() ? sequence.appended() : sequence.queries();
+  }
+
+ private:
+  bool has_q_;
+  bool owns_keys_;
+};
+
+int64_t RowCount(const v1::Tensor& tensor) { return tensor.shape().empty() ? 0 : tensor.shape(0); }
+
+absl::Status CheckTensors(const v1::StepRequest& request, const v1::StepBatch& batch) {
+  absl::Status status;
+  if (request.has_q()) status.Update(CheckTokens("q", request.q()));
+  if (request.has_k()) status.Update(CheckTokens("k", request.k()));
+  if (request.has_v()) status.Update(CheckTokens("v", request.v()));
+  if (!status.ok()) return status;
+  const int64_t keys = RowCount(request.k());
+  if (request.has_v() && (!request.has_k() || request.v().shape(0) != keys)) {
+    return Refuse("v has ", request.v().shape(0), " tokens, but k has ", keys);
+  }
+  for (int i = 0; i < batch.tables_size(); ++i) {
+    const v1::GroupTables& tables = batch.tables(i);
+    if (tables.has_block_table() && (!IsWellFormed(tables.block_table(), 2) ||
+                                     tables.block_table().shape(0) != batch.sequences_size())) {
+      return Refuse("batch.tables[", i, "].block_table must be [", batch.sequences_size(),
+                    ", pages], with data of that size");
+    }
+    if (request.has_k() && tables.has_slots() &&
+        (!IsWellFormed(tables.slots(), 1) || tables.slots().shape(0) != keys)) {
+      return Refuse("batch.tables[", i, "].slots must be [", keys, "], with data of that size");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Checks what cutting relies on. The server checks the rest, in each part.
+absl::Status CheckCuttable(const v1::StepRequest& request, const v1::StepBatch& batch) {
+  if (absl::Status status = CheckTensors(request, batch); !status.ok()) return status;
+  const Rows rows(request, batch);
+  int64_t queries = RowCount(request.q());
+  int64_t keys = rows.owns_keys() ? RowCount(request.k()) : 0;
+  for (int i = 0; i < batch.sequences_size(); ++i) {
+    const v1::StepSequence& sequence = batch.sequences(i);
+    const int64_t its_queries = rows.Queries(sequence);
+    const int64_t its_keys = rows.Keys(sequence);
+    if (its_queries < 0 || its_queries > queries || its_keys < 0 || its_keys > keys) {
+      return Refuse("batch.sequences[", i, "] takes ", its_queries, " rows of q and ", its_keys,
+                    " of k, but only 0 to ", queries, " and 0 to ", keys, " are left");
+    }
+    if (sequence.has_mask() &&
+        (!IsWellFormed(sequence.mask(), 2) || sequence.mask().shape(0) != sequence.queries())) {
+      return Refuse("batch.sequences[", i, "].mask must be [queries, at most keys]");
+    }
+    queries -= its_queries;
+    keys -= its_keys;
+  }
+  if (queries == 0 && keys == 0) return absl::OkStatus();
+  return Refuse("batch.sequences leave ", queries, " rows of q and ", keys, " rows of k unused");
+}
+
+// What one more sequence, query or row of k adds to the larger of a request and its response.
+struct Sizes {
+  Sizes(const v1::StepRequest& request, const v1::StepBatch& batch, PartLimits limits)
+      : room(RoomIn(limits, request.options()) - batch.tables_size() * kSequenceBytes),
+        key(RowBytes(request.k()) + RowBytes(request.v())) {
+    for (const v1::GroupTables& tables : batch.tables()) {
+      sequence += RowBytes(tables.block_table());
+      key += RowBytes(tables.slots());
+    }
+    if (!request.has_q()) return;
+    // A step that only attends does not say what Dv is.
+    const v1::Tensor& values = request.has_v() ? request.v() : request.k();
+    query = request.q().shape(1) *
+            QueryHeadBytes(request.q(), request.has_k() ? values.shape(2) : kMaxHeadDim);
+  }
+
+  int64_t room;
+  int64_t key;
+  int64_t sequence = kSequenceBytes;
+  int64_t query = 0;
+};
+
+class Splitter {
+ public:
+  Splitter(const v1::StepRequest& request, const v1::StepBatch& batch, PartLimits limits,
+           SendStep send, GrownSequences& grown)
+      : request_(request),
+        batch_(batch),
+        rows_(request, batch),
+        sizes_(request, batch, limits),
+        max_sequences_(limits.sequences),
+        send_(send),
+        grown_(grown) {
+    for (const v1::StepSequence& sequence : batch.sequences()) {
+      query_rows_.push_back(query_rows_.back() + rows_.Queries(sequence));
+      key_rows_.push_back(key_rows_.back() + rows_.Keys(sequence));
+    }
+  }
+
+  absl::StatusOr<v1::StepResponse> Run() {
+    if (request_.has_k() && !rows_.owns_keys()) {
+      if (absl::Status status = FillSlots(); !status.ok()) return status;
+      if (!request_.has_q()) return std::move(response_);
+    }
+    const int count = batch_.sequences_size();
+    for (int first = 0, end = 0; first < count; first = end) {
+      int64_t bytes = BytesOf(first);
+      const bool too_large = bytes > sizes_.room;
+      for (end = first + 1; end < count && end - first < max_sequences_; ++end) {
+        bytes += BytesOf(end);
+        if (bytes > sizes_.room) break;
+      }
+      absl::Status status = too_large ? SendByTokens(first) : SendWhole(first, end);
+      if (!status.ok()) return status;
+    }
+    return std::move(response_);
+  }
+
+ private:
+  int64_t BytesOf(int index) const {
+    const v1::StepSequence& sequence = batch_.sequences(index);
+    return sizes_.sequence + rows_.Queries(sequence) * sizes_.query +
+           rows_.Keys(sequence) * sizes_.key + std::ssize(sequence.mask().data());
+  }
+
+  // How many items of `bytes` fit beside `taken` bytes. One that does not is left to the server to
+  // refuse.
+  int64_t Most(int64_t bytes, int64_t taken) const {
+    return std::max<int64_t>(1, (sizes_.room - taken) / std::max<int64_t>(1, bytes));
+  }
+
+  v1::StepRequest NewPart() const {
+    v1::StepRequest part = SettingsOf(request_);
+    part.mutable_batch()->set_pool(batch_.pool());
+    *part.mutable_batch()->mutable_placement() = batch_.placement();
+    return part;
+  }
+
+  void AddKeys(Range keys, v1::StepRequest& part) const {
+    *part.mutable_k() = RowsOf(request_.k(), keys);
+    if (request_.has_v()) *part.mutable_v() = RowsOf(request_.v(), keys);
+  }
+
+  void AddQueries(Range queries, Range sequences, v1::StepRequest& part) const {
+    *part.mutable_q() = RowsOf(request_.q(), queries);
+    for (const v1::GroupTables& whole : batch_.tables()) {
+      v1::GroupTables& tables = *part.mutable_batch()->add_tables();
+      tables.set_group(whole.group());
+      if (!whole.has_block_table()) continue;
+      *tables.mutable_block_table() = RowsOf(whole.block_table(), sequences);
+    }
+  }
+
+  // Any sequence of a caller's pool may read any slot, so all are written first.
+  absl::Status FillSlots() {
+    const int64_t count = RowCount(request_.k());
+    Range keys;
+    do {
+      keys = {keys.end, std::min(count, keys.end + Most(sizes_.key, 0))};
+      v1::StepRequest part = NewPart();
+      AddKeys(keys, part);
+      for (const v1::GroupTables& whole : batch_.tables()) {
+        v1::GroupTables& tables = *part.mutable_batch()->add_tables();
+        tables.set_group(whole.group());
+        if (whole.has_slots()) *tables.mutable_slots() = RowsOf(whole.slots(), keys);
+      }
+      if (absl::Status status = Send(std::move(part)); !status.ok()) return status;
+    } while (keys.end < count);
+    return absl::OkStatus();
+  }
+
+  absl::Status SendWhole(int first, int end) {
+    v1::StepRequest part = NewPart();
+    for (int i = first; i < end; ++i) *part.mutable_batch()->add_sequences() = batch_.sequences(i);
+    if (rows_.owns_keys()) AddKeys({key_rows_[first], key_rows_[end]}, part);
+    if (request_.has_q()) AddQueries({query_rows_[first], query_rows_[end]}, {first, end}, part);
+    return Send(std::move(part));
+  }
+
+  // The last key goes with the first queries. Only a step with both frees a windowed group's pages,
+  // and this one frees those that the whole step would have.
+  absl::Status SendByTokens(int index) {
+    const v1::StepSequence& whole = batch_.sequences(index);
+    const int64_t queries = rows_.Queries(whole);
+    const int64_t keys = rows_.Keys(whole);
+    if (queries == 0 && keys == 0) return SendWhole(index, index + 1);
+    const int64_t early = queries > 0 ? std::max<int64_t>(0, keys - 1) : keys;
+    absl::Status status;
+    for (Range run; status.ok() && run.end < early;) {
+      run = {run.end, std::min(early, run.end + Most(sizes_.key, sizes_.sequence))};
+      status = SendPiece(index, {}, run);
+    }
+    const int64_t most = Most(sizes_.query + RowBytes(whole.mask()), sizes_.sequence + sizes_.key);
+    for (Range run; status.ok() && run.end < queries;) {
+      run = {run.end, std::min(queries, run.end + most)};
+      status = SendPiece(index, run, {run.begin == 0 ? early : keys, keys});
+    }
+    return status;
+  }
+
+  // The ranges count from the sequence's own first rows.
+  absl::Status SendPiece(int index, Range queries, Range keys) {
+    const v1::StepSequence& whole = batch_.sequences(index);
+    v1::StepRequest part = NewPart();
+    v1::StepSequence& piece = *part.mutable_batch()->add_sequences();
+    piece.set_queries(queries.size());
+    piece.set_keys(whole.keys());
+    piece.set_sequence(whole.sequence());
+    int64_t length = whole.keys();
+    if (batch_.tables().empty()) {
+      length = Moved(whole.position(), Rows::Appended(whole));
+      piece.set_position(keys.size() > 0 ? Moved(whole.position(), keys.begin) : length);
+      piece.set_appended(keys.size());
+    }
+    if (keys.size() > 0) AddKeys(keys.Plus(key_rows_[index]), part);
+    if (queries.size() > 0) {
+      const int64_t first =
+          whole.has_query_position() ? whole.query_position() : Moved(length, -whole.queries());
+      piece.set_query_position(Moved(first, queries.begin));
+      if (whole.has_mask()) *piece.mutable_mask() = RowsOf(whole.mask(), queries);
+      AddQueries(queries.Plus(query_rows_[index]), {index, index + 1}, part);
+    }
+    return Send(std::move(part));
+  }
+
+  absl::Status Send(v1::StepRequest part) {
+    if (!part.has_q()) part.clear_want_lse();
+    const absl::StatusOr<v1::StepResponse> result = send_(part);
+    if (!result.ok()) return result.status();
+    for (const v1::StepSequence& sequence : part.batch().sequences()) {
+      if (rows_.Keys(sequence) > 0) grown_.emplace(sequence.sequence(), sequence.position());
+    }
+    if (result->has_out()) AppendRows(result->out(), *response_.mutable_out());
+    if (result->has_lse()) AppendRows(result->lse(), *response_.mutable_lse());
+    AddTimes(result->execution(), *response_.mutable_execution());
+    return absl::OkStatus();
+  }
+
+  const v1::StepRequest& request_;
+  const v1::StepBatch& batch_;
+  const Rows rows_;
+  const Sizes sizes_;
+  const int64_t max_sequences_;
+  const SendStep send_;
+  GrownSequences& grown_;
+  std::vector<int64_t> query_rows_ = {0};  // Where each sequence starts, and the last one ends.
+  std::vector<int64_t> key_rows_ = {0};
+  v1::StepResponse response_;
+};
+
+}  // namespace
+
+bool Fits(const v1::StepRequest& request, const v1::StepBatch& batch, PartLimits limits) {
+  if (batch.sequences_size() > limits.sequences) return false;
+  // The server says best what is wrong with a malformed request.
+  if (!CheckCuttable(request, batch).ok()) {
+    return std::cmp_less_equal(request.ByteSizeLong(), limits.bytes);
+  }
+  const Sizes sizes(request, batch, limits);
+  int64_t bytes = batch.sequences_size() * sizes.sequence + RowCount(request.q()) * sizes.query +
+                  RowCount(request.k()) * sizes.key;
+  for (const v1::StepSequence& sequence : batch.sequences()) {
+    bytes += std::ssize(sequence.mask().data());
+  }
+  return bytes <= sizes.room;
+}
+
+absl::StatusOr<v1::StepResponse> StepInParts(const v1::StepRequest& request,
+                                             const v1::StepBatch& batch, PartLimits limits,
+                                             SendStep send, GrownSequences& grown) {
+  if (absl::Status status = CheckCuttable(request, batch); !status.ok()) return status;
+  if (batch.sequences().empty() && RowCount(request.k()) == 0) {
+    return Refuse("the step has no sequences and no keys, yet does not fit ", limits.bytes,
+                  " bytes");
+  }
+  return Splitter(request, batch, limits, send, grown).Run();
+}
+
+v1::StepRequest SettingsOf(const v1::StepRequest& request) {
+  v1::StepRequest settings;
+  settings.set_layer(request.layer());
+  settings.set_want_lse(request.want_lse());
+  if (request.has_options()) *settings.mutable_options() = request.options();
+  if (request.has_regions()) *settings.mutable_regions() = request.regions();
+  return settings;
+}
+
+}  // namespace attnd::client

@@ -1,0 +1,170 @@
+// Client::Step and StepStream, which differ only in what carries a message.
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "attnd/sequence.h"
+#include "attnd/step_stream.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/split_step.h"
+
+namespace attnd::client {
+namespace {
+
+// A batch, and whether the open stream has it.
+struct HeldBatch {
+  v1::StepBatch batch;
+  bool sent = false;
+};
+
+// Calls `visit` for each of the batch's tensors that lies in a region.
+template <typename Visit>
+void ForSlices(v1::StepBatch& batch, Visit visit) {
+  for (v1::StepSequence& sequence : *batch.mutable_sequences()) {
+    if (sequence.mask().has_slice()) visit(*sequence.mutable_mask());
+  }
+  for (v1::GroupTables& tables : *batch.mutable_tables()) {
+    if (tables.block_table().has_slice()) visit(*tables.mutable_block_table());
+    if (tables.slots().has_slice()) visit(*tables.mutable_slots());
+  }
+}
+
+bool UsesRegions(const v1::StepRequest& request, v1::StepBatch& batch) {
+  bool found = request.q().has_slice() || request.k().has_slice() || request.v().has_slice() ||
+               request.regions().ByteSizeLong() > 0;
+  ForSlices(batch, [&](const v1::Tensor&) { found = true; });
+  return found;
+}
+
+// Truncating cuts every layer, so it undoes one only if the others are still at the old length.
+bool Undo(const Client& client, const GrownSequences& grown) {
+  std::vector<uint64_t> handles;
+  std::vector<int64_t> lengths;
+  for (const auto& [handle, length] : grown) {
+    handles.push_back(handle);
+    lengths.push_back(length);
+  }
+  const auto states = Sequence::InspectAll(client, handles, kBriefly);
+  if (!states.ok()) return false;
+  for (int i = 0; i < states->sequences_size(); ++i) {
+    const auto& layers = states->sequences(i).lengths();
+    if (std::ranges::count(layers, lengths[i]) < layers.size() - 1) return false;
+  }
+  return Sequence::TruncateAll(client, handles, lengths, kBriefly).ok();
+}
+
+// One call of Step.
+class Stepper {
+ public:
+  // With no `stream`, it uses the unary RPC.
+  Stepper(const Client& client, RawStepStream* stream, const CallOptions& options)
+      : client_(client), connection_(*client.connection()), stream_(stream), budget_(options) {}
+
+  absl::StatusOr<v1::StepResponse> Run(const v1::StepRequest& request, HeldBatch& held) {
+    if (request.has_order() || UsesRegions(request, held.batch)) return Number(request, held);
+    const auto fits = [&](PartLimits limits) { return Fits(request, held.batch, limits); };
+    const absl::StatusOr<PartLimits> limits = connection_.LimitsFor(fits, budget_);
+    if (!limits.ok()) return limits.status();
+    if (fits(*limits)) return Number(request, held);
+
+    held.sent = false;
+    const auto send = [&](const v1::StepRequest& part) {
+      HeldBatch own = {part.batch()};
+      return Number(part, own);
+    };
+    GrownSequences grown;
+    absl::StatusOr<v1::StepResponse> result =
+        StepInParts(request, held.batch, *limits, send, grown);
+    if (result.ok() || grown.empty() || IsCacheLost(result.status())) return result;
+    // A part that is in doubt may have reached sequences that `grown` lacks.
+    if (Undo(client_, grown) && !IsInDoubt(result.status())) return result;
+    return absl::Status(
+        result.status().code(),
+        absl::StrCat(result.status().message(),
+                     " (the step was split, and parts of it may stand: truncate its "
+                     "sequences to their positions)"));
+  }
+
+ private:
+  absl::StatusOr<v1::StepResponse> Number(const v1::StepRequest& request, HeldBatch& held) {
+    v1::StepRequest settings = SettingsOf(request);
+    v1::StepResponse response;
+    const auto send = [&](const v1::WriteOrder& order) {
+      if (request.has_k() || request.has_order()) *settings.mutable_order() = order;
+      return Send(request, settings, held, response);
+    };
+    absl::Status status;
+    if (request.has_order() || !request.has_k()) {
+      status = send(request.order());
+    } else if (held.batch.tables().empty()) {
+      v1::WriteOrder order;
+      order.set_number(NextWriteNumber());
+      status = send(order);
+    } else {
+      status = connection_.writers().Write(connection_, held.batch.pool(), budget_, send);
+    }
+    if (!status.ok()) return status;
+    return response;
+  }
+
+  absl::Status Send(const v1::StepRequest& request, v1::StepRequest& settings, HeldBatch& held,
+                    v1::StepResponse& response) {
+    const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
+      if (stream_ == nullptr || !stream_->open()) held.sent = false;
+      ForSlices(held.batch, [&](v1::Tensor& tensor) { held.sent &= !guard.Stamp(tensor); });
+      if (!held.sent) encoder.AddField(v1::StepRequest::kBatchFieldNumber, held.batch);
+      if (settings.has_regions()) guard.Stamp(*settings.mutable_regions());
+      encoder.AddFields(settings);
+      if (request.has_q()) guard.Encode(v1::StepRequest::kQFieldNumber, request.q(), encoder);
+      if (request.has_k()) guard.Encode(v1::StepRequest::kKFieldNumber, request.k(), encoder);
+      if (request.has_v()) guard.Encode(v1::StepRequest::kVFieldNumber, request.v(), encoder);
+    };
+    return RegionGuard::Run(connection_, budget_, encode, [&](const Encoder& encoder) {
+      if (stream_ == nullptr) return connection_.Send("Step", encoder, response, budget_);
+      const auto answer = stream_->Exchange(encoder.pieces(), budget_.deadline, budget_.stop);
+      held.sent = answer.ok();
+      if (answer.ok()) return Decode(*answer, response);
+      connection_.ForgetLimits();
+      return answer.status();
+    });
+  }
+
+  const Client& client_;
+  Connection& connection_;
+  RawStepStream* const stream_;
+  const Budget budget_;
+};
+
+}  // namespace
+
+absl::StatusOr<v1::StepResponse> Client::Step(const v1::StepRequest& request,
+                                              const CallOptions& options) const {
+  if (!request.has_batch()) return Refuse("batch is missing");
+  HeldBatch held = {request.batch()};
+  return Stepper(*this, nullptr, options).Run(request, held);
+}
+
+struct StepStream::State {
+  Client client;
+  RawStepStream raw;
+  HeldBatch held;
+  bool has_batch = false;
+};
+
+StepStream::StepStream(const Client& client, StreamOptions options)
+    : state_(std::make_unique<State>(State{client, RawStepStream(client, std::move(options))})) {}
+StepStream::StepStream(StepStream&&) noexcept = default;
+StepStream& StepStream::operator=(StepStream&&) noexcept = default;
+StepStream::~StepStream() = default;
+
+absl::StatusOr<v1::StepResponse> StepStream::Step(const v1::StepRequest& request,
+                                                  const CallOptions& options) {
+  if (request.has_batch()) {
+    state_->held = {request.batch()};
+    state_->has_batch = true;
+  }
+  if (!state_->has_batch) return Refuse("batch is missing, and the stream has had none yet");
+  return Stepper(state_->client, &state_->raw, options).Run(request, state_->held);
+}
+
+}  // namespace attnd::client

@@ -1,0 +1,37 @@
+// Messages to and from pieces of bytes.
+#pragma once
+
+#include <deque>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "attnd/raw_stream.h"
+#include "attnd/v1/attnd.pb.h"
+
+namespace attnd::client {
+
+using Message = google::protobuf::MessageLite;
+
+// Serializes one message a few fields at a time, so that tensors' data is borrowed and not copied.
+class Encoder {
+ public:
+  // All the fields that `message` has.
+  void AddFields(const Message& message);
+  void AddField(int number, const Message& value);
+  // The tensor is `header`, which has no storage, with `data`.
+  void AddTensor(int number, const v1::Tensor& header, std::string_view data);
+
+  Pieces pieces() const { return pieces_; }
+
+ private:
+  void Keep(std::string bytes);
+
+  std::deque<std::string> kept_;  // Never moves its elements.
+  std::vector<std::string_view> pieces_;
+};
+
+absl::Status Decode(Pieces pieces, Message& message);
+
+}  // namespace attnd::client
