@@ -1,7 +1,8 @@
 add_library(attnd_api STATIC api/problem.cc)
 target_link_libraries(attnd_api PUBLIC absl::status absl::statusor absl::strings)
 
-add_library(attnd_reference STATIC reference/attention.cc reference/sample.cc)
+add_library(attnd_reference STATIC
+  reference/attention.cc reference/pages.cc reference/run.cc reference/sample.cc)
 target_link_libraries(attnd_reference PUBLIC attnd_api absl::str_format)
 
 add_library(attnd_cpu STATIC

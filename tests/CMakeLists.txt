@@ -20,7 +20,8 @@ attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/key_parts_test.cc
 target_link_libraries(unit_test PRIVATE attnd_cpu)
 
 attnd_test(conformance_test
-  conformance/fixture.cc conformance/known_answers_test.cc conformance/random_test.cc)
+  conformance/device_test.cc conformance/fixture.cc conformance/known_answers_test.cc
+  conformance/pages_test.cc conformance/random_test.cc)
 
 attnd_test(service_test
   service/attnctl_test.cc service/engine_test.cc service/malformed_test.cc service/server_test.cc)

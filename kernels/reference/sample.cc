@@ -29,7 +29,7 @@ bool LseAgrees(double actual, double expected) {
 }  // namespace
 
 Sample::Sample(Problem problem_in, uint32_t seed) : problem(std::move(problem_in)) {
-  const TensorBytes bytes = BytesOf(problem);
+  const TensorBytes bytes = BytesOf(problem, problem.key_rows());
   std::mt19937 random(seed);
   q = DrawNormal(problem.dtype, bytes.q, random);
   k = DrawNormal(problem.dtype, bytes.k, random);
@@ -39,19 +39,33 @@ Sample::Sample(Problem problem_in, uint32_t seed) : problem(std::move(problem_in
 }
 
 Tensors Sample::inputs() const {
+  const uint8_t* keys = problem.paged() ? pages.new_k.data() : k.data();
+  const uint8_t* values = problem.paged() ? pages.new_v.data() : v.data();
   return {.q = q.data(),
-          .k = k.data(),
-          .v = problem.v_in_k ? k.data() : v.data(),
-          .masks = masks.data()};
+          .k = keys,
+          .v = problem.v_in_k ? keys : values,
+          .masks = masks.data(),
+          .pages = pages.table,
+          .slots = pages.slots};
+}
+
+Tensors Sample::stored(std::vector<CacheLayer>& caches) const {
+  for (const CacheBytes& cache : pages.after) {
+    caches.push_back({const_cast<uint8_t*>(cache.k.data()), const_cast<uint8_t*>(cache.v.data())});
+  }
+  Tensors tensors = inputs();
+  tensors.caches = caches;
+  return tensors;
 }
 
 Tensors Sample::PrepareRun() {
+  pages = problem.paged() ? LayOutPages(problem, k, v, appended) : Pages{};
   const TensorBytes bytes = BytesOf(problem);
   out.assign(bytes.out, 0xff);  // All ones is NaN in every float type.
   lse.assign(bytes.lse / sizeof(float), std::numeric_limits<float>::quiet_NaN());
   Tensors tensors = inputs();
   tensors.out = out.data();
-  tensors.lse = lse.data();
+  tensors.lse = want_lse ? lse.data() : nullptr;
   return tensors;
 }
 
@@ -66,7 +80,8 @@ double ToleranceOf(DType dtype) {
 
 absl::Status Compare(const Sample& sample, int query_step) {
   const Problem& problem = sample.problem;
-  const Tensors inputs = sample.inputs();
+  std::vector<CacheLayer> caches;
+  const Tensors inputs = sample.stored(caches);
   double error = 0;
   double norm = 0;
   for (const Sequence& sequence : problem.sequences) {
@@ -74,7 +89,7 @@ absl::Status Compare(const Sample& sample, int query_step) {
       for (int head = 0; head < problem.q_heads; ++head) {
         const Row row = AttendRow(problem, inputs, sequence, query, head);
         const int64_t index = int64_t{sequence.query_row + query} * problem.q_heads + head;
-        if (!LseAgrees(sample.lse[index], row.lse)) {
+        if (sample.want_lse && !LseAgrees(sample.lse[index], row.lse)) {
           return absl::InternalError(absl::StrFormat("lse[%d, %d] is %g, but the reference has %g",
                                                      sequence.query_row + query, head,
                                                      sample.lse[index], row.lse));

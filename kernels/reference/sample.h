@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/api/problem.h"
+#include "kernels/reference/pages.h"
 
 namespace attnd::reference {
 
@@ -15,16 +16,23 @@ struct Sample {
   Sample(Problem problem, uint32_t seed);
 
   // Fills the outputs with NaN, so that an unwritten element shows, and lends all the buffers.
+  // With pages, it lays them out, and leaves Tensors::caches for the caller to fill from `before`.
   Tensors PrepareRun();
   Tensors inputs() const;
+  // The inputs as the reference reads them, with the new tokens stored. They borrow `caches`.
+  Tensors stored(std::vector<CacheLayer>& caches) const;
 
   Problem problem;
   std::vector<uint8_t> q;
-  std::vector<uint8_t> k;
+  std::vector<uint8_t> k;  // Every key, contiguous and in problem.dtype, even with pages.
   std::vector<uint8_t> v;
   std::vector<uint8_t> masks;
   std::vector<uint8_t> out;
   std::vector<float> lse;
+
+  bool want_lse = true;
+  int32_t appended = 0;  // With pages, the last this many keys of each sequence are new tokens.
+  Pages pages;
 };
 
 // Gives the last sequence a mask over its last `keys` keys.

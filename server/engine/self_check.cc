@@ -1,11 +1,13 @@
 #include "server/engine/self_check.h"
 
+#include <algorithm>
+#include <array>
 #include <future>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/api/status_macros.h"
-#include "kernels/reference/sample.h"
+#include "kernels/reference/run.h"
 #include "server/scheduler/scheduler.h"
 
 namespace attnd::engine {
@@ -13,8 +15,7 @@ namespace {
 
 constexpr int kQueryStep = 7;
 
-// Ragged and grouped, with several tiles each way and a tail in both.
-Problem CheckProblem(DType dtype, int32_t dim, bool modified) {
+Problem Options(DType dtype, int32_t dim, bool modified) {
   Problem problem{.dtype = dtype, .q_heads = 2, .kv_heads = 1, .key_dim = dim, .value_dim = dim};
   problem.rules.causal = true;
   problem.scale = 0.125F;
@@ -23,29 +24,56 @@ Problem CheckProblem(DType dtype, int32_t dim, bool modified) {
     problem.softcap = 5;
     problem.alibi_slopes = {0.01F, 0.1F};
   }
+  return problem;
+}
+
+// Ragged and grouped, with several tiles each way and a tail in both.
+Problem Prefill(Problem problem) {
   problem.Append(200, 270);
   problem.Append(9, 5);
   reference::AddMask(problem, 3);
   return problem;
 }
 
-absl::Status Check(const Backend& backend, const Kernel& kernel, const std::stop_token& stop) {
-  bool checked = false;
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-    for (const auto& [dim, modified] : {std::pair{64, false}, {128, false}, {37, true}}) {
-      const Problem problem = CheckProblem(dtype, dim, modified);
-      if (!kernel.Supports(problem)) continue;
-      reference::Sample sample(problem, dim);
-      const Plan plan = scheduler::MakePlan(problem, backend.device.topology,
-                                            kernel.TilingFor(problem), scheduler::Mapping::kAuto);
-      const Pass pass{&kernel, &plan};
-      ATTND_TRY(backend.runtime->Run(problem, sample.PrepareRun(), {&pass, 1}, {stop}).status());
-      ATTND_TRY(reference::Compare(sample, kQueryStep));
-      checked = true;
+// Long enough for the kernel's keys to be cut, if they ever are.
+Problem Decode(Problem problem, const Kernel& kernel) {
+  problem.Append(1, std::max(150, 2 * kernel.TilingFor(problem).split_keys + 37));
+  problem.Append(3, 21);
+  reference::AddMask(problem, 3);
+  return problem;
+}
+
+// Each type meets each head size contiguous, and each kind of page once.
+std::vector<Problem> ProblemsFor(const Kernel& kernel) {
+  constexpr std::array kTypes = {DType::kF32, DType::kF16, DType::kBF16};
+  constexpr std::array kDims = {64, 128, 37};
+  constexpr std::array<std::optional<DType>, 3> kCaches = {DType::kInt8, std::nullopt, DType::kFp8};
+  std::vector<Problem> problems;
+  for (size_t type = 0; type < kTypes.size(); ++type) {
+    for (size_t dim = 0; dim < kDims.size(); ++dim) {
+      Problem problem = Options(kTypes[type], kDims[dim], kDims[dim] == 37);
+      if (!kernel.for_decode() || dim == type) problems.push_back(Prefill(problem));
+      reference::UsePages(problem, 16, kCaches[(type + dim + 1) % kCaches.size()]);
+      if (kernel.Supports(problem)) problems.push_back(Decode(problem, kernel));
     }
   }
-  return checked ? absl::OkStatus()
-                 : absl::InternalError("it supports none of the check's problems");
+  std::erase_if(problems, [&](const Problem& problem) { return !kernel.Supports(problem); });
+  return problems;
+}
+
+absl::Status Check(const Backend& backend, const Kernel& kernel, const std::stop_token& stop) {
+  const std::vector<Problem> problems = ProblemsFor(kernel);
+  if (problems.empty()) return absl::InternalError("it supports none of the check's problems");
+  for (const Problem& problem : problems) {
+    reference::Sample sample(problem, problem.key_dim);
+    sample.appended = 3;
+    const Plan plan = scheduler::MakePlan(problem, backend.device.topology,
+                                          kernel.TilingFor(problem), scheduler::Mapping::kAuto);
+    const Pass pass{&kernel, &plan};
+    ATTND_TRY(reference::RunOn(*backend.runtime, sample, {&pass, 1}, {stop}));
+    ATTND_TRY(reference::Compare(sample, kQueryStep));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace

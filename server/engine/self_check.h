@@ -7,8 +7,9 @@
 
 namespace attnd::engine {
 
-// Runs small problems of every type and head size class that the kernel supports. Returns
-// DEADLINE_EXCEEDED after `limit`. The check then keeps `backend` alive for as long as it hangs.
+// Runs small problems of every type, head size class and kind of page that the kernel supports.
+// Returns DEADLINE_EXCEEDED after `limit`. The check then keeps `backend` alive for as long as it
+// hangs.
 absl::Status CheckKernel(const std::shared_ptr<const Backend>& backend, const Kernel& kernel,
                          Seconds limit);
 

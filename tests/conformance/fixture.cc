@@ -7,6 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "kernels/api/elements.h"
 #include "kernels/reference/attention.h"
+#include "kernels/reference/run.h"
 #include "server/engine/devices.h"
 #include "server/rpc/enums.h"
 #include "tests/support/process.h"
@@ -55,6 +56,7 @@ void PrintTo(const Target& target, std::ostream* out) {
     name = target.backend->device.name + "_" + target.kernel->name() +
            (target.route == Target::Route::kGrpc ? "_grpc" : "_direct");
   }
+  if (target.page_size > 0) name += "_paged";
   std::ranges::replace_if(name, [](char c) { return std::isalnum(c) == 0; }, '_');
   *out << name;
 }
@@ -70,9 +72,20 @@ std::vector<Target> KernelTargets() {
   return targets;
 }
 
-std::vector<Target> KernelAndReferenceTargets() {
+std::vector<Target> DirectTargets() {
+  std::vector<Target> targets = KernelTargets();
+  std::erase_if(targets,
+                [](const Target& target) { return target.route != Target::Route::kDirect; });
+  return targets;
+}
+
+std::vector<Target> KnownAnswerTargets() {
   std::vector<Target> targets = KernelTargets();
   targets.emplace_back();
+  for (Target target : std::vector(targets)) {
+    target.page_size = 16;
+    if (target.route != Target::Route::kGrpc) targets.push_back(target);
+  }
   return targets;
 }
 
@@ -94,12 +107,36 @@ absl::Status Conformance::RunDirectly(const Problem& problem, const Tensors& ten
   return target.backend->runtime->Run(problem, tensors, {&pass, 1}, {stop}).status();
 }
 
+Plan Conformance::PlanFor(const Problem& problem, scheduler::Cover cover, const Kernel* kernel) {
+  if (kernel == nullptr) kernel = GetParam().kernel;
+  return scheduler::MakePlan(problem, GetParam().backend->device.topology,
+                             kernel->TilingFor(problem), scheduler::Mapping::kAuto, cover);
+}
+
+absl::Status Conformance::RunPasses(Sample& sample, std::span<const Pass> passes,
+                                    const RunControl& control) {
+  ran_ = true;
+  return reference::RunOn(*GetParam().backend->runtime, sample, passes, control);
+}
+
 void Conformance::Run(Sample& sample, scheduler::Mapping mapping) {
   ran_ = true;
   const Target& target = GetParam();
-  const Tensors tensors = sample.PrepareRun();
-  if (target.route != Target::Route::kGrpc) {
-    ASSERT_OK(RunDirectly(sample.problem, tensors, mapping));
+  const Problem& problem = sample.problem;
+  if (target.route == Target::Route::kDirect) {
+    const Plan plan = scheduler::MakePlan(problem, target.backend->device.topology,
+                                          target.kernel->TilingFor(problem), mapping);
+    const Pass pass{target.kernel, &plan};
+    ASSERT_OK(RunPasses(sample, {&pass, 1}));
+    return;
+  }
+  sample.PrepareRun();
+  if (target.route == Target::Route::kReference) {
+    std::vector<CacheLayer> caches;
+    Tensors tensors = sample.stored(caches);
+    tensors.out = sample.out.data();
+    tensors.lse = sample.lse.data();
+    RunReference(problem, tensors);
     return;
   }
   v1::AttendRequest request = ToRequest(sample);
@@ -114,6 +151,7 @@ void Conformance::Run(Sample& sample, scheduler::Mapping mapping) {
 }
 
 void Conformance::InEachType(Problem problem, const std::function<void(Sample&)>& check) {
+  if (GetParam().page_size > 0) reference::UsePages(problem, GetParam().page_size);
   for (const DType dtype : kTypes) {
     problem.dtype = dtype;
     if (!Supports(problem)) continue;
@@ -131,15 +169,32 @@ void Conformance::ExpectMatches(const Problem& problem, int query_step) {
   });
 }
 
+void Conformance::ExpectSameBitsIn(const Problem& batch, const Sample& alone,
+                                   scheduler::Mapping mapping) {
+  Sample together(batch, 2);
+  std::ranges::copy(alone.q, together.q.begin());
+  std::ranges::copy(alone.k, together.k.begin());
+  std::ranges::copy(alone.v, together.v.begin());
+  Run(together, mapping);
+  EXPECT_TRUE(std::equal(alone.out.begin(), alone.out.end(), together.out.begin()));
+  EXPECT_TRUE(std::equal(alone.lse.begin(), alone.lse.end(), together.lse.begin()));
+}
+
 void Conformance::TearDown() {
   if (!ran_ && !IsSkipped()) GTEST_SKIP() << "the kernel declares none of these problems";
 }
 
-void Fill(std::vector<uint8_t>& tensor, DType dtype, int32_t dim,
-          const std::function<float(int64_t)>& value) {
+void Fill(std::vector<uint8_t>& tensor, DType dtype, int32_t dim, const Values& value) {
   for (int64_t i = 0; i < std::ssize(tensor) / SizeOf(dtype); ++i) {
     StoreElement(dtype, tensor.data(), i, value(i / dim));
   }
+}
+
+void Set(Sample& sample, const Values& q, const Values& k, const Values& v) {
+  const Problem& problem = sample.problem;
+  Fill(sample.q, problem.dtype, problem.key_dim, q);
+  Fill(sample.k, problem.dtype, problem.key_dim, k);
+  Fill(sample.v, problem.dtype, problem.value_dim, v);
 }
 
 void ExpectRows(const Sample& sample, const std::vector<double>& expected) {

@@ -25,18 +25,27 @@ struct Target {
   Route route = Route::kReference;
   const Backend* backend = nullptr;
   const Kernel* kernel = nullptr;
+  int32_t page_size = 0;  // If not 0, InEachType puts every problem in such pages.
 };
 
 void PrintTo(const Target& target, std::ostream* out);
 std::vector<Target> KernelTargets();
-std::vector<Target> KernelAndReferenceTargets();
+std::vector<Target> DirectTargets();
+// The kernels and the reference, each with and without pages.
+std::vector<Target> KnownAnswerTargets();
 
 class Conformance : public testing::TestWithParam<Target> {
  protected:
   static bool Supports(const Problem& problem);
   // Fills the sample's outputs. A failed run is a test failure.
   void Run(Sample& sample, scheduler::Mapping mapping = scheduler::Mapping::kAuto);
-  // The same on borrowed tensors, for the direct route only.
+  // Plans the sequences of `problem` that `cover` names, for `kernel` or else the target's.
+  static Plan PlanFor(const Problem& problem, scheduler::Cover cover = scheduler::Cover::kAll,
+                      const Kernel* kernel = nullptr);
+  // Runs the caller's plans on the target's device, whatever its route.
+  absl::Status RunPasses(Sample& sample, std::span<const Pass> passes,
+                         const RunControl& control = {});
+  // Runs on borrowed tensors, for the direct route only.
   absl::Status RunDirectly(const Problem& problem, const Tensors& tensors,
                            scheduler::Mapping mapping, const std::stop_token& stop = {});
 
@@ -45,6 +54,10 @@ class Conformance : public testing::TestWithParam<Target> {
   // Runs random data in each type, and compares it with the reference.
   void ExpectMatches(const Problem& problem, int query_step = 1);
 
+  // Runs `batch`, whose first sequence is `alone`'s, and expects the bits that `alone` holds.
+  void ExpectSameBitsIn(const Problem& batch, const Sample& alone, scheduler::Mapping mapping);
+
+  void MarkRun() { ran_ = true; }
   // A test in which the target supported nothing is skipped, not passed.
   void TearDown() override;
 
@@ -52,9 +65,19 @@ class Conformance : public testing::TestWithParam<Target> {
   std::atomic<bool> ran_ = false;
 };
 
+using Values = std::function<float(int64_t)>;
+
+inline Values All(float value) {
+  return [value](int64_t) { return value; };
+}
+
+inline float Index(int64_t i) { return static_cast<float>(i); }
+
 // Sets every element of vector i in a tensor of `dim`-wide vectors to value(i).
-void Fill(std::vector<uint8_t>& tensor, DType dtype, int32_t dim,
-          const std::function<float(int64_t)>& value);
+void Fill(std::vector<uint8_t>& tensor, DType dtype, int32_t dim, const Values& value);
+void Set(Sample& sample, const Values& q, const Values& k, const Values& v);
+// With q = 0 and v[j] = j, out is the mean of the visible indices.
+inline void Ramp(Sample& sample) { Set(sample, All(0), All(1), Index); }
 
 // Expects every element of out's vector i to be expected[i].
 void ExpectRows(const Sample& sample, const std::vector<double>& expected);

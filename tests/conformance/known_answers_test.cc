@@ -16,26 +16,8 @@ constexpr float kInf = INFINITY;
 constexpr int32_t kDim = 128;
 
 class KnownAnswer : public Conformance {};
-INSTANTIATE_TEST_SUITE_P(On, KnownAnswer, testing::ValuesIn(KernelAndReferenceTargets()),
+INSTANTIATE_TEST_SUITE_P(On, KnownAnswer, testing::ValuesIn(KnownAnswerTargets()),
                          testing::PrintToStringParamName());
-
-using Values = std::function<float(int64_t)>;
-
-Values All(float value) {
-  return [value](int64_t) { return value; };
-}
-
-float Index(int64_t i) { return static_cast<float>(i); }
-
-void Set(Sample& sample, const Values& q, const Values& k, const Values& v) {
-  const Problem& problem = sample.problem;
-  Fill(sample.q, problem.dtype, problem.key_dim, q);
-  Fill(sample.k, problem.dtype, problem.key_dim, k);
-  Fill(sample.v, problem.dtype, problem.value_dim, v);
-}
-
-// With q = 0 and v[j] = j, out is the mean of the visible indices.
-void Ramp(Sample& sample) { Set(sample, All(0), All(1), Index); }
 
 Problem OneHead(const Lengths& lengths, const PositionRules& rules = {}) {
   Problem problem = MakeProblem(DType::kF32, kDim, lengths);
@@ -251,6 +233,7 @@ TEST_P(KnownAnswer, SoftcapComesBeforeAlibi) {
 
 TEST_P(KnownAnswer, OffsetsPast32Bits) {
   if (GetParam().route == Target::Route::kGrpc) GTEST_SKIP() << "no message is that large";
+  if (GetParam().page_size > 0) GTEST_SKIP() << "the tests of pages cover this";
   // A key at elements 0, 2^31 and 2^32, in memory of which only those pages are written.
   constexpr int32_t kGap = (1 << 24) - 1;
   Problem problem = MakeProblem(DType::kBF16, kDim, {{1, 1}, {0, kGap}, {1, 1}, {0, kGap}, {1, 1}});

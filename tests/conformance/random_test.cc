@@ -206,13 +206,7 @@ TEST_P(RandomData, BatchInvariantBits) {
       Problem batch = problem;
       batch.Append(neighbours, neighbours);
       reference::AddMask(batch, neighbours % 2 == 0 ? 0 : 5);
-      Sample together(batch, 2);
-      std::ranges::copy(alone.q, together.q.begin());
-      std::ranges::copy(alone.k, together.k.begin());
-      std::ranges::copy(alone.v, together.v.begin());
-      Run(together, scheduler::kMappings[mapping++]);
-      EXPECT_TRUE(std::equal(alone.out.begin(), alone.out.end(), together.out.begin()));
-      EXPECT_TRUE(std::equal(alone.lse.begin(), alone.lse.end(), together.lse.begin()));
+      ExpectSameBitsIn(batch, alone, scheduler::kMappings[mapping++]);
     }
   }
 }

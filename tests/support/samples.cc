@@ -21,28 +21,29 @@ Problem MakeProblem(DType dtype, int32_t dim, const Lengths& lengths, int32_t q_
 }
 
 Problem RandomProblem(DType dtype, int32_t key_dim, int32_t value_dim, bool plain_scores,
-                      std::mt19937& random) {
+                      std::mt19937& random, const RandomShape& shape) {
   const auto up_to = [&](int32_t most) { return static_cast<int32_t>(random() % (most + 1)); };
   const auto one_in = [&](int32_t count) { return random() % count == 0; };
-  const auto length = [&] { return one_in(3) ? up_to(3) : up_to(300); };
+  const auto length = [&](int32_t most) { return up_to(one_in(3) ? 3 : most); };
   const int32_t kv_heads = 1 + up_to(1);
-  Problem problem = MakeProblem(dtype, key_dim, {}, kv_heads * (1 + up_to(2)), kv_heads);
+  Problem problem = MakeProblem(
+      dtype, key_dim, {}, kv_heads * (shape.group > 0 ? shape.group : 1 + up_to(2)), kv_heads);
   problem.value_dim = value_dim;
   problem.v_in_k = value_dim <= key_dim && one_in(5);
   problem.batch_invariant = one_in(3);
   for (int32_t count = 1 + up_to(3); count > 0; --count) {
-    const int32_t queries = length();
-    Sequence& sequence = problem.Append(queries, one_in(3) ? queries : length());
+    const int32_t queries = length(shape.most_queries);
+    Sequence& sequence = problem.Append(queries, one_in(3) ? queries : length(shape.most_keys));
     if (one_in(4)) {
       sequence.key_position = up_to(2000) - 1000;
-      sequence.query_position = sequence.key_position + up_to(400) - 100;
+      sequence.query_position = sequence.key_position + up_to(shape.most_keys + 100) - 100;
     }
     if (one_in(4)) reference::AddMask(problem, up_to(sequence.keys));
   }
   problem.rules.causal = one_in(2);
-  if (one_in(3)) problem.rules.window_left = up_to(200);
-  if (one_in(4)) problem.rules.window_right = up_to(200);
-  if (one_in(4)) problem.rules.chunk = 1 + up_to(200);
+  if (one_in(3)) problem.rules.window_left = up_to(shape.most_keys * 2 / 3);
+  if (one_in(4)) problem.rules.window_right = up_to(shape.most_keys * 2 / 3);
+  if (one_in(4)) problem.rules.chunk = 1 + up_to(shape.most_keys * 2 / 3);
   if (one_in(3)) problem.scale *= 1.5F;
   std::normal_distribution<float> normal;
   if (one_in(3)) {

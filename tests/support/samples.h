@@ -20,9 +20,15 @@ using Lengths = std::vector<std::pair<int32_t, int32_t>>;  // Queries and keys o
 Problem MakeProblem(DType dtype, int32_t dim, const Lengths& lengths, int32_t q_heads = 1,
                     int32_t kv_heads = 1);
 
+struct RandomShape {
+  int32_t most_queries = 300;
+  int32_t most_keys = 300;
+  int32_t group = 0;  // Query heads for each KV head. 0 draws a small number.
+};
+
 // A ragged batch with a random mix of options. It has neither softcap nor ALiBi if `plain_scores`.
 Problem RandomProblem(DType dtype, int32_t key_dim, int32_t value_dim, bool plain_scores,
-                      std::mt19937& random);
+                      std::mt19937& random, const RandomShape& shape = {});
 
 v1::AttendRequest ToRequest(const Sample& sample);
 

@@ -1,0 +1,305 @@
+// What a device does around its kernels: memory, stores, passes, parts and urgent runs.
+#include <algorithm>
+#include <cmath>
+#include <thread>
+
+#include "kernels/api/elements.h"
+#include "tests/conformance/fixture.h"
+
+namespace attnd::test {
+namespace {
+
+using reference::UsePages;
+using scheduler::Cover;
+using Bytes = std::vector<uint8_t>;
+
+// Runs once for each device.
+class OnDevice : public Conformance {
+ protected:
+  Device& device() {
+    MarkRun();
+    return *GetParam().backend->runtime;
+  }
+
+  Bytes Read(void* data, int64_t bytes) {
+    Bytes held(bytes, 0xee);
+    EXPECT_OK(device().Gather(held.data(), {&data, 1}, bytes));
+    return held;
+  }
+};
+
+std::vector<Target> DeviceTargets() {
+  std::vector<Target> targets = DirectTargets();
+  std::erase_if(targets, [](const Target& target) {
+    return target.kernel != target.backend->kernels.front().get();
+  });
+  return targets;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, OnDevice, testing::ValuesIn(DeviceTargets()),
+                         testing::PrintToStringParamName());
+
+class Passes : public Conformance {};
+INSTANTIATE_TEST_SUITE_P(On, Passes, testing::ValuesIn(DirectTargets()),
+                         testing::PrintToStringParamName());
+
+TEST_P(OnDevice, AllocatesAlignedZeros) {
+  for (const int64_t bytes : {1, 4097, (5 << 20) + 3}) {
+    const auto buffer = device().Allocate(bytes).value();
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(buffer->data()) % 256, 0);
+    EXPECT_EQ(Read(buffer->data(), bytes), Bytes(bytes));
+  }
+  EXPECT_TRUE(absl::IsResourceExhausted(device().Allocate(int64_t{1} << 60).status()));
+}
+
+TEST_P(OnDevice, MovesBlocksOfAnySize) {
+  constexpr int64_t kBlocks = 9;
+  for (const int64_t bytes : {1, 7, 16, 250, 4096, 70'001}) {
+    SCOPED_TRACE(bytes);
+    // Blocks lie in falling order, with a gap after each, and their copies after them all.
+    const int64_t pitch = bytes + (bytes % 16 == 0 ? 16 : 3);
+    Bytes given(kBlocks * bytes);
+    std::ranges::generate(given, std::minstd_rand(bytes));
+    Bytes expected(2 * kBlocks * pitch);
+    const auto buffer = device().Allocate(std::ssize(expected)).value();
+    std::vector<void*> blocks;
+    std::vector<void*> copies;
+    for (int64_t i = 0; i < kBlocks; ++i) {
+      const auto place = [&](int64_t index) {
+        std::copy_n(&given[i * bytes], bytes, &expected[index * pitch]);
+        return static_cast<char*>(buffer->data()) + index * pitch;
+      };
+      blocks.push_back(place(kBlocks - 1 - i));
+      copies.push_back(place(kBlocks + i));
+    }
+    ASSERT_OK(device().Scatter(blocks, given.data(), bytes));
+    ASSERT_OK(device().Copy(copies, blocks, bytes));
+    EXPECT_EQ(Read(buffer->data(), std::ssize(expected)), expected);
+    Bytes gathered(given.size());
+    ASSERT_OK(device().Gather(gathered.data(), copies, bytes));
+    EXPECT_EQ(gathered, given);
+    EXPECT_OK(device().Copy({}, {}, bytes));
+  }
+}
+
+TEST_P(OnDevice, AppendsWithoutQueries) {
+  for (const DType dtype : kTypes) {
+    for (const DType stored : {dtype, DType::kFp8, DType::kInt8}) {
+      for (const int32_t dim : {7, 128}) {
+        Problem problem = MakeProblem(dtype, dim, {{0, 301}, {0, 5}, {0, 0}}, 3, 3);
+        problem.sequences[1].cache = 1;
+        problem.value_dim = dim == 7 ? 3 : 64;
+        problem.v_in_k = stored == DType::kInt8 && dtype == DType::kF16;
+        UsePages(problem, dim == 7 ? 3 : 16,
+                 stored == dtype ? std::nullopt : std::optional(stored));
+        Sample sample(problem, dim);
+        sample.appended = 290;
+        EXPECT_OK(RunPasses(sample, {}))
+            << NameOf(dtype) << " to " << NameOf(stored) << ", " << dim;
+      }
+    }
+  }
+}
+
+TEST_P(OnDevice, QuantizingRoundsToEvenAndSaturates) {
+  struct Case {
+    float value;  // After scaling. Exact in every type.
+    uint8_t fp8;
+    int8_t int8;
+  };
+  const std::vector<Case> cases = {
+      {0, 0x00, 0},       {0.5, 0x30, 0},     {1.5, 0x3c, 2},          {2.5, 0x42, 2},
+      {-2.5, 0xc2, -2},   {-3.5, 0xc6, -4},   {17, 0x58, 17},          {19, 0x5a, 19},
+      {17.25, 0x59, 17},  {31, 0x60, 31},     {126.5, 0x70, 126},      {127.5, 0x70, 127},
+      {-128, 0xf0, -128}, {-129, 0xf0, -128}, {432, 0x7e, 127},        {448, 0x7e, 127},
+      {464, 0x7e, 127},   {480, 0x7e, 127},   {-4096, 0xfe, -128},     {INFINITY, 0x7e, 127},
+      {0x1p-9, 0x01, 0},  {0x1p-10, 0x00, 0}, {-INFINITY, 0xfe, -128}, {0x3p-10, 0x02, 0},
+      {0x5p-11, 0x01, 0}, {0xfp-10, 0x08, 0}, {-0x1p-11, 0x80, 0},     {NAN, 0x7f, 0}};
+  const auto dim = static_cast<int32_t>(cases.size());
+  for (const DType dtype : kTypes) {
+    for (const DType stored : {DType::kFp8, DType::kInt8}) {
+      Problem problem = MakeProblem(dtype, dim, {{0, 1}});
+      UsePages(problem, 1, stored);
+      problem.key_scales = {4};
+      problem.value_scales = {0.5F};
+      Sample sample(problem, 0);
+      sample.appended = 1;
+      for (int32_t d = 0; d < dim; ++d) {
+        StoreElement(dtype, sample.k.data(), d, cases[d].value * 4);
+        StoreElement(dtype, sample.v.data(), d, cases[d].value / 2);
+      }
+      // The run holds the device to `after`, and the table holds `after` to the format.
+      ASSERT_OK(RunPasses(sample, {}));
+      for (int32_t d = 0; d < dim; ++d) {
+        const int64_t index = sample.pages.slots[0].index * dim + d;
+        const uint8_t code = stored == DType::kFp8 ? cases[d].fp8 : cases[d].int8;
+        EXPECT_EQ(sample.pages.after[0].k[index], code) << cases[d].value;
+        EXPECT_EQ(sample.pages.after[0].v[index], code) << cases[d].value;
+      }
+    }
+  }
+}
+
+// The cache lies in the middle of its buffer, so a write on either side of it shows too.
+TEST_P(OnDevice, SlotMinusOneIsNotWritten) {
+  constexpr int64_t kCacheFloats = 4 * 128;
+  Problem problem = MakeProblem(DType::kF32, 128, {});
+  problem.v_in_k = true;
+  UsePages(problem, 2);
+  std::vector<float> expected(3 * kCacheFloats, 5);
+  const int64_t bytes = std::ssize(expected) * int64_t{sizeof(float)};
+  const auto buffer = device().Allocate(bytes).value();
+  void* data = buffer->data();
+  ASSERT_OK(device().Scatter({&data, 1}, expected.data(), bytes));
+  void* pages = ElementAt(DType::kF32, data, kCacheFloats);
+  const CacheLayer cache{pages, pages};
+  const std::vector<float> tokens(2 * 128, 1);
+  const std::vector<Slot> slots = {{0}, {-1}};
+  const Tensors tensors{
+      .k = tokens.data(), .v = tokens.data(), .caches = {&cache, 1}, .slots = slots};
+  ASSERT_OK(device().Run(problem, tensors, {}, {}).status());
+  std::fill_n(&expected[kCacheFloats], 128, 1.0F);
+  std::vector<float> held(expected.size());
+  ASSERT_OK(device().Gather(held.data(), {&data, 1}, bytes));
+  EXPECT_EQ(held, expected);
+}
+
+// Tokens go to pages at elements 0, 2^31 and 2^32, and every kernel reads them back.
+TEST_P(OnDevice, PagesPast32Bits) {
+  constexpr int32_t kPageElements = 16 * 128;
+  constexpr int32_t kGap = (int64_t{1} << 31) / kPageElements;
+  constexpr int64_t kBytes = (2 * int64_t{kGap} + 1) * kPageElements;
+  const auto buffer = device().Allocate(kBytes);
+  if (absl::IsResourceExhausted(buffer.status())) GTEST_SKIP() << "the device has no 4 GiB free";
+  ASSERT_OK(buffer.status());
+  Problem problem = MakeProblem(DType::kBF16, 128, Lengths(3, {1, 1}));
+  problem.v_in_k = true;
+  Sample sample(problem, 0);
+  Fill(sample.k, problem.dtype, 128, [](int64_t i) { return i == 0 ? 1 : 5 + 2 * Index(i); });
+  UsePages(problem, 16, DType::kFp8);
+  problem.key_scales = problem.value_scales = {1};
+  for (int32_t i = 0; i < 3; ++i) problem.sequences[i].first_page = i;
+  const CacheLayer cache{(*buffer)->data(), (*buffer)->data()};
+  const std::vector<Slot> slots = {{0}, {int64_t{kGap} * 16}, {int64_t{kGap} * 32}};
+  for (const auto& kernel : GetParam().backend->kernels) {
+    if (!kernel->Supports(problem)) continue;
+    SCOPED_TRACE(kernel->name());
+    Tensors tensors = sample.PrepareRun();
+    tensors.caches = {&cache, 1};
+    tensors.pages = std::make_shared<const std::vector<int32_t>>(std::vector{0, kGap, 2 * kGap});
+    tensors.slots = slots;
+    const Plan plan = PlanFor(problem, Cover::kAll, kernel.get());
+    const Pass pass{kernel.get(), &plan};
+    ASSERT_OK(device().Run(problem, tensors, {&pass, 1}, {}).status());
+    ExpectRows(sample, {1, 7, 9});
+  }
+}
+
+// The target's kernel takes the sequences that it is meant for, and another takes the rest.
+TEST_P(Passes, MixedBatch) {
+  const Kernel* target = GetParam().kernel;
+  for (const std::optional<DType> quantized : {std::optional<DType>(), {DType::kFp8}}) {
+    Problem problem = MakeProblem(DType::kF32, 128,
+                                  {{1, 1300}, {150, 170}, {0, 9}, {8, 33}, {9, 9}, {2, 0}}, 4, 1);
+    problem.rules.causal = true;
+    UsePages(problem, 16, quantized);
+    InEachType(problem, [&](Sample& sample) {
+      const Kernel* other = target;
+      for (const auto& kernel : GetParam().backend->kernels) {
+        if (other == target && kernel->for_decode() != target->for_decode() &&
+            kernel->Supports(sample.problem)) {
+          other = kernel.get();
+        }
+      }
+      const Kernel* decode = target->for_decode() ? target : other;
+      const Kernel* prefill = target->for_decode() ? other : target;
+      const Plan first = PlanFor(sample.problem, Cover::kDecode, decode);
+      const Plan second = PlanFor(sample.problem, Cover::kPrefill, prefill);
+      sample.appended = 9;
+      ASSERT_OK(RunPasses(sample, std::array{Pass{decode, &first}, Pass{prefill, &second}}));
+      EXPECT_OK(reference::Compare(sample, 3));
+    });
+  }
+}
+
+// Cuts each item's keys into equal parts, in place of whatever cut the scheduler chose.
+Plan WithParts(const Plan& plan, int32_t keys, int32_t parts) {
+  Plan cut{.tiling = plan.tiling};
+  for (const std::vector<WorkItem>& items : plan.domains) {
+    std::vector<WorkItem>& own = cut.domains.emplace_back();
+    for (WorkItem item : items) {
+      if (item.part > 0) continue;
+      item.parts = parts;
+      item.first_place = cut.places;
+      for (item.part = 0; item.part < parts; ++item.part) {
+        item.keys = {item.part * keys / parts, (item.part + 1) * keys / parts};
+        own.push_back(item);
+      }
+      if (parts == 1) continue;
+      cut.places += parts;
+      cut.place_rows = std::max(cut.place_rows, item.rows());
+    }
+  }
+  return cut;
+}
+
+// The mask leaves the first query three keys and the second none, so most parts are empty.
+TEST_P(Passes, SinkCountsOnceAndEmptyPartsMerge) {
+  constexpr int32_t kKeys = 4096;
+  Problem problem = MakeProblem(DType::kF32, 128, {{2, kKeys}}, 2, 1);
+  problem.sinks = {0, -INFINITY};
+  reference::AddMask(problem, kKeys);
+  UsePages(problem, 16);
+  InEachType(problem, [&](Sample& sample) {
+    Set(sample, All(0), All(1), All(1));
+    std::ranges::fill(sample.masks, 0);
+    for (const int32_t key : {600, 2047, kKeys - 1}) sample.masks[key] = 1;
+    const Plan whole = PlanFor(sample.problem);
+    for (const int32_t parts : {1, 2, 8}) {
+      if (parts > 1 && whole.tiling.split_keys == 0) return;
+      SCOPED_TRACE(testing::Message() << parts << " parts");
+      const Plan plan = WithParts(whole, kKeys, parts);
+      ASSERT_OK(RunPasses(sample, std::array{Pass{GetParam().kernel, &plan}}));
+      ExpectRows(sample, {0.75, 1, 0, 0});
+      EXPECT_NEAR(sample.lse[0], std::log(4.0), 1e-4);
+      EXPECT_NEAR(sample.lse[1], std::log(3.0), 1e-4);
+      EXPECT_EQ(sample.lse[2], 0);
+      EXPECT_EQ(sample.lse[3], -INFINITY);
+    }
+  });
+}
+
+// The urgent runs never let up, so this ends only if the long one makes progress among them.
+TEST_P(Passes, UrgentRunsDuringALongOne) {
+  Problem prefill = MakeProblem(DType::kBF16, 128, {{700, 700}}, 8, 1);
+  prefill.rules.causal = true;
+  Problem decode = MakeProblem(DType::kBF16, 128, {{1, 1100}, {2, 70}}, 8, 2);
+  UsePages(decode, 16);
+  const auto& kernels = GetParam().backend->kernels;
+  const Kernel* quick = std::ranges::find_if(kernels, [&](const auto& kernel) {
+                          return kernel->Supports(decode);
+                        })->get();
+  if (!Supports(prefill)) return;
+  Sample step(decode, 1);
+  step.appended = 1;
+  const Plan step_plan = PlanFor(decode, Cover::kAll, quick);
+  const std::array step_passes = {Pass{quick, &step_plan}};
+  ASSERT_OK(RunPasses(step, step_passes, {.urgent = true}));
+  ASSERT_OK(reference::Compare(step));
+
+  Sample sample(prefill, 0);
+  std::atomic<bool> done = false;
+  const std::jthread long_run([&] {
+    Run(sample);
+    done = true;
+  });
+  const Bytes expected = step.out;
+  while (!done) {
+    EXPECT_OK(RunPasses(step, step_passes, {.urgent = true}));
+    EXPECT_EQ(step.out, expected);
+  }
+  EXPECT_OK(reference::Compare(sample, 97));
+}
+
+}  // namespace
+}  // namespace attnd::test
