@@ -6,14 +6,15 @@ add_library(attnd_reference STATIC
 target_link_libraries(attnd_reference PUBLIC attnd_api absl::str_format)
 
 add_library(attnd_cpu STATIC
-  cpu/backend.cc cpu/cpu_limit.cc cpu/device.cc cpu/host.cc cpu/portable.cc cpu/store.cc
-  cpu/thread_pool.cc cpu/tiled_attention.cc x86/micro_kernels.cc)
+  cpu/backend.cc cpu/cpu_limit.cc cpu/decode_kernel.cc cpu/device.cc cpu/host.cc cpu/item_rows.cc
+  cpu/memory.cc cpu/partials.cc cpu/portable.cc cpu/store.cc cpu/thread_pool.cc cpu/tiled_kernel.cc
+  x86/micro_kernels.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)
 target_compile_options(attnd_cpu PRIVATE -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(attnd_cpu PRIVATE x86/avx2.cc x86/avx512.cc)
   set_source_files_properties(x86/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(x86/avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma")
+  set_source_files_properties(x86/avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mfma")
 endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)

@@ -9,14 +9,13 @@
 #include <fp16.h>
 
 #include "kernels/api/dtype.h"
-#include "kernels/api/host_device.h"
 
 namespace attnd {
 
 // e4m3 has no infinity. Its largest value is 448, and the code after that is NaN.
 inline constexpr uint8_t kFp8NaN = 0x7f;
 
-ATTND_SHARED float FromFp8(uint8_t code) {
+inline float FromFp8(uint8_t code) {
   const uint32_t magnitude = code & 0x7f;
   if (magnitude == kFp8NaN) return NAN;
   const float value = magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-9F

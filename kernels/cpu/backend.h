@@ -8,7 +8,8 @@
 
 namespace attnd::cpu {
 
-// Offers a tiled kernel for each of `forms`, in the same order. They share one thread pool.
+// Offers a decode kernel for each of `forms`, fastest first, and then a tiled one for each. They
+// share one thread pool.
 absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
                                     std::span<const MicroKernels> forms);
 

@@ -6,10 +6,19 @@
 
 #include "kernels/api/backend.h"
 #include "kernels/cpu/host.h"
+#include "kernels/cpu/micro_kernels.h"
 
 namespace attnd::cpu {
 
-// Starts a worker on each seat. The kernels of its passes must be CpuKernels.
-std::shared_ptr<Device> MakeDevice(const std::vector<Seat>& seats);
+// Roughly what one core of a busy server does.
+struct CoreRates {
+  explicit CoreRates(const MicroKernels& micro) : flops_per_second(7e9 * micro.lanes) {}
+
+  double flops_per_second;
+  double bytes_per_second = 8e9;
+};
+
+// Starts a worker on each seat. It stores tokens with `micro`, and runs only CpuKernels.
+std::shared_ptr<Device> MakeDevice(const std::vector<Seat>& seats, const MicroKernels& micro);
 
 }  // namespace attnd::cpu

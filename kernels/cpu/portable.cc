@@ -11,6 +11,17 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = int32_t __attribute__((vector_size(16)));
   using Halves = uint16_t __attribute__((vector_size(8)));
+  using Shorts = int16_t __attribute__((vector_size(16)));
+
+  static Ints IntsAt(const char* bytes) { return Extend<Ints, kLanes>(bytes); }
+  static Shorts ShortsAt(const char* bytes) { return Extend<Shorts, 2 * kLanes>(bytes); }
+
+  template <typename Vector, int Lanes>
+  static Vector Extend(const char* bytes) {
+    Vector vector = {};
+    for (int i = 0; i < Lanes; ++i) vector[i] = reinterpret_cast<const int8_t*>(bytes)[i];
+    return vector;
+  }
 
   static Floats FromF16(Halves halves) {
     Floats floats = {};

@@ -4,10 +4,12 @@
 #include <cstdint>
 
 #include "kernels/api/problem.h"
+#include "kernels/cpu/micro_kernels.h"
 
 namespace attnd::cpu {
 
-// Stores tokens [first, first + count) of tensors.k and tensors.v at their slots.
-void StoreTokens(const Problem& problem, const Tensors& tensors, int64_t first, int64_t count);
+// Stores one token of tensors.k and tensors.v at its slot, if it has one.
+void StoreToken(const MicroKernels& micro, const Problem& problem, const Tensors& tensors,
+                int64_t token);
 
 }  // namespace attnd::cpu

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <mutex>
-#include <stop_token>
 #include <thread>
 #include <vector>
 
@@ -30,27 +30,67 @@ class ItemQueue {
   std::vector<std::atomic<size_t>> taken_;
 };
 
-class ThreadPool {
+class ThreadPool;
+
+// The thread that runs a task, as the task sees it.
+class Worker {
  public:
-  // Is given the worker's domain, and memory that stays with the worker.
-  using Task = std::function<void(int domain, std::vector<float>& scratch)>;
-
-  explicit ThreadPool(const std::vector<Seat>& seats);
-
-  // Runs `task` on every worker, and blocks until all have returned. Calls take turns.
-  absl::Status RunOnAll(const Task& task);
+  int domain() const { return domain_; }
+  // Stays with the thread from task to task.
+  std::vector<float>& scratch() { return scratch_; }
+  // Does the urgent task that is waiting, if any, in other scratch. A task should call this often.
+  void MakeWay();
 
  private:
-  void Work(const Seat& seat, const std::stop_token& stop);
+  friend class ThreadPool;
 
-  std::mutex turn_;
+  int domain_ = 0;
+  std::vector<float> scratch_;
+  // For a worker on a task that is not urgent: its pool, and itself as urgent tasks see it.
+  ThreadPool* pool_ = nullptr;
+  Worker* urgent_ = nullptr;
+  std::chrono::steady_clock::time_point deaf_until_;
+};
+
+class ThreadPool {
+ public:
+  // Takes pieces of some shared work until none is left. Once it has returned on one worker, no
+  // other starts it.
+  using Task = std::function<void(Worker&)>;
+
+  explicit ThreadPool(const std::vector<Seat>& seats);
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(threads_.size()); }
+
+  // Wakes up to `workers` for `task`, and blocks until it is done. Calls take turns, but an urgent
+  // one passes one that is not.
+  absl::Status Run(const Task& task, int64_t workers, bool urgent);
+  // Runs `task` on the calling thread.
+  static absl::Status RunHere(const Task& task);
+
+ private:
+  friend class Worker;
+
+  // One call at a time. `open` changes under mutex_, like all but `turn`.
+  struct Lane {
+    std::mutex turn;
+    std::condition_variable ended;
+    std::atomic<bool> open = false;  // Whether workers may still join.
+    const Task* task = nullptr;
+    int running = 0;
+    absl::Status status;
+  };
+
+  void Serve(const Seat& seat);
+  // Runs the lane's task if it is open, with `lock` released meanwhile.
+  static void Join(Lane& lane, Worker& worker, std::unique_lock<std::mutex>& lock);
+
   std::mutex mutex_;
-  std::condition_variable_any started_;
-  std::condition_variable ended_;
-  const Task* task_ = nullptr;
-  uint64_t round_ = 0;
-  size_t running_ = 0;
-  bool out_of_memory_ = false;
+  std::condition_variable opened_;
+  Lane long_;
+  Lane urgent_;
+  bool closing_ = false;
   std::vector<std::jthread> threads_;  // Last, so that they end before the rest is destroyed.
 };
 

@@ -1,16 +1,15 @@
 // The micro-kernels, written once over the compiler's vector types.
 //
-// Beyond what vector_math.h asks, `Isa` gives Halves (as many 16-bit lanes as Floats has), kLanes,
-// kStrip and FromF16. A register tile is kStrip lines of three vectors, and needs four more
-// registers for its operands.
+// Beyond what vector_elements.h asks, `Isa` gives kStrip. A register tile is kStrip lines of three
+// vectors, and needs four more registers for its operands.
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
-#include "kernels/api/elements.h"
 #include "kernels/api/softmax.h"
 #include "kernels/cpu/micro_kernels.h"
+#include "kernels/cpu/vector_decode.h"
+#include "kernels/cpu/vector_elements.h"
 #include "kernels/cpu/vector_math.h"
 
 namespace attnd::cpu {
@@ -19,13 +18,24 @@ template <typename Isa>
 class VectorKernels {
  public:
   static MicroKernels Table(const char* name) {
-    return {name, kLanes, 3, kStrip, Widen, Score, Modify, Hide, Softmax, Accumulate};
+    return {.name = name,
+            .lanes = kLanes,
+            .panel_vectors = 3,
+            .strip = kStrip,
+            .widen = VectorElements<Isa>::Widen,
+            .quantize = VectorElements<Isa>::Quantize,
+            .score = Score,
+            .modify = Modify,
+            .hide = Hide,
+            .softmax = Softmax,
+            .accumulate = Accumulate,
+            .score_stored = VectorDecode<Isa>::Score,
+            .accumulate_stored = VectorDecode<Isa>::Accumulate};
   }
 
  private:
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
-  using Halves = typename Isa::Halves;
   using Math = VectorMath<Isa>;
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kStrip = Isa::kStrip;
@@ -89,7 +99,7 @@ class VectorKernels {
 
   static void Modify(const Panel& panel, int32_t first_key, int count, float softcap) {
     Floats* score = Vectors(panel.scores);
-    for (int32_t key = first_key; key < first_key + count; ++key) {
+    for (int32_t key = first_key; count > 0; --count, key += panel.line_keys) {
       for (int i = 0; i < panel.vectors; ++i, ++score) {
         const Floats distance =
             Math::Abs(__builtin_convertvector(key - Vectors(panel.alibi_origin)[i], Floats));
@@ -100,12 +110,23 @@ class VectorKernels {
 
   static void Hide(const Panel& panel, int32_t first_key, int count) {
     Floats* score = Vectors(panel.scores);
-    for (int32_t key = first_key; key < first_key + count; ++key) {
+    for (int32_t key = first_key; count > 0; --count, key += panel.line_keys) {
       for (int i = 0; i < panel.vectors; ++i, ++score) {
         *score = key < Vectors(panel.key_begin)[i] ? Math::Splat(kNoScore) : *score;
         *score = key < Vectors(panel.key_end)[i] ? *score : Math::Splat(kNoScore);
       }
     }
+  }
+
+  // Gives each lane the maximum over its row's lanes, in a line that holds `keys` keys.
+  template <int Distance>
+  ATTND_SHARED static Floats MaxOverKeys(Floats x, int keys) {
+    if constexpr (Distance > 0) {
+      if (keys == 1) return x;
+      const Floats other = Math::Shuffle(x, x, [](int i) { return i ^ Distance; });
+      return MaxOverKeys<Distance / 2>(Math::Max(x, other), keys / 2);
+    }
+    return x;
   }
 
   static void Softmax(const Panel& panel, int count) {
@@ -118,6 +139,7 @@ class VectorKernels {
         for (int i = 0; i < Width; ++i) top[i] = Math::Max(scores[at + i], top[i]);
       }
       for (int i = 0; i < Width; ++i) {
+        top[i] = MaxOverKeys<kLanes / 2>(top[i], panel.line_keys);
         const Floats reference = top[i] == kNoScore ? Floats{} : top[i];
         Floats sum = {};
         for (int at = i; at < count * Width; at += Width) {
@@ -130,33 +152,6 @@ class VectorKernels {
         max[i] = top[i];
       }
     });
-  }
-
-  static void Widen(DType type, const void* from, int count, float* to) {
-    if (type == DType::kF32) {
-      std::memcpy(to, from, count * sizeof(float));
-      return;
-    }
-    if (type == DType::kInt8) {
-      for (int i = 0; i < count; ++i) to[i] = static_cast<const int8_t*>(from)[i];
-      return;
-    }
-    if (type == DType::kFp8) {
-      for (int i = 0; i < count; ++i) to[i] = FromFp8(static_cast<const uint8_t*>(from)[i]);
-      return;
-    }
-    const auto widen = [&](int first, size_t lanes) {
-      Halves halves = {};
-      std::memcpy(&halves, static_cast<const uint16_t*>(from) + first, lanes * sizeof(uint16_t));
-      const Floats floats =
-          type == DType::kF16
-              ? Isa::FromF16(halves)
-              : reinterpret_cast<Floats>(__builtin_convertvector(halves, Ints) << 16);
-      std::memcpy(to + first, &floats, lanes * sizeof(float));
-    };
-    int first = 0;
-    for (; first + kLanes <= count; first += kLanes) widen(first, kLanes);
-    if (first < count) widen(first, count - first);
   }
 };
 

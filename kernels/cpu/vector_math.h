@@ -1,10 +1,13 @@
 // Arithmetic on the compiler's vector types.
 //
-// `Isa` names the types Floats and Ints. It must be private to its source file, so that code built
-// for one instruction set is never linked in place of another's.
+// `Isa` names the types Floats and Ints, and their kLanes. It must be private to its source file,
+// so that code built for one instruction set is never linked in place of another's.
 #pragma once
 
 #include <cstdint>
+#include <utility>
+
+#include "kernels/api/host_device.h"
 
 namespace attnd::cpu {
 
@@ -16,6 +19,12 @@ struct VectorMath {
   static Floats Splat(float x) { return x - Floats{}; }
   static Floats Max(Floats a, Floats b) { return a > b ? a : b; }
   static Floats Abs(Floats x) { return x < 0 ? -x : x; }
+
+  // Makes kLanes lanes. Lane i is lane Source()(i) of a and b laid end to end.
+  template <typename Vector, typename Source>
+  ATTND_SHARED static auto Shuffle(Vector a, Vector b, Source /*source*/) {
+    return ShuffleLanes<Source>(a, b, std::make_integer_sequence<int, Isa::kLanes>());
+  }
 
   // e^x for x <= 0. The relative error is under 3e-7 + 1e-7 |x|. Results below f32's normal range
   // are 0, and NaN stays NaN.
@@ -35,6 +44,11 @@ struct VectorMath {
 
  private:
   static constexpr float kLeastExponent = -87;
+
+  template <typename Source, typename Vector, int... Lane>
+  ATTND_SHARED static auto ShuffleLanes(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(a, b, Source()(Lane)...);
+  }
 
   // e^x = whole (1 + rest), where `whole` is a power of two.
   struct Power {

@@ -1,6 +1,7 @@
 #include "kernels/reference/sample.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -11,11 +12,21 @@
 namespace attnd::reference {
 namespace {
 
+// Picks from a table of normal values, which is several times faster than drawing each afresh.
 std::vector<uint8_t> DrawNormal(DType dtype, int64_t bytes, std::mt19937& random) {
+  static const auto table = [] {
+    std::array<float, 1 << 16> values;
+    std::mt19937 source;
+    std::normal_distribution<float> normal;
+    for (float& value : values) value = normal(source);
+    return values;
+  }();
   std::vector<uint8_t> data(bytes);
-  std::normal_distribution<float> normal;
-  for (int64_t i = 0; i < bytes / SizeOf(dtype); ++i) {
-    StoreElement(dtype, data.data(), i, normal(random));
+  const int64_t count = bytes / SizeOf(dtype);
+  uint32_t bits = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    bits = i % 2 == 0 ? random() : bits >> 16;
+    StoreElement(dtype, data.data(), i, table[bits & 0xffff]);
   }
   return data;
 }

@@ -13,6 +13,16 @@ struct Avx2 {
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int32_t __attribute__((vector_size(32)));
   using Halves = uint16_t __attribute__((vector_size(16)));
+  using Shorts = int16_t __attribute__((vector_size(32)));
+
+  static Ints IntsAt(const char* bytes) {
+    return reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)));
+  }
+
+  static Shorts ShortsAt(const char* bytes) {
+    return reinterpret_cast<Shorts>(
+        _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+  }
 
   static Floats FromF16(Halves halves) {
     return _mm256_cvtph_ps(reinterpret_cast<__m128i>(halves));

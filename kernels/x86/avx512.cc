@@ -13,6 +13,17 @@ struct Avx512 {
   using Floats = float __attribute__((vector_size(64)));
   using Ints = int32_t __attribute__((vector_size(64)));
   using Halves = uint16_t __attribute__((vector_size(32)));
+  using Shorts = int16_t __attribute__((vector_size(64)));
+
+  static Ints IntsAt(const char* bytes) {
+    return reinterpret_cast<Ints>(_mm512_maskz_cvtepi8_epi32(
+        0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+  }
+
+  static Shorts ShortsAt(const char* bytes) {
+    return reinterpret_cast<Shorts>(
+        _mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes))));
+  }
 
   static Floats FromF16(Halves halves) {
     return _mm512_maskz_cvtph_ps(0xffff, reinterpret_cast<__m256i>(halves));

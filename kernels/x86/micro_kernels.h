@@ -1,4 +1,4 @@
-// The x86 forms of the tiled kernel.
+// The x86 forms of the CPU's kernels.
 #pragma once
 
 #include <vector>

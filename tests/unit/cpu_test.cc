@@ -1,14 +1,18 @@
 #include <atomic>
+#include <bit>
 #include <cstdlib>
-#include <set>
+#include <latch>
+#include <thread>
 
 #include <gtest/gtest.h>
 #include <sched.h>
 
 #include "absl/cleanup/cleanup.h"
+#include "kernels/api/elements.h"
 #include "kernels/cpu/cpu_limit.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/x86/micro_kernels.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
 
@@ -77,15 +81,86 @@ TEST(ItemQueue, FollowsItsDomainAndThenHelpsOthers) {
 TEST(ThreadPool, PinsItsWorkersAndSurvivesAFailedAllocation) {
   const int cpu = sched_getcpu();
   ThreadPool pool({{0, {cpu}}, {1, {cpu}}});
-  EXPECT_TRUE(absl::IsResourceExhausted(
-      pool.RunOnAll([](int, std::vector<float>&) { throw std::bad_alloc(); })));
+  const auto fail = [](Worker&) { throw std::bad_alloc(); };
+  EXPECT_TRUE(absl::IsResourceExhausted(pool.Run(fail, 2, false)));
+  EXPECT_TRUE(absl::IsResourceExhausted(ThreadPool::RunHere(fail)));
   std::atomic<int> pinned = 0;
-  EXPECT_OK(pool.RunOnAll([&](int, std::vector<float>&) {
+  std::latch both(2);
+  const auto check = [&](Worker&) {
     cpu_set_t set;
     sched_getaffinity(0, sizeof(set), &set);
     if (CPU_COUNT(&set) == 1 && CPU_ISSET(cpu, &set)) ++pinned;
-  }));
+    both.arrive_and_wait();
+  };
+  EXPECT_OK(pool.Run(check, 2, false));
   EXPECT_EQ(pinned, 2);
+}
+
+// The only worker is inside a task that ends only after the urgent ones have.
+TEST(ThreadPool, UrgentTasksPassALongOneInOtherScratch) {
+  ThreadPool pool({Seat{0, {sched_getcpu()}}});
+  std::latch started(1);
+  std::atomic<int> passed = 0;
+  const auto patient = [&](Worker& worker) {
+    worker.scratch() = {1};
+    started.count_down();
+    for (; passed < 3; std::this_thread::yield()) worker.MakeWay();
+    EXPECT_EQ(worker.scratch(), std::vector<float>{1});
+  };
+  const auto urgent = [&](Worker& worker) {
+    worker.scratch() = {2, 3};
+    worker.MakeWay();
+    ++passed;
+  };
+  const std::jthread caller([&] { EXPECT_OK(pool.Run(patient, 1, false)); });
+  started.wait();
+  for (int i = 0; i < 3; ++i) EXPECT_OK(pool.Run(urgent, 1, true));
+  EXPECT_EQ(passed, 3);
+}
+
+TEST(ThreadPool, LongTasksEndUnderAFloodOfUrgentOnes) {
+  const int cpu = sched_getcpu();
+  ThreadPool pool({{0, {cpu}}, {0, {cpu}}});
+  const auto flood = [&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) EXPECT_OK(pool.Run([](Worker&) {}, 2, true));
+  };
+  const std::jthread first(flood);
+  const std::jthread second(flood);
+  for (int round = 0; round < 20; ++round) {
+    std::atomic<int> taken = 0;
+    std::atomic<int> done = 0;
+    const auto task = [&](Worker& worker) {
+      for (; taken++ < 500; ++done) worker.MakeWay();
+    };
+    EXPECT_OK(pool.Run(task, 1 + round % 2, false));
+    EXPECT_EQ(done, 500);
+  }
+}
+
+// A device stores with its fastest form only, so the others are checked here. The inputs are every
+// bf16 with its two neighbours in f32, which takes in every tie and both sides of it.
+TEST(MicroKernels, QuantizeAsTheScalarCodeDoes) {
+  std::vector<float> values;
+  for (uint32_t high = 0; high < 1 << 16; ++high) {
+    for (const uint32_t low : {-1U, 0U, 1U})
+      values.push_back(std::bit_cast<float>((high << 16) + low));
+  }
+  values.push_back(1.5F);  // A tail in every form.
+  std::vector<MicroKernels> forms = x86::SupportedMicroKernels();
+  forms.push_back(PortableMicroKernels());
+  for (const DType type : {DType::kFp8, DType::kInt8}) {
+    for (const float scale : {1.0F, 0.3F}) {
+      std::vector<uint8_t> expected(values.size() + 1);
+      for (int64_t i = 0; i < std::ssize(values); ++i) {
+        StoreElement(type, expected.data(), i, values[i] / scale);
+      }
+      for (const MicroKernels& micro : forms) {
+        std::vector<uint8_t> codes(expected.size());
+        micro.quantize(type, values.data(), static_cast<int>(values.size()), scale, codes.data());
+        EXPECT_TRUE(codes == expected) << micro.name << ", " << NameOf(type) << ", " << scale;
+      }
+    }
+  }
 }
 
 }  // namespace

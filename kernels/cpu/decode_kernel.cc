@@ -1,0 +1,208 @@
+// Computes items of few rows, whose time goes to reading K and V. Each byte is read once from
+// memory, in place, and a tile stays in the core's cache for the item's other panels. Memory never
+// idles: V is fetched while K is multiplied, and the next tile's K while V is.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <span>
+#include <utility>
+
+#include "kernels/cpu/kernel.h"
+#include "kernels/cpu/scratch.h"
+
+namespace attnd::cpu {
+namespace {
+
+// Long enough to cover memory's latency, and a whole number of lines of scores in every form.
+constexpr int32_t kTileKeys = 32;
+// A group of 8 heads with kMaxDecodeQueries queries.
+constexpr int32_t kItemRows = 64;
+// A part's start and merge cost about as much as 32 keys.
+constexpr int32_t kSplitKeys = 256;
+
+// How the rows of K or of V are read.
+class Side {
+ public:
+  Side(DType type, int32_t dim, int lanes)
+      : type_(type),
+        dim_(dim),
+        bytes_(dim * SizeOf(type)),
+        chunk_(2 * lanes),
+        padded_(dim < chunk_ ? kTileKeys * chunk_ * SizeOf(type) : 0) {
+    const int32_t last = std::max(dim - chunk_, 0);
+    for (int32_t d = 0; d < dim; ++d) {
+      const int32_t chunk = d / chunk_;
+      const int32_t within = d - std::min(chunk * chunk_, last);
+      lane_of_[d] = type == DType::kBF16 ? within % 2 * lanes + within / 2 : within;
+    }
+  }
+
+  // Of a row in a panel's queries or output.
+  int32_t floats() const { return RoundUp(dim_, chunk_); }
+
+  // Calls visit(d, index) for each element of a panel's row, with its index in queries or output.
+  template <typename Visit>
+  void ForEach(const RowPanel& rows, int32_t column, Visit visit) const {
+    for (int32_t first = 0; first < dim_; first += chunk_) {
+      const int32_t start = first * rows.width + column * chunk_;
+      const int32_t end = std::min(first + chunk_, dim_);
+      for (int32_t d = first; d < end; ++d) visit(d, start + lane_of_[d]);
+    }
+  }
+
+  Upcoming Ahead(std::span<const char*> rows, int count) const {
+    return {rows.data(), count, bytes_};
+  }
+
+  // Makes a tile fit for the products: whole lines, and rows of at least a chunk.
+  StoredRows Read(std::span<const char*> rows, int count) {
+    for (int i = 0; i < count && !padded_.empty(); ++i) {
+      char* copy = &padded_[i * padded_.size() / kTileKeys];
+      std::memcpy(copy, rows[i], bytes_);
+      rows[i] = copy;
+    }
+    std::fill(rows.begin() + count, rows.end(), rows[0]);
+    return {type_, rows.data(), count, std::max(dim_, chunk_)};
+  }
+
+ private:
+  DType type_;
+  int32_t dim_;
+  int32_t bytes_;
+  int32_t chunk_;
+  std::vector<char> padded_;
+  std::array<uint8_t, kMaxHeadDim> lane_of_;  // In the element's chunk.
+};
+
+struct Tile {
+  KeyRange keys;
+  std::array<const char*, kTileKeys> k;
+  std::array<const char*, kTileKeys> v;
+
+  void Locate(const ItemRows& source, int32_t first) {
+    keys = {first, std::min(first + kTileKeys, source.item().keys.end)};
+    source.Locate(keys, k.data(), v.data());
+  }
+};
+
+class DecodeDriver {
+ public:
+  DecodeDriver(const MicroKernels& micro, PassRun& run, Worker& worker)
+      : micro_(micro),
+        run_(run),
+        worker_(worker),
+        unit_(run.problem.kv_dtype() == DType::kFp8 ? kFp8Unit : 1),
+        keys_(run.problem.kv_dtype(), run.problem.key_dim, micro.lanes),
+        values_(run.problem.kv_dtype(), run.problem.value_dim, micro.lanes) {
+    Scratch::Divide(worker.scratch(), [&](Scratch& scratch) {
+      float* scores = scratch.Take(kTileKeys * kDecodePanelRows);
+      for (RowPanel& rows : panels_) {
+        rows.panel.vectors = 1;
+        rows.panel.queries = scratch.Take(keys_.floats() * kDecodePanelRows);
+        rows.panel.scores = scores;
+        rows.panel.output = scratch.Take(values_.floats() * kDecodePanelRows);
+        scratch.TakeLines(rows.panel, micro.lanes);
+      }
+    });
+  }
+
+  void Run(const ItemRows& source) {
+    const WorkItem& item = source.item();
+    const std::span panels(panels_.data(), CeilDiv(item.rows(), kDecodePanelRows));
+    for (size_t i = 0; i < panels.size(); ++i) Begin(source, panels[i], i * kDecodePanelRows);
+    Tile* tile = &tiles_[0];
+    Tile* next = &tiles_[1];
+    for (tile->Locate(source, item.keys.begin); tile->keys.size() > 0; std::swap(tile, next)) {
+      if (!run_.Proceed(worker_)) return;
+      next->Locate(source, tile->keys.end);
+      const int count = tile->keys.size();
+      const StoredRows keys = keys_.Read(tile->k, count);
+      const StoredRows values = values_.Read(tile->v, count);
+      Upcoming during_score = run_.problem.v_in_k ? Upcoming{} : values_.Ahead(tile->v, count);
+      Upcoming during_sum = keys_.Ahead(next->k, next->keys.size());
+      for (const RowPanel& rows : panels) {
+        micro_.score_stored(rows.panel, keys, source.score_scale() * unit_,
+                            std::exchange(during_score, {}));
+        source.Weigh(rows, tile->keys);
+        micro_.accumulate_stored(rows.panel, values, std::exchange(during_sum, {}));
+      }
+    }
+    for (const RowPanel& rows : panels) Finish(source, rows);
+    if (item.parts > 1) run_.partials.End(source);
+  }
+
+ private:
+  void Begin(const ItemRows& source, RowPanel& rows, int32_t first) const {
+    Panel& panel = rows.panel;
+    rows.first = first;
+    rows.count = std::min(kDecodePanelRows, source.item().rows() - first);
+    rows.width = std::bit_ceil<uint32_t>(rows.count);
+    panel.line_keys = micro_.lanes / rows.width;
+    source.Begin(rows);
+    // Where chunks overlap, zeros keep the elements from counting twice.
+    std::fill_n(panel.queries, keys_.floats() * rows.width, 0.0F);
+    std::fill_n(panel.output, values_.floats() * rows.width, 0.0F);
+    std::array<float, kMaxHeadDim> query;
+    for (int32_t column = 0; column < rows.count; ++column) {
+      source.WidenQuery(first + column, query.data());
+      keys_.ForEach(rows, column, [&](int d, int index) { panel.queries[index] = query[d]; });
+    }
+  }
+
+  void Finish(const ItemRows& source, const RowPanel& rows) const {
+    const Panel& panel = rows.panel;
+    std::array<float, kMaxHeadDim> output;
+    for (int32_t column = 0; column < rows.count; ++column) {
+      RowState state{.max = panel.max[column], .sum = 0, .output = output.data(), .stride = 1};
+      for (int lane = column; lane < micro_.lanes; lane += rows.width) state.sum += panel.sum[lane];
+      values_.ForEach(rows, column,
+                      [&](int d, int index) { output[d] = panel.output[index] * unit_; });
+      if (source.item().parts > 1) {
+        run_.partials.Keep(source.item(), rows.first + column, state);
+      } else {
+        source.Finish(rows.first + column, state);
+      }
+    }
+  }
+
+  const MicroKernels& micro_;
+  PassRun& run_;
+  Worker& worker_;
+  const float unit_;
+  Side keys_;
+  Side values_;
+  std::array<RowPanel, kItemRows / kDecodePanelRows> panels_;
+  std::array<Tile, 2> tiles_;
+};
+
+class DecodeKernel final : public CpuKernel {
+ public:
+  explicit DecodeKernel(const MicroKernels& micro) : micro_(micro) {}
+
+  std::string name() const override { return std::string(micro_.name) + "-decode"; }
+  bool for_decode() const override { return true; }
+
+  Tiling TilingFor(const Problem& /*problem*/) const override {
+    return {.rows = kItemRows,
+            .keys = kTileKeys,
+            .row_step = kDecodePanelRows,
+            .fold_heads = true,
+            .split_keys = kSplitKeys};
+  }
+
+  void Work(PassRun& run, Worker& worker) const override {
+    Drive<DecodeDriver>(micro_, run, worker);
+  }
+
+ private:
+  MicroKernels micro_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> MakeDecodeKernel(const MicroKernels& micro) {
+  return std::make_unique<DecodeKernel>(micro);
+}
+
+}  // namespace attnd::cpu

@@ -1,0 +1,56 @@
+#include "kernels/cpu/partials.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "kernels/api/softmax.h"
+
+namespace attnd::cpu {
+namespace {
+
+constexpr int kMax = 0;
+constexpr int kSum = 1;
+constexpr int kOutput = 2;
+
+}  // namespace
+
+Partials::Partials(const Plan& plan, int32_t value_dim)
+    : value_dim_(value_dim),
+      place_rows_(plan.place_rows),
+      floats_(std::make_unique_for_overwrite<float[]>(int64_t{plan.places} * plan.place_rows *
+                                                      (kOutput + value_dim))),
+      ended_(plan.places) {}
+
+float* Partials::RowAt(int32_t place, int32_t row) const {
+  return &floats_[(int64_t{place} * place_rows_ + row) * (kOutput + value_dim_)];
+}
+
+void Partials::Keep(const WorkItem& item, int32_t row, const RowState& state) {
+  float* kept = RowAt(item.first_place + item.part, row);
+  kept[kMax] = state.max;
+  kept[kSum] = state.sum;
+  for (int32_t d = 0; d < value_dim_; ++d) kept[kOutput + d] = state.output[d * state.stride];
+}
+
+void Partials::End(const ItemRows& rows) {
+  const WorkItem& item = rows.item();
+  if (ended_[item.first_place].fetch_add(1, std::memory_order_acq_rel) + 1 < item.parts) return;
+  std::array<float, kMaxHeadDim> output;
+  for (int32_t row = 0; row < item.rows(); ++row) {
+    RowState whole{.max = kNoScore, .sum = 0, .output = output.data(), .stride = 1};
+    for (int32_t part = 0; part < item.parts; ++part) {
+      whole.max = std::max(whole.max, RowAt(item.first_place + part, row)[kMax]);
+    }
+    std::fill_n(output.begin(), value_dim_, 0.0F);
+    for (int32_t part = 0; part < item.parts; ++part) {
+      const float* kept = RowAt(item.first_place + part, row);
+      const float weight = kept[kMax] == kNoScore ? 0 : std::exp(kept[kMax] - whole.max);
+      whole.sum += weight * kept[kSum];
+      for (int32_t d = 0; d < value_dim_; ++d) output[d] += weight * kept[kOutput + d];
+    }
+    rows.Finish(row, whole);
+  }
+}
+
+}  // namespace attnd::cpu
