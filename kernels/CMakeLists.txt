@@ -21,7 +21,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 # Builds whichever GPU modules this machine can.
 add_custom_target(attnd_modules)
 if(ATTND_HAS_CUDA)
-  add_library(attnd_cuda_general OBJECT cuda/general.cu)
+  add_library(attnd_cuda_general OBJECT cuda/decode.cu cuda/general.cu cuda/merge.cu cuda/pages.cu)
   set_target_properties(attnd_cuda_general PROPERTIES CUDA_ARCHITECTURES "80-real;90-real;80-virtual")
 
   add_library(attnd_hopper OBJECT hopper/prefill.cu hopper/tensor_map.cc)
@@ -35,7 +35,8 @@ if(ATTND_HAS_CUDA)
   endif()
 
   # The runtime is linked statically, and finds the driver when it is first used.
-  add_library(attnd_cuda MODULE cuda/device.cc cuda/lane.cc cuda/module.cc)
+  add_library(attnd_cuda MODULE
+    cuda/call.cc cuda/device.cc cuda/lane.cc cuda/memory.cc cuda/module.cc cuda/table_cache.cc)
   target_link_libraries(attnd_cuda PRIVATE
     attnd_cuda_general attnd_hopper attnd_api absl::synchronization CUDA::cudart_static)
   target_link_options(attnd_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)

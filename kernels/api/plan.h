@@ -34,8 +34,8 @@ struct alignas(16) WorkItem {
   int32_t queries = 0;
   KeyRange keys;
   // When the rows' keys are cut, this is part `part` of `parts`, and the parts keep their partial
-  // results in places [first_place, first_place + parts). The last to end merges them, in that
-  // order, and counts the sink.
+  // results in places [first_place, first_place + parts). They are merged in that order, and the
+  // sink is counted then.
   int32_t part = 0;
   int32_t parts = 1;
   int32_t first_place = 0;
@@ -48,6 +48,7 @@ struct alignas(16) WorkItem {
 struct Plan {
   Tiling tiling;
   std::vector<std::vector<WorkItem>> domains;  // Parallel to Topology::domains.
+  std::vector<WorkItem> merges;                // Part 0 of each set of parts.
   int32_t places = 0;                          // For partial results.
   int32_t place_rows = 0;                      // The most rows of an item that is a part.
 

@@ -1,209 +1,166 @@
 #include "kernels/cuda/device.h"
 
-#include <cstring>
+#include <algorithm>
 #include <limits>
-#include <mutex>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/api/status_macros.h"
-#include "kernels/cuda/lane.h"
+#include "kernels/cuda/call.h"
+#include "kernels/cuda/memory.h"
 
 namespace attnd::cuda {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 // One call can copy in, a second compute and a third copy out.
 constexpr int kLanes = 3;
 
-// Gathers a call's small tables, so that they cross to the device in one copy.
-class Tables {
- public:
-  template <typename T>
-  size_t Add(std::span<const T> values) {
-    const size_t offset = RoundUp<size_t>(bytes_.size(), alignof(WorkItem));
-    bytes_.resize(offset + values.size_bytes());
-    if (!values.empty()) std::memcpy(&bytes_[offset], values.data(), values.size_bytes());
-    return offset;
-  }
-  const std::vector<char>& bytes() const { return bytes_; }
+struct Seat {
+  explicit Seat(std::unique_ptr<Lane> opened) : lane(std::move(opened)), tables(*lane) {}
 
- private:
-  std::vector<char> bytes_;
+  std::unique_ptr<Lane> lane;
+  TableCache tables;
 };
 
-// Returns device copies of host tensors, with room for the outputs.
-absl::StatusOr<Tensors> Stage(Lane& lane, const Problem& problem, const TensorBytes& bytes,
-                              Tensors tensors, const std::stop_token& stop) {
-  if (tensors.memory == Memory::kDevice) return tensors;
-  ATTND_ASSIGN(tensors.out, lane.Allocate(bytes.out));
-  ATTND_ASSIGN(void* lse, lane.Allocate(bytes.lse));
-  tensors.lse = static_cast<float*>(lse);
-  ATTND_ASSIGN(tensors.q, lane.Upload(tensors.q, bytes.q, stop));
-  ATTND_ASSIGN(tensors.k, lane.Upload(tensors.k, bytes.k, stop));
-  if (problem.v_in_k) {
-    tensors.v = tensors.k;
-  } else {
-    ATTND_ASSIGN(tensors.v, lane.Upload(tensors.v, bytes.v, stop));
+// Lanes of one kind. Thread-safe.
+class Seats {
+ public:
+  absl::Status Open(int count, bool urgent, bool poison) {
+    for (int i = 0; i < count; ++i) {
+      ATTND_ASSIGN(std::unique_ptr<Lane> lane, Lane::Open(urgent, poison));
+      idle_.push_back(std::make_unique<Seat>(std::move(lane)));
+    }
+    return absl::OkStatus();
   }
-  return tensors;
-}
 
-absl::StatusOr<Arguments> Describe(Lane& lane, const Problem& problem, const TensorBytes& bytes,
-                                   const Tensors& staged, const Plan& plan,
-                                   const std::stop_token& stop) {
-  const uint32_t no_tickets = 0;
-  Tables tables;
-  const size_t tickets = tables.Add(std::span(&no_tickets, 1));
-  const size_t sinks = tables.Add(std::span(problem.sinks));
-  const size_t slopes = tables.Add(std::span(problem.alibi_slopes));
-  const size_t sequences = tables.Add(std::span(problem.sequences));
-  const size_t items = tables.Add(std::span(plan.domains.front()));
-  void* masks = nullptr;
-  if (bytes.masks > 0) {
-    ATTND_ASSIGN(masks, lane.Upload(staged.masks, bytes.masks, stop));
+  // Waits for a free seat on GPU `device`, and returns work(seat).
+  template <typename Work>
+  auto Use(int device, Work work) -> decltype(work(std::declval<Seat&>())) {
+    ATTND_CUDA_TRY(cudaSetDevice(device));
+    std::unique_ptr<Seat> seat = Take();
+    const absl::Cleanup give_back = [&] {
+      seat->lane->Reset();
+      seat->tables.Trim();
+      const absl::MutexLock lock(&mutex_);
+      idle_.push_back(std::move(seat));
+    };
+    return work(*seat);
   }
-  ATTND_ASSIGN(void* uploaded,
-               lane.Upload(tables.bytes().data(), std::ssize(tables.bytes()), stop));
-  const auto at = [&](size_t offset) -> void* { return static_cast<char*>(uploaded) + offset; };
-  return Arguments{
-      .q = staged.q,
-      .k = staged.k,
-      .v = staged.v,
-      .out = staged.out,
-      .lse = staged.lse,
-      .masks = static_cast<uint8_t*>(masks),
-      .sinks = problem.sinks.empty() ? nullptr : static_cast<float*>(at(sinks)),
-      .alibi_slopes = problem.alibi_slopes.empty() ? nullptr : static_cast<float*>(at(slopes)),
-      .sequences = static_cast<Sequence*>(at(sequences)),
-      .items = static_cast<WorkItem*>(at(items)),
-      .tickets = static_cast<uint32_t*>(at(tickets)),
-      .item_count = static_cast<uint32_t>(plan.size()),
-      .q_heads = problem.q_heads,
-      .kv_heads = problem.kv_heads,
-      .key_dim = problem.key_dim,
-      .value_dim = problem.value_dim,
-      .value_stride = problem.value_stride(),
-      .scale = problem.scale,
-      .softcap = problem.softcap.value_or(0),
-      .visibility = Visibility(problem.rules)};
+
+ private:
+  std::unique_ptr<Seat> Take() {
+    const auto has_seat = [this] { return !idle_.empty(); };
+    const absl::MutexLock lock(&mutex_, absl::Condition(&has_seat));
+    std::unique_ptr<Seat> seat = std::move(idle_.back());
+    idle_.pop_back();
+    return seat;
+  }
+
+  absl::Mutex mutex_;
+  std::vector<std::unique_ptr<Seat>> idle_;
+};
+
+absl::StatusOr<Blocks> UploadList(Lane& lane, std::span<void* const> blocks) {
+  ATTND_ASSIGN(void* list,
+               lane.Upload(static_cast<const void*>(blocks.data()), blocks.size_bytes(), {}));
+  return Blocks{.list = static_cast<void**>(list)};
 }
 
-// Returns only once the kernel has ended, even after a stop request: its buffers are freed next.
-absl::Status AwaitKernel(int device, Lane& lane, const Arguments& arguments,
-                         const std::stop_token& stop) {
-  // Runs on the thread that asks to stop, while this one leaves the lane's stream alone.
-  const std::stop_callback use_up_tickets(stop, [&] {
-    if (cudaSetDevice(device) == cudaSuccess) lane.Overwrite(arguments.tickets, 0x7f).IgnoreError();
-  });
-  const cudaError_t state = cudaEventSynchronize(lane.finished.get());
-  if (state != cudaSuccess) return ToStatus(state, "the kernel");
-  return stop.stop_requested() ? absl::CancelledError("stopped during the kernel")
-                               : absl::OkStatus();
+absl::Status CopyAndWait(Lane& lane, Blocks targets, Blocks sources, int64_t count, int64_t bytes) {
+  if (count * bytes == 0) return absl::OkStatus();
+  ATTND_CUDA_TRY(LaunchCopy(targets, sources, count, bytes, lane.stream()));
+  ATTND_CUDA_TRY(cudaStreamSynchronize(lane.stream()));
+  return absl::OkStatus();
 }
 
-absl::StatusOr<Seconds> Between(const Event& from, const Event& to) {
-  float milliseconds = 0;
-  ATTND_CUDA_TRY(cudaEventElapsedTime(&milliseconds, from.get(), to.get()));
-  return Seconds(milliseconds / 1e3);
-}
-
-class Device {
+class GpuDevice final : public Device {
  public:
   absl::Status Open(int index, int multiprocessors, const BackendOptions& options) {
-    index_ = index;
-    multiprocessors_ = multiprocessors;
+    gpu_.index = index;
+    gpu_.multiprocessors = multiprocessors;
     ATTND_CUDA_TRY(cudaSetDevice(index));
-    // Freed buffers stay in the pool, since mapping them again costs more than most kernels.
+    // Freed buffers stay in the pool, since mapping them again costs more than most kernels. An
+    // urgent call must not be made to wait for another's buffer.
     cudaMemPool_t pool = nullptr;
     uint64_t keep = std::numeric_limits<uint64_t>::max();
+    int never = 0;
     ATTND_CUDA_TRY(cudaDeviceGetDefaultMemPool(&pool, index));
     ATTND_CUDA_TRY(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep));
-    ATTND_CUDA_TRY(Create(compute_));
-    for (int i = 0; i < kLanes; ++i) {
-      ATTND_ASSIGN(idle_.emplace_back(), Lane::Open(options.poison_buffers));
+    ATTND_CUDA_TRY(
+        cudaMemPoolSetAttribute(pool, cudaMemPoolReuseAllowInternalDependencies, &never));
+    ATTND_CUDA_TRY(Create(gpu_.compute));
+    ATTND_TRY(ordinary_.Open(kLanes, false, options.poison_buffers));
+    ATTND_TRY(urgent_.Open(1, true, options.poison_buffers));
+    // A step may be waiting for its page to be copied, beside a large transfer.
+    return movers_.Open(2, true, options.poison_buffers);
+  }
+
+  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
+                                  std::span<const Pass> passes,
+                                  const RunControl& control) override {
+    return (control.urgent ? urgent_ : ordinary_).Use(gpu_.index, [&](Seat& seat) {
+      return Call(gpu_, *seat.lane, seat.tables, problem, tensors, control.stop).Run(passes);
+    });
+  }
+
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
+    return AllocateZeros(gpu_.index, bytes);
+  }
+
+  absl::Status Gather(void* host, std::span<void* const> sources, int64_t bytes) override {
+    return InPieces(sources, bytes, [&](Lane& lane, Blocks list, int64_t first, int64_t count) {
+      ATTND_ASSIGN(void* packed, lane.Allocate(count * bytes));
+      ATTND_TRY(CopyAndWait(lane, {.first = packed}, list, count, bytes));
+      return lane.Download(static_cast<char*>(host) + first * bytes, packed, count * bytes, {});
+    });
+  }
+
+  absl::Status Scatter(std::span<void* const> targets, const void* host, int64_t bytes) override {
+    return InPieces(targets, bytes, [&](Lane& lane, Blocks list, int64_t first, int64_t count) {
+      ATTND_ASSIGN(void* packed,
+                   lane.Upload(static_cast<const char*>(host) + first * bytes, count * bytes, {}));
+      return CopyAndWait(lane, list, {.first = packed}, count, bytes);
+    });
+  }
+
+  absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
+                    int64_t bytes) override {
+    return InPieces(targets, bytes, [&](Lane& lane, Blocks list, int64_t first, int64_t count) {
+      ATTND_ASSIGN(const Blocks from, UploadList(lane, sources.subspan(first, count)));
+      return CopyAndWait(lane, list, from, count, bytes);
+    });
+  }
+
+  absl::StatusOr<std::unique_ptr<Buffer>> OpenMemory(std::string_view handle, int64_t offset,
+                                                     int64_t bytes) override {
+    return OpenIpcMemory(gpu_.index, handle, offset, bytes);
+  }
+
+  absl::StatusOr<std::unique_ptr<Signal>> OpenSignal(std::string_view handle) override {
+    return OpenIpcEvent(gpu_.index, handle);
+  }
+
+ private:
+  // Calls move(lane, list, first, count) on pieces of `blocks`. They fit the lane's own memory, so
+  // that pages can be read off a GPU that pools have filled, and other work can pass between them.
+  template <typename Move>
+  absl::Status InPieces(std::span<void* const> blocks, int64_t bytes, Move move) {
+    const int64_t step = std::max<int64_t>(1, Lane::kArenaBytes * 3 / 4 / (bytes + 16));
+    for (int64_t first = 0; first < std::ssize(blocks); first += step) {
+      const int64_t count = std::min(step, std::ssize(blocks) - first);
+      ATTND_TRY(movers_.Use(gpu_.index, [&](Seat& seat) -> absl::Status {
+        ATTND_ASSIGN(const Blocks list, UploadList(*seat.lane, blocks.subspan(first, count)));
+        return move(*seat.lane, list, first, count);
+      }));
     }
     return absl::OkStatus();
   }
 
-  absl::StatusOr<KernelTimes> Run(const KernelSpec& kernel, const Problem& problem,
-                                  const Tensors& tensors, const Plan& plan,
-                                  const std::stop_token& stop) {
-    if (plan.size() == 0) return KernelTimes{};
-    ATTND_CUDA_TRY(cudaSetDevice(index_));
-    std::unique_ptr<Lane> lane = TakeLane();
-    const absl::Cleanup give_back = [&] {
-      lane->Reset();
-      const absl::MutexLock lock(&lanes_mutex_);
-      idle_.push_back(std::move(lane));
-    };
-
-    const TensorBytes bytes = BytesOf(problem);
-    ATTND_CUDA_TRY(cudaEventRecord(lane->began.get(), lane->stream()));
-    ATTND_ASSIGN(const Tensors staged, Stage(*lane, problem, bytes, tensors, stop));
-    ATTND_ASSIGN(const Arguments arguments, Describe(*lane, problem, bytes, staged, plan, stop));
-    ATTND_CUDA_TRY(cudaEventRecord(lane->uploaded.get(), lane->stream()));
-    ATTND_TRY(Launch(*lane, kernel, problem, arguments));
-    ATTND_TRY(AwaitKernel(index_, *lane, arguments, stop));
-
-    const Clock::time_point download_began = Clock::now();
-    if (tensors.memory == Memory::kHost) {
-      ATTND_TRY(lane->Download(tensors.out, staged.out, bytes.out, stop));
-      ATTND_TRY(lane->Download(tensors.lse, staged.lse, bytes.lse, stop));
-    }
-    KernelTimes times{.copy = Clock::now() - download_began};
-    ATTND_ASSIGN(const Seconds upload, Between(lane->began, lane->uploaded));
-    times.copy += upload;
-    ATTND_ASSIGN(times.wait, Between(lane->uploaded, lane->launched));
-    ATTND_ASSIGN(times.kernel, Between(lane->launched, lane->finished));
-    return times;
-  }
-
- private:
-  std::unique_ptr<Lane> TakeLane() {
-    const auto has_lane = [this] { return !idle_.empty(); };
-    const absl::MutexLock lock(&lanes_mutex_, absl::Condition(&has_lane));
-    std::unique_ptr<Lane> lane = std::move(idle_.back());
-    idle_.pop_back();
-    return lane;
-  }
-
-  // Kernels share one stream: each fills the GPU, and its time is then its own.
-  absl::Status Launch(Lane& lane, const KernelSpec& kernel, const Problem& problem,
-                      const Arguments& arguments) {
-    const std::lock_guard lock(compute_mutex_);
-    ATTND_CUDA_TRY(cudaStreamWaitEvent(compute_.get(), lane.uploaded.get()));
-    ATTND_CUDA_TRY(cudaEventRecord(lane.launched.get(), compute_.get()));
-    ATTND_CUDA_TRY(kernel.launch(problem, arguments, multiprocessors_, compute_.get()));
-    ATTND_CUDA_TRY(cudaEventRecord(lane.finished.get(), compute_.get()));
-    return absl::OkStatus();
-  }
-
-  int index_ = 0;
-  int multiprocessors_ = 0;
-  std::mutex compute_mutex_;
-  Stream compute_;
-  absl::Mutex lanes_mutex_;
-  std::vector<std::unique_ptr<Lane>> idle_;
-};
-
-class DeviceKernel final : public Kernel {
- public:
-  DeviceKernel(std::shared_ptr<Device> device, const KernelSpec& spec)
-      : device_(std::move(device)), spec_(spec) {}
-
-  std::string name() const override { return spec_.name; }
-  bool Supports(const Problem& problem) const override { return spec_.supports(problem); }
-  Tiling TilingFor(const Problem& problem) const override { return spec_.tiling(problem); }
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors, const Plan& plan,
-                                  const std::stop_token& stop) const override {
-    return device_->Run(spec_, problem, tensors, plan, stop);
-  }
-
- private:
-  std::shared_ptr<Device> device_;
-  KernelSpec spec_;
+  Gpu gpu_;
+  Seats ordinary_;
+  Seats urgent_;
+  Seats movers_;
 };
 
 }  // namespace
@@ -213,15 +170,20 @@ absl::StatusOr<Backend> OpenDevice(int index, const BackendOptions& options,
   cudaDeviceProp properties{};
   ATTND_CUDA_TRY(cudaGetDeviceProperties(&properties, index));
   Backend backend{
-      .device = {.name = absl::StrCat("cuda:", index),
-                 .model = properties.name,
-                 .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
-                 .topology = {"L2", {{properties.multiProcessorCount, properties.l2CacheSize}}},
-                 .lanes = kLanes}};
-  auto device = std::make_shared<Device>();
+      .device = {
+          .name = absl::StrCat("cuda:", index),
+          .model = properties.name,
+          .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
+          .topology = {"L2", {{properties.multiProcessorCount, properties.l2CacheSize}}},
+          .lanes = kLanes,
+          .uuid = absl::BytesToHexString({properties.uuid.bytes, sizeof(properties.uuid.bytes)}),
+          // The general kernel's rate, and half of Hopper's memory bandwidth.
+          .flops_per_second = 1e12 * properties.multiProcessorCount,
+          .bytes_per_second = 15e9 * properties.multiProcessorCount}};
+  auto device = std::make_shared<GpuDevice>();
   for (const KernelSpec& spec : kernels) {
     if (!spec.runs_on(properties)) continue;
-    backend.kernels.push_back(std::make_unique<DeviceKernel>(device, spec));
+    backend.kernels.push_back(std::make_unique<DeviceKernel>(spec));
   }
   if (backend.kernels.empty()) {
     return absl::FailedPreconditionError(absl::StrCat(properties.name, " has compute capability ",
@@ -229,6 +191,7 @@ absl::StatusOr<Backend> OpenDevice(int index, const BackendOptions& options,
                                                       ", but 8.0 or later is needed"));
   }
   ATTND_TRY(device->Open(index, properties.multiProcessorCount, options));
+  backend.runtime = std::move(device);
   return backend;
 }
 

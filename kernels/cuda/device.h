@@ -1,4 +1,4 @@
-// The host side of an NVIDIA GPU: stages a call, launches a kernel and times it.
+// The host side of an NVIDIA GPU: its lanes, and the Device that the engine sees.
 #pragma once
 
 #include <span>

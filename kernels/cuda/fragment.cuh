@@ -87,6 +87,11 @@ struct Fragment {
     return QuadMax(fmaxf(even, odd));
   }
 
+  __device__ __forceinline__ void Scale(int row, float factor) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) at(row, slot) *= factor;
+  }
+
   // Hides the keys of the tile at `first_key` that `query` does not see. `keys` are those that it
   // sees by position.
   __device__ __forceinline__ void Hide(int row, int32_t first_key, KeyRange keys,
@@ -109,10 +114,9 @@ struct Fragment {
   }
 
  private:
-  static_assert(kSlots <= 32, "a row's slots must fit one word of bits");
-
   // A bit for each of this thread's slots that lies left of `column`.
   static __device__ __forceinline__ uint32_t SlotsBefore(int column) {
+    static_assert(kSlots <= 32, "a row's slots must fit one word of bits");
     column = Clamp(column, 0, Columns);
     const int count = column / 8 * 2 + Clamp(column % 8 - LaneIndex() % 4 * 2, 0, 2);
     return __funnelshift_lc(0xffffffff, 0, count);

@@ -2,10 +2,11 @@
 // tiles: Q and K pass through them 256 bytes of a row at a time, and a V wider than that is done in
 // slices, each of which computes the scores again. Several blocks share a multiprocessor, so that
 // one computes while another loads.
-#include <algorithm>
-
 #include "kernels/cuda/general.h"
 #include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/parts.cuh"
+#include "kernels/cuda/quantized.cuh"
+#include "kernels/cuda/tickets.cuh"
 
 namespace attnd::cuda {
 namespace {
@@ -17,7 +18,8 @@ struct SharedMemory {
   Tile queries;
   Tile keys;
   Tile values;
-  uint32_t next_item;
+  int64_t vectors[Tile::kRows];  // Where the keys of the tile lie.
+  uint32_t ticket;
 };
 
 // Starts to copy the first `bytes` of `rows` rows, and zeroes the rest of what a product reads.
@@ -47,47 +49,31 @@ __device__ __forceinline__ void LoadTile(Tile& tile, int rows, int bytes, RowSta
   }
 }
 
+// The same for `count` quantized elements of each row, all of which T holds exactly.
+template <typename T, typename RowStart>
+__device__ __forceinline__ void WidenTile(Tile& tile, int rows, int count, DType stored,
+                                          RowStart row_start) {
+  constexpr int kPieces = Tile::kBytes / 16;
+  constexpr int kElements = 16 / sizeof(T);
+  const int first = threadIdx.x % kPieces * kElements;
+  if (first >= RoundUp<int>(count, kStepBytes / sizeof(T))) return;
+#pragma unroll 2
+  for (int row = threadIdx.x / kPieces; row < Tile::kRows; row += kThreads / kPieces) {
+    alignas(16) T piece[kElements];
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      piece[i] =
+          T(Dequantize(stored, row < rows && first + i < count ? row_start(row)[first + i] : 0));
+    }
+    *reinterpret_cast<uint4*>(&tile.rows[row][first * sizeof(T)]) =
+        *reinterpret_cast<uint4*>(piece);
+  }
+}
+
 __device__ __forceinline__ void AwaitTiles() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 }
-
-// One of a thread's two rows. Rows past the item's end repeat its last one and are not stored.
-struct Row {
-  __device__ Row(const Arguments& arguments, const Sequence& sequence, const WorkItem& item,
-                 int index)
-      : stored(index < item.rows()),
-        query(item.QueryOf(min(index, item.rows() - 1))),
-        head(item.HeadOf(min(index, item.rows() - 1))),
-        keys(arguments.visibility.KeysOf(sequence, query).Within(item.keys)),
-        origin(AlibiOriginOf(sequence, query, keys)),
-        slope(arguments.alibi_slopes ? arguments.alibi_slopes[head] : 0) {}
-
-  // Turns this row of `scores` into weights, and returns the factor by which earlier ones decay.
-  __device__ __forceinline__ float Absorb(Scores& scores, int row) {
-    const float new_max = fmaxf(max, scores.RowMax(row));
-    const float reference = new_max == kNoScore ? 0 : new_max;
-    const float decay = Exp2((max - reference) * kLog2E);
-    float tile_sum = 0;
-#pragma unroll
-    for (int slot = 0; slot < Scores::kSlots; ++slot) {
-      scores.at(row, slot) = Exp2((scores.at(row, slot) - reference) * kLog2E);
-      tile_sum += scores.at(row, slot);
-    }
-    max = new_max;
-    sum = fmaf(sum, decay, tile_sum);
-    return decay;
-  }
-
-  bool stored;
-  int32_t query;
-  int32_t head;
-  KeyRange keys;
-  AlibiOrigin origin;
-  float slope;
-  float max = kNoScore;
-  float sum = 0;  // Of this thread's slots.
-};
 
 // Computes one slice of the output columns of one item.
 template <typename T>
@@ -103,6 +89,7 @@ class Slice {
         sequence_(arguments.sequences[item.sequence]),
         first_row_(threadIdx.x / 32 * 16),
         first_column_(first_column),
+        scale_(ScaleOf(arguments, item)),
         rows_{Row(arguments, sequence_, item, first_row_ + RowOf(0)),
               Row(arguments, sequence_, item, first_row_ + RowOf(1))} {}
 
@@ -114,7 +101,8 @@ class Slice {
       float decay[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        Modify(scores, row, key);
+        scores.Scale(row, scale_);
+        rows_[row].Modify(arguments_, sequence_, scores, row, key);
         decay[row] = rows_[row].Absorb(scores, row);
       }
       AddValues<T>(output, decay, scores, shared_.values,
@@ -136,16 +124,25 @@ class Slice {
   // Loads `dim`-wide vectors of K or V that lie `stride` apart.
   __device__ __forceinline__ void LoadKeys(Tile& tile, const void* tensor, int32_t key, int column,
                                            int dim, int stride) const {
-    const int64_t vector = int64_t{sequence_.key_row + key} * arguments_.kv_heads + item_.kv_head;
-    const T* first = static_cast<const T*>(tensor) + vector * stride + column;
-    const int64_t pitch = int64_t{arguments_.kv_heads} * stride;
-    LoadTile(tile, item_.keys.end - key, BytesFrom(column, dim),
-             [&](int row) { return first + row * pitch; });
+    const auto element = [&](int row) { return shared_.vectors[row] * stride + column; };
+    const int rows = item_.keys.end - key;
+    if (arguments_.key_scales) {
+      WidenTile<T>(tile, rows, min(kWidth, dim - column), arguments_.kv_dtype,
+                   [&](int row) { return static_cast<const uint8_t*>(tensor) + element(row); });
+    } else {
+      LoadTile(tile, rows, BytesFrom(column, dim),
+               [&](int row) { return static_cast<const T*>(tensor) + element(row); });
+    }
   }
 
   // Returns q.k for the tile at `key`, and leaves the tile's values in shared memory.
   __device__ __forceinline__ Scores Dot(int32_t key) const {
     const int dim = arguments_.key_dim;
+    const CacheLayer& cache = arguments_.caches[sequence_.cache];
+    const int32_t own_key = key + static_cast<int32_t>(threadIdx.x);
+    if (threadIdx.x < Tile::kRows && own_key < item_.keys.end) {
+      shared_.vectors[threadIdx.x] = arguments_.layout.VectorOf(sequence_, own_key, item_.kv_head);
+    }
     Scores scores = {};
     for (int column = 0; column < dim; column += kWidth) {
       __syncthreads();
@@ -155,9 +152,9 @@ class Slice {
                  QueryVector(item_.QueryOf(row), item_.HeadOf(row)) * dim + column;
         });
       }
-      LoadKeys(shared_.keys, arguments_.k, key, column, dim, dim);
+      LoadKeys(shared_.keys, cache.k, key, column, dim, dim);
       if (column == 0) {
-        LoadKeys(shared_.values, arguments_.v, key, first_column_, arguments_.value_dim,
+        LoadKeys(shared_.values, cache.v, key, first_column_, arguments_.value_dim,
                  arguments_.value_stride);
       }
       AwaitTiles();
@@ -168,35 +165,31 @@ class Slice {
     return scores;
   }
 
-  __device__ __forceinline__ void Modify(Scores& scores, int index, int32_t key) const {
-    const Row& row = rows_[index];
-#pragma unroll
-    for (int slot = 0; slot < Scores::kSlots; ++slot) scores.at(index, slot) *= arguments_.scale;
-    if (arguments_.softcap != 0 || arguments_.alibi_slopes) {
-#pragma unroll
-      for (int slot = 0; slot < Scores::kSlots; ++slot) {
-        const auto distance = static_cast<float>(abs(key + ColumnOf(slot) - row.origin.key));
-        scores.at(index, slot) = ModifyScore(scores.at(index, slot), arguments_.softcap, row.slope,
-                                             distance, [](float x) { return tanhf(x); });
-      }
-    }
-    if (key < row.keys.begin || key + Tile::kRows > min(row.keys.end, FirstMaskedKey(sequence_))) {
-      scores.Hide(index, key, row.keys, sequence_, arguments_.masks, row.query);
-    }
-  }
-
   __device__ __forceinline__ void Store(Output<T>& output, int index) const {
     const Row& row = rows_[index];
-    const RowResult result = FinishRow(row.max - row.slope * row.origin.gap, QuadSum(row.sum),
-                                       arguments_.sinks ? arguments_.sinks[row.head] : kNoScore);
-    if (!row.stored) return;
+    const int in_item = first_row_ + RowOf(index);
+    const float2 state = {row.max, QuadSum(row.sum)};
+    if (in_item >= item_.rows()) return;
+    const bool leads = first_column_ == 0 && LaneIndex() % 4 == 0;
+    if (item_.parts > 1) {
+      const int64_t place = PlaceOf(arguments_, item_, item_.part, in_item);
+      if (leads) arguments_.places.states[place] = state;
+      return StoreRow(arguments_.places.outputs + place * PlacePitch(arguments_), output, index, 1);
+    }
+    const RowResult result = row.Finish(arguments_, item_, state);
     const int64_t vector = QueryVector(row.query, row.head);
-    if (first_column_ == 0 && LaneIndex() % 4 == 0) arguments_.lse[vector] = result.lse;
-    T* out = static_cast<T*>(arguments_.out) + vector * arguments_.value_dim;
+    if (leads) arguments_.lse[vector] = result.lse;
+    StoreRow(static_cast<T*>(arguments_.out) + vector * arguments_.value_dim, output, index,
+             result.factor);
+  }
+
+  template <typename Element>
+  __device__ __forceinline__ void StoreRow(Element* to, Output<T>& output, int index,
+                                           float factor) const {
 #pragma unroll
     for (int slot = 0; slot < Output<T>::kSlots; ++slot) {
       const int column = first_column_ + ColumnOf(slot);
-      if (column < arguments_.value_dim) out[column] = T(output.at(index, slot) * result.factor);
+      if (column < arguments_.value_dim) to[column] = Element(output.at(index, slot) * factor);
     }
   }
 
@@ -206,6 +199,7 @@ class Slice {
   const Sequence sequence_;
   const int first_row_;  // Of this warp.
   const int first_column_;
+  const float scale_;
   Row rows_[2];
 };
 
@@ -214,35 +208,42 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void GeneralAtt
     const __grid_constant__ Arguments arguments) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<SharedMemory*>(memory);
-  for (uint32_t index = blockIdx.x; index < arguments.item_count; index = shared.next_item) {
-    const WorkItem item = arguments.items[index];
+  for (uint32_t steps = 0;;) {
+    if (threadIdx.x == 0) {
+      shared.ticket = steps == 0 ? FirstTicket(arguments) : NextTicket(arguments, steps);
+    }
+    __syncthreads();
+    if (shared.ticket >= arguments.item_count) return;
+    const WorkItem item = arguments.items[shared.ticket];
     for (int column = 0; column < arguments.value_dim; column += Slice<T>::kWidth) {
       Slice<T>(arguments, shared, item, column).Run();
     }
-    __syncthreads();
-    if (threadIdx.x == 0) shared.next_item = gridDim.x + atomicAdd(arguments.tickets, 1);
+    steps += StepsOf(item, Tile::kRows);
     __syncthreads();
   }
 }
 
-cudaError_t Launch(const Problem& problem, const Arguments& arguments, int multiprocessors,
-                   cudaStream_t stream) {
-  auto* kernel = problem.dtype == DType::kF32   ? GeneralAttention<float>
-                 : problem.dtype == DType::kF16 ? GeneralAttention<__half>
-                                                : GeneralAttention<__nv_bfloat16>;
-  const cudaError_t error = cudaFuncSetAttribute(
-      kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(SharedMemory));
+template <typename T>
+cudaError_t LaunchType(const Arguments& arguments, uint32_t blocks, cudaStream_t stream) {
+  const cudaError_t error = AllowSharedMemory<GeneralAttention<T>>(sizeof(SharedMemory));
   if (error != cudaSuccess) return error;
-  const uint32_t blocks =
-      std::min<uint32_t>(arguments.item_count, multiprocessors * kBlocksPerMultiprocessor);
-  kernel<<<blocks, kThreads, sizeof(SharedMemory), stream>>>(arguments);
+  GeneralAttention<T><<<blocks, kThreads, sizeof(SharedMemory), stream>>>(arguments);
   return cudaGetLastError();
+}
+
+cudaError_t Launch(const Problem& problem, const Arguments& arguments, uint32_t blocks,
+                   cudaStream_t stream) {
+  const auto launch = problem.dtype == DType::kF32   ? LaunchType<float>
+                      : problem.dtype == DType::kF16 ? LaunchType<__half>
+                                                     : LaunchType<__nv_bfloat16>;
+  return launch(arguments, blocks, stream);
 }
 
 }  // namespace
 
 KernelSpec GeneralKernel() {
   return {.name = "cuda-mma",
+          .slice_steps = 160,
           .runs_on = [](const cudaDeviceProp& device) { return device.major >= 8; },
           .supports = [](const Problem&) { return true; },
           .tiling =
@@ -250,7 +251,9 @@ KernelSpec GeneralKernel() {
                 return Tiling{.rows = Tile::kRows,
                               .keys = Tile::kRows,
                               .row_step = Tile::kRows,
-                              .fold_heads = true};
+                              .fold_heads = true,
+                              .split_keys = 256,
+                              .items_per_worker = kBlocksPerMultiprocessor};
               },
           .launch = Launch};
 }

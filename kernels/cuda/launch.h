@@ -1,34 +1,53 @@
-// What a CUDA kernel is given, and how it describes itself to the runtime in device.h.
+// What a CUDA kernel is given, and how it describes itself to the runtime.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 #include <cuda_runtime_api.h>
 
+#include "kernels/api/paging.h"
 #include "kernels/api/plan.h"
 #include "kernels/api/problem.h"
 #include "kernels/api/visibility.h"
 
 namespace attnd::cuda {
 
-// A problem, its tensors and its plan, passed by value. All pointers are to device memory.
+// A cancelled launch's ticket count. It is past the end of any plan, with room to go on counting.
+inline constexpr uint32_t kCancelled = 0x7f7f7f7f;
+
+// The partial results of rows whose keys are cut. See parts.cuh.
+struct Places {
+  float2* states;  // [places, rows]: the maximum score, and the sum of weights.
+  float* outputs;  // [places, rows, value_dim rounded up to 4]
+  int32_t rows;
+};
+
+// A problem, its tensors and its plan, passed by value. The device can read all that it points to.
 struct Arguments {
   const void* q;
-  const void* k;
-  const void* v;
   void* out;
   float* lse;
+  CacheLayer caches[kMaxCaches];  // Contiguous K/V is the first.
+  KeyLayout layout;
   const uint8_t* masks;
   const float* sinks;         // May be null.
   const float* alibi_slopes;  // May be null.
+  const float* key_scales;    // Null unless the pages are quantized.
+  const float* value_scales;
   const Sequence* sequences;
   const WorkItem* items;
-  // Grids are persistent. Block b starts with item b, and then takes item gridDim.x + tickets++.
-  // The host cancels a launch by raising the count past the end of the plan.
+  Places places;
+  // The first `resident` blocks start with the item of their number. Every other item is
+  // resident + tickets++. A block ends once it has done `slice_steps`, which lets an urgent launch
+  // have its place. The host cancels a launch by raising the count to kCancelled.
   uint32_t* tickets;
+  uint32_t resident;
+  uint32_t slice_steps;
   uint32_t item_count;
+  DType dtype;
+  DType kv_dtype;
   int32_t q_heads;
-  int32_t kv_heads;
   int32_t key_dim;
   int32_t value_dim;
   int32_t value_stride;
@@ -37,14 +56,40 @@ struct Arguments {
   Visibility visibility;
 };
 
+// What an item counts for in a block's slice.
+ATTND_SHARED uint32_t StepsOf(const WorkItem& item, int32_t tile_keys) {
+  return CeilDiv(item.keys.size(), tile_keys) + 1;
+}
+
 struct KernelSpec {
   const char* name;
+  bool for_decode = false;  // Such a kernel reads each input once.
+  // The steps that a persistent block does in about 0.7 ms. With 0 there is a block for each item.
+  uint32_t slice_steps = 0;
   bool (*runs_on)(const cudaDeviceProp& device);
   bool (*supports)(const Problem& problem);
   Tiling (*tiling)(const Problem& problem);
   // Enqueues the kernel. The plan has at least one item.
-  cudaError_t (*launch)(const Problem& problem, const Arguments& arguments, int multiprocessors,
+  cudaError_t (*launch)(const Problem& problem, const Arguments& arguments, uint32_t blocks,
                         cudaStream_t stream);
 };
+
+// Lets `Kernel` have `bytes` of shared memory on the current device. All kernels ask for the same
+// split with L1, since a multiprocessor must drain before it can change that.
+template <auto Kernel>
+cudaError_t AllowSharedMemory(int bytes) {
+  static std::atomic<uint64_t> devices = 0;
+  int device = 0;
+  cudaError_t error = cudaGetDevice(&device);
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if (error != cudaSuccess || (devices & bit) != 0) return error;
+  const void* kernel = reinterpret_cast<const void*>(Kernel);
+  error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  if (error != cudaSuccess) return error;
+  error = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared);
+  if (error == cudaSuccess) devices |= bit;
+  return error;
+}
 
 }  // namespace attnd::cuda

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "kernels/api/backend.h"
+#include "kernels/cuda/decode.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/general.h"
 #include "kernels/cuda/resources.h"
@@ -22,7 +23,8 @@ absl::StatusOr<int> CountDevices() {
 }
 
 absl::StatusOr<Backend> Open(int index, const BackendOptions& options) {
-  return OpenDevice(index, options, std::array{hopper::PrefillKernel(), GeneralKernel()});
+  return OpenDevice(index, options,
+                    std::array{DecodeKernel(), hopper::PrefillKernel(), GeneralKernel()});
 }
 
 }  // namespace

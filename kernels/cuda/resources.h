@@ -33,11 +33,15 @@ struct Destroyer {
 
 using Stream = std::unique_ptr<CUstream_st, Destroyer<cudaStreamDestroy>>;
 using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEventDestroy>>;
+using DeviceMemory = std::unique_ptr<void, Destroyer<cudaFree>>;
 using PinnedMemory = std::unique_ptr<void, Destroyer<cudaFreeHost>>;
 
-inline cudaError_t Create(Stream& stream) {
+// The blocks of an urgent stream are placed before all others that are waiting.
+inline cudaError_t Create(Stream& stream, bool urgent = false) {
+  constexpr int kHighest = -100;  // The runtime clamps it.
   cudaStream_t handle = nullptr;
-  const cudaError_t error = cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking);
+  const cudaError_t error =
+      cudaStreamCreateWithPriority(&handle, cudaStreamNonBlocking, urgent ? kHighest : 0);
   stream.reset(handle);
   return error;
 }
@@ -49,11 +53,27 @@ inline cudaError_t Create(Event& event) {
   return error;
 }
 
+inline cudaError_t Create(DeviceMemory& memory, size_t bytes) {
+  void* handle = nullptr;
+  const cudaError_t error = cudaMalloc(&handle, bytes);
+  memory.reset(handle);
+  return error;
+}
+
 inline cudaError_t Create(PinnedMemory& memory, size_t bytes) {
   void* handle = nullptr;
   const cudaError_t error = cudaMallocHost(&handle, bytes);
   memory.reset(handle);
   return error;
+}
+
+// Finds a function of the driver through the runtime, so that the module loads on a machine with no
+// driver. Null if there is none.
+template <typename Function>
+Function FindInDriver(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr);
+  return reinterpret_cast<Function>(function);
 }
 
 }  // namespace attnd::cuda

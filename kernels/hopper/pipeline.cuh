@@ -61,6 +61,7 @@ struct Pipeline {
   Barrier job_wanted;
   Ring<S::kStages> key_ring;
   Ring<S::kStages> value_ring;
+  uint32_t first_ticket;
 
   __device__ __forceinline__ void Init() {
     job_ring.Init(32, S::kConsumers * kGroupThreads + 2);

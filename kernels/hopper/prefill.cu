@@ -2,8 +2,6 @@
 //
 // At D = 128 a step of 128 rows by 128 keys is 8.4 MFLOP for 64 KiB of K and V, so the tensor cores
 // are the limit as long as K and V come from L2. The plan's order sees to that.
-#include <algorithm>
-
 #include "kernels/hopper/consumer.cuh"
 #include "kernels/hopper/prefill.h"
 #include "kernels/hopper/producer.cuh"
@@ -19,8 +17,10 @@ __global__ __launch_bounds__(S::kThreads, 1) void HopperPrefill(
   if (threadIdx.x == 0) {
     PrefetchMap(maps.q);
     pipeline.Init();
+    pipeline.first_ticket = cuda::FirstTicket(arguments);
   }
   __syncthreads();
+  if (pipeline.first_ticket >= arguments.item_count) return;
 
   const int warp = cuda::Uniform(threadIdx.x / 32);
   if (warp < 4) {
@@ -35,42 +35,40 @@ __global__ __launch_bounds__(S::kThreads, 1) void HopperPrefill(
 }
 
 template <typename S>
-cudaError_t LaunchShape(const Problem& problem, const cuda::Arguments& arguments,
-                        int multiprocessors, cudaStream_t stream) {
+cudaError_t LaunchShape(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
+                        cudaStream_t stream) {
   static_assert(sizeof(Pipeline<S>) <= 227 * 1024, "more shared memory than a block may have");
   TensorMaps maps;
   const int64_t queries = problem.query_rows();
   const int64_t keys = problem.key_rows();
   for (const cudaError_t error :
        {EncodeRowMap(maps.q, arguments.q, queries, problem.q_heads, S::kDim, S::kRows),
-        EncodeRowMap(maps.k, arguments.k, keys, problem.kv_heads, S::kDim, kTileKeys),
-        EncodeRowMap(maps.v, arguments.v, keys, problem.kv_heads, S::kDim, kTileKeys),
+        EncodeRowMap(maps.k, arguments.caches[0].k, keys, problem.kv_heads, S::kDim, kTileKeys),
+        EncodeRowMap(maps.v, arguments.caches[0].v, keys, problem.kv_heads, S::kDim, kTileKeys),
         EncodeRowMap(maps.out, arguments.out, queries, problem.q_heads, S::kDim, kWarpRows),
-        cudaFuncSetAttribute(HopperPrefill<S>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             sizeof(Pipeline<S>))}) {
+        cuda::AllowSharedMemory<HopperPrefill<S>>(sizeof(Pipeline<S>))}) {
     if (error != cudaSuccess) return error;
   }
-  const uint32_t blocks = std::min<uint32_t>(arguments.item_count, multiprocessors);
   HopperPrefill<S><<<blocks, S::kThreads, sizeof(Pipeline<S>), stream>>>(arguments, maps);
   return cudaGetLastError();
 }
 
-cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, int multiprocessors,
+cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
                    cudaStream_t stream) {
   const bool half = problem.dtype == DType::kF16;
   const auto launch =
       problem.key_dim == 64
           ? (half ? LaunchShape<Shape<__half, 64>> : LaunchShape<Shape<__nv_bfloat16, 64>>)
           : (half ? LaunchShape<Shape<__half, 128>> : LaunchShape<Shape<__nv_bfloat16, 128>>);
-  return launch(problem, arguments, multiprocessors, stream);
+  return launch(problem, arguments, blocks, stream);
 }
 
 bool Supports(const Problem& problem) {
   // OnlineSoftmax needs a positive scale that stays finite and normal in base 2.
   const bool plain_scores = problem.scale > 1e-30f && problem.scale < 1e30f && !problem.softcap &&
                             problem.alibi_slopes.empty();
-  return plain_scores && problem.dtype != DType::kF32 && problem.key_dim == problem.value_dim &&
-         (problem.key_dim == 64 || problem.key_dim == 128);
+  return plain_scores && !problem.paged() && problem.dtype != DType::kF32 &&
+         problem.key_dim == problem.value_dim && (problem.key_dim == 64 || problem.key_dim == 128);
 }
 
 Tiling TilingFor(const Problem& problem) {
@@ -82,6 +80,7 @@ Tiling TilingFor(const Problem& problem) {
 
 cuda::KernelSpec PrefillKernel() {
   return {.name = "hopper-wgmma",
+          .slice_steps = 400,
           .runs_on = [](const cudaDeviceProp& device) { return device.major == 9; },
           .supports = Supports,
           .tiling = TilingFor,

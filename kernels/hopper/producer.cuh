@@ -1,6 +1,7 @@
 // The warps that feed the prefill kernel: one takes items and loads Q, one loads K and one loads V.
 #pragma once
 
+#include "kernels/cuda/tickets.cuh"
 #include "kernels/hopper/pipeline.cuh"
 
 namespace attnd::hopper {
@@ -14,7 +15,8 @@ template <typename S>
 __device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline, const cuda::Arguments& arguments,
                                             const CUtensorMap& q) {
   const int lane = cuda::LaneIndex();
-  uint32_t ticket = blockIdx.x;
+  uint32_t ticket = pipeline.first_ticket;
+  uint32_t steps = 0;
   for (uint32_t index = 0;; ++index) {
     Job<S::kRows>& job = pipeline.jobs[index % 2];
     Barrier& ready = pipeline.job_ring.AwaitEmpty(index);
@@ -41,8 +43,9 @@ __device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline, const cuda::A
     ready.Arrive();
 
     if (lane == 0) {
+      steps += cuda::StepsOf(job.item, kTileKeys);
       pipeline.job_wanted.Wait(index % 2);
-      ticket = gridDim.x + atomicAdd(arguments.tickets, 1);
+      ticket = cuda::NextTicket(arguments, steps);
     }
     ticket = __shfl_sync(cuda::kWholeWarp, ticket, 0);
   }

@@ -4,22 +4,14 @@
 
 #include <cudaTypedefs.h>
 
+#include "kernels/cuda/resources.h"
+
 namespace attnd::hopper {
-namespace {
-
-// Found through the runtime, so that the module loads on a machine with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 FindEncoder() {
-  void* function = nullptr;
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault,
-                                   nullptr);
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-}  // namespace
 
 cudaError_t EncodeRowMap(CUtensorMap& map, const void* tensor, int64_t rows, int heads, int dim,
                          int box_rows) {
-  static const auto encode = FindEncoder();
+  static const auto encode =
+      cuda::FindInDriver<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorSymbolNotFound;
 
   const cuuint32_t box_height = box_rows;

@@ -25,6 +25,7 @@ void Number(std::span<WorkItem> parts, Plan& plan) {
     part.parts = static_cast<int32_t>(parts.size());
     part.first_place = plan.places;
   }
+  plan.merges.push_back(parts.front());
   plan.places += index;
   plan.place_rows = std::max(plan.place_rows, parts.front().rows());
 }

@@ -231,6 +231,7 @@ Plan WithParts(const Plan& plan, int32_t keys, int32_t parts) {
       if (item.part > 0) continue;
       item.parts = parts;
       item.first_place = cut.places;
+      if (parts > 1) cut.merges.push_back(item);
       for (item.part = 0; item.part < parts; ++item.part) {
         item.keys = {item.part * keys / parts, (item.part + 1) * keys / parts};
         own.push_back(item);

@@ -60,6 +60,12 @@ void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Cover cover) {
     if (Covers(cover, sequence)) rows -= sequence.queries * problem.q_heads;
   }
   EXPECT_EQ(rows, 0);
+  int32_t merged = 0;
+  for (const WorkItem& merge : plan.merges) {
+    EXPECT_EQ(merge.first_place, merged);
+    merged += merge.parts;
+  }
+  EXPECT_EQ(merged, plan.places);
   EXPECT_EQ(std::ranges::count(uses, 1), plan.places);
 }
 

@@ -1,0 +1,223 @@
+#include "kernels/cuda/call.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/api/status_macros.h"
+#include "kernels/cuda/merge.h"
+
+namespace attnd::cuda {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kWindowAlignment = 128;
+
+absl::StatusOr<Seconds> Between(const Event& from, const Event& to) {
+  float milliseconds = 0;
+  ATTND_CUDA_TRY(cudaEventElapsedTime(&milliseconds, from.get(), to.get()));
+  return Seconds(milliseconds / 1e3);
+}
+
+// Every block does a slice of steps unless the plan runs out, so this many finish it.
+uint32_t BlocksForSlices(const Plan& plan, uint32_t resident, uint32_t slice_steps) {
+  int64_t steps = 0;
+  for (const WorkItem& item : plan.domains.front()) steps += StepsOf(item, plan.tiling.keys);
+  return std::clamp<int64_t>(CeilDiv<int64_t>(steps, slice_steps), resident, plan.size());
+}
+
+}  // namespace
+
+Call::Call(Gpu& gpu, Lane& lane, TableCache& tables, const Problem& problem, const Tensors& tensors,
+           const std::stop_token& stop)
+    : gpu_(gpu),
+      lane_(lane),
+      tables_(tables),
+      problem_(problem),
+      tensors_(tensors),
+      stop_(stop),
+      bytes_(BytesOf(problem, std::ssize(tensors.slots))),
+      arguments_{.layout = {.page_size = problem.page_size, .kv_heads = problem.kv_heads},
+                 .dtype = problem.dtype,
+                 .kv_dtype = problem.kv_dtype(),
+                 .q_heads = problem.q_heads,
+                 .key_dim = problem.key_dim,
+                 .value_dim = problem.value_dim,
+                 .value_stride = problem.value_stride(),
+                 .scale = problem.scale,
+                 .softcap = problem.softcap.value_or(0),
+                 .visibility = Visibility(problem.rules)} {}
+
+absl::StatusOr<KernelTimes> Call::Run(std::span<const Pass> passes) {
+  staging_ = ChooseStaging(passes);
+  // Copies through the lane end after this thread has issued them, so only the device can time
+  // them.
+  const bool device_timed = !lane_.urgent() || staging_ == Staging::kCopies;
+  if (device_timed) ATTND_CUDA_TRY(cudaEventRecord(lane_.began.get(), lane_.stream()));
+  const Clock::time_point began = Clock::now();
+  ATTND_TRY(StageTensors());
+  ATTND_TRY(StageTables());
+  ATTND_TRY(Prepare(passes));
+  KernelTimes times{.copy = Clock::now() - began};
+  if (device_timed) ATTND_CUDA_TRY(cudaEventRecord(lane_.uploaded.get(), lane_.stream()));
+
+  ATTND_TRY(Compute());
+  if (device_timed) {
+    ATTND_ASSIGN(times.copy, Between(lane_.began, lane_.uploaded));
+    ATTND_ASSIGN(times.wait, Between(lane_.uploaded, lane_.launched));
+  }
+  ATTND_ASSIGN(times.kernel, Between(lane_.launched, lane_.finished));
+
+  const Clock::time_point computed = Clock::now();
+  ATTND_TRY(FetchOutput(tensors_.out, arguments_.out, bytes_.out));
+  ATTND_TRY(FetchOutput(tensors_.lse, arguments_.lse, bytes_.lse));
+  times.copy += Clock::now() - computed;
+  return times;
+}
+
+Call::Staging Call::ChooseStaging(std::span<const Pass> passes) const {
+  if (tensors_.memory == Memory::kDevice) return Staging::kInPlace;
+  const auto reads_once = [](const Pass& pass) { return pass.kernel->for_decode(); };
+  const int64_t bytes = bytes_.q + bytes_.k + bytes_.v + bytes_.outputs() + 5 * kWindowAlignment;
+  return bytes <= Lane::kWindowBytes && std::ranges::all_of(passes, reads_once) ? Staging::kWindow
+                                                                                : Staging::kCopies;
+}
+
+absl::StatusOr<void*> Call::StageInput(const void* input, int64_t bytes) {
+  if (staging_ == Staging::kInPlace) return const_cast<void*>(input);
+  if (staging_ == Staging::kCopies) return lane_.Upload(input, bytes, stop_);
+  void* staged = lane_.window() + window_used_;
+  window_used_ += RoundUp(bytes, kWindowAlignment);
+  if (bytes > 0) std::memcpy(staged, input, bytes);
+  return staged;
+}
+
+// Kernels write every output, wanted or not.
+absl::StatusOr<void*> Call::StageOutput(void* output, int64_t bytes) {
+  if (output == nullptr || staging_ == Staging::kCopies) return lane_.Allocate(bytes);
+  if (staging_ == Staging::kInPlace) return output;
+  void* staged = lane_.window() + window_used_;
+  window_used_ += RoundUp(bytes, kWindowAlignment);
+  if (lane_.poisons()) std::memset(staged, 0xff, bytes);
+  return staged;
+}
+
+absl::Status Call::FetchOutput(void* output, const void* staged, int64_t bytes) {
+  if (output == nullptr || staging_ == Staging::kInPlace) return absl::OkStatus();
+  if (staging_ == Staging::kCopies) return lane_.Download(output, staged, bytes, stop_);
+  std::memcpy(output, staged, bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Call::StageTensors() {
+  ATTND_ASSIGN(arguments_.out, StageOutput(tensors_.out, bytes_.out));
+  ATTND_ASSIGN(void* lse, StageOutput(tensors_.lse, bytes_.lse));
+  arguments_.lse = static_cast<float*>(lse);
+  ATTND_ASSIGN(arguments_.q, StageInput(tensors_.q, bytes_.q));
+  ATTND_ASSIGN(void* k, StageInput(tensors_.k, bytes_.k));
+  void* v = k;
+  if (!problem_.v_in_k) {
+    ATTND_ASSIGN(v, StageInput(tensors_.v, bytes_.v));
+  }
+  if (problem_.paged()) {
+    std::ranges::copy(tensors_.caches, arguments_.caches);
+    new_tokens_ = {.k = k, .v = problem_.v_in_k ? nullptr : v, .count = std::ssize(tensors_.slots)};
+  } else {
+    arguments_.caches[0] = {k, v};
+  }
+  if (bytes_.masks == 0) return absl::OkStatus();
+  ATTND_ASSIGN(void* masks, lane_.Upload(tensors_.masks, bytes_.masks, stop_));
+  arguments_.masks = static_cast<uint8_t*>(masks);
+  return absl::OkStatus();
+}
+
+absl::Status Call::StageTables() {
+  ATTND_TRY(tables_.Get(std::span(problem_.sequences), arguments_.sequences));
+  ATTND_TRY(tables_.Get(std::span(problem_.sinks), arguments_.sinks));
+  ATTND_TRY(tables_.Get(std::span(problem_.alibi_slopes), arguments_.alibi_slopes));
+  if (problem_.quantized) {
+    ATTND_TRY(tables_.Get(std::span(problem_.key_scales), arguments_.key_scales));
+    ATTND_TRY(tables_.Get(std::span(problem_.value_scales), arguments_.value_scales));
+  }
+  ATTND_TRY(tables_.Get(tensors_.slots, new_tokens_.slots));
+  return tables_.Get(tensors_.pages, arguments_.layout.pages);
+}
+
+absl::Status Call::Prepare(std::span<const Pass> passes) {
+  ATTND_ASSIGN(uint32_t* const tickets, lane_.Zeros(std::ssize(passes)));
+  for (const Pass& pass : passes) {
+    if (pass.plan->size() == 0) continue;
+    ATTND_ASSIGN(const Launch launch, Prepare(pass, tickets + launches_.size()));
+    launches_.push_back(launch);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Call::Launch> Call::Prepare(const Pass& pass, uint32_t* tickets) {
+  const Plan& plan = *pass.plan;
+  const KernelSpec& spec = static_cast<const DeviceKernel*>(pass.kernel)->spec();
+  Launch launch{&spec, static_cast<uint32_t>(plan.size()), arguments_};
+  Arguments& arguments = launch.arguments;
+  ATTND_TRY(tables_.Get(std::span(plan.domains.front()), arguments.items));
+  arguments.item_count = plan.size();
+  arguments.tickets = tickets;
+  if (spec.slice_steps > 0) {
+    lane_.Soil();
+    arguments.slice_steps = spec.slice_steps;
+    arguments.resident =
+        std::min<int64_t>(plan.size(), gpu_.multiprocessors * plan.tiling.items_per_worker);
+    launch.blocks = BlocksForSlices(plan, arguments.resident, spec.slice_steps);
+  }
+  if (plan.places > 0) {
+    const int64_t rows = int64_t{plan.places} * plan.place_rows;
+    ATTND_ASSIGN(void* states, lane_.Allocate(rows * int64_t{sizeof(float2)}));
+    ATTND_ASSIGN(void* outputs,
+                 lane_.Allocate(rows * RoundUp(problem_.value_dim, 4) * int64_t{sizeof(float)}));
+    arguments.places = {static_cast<float2*>(states), static_cast<float*>(outputs),
+                        plan.place_rows};
+    ATTND_TRY(tables_.Get(std::span(plan.merges), launch.merges));
+    launch.merge_count = plan.merges.size();
+  }
+  return launch;
+}
+
+absl::Status Call::Enqueue(cudaStream_t stream) {
+  ATTND_CUDA_TRY(cudaEventRecord(lane_.launched.get(), stream));
+  if (new_tokens_.count > 0) ATTND_CUDA_TRY(LaunchAppend(arguments_, new_tokens_, stream));
+  for (const auto& [spec, blocks, arguments, merges, merge_count] : launches_) {
+    ATTND_CUDA_TRY(spec->launch(problem_, arguments, blocks, stream));
+    if (merge_count > 0) ATTND_CUDA_TRY(LaunchMerge(arguments, merges, merge_count, stream));
+  }
+  ATTND_CUDA_TRY(cudaEventRecord(lane_.finished.get(), stream));
+  return absl::OkStatus();
+}
+
+absl::Status Call::Compute() {
+  cudaStream_t stream = lane_.urgent() ? lane_.stream() : gpu_.compute.get();
+  std::unique_lock turn(gpu_.compute_mutex, std::defer_lock);
+  if (!lane_.urgent()) {
+    turn.lock();
+    ATTND_CUDA_TRY(cudaStreamWaitEvent(stream, lane_.uploaded.get()));
+  }
+  if (absl::Status enqueued = Enqueue(stream); !enqueued.ok()) {
+    cudaStreamSynchronize(stream);
+    return enqueued;
+  }
+  if (turn) turn.unlock();
+
+  // Runs on the thread that asks to stop, while this one leaves the lane alone. The copy engine
+  // needs no free multiprocessor. An urgent call is short, and is left to end.
+  const std::stop_callback use_up_tickets(stop_, [&] {
+    if (lane_.urgent() || cudaSetDevice(gpu_.index) != cudaSuccess) return;
+    for (const Launch& launch : launches_) {
+      lane_.CopyIn(launch.arguments.tickets, &kCancelled, sizeof(kCancelled), {}).IgnoreError();
+    }
+    lane_.Soil();
+  });
+  const cudaError_t state = cudaEventSynchronize(lane_.finished.get());
+  if (state != cudaSuccess) return ToStatus(state, "the kernel");
+  return stop_.stop_requested() ? absl::CancelledError("stopped during the kernel")
+                                : absl::OkStatus();
+}
+
+}  // namespace attnd::cuda

@@ -1,0 +1,55 @@
+// Device copies of the tables that every layer of a step sends again: sequences, items, pages,
+// slots, sinks and scales.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "kernels/api/problem.h"
+#include "kernels/cuda/lane.h"
+
+namespace attnd::cuda {
+
+// For one lane. A copy is complete in that lane's stream order, and lasts until Trim. An empty
+// table gives null. Not thread-safe.
+class TableCache {
+ public:
+  explicit TableCache(Lane& lane) : lane_(lane) {}
+  TableCache(const TableCache&) = delete;
+  TableCache& operator=(const TableCache&) = delete;
+  ~TableCache();
+
+  // Found by its bytes.
+  template <typename T>
+  absl::Status Get(std::span<const T> table, const T*& copy) {
+    const std::string_view bytes(reinterpret_cast<const char*>(table.data()), table.size_bytes());
+    const absl::StatusOr<const void*> found = Get(bytes, nullptr);
+    copy = static_cast<const T*>(found.value_or(nullptr));
+    return found.status();
+  }
+  // Found by its address, since it may be too large to compare for each layer.
+  absl::Status Get(const PageTable& table, const int32_t*& copy);
+
+  // Drops the least recently used. No kernel may be reading any.
+  void Trim();
+
+ private:
+  struct Entry {
+    std::string content;  // Empty for a page table.
+    PageTable table;      // Held, so that no other takes its address.
+    int64_t bytes = 0;
+    void* copy = nullptr;
+  };
+
+  absl::StatusOr<const void*> Get(std::string_view bytes, const PageTable& table);
+  void DropLast();
+
+  Lane& lane_;
+  std::list<Entry> entries_;  // The most recently used first.
+  int64_t bytes_ = 0;
+};
+
+}  // namespace attnd::cuda
