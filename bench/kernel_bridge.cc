@@ -1,77 +1,105 @@
-// Runs attnd's scheduler and kernels on another library's tensors, for prefill.py. A peer can then
+// Runs attnd's scheduler and kernels on another library's tensors, for bridge.py. A peer can then
 // be timed in the same process, on the same memory, turn by turn.
 #include <cmath>
 #include <string>
 
 #include "server/engine/devices.h"
-#include "server/engine/plan_cache.h"
+#include "server/scheduler/scheduler.h"
 
 namespace attnd::bench {
 
-// Mirrored by Request in bridge.py. Tensors are [batch, seq, heads, dim] on the device.
+// Mirrored by Request in bridge.py. The tensors are on the device, and the rest on the host.
 struct Request {
-  int32_t batch, seq, heads, kv_heads, dim, causal, dtype, mapping;
-  const char* kernel;  // Empty for the fastest.
-  const void *q, *k, *v;
-  void* out;
+  int32_t batch, queries, heads, kv_heads, dim, causal, dtype, kv_dtype, page_size, mapping;
+  const char* kernel;    // Empty for the server's choice.
+  const int32_t* keys;   // Of each sequence.
+  const int32_t* pages;  // Each sequence's in turn.
+  void *q, *k, *v, *out;
   float* lse;
 };
 
-struct Device {
-  explicit Device(Backend opened) : backend(std::move(opened)), plans(backend.device.topology) {}
-
-  Backend backend;
-  engine::PlanCache plans;
-  std::string kernel;  // The last one that ran.
+// A planned call.
+struct Job {
+  const Backend* backend = nullptr;
+  const Kernel* kernel = nullptr;
+  std::string name;
+  Problem problem;
+  CacheLayer cache;
+  Tensors tensors;
+  Plan plan;
 };
 
 namespace {
 
 std::string last_error;
 
-absl::Status Attend(Device& device, const Request& request) {
-  Problem problem{.dtype = static_cast<DType>(request.dtype),
-                  .q_heads = request.heads,
-                  .kv_heads = request.kv_heads,
-                  .key_dim = request.dim,
-                  .value_dim = request.dim,
-                  .rules = {.causal = request.causal != 0},
-                  .scale = static_cast<float>(1 / std::sqrt(request.dim))};
-  for (int i = 0; i < request.batch; ++i) problem.Append(request.seq, request.seq);
-  const Tensors tensors{.q = request.q,
-                        .k = request.k,
-                        .v = request.v,
-                        .out = request.out,
-                        .lse = request.lse,
-                        .memory = Memory::kDevice};
-  for (const auto& kernel : device.backend.kernels) {
-    if (!kernel->Supports(problem) || (*request.kernel != 0 && kernel->name() != request.kernel)) {
-      continue;
-    }
-    device.kernel = kernel->name();
-    const auto planned = device.plans.Get(problem, kernel->TilingFor(problem),
-                                          static_cast<scheduler::Mapping>(request.mapping));
-    const Pass pass{kernel.get(), &planned->plan};
-    return device.backend.runtime->Run(problem, tensors, {&pass, 1}, {}).status();
+void Describe(const Request& request, Job& job) {
+  Problem& problem = job.problem;
+  problem = {.dtype = static_cast<DType>(request.dtype),
+             .q_heads = request.heads,
+             .kv_heads = request.kv_heads,
+             .key_dim = request.dim,
+             .value_dim = request.dim,
+             .rules = {.causal = request.causal != 0},
+             .scale = static_cast<float>(1 / std::sqrt(request.dim)),
+             .page_size = request.page_size};
+  if (request.kv_dtype != request.dtype) {
+    problem.quantized = static_cast<DType>(request.kv_dtype);
+    problem.key_scales = problem.value_scales = std::vector<float>(request.kv_heads, 1);
   }
-  return absl::NotFoundError("no such kernel takes this shape");
+  int32_t pages = 0;
+  for (int i = 0; i < request.batch; ++i) {
+    problem.Append(request.queries, request.keys[i]).first_page = pages;
+    if (problem.paged()) pages += CeilDiv(request.keys[i], request.page_size);
+  }
+  job.tensors = {.q = request.q, .out = request.out, .lse = request.lse, .memory = Memory::kDevice};
+  if (problem.paged()) {
+    job.cache = {request.k, request.v};
+    job.tensors.caches = {&job.cache, 1};
+    job.tensors.pages =
+        std::make_shared<std::vector<int32_t>>(request.pages, request.pages + pages);
+  } else {
+    job.tensors.k = request.k;
+    job.tensors.v = request.v;
+  }
 }
 
 }  // namespace
 
-// On failure the next two return null, and attnd_bench_error says why.
-extern "C" Device* attnd_bench_open(const char* name, int threads) {
+// On failure the next three return null, and attnd_bench_error says why.
+extern "C" Backend* attnd_bench_open(const char* name, int threads) {
   auto backends = engine::OpenDevices({name}, {.cpu_threads = threads});
-  if (backends.ok()) return new Device(std::move(backends->front()));
+  if (backends.ok()) return new Backend(std::move(backends->front()));
   last_error = backends.status().ToString();
   return nullptr;
 }
 
+extern "C" Job* attnd_bench_plan(const Backend* backend, const Request* request) {
+  auto job = std::make_unique<Job>(Job{.backend = backend});
+  Describe(*request, *job);
+  for (const auto& kernel : backend->kernels) {
+    const bool chosen = *request->kernel != 0
+                            ? kernel->name() == request->kernel
+                            : !kernel->for_decode() || request->queries <= kMaxDecodeQueries;
+    if (!chosen || !kernel->Supports(job->problem)) continue;
+    job->kernel = kernel.get();
+    job->name = kernel->name();
+    job->plan =
+        scheduler::MakePlan(job->problem, backend->device.topology, kernel->TilingFor(job->problem),
+                            static_cast<scheduler::Mapping>(request->mapping));
+    return job.release();
+  }
+  last_error = "no such kernel takes this shape";
+  return nullptr;
+}
+
 // Blocks until the result is complete, and returns the kernel's name.
-extern "C" const char* attnd_bench_attend(Device* device, const Request* request) {
-  const absl::Status status = Attend(*device, *request);
-  if (status.ok()) return device->kernel.c_str();
-  last_error = status.ToString();
+extern "C" const char* attnd_bench_run(const Job* job) {
+  const Pass pass{job->kernel, &job->plan};
+  const auto times = job->backend->runtime->Run(job->problem, job->tensors, {&pass, 1},
+                                                {.urgent = job->kernel->for_decode()});
+  if (times.ok()) return job->name.c_str();
+  last_error = times.status().ToString();
   return nullptr;
 }
 

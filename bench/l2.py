@@ -24,7 +24,7 @@ def launch_all() -> None:
     device = Device("cuda:0")
     for shape, mapping in RUNS:
         batch = Batch(shape, "cuda:0")
-        device.attend(batch, mapping)
+        device.plan(batch, mapping)()
         batch.check()
 
 

@@ -2,12 +2,11 @@
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 
 import torch
-from bridge import MAPPINGS, Batch, Device
+from bridge import Batch, Device
 from harness import Shape, print_header, print_row
+from timing import medians, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 K = 1024
@@ -35,49 +34,13 @@ CPU_TABLES = {
 GPU_PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 CPU_PEERS = {"PyTorch": SDPBackend.FLASH_ATTENTION}
 
-Call = Callable[[], object]
-Times = tuple[list[float], list[float]]
-
-
-def time_on_gpu(ours: Call, theirs: Call, turns: int) -> Times:
-    """Seconds in kernels, as CUPTI reports them, so that neither side's launch path counts."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(turns):
-            ours()
-            theirs()
-            torch.cuda.synchronize()
-    times: Times = ([], [])
-    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
-        if event.device_type != torch.autograd.DeviceType.CUDA or event.name.startswith("Memcpy"):
-            continue
-        seconds = event.time_range.elapsed_us() / 1e6
-        if "attnd" in event.name:
-            times[0].append(seconds)
-            times[1].append(0)
-        elif times[1]:
-            times[1][-1] += seconds
-    return times
-
-
-def time_on_cpu(ours: Call, theirs: Call, turns: int) -> Times:
-    times: Times = ([], [])
-    for _ in range(turns):
-        for call, record in zip((ours, theirs), times, strict=True):
-            time.sleep(0.05)  # Lets OpenMP's threads stop spinning.
-            start = time.perf_counter()
-            call()
-            record.append(time.perf_counter() - start)
-    return times
-
 
 def compare(device: Device, shape: Shape, options: argparse.Namespace) -> list[float]:
     """Prints the shape's row, and returns attnd's speed over each peer's."""
     on_cpu = options.device == "cpu"
     batch = Batch(shape, options.device)
-    q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in (batch.q, batch.k, batch.v))
-
-    def ours() -> str:
-        return device.attend(batch, options.mapping, options.kernel)
+    q, k, v = batch.for_peer()
+    ours = device.plan(batch, options.mapping, options.kernel)
 
     def theirs() -> torch.Tensor:
         return torch.nn.functional.scaled_dot_product_attention(
@@ -89,11 +52,8 @@ def compare(device: Device, shape: Shape, options: argparse.Namespace) -> list[f
     rates = []
     for backend in (CPU_PEERS if on_cpu else GPU_PEERS).values():
         with sdpa_kernel(backend):
-            theirs()
-            times = (time_on_cpu if on_cpu else time_on_gpu)(ours, theirs, turns)
-        unit = 1e9 if on_cpu else 1e12
-        # The first third of the turns warms up.
-        rates.append([shape.flops() / statistics.median(t[turns // 3 :]) / unit for t in times])
+            times = medians(options.device, [ours, theirs], turns)
+        rates.append([shape.flops() / seconds / (1e9 if on_cpu else 1e12) for seconds in times])
     cells = [shape.batch, f"{shape.heads}/{shape.kv_heads}", shape.seq, shape.dim, shape.dtype]
     cells += ["yes" if shape.causal else "no", kernel, f"{rates[0][0]:.0f}"]
     for our_rate, their_rate in rates:
@@ -104,29 +64,15 @@ def compare(device: Device, shape: Shape, options: argparse.Namespace) -> list[f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--threads", type=int, default=torch.get_num_threads(), help="for both sides"
-    )
-    parser.add_argument("--kernel", default="", help="one of attnd's; its own choice by default")
-    parser.add_argument("--mapping", default="auto", choices=MAPPINGS)
     parser.add_argument("--table", action="append", choices=[*GPU_TABLES, *CPU_TABLES])
-    options = parser.parse_args()
+    options, device = start(parser)
     on_cpu = options.device == "cpu"
     tables, peers = (CPU_TABLES, CPU_PEERS) if on_cpu else (GPU_TABLES, GPU_PEERS)
     if not set(options.table or ()) <= tables.keys():
         parser.error(f"the tables for {options.device} are {', '.join(tables)}")
 
-    torch.set_num_threads(options.threads)
-    device = Device(options.device, options.threads)
-    if on_cpu:
-        print(f"{options.threads} threads, PyTorch {torch.__version__}, GFLOP/s")
-    else:
-        torch.cuda.set_device(options.device)
-        versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-        print(f"{torch.cuda.get_device_name()}, {versions}, TFLOP/s")
     for table in options.table or tables:
-        print(f"\n{table}")
+        print(f"\n{table}, in {'GFLOP/s' if on_cpu else 'TFLOP/s'}")
         columns = [column for peer in peers for column in (peer, "Ratio")]
         print_header(
             [

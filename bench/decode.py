@@ -1,0 +1,125 @@
+"""Times attnd's decode kernels with a cold cache, beside PyTorch's and beside each other."""
+
+import argparse
+import statistics
+from collections.abc import Sequence
+
+import torch
+from bridge import Batch, Device
+from harness import Shape, print_header, print_row
+from timing import Call, medians, start
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+K = 1024
+PAGE_SIZE = 16
+GPU_TABLES = {
+    "main": [
+        Shape(1, 32, 8, 4 * K, 128, False),
+        Shape(1, 32, 8, 128 * K, 128, False),
+        Shape(16, 32, 8, 4 * K, 128, False),
+        Shape(64, 32, 8, 4 * K, 128, False),
+        Shape(256, 64, 8, 2 * K, 128, False),
+        Shape(32, 32, 32, 4 * K, 128, False),
+    ],
+    "between": [
+        Shape(5, 28, 4, 10_000, 128, False),
+        Shape(37, 32, 8, 3000, 128, False, "f16"),
+        Shape(200, 32, 8, 300, 128, False),
+        Shape(48, 64, 8, 6000, 64, False),
+        Shape(24, 16, 8, 4 * K, 256, False),
+    ],
+}
+CPU_TABLES = {
+    "main": [Shape(16, 32, 8, 4 * K, 128, False, dtype) for dtype in ("f32", "bf16")],
+    "between": [Shape(1, 32, 8, 50_000, 128, False), Shape(7, 12, 12, 9000, 64, False, "f32")],
+}
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, device: Device) -> None:
+        self._options = options
+        self._device = device
+        self._on_cpu = options.device == "cpu"
+        self._ballast = torch.ones(1 << 28 if self._on_cpu else 1 << 26, device=options.device)
+
+    def _time(self, calls: Sequence[Call]) -> list[float]:
+        """Reading the ballast evicts the caches and leaves no dirty line in them."""
+        return medians(self._options.device, calls, 12 if self._on_cpu else 30, self._ballast.sum)
+
+    def _plan(self, batch: Batch) -> Call:
+        return self._device.plan(batch, self._options.mapping, self._options.kernel)
+
+    def compare(self, shapes: Sequence[Shape]) -> None:
+        peer = "PyTorch" if self._on_cpu else "cuDNN"
+        columns = ["Batch", "Heads", "Length", "D", "Type", "Kernel", "µs", "GB/s", f"{peer} µs"]
+        print_header([*columns, "Ratio", "Read GB/s", "Error"])
+        ratio = statistics.geometric_mean(self._compare(shape) for shape in shapes)
+        print(f"geometric mean: {ratio:.3f} x {peer}")
+
+    def _compare(self, shape: Shape) -> float:
+        batch = Batch(shape, self._options.device, queries=1, page_size=PAGE_SIZE)
+        q, k, v = batch.for_peer()
+
+        def peer() -> torch.Tensor:
+            gqa = shape.heads != shape.kv_heads
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=gqa)
+
+        call = self._plan(batch)
+        with sdpa_kernel(
+            SDPBackend.FLASH_ATTENTION if self._on_cpu else SDPBackend.CUDNN_ATTENTION
+        ):
+            ours, theirs, read = self._time([call, peer, self._ballast.sum])
+        cells = [shape.batch, f"{shape.heads}/{shape.kv_heads}", shape.seq, shape.dim, shape.dtype]
+        cells += [call(), f"{ours * 1e6:.1f}", f"{batch.kv_bytes() / ours / 1e9:.0f}"]
+        cells += [f"{theirs * 1e6:.1f}", f"{theirs / ours:.2f}"]
+        print_row([*cells, f"{self._ballast.nbytes / read / 1e9:.0f}", f"{batch.check():.0e}"])
+        return theirs / ours
+
+    def variants(self) -> None:
+        """Changes one thing at a time. Each pair is timed in turn."""
+        device = self._options.device
+        shape = Shape(16 if self._on_cpu else 64, 32, 8, 4 * K, 128, True)
+
+        def make(
+            queries: int = 1, keys: Sequence[int] = (), page_size: int = PAGE_SIZE, kv: str = ""
+        ) -> Batch:
+            return Batch(
+                shape, device, queries=queries, keys=keys, page_size=page_size, kv_dtype=kv
+            )
+
+        def row(name: str, batch: Batch, base: Batch) -> None:
+            changed, plain = self._time([self._plan(batch), self._plan(base)])
+            cells = [name, f"{changed * 1e6:.1f}", f"{batch.kv_bytes() / changed / 1e9:.0f}"]
+            print_row(
+                [*cells, f"{plain * 1e6:.1f}", f"{plain / changed:.2f}", f"{batch.check():.0e}"]
+            )
+
+        print_header(["Change", "µs", "GB/s", "Plain µs", "Speed", "Error"])
+        base = make()
+        for kv in ("fp8", "int8"):
+            row(f"{kv} cache", make(kv=kv), base)
+        for queries in (2, 4, 8):
+            row(f"{queries} queries", make(queries), base)
+        row("pages of 1", make(page_size=1), base)
+        row("contiguous", make(page_size=0), base)
+        skewed = [512] * (shape.batch - 1) + [128 * K]
+        even = [sum(skewed) // shape.batch] * shape.batch
+        row(f"128K beside {shape.batch - 1} of 512", make(keys=skewed), make(keys=even))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = [*GPU_TABLES, "variants"]
+    parser.add_argument("--table", action="append", choices=names)
+    options, device = start(parser)
+    bench = Bench(options, device)
+    for table in options.table or names:
+        print(f"\n{table}")
+        if table == "variants":
+            bench.variants()
+        else:
+            bench.compare((CPU_TABLES if options.device == "cpu" else GPU_TABLES)[table])
+
+
+if __name__ == "__main__":
+    main()

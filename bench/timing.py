@@ -1,0 +1,81 @@
+"""Times several calls in turn, so that they share clocks and cache state."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from bridge import MAPPINGS, Device
+
+Call = Callable[[], object]
+
+
+def time_on_gpu(calls: Sequence[Call], turns: int, before: Call) -> list[float]:
+    """Seconds in kernels, as CUPTI reports them, so that no side's launch path counts."""
+
+    def mark() -> None:
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in [*calls] * turns:
+            before()
+            mark()
+            call()
+            mark()
+    # The marks cut the kernels into stretches, of which every second one is a call.
+    stretches = [0.0]
+    end = 0.0
+    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+        if event.device_type != torch.autograd.DeviceType.CUDA or event.name.startswith("Memcpy"):
+            continue
+        if "spin_kernel" in event.name:
+            stretches.append(0)
+        else:
+            # Where kernels overlap, the time counts once.
+            stretches[-1] += max(0, event.time_range.end - max(end, event.time_range.start)) / 1e6
+            end = max(end, event.time_range.end)
+    if len(stretches) != 2 * turns * len(calls) + 1:
+        raise SystemExit("the profiler lost some kernels")
+    return stretches[1::2]
+
+
+def time_on_cpu(calls: Sequence[Call], turns: int, before: Call) -> list[float]:
+    times = []
+    for call in [*calls] * turns:
+        before()
+        time.sleep(0.05)  # Lets OpenMP's threads stop spinning.
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def medians(
+    device: str, calls: Sequence[Call], turns: int, before: Call = lambda: None
+) -> list[float]:
+    """Each call's seconds, without those of `before`. The first third of the turns warms up."""
+    for call in calls:
+        call()
+    times = (time_on_cpu if device == "cpu" else time_on_gpu)(calls, turns, before)
+    return [statistics.median(times[i :: len(calls)][turns // 3 :]) for i in range(len(calls))]
+
+
+def start(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Device]:
+    """Adds the common options, reads the command line, and opens and names the device."""
+    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--threads", type=int, default=torch.get_num_threads(), help="for both sides"
+    )
+    parser.add_argument("--kernel", default="", help="one of attnd's; its own choice by default")
+    parser.add_argument("--mapping", default="auto", choices=MAPPINGS)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    if options.device == "cpu":
+        print(f"{options.threads} threads, PyTorch {torch.__version__}")
+    else:
+        torch.cuda.set_device(options.device)
+        versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+        print(f"{torch.cuda.get_device_name()}, {versions}")
+    return options, Device(options.device, options.threads)
