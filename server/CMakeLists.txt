@@ -7,14 +7,23 @@ add_library(attnd_telemetry STATIC telemetry/http_server.cc telemetry/log.cc tel
 target_link_libraries(attnd_telemetry
   PUBLIC prometheus-cpp::core spdlog::spdlog absl::statusor PRIVATE civetweb::civetweb gRPC::gpr)
 
+add_library(attnd_store STATIC
+  base/task_queue.cc store/layout.cc store/pages.cc store/pool.cc store/region.cc
+  store/sequences.cc store/step.cc store/store.cc store/visit.cc)
+target_link_libraries(attnd_store
+  PUBLIC attnd_api absl::flat_hash_map absl::hash PRIVATE absl::flat_hash_set absl::random_random)
+
 add_library(attnd_engine STATIC
-  engine/admission.cc engine/devices.cc engine/engine.cc engine/plan_cache.cc engine/self_check.cc
-  engine/task_queue.cc engine/traffic_meter.cc engine/worker.cc)
-target_link_libraries(attnd_engine
-  PUBLIC attnd_scheduler attnd_telemetry PRIVATE attnd_cpu attnd_reference ${CMAKE_DL_LIBS})
+  engine/admission.cc engine/devices.cc engine/engine.cc engine/host_memory.cc engine/job.cc
+  engine/merge.cc engine/plan_cache.cc engine/self_check.cc engine/signal_watcher.cc
+  engine/step_run.cc engine/traffic_meter.cc engine/urgent_lane.cc engine/worker.cc)
+target_link_libraries(attnd_engine PUBLIC attnd_scheduler attnd_store attnd_telemetry
+  PRIVATE attnd_cpu attnd_reference ${CMAKE_DL_LIBS})
 
 add_library(attnd_rpc STATIC
-  rpc/call.cc rpc/requests.cc rpc/responses.cc rpc/server.cc rpc/service.cc rpc/wire.cc)
+  rpc/batch_requests.cc rpc/call.cc rpc/checks.cc rpc/operands.cc rpc/outputs.cc rpc/pool_requests.cc
+  rpc/region_socket.cc rpc/requests.cc rpc/responses.cc rpc/server.cc rpc/service.cc
+  rpc/state_calls.cc rpc/step_calls.cc rpc/wire.cc)
 target_link_libraries(attnd_rpc PUBLIC attnd_engine attnd_proto
   PRIVATE attnd_health_proto gRPC::grpc++_reflection absl::random_random)
 

@@ -36,8 +36,8 @@ void ExitOnInterrupt(sigset_t stop_signals) {
 
 void LogDevice(const engine::Worker& worker) {
   std::vector<std::string> kernels;
-  for (const auto& [kernel, check] : worker.kernels()) {
-    if (check.ok()) kernels.push_back(kernel->name());
+  for (const engine::CheckedKernel& kernel : worker.kernels()) {
+    if (kernel.check.ok()) kernels.push_back(kernel.name);
   }
   const DeviceInfo& device = worker.device();
   spdlog::info("device {}: {}, {} workers, kernels {}", device.name, device.model,

@@ -112,6 +112,15 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
                  "The most bytes of requests and responses that admitted calls may hold")
       ->transform(CLI::AsSizeValue(true).description("SIZE"))
       ->check(CLI::Range(kLeastMessage, int64_t{1} << 50));
+  app.add_option(
+         "--max-pool-bytes", options.engine.max_pool_bytes,
+         "The most that one device's pools may hold. 0 is 90% of a GPU, or half of the host")
+      ->transform(CLI::AsSizeValue(true).description("SIZE"))
+      ->check(CLI::Range(int64_t{0}, int64_t{1} << 50));
+  app.add_option("--region-socket", options.rpc.region_socket,
+                 "Take clients' shared memory on a Unix socket at this path");
+  app.add_flag("--gpu-regions", options.rpc.gpu_regions,
+               "Let clients on this machine share GPU memory through CUDA IPC");
   app.add_option("--shutdown-grace-seconds", grace, "How long admitted calls may run after SIGTERM")
       ->check(CLI::Range(0.0, 86400.0));
   app.add_option("--log-level", options.log_level)

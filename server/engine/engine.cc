@@ -2,58 +2,68 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/api/status_macros.h"
+#include "server/base/errors.h"
+#include "server/engine/host_memory.h"
 #include "server/engine/no_throw.h"
 #include "server/scheduler/presets.h"
 
 namespace attnd::engine {
 namespace {
 
+using scheduler::Cover;
 using scheduler::Mapping;
 
 absl::Status Unknown(const char* field, const std::string& value,
                      const std::vector<std::string>& known) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(field, " is \"", value, "\", but must be one of: ", absl::StrJoin(known, ", ")));
+  return Invalid(field, " is \"", value, "\", but must be one of: ", absl::StrJoin(known, ", "));
 }
 
-absl::Status CheckPlanSize(const Problem& problem, const Tiling& tiling) {
-  const int64_t items = scheduler::CountItems(problem, tiling);
-  if (items <= scheduler::kMaxItems) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat("the batch makes ", items,
-                                                   " work items, but a plan holds at most ",
-                                                   scheduler::kMaxItems, ": use a smaller batch"));
-}
-
-const Kernel* FastestFit(const Worker& worker, const Problem& problem, const std::string& name) {
-  for (const auto& [kernel, check] : worker.kernels()) {
+const CheckedKernel* FastestFit(const Worker& worker, const Problem& problem, Cover cover,
+                                const std::string& name) {
+  for (const CheckedKernel& checked : worker.kernels()) {
+    const Kernel& kernel = *checked.kernel;
+    const bool wanted =
+        name.empty() ? cover == Cover::kDecode || !kernel.for_decode() : checked.name == name;
     const bool permitted =
-        kernel->precision() == Precision::kExact || kernel->precision() == problem.precision;
-    if (check.ok() && permitted && (name.empty() || kernel->name() == name) &&
-        kernel->Supports(problem)) {
-      return kernel;
-    }
+        kernel.precision() == Precision::kExact || kernel.precision() == problem.precision;
+    if (checked.check.ok() && wanted && permitted && kernel.Supports(problem)) return &checked;
   }
   return nullptr;
 }
 
+// A sequence's kernel depends on its own queries only, so it is the same in any batch.
+std::optional<Route> RouteOn(const Worker& worker, const Problem& problem,
+                             const Placement& placement) {
+  Route route{.mapping = placement.mapping};
+  for (size_t pass = 0; pass < kCovers.size(); ++pass) {
+    const auto covered = [&](const Sequence& each) {
+      return scheduler::Covers(kCovers[pass], each);
+    };
+    const bool needed =
+        problem.query_rows() == 0 ? pass == 0 : std::ranges::any_of(problem.sequences, covered);
+    if (!needed) continue;
+    route.kernels[pass] = FastestFit(worker, problem, kCovers[pass], placement.kernel);
+    if (route.kernels[pass] == nullptr) return std::nullopt;
+  }
+  return route;
+}
+
 // Says why none of `workers` has a kernel for a call that asked for `name`, which may be empty.
-absl::Status NoKernel(const std::vector<Worker*>& workers, const std::string& name) {
+absl::Status NoKernel(std::span<const std::unique_ptr<Worker>> workers, const std::string& name) {
   if (name.empty()) {
     return absl::UnimplementedError("only a kernel that failed its check at start takes this call");
   }
   std::vector<std::string> known;
-  for (const Worker* worker : workers) {
-    for (const auto& [kernel, check] : worker->kernels()) {
-      if (kernel->name() == name) {
-        return absl::FailedPreconditionError(
-            absl::StrCat("placement.kernel is \"", name, "\", which ",
-                         check.ok() ? "does not support this call's type, head size or options"
-                                    : "failed its check at start"));
+  for (const auto& worker : workers) {
+    for (const CheckedKernel& kernel : worker->kernels()) {
+      if (kernel.name == name) {
+        return Unmet("placement.kernel is \"", name, "\", which ",
+                     kernel.check.ok() ? "does not support this call's type, head size or options"
+                                       : "failed its check at start");
       }
-      if (std::ranges::count(known, kernel->name()) == 0) known.push_back(kernel->name());
+      if (std::ranges::count(known, kernel.name) == 0) known.push_back(kernel.name);
     }
   }
   return Unknown("placement.kernel", name, known);
@@ -61,65 +71,97 @@ absl::Status NoKernel(const std::vector<Worker*>& workers, const std::string& na
 
 }  // namespace
 
+// Pools on the CPU may take half of the host's memory, and regions a quarter.
+Engine::Engine(const EngineOptions& options, telemetry::Metrics& metrics)
+    : metrics_(metrics),
+      host_memory_(HostMemoryLimit()),
+      admission_(options.max_queue_bytes, metrics.QueueBytes()),
+      store_(host_memory_ / 4) {}
+
+Engine::~Engine() { metrics_.WatchState(nullptr); }
+
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backends,
                                                       const EngineOptions& options,
                                                       telemetry::Metrics& metrics) {
   auto engine = std::make_unique<Engine>(options, metrics);
   for (Backend& backend : backends) {
     auto worker = std::make_unique<Worker>(std::move(backend), options.check_limit, metrics);
+    const DeviceInfo& device = worker->device();
     if (std::ranges::none_of(worker->kernels(), &absl::Status::ok, &CheckedKernel::check)) {
-      return absl::InternalError(
-          absl::StrCat("no kernel on ", worker->device().name, " passed its check"));
+      return absl::InternalError(absl::StrCat("no kernel on ", device.name, " passed its check"));
     }
+    const int64_t share =
+        worker->is_gpu() ? device.memory_bytes / 10 * 9 : engine->host_memory_ / 2;
+    engine->store_.AddSite(device, worker->runtime(),
+                           options.max_pool_bytes > 0 ? options.max_pool_bytes : share);
     engine->workers_.push_back(std::move(worker));
   }
+  metrics.WatchState([self = engine.get()] { return self->DescribeState(); });
   return engine;
 }
 
-absl::StatusOr<Engine::Route> Engine::Choose(const Problem& problem,
-                                             const Placement& placement) const {
-  std::vector<Worker*> named;
-  std::vector<std::string> names;
+absl::StatusOr<Worker*> Engine::FindWorker(const char* field, const std::string& name) const {
   for (const auto& worker : workers_) {
-    names.push_back(worker->device().name);
-    if (placement.device.empty() || placement.device == names.back()) named.push_back(worker.get());
+    if (worker->device().name == name) return worker.get();
   }
-  if (named.empty()) return Unknown("placement.device", placement.device, names);
+  std::vector<std::string> names(workers_.size());
+  std::ranges::transform(workers_, names.begin(), [](auto& each) { return each->device().name; });
+  return Unknown(field, name, names);
+}
 
-  Route best;
-  for (Worker* worker : named) {
-    const Kernel* kernel = FastestFit(*worker, problem, placement.kernel);
-    if (kernel == nullptr) continue;
+absl::StatusOr<Engine::Choice> Engine::Choose(const Problem& problem,
+                                              const Placement& placement) const {
+  std::span<const std::unique_ptr<Worker>> named = workers_;
+  if (!placement.device.empty()) {
+    ATTND_ASSIGN(Worker* const worker, FindWorker("placement.device", placement.device));
+    named = {std::ranges::find(workers_, worker, &std::unique_ptr<Worker>::get), 1};
+  }
+  Choice best;
+  for (const auto& worker : named) {
+    const std::optional<Route> route = RouteOn(*worker, problem, placement);
+    if (!route) continue;
     // Load moves a call only among devices of one model: another would give other bits, and a busy
     // GPU is still faster than an idle CPU.
     if (best.worker == nullptr || (worker->device().model == best.worker->device().model &&
                                    worker->load() < best.worker->load())) {
-      best = {worker, kernel};
+      best = {worker.get(), *route};
     }
   }
   if (best.worker == nullptr) return NoKernel(named, placement.kernel);
   return best;
 }
 
-absl::Status Engine::Attend(const Placement& placement, AttendCall call) {
-  ATTND_ASSIGN(const Route route, Choose(*call.problem, placement));
-  ATTND_TRY(CheckPlanSize(*call.problem, route.kernel->TilingFor(*call.problem)));
-  route.worker->Submit(*route.kernel, placement.mapping, std::move(call));
+absl::Status Engine::Attend(const Placement& placement, AttendCall call, const Signal* signal) {
+  ATTND_ASSIGN(const Choice choice, Choose(*call.problem, placement));
+  ATTND_TRY(CheckPlanSizes(*call.problem, choice.route));
+  if (signal == nullptr) {
+    choice.worker->Submit(choice.route, std::move(call), Thread::kAny);
+  } else {
+    signals_.After(*signal, call.stop, Thread::kAny,
+                   [choice, call](const absl::Status& status, Thread thread) {
+                     status.ok() ? choice.worker->Submit(choice.route, call, thread)
+                                 : call.done(status);
+                   });
+  }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Explanation> Engine::Target(const Problem& problem, const std::string& preset,
+absl::StatusOr<Explanation> Engine::Target(Problem& problem, const std::string& preset,
                                            const Placement& placement) const {
   if (preset.empty()) {
-    ATTND_ASSIGN(const Route route, Choose(problem, placement));
-    return Explanation{.device = route.worker->device().name,
-                       .kernel = route.kernel->name(),
-                       .topology = route.worker->device().topology,
-                       .tiling = route.kernel->TilingFor(problem)};
+    ATTND_ASSIGN(const Choice choice, Choose(problem, placement));
+    // Of a mixed batch's two passes, the mapping matters to the prefill.
+    const size_t pass = choice.route.kernels.back() == nullptr ? 0 : kCovers.size() - 1;
+    const CheckedKernel& kernel = *choice.route.kernels[pass];
+    Explanation target{.device = choice.worker->device().name,
+                       .kernel = kernel.name,
+                       .topology = choice.worker->device().topology,
+                       .tiling = kernel.kernel->TilingFor(problem)};
+    problem = Covered(std::move(problem), kCovers[pass]);
+    return target;
   }
   if (!placement.device.empty() || !placement.kernel.empty()) {
-    return absl::InvalidArgumentError(
-        "topology is set, so placement.device and placement.kernel must be empty");
+    return Invalid("topology is set, so placement.device and placement.kernel must be empty");
   }
   std::vector<std::string> names;
   for (const scheduler::Preset& known : scheduler::Presets()) {
@@ -131,12 +173,12 @@ absl::StatusOr<Explanation> Engine::Target(const Problem& problem, const std::st
   return Unknown("topology", preset, names);
 }
 
-absl::Status Engine::Explain(const Problem& problem, const std::string& preset,
-                             const Placement& placement, const std::stop_token& stop,
+absl::Status Engine::Explain(Problem problem, const std::string& preset, const Placement& placement,
+                             const std::stop_token& stop,
                              std::function<void(absl::StatusOr<Explanation>)> done) {
   ATTND_ASSIGN(const Explanation target, Target(problem, preset, placement));
-  ATTND_TRY(CheckPlanSize(problem, target.tiling));
-  const auto explain = [&problem, target, stop]() -> absl::StatusOr<Explanation> {
+  ATTND_TRY(CheckPlanSize(problem, target.tiling, Cover::kAll));
+  auto explain = [problem = std::move(problem), target, stop]() -> absl::StatusOr<Explanation> {
     Explanation explanation = target;
     for (const Mapping mapping : scheduler::kMappings) {
       if (stop.stop_requested()) return absl::CancelledError("stopped in the cache model");
@@ -145,13 +187,36 @@ absl::Status Engine::Explain(const Problem& problem, const std::string& preset,
     }
     return explanation;
   };
-  explainer_.Post([explain, done = std::move(done)] { done(NoThrow(explain)); }, stop);
+  explainer_.Post(
+      [explain = std::move(explain), done = std::move(done)] { done(NoThrow(explain)); }, stop);
   return absl::OkStatus();
 }
 
 void Engine::FlushStopped() {
   for (const auto& worker : workers_) worker->FlushStopped();
   explainer_.FlushStopped();
+}
+
+telemetry::StateRecord Engine::DescribeState() {
+  const store::Census census = store_.TakeCensus();
+  telemetry::StateRecord state{.leases = census.leases, .regions = census.regions};
+  for (const store::Site& site : store_.sites()) {
+    telemetry::PoolRecord record{.device = site.info.name,
+                                 .bytes = site.pool_bytes.used(),
+                                 .limit_bytes = site.pool_bytes.limit()};
+    for (const auto& pool : census.pools) {
+      if (pool->spec.device != site.info.name) continue;
+      const store::PoolUse use = store::UseOf(*pool);
+      ++record.count;
+      record.sequences += use.sequences;
+      for (size_t group = 0; group < use.free_pages.size(); ++group) {
+        record.pages += pool->spec.groups[group].pages;
+        record.used_pages += pool->spec.groups[group].pages - use.free_pages[group];
+      }
+    }
+    state.devices.push_back(std::move(record));
+  }
+  return state;
 }
 
 }  // namespace attnd::engine

@@ -6,23 +6,30 @@
 namespace attnd::engine {
 namespace {
 
-constexpr size_t kMostPlans = 8;
+constexpr size_t kMostPlans = 16;
 // 8 MiB. The kernel of a larger plan takes far longer than planning it again.
 constexpr int64_t kMostItems = 1 << 18;
 
 auto ShapeOf(const Problem& p) {
   return std::tie(p.dtype, p.q_heads, p.kv_heads, p.key_dim, p.value_dim, p.v_in_k, p.rules,
-                  p.sequences);
+                  p.batch_invariant, p.page_size, p.quantized, p.sequences);
 }
 
 }  // namespace
 
+Problem Covered(Problem problem, scheduler::Cover cover) {
+  for (Sequence& sequence : problem.sequences) {
+    if (!scheduler::Covers(cover, sequence)) sequence.queries = 0;
+  }
+  return problem;
+}
+
 std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& tiling,
-                                        scheduler::Mapping mapping) {
+                                        scheduler::Mapping mapping, scheduler::Cover cover) {
   std::unique_lock lock(mutex_);
   const auto found = std::ranges::find_if(plans_, [&](const std::shared_ptr<Planned>& planned) {
-    return planned->mapping == mapping && planned->plan.tiling == tiling &&
-           ShapeOf(planned->shape) == ShapeOf(problem);
+    return planned->mapping == mapping && planned->cover == cover &&
+           planned->plan.tiling == tiling && ShapeOf(planned->shape) == ShapeOf(problem);
   });
   if (found != plans_.end()) {
     plans_.splice(plans_.begin(), plans_, found);
@@ -33,8 +40,9 @@ std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& ti
   auto planned = std::make_shared<Planned>();
   planned->shape = problem;
   planned->mapping = mapping;
-  planned->plan = scheduler::MakePlan(problem, topology_, tiling, mapping);
-  planned->flops = FlopsOf(problem);
+  planned->cover = cover;
+  planned->plan = scheduler::MakePlan(problem, topology_, tiling, mapping, cover);
+  planned->flops = FlopsOf(Covered(problem, cover));
   if (planned->plan.size() <= kMostItems) {
     lock.lock();
     plans_.push_front(planned);

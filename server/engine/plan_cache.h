@@ -16,12 +16,17 @@ namespace attnd::engine {
 struct Planned {
   Problem shape;  // Only what the plan and its traffic depend on is meaningful.
   scheduler::Mapping mapping = scheduler::Mapping::kAuto;
+  scheduler::Cover cover = scheduler::Cover::kAll;
   Plan plan;
   double flops = 0;
   // Written once by the traffic meter, which then sets `modelled`.
   std::vector<scheduler::Traffic> traffic;
   std::atomic<bool> modelled = false;
+  std::atomic<int64_t> uncounted_runs = 0;  // Those that wait for the model.
 };
+
+// `problem` without the queries of the sequences that `cover` leaves out.
+Problem Covered(Problem problem, scheduler::Cover cover);
 
 // For one device. Thread-safe.
 class PlanCache {
@@ -29,7 +34,8 @@ class PlanCache {
   explicit PlanCache(const Topology& topology) : topology_(topology) {}
 
   std::shared_ptr<Planned> Get(const Problem& problem, const Tiling& tiling,
-                               scheduler::Mapping mapping);
+                               scheduler::Mapping mapping,
+                               scheduler::Cover cover = scheduler::Cover::kAll);
 
  private:
   const Topology& topology_;

@@ -4,8 +4,8 @@
 #include <memory>
 
 #include "kernels/api/backend.h"
+#include "server/base/task_queue.h"
 #include "server/engine/plan_cache.h"
-#include "server/engine/task_queue.h"
 #include "server/telemetry/metrics.h"
 
 namespace attnd::engine {
@@ -19,10 +19,11 @@ class TrafficMeter {
   void Count(const std::shared_ptr<Planned>& planned);
 
  private:
-  void Export(const std::vector<scheduler::Traffic>& domains);
+  void Model(Planned& planned);
+  void Export(const std::vector<scheduler::Traffic>& domains, int64_t runs);
 
   const DeviceInfo& device_;
-  telemetry::Metrics& metrics_;
+  std::vector<telemetry::L2Metrics> domains_;
   TaskQueue queue_{1};
 };
 

@@ -1,67 +1,56 @@
-// One device: its checked kernels, and the queue of calls that wait for it.
+// One device: its checked kernels, and the queues of calls that wait for it.
 #pragma once
 
-#include <functional>
 #include <memory>
-#include <string>
+#include <span>
 #include <vector>
 
 #include "kernels/api/backend.h"
+#include "server/base/task_queue.h"
+#include "server/engine/job.h"
 #include "server/engine/plan_cache.h"
-#include "server/engine/task_queue.h"
 #include "server/engine/traffic_meter.h"
+#include "server/engine/urgent_lane.h"
 #include "server/telemetry/metrics.h"
 
 namespace attnd::engine {
 
-struct CheckedKernel {
-  const Kernel* kernel;
-  absl::Status check;  // The kernel serves only when this is OK.
-};
-
-// What ran, and where the time went.
-struct Report {
-  std::string device;
-  std::string kernel;
-  Precision precision = Precision::kExact;
-  Seconds queue{};
-  Seconds plan{};
-  Seconds copy{};
-  Seconds compute{};
-};
-
-// `problem` and the tensors are borrowed until `done`, which is called exactly once, on any thread.
-struct AttendCall {
-  const Problem* problem = nullptr;
-  Tensors tensors;
-  std::stop_token stop;
-  std::function<void(absl::StatusOr<Report>)> done;
-};
-
-// All methods are thread-safe, and only the constructor blocks.
+// All methods are thread-safe.
 class Worker {
  public:
   // Checks every kernel against the reference.
   Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics);
 
   const DeviceInfo& device() const { return backend_->device; }
+  const std::shared_ptr<Device>& runtime() const { return backend_->runtime; }
+  bool is_gpu() const { return !device().uuid.empty(); }
   const std::vector<CheckedKernel>& kernels() const { return kernels_; }
-  int load() const { return queue_.load(); }
+  int load() const { return urgent_.load() + long_calls_.load(); }
 
-  void Submit(const Kernel& kernel, scheduler::Mapping mapping, AttendCall call);
-  void FlushStopped() { queue_.FlushStopped(); }
+  // A short call takes the urgent lane, and passes the long ones. Blocks only with Thread::kAny,
+  // and then for a call that is estimated at a millisecond or two.
+  void Submit(const Route& route, AttendCall call, Thread thread);
+  void FlushStopped();
+
+  // The thread that reads, writes and copies this device's pages.
+  TaskQueue& mover() { return mover_; }
 
  private:
-  absl::StatusOr<Report> Run(const Kernel& kernel, scheduler::Mapping mapping,
-                             const AttendCall& call, Seconds queued);
+  void Launch(std::span<Job> jobs, bool urgent);
+  absl::StatusOr<Report> RunTogether(std::span<const Job> jobs);
+  absl::StatusOr<Report> Run(const Problem& problem, const Tensors& tensors, const Route& route,
+                             const RunControl& control);
+  void Conclude(Job& job, absl::StatusOr<Report> result, Clock::time_point start) const;
 
   std::shared_ptr<const Backend> backend_;
   std::vector<CheckedKernel> kernels_;
-  telemetry::Metrics& metrics_;
-  prometheus::Gauge& queue_depth_;
+  const telemetry::DeviceMetrics metrics_;
   PlanCache plans_;
   TrafficMeter traffic_;
-  TaskQueue queue_;  // Last, so that its tasks end before the rest is destroyed.
+  // Last, so that their tasks end before the rest is destroyed.
+  UrgentLane urgent_;
+  TaskQueue long_calls_;
+  TaskQueue mover_{1};
 };
 
 }  // namespace attnd::engine

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include "server/base/errors.h"
 #include "server/engine/no_throw.h"
 #include "server/rpc/wire.h"
 
@@ -13,10 +14,36 @@ constexpr std::chrono::milliseconds kDeadlineSkew(50);
 
 }  // namespace
 
+absl::Status Services::CheckResponseSize(int64_t bytes) const {
+  constexpr int64_t kRestOfResponse = 1 << 10;
+  if (bytes + kRestOfResponse <= max_message_bytes) return absl::OkStatus();
+  return Exhausted("the response would have ", bytes + kRestOfResponse,
+                   " bytes, but --max-message-bytes is ", max_message_bytes, ": split the call");
+}
+
+grpc::Status Receipt::Close(const telemetry::MethodMetrics& method,
+                            grpc::CallbackServerContext& context,
+                            const absl::StatusOr<grpc::ByteBuffer>& response) const {
+  absl::Status status = response.status();
+  if (absl::IsCancelled(status) &&
+      std::chrono::system_clock::now() + kDeadlineSkew >= context.deadline()) {
+    status = absl::DeadlineExceededError(status.message());
+  }
+  method.Record({.code = status.code(),
+                 .seconds = Seconds(engine::Clock::now() - arrived_).count(),
+                 .received_bytes = bytes_,
+                 .sent_bytes = response.ok() ? static_cast<int64_t>(response->Length()) : 0});
+  if (status.ok()) return {};
+  spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
+              "{} from {} failed: {}", method.method, context.peer(), status.ToString());
+  if (status.GetPayload(engine::kBusy)) context.AddTrailingMetadata(engine::kBusy, "1");
+  return ToGrpc(status);
+}
+
 Call::Call(const Services& services, const Exchange& exchange)
     : services_(services),
       exchange_(exchange),
-      received_bytes_(static_cast<int64_t>(exchange.request.Length())),
+      receipt_(exchange.request),
       reservation_(services.engine.admission()) {}
 
 void Call::Start() {
@@ -29,27 +56,9 @@ absl::Status Call::Parse(google::protobuf::Message& request) {
 }
 
 void Call::Reply(absl::StatusOr<grpc::ByteBuffer> response) {
-  absl::Status status = response.status();
-  if (absl::IsCancelled(status) &&
-      std::chrono::system_clock::now() + kDeadlineSkew >= exchange_.context.deadline()) {
-    status = absl::DeadlineExceededError(status.message());
-  }
-  if (status.ok()) {
-    exchange_.response.Swap(&*response);
-  } else {
-    spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
-                "{} from {} failed: {}", exchange_.method, exchange_.context.peer(),
-                status.ToString());
-  }
-  if (status.GetPayload(engine::kBusy)) exchange_.context.AddTrailingMetadata(engine::kBusy, "1");
-  services_.metrics.RecordCall(
-      {.method = exchange_.method,
-       .code = status.code(),
-       .seconds = Seconds(std::chrono::steady_clock::now() - arrived_).count(),
-       .received_bytes = received_bytes_,
-       .sent_bytes = static_cast<int64_t>(exchange_.response.Length())});
-  // Abseil's codes are gRPC's.
-  Finish({static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
+  grpc::Status status = receipt_.Close(exchange_.method, exchange_.context, response);
+  if (response.ok()) exchange_.response.Swap(&*response);
+  Finish(std::move(status));
 }
 
 void Call::OnCancel() {

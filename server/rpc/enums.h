@@ -15,6 +15,18 @@ inline constexpr std::array kDTypes = {std::pair{DType::kF32, v1::DATA_TYPE_F32}
                                        std::pair{DType::kF16, v1::DATA_TYPE_F16},
                                        std::pair{DType::kBF16, v1::DATA_TYPE_BF16}};
 
+inline constexpr std::array kPoolDTypes = {kDTypes[0], kDTypes[1], kDTypes[2],
+                                           std::pair{DType::kFp8, v1::DATA_TYPE_FP8},
+                                           std::pair{DType::kInt8, v1::DATA_TYPE_INT8}};
+
+// With the size of an element.
+inline constexpr std::array kIndexTypes = {std::pair{4, v1::DATA_TYPE_I32},
+                                           std::pair{8, v1::DATA_TYPE_I64}};
+
+// With whether the pages are the server's.
+inline constexpr std::array kPageOwners = {std::pair{false, v1::PAGE_OWNER_CALLER},
+                                           std::pair{true, v1::PAGE_OWNER_SERVER}};
+
 inline constexpr std::array kPrecisions = {std::pair{Precision::kExact, v1::PRECISION_EXACT},
                                            std::pair{Precision::kFp8, v1::PRECISION_FP8},
                                            std::pair{Precision::kInt8, v1::PRECISION_INT8}};

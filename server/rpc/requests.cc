@@ -1,79 +1,20 @@
 #include "server/rpc/requests.h"
 
 #include <cmath>
-#include <string>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "kernels/api/status_macros.h"
-#include "server/rpc/enums.h"
 
 namespace attnd::rpc {
 namespace {
 
-using absl::StrCat;
 using Sequences = google::protobuf::RepeatedPtrField<v1::Sequence>;
 
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(StrCat(parts...));
-}
-
-absl::Status InRange(const std::string& field, int64_t value, int64_t low, int64_t high) {
-  if (value >= low && value <= high) return absl::OkStatus();
-  return Invalid(field, " is ", value, ", but must be ", low,
-                 low == high ? "" : StrCat(" to ", high));
-}
-
-template <typename Wire>
-std::string EnumName(Wire value) {
-  const auto* known = google::protobuf::GetEnumDescriptor<Wire>()->FindValueByNumber(value);
-  return known == nullptr ? StrCat(static_cast<int>(value)) : known->name();
-}
-
-template <typename Plain, typename Wire, size_t N>
-absl::StatusOr<Plain> ReadEnum(const std::string& field, Wire value,
-                               const std::array<std::pair<Plain, Wire>, N>& table) {
-  if (const std::optional<Plain> plain = FromWire(table, value)) return *plain;
-  const auto name = [](std::string* out, const auto& entry) { *out += EnumName(entry.second); };
-  return Invalid(field, " is ", EnumName(value),
-                 ", but must be one of: ", absl::StrJoin(table, ", ", name));
-}
-
-struct Dimension {
-  const char* name;
-  int64_t low;
-  int64_t high;
-};
-
-// The dimensions' bounds keep the size from overflowing.
-absl::Status CheckShape(const std::string& field, const v1::Tensor& tensor, int element_bytes,
-                        const std::vector<Dimension>& dimensions) {
-  if (tensor.shape_size() != std::ssize(dimensions)) {
-    const auto name = [](std::string* out, const Dimension& dimension) { *out += dimension.name; };
-    return Invalid(field, ".shape has ", tensor.shape_size(), " dimensions, but must be [",
-                   absl::StrJoin(dimensions, ", ", name), "]");
-  }
-  int64_t bytes = element_bytes;
-  for (int i = 0; i < tensor.shape_size(); ++i) {
-    const auto& [name, low, high] = dimensions[i];
-    ATTND_TRY(InRange(StrCat(field, ".shape[", i, "] (", name, ")"), tensor.shape(i), low, high));
-    bytes *= tensor.shape(i);
-  }
-  if (std::ssize(tensor.data()) == bytes) return absl::OkStatus();
-  return Invalid(field, ".data has ", tensor.data().size(), " bytes, but shape [",
-                 absl::StrJoin(tensor.shape(), ", "), "] needs ", bytes);
-}
-
 // Checks q, k or v by itself and against q's type.
-absl::Status CheckHeads(const std::string& field, bool present, const v1::Tensor& tensor,
+absl::Status CheckHeads(const Field& field, bool present, const v1::Tensor& tensor,
                         const v1::Tensor& q) {
-  if (!present) return Invalid(field, " is missing");
-  ATTND_ASSIGN(const DType dtype, ReadEnum(field + ".dtype", tensor.dtype(), kDTypes));
-  if (tensor.dtype() != q.dtype()) {
-    return Invalid(field, ".dtype is ", EnumName(tensor.dtype()), ", but q's is ",
-                   EnumName(q.dtype()));
-  }
+  if (!present) return Invalid(field.str(), " is missing");
+  ATTND_ASSIGN(const DType dtype, ReadEnum(field.Dot("dtype"), tensor.dtype(), kDTypes));
+  ATTND_TRY(CheckType(field, tensor, q.dtype(), "q's"));
   return CheckShape(
       field, tensor, SizeOf(dtype),
       {{"tokens", 0, kMaxTokens}, {"heads", 1, kMaxHeads}, {"head size", 1, kMaxHeadDim}});
@@ -97,7 +38,7 @@ absl::Status ReadValues(const v1::AttendRequest& request, Problem& problem) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<float>> ReadPerHead(const std::string& field,
+absl::StatusOr<std::vector<float>> ReadPerHead(const char* field,
                                                const google::protobuf::RepeatedField<float>& values,
                                                int32_t heads, bool may_be_minus_infinity) {
   if (!values.empty() && values.size() != heads) {
@@ -117,6 +58,35 @@ absl::StatusOr<std::optional<int64_t>> ReadRule(const char* field, bool present,
   if (value >= least) return value;
   return Invalid(field, " is ", value, ", but must be at least ", least, "; omit it for no limit");
 }
+
+absl::Status ReadPositions(const Field& field, const v1::Sequence& wire, Sequence& sequence) {
+  ATTND_TRY(InRange(field.Dot("key_position"), wire.key_position(), -kMaxPosition, kMaxPosition));
+  ATTND_TRY(
+      InRange(field.Dot("query_position"), wire.query_position(), -kMaxPosition, kMaxPosition));
+  sequence.key_position = wire.key_position();
+  sequence.query_position = wire.has_query_position()
+                                ? wire.query_position()
+                                : sequence.key_position + sequence.keys - sequence.queries;
+  return absl::OkStatus();
+}
+
+absl::Status ReadSequences(const Sequences& sequences, Problem& problem) {
+  const Field list = "sequences";
+  ATTND_TRY(CheckCount(list, sequences.size(), 0, kMaxSequences));
+  int64_t mask_bytes = 0;
+  for (const v1::Sequence& wire : sequences) {
+    const Field field = list[std::ssize(problem.sequences)];
+    ATTND_TRY(InRange(field.Dot("queries"), wire.queries(), 0, kMaxTokens - problem.query_rows()));
+    ATTND_TRY(InRange(field.Dot("keys"), wire.keys(), 0, kMaxTokens - problem.key_rows()));
+    Sequence& sequence =
+        problem.Append(static_cast<int32_t>(wire.queries()), static_cast<int32_t>(wire.keys()));
+    ATTND_TRY(ReadPositions(field, wire, sequence));
+    if (wire.has_mask()) ATTND_TRY(ReadMask(field.Dot("mask"), wire.mask(), sequence, mask_bytes));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::Status ReadOptions(const v1::AttentionOptions& options, Problem& problem) {
   PositionRules& rules = problem.rules;
@@ -147,50 +117,19 @@ absl::Status ReadOptions(const v1::AttentionOptions& options, Problem& problem) 
   return absl::OkStatus();
 }
 
-absl::Status ReadPositions(const std::string& field, const v1::Sequence& wire, Sequence& sequence) {
-  ATTND_TRY(InRange(field + ".key_position", wire.key_position(), -kMaxPosition, kMaxPosition));
-  ATTND_TRY(InRange(field + ".query_position", wire.query_position(), -kMaxPosition, kMaxPosition));
-  sequence.key_position = wire.key_position();
-  sequence.query_position = wire.has_query_position()
-                                ? wire.query_position()
-                                : sequence.key_position + sequence.keys - sequence.queries;
-  return absl::OkStatus();
-}
-
-absl::Status ReadMask(const std::string& field, const v1::Tensor& mask, Sequence& sequence) {
+absl::Status ReadMask(const Field& field, const v1::Tensor& mask, Sequence& sequence,
+                      int64_t& mask_bytes) {
   if (mask.dtype() != v1::DATA_TYPE_BOOL) {
-    return Invalid(field, ".dtype is ", EnumName(mask.dtype()), ", but must be DATA_TYPE_BOOL");
+    return Invalid(field.str(), ".dtype is ", EnumName(mask.dtype()),
+                   ", but must be DATA_TYPE_BOOL");
   }
-  ATTND_TRY(
-      CheckShape(field, mask, 1,
-                 {{"queries", sequence.queries, sequence.queries}, {"keys", 0, sequence.keys}}));
+  ATTND_TRY(CheckShape(field, mask, 1,
+                       {Exactly("queries", sequence.queries), {"keys", 0, sequence.keys}}));
   sequence.mask_keys = static_cast<int32_t>(mask.shape(1));
+  sequence.mask_offset = mask_bytes;
+  mask_bytes += int64_t{sequence.queries} * sequence.mask_keys;
   return absl::OkStatus();
 }
-
-absl::Status ReadSequences(const Sequences& sequences, Problem& problem) {
-  if (sequences.size() > kMaxSequences) {
-    return Invalid("sequences has ", sequences.size(), " entries, but the limit is ",
-                   kMaxSequences);
-  }
-  int64_t mask_bytes = 0;
-  for (const v1::Sequence& wire : sequences) {
-    const std::string field = StrCat("sequences[", problem.sequences.size(), "]");
-    ATTND_TRY(InRange(field + ".queries", wire.queries(), 0, kMaxTokens - problem.query_rows()));
-    ATTND_TRY(InRange(field + ".keys", wire.keys(), 0, kMaxTokens - problem.key_rows()));
-    Sequence& sequence =
-        problem.Append(static_cast<int32_t>(wire.queries()), static_cast<int32_t>(wire.keys()));
-    ATTND_TRY(ReadPositions(field, wire, sequence));
-    if (wire.has_mask()) {
-      ATTND_TRY(ReadMask(field + ".mask", wire.mask(), sequence));
-      sequence.mask_offset = mask_bytes;
-      mask_bytes += std::ssize(wire.mask().data());
-    }
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 absl::StatusOr<Problem> ReadProblem(const v1::AttendRequest& request) {
   const v1::Tensor& q = request.q();
@@ -246,15 +185,6 @@ absl::StatusOr<Problem> ReadProblem(const v1::ExplainPlanRequest& request) {
 absl::StatusOr<engine::Placement> ReadPlacement(const v1::Placement& placement) {
   ATTND_ASSIGN(const auto mapping, ReadEnum("placement.mapping", placement.mapping(), kMappings));
   return engine::Placement{placement.device(), placement.kernel(), mapping};
-}
-
-std::vector<uint8_t> TakeMasks(v1::AttendRequest& request) {
-  std::vector<uint8_t> masks;
-  for (v1::Sequence& sequence : *request.mutable_sequences()) {
-    masks.insert(masks.end(), sequence.mask().data().begin(), sequence.mask().data().end());
-    sequence.clear_mask();
-  }
-  return masks;
 }
 
 }  // namespace attnd::rpc

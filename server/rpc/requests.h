@@ -4,21 +4,39 @@
 #include <cstdint>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "attnd/v1/attnd.pb.h"
 #include "kernels/api/problem.h"
 #include "server/engine/engine.h"
+#include "server/rpc/checks.h"
+#include "server/rpc/operands.h"
 
 namespace attnd::rpc {
-
-inline constexpr int64_t kMaxSequences = 1 << 16;
-inline constexpr int64_t kMaxHeads = 1 << 12;
 
 absl::StatusOr<Problem> ReadProblem(const v1::AttendRequest& request);
 absl::StatusOr<Problem> ReadProblem(const v1::ExplainPlanRequest& request);
 absl::StatusOr<engine::Placement> ReadPlacement(const v1::Placement& placement);
 
-// Moves the masks of a request that ReadProblem accepted into the buffer that the Problem indexes.
-std::vector<uint8_t> TakeMasks(v1::AttendRequest& request);
+// `problem` must have its heads and sizes.
+absl::Status ReadOptions(const v1::AttentionOptions& options, Problem& problem);
+
+// Checks a sequence's mask and places it after `mask_bytes` of earlier ones, which it adds to.
+absl::Status ReadMask(const Field& field, const v1::Tensor& mask, Sequence& sequence,
+                      int64_t& mask_bytes);
+
+// Moves the masks that ReadMask accepted into the buffer that their sequences index.
+template <typename WireSequence>
+absl::StatusOr<std::vector<uint8_t>> TakeMasks(
+    const Field& list, google::protobuf::RepeatedPtrField<WireSequence>& sequences,
+    Operands& operands) {
+  std::vector<uint8_t> masks;
+  for (int i = 0; i < sequences.size(); ++i) {
+    if (!sequences[i].has_mask()) continue;
+    const v1::Tensor& mask = sequences[i].mask();
+    ATTND_ASSIGN(const void* data, operands.OnHost(list[i].Dot("mask"), mask));
+    const auto* first = static_cast<const uint8_t*>(data);
+    masks.insert(masks.end(), first, first + mask.shape(0) * mask.shape(1));
+    sequences[i].clear_mask();
+  }
+  return masks;
+}
 
 }  // namespace attnd::rpc

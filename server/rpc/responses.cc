@@ -42,32 +42,52 @@ v1::MappingPlan ToMessage(const scheduler::MappingSummary& summary) {
   return message;
 }
 
+v1::LayerGroup ToMessage(const store::GroupSpec& group) {
+  v1::LayerGroup message;
+  message.mutable_layers()->Assign(group.layers.begin(), group.layers.end());
+  message.set_kv_heads(group.kv_heads);
+  message.set_key_dim(group.key_dim);
+  message.set_value_dim(group.value_dim);
+  message.set_v_in_k(group.v_in_k);
+  message.set_page_size(group.page_size);
+  message.set_pages(group.pages);
+  if (group.window_left) message.set_window_left(*group.window_left);
+  message.set_rewind_tokens(group.rewind_tokens);
+  message.mutable_key_scales()->Assign(group.key_scales.begin(), group.key_scales.end());
+  message.mutable_value_scales()->Assign(group.value_scales.begin(), group.value_scales.end());
+  return message;
+}
+
 }  // namespace
 
 v1::Execution ToMessage(const engine::Report& report) {
   v1::Execution message;
-  message.set_device(report.device);
+  message.set_device(report.device.data(), report.device.size());
   message.set_kernel(report.kernel);
   message.set_precision(ToWire(kPrecisions, report.precision));
   message.set_queue_us(Microseconds(report.queue));
   message.set_plan_us(Microseconds(report.plan));
   message.set_copy_us(Microseconds(report.copy));
   message.set_kernel_us(Microseconds(report.compute));
+  message.set_batched_calls(report.calls);
   return message;
 }
 
-v1::Device ToMessage(const engine::Worker& worker) {
+v1::Device ToMessage(const engine::Worker& worker, const store::Site& site) {
   v1::Device message;
   message.set_name(worker.device().name);
   message.set_model(worker.device().model);
   message.set_memory_bytes(worker.device().memory_bytes);
   *message.mutable_topology() = ToMessage(worker.device().topology);
-  for (const auto& [kernel, check] : worker.kernels()) {
+  for (const engine::CheckedKernel& kernel : worker.kernels()) {
     v1::Kernel& added = *message.add_kernels();
-    added.set_name(kernel->name());
-    added.set_enabled(check.ok());
-    added.set_disabled_reason(std::string(check.message()));
+    added.set_name(kernel.name);
+    added.set_enabled(kernel.check.ok());
+    added.set_disabled_reason(std::string(kernel.check.message()));
   }
+  message.set_uuid(worker.device().uuid);
+  message.set_pool_bytes(site.pool_bytes.used());
+  message.set_max_pool_bytes(site.pool_bytes.limit());
   return message;
 }
 
@@ -83,6 +103,35 @@ v1::ExplainPlanResponse ToMessage(const engine::Explanation& explanation,
     *(summary.mapping == chosen ? message.mutable_plan() : message.add_alternatives()) =
         ToMessage(summary);
   }
+  return message;
+}
+
+v1::Pool ToMessage(const store::Pool& pool, const store::PoolUse& use) {
+  v1::Pool message;
+  message.set_pool(pool.handle);
+  v1::PoolSpec& spec = *message.mutable_spec();
+  spec.set_owner(ToWire(kPageOwners, pool.spec.server_pages));
+  spec.set_dtype(ToWire(kPoolDTypes, pool.spec.dtype));
+  for (const store::GroupSpec& group : pool.spec.groups) *spec.add_groups() = ToMessage(group);
+  spec.set_device(pool.spec.device);
+  message.set_bytes(pool.layout.bytes);
+  message.mutable_free_pages()->Assign(use.free_pages.begin(), use.free_pages.end());
+  message.set_sequences(use.sequences);
+  return message;
+}
+
+v1::SequenceState ToMessage(const store::SequenceSummary& summary) {
+  v1::SequenceState message;
+  message.mutable_lengths()->Assign(summary.lengths.begin(), summary.lengths.end());
+  message.mutable_pages()->Assign(summary.pages.begin(), summary.pages.end());
+  message.set_write_number(summary.write_number);
+  return message;
+}
+
+v1::Region ToMessage(const store::Region& region) {
+  v1::Region message;
+  message.set_region(region.handle);
+  message.set_size(region.memory().size);
   return message;
 }
 

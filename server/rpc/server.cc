@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "attnd/v1/attnd.grpc.pb.h"
 #include "grpc/health/v1/health.pb.h"
+#include "kernels/api/status_macros.h"
 #include "server/rpc/service.h"
 
 namespace attnd::rpc {
@@ -30,7 +31,18 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   auto server = std::make_unique<Server>(engine);
   // 53 bits, so that every JSON reader keeps it whole.
   const auto epoch = absl::Uniform<uint64_t>(absl::BitGen(), 1U, uint64_t{1} << 53);
-  server->service_ = MakeService({engine, metrics, options.max_message_bytes, epoch});
+  if (!options.region_socket.empty()) {
+    ATTND_ASSIGN(server->region_socket_,
+                 RegionSocket::Start(options.region_socket, engine.store()));
+  }
+  server->service_ =
+      MakeService({.engine = engine,
+                   .streams = server->streams_,
+                   .max_message_bytes = options.max_message_bytes,
+                   .epoch = epoch,
+                   .region_socket = server->region_socket_ ? server->region_socket_->path() : "",
+                   .gpu_regions = options.gpu_regions},
+                  metrics);
   grpc::ServerBuilder builder;
   builder.AddListeningPort(options.address, grpc::InsecureServerCredentials(), &server->port_);
   // By default a second server would share the port, and each would get some of the connections.
@@ -56,6 +68,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 
 bool Server::Shutdown(Seconds grace) {
   server_->GetHealthCheckService()->Shutdown();
+  region_socket_.reset();
+  streams_.CloseAll();
   const bool drained = engine_.admission().Drain(grace);
   // What is left by now is health watches and reflection streams, which never end by themselves.
   server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(drained ? 1 : 0));

@@ -7,6 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "server/engine/engine.h"
+#include "server/rpc/open_streams.h"
+#include "server/rpc/region_socket.h"
 #include "server/telemetry/metrics.h"
 
 namespace grpc {
@@ -19,6 +21,8 @@ namespace attnd::rpc {
 struct ServerOptions {
   std::string address;  // HOST:PORT. Port 0 takes a free one.
   int64_t max_message_bytes = int64_t{1} << 30;
+  std::string region_socket;  // A path, or empty for no host regions.
+  bool gpu_regions = false;
 };
 
 class Server {
@@ -38,6 +42,8 @@ class Server {
  private:
   engine::Engine& engine_;
   int port_ = 0;
+  OpenStreams streams_;
+  std::unique_ptr<RegionSocket> region_socket_;
   std::unique_ptr<grpc::Service> service_;
   std::unique_ptr<grpc::Server> server_;
 };

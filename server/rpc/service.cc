@@ -1,11 +1,14 @@
 #include "server/rpc/service.h"
 
-#include "absl/strings/str_cat.h"
+#include <deque>
+
 #include "attnd/v1/attnd.grpc.pb.h"
 #include "kernels/api/status_macros.h"
+#include "server/rpc/outputs.h"
 #include "server/rpc/requests.h"
 #include "server/rpc/responses.h"
-#include "server/rpc/wire.h"
+#include "server/rpc/state_calls.h"
+#include "server/rpc/step_calls.h"
 
 namespace attnd::rpc {
 namespace {
@@ -13,52 +16,39 @@ namespace {
 class Attend final : public Call {
  public:
   using Call::Call;
-  static constexpr const char* kMethod = "Attend";
 
  private:
   absl::Status Handle() override {
     ATTND_TRY(AdmitRequest());
     ATTND_TRY(Parse(request_));
     ATTND_ASSIGN(problem_, ReadProblem(request_));
-    ATTND_ASSIGN(const engine::Placement placement, ReadPlacement(request_.placement()));
-    ATTND_TRY(AllocateOutputs());
-    masks_ = TakeMasks(request_);
-    const Tensors tensors{.q = request_.q().data().data(),
-                          .k = request_.k().data().data(),
-                          .v = (problem_.v_in_k ? request_.k() : request_.v()).data().data(),
-                          .masks = masks_.data(),
-                          .out = out_.data(),
-                          .lse = static_cast<float*>(lse_.data())};
-    return services().engine.Attend(
-        placement,
-        {&problem_, tensors, stop_token(),
-         [this](const absl::StatusOr<engine::Report>& report) { Reply(Encode(report)); }});
+    ATTND_ASSIGN(engine::Placement placement, ReadPlacement(request_.placement()));
+    Tensors tensors;
+    ATTND_TRY(FindInputs(tensors));
+    ATTND_TRY(outputs_.Prepare({problem_, problem_.query_rows(), request_.regions(), true},
+                               services(), reservation(), operands_, tensors));
+    tensors.memory = operands_.memory();
+    if (placement.device.empty()) placement.device = operands_.gpu();
+    ATTND_TRY(operands_.CheckDevice("placement.device", placement.device));
+    ATTND_ASSIGN(const Signal* const event, operands_.EventOf(request_.regions().await_event_of()));
+    const auto done = [this](const absl::StatusOr<engine::Report>& report) {
+      operands_.Release();
+      Reply(outputs_.Encode(report));
+    };
+    return services().engine.Attend(placement, {&problem_, tensors, stop_token(), done}, event);
   }
 
-  absl::Status AllocateOutputs() {
-    constexpr int64_t kRestOfResponse = 1 << 10;
-    const TensorBytes bytes = BytesOf(problem_);
-    if (bytes.outputs() + kRestOfResponse > services().max_message_bytes) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "the response would have ", bytes.outputs() + kRestOfResponse,
-          " bytes, but --max-message-bytes is ", services().max_message_bytes, ": split the call"));
-    }
-    ATTND_TRY(Admit(bytes.outputs() + std::ssize(problem_.sequences) * kBytesPerSequence));
-    const int64_t rows = problem_.query_rows();
-    ATTND_TRY(out_.Allocate(request_.q().dtype(), {rows, problem_.q_heads, problem_.value_dim},
-                            bytes.out));
-    return lse_.Allocate(v1::DATA_TYPE_F32, {rows, problem_.q_heads}, bytes.lse);
-  }
-
-  absl::StatusOr<grpc::ByteBuffer> Encode(const absl::StatusOr<engine::Report>& report) const {
-    ATTND_TRY(report.status());
-    v1::AttendResponse rest;
-    *rest.mutable_execution() = ToMessage(*report);
-    std::vector<grpc::Slice> slices;
-    out_.AppendTo(slices, v1::AttendResponse::kOutFieldNumber);
-    lse_.AppendTo(slices, v1::AttendResponse::kLseFieldNumber);
-    slices.emplace_back(rest.SerializeAsString());
-    return grpc::ByteBuffer(slices.data(), slices.size());
+  absl::Status FindInputs(Tensors& tensors) {
+    int64_t copied = std::ssize(problem_.sequences) * kBytesPerSequence;
+    for (const v1::Sequence& sequence : request_.sequences())
+      copied += sequence.mask().slice().size();
+    ATTND_TRY(Admit(copied));
+    ATTND_ASSIGN(masks_, TakeMasks("sequences", *request_.mutable_sequences(), operands_));
+    tensors.masks = masks_.data();
+    ATTND_ASSIGN(tensors.q, operands_.Input("q", request_.q()));
+    ATTND_ASSIGN(tensors.k, operands_.Input("k", request_.k()));
+    ATTND_ASSIGN(tensors.v, problem_.v_in_k ? tensors.k : operands_.Input("v", request_.v()));
+    return absl::OkStatus();
   }
 
   // A sequence may take two bytes on the wire, and is held both as a message and as a struct.
@@ -67,39 +57,35 @@ class Attend final : public Call {
   v1::AttendRequest request_;
   Problem problem_;
   std::vector<uint8_t> masks_;
-  OutputTensor out_;
-  OutputTensor lse_;
+  Operands operands_{services().engine.store()};
+  Outputs outputs_;
 };
 
 class ExplainPlan final : public Call {
  public:
   using Call::Call;
-  static constexpr const char* kMethod = "ExplainPlan";
 
  private:
   absl::Status Handle() override {
     v1::ExplainPlanRequest request;
     ATTND_TRY(AdmitRequest());
     ATTND_TRY(Parse(request));
-    ATTND_ASSIGN(problem_, ReadProblem(request));
+    ATTND_ASSIGN(Problem problem, ReadProblem(request));
     ATTND_ASSIGN(const engine::Placement placement, ReadPlacement(request.placement()));
-    ATTND_TRY(Admit(std::ssize(problem_.sequences) * int64_t{sizeof(Sequence)}));
+    ATTND_TRY(Admit(std::ssize(problem.sequences) * int64_t{sizeof(Sequence)}));
     return services().engine.Explain(
-        problem_, request.topology(), placement, stop_token(),
+        std::move(problem), request.topology(), placement, stop_token(),
         [this, mapping = placement.mapping](const absl::StatusOr<engine::Explanation>& result) {
           if (!result.ok()) return Reply(result.status());
           Reply(Serialize(ToMessage(*result, mapping)));
         });
   }
-
-  Problem problem_;
 };
 
 // Takes no room in the queue, so that it answers when the queue is full or draining.
 class GetStatus final : public Call {
  public:
   using Call::Call;
-  static constexpr const char* kMethod = "GetStatus";
 
  private:
   absl::Status Handle() override {
@@ -109,7 +95,9 @@ class GetStatus final : public Call {
     v1::GetStatusResponse response;
     response.set_version(ATTND_VERSION);
     response.set_epoch(services().epoch);
-    for (const auto& worker : engine.workers()) *response.add_devices() = ToMessage(*worker);
+    for (size_t i = 0; i < engine.workers().size(); ++i) {
+      *response.add_devices() = ToMessage(*engine.workers()[i], engine.store().sites()[i]);
+    }
     v1::Limits& limits = *response.mutable_limits();
     limits.set_max_message_bytes(services().max_message_bytes);
     limits.set_max_queue_bytes(engine.admission().limit_bytes());
@@ -117,57 +105,68 @@ class GetStatus final : public Call {
     limits.set_max_heads(kMaxHeads);
     limits.set_max_head_dim(kMaxHeadDim);
     response.set_queue_bytes(engine.admission().held_bytes());
+    response.mutable_regions()->set_socket(services().region_socket);
+    response.mutable_regions()->set_gpu(services().gpu_regions);
     Reply(Serialize(response));
     return absl::OkStatus();
   }
 };
 
-// The handlers take raw bytes, so that a request is admitted and scanned before it is parsed.
-using RawService =
-    v1::Attnd::WithRawCallbackMethod_Attend<v1::Attnd::WithRawCallbackMethod_GetStatus<
-        v1::Attnd::WithRawCallbackMethod_ExplainPlan<v1::Attnd::Service>>>;
-
-class Service final : public RawService {
+// The handlers take raw bytes, so that a request is admitted and scanned before it is parsed. This
+// does for each method what the generated WithRawCallbackMethod templates do.
+class Service final : public v1::Attnd::Service {
  public:
-  explicit Service(const Services& services) : services_(services) {
-    for (const char* method :
-         {rpc::Attend::kMethod, rpc::GetStatus::kMethod, rpc::ExplainPlan::kMethod}) {
-      services.metrics.DeclareMethod(method);
+  Service(Services services, telemetry::Metrics& metrics)
+      : services_(std::move(services)), metrics_(metrics) {
+    for (const Method& method :
+         {MethodOf<rpc::Attend>("Attend"), MethodOf<rpc::GetStatus>("GetStatus"),
+          MethodOf<rpc::ExplainPlan>("ExplainPlan"), StepMethod()}) {
+      AddUnary(method);
     }
-  }
-
-  grpc::ServerUnaryReactor* Attend(grpc::CallbackServerContext* context, const grpc::ByteBuffer* in,
-                                   grpc::ByteBuffer* out) override {
-    return Begin<rpc::Attend>(context, in, out);
-  }
-  grpc::ServerUnaryReactor* GetStatus(grpc::CallbackServerContext* context,
-                                      const grpc::ByteBuffer* in, grpc::ByteBuffer* out) override {
-    return Begin<rpc::GetStatus>(context, in, out);
-  }
-  grpc::ServerUnaryReactor* ExplainPlan(grpc::CallbackServerContext* context,
-                                        const grpc::ByteBuffer* in,
-                                        grpc::ByteBuffer* out) override {
-    return Begin<rpc::ExplainPlan>(context, in, out);
+    for (const Method& method : StateMethods()) AddUnary(method);
+    AddStepStream("StepStream");
   }
 
  private:
-  template <typename Handler>
-  Call* Begin(grpc::CallbackServerContext* context, const grpc::ByteBuffer* in,
-              grpc::ByteBuffer* out) const {
-    // The request is this call's own. Parsing empties it, so that its bytes are not held twice.
-    auto* call = new Handler(
-        services_, {Handler::kMethod, *context, const_cast<grpc::ByteBuffer&>(*in), *out});
-    call->Start();
-    return call;
+  using Bytes = grpc::ByteBuffer;
+
+  static int IndexOf(const char* method) {
+    const auto* service = v1::Tensor::descriptor()->file()->FindServiceByName("Attnd");
+    return service->FindMethodByName(method)->index();
+  }
+
+  void AddUnary(const Method& method) {
+    const telemetry::MethodMetrics& series =
+        series_.emplace_back(metrics_.DeclareMethod(method.name));
+    const auto begin = [this, &series, make = method.make](grpc::CallbackServerContext* context,
+                                                           const Bytes* in, Bytes* out) {
+      // The request is this call's own. Parsing empties it, so that its bytes are not held twice.
+      Call* call = make(services_, {series, *context, const_cast<Bytes&>(*in), *out});
+      call->Start();
+      return call;
+    };
+    MarkMethodRawCallback(IndexOf(method.name),
+                          new grpc::internal::CallbackUnaryHandler<Bytes, Bytes>(begin));
+  }
+
+  void AddStepStream(const char* name) {
+    const telemetry::MethodMetrics& series = series_.emplace_back(metrics_.DeclareMethod(name));
+    const auto begin = [this, &series](grpc::CallbackServerContext* context) {
+      return BeginStepStream(services_, series, *context);
+    };
+    MarkMethodRawCallback(IndexOf(name),
+                          new grpc::internal::CallbackBidiHandler<Bytes, Bytes>(begin));
   }
 
   const Services services_;
+  telemetry::Metrics& metrics_;
+  std::deque<telemetry::MethodMetrics> series_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(const Services& services) {
-  return std::make_unique<Service>(services);
+std::unique_ptr<grpc::Service> MakeService(const Services& services, telemetry::Metrics& metrics) {
+  return std::make_unique<Service>(services, metrics);
 }
 
 }  // namespace attnd::rpc

@@ -9,6 +9,6 @@
 
 namespace attnd::rpc {
 
-std::unique_ptr<grpc::Service> MakeService(const Services& services);
+std::unique_ptr<grpc::Service> MakeService(const Services& services, telemetry::Metrics& metrics);
 
 }  // namespace attnd::rpc

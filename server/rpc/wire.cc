@@ -2,15 +2,15 @@
 
 #include <array>
 #include <cstdlib>
-#include <map>
 #include <string>
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
-#include "absl/strings/str_cat.h"
+#include "absl/container/inlined_vector.h"
 #include "kernels/api/status_macros.h"
+#include "server/rpc/checks.h"
 
 namespace attnd::rpc {
 namespace {
@@ -30,10 +30,11 @@ class Scanner {
   explicit Scanner(pb::io::ZeroCopyInputStream* stream) : input_(stream) {}
 
   // No message of the API contains itself, so the depth is bounded.
-  absl::Status Scan(const pb::Descriptor& type, const std::string& path, int size) {
+  // `path` is null for the request itself.
+  absl::Status Scan(const pb::Descriptor& type, const Field* path, int size) {
     const auto limit = input_.PushLimit(size);
-    const std::string name = path.empty() ? "the request" : path;
-    std::map<int, int> repeats;
+    const Field name = path == nullptr ? "the request" : *path;
+    absl::InlinedVector<int, 16> repeats(type.field_count());
     while (input_.BytesUntilLimit() > 0) {
       const uint32_t tag = input_.ReadTag();
       const int number = WireFormatLite::GetTagFieldNumber(tag);
@@ -43,22 +44,22 @@ class Scanner {
         return Refuse(name, absl::StrCat("has field number ", number, ", which ", type.full_name(),
                                          " does not have in release " ATTND_VERSION));
       }
-      std::string child = absl::StrCat(path, path.empty() ? "" : ".", field->name());
-      if (field->is_repeated() && field->message_type() != nullptr) {
-        absl::StrAppend(&child, "[", repeats[number]++, "]");
-      }
-      ATTND_TRY(ScanField(*field, tag, child));
+      const Field child =
+          path == nullptr ? field->name().c_str() : path->Dot(field->name().c_str());
+      const bool listed =
+          field->is_repeated() && field->type() == pb::FieldDescriptor::TYPE_MESSAGE;
+      ATTND_TRY(ScanField(*field, tag, listed ? child[repeats[field->index()]++] : child));
     }
     input_.PopLimit(limit);
     return absl::OkStatus();
   }
 
  private:
-  static absl::Status Refuse(const std::string& path, const std::string& fault) {
-    return absl::InvalidArgumentError(absl::StrCat(path, " ", fault));
+  static absl::Status Refuse(const Field& path, const std::string& fault) {
+    return Invalid(path.str(), " ", fault);
   }
 
-  absl::Status ScanField(const pb::FieldDescriptor& field, uint32_t tag, const std::string& path) {
+  absl::Status ScanField(const pb::FieldDescriptor& field, uint32_t tag, const Field& path) {
     const auto wire_type = WireFormatLite::GetTagWireType(tag);
     const bool delimited = wire_type == WireFormatLite::WIRETYPE_LENGTH_DELIMITED;
     const bool packed = delimited && field.is_packable();
@@ -75,13 +76,14 @@ class Scanner {
       return Refuse(path,
                     absl::StrCat("takes the request past its limit of ", kMaxFields, " fields"));
     }
-    if (field.message_type() != nullptr) return Scan(*field.message_type(), path, size);
+    if (!delimited) return absl::OkStatus();
+    if (field.message_type() != nullptr) return Scan(*field.message_type(), &path, size);
     if (field.type() == pb::FieldDescriptor::TYPE_STRING) return ScanString(path, size);
     input_.Skip(size);
     return absl::OkStatus();
   }
 
-  absl::Status ScanString(const std::string& path, int size) {
+  absl::Status ScanString(const Field& path, int size) {
     std::string text;
     if (size > kMaxStringBytes || !input_.ReadString(&text, size) ||
         !pb::internal::IsStructurallyValidUTF8(text)) {
@@ -108,8 +110,8 @@ absl::Status Parse(grpc::ByteBuffer& buffer, pb::Message& message) {
   if (buffer.Length() == 0) return absl::OkStatus();
   {
     grpc::ProtoBufferReader reader(&buffer);
-    ATTND_TRY(
-        Scanner(&reader).Scan(*message.GetDescriptor(), "", static_cast<int>(buffer.Length())));
+    ATTND_TRY(Scanner(&reader).Scan(*message.GetDescriptor(), nullptr,
+                                    static_cast<int>(buffer.Length())));
   }
   {
     grpc::ProtoBufferReader reader(&buffer);
@@ -126,10 +128,12 @@ grpc::ByteBuffer Serialize(const pb::Message& message) {
   return {&slice, 1};
 }
 
-absl::Status OutputTensor::Allocate(v1::DataType dtype, const std::vector<int64_t>& shape,
-                                    int64_t bytes) {
+OutputTensor::OutputTensor(v1::DataType dtype, std::initializer_list<int64_t> shape) {
   header_.set_dtype(dtype);
   header_.mutable_shape()->Assign(shape.begin(), shape.end());
+}
+
+absl::Status OutputTensor::Allocate(int64_t bytes) {
   if (bytes == 0) return absl::OkStatus();
   // gRPC's own allocator aborts when it fails.
   void* memory = std::malloc(bytes);
@@ -138,11 +142,22 @@ absl::Status OutputTensor::Allocate(v1::DataType dtype, const std::vector<int64_
   return absl::OkStatus();
 }
 
-void OutputTensor::AppendTo(std::vector<grpc::Slice>& message, int number) const {
-  const std::string head =
-      header_.SerializeAsString() + FieldPrefix(v1::Tensor::kDataFieldNumber, data_.size());
-  message.emplace_back(FieldPrefix(number, head.size() + data_.size()) + head);
-  message.push_back(data_);
+void Response::Add(int number, const OutputTensor& tensor) {
+  const size_t bytes = tensor.data_.size();
+  std::string head = tensor.header_.SerializeAsString();
+  if (!tensor.header_.has_slice()) head += FieldPrefix(v1::Tensor::kDataFieldNumber, bytes);
+  text_ += FieldPrefix(number, head.size() + bytes);
+  text_ += head;
+  if (bytes == 0) return;
+  slices_.emplace_back(text_);
+  slices_.push_back(tensor.data_);
+  text_.clear();
+}
+
+grpc::ByteBuffer Response::Finish(const pb::Message& rest) {
+  rest.AppendToString(&text_);
+  slices_.emplace_back(text_);
+  return {slices_.data(), slices_.size()};
 }
 
 }  // namespace attnd::rpc

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
+#include <string>
 
 #include <google/protobuf/message.h>
 #include <grpcpp/support/byte_buffer.h>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "attnd/v1/attnd.pb.h"
 
@@ -21,16 +22,32 @@ grpc::ByteBuffer Serialize(const google::protobuf::Message& message);
 // A tensor of a response. A kernel writes the very memory that is sent, so nothing is copied.
 class OutputTensor {
  public:
-  // The memory is not cleared.
-  absl::Status Allocate(v1::DataType dtype, const std::vector<int64_t>& shape, int64_t bytes);
-  void* data() const { return const_cast<uint8_t*>(data_.begin()); }
+  OutputTensor(v1::DataType dtype, std::initializer_list<int64_t> shape);
 
-  // Appends the tensor as field `number` of a message.
-  void AppendTo(std::vector<grpc::Slice>& message, int number) const;
+  // The memory is not cleared.
+  absl::Status Allocate(int64_t bytes);
+  void* data() const { return const_cast<uint8_t*>(data_.begin()); }
+  // The tensor lies in a region instead.
+  void Refer(const v1::RegionSlice& slice) { *header_.mutable_slice() = slice; }
 
  private:
+  friend class Response;
+
   v1::Tensor header_;
   grpc::Slice data_;
+};
+
+// Encodes a message that has output tensors.
+class Response {
+ public:
+  // As field `number`.
+  void Add(int number, const OutputTensor& tensor);
+  // `rest` has the message's other fields.
+  grpc::ByteBuffer Finish(const google::protobuf::Message& rest);
+
+ private:
+  absl::InlinedVector<grpc::Slice, 5> slices_;
+  std::string text_;  // What follows them.
 };
 
 }  // namespace attnd::rpc

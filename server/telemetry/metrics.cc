@@ -14,7 +14,23 @@ prometheus::Histogram::BucketBoundaries LatencyBuckets() {
           0.05, 0.1,    0.25, 0.5,  1,      2.5,  5,    10,     25,   60};
 }
 
+prometheus::Histogram::BucketBoundaries SizeBuckets() {
+  return {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096};
+}
+
 }  // namespace
+
+void MethodMetrics::Record(const CallRecord& call) const {
+  calls.Increment();
+  received_bytes.Increment(static_cast<double>(call.received_bytes));
+  sent_bytes.Increment(static_cast<double>(call.sent_bytes));
+  seconds.Observe(call.seconds);
+  if (call.code != absl::StatusCode::kOk) Errors(call.code).Increment();
+}
+
+prometheus::Counter& MethodMetrics::Errors(absl::StatusCode code) const {
+  return errors.Add({{"method", method}, {"code", absl::StatusCodeToString(code)}});
+}
 
 Metrics::Metrics()
     : calls_(BuildCounter()
@@ -68,61 +84,90 @@ Metrics::Metrics()
       stage_seconds_(BuildHistogram()
                          .Name("attnd_stage_duration_seconds")
                          .Help("Time that completed calls spent in queue, plan, copy and kernel.")
-                         .Register(registry_)) {}
+                         .Register(registry_)),
+      batch_calls_(BuildHistogram()
+                       .Name("attnd_batch_calls")
+                       .Help("Calls that shared a launch.")
+                       .Register(registry_)),
+      batch_sequences_(BuildHistogram()
+                           .Name("attnd_batch_sequences")
+                           .Help("Sequences in a launch.")
+                           .Register(registry_)) {}
 
-void Metrics::DeclareMethod(const std::string& method) {
+MethodMetrics Metrics::DeclareMethod(const std::string& method) {
   const prometheus::Labels labels = {{"method", method}};
-  for (Counters* family : {&calls_, &received_bytes_, &sent_bytes_}) family->Add(labels);
-  call_seconds_.Add(labels, LatencyBuckets());
-  errors_.Add(
-      {{"method", method}, {"code", absl::StatusCodeToString(absl::StatusCode::kInternal)}});
+  MethodMetrics series{.method = method,
+                       .calls = calls_.Add(labels),
+                       .received_bytes = received_bytes_.Add(labels),
+                       .sent_bytes = sent_bytes_.Add(labels),
+                       .seconds = call_seconds_.Add(labels, LatencyBuckets()),
+                       .errors = errors_};
+  series.Errors(absl::StatusCode::kInternal);
+  return series;
 }
 
-void Metrics::DeclareKernel(const std::string& device, const std::string& kernel,
-                            bool failed_check) {
-  check_failures_.Add({{"device", device}, {"kernel", kernel}}).Increment(failed_check ? 1 : 0);
-  RecordWork(device, kernel, 0, 0, 0);
+DeviceMetrics Metrics::DeclareDevice(const std::string& device) {
+  const auto stage = [&](const char* name) -> prometheus::Histogram& {
+    return stage_seconds_.Add({{"device", device}, {"stage", name}}, LatencyBuckets());
+  };
+  return {.queue_depth = queue_depth_.Add({{"device", device}}),
+          .queue_seconds = stage("queue"),
+          .plan_seconds = stage("plan"),
+          .copy_seconds = stage("copy"),
+          .kernel_seconds = stage("kernel"),
+          .query_tokens = tokens_.Add({{"device", device}, {"kind", "query"}}),
+          .key_tokens = tokens_.Add({{"device", device}, {"kind", "key"}}),
+          .batch_calls = batch_calls_.Add({{"device", device}}, SizeBuckets()),
+          .batch_sequences = batch_sequences_.Add({{"device", device}}, SizeBuckets())};
 }
 
-void Metrics::RecordCall(const CallRecord& call) {
-  const prometheus::Labels labels = {{"method", call.method}};
-  calls_.Add(labels).Increment();
-  received_bytes_.Add(labels).Increment(static_cast<double>(call.received_bytes));
-  sent_bytes_.Add(labels).Increment(static_cast<double>(call.sent_bytes));
-  call_seconds_.Add(labels, LatencyBuckets()).Observe(call.seconds);
-  if (call.code != absl::StatusCode::kOk) {
-    errors_.Add({{"method", call.method}, {"code", absl::StatusCodeToString(call.code)}})
-        .Increment();
-  }
+prometheus::Counter& Metrics::DeclareKernel(const std::string& device, const std::string& kernel,
+                                            bool failed_check) {
+  const prometheus::Labels labels = {{"device", device}, {"kernel", kernel}};
+  check_failures_.Add(labels).Increment(failed_check ? 1 : 0);
+  return flops_.Add(labels);
 }
 
-void Metrics::RecordStage(const std::string& device, const char* stage, double seconds) {
-  stage_seconds_.Add({{"device", device}, {"stage", stage}}, LatencyBuckets()).Observe(seconds);
-}
-
-void Metrics::RecordWork(const std::string& device, const std::string& kernel, int64_t queries,
-                         int64_t keys, double flops) {
-  tokens_.Add({{"device", device}, {"kind", "query"}}).Increment(static_cast<double>(queries));
-  tokens_.Add({{"device", device}, {"kind", "key"}}).Increment(static_cast<double>(keys));
-  flops_.Add({{"device", device}, {"kernel", kernel}}).Increment(flops);
-}
-
-void Metrics::RecordModelledL2(const std::string& device, size_t domain, double hit_bytes,
-                               double miss_bytes) {
+L2Metrics Metrics::DeclareModelledL2(const std::string& device, size_t domain) {
   const prometheus::Labels labels = {
       {"device", device}, {"domain", std::to_string(domain)}, {"source", "model"}};
-  l2_hit_bytes_.Add(labels).Increment(hit_bytes);
-  l2_miss_bytes_.Add(labels).Increment(miss_bytes);
-}
-
-prometheus::Gauge& Metrics::QueueDepth(const std::string& device) {
-  return queue_depth_.Add({{"device", device}});
+  return {l2_hit_bytes_.Add(labels), l2_miss_bytes_.Add(labels)};
 }
 
 prometheus::Gauge& Metrics::QueueBytes() { return queue_bytes_.Add({}); }
 
+void Metrics::WatchState(std::function<StateRecord()> source) {
+  const std::lock_guard lock(mutex_);
+  state_source_ = std::move(source);
+}
+
+std::string Metrics::RenderState() const {
+  const std::lock_guard lock(mutex_);
+  if (state_source_ == nullptr) return "";
+  const StateRecord state = state_source_();
+  prometheus::Registry registry;
+  const auto set = [&](const char* name, const char* help, const prometheus::Labels& labels,
+                       int64_t value) {
+    BuildGauge().Name(name).Help(help).Register(registry).Add(labels).Set(
+        static_cast<double>(value));
+  };
+  set("attnd_leases", "Open leases.", {}, state.leases);
+  set("attnd_regions", "Registered regions.", {}, state.regions);
+  for (const PoolRecord& pools : state.devices) {
+    const prometheus::Labels labels = {{"device", pools.device}};
+    set("attnd_pools", "Pools.", labels, pools.count);
+    set("attnd_pool_bytes", "Device memory that pools hold.", labels, pools.bytes);
+    set("attnd_pool_limit_bytes", "The value of --max-pool-bytes.", labels, pools.limit_bytes);
+    set("attnd_pool_pages", "Pages of the pools whose pages are the server's.", labels,
+        pools.pages);
+    set("attnd_pool_used_pages", "Pages that a sequence holds.", labels, pools.used_pages);
+    set("attnd_sequences", "Live sequences.", labels, pools.sequences);
+  }
+  return prometheus::TextSerializer().Serialize(registry.Collect());
+}
+
 std::string Metrics::Render() const {
-  return prometheus::TextSerializer().Serialize(registry_.Collect());
+  return prometheus::TextSerializer().Serialize(registry_.Collect()) + RenderState();
 }
 
 }  // namespace attnd::telemetry

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <mutex>
 #include <string>
+#include <vector>
 
 #include <prometheus/counter.h>
 #include <prometheus/gauge.h>
@@ -14,11 +17,57 @@
 namespace attnd::telemetry {
 
 struct CallRecord {
-  std::string method;
   absl::StatusCode code = absl::StatusCode::kOk;
   double seconds = 0;
   int64_t received_bytes = 0;
   int64_t sent_bytes = 0;
+};
+
+// The next three hold series that have been looked up once, as that costs more than a small call.
+struct MethodMetrics {
+  void Record(const CallRecord& call) const;
+  prometheus::Counter& Errors(absl::StatusCode code) const;
+
+  std::string method;
+  prometheus::Counter& calls;
+  prometheus::Counter& received_bytes;
+  prometheus::Counter& sent_bytes;
+  prometheus::Histogram& seconds;
+  prometheus::Family<prometheus::Counter>& errors;
+};
+
+struct DeviceMetrics {
+  prometheus::Gauge& queue_depth;
+  prometheus::Histogram& queue_seconds;
+  prometheus::Histogram& plan_seconds;
+  prometheus::Histogram& copy_seconds;
+  prometheus::Histogram& kernel_seconds;
+  prometheus::Counter& query_tokens;
+  prometheus::Counter& key_tokens;
+  prometheus::Histogram& batch_calls;
+  prometheus::Histogram& batch_sequences;
+};
+
+struct L2Metrics {
+  prometheus::Counter& hit_bytes;
+  prometheus::Counter& miss_bytes;
+};
+
+// The pools of one device.
+struct PoolRecord {
+  std::string device;
+  int64_t count = 0;
+  int64_t bytes = 0;
+  int64_t limit_bytes = 0;
+  int64_t pages = 0;
+  int64_t used_pages = 0;
+  int64_t sequences = 0;
+};
+
+struct StateRecord {
+  int64_t leases = 0;
+  int64_t regions = 0;
+  std::vector<PoolRecord> devices;
 };
 
 // All methods are thread-safe.
@@ -26,19 +75,17 @@ class Metrics {
  public:
   Metrics();
 
-  // These two export zeros from the start, so that a rate over the first call is not lost.
-  void DeclareMethod(const std::string& method);
-  void DeclareKernel(const std::string& device, const std::string& kernel, bool failed_check);
-
-  void RecordCall(const CallRecord& call);
-  void RecordStage(const std::string& device, const char* stage, double seconds);
-  void RecordWork(const std::string& device, const std::string& kernel, int64_t queries,
-                  int64_t keys, double flops);
-  void RecordModelledL2(const std::string& device, size_t domain, double hit_bytes,
-                        double miss_bytes);
-
-  prometheus::Gauge& QueueDepth(const std::string& device);
+  // These export zeros from the start, so that a rate over the first call is not lost.
+  MethodMetrics DeclareMethod(const std::string& method);
+  DeviceMetrics DeclareDevice(const std::string& device);
+  // Returns the kernel's count of floating-point operations.
+  prometheus::Counter& DeclareKernel(const std::string& device, const std::string& kernel,
+                                     bool failed_check);
+  L2Metrics DeclareModelledL2(const std::string& device, size_t domain);
   prometheus::Gauge& QueueBytes();
+
+  // Render asks `source` for the state that the server keeps, until it is replaced, as by null.
+  void WatchState(std::function<StateRecord()> source);
 
   // The text exposition format.
   std::string Render() const;
@@ -48,6 +95,10 @@ class Metrics {
   using Gauges = prometheus::Family<prometheus::Gauge>;
   using Histograms = prometheus::Family<prometheus::Histogram>;
 
+  std::string RenderState() const;
+
+  mutable std::mutex mutex_;
+  std::function<StateRecord()> state_source_;
   prometheus::Registry registry_;
   Counters& calls_;
   Counters& errors_;
@@ -62,6 +113,8 @@ class Metrics {
   Gauges& queue_bytes_;
   Histograms& call_seconds_;
   Histograms& stage_seconds_;
+  Histograms& batch_calls_;
+  Histograms& batch_sequences_;
 };
 
 }  // namespace attnd::telemetry

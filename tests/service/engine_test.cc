@@ -92,6 +92,7 @@ class Engine : public testing::Test {
     std::vector<Backend> backends(devices);
     for (int i = 0; i < devices; ++i) {
       backends[i].device = ControlledKernel::Cpu().device;
+      backends[i].device.flops_per_second = 1;  // No call is short.
       backends[i].runtime = std::make_shared<ControlledDevice>();
       backends[i].device.name = "test:" + std::to_string(i);
       backends[i].kernels.push_back(std::make_unique<ControlledKernel>("first", first_));

@@ -1,6 +1,6 @@
-#include "server/engine/task_queue.h"
+#include "server/base/task_queue.h"
 
-namespace attnd::engine {
+namespace attnd {
 
 TaskQueue::TaskQueue(int threads) {
   for (int i = 0; i < threads; ++i) {
@@ -47,4 +47,4 @@ void TaskQueue::Work(const std::stop_token& closing) {
   }
 }
 
-}  // namespace attnd::engine
+}  // namespace attnd

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-namespace attnd::engine {
+namespace attnd {
 
 // Every task runs exactly once; the destructor waits for that. All methods are thread-safe.
 class TaskQueue {
@@ -41,4 +41,4 @@ class TaskQueue {
   std::vector<std::jthread> threads_;  // Last, so that they end before the rest is destroyed.
 };
 
-}  // namespace attnd::engine
+}  // namespace attnd

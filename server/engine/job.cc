@@ -1,0 +1,24 @@
+#include "server/engine/job.h"
+
+#include "kernels/api/status_macros.h"
+#include "server/base/errors.h"
+
+namespace attnd::engine {
+
+absl::Status CheckPlanSize(const Problem& problem, const Tiling& tiling, scheduler::Cover cover) {
+  const int64_t items = scheduler::CountItems(problem, tiling, cover);
+  if (items <= scheduler::kMaxItems) return absl::OkStatus();
+  return Exhausted("the batch makes ", items, " work items, but a plan holds at most ",
+                   scheduler::kMaxItems, ": use a smaller batch");
+}
+
+absl::Status CheckPlanSizes(const Problem& problem, const Route& route) {
+  for (size_t pass = 0; pass < kCovers.size(); ++pass) {
+    if (route.kernels[pass] == nullptr) continue;
+    ATTND_TRY(
+        CheckPlanSize(problem, route.kernels[pass]->kernel->TilingFor(problem), kCovers[pass]));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,59 @@
+#include "server/engine/step_run.h"
+
+#include "kernels/api/status_macros.h"
+#include "server/engine/no_throw.h"
+
+namespace attnd::engine {
+
+absl::Status StepRun::Start(const Placement& placement) {
+  const store::Selection& selection = call_.batch->selection;
+  store::Describe(*call_.batch, call_.spec, call_.problem);
+  ATTND_ASSIGN(choice_, engine_.Choose(call_.problem, placement));
+  ATTND_TRY(CheckPlanSizes(call_.problem, choice_.route));
+  std::optional<uint64_t> writer;
+  if (call_.spec.appends && !selection.pool->spec.server_pages) writer = call_.spec.order.writer;
+  const auto wake = [this] { engine_.resumer().Post([this] { AwaitInputs(Thread::kOther); }); };
+  ATTND_ASSIGN(const bool now, visit_.emplace(selection).Enter(writer, wake));
+  if (now) AwaitInputs(Thread::kAny);
+  return absl::OkStatus();
+}
+
+void StepRun::AwaitInputs(Thread thread) {
+  if (call_.signal == nullptr) return Reserve(thread);
+  engine_.signals().After(*call_.signal, call_.stop, thread,
+                          [this](const absl::Status& status, Thread next) {
+                            status.ok() ? Reserve(next) : End(status);
+                          });
+}
+
+void StepRun::Reserve(Thread thread) {
+  if (call_.stop.stop_requested()) return End(absl::CancelledError("stopped before its turn"));
+  store::Step& step = step_.emplace(*visit_, *call_.batch, call_.spec);
+  const absl::Status reserved = NoThrow([&] { return step.Reserve(call_.problem, call_.tensors); });
+  if (!reserved.ok()) return End(reserved);
+  if (!step.needs_copies()) return Submit(thread);
+  choice_.worker->mover().Post([this] { CopySharedPages(); }, call_.stop);
+}
+
+void StepRun::CopySharedPages() {
+  if (call_.stop.stop_requested()) return End(absl::CancelledError("stopped in the queue"));
+  const absl::Status copied = NoThrow([this] { return step_->CopySharedPages(); });
+  copied.ok() ? Submit(Thread::kAny) : End(copied);
+}
+
+void StepRun::Submit(Thread thread) {
+  choice_.worker->Submit(choice_.route,
+                         {&call_.problem, std::move(call_.tensors), call_.stop,
+                          [this](const absl::StatusOr<Report>& result) { End(result); }},
+                         thread);
+}
+
+void StepRun::End(const absl::StatusOr<Report>& result) {
+  if (result.ok()) step_->Commit();
+  step_.reset();
+  visit_.reset();
+  const Done done = std::move(call_.done);
+  done(result);
+}
+
+}  // namespace attnd::engine

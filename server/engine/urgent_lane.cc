@@ -1,0 +1,88 @@
+#include "server/engine/urgent_lane.h"
+
+#include "server/engine/merge.h"
+
+namespace attnd::engine {
+namespace {
+
+// How far down the queue a call looks for company.
+constexpr int kMostCandidates = 256;
+
+}  // namespace
+
+UrgentLane::UrgentLane(Launch launch, Seconds longest, prometheus::Gauge& depth)
+    : launch_(std::move(launch)),
+      longest_(longest),
+      depth_(depth),
+      thread_([this](const std::stop_token& closing) { Work(closing); }) {}
+
+void UrgentLane::Submit(Job job, Thread thread) {
+  std::unique_lock lock(mutex_);
+  if (thread == Thread::kAny && !busy_ && waiting_.empty()) return Run({&job, 1}, lock);
+  waiting_.push_back(std::move(job));
+  depth_.Increment();
+  const bool idle = !busy_;
+  lock.unlock();
+  if (idle) ready_.notify_one();
+}
+
+void UrgentLane::FlushStopped() {
+  std::list<Job> stopped;
+  {
+    const std::lock_guard lock(mutex_);
+    for (auto next = waiting_.begin(); next != waiting_.end();) {
+      const auto job = next++;
+      if (job->call.stop.stop_requested()) stopped.splice(stopped.end(), waiting_, job);
+    }
+  }
+  for (const Job& job : stopped) {
+    depth_.Decrement();
+    job.call.done(absl::CancelledError("stopped in the queue"));
+  }
+}
+
+int UrgentLane::load() const {
+  const std::lock_guard lock(mutex_);
+  return static_cast<int>(waiting_.size()) + (busy_ ? 1 : 0);
+}
+
+std::vector<Job> UrgentLane::TakeCompany() {
+  std::vector<Job> jobs;
+  jobs.push_back(std::move(waiting_.front()));
+  waiting_.pop_front();
+  Company company(jobs.front(), longest_);
+  auto next = waiting_.begin();
+  for (int seen = 0; seen < kMostCandidates && next != waiting_.end() && !company.closed();
+       ++seen) {
+    const auto job = next++;
+    if (!company.Admit(*job)) continue;
+    jobs.push_back(std::move(*job));
+    waiting_.erase(job);
+  }
+  depth_.Decrement(static_cast<double>(jobs.size()));
+  return jobs;
+}
+
+void UrgentLane::Run(std::span<Job> jobs, std::unique_lock<std::mutex>& lock) {
+  busy_ = true;
+  lock.unlock();
+  launch_(jobs);
+  lock.lock();
+  busy_ = false;
+  if (!waiting_.empty()) ready_.notify_one();
+  lock.unlock();
+  for (const Job& job : jobs) job.call.done(job.result);
+}
+
+void UrgentLane::Work(const std::stop_token& closing) {
+  std::unique_lock lock(mutex_);
+  while (ready_.wait(lock, closing, [this] { return !busy_ && !waiting_.empty(); })) {
+    {
+      std::vector<Job> jobs = TakeCompany();
+      Run(jobs, lock);
+    }
+    lock.lock();
+  }
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,25 @@
+// The door for steps and their batches.
+#pragma once
+
+#include <memory>
+
+#include "server/engine/step_run.h"
+#include "server/rpc/operands.h"
+
+namespace attnd::rpc {
+
+struct PlacedBatch {
+  explicit PlacedBatch(store::Quota& quota) : batch(quota) {}
+
+  store::Batch batch;
+  engine::Placement placement;  // Names the pool's device.
+};
+
+// Copies all that it needs out of the message and of regions.
+absl::StatusOr<std::unique_ptr<PlacedBatch>> ReadBatch(v1::StepBatch& wire, store::Store& store,
+                                                       Operands& operands);
+
+// Sets the call's spec, its problem and its inputs. It must have its batch.
+absl::Status ReadStep(const v1::StepRequest& request, Operands& operands, engine::StepCall& call);
+
+}  // namespace attnd::rpc

@@ -1,0 +1,53 @@
+// The streams that are open, so that they can be counted, and ended at shutdown.
+#pragma once
+
+#include <mutex>
+
+#include "absl/container/flat_hash_set.h"
+#include "server/base/errors.h"
+
+namespace attnd::rpc {
+
+// Thread-safe.
+class OpenStreams {
+ public:
+  static constexpr size_t kMaxStreams = 1 << 12;
+
+  class Stream {
+   public:
+    // Ends the stream with `status`: now if it is idle, or else after its current request.
+    virtual void Close(const absl::Status& status) = 0;
+
+   protected:
+    ~Stream() = default;
+  };
+
+  absl::Status Add(Stream* stream) {
+    const std::lock_guard lock(mutex_);
+    if (!refusal_.ok()) return refusal_;
+    if (streams_.size() == kMaxStreams) {
+      return Exhausted("the server keeps at most ", kMaxStreams, " streams open: close some");
+    }
+    streams_.insert(stream);
+    return absl::OkStatus();
+  }
+
+  void Remove(Stream* stream) {
+    const std::lock_guard lock(mutex_);
+    streams_.erase(stream);
+  }
+
+  // Refuses new streams too.
+  void CloseAll() {
+    const std::lock_guard lock(mutex_);
+    refusal_ = absl::UnavailableError("the server is shutting down");
+    for (Stream* stream : streams_) stream->Close(refusal_);
+  }
+
+ private:
+  std::mutex mutex_;
+  absl::flat_hash_set<Stream*> streams_;
+  absl::Status refusal_;
+};
+
+}  // namespace attnd::rpc

@@ -1,0 +1,172 @@
+#include "server/rpc/region_socket.h"
+
+#include <array>
+#include <cstring>
+#include <filesystem>
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "server/rpc/checks.h"
+#include "server/rpc/responses.h"
+#include "server/rpc/wire.h"
+
+namespace attnd::rpc {
+namespace {
+
+// Past this, a new connection takes the place of the oldest.
+constexpr size_t kMaxClients = 128;
+constexpr size_t kMaxRequestBytes = 512;
+constexpr int kSocketType = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK;
+
+struct Packet {
+  std::string bytes;
+  std::vector<Descriptor> descriptors;
+  bool truncated = false;
+};
+
+// The kernel closes the descriptors that do not fit.
+std::optional<Packet> Receive(int client) {
+  Packet packet{.bytes = std::string(kMaxRequestBytes, 0)};
+  iovec data{packet.bytes.data(), packet.bytes.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
+  msghdr message{.msg_iov = &data,
+                 .msg_iovlen = 1,
+                 .msg_control = control.data(),
+                 .msg_controllen = control.size()};
+  const ssize_t size = recvmsg(client, &message, MSG_CMSG_CLOEXEC);
+  if (size < 0) return std::nullopt;
+  for (cmsghdr* part = CMSG_FIRSTHDR(&message); part != nullptr;
+       part = CMSG_NXTHDR(&message, part)) {
+    if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS) continue;
+    for (size_t offset = 0; CMSG_LEN(offset) < part->cmsg_len; offset += sizeof(int)) {
+      int number = -1;
+      std::memcpy(&number, CMSG_DATA(part) + offset, sizeof(int));
+      packet.descriptors.emplace_back(number);
+    }
+  }
+  if (size == 0 && packet.descriptors.empty()) return std::nullopt;  // The client has gone.
+  packet.bytes.resize(size);
+  packet.truncated = (message.msg_flags & MSG_TRUNC) != 0;
+  return packet;
+}
+
+absl::StatusOr<std::shared_ptr<store::Region>> Register(const Packet& packet, store::Store& store) {
+  if (packet.truncated) return Invalid("the request has over ", kMaxRequestBytes, " bytes");
+  const grpc::Slice slice(packet.bytes);
+  grpc::ByteBuffer buffer(&slice, 1);
+  v1::RegisterRegionRequest request;
+  ATTND_TRY(Parse(buffer, request));
+  if (request.has_cuda()) return Invalid("cuda is set, but GPU memory is registered over gRPC");
+  ATTND_TRY(InRange("size", request.size(), 1, store::kMaxRegionSize));
+  if (packet.descriptors.size() != 1) {
+    return Invalid("the request came with ", packet.descriptors.empty() ? "no" : "several",
+                   " descriptors, but must have one memfd");
+  }
+  return store.AddRegion({request.lease(), request.request_id(), "RegisterRegion"}, [&] {
+    return store::MapMemfd(packet.descriptors.front().get(), request.size());
+  });
+}
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Start(const std::string& path,
+                                                                  store::Store& store) {
+  const auto refuse = [&](const std::string& cause) {
+    return Unmet("--region-socket ", path, ": ", cause);
+  };
+  const auto failed = [&] { return refuse(std::generic_category().message(errno)); };
+  std::error_code error;
+  const std::filesystem::path file = std::filesystem::absolute(path, error);
+  sockaddr_un address{.sun_family = AF_UNIX};
+  if (error || file.native().size() >= sizeof(address.sun_path)) {
+    return refuse(
+        absl::StrCat("the full path must have under ", sizeof(address.sun_path), " bytes"));
+  }
+  std::ranges::copy(file.native(), address.sun_path);
+  const auto* name = reinterpret_cast<const sockaddr*>(&address);
+
+  struct stat found = {};
+  if (lstat(file.c_str(), &found) == 0) {
+    if (!S_ISSOCK(found.st_mode)) return refuse("a file that is not a socket is there");
+    const Descriptor probe(socket(AF_UNIX, kSocketType, 0));
+    if (connect(probe.get(), name, sizeof(address)) == 0 || errno != ECONNREFUSED) {
+      return refuse("the socket is in use");
+    }
+    unlink(file.c_str());
+  }
+  // A set-group-ID folder is how an operator shares files with a group. bind gives the file the
+  // socket's mode, less the umask.
+  const bool shared =
+      stat(file.parent_path().c_str(), &found) == 0 && (found.st_mode & S_ISGID) != 0;
+  Descriptor listener(socket(AF_UNIX, kSocketType, 0));
+  Descriptor wakeup(eventfd(0, EFD_CLOEXEC));
+  if (listener.get() < 0 || wakeup.get() < 0 || fchmod(listener.get(), shared ? 0660 : 0600) != 0 ||
+      bind(listener.get(), name, sizeof(address)) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
+    return failed();
+  }
+  return std::make_unique<RegionSocket>(file, std::move(listener), std::move(wakeup), store);
+}
+
+RegionSocket::RegionSocket(std::string path, Descriptor listener, Descriptor wakeup,
+                           store::Store& store)
+    : path_(std::move(path)),
+      listener_(std::move(listener)),
+      wakeup_(std::move(wakeup)),
+      store_(store),
+      thread_([this] { Work(); }) {}
+
+RegionSocket::~RegionSocket() {
+  unlink(path_.c_str());
+  eventfd_write(wakeup_.get(), 1);
+  thread_.join();
+}
+
+void RegionSocket::Work() {
+  std::vector<Descriptor> clients;  // Oldest first.
+  while (true) {
+    std::vector<pollfd> watched = {{wakeup_.get(), POLLIN}, {listener_.get(), POLLIN}};
+    for (const Descriptor& client : clients) watched.push_back({client.get(), POLLIN});
+    if (poll(watched.data(), watched.size(), -1) < 0) continue;
+    if (watched[0].revents != 0) return;
+    for (int64_t i = std::ssize(clients) - 1; i >= 0; --i) {
+      if (watched[2 + i].revents != 0 && !Serve(clients[i].get()))
+        clients.erase(clients.begin() + i);
+    }
+    if (watched[1].revents != 0) Accept(clients);
+  }
+}
+
+void RegionSocket::Accept(std::vector<Descriptor>& clients) const {
+  Descriptor client(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+  if (client.get() < 0) {
+    // Out of descriptors, the listener stays ready, and the loop would spin.
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    return;
+  }
+  if (clients.size() == kMaxClients) clients.erase(clients.begin());
+  clients.push_back(std::move(client));
+}
+
+bool RegionSocket::Serve(int client) const {
+  std::optional<Packet> packet = Receive(client);
+  if (!packet) return false;
+  const auto region = Register(*packet, store_);
+  packet.reset();
+  v1::RegionSocketReply reply;
+  reply.set_code(static_cast<int32_t>(region.status().code()));
+  reply.set_message(std::string(region.status().message()));
+  if (region.ok()) *reply.mutable_region() = ToMessage(**region);
+  const std::string bytes = reply.SerializeAsString();
+  return send(client, bytes.data(), bytes.size(), MSG_NOSIGNAL) >= 0;
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,57 @@
+// The Unix socket on which clients pass host memory, which gRPC cannot carry.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/store/store.h"
+
+namespace attnd::rpc {
+
+// Closes its file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+// One thread serves all clients, and never waits for one of them. The socket's file is removed with
+// the object.
+class RegionSocket {
+ public:
+  // Replaces a socket that nothing listens on, but no other file.
+  static absl::StatusOr<std::unique_ptr<RegionSocket>> Start(const std::string& path,
+                                                             store::Store& store);
+  RegionSocket(std::string path, Descriptor listener, Descriptor wakeup, store::Store& store);
+  ~RegionSocket();
+
+  // Absolute.
+  const std::string& path() const { return path_; }
+
+ private:
+  void Work();
+  void Accept(std::vector<Descriptor>& clients) const;
+  // Answers one request. Returns whether the connection goes on.
+  bool Serve(int client) const;
+
+  const std::string path_;
+  const Descriptor listener_;
+  const Descriptor wakeup_;
+  store::Store& store_;
+  std::thread thread_;
+};
+
+}  // namespace attnd::rpc

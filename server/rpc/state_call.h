@@ -1,0 +1,106 @@
+// What the calls on state have in common: turns, and threads that may block.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "server/engine/no_throw.h"
+#include "server/rpc/call.h"
+#include "server/rpc/operands.h"
+#include "server/rpc/wire.h"
+
+namespace attnd::rpc {
+
+// A handler is a function of the call and its request. It returns an error, or the result of one of
+// Answer, On and InTurn. The request lives as long as the call.
+class StateCall : public Call {
+ public:
+  using Work = std::function<absl::StatusOr<grpc::ByteBuffer>()>;
+
+  using Call::Admit;
+  using Call::Call;
+  using Call::services;
+
+  engine::Engine& engine() const { return services().engine; }
+  store::Store& store() const { return engine().store(); }
+  Operands& operands() { return operands_; }
+  // For the work that InTurn runs.
+  const store::Visit& visit() const { return *visit_; }
+
+  // Keeps a lease from expiring while the call waits and works.
+  absl::Status HoldLease(store::Handle handle) {
+    ATTND_ASSIGN(auto lease, store().FindLease(handle));
+    lease_.emplace(std::move(lease));
+    return absl::OkStatus();
+  }
+
+  absl::Status Answer(const google::protobuf::Message& response) {
+    Reply(Serialize(response));
+    return absl::OkStatus();
+  }
+
+  // Answers with what `work` gives on a thread of `queue`.
+  absl::Status On(TaskQueue& queue, Work work) {
+    work_ = std::move(work);
+    Post(queue);
+    return absl::OkStatus();
+  }
+
+  // The same in the call's turn. Work that does not block needs no queue.
+  absl::Status InTurn(store::Selection selection, std::optional<uint64_t> writer, TaskQueue* queue,
+                      Work work) {
+    selection_ = std::move(selection);
+    work_ = std::move(work);
+    TaskQueue& later = queue == nullptr ? engine().resumer() : *queue;
+    ATTND_ASSIGN(const bool now,
+                 visit_.emplace(selection_).Enter(writer, [this, &later] { Post(later); }));
+    if (now) queue == nullptr ? Run() : Post(later);
+    return absl::OkStatus();
+  }
+
+ private:
+  void Post(TaskQueue& queue) {
+    queue.Post([this] { Run(); }, stop_token());
+  }
+
+  void Run() {
+    absl::StatusOr<grpc::ByteBuffer> response = stop_token().stop_requested()
+                                                    ? absl::CancelledError("stopped in the queue")
+                                                    : engine::NoThrow(work_);
+    visit_.reset();
+    operands_.Release();
+    Reply(std::move(response));
+  }
+
+  Operands operands_{store()};
+  std::optional<store::LeaseHold> lease_;
+  store::Selection selection_;
+  std::optional<store::Visit> visit_;
+  Work work_;
+};
+
+template <typename Request, absl::Status (*kHandler)(StateCall&, const Request&), bool kAdmitted>
+class TypedCall final : public StateCall {
+ public:
+  using StateCall::StateCall;
+
+ private:
+  absl::Status Handle() override {
+    if (kAdmitted) ATTND_TRY(AdmitRequest());
+    ATTND_TRY(Parse(request_));
+    return kHandler(*this, request_);
+  }
+
+  Request request_;
+};
+
+template <typename Request>
+Request RequestOf(absl::Status (*)(StateCall&, const Request&));
+
+// A call that is not admitted takes no room in the queue, and must answer at once.
+template <auto kHandler, bool kAdmitted = true>
+Method StateMethod(const char* name) {
+  return MethodOf<TypedCall<decltype(RequestOf(kHandler)), kHandler, kAdmitted>>(name);
+}
+
+}  // namespace attnd::rpc

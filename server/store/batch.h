@@ -1,0 +1,58 @@
+// What the steps of all layers have in common. It is validated once, and serves one step at a time.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kernels/api/visibility.h"
+#include "server/store/visit.h"
+
+namespace attnd::store {
+
+// One layer group's part of a batch in a caller's pool.
+struct CallerTables {
+  PageTable table;  // [sequences, width], or null. No row is too short for its keys.
+  int32_t width = 0;
+  std::optional<std::vector<Slot>> slots;  // In range, and all different.
+  uint64_t slots_digest = 0;
+  // For each sequence, entries that an earlier step has found to name pages.
+  std::vector<KeyRange> checked;
+};
+
+// The same in the server's pool: a copy of the sequences' tables, kept until one of them changes.
+struct ServerTables {
+  struct Origin {
+    int32_t entry = 0;  // The sequence's first in `table`.
+    int32_t key = 0;    // The key that this entry starts with.
+  };
+
+  PageTable table;
+  std::vector<Origin> origins;
+  uint64_t version = 0;         // The sum of the tables' versions.
+  int64_t charged_entries = 0;  // To Batch::charge.
+};
+
+// Tokens [position, position + count) of a sequence in the server's pool.
+struct Append {
+  int32_t position = 0;
+  int32_t count = 0;
+
+  int32_t end() const { return position + count; }
+};
+
+struct Batch {
+  explicit Batch(Quota& quota) : charge(quota) {}
+
+  Charge charge;
+  Selection selection;
+  std::vector<Sequence> sequences;  // With all their keys. One with no queries has none.
+  std::vector<uint8_t> masks;
+
+  std::vector<CallerTables> caller_tables;  // For each group.
+
+  std::vector<Append> appends;  // For each sequence.
+  int64_t appended = 0;
+  std::vector<ServerTables> server_tables;  // For each group.
+};
+
+}  // namespace attnd::store

@@ -1,0 +1,67 @@
+// What a pool holds, and where each layer lies in its memory.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/api/problem.h"
+
+namespace attnd::store {
+
+struct GroupSpec {
+  std::vector<int32_t> layers;
+  int32_t kv_heads = 1;
+  int32_t key_dim = 1;
+  int32_t value_dim = 1;
+  bool v_in_k = false;
+  int32_t page_size = 1;
+  int32_t pages = 1;
+  std::optional<int64_t> window_left;
+  int64_t rewind_tokens = 0;
+  std::vector<float> key_scales;  // [layers, kv_heads], or empty.
+  std::vector<float> value_scales;
+};
+
+// Validated where it enters the server.
+struct PoolSpec {
+  bool server_pages = false;  // Otherwise the caller owns the block tables.
+  DType dtype = DType::kF32;
+  std::vector<GroupSpec> groups;
+  std::string device;
+};
+
+// The bytes of one page of one layer. `v` is 0 when V lies in K.
+struct PageBytes {
+  int64_t k = 0;
+  int64_t v = 0;
+};
+
+struct Layer {
+  int32_t number = 0;  // The model's.
+  int32_t group = 0;
+  int32_t rank = 0;   // In its group.
+  int32_t index = 0;  // In the pool, where a group's layers lie together.
+  int64_t k_offset = 0;
+  int64_t v_offset = 0;
+
+  CacheLayer In(void* memory) const {
+    return {static_cast<char*>(memory) + k_offset, static_cast<char*>(memory) + v_offset};
+  }
+};
+
+struct Layout {
+  // RESOURCE_EXHAUSTED when no device could hold the pool.
+  static absl::StatusOr<Layout> Of(const PoolSpec& spec);
+
+  // INVALID_ARGUMENT when the pool has no such layer.
+  absl::StatusOr<const Layer*> Find(int64_t number) const;
+
+  std::vector<Layer> layers;          // By rising number.
+  std::vector<PageBytes> page_bytes;  // For each group.
+  int64_t bytes = 0;
+};
+
+}  // namespace attnd::store

@@ -1,0 +1,315 @@
+#include "server/store/store.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/random/random.h"
+#include "absl/strings/str_join.h"
+#include "server/store/sequences.h"
+
+namespace attnd::store {
+namespace {
+
+constexpr int64_t kMaxRecordBytes = int64_t{1} << 30;
+constexpr int64_t kMaxBatchBytes = int64_t{1} << 30;
+// However many leases there are, the reaper looks at them no more often than this.
+constexpr std::chrono::milliseconds kReapInterval(20);
+
+// 53 bits, so that every JSON reader keeps it whole.
+Handle DrawHandle() {
+  thread_local absl::BitGen random;
+  return absl::Uniform<Handle>(random, 1U, Handle{1} << 53);
+}
+
+absl::Status TooMany(const char* kind, size_t limit) {
+  return Exhausted("the server keeps at most ", limit, " ", kind, "s: release some");
+}
+
+template <typename Map>
+absl::StatusOr<typename Map::mapped_type> Find(const Map& map, const char* kind, Handle handle) {
+  const auto found = map.find(handle);
+  if (found == map.end()) return Lost(kind, handle);
+  return found->second;
+}
+
+// Moves the objects that `picks` out of `map`.
+template <typename Map, typename Predicate>
+auto Extract(Map& map, const Predicate& picks) {
+  std::vector<typename Map::mapped_type> picked;
+  absl::erase_if(map, [&](const auto& entry) {
+    if (!picks(entry.first, *entry.second)) return false;
+    picked.push_back(entry.second);
+    return true;
+  });
+  return picked;
+}
+
+int64_t RecordBytes(const PoolSpec& spec) {
+  size_t bytes = sizeof(Pool);
+  for (const GroupSpec& group : spec.groups) {
+    bytes += sizeof(group) + group.layers.size() * 2 * sizeof(Layer) +
+             (group.key_scales.size() + group.value_scales.size()) * sizeof(float) +
+             (spec.server_pages ? group.pages * PageAllocator::kBytesPerPage : 0);
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+}  // namespace
+
+Site::Site(DeviceInfo info, std::shared_ptr<Device> device, int64_t max_pool_bytes)
+    : info(std::move(info)),
+      device(std::move(device)),
+      pool_bytes(max_pool_bytes, "bytes of pools on " + this->info.name + " (--max-pool-bytes)") {}
+
+Store::Store(int64_t max_host_region_bytes)
+    : record_bytes_(kMaxRecordBytes, "bytes of page tables and other records"),
+      batch_bytes_(kMaxBatchBytes, "bytes of batch descriptions"),
+      host_region_bytes_(max_host_region_bytes, "bytes of host regions"),
+      reaper_([this](const std::stop_token& closing) { Reap(closing); }) {}
+
+void Store::AddSite(const DeviceInfo& info, std::shared_ptr<Device> device,
+                    int64_t max_pool_bytes) {
+  sites_.emplace_back(info, std::move(device), max_pool_bytes);
+}
+
+template <typename T>
+std::shared_ptr<T> Store::FreedByHousekeeper(std::unique_ptr<T> object) {
+  return {object.release(), [this](T* unused) { housekeeper_.Post([unused] { delete unused; }); }};
+}
+
+template <typename T>
+absl::StatusOr<std::vector<Handle>> Store::Enter(const Request& request, const char* kind,
+                                                 size_t limit,
+                                                 std::span<const std::shared_ptr<T>> objects,
+                                                 ByHandle<T>& map) {
+  ATTND_ASSIGN(const auto tenant, Find(tenants_, "lease", request.lease));
+  tenant->lease->Renew();
+  ATTND_ASSIGN(std::vector<Handle> handles, tenant->requests.Find(request));
+  if (!handles.empty()) return handles;
+  if (map.size() + objects.size() > limit) return TooMany(kind, limit);
+  map.reserve(map.size() + objects.size());
+  handles.reserve(objects.size());
+  for (const std::shared_ptr<T>& object : objects) {
+    object->lease = tenant->lease;
+    do {
+      object->handle = DrawHandle();
+    } while (!map.emplace(object->handle, object).second);
+    handles.push_back(object->handle);
+  }
+  if (absl::Status added = tenant->requests.Add(request, handles, record_bytes_); !added.ok()) {
+    for (const Handle handle : handles) map.erase(handle);
+    return added;
+  }
+  return handles;
+}
+
+absl::StatusOr<Handle> Store::OpenLease(Clock::duration ttl) {
+  const auto tenant = std::make_shared<Tenant>(Tenant{std::make_shared<Lease>(ttl)});
+  const std::lock_guard lock(mutex_);
+  if (tenants_.size() == kMaxLeases) return TooMany("lease", kMaxLeases);
+  Handle handle = DrawHandle();
+  while (!tenants_.emplace(handle, tenant).second) handle = DrawHandle();
+  ++leases_opened_;
+  lease_opened_.notify_one();
+  return handle;
+}
+
+absl::StatusOr<std::shared_ptr<Lease>> Store::FindLease(Handle handle) {
+  const std::lock_guard lock(mutex_);
+  ATTND_ASSIGN(const auto tenant, Find(tenants_, "lease", handle));
+  tenant->lease->Renew();
+  return tenant->lease;
+}
+
+void Store::CloseLease(Handle handle) {
+  Evict([handle](Handle other, const Lease&) { return other == handle; }, 0);
+}
+
+absl::StatusOr<std::vector<Handle>> Store::Recall(const Request& request) {
+  const std::lock_guard lock(mutex_);
+  ATTND_ASSIGN(const auto tenant, Find(tenants_, "lease", request.lease));
+  tenant->lease->Renew();
+  return tenant->requests.Find(request);
+}
+
+absl::StatusOr<Site*> Store::ChooseSite(const std::string& name) {
+  Site* best = nullptr;
+  for (Site& site : sites_) {
+    if (name.empty() ? site.info.model != sites_.front().info.model : site.info.name != name) {
+      continue;
+    }
+    if (best == nullptr || site.pool_bytes.used() < best->pool_bytes.used()) best = &site;
+  }
+  if (best != nullptr) return best;
+  const auto name_of = [](std::string* out, const Site& site) { *out += site.info.name; };
+  return Invalid("spec.device is \"", name,
+                 "\", but must be one of: ", absl::StrJoin(sites_, ", ", name_of));
+}
+
+absl::StatusOr<Handle> Store::CreatePool(const Request& request, PoolSpec spec) {
+  ATTND_ASSIGN(const std::vector<Handle> earlier, Recall(request));
+  if (!earlier.empty()) return earlier.front();
+  ATTND_ASSIGN(Site* const site, ChooseSite(spec.device));
+  spec.device = site->info.name;
+  ATTND_ASSIGN(Layout layout, Layout::Of(spec));
+  auto memory = std::make_unique<PoolMemory>(PoolMemory{Charge(site->pool_bytes)});
+  ATTND_TRY(memory->charge.Add(layout.bytes));
+  const auto pool =
+      std::make_shared<Pool>(std::move(spec), std::move(layout), site->device, record_bytes_);
+  ATTND_TRY(pool->charge.Add(RecordBytes(pool->spec)));
+  for (const GroupSpec& group : pool->spec.groups) {
+    if (pool->spec.server_pages) pool->pages.emplace_back(group.pages);
+  }
+  ATTND_ASSIGN(memory->buffer, site->device->Allocate(pool->layout.bytes));
+  pool->memory = FreedByHousekeeper(std::move(memory));
+  const std::lock_guard lock(mutex_);
+  ATTND_ASSIGN(const auto handles, Enter<Pool>(request, "pool", kMaxPools, {&pool, 1}, pools_));
+  return handles.front();
+}
+
+absl::StatusOr<Selection> Store::FindPool(Handle handle) {
+  const std::lock_guard lock(mutex_);
+  ATTND_ASSIGN(const auto pool, Find(pools_, "pool", handle));
+  pool->lease->Renew();
+  return Selection{.pool = pool, .leases = {pool->lease}};
+}
+
+void Store::DeletePool(Handle handle) {
+  Evict([](Handle, const Lease&) { return false; }, handle);
+}
+
+absl::StatusOr<std::vector<Handle>> Store::AddSequences(const Request& request,
+                                                        const Sequences& sequences) {
+  const Handle pool = sequences.front()->pool->handle;
+  std::unique_lock lock(mutex_);
+  auto handles =
+      pools_.contains(pool)
+          ? Enter<StoredSequence>(request, "sequence", kMaxLiveSequences, sequences, sequences_)
+          : Lost("pool", pool);
+  lock.unlock();
+  if (!handles.ok() || handles->front() != sequences.front()->handle) Release(sequences);
+  return handles;
+}
+
+absl::StatusOr<Selection> Store::FindSequences(const char* field, std::span<const Handle> handles,
+                                               std::shared_ptr<Pool> pool) {
+  Selection selection{.pool = std::move(pool)};
+  selection.sequences.reserve(handles.size());
+  std::vector<std::shared_ptr<Lease>>& leases = selection.leases;
+  const std::lock_guard lock(mutex_);
+  for (const Handle handle : handles) {
+    const auto found = sequences_.find(handle);
+    if (found == sequences_.end()) return Lost("sequence", handle);
+    const StoredSequence& sequence = *found->second;
+    if (selection.pool == nullptr) selection.pool = sequence.pool;
+    if (sequence.pool != selection.pool) {
+      return Invalid(field, "[", selection.sequences.size(), "] is in pool ", sequence.pool->handle,
+                     ", but must be in pool ", selection.pool->handle);
+    }
+    selection.sequences.push_back(found->second);
+    if (leases.empty() || leases.back() != sequence.lease) leases.push_back(sequence.lease);
+  }
+  leases.push_back(selection.pool->lease);
+  std::ranges::sort(leases);
+  leases.erase(std::unique(leases.begin(), leases.end()), leases.end());
+  for (const auto& lease : leases) lease->Renew();
+  return selection;
+}
+
+void Store::ReleaseSequences(std::span<const Handle> handles) {
+  Sequences released;
+  released.reserve(handles.size());
+  std::unique_lock lock(mutex_);
+  for (const Handle handle : handles) {
+    auto entry = sequences_.extract(handle);
+    if (entry.empty()) continue;
+    entry.mapped()->lease->Renew();
+    entry.mapped()->pool->lease->Renew();
+    released.push_back(std::move(entry.mapped()));
+  }
+  lock.unlock();
+  Release(released);
+}
+
+absl::StatusOr<std::shared_ptr<Region>> Store::AddRegion(
+    const Request& request, const std::function<absl::StatusOr<RegionMemory>()>& map) {
+  ATTND_ASSIGN(const std::vector<Handle> earlier, Recall(request));
+  if (!earlier.empty()) return FindRegion(earlier.front());
+  ATTND_ASSIGN(RegionMemory memory, map());
+  // The pages of a memfd count against the process that touches them first.
+  Charge charge(host_region_bytes_);
+  if (memory.device.empty()) ATTND_TRY(charge.Add(memory.size));
+  const auto region =
+      FreedByHousekeeper(std::make_unique<Region>(std::move(memory), std::move(charge)));
+  const std::lock_guard lock(mutex_);
+  ATTND_ASSIGN(const auto handles,
+               Enter<Region>(request, "region", kMaxRegions, {&region, 1}, regions_));
+  return Find(regions_, "region", handles.front());
+}
+
+absl::StatusOr<std::shared_ptr<Region>> Store::FindRegion(Handle handle) {
+  const std::lock_guard lock(mutex_);
+  ATTND_ASSIGN(auto region, Find(regions_, "region", handle));
+  region->lease->Renew();
+  return region;
+}
+
+void Store::UnregisterRegion(Handle handle) {
+  const std::lock_guard lock(mutex_);
+  if (const auto entry = regions_.extract(handle)) entry.mapped()->lease->Renew();
+}
+
+Census Store::TakeCensus() {
+  const std::lock_guard lock(mutex_);
+  Census census{.leases = std::ssize(tenants_), .regions = std::ssize(regions_)};
+  for (const auto& [handle, pool] : pools_) census.pools.push_back(pool);
+  return census;
+}
+
+void Store::Evict(const std::function<bool(Handle, const Lease&)>& ends, Handle pool_handle) {
+  std::unique_lock lock(mutex_);
+  const auto tenants = Extract(
+      tenants_, [&](Handle handle, const Tenant& tenant) { return ends(handle, *tenant.lease); });
+  if (tenants.empty() && !pools_.contains(pool_handle)) return;
+  absl::flat_hash_set<const Lease*> ended;
+  for (const auto& tenant : tenants) ended.insert(tenant->lease.get());
+  const auto orphaned = [&](Handle, const auto& owned) {
+    return ended.contains(owned.lease.get());
+  };
+  const auto regions = Extract(regions_, orphaned);
+  const auto pools = Extract(pools_, [&](Handle handle, const Pool& pool) {
+    return handle == pool_handle || orphaned(handle, pool);
+  });
+  const auto sequences = Extract(sequences_, [&](Handle handle, const StoredSequence& sequence) {
+    return orphaned(handle, sequence) || !pools_.contains(sequence.pool->handle);
+  });
+  for (const auto& pool : pools) pool->lease->Renew();
+  lock.unlock();
+
+  for (const auto& pool : pools) {
+    const std::lock_guard pool_lock(pool->mutex);
+    pool->memory = nullptr;
+  }
+  Release(sequences);
+}
+
+void Store::Reap(const std::stop_token& closing) {
+  while (!closing.stop_requested()) {
+    std::unique_lock lock(mutex_);
+    const uint64_t opened = leases_opened_;
+    lock.unlock();
+    const Clock::time_point now = Clock::now();
+    Clock::time_point next = now + std::chrono::hours(1);
+    const auto expired = [&](Handle, const Lease& lease) {
+      const Clock::time_point deadline = lease.Deadline(now);
+      if (deadline > now) next = std::min(next, deadline);
+      return deadline <= now;
+    };
+    Evict(expired, 0);
+    lock.lock();
+    lease_opened_.wait_for(lock, closing, kReapInterval, [] { return false; });
+    lease_opened_.wait_until(lock, closing, next, [&] { return leases_opened_ != opened; });
+  }
+}
+
+}  // namespace attnd::store
