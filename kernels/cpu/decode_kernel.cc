@@ -7,6 +7,7 @@
 #include <cstring>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "kernels/cpu/kernel.h"
 #include "kernels/cpu/scratch.h"
@@ -20,6 +21,8 @@ constexpr int32_t kTileKeys = 32;
 constexpr int32_t kItemRows = 64;
 // A part's start and merge cost about as much as 32 keys.
 constexpr int32_t kSplitKeys = 256;
+
+using TileRows = std::array<const char*, kTileKeys>;
 
 // How the rows of K or of V are read.
 class Side {
@@ -51,18 +54,17 @@ class Side {
     }
   }
 
-  Upcoming Ahead(std::span<const char*> rows, int count) const {
-    return {rows.data(), count, bytes_};
-  }
+  // Cache lines in a row, and those that a product is told of over a whole tile.
+  int32_t row_lines() const { return CeilDiv(bytes_, kCacheLine); }
+  int32_t tile_lines() const { return kTileKeys * floats() * SizeOf(type_) / kCacheLine; }
 
-  // Makes a tile fit for the products: whole lines, and rows of at least a chunk.
-  StoredRows Read(std::span<const char*> rows, int count) {
-    for (int i = 0; i < count && !padded_.empty(); ++i) {
+  // Rows narrower than a chunk are read from a copy that is padded with zeros.
+  StoredRows Read(TileRows& rows, int count) {
+    for (int i = 0; i < kTileKeys && !padded_.empty(); ++i) {
       char* copy = &padded_[i * padded_.size() / kTileKeys];
       std::memcpy(copy, rows[i], bytes_);
       rows[i] = copy;
     }
-    std::fill(rows.begin() + count, rows.end(), rows[0]);
     return {type_, rows.data(), count, std::max(dim_, chunk_)};
   }
 
@@ -77,12 +79,15 @@ class Side {
 
 struct Tile {
   KeyRange keys;
-  std::array<const char*, kTileKeys> k;
-  std::array<const char*, kTileKeys> v;
+  TileRows k;  // Rows past the last key repeat the first.
+  TileRows v;
 
   void Locate(const ItemRows& source, int32_t first) {
     keys = {first, std::min(first + kTileKeys, source.item().keys.end)};
+    if (keys.size() == 0) return;
     source.Locate(keys, k.data(), v.data());
+    for (TileRows* rows : {&k, &v})
+      std::fill(rows->begin() + keys.size(), rows->end(), rows->front());
   }
 };
 
@@ -94,7 +99,11 @@ class DecodeDriver {
         worker_(worker),
         unit_(run.problem.kv_dtype() == DType::kFp8 ? kFp8Unit : 1),
         keys_(run.problem.kv_dtype(), run.problem.key_dim, micro.lanes),
-        values_(run.problem.kv_dtype(), run.problem.value_dim, micro.lanes) {
+        values_(run.problem.kv_dtype(), run.problem.value_dim, micro.lanes),
+        // Entries that are never listed name a line that is already at hand.
+        upcoming_(std::max(keys_.tile_lines() + values_.tile_lines(),
+                           kTileKeys * (keys_.row_lines() + values_.row_lines())),
+                  reinterpret_cast<const char*>(this)) {
     Scratch::Divide(worker.scratch(), [&](Scratch& scratch) {
       float* scores = scratch.Take(kTileKeys * kDecodePanelRows);
       for (RowPanel& rows : panels_) {
@@ -116,16 +125,13 @@ class DecodeDriver {
     for (tile->Locate(source, item.keys.begin); tile->keys.size() > 0; std::swap(tile, next)) {
       if (!run_.Proceed(worker_)) return;
       next->Locate(source, tile->keys.end);
-      const int count = tile->keys.size();
-      const StoredRows keys = keys_.Read(tile->k, count);
-      const StoredRows values = values_.Read(tile->v, count);
-      Upcoming during_score = run_.problem.v_in_k ? Upcoming{} : values_.Ahead(tile->v, count);
-      Upcoming during_sum = keys_.Ahead(next->k, next->keys.size());
+      ListUpcoming(*tile, next->keys.size() > 0 ? *next : *tile);
+      const StoredRows keys = keys_.Read(tile->k, tile->keys.size());
+      const StoredRows values = values_.Read(tile->v, tile->keys.size());
       for (const RowPanel& rows : panels) {
-        micro_.score_stored(rows.panel, keys, source.score_scale() * unit_,
-                            std::exchange(during_score, {}));
+        micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, upcoming_.data());
         source.Weigh(rows, tile->keys);
-        micro_.accumulate_stored(rows.panel, values, std::exchange(during_sum, {}));
+        micro_.accumulate_stored(rows.panel, values, &upcoming_[keys_.tile_lines()]);
       }
     }
     for (const RowPanel& rows : panels) Finish(source, rows);
@@ -150,6 +156,15 @@ class DecodeDriver {
     }
   }
 
+  void ListUpcoming(const Tile& tile, const Tile& next) {
+    const char** lines = upcoming_.data();
+    if (!run_.problem.v_in_k) {
+      micro_.list_lines(tile.v.data(), kTileKeys, values_.row_lines(), lines);
+      lines += kTileKeys * values_.row_lines();
+    }
+    micro_.list_lines(next.k.data(), kTileKeys, keys_.row_lines(), lines);
+  }
+
   void Finish(const ItemRows& source, const RowPanel& rows) const {
     const Panel& panel = rows.panel;
     std::array<float, kMaxHeadDim> output;
@@ -172,6 +187,7 @@ class DecodeDriver {
   const float unit_;
   Side keys_;
   Side values_;
+  std::vector<const char*> upcoming_;
   std::array<RowPanel, kItemRows / kDecodePanelRows> panels_;
   std::array<Tile, 2> tiles_;
 };

@@ -52,12 +52,10 @@ struct StoredRows {
 
 inline constexpr float kFp8Unit = 256;
 
-// Rows that will be needed next. A product asks memory for them at the pace at which it works.
-struct Upcoming {
-  const char* const* rows = nullptr;
-  int count = 0;
-  int bytes = 0;
-};
+// Cache lines that are needed later, since hardware cannot guess which page comes next. A product
+// asks memory for one for each kCacheLine bytes that it reads, so requests flow at an even pace.
+using Upcoming = const char* const*;
+inline constexpr int kCacheLine = 64;
 
 // The most rows in a decode panel. It may also have 1 or 2.
 inline constexpr int kDecodePanelRows = 4;
@@ -80,8 +78,10 @@ struct MicroKernels {
   // output = output * decay + values^T scores.
   void (*accumulate)(const Panel& panel, FloatRows values);
   // The same two products for decode.
-  void (*score_stored)(const Panel& panel, StoredRows keys, float scale, Upcoming upcoming);
-  void (*accumulate_stored)(const Panel& panel, StoredRows values, Upcoming upcoming);
+  void (*score_stored)(const Panel& panel, StoredRows keys, float scale, Upcoming lines);
+  void (*accumulate_stored)(const Panel& panel, StoredRows values, Upcoming lines);
+  // Lists the first `row_lines` cache lines of each of `count` rows, a multiple of 4.
+  void (*list_lines)(const char* const* rows, int count, int row_lines, const char** lines);
 };
 
 // For any processor: four lanes, in whatever instructions the compiler's baseline has.

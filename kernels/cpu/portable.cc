@@ -13,6 +13,7 @@ struct Portable {
   using Halves = uint16_t __attribute__((vector_size(8)));
   using Shorts = int16_t __attribute__((vector_size(16)));
 
+  static Floats InRegister(Floats x) { return x; }
   static Ints IntsAt(const char* bytes) { return Extend<Ints, kLanes>(bytes); }
   static Shorts ShortsAt(const char* bytes) { return Extend<Shorts, 2 * kLanes>(bytes); }
 

@@ -30,7 +30,8 @@ class VectorKernels {
             .softmax = Softmax,
             .accumulate = Accumulate,
             .score_stored = VectorDecode<Isa>::Score,
-            .accumulate_stored = VectorDecode<Isa>::Accumulate};
+            .accumulate_stored = VectorDecode<Isa>::Accumulate,
+            .list_lines = VectorDecode<Isa>::ListLines};
   }
 
  private:

@@ -15,6 +15,11 @@ struct Avx2 {
   using Halves = uint16_t __attribute__((vector_size(16)));
   using Shorts = int16_t __attribute__((vector_size(32)));
 
+  static Floats InRegister(Floats x) {
+    asm("" : "+v"(x));
+    return x;
+  }
+
   static Ints IntsAt(const char* bytes) {
     return reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)));
   }

@@ -15,6 +15,11 @@ struct Avx512 {
   using Halves = uint16_t __attribute__((vector_size(32)));
   using Shorts = int16_t __attribute__((vector_size(64)));
 
+  static Floats InRegister(Floats x) {
+    asm("" : "+v"(x));
+    return x;
+  }
+
   static Ints IntsAt(const char* bytes) {
     return reinterpret_cast<Ints>(_mm512_maskz_cvtepi8_epi32(
         0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
