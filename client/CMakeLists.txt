@@ -9,8 +9,11 @@ target_link_libraries(attnd_client PUBLIC attnd_proto absl::statusor absl::time
   PRIVATE absl::cord absl::random_random)
 
 add_library(attnd_cli STATIC
-  cli/attend.cc cli/bench.cc cli/command.cc cli/plan.cc cli/safetensors.cc cli/status.cc)
-target_link_libraries(attnd_cli PUBLIC attnd_client absl::str_format nlohmann_json::nlohmann_json)
+  cli/attend.cc cli/attend_paged.cc cli/bench_decode.cc cli/bench_prefill.cc cli/command.cc
+  cli/decode_cache.cc cli/gpu_buffer.cc cli/measure.cc cli/plan.cc cli/safetensors.cc
+  cli/shared_buffer.cc cli/status.cc)
+target_link_libraries(attnd_cli PUBLIC attnd_client absl::str_format nlohmann_json::nlohmann_json
+  PRIVATE ${CMAKE_DL_LIBS})
 
 add_executable(attnctl cli/main.cc)
 target_link_libraries(attnctl PRIVATE attnd_cli CLI11::CLI11)

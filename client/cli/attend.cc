@@ -11,7 +11,7 @@
 namespace attnd::cli {
 namespace {
 
-const std::map<std::string, v1::DataType>& StoredTypes() {
+const std::map<std::string, v1::DataType>& FileTypes() {
   static const std::map<std::string, v1::DataType> types = {
       {"F32", v1::DATA_TYPE_F32}, {"F16", v1::DATA_TYPE_F16}, {"BF16", v1::DATA_TYPE_BF16}};
   return types;
@@ -22,14 +22,14 @@ std::string Describe(const StoredTensor& tensor) {
 }
 
 v1::Tensor ToMessage(const std::string& name, StoredTensor tensor) {
-  if (!StoredTypes().contains(tensor.dtype)) {
+  if (!FileTypes().contains(tensor.dtype)) {
     throw Failure(name, " is ", tensor.dtype, ", but must be F32, F16 or BF16");
   }
-  return client::MakeTensor(StoredTypes().at(tensor.dtype), tensor.shape, std::move(tensor.data));
+  return client::MakeTensor(FileTypes().at(tensor.dtype), tensor.shape, std::move(tensor.data));
 }
 
 StoredTensor FromMessage(v1::Tensor& tensor) {
-  return {NameOf(StoredTypes(), tensor.dtype()),
+  return {NameOf(FileTypes(), tensor.dtype()),
           {tensor.shape().begin(), tensor.shape().end()},
           std::move(*tensor.mutable_data())};
 }
@@ -205,14 +205,15 @@ std::optional<DenseBatch> ReadBatch(SafetensorsReader& file, v1::AttendRequest& 
 }  // namespace
 
 void Attend(const Session& session, const std::string& input, const std::string& output,
-            v1::AttendRequest request) {
+            v1::AttendRequest request, const std::optional<Paging>& paging) {
   SafetensorsReader file(input);
   const std::optional<DenseBatch> dense = ReadBatch(file, request);
   ReadPerHead(file, "sinks", *request.mutable_options()->mutable_sinks());
   ReadPerHead(file, "alibi_slopes", *request.mutable_options()->mutable_alibi_slopes());
   ReadMask(file, request);
 
-  v1::AttendResponse response = ValueOf(session.client.Attend(request, session.call));
+  v1::AttendResponse response = paging ? AttendPaged(session, std::move(request), *paging)
+                                       : ValueOf(session.client.Attend(request, session.call));
   std::map<std::string, StoredTensor> results;
   results["out"] = FromMessage(*response.mutable_out());
   results["lse"] = FromMessage(*response.mutable_lse());

@@ -8,9 +8,44 @@
 
 namespace attnd::cli {
 
+void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  if (absl::IsDeadlineExceeded(status)) {
+    throw Failure("DEADLINE_EXCEEDED: the call took longer than --timeout");
+  }
+  throw Failure(absl::StatusCodeToString(status.code()), ": ", status.message());
+}
+
+v1::DataType Paging::StoredType(v1::DataType dtype) const {
+  const v1::DataType stored = kv_dtype.value_or(dtype);
+  if (stored == dtype || stored == v1::DATA_TYPE_FP8 || stored == v1::DATA_TYPE_INT8) return stored;
+  throw Failure("--kv-dtype is ", NameOf(StoredTypes(), stored),
+                ", but must be fp8, int8 or q's type, ", NameOf(DataTypes(), dtype));
+}
+
+client::Lease OpenLease(const Session& session) {
+  return ValueOf(client::Lease::Open(session.client, absl::Seconds(10), session.call));
+}
+
 const std::map<std::string, v1::DataType>& DataTypes() {
   static const std::map<std::string, v1::DataType> names = {
       {"f32", v1::DATA_TYPE_F32}, {"f16", v1::DATA_TYPE_F16}, {"bf16", v1::DATA_TYPE_BF16}};
+  return names;
+}
+
+const std::map<std::string, v1::DataType>& StoredTypes() {
+  static const auto names = [] {
+    std::map<std::string, v1::DataType> all = DataTypes();
+    all.insert({{"fp8", v1::DATA_TYPE_FP8}, {"int8", v1::DATA_TYPE_INT8}});
+    return all;
+  }();
+  return names;
+}
+
+const std::map<std::string, Transport>& Transports() {
+  static const std::map<std::string, Transport> names = {{"inline", Transport::kInline},
+                                                         {"host-region", Transport::kHostRegion},
+                                                         {"gpu-region", Transport::kGpuRegion}};
   return names;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -10,6 +11,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "attnd/client.h"
+#include "attnd/lease.h"
+#include "attnd/raw_stream.h"
 
 namespace attnd::cli {
 
@@ -19,13 +22,13 @@ class Failure : public std::runtime_error {
   explicit Failure(const Parts&... parts) : std::runtime_error(absl::StrCat(parts...)) {}
 };
 
+// Throws unless `status` is OK.
+void Check(const absl::Status& status);
+
 template <typename T>
 T ValueOf(absl::StatusOr<T> result) {
-  if (result.ok()) return *std::move(result);
-  if (absl::IsDeadlineExceeded(result.status())) {
-    throw Failure("DEADLINE_EXCEEDED: the call took longer than --timeout");
-  }
-  throw Failure(absl::StatusCodeToString(result.status().code()), ": ", result.status().message());
+  Check(result.status());
+  return *std::move(result);
 }
 
 struct Session {
@@ -45,8 +48,33 @@ struct Shape {
   bool causal = false;
 };
 
+// How a pool keeps K and V.
+struct Paging {
+  int64_t PagesFor(int64_t tokens) const { return tokens / page_size + (tokens % page_size > 0); }
+  // For steps whose tensors have `dtype`.
+  v1::DataType StoredType(v1::DataType dtype) const;
+
+  int64_t page_size = 16;
+  std::optional<v1::DataType> kv_dtype;
+};
+
+enum class Transport : uint8_t { kInline, kHostRegion, kGpuRegion };
+
+struct DecodeOptions {
+  Paging paging;
+  int64_t queries = 1;
+  int64_t repeats = 200;
+  Transport transport = Transport::kInline;
+  client::StreamOptions stream;
+};
+
+// It is short, so that the server soon frees the pool of a command that was killed.
+client::Lease OpenLease(const Session& session);
+
 // Names on the command line.
 const std::map<std::string, v1::DataType>& DataTypes();
+const std::map<std::string, v1::DataType>& StoredTypes();
+const std::map<std::string, Transport>& Transports();
 const std::map<std::string, v1::Mapping>& Mappings();
 const std::map<std::string, v1::Precision>& Precisions();
 
@@ -81,10 +109,15 @@ Request RequestFor(const Shape& shape, const v1::Placement& placement) {
 void Status(const Session& session);
 // `request` has the options and placement that the command line gave.
 void Attend(const Session& session, const std::string& input, const std::string& output,
-            v1::AttendRequest request);
+            v1::AttendRequest request, const std::optional<Paging>& paging);
+// Sends K and V through a temporary pool.
+v1::AttendResponse AttendPaged(const Session& session, v1::AttendRequest request,
+                               const Paging& paging);
 void Plan(const Session& session, const Shape& shape, const std::string& topology,
           const v1::Placement& placement);
 void BenchPrefill(const Session& session, const Shape& shape, const v1::Placement& placement,
                   int repeats);
+void BenchDecode(const Session& session, const Shape& shape, const v1::Placement& placement,
+                 const DecodeOptions& options);
 
 }  // namespace attnd::cli

@@ -101,6 +101,40 @@ void AddAttentionOptions(CLI::App& command, v1::AttentionOptions& options) {
       "Make a sequence's bits independent of its batch");
 }
 
+// Either flag gives `paging` a value.
+void AddPaging(CLI::App& command, std::optional<Paging>& paging) {
+  const auto given = [&paging]() -> Paging& { return paging ? *paging : paging.emplace(); };
+  command
+      .add_option_function<int64_t>(
+          "--page-size", [given](int64_t size) { given().page_size = size; },
+          "Keep K and V in a pool, with this many tokens in a page; 16 by default")
+      ->check(CLI::Range(1, 1 << 30));
+  AddChoice(
+      command, "--kv-dtype", StoredTypes(), [given](v1::DataType type) { given().kv_dtype = type; },
+      "Keep K and V in a pool of this type; q's by default");
+}
+
+void AddRepeats(CLI::App& command, auto& repeats) {
+  command.add_option("--repeats", repeats, "Timed calls, after a warm-up")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 1 << 20));
+}
+
+void AddDecodeOptions(CLI::App& command, DecodeOptions& options) {
+  AddRepeats(command, options.repeats);
+  command.add_option("--queries", options.queries, "New tokens of each sequence in a step")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 8));
+  AddChoice(
+      command, "--transport", Transports(), [&](Transport value) { options.transport = value; },
+      "Where q, k, v and out travel; inline by default");
+  command
+      .add_option_function<int>(
+          "--poll-us", [&](int time) { options.stream.poll_for = absl::Microseconds(time); },
+          "How long to poll for an answer before sleeping; 1000 by default")
+      ->check(CLI::Range(0, 1'000'000));
+}
+
 void Run(int argc, const char* const* argv) {
   std::string server = "127.0.0.1:50051";
   double timeout = 0;
@@ -118,7 +152,7 @@ void Run(int argc, const char* const* argv) {
   app.add_option("--timeout", timeout, "Seconds that one call may take; no limit by default")
       ->check(CLI::Range(1e-3, 1e9));
 
-  CLI::App* status = app.add_subcommand("status", "Show devices, kernels and limits");
+  CLI::App* status = app.add_subcommand("status", "Show devices, kernels, pools and limits");
 
   std::string input;
   std::string output;
@@ -139,14 +173,19 @@ void Run(int argc, const char* const* argv) {
   int repeats = 5;
   CLI::App* bench = app.add_subcommand("bench", "Time the server")->require_subcommand(1);
   CLI::App* prefill = bench->add_subcommand("prefill", "Time attention on random data");
-  prefill->add_option("--repeats", repeats, "Timed calls, after one to warm up")
-      ->capture_default_str()
-      ->check(CLI::Range(1, 1 << 20));
+  AddRepeats(*prefill, repeats);
+  DecodeOptions steps;
+  CLI::App* decode = bench->add_subcommand("decode", "Time streamed steps on a random cache");
+  AddDecodeOptions(*decode, steps);
 
-  for (CLI::App* command : {plan, prefill}) AddShape(*command, shape);
-  for (CLI::App* command : {attend, plan, prefill}) AddPlacement(*command, placement);
-  for (CLI::App* command : {status, plan, prefill}) command->add_flag("--json", json, "Print JSON");
-  for (CLI::App* command : {&app, attend, plan, prefill}) RequirePlainNumbers(*command);
+  std::optional<Paging> paging;
+  for (CLI::App* command : {attend, decode}) AddPaging(*command, paging);
+  for (CLI::App* command : {plan, prefill, decode}) AddShape(*command, shape);
+  for (CLI::App* command : {attend, plan, prefill, decode}) AddPlacement(*command, placement);
+  for (CLI::App* command : {status, plan, prefill, decode}) {
+    command->add_flag("--json", json, "Print JSON");
+  }
+  for (CLI::App* command : {&app, attend, plan, prefill, decode}) RequirePlainNumbers(*command);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request_for_help) {
@@ -171,7 +210,9 @@ void Run(int argc, const char* const* argv) {
   if (status->parsed()) Status(session);
   if (plan->parsed()) Plan(session, shape, topology, placement);
   if (prefill->parsed()) BenchPrefill(session, shape, placement, repeats);
-  if (attend->parsed()) Attend(session, input, output, std::move(request));
+  steps.paging = paging.value_or(Paging());
+  if (decode->parsed()) BenchDecode(session, shape, placement, steps);
+  if (attend->parsed()) Attend(session, input, output, std::move(request), paging);
   if (!std::cout.flush() || std::fflush(stdout) != 0) throw Failure("cannot write standard output");
 }
 

@@ -23,6 +23,9 @@ Json ToJson(const v1::GetStatusResponse& status) {
     devices.push_back({{"name", device.name()},
                        {"model", device.model()},
                        {"memory_bytes", device.memory_bytes()},
+                       {"uuid", device.uuid()},
+                       {"pool_bytes", device.pool_bytes()},
+                       {"max_pool_bytes", device.max_pool_bytes()},
                        {"topology", cli::ToJson(device.topology())},
                        {"kernels", kernels}});
   }
@@ -36,7 +39,8 @@ Json ToJson(const v1::GetStatusResponse& status) {
             {"max_sequences", limits.max_sequences()},
             {"max_heads", limits.max_heads()},
             {"max_head_dim", limits.max_head_dim()}}},
-          {"queue_bytes", status.queue_bytes()}};
+          {"queue_bytes", status.queue_bytes()},
+          {"regions", {{"socket", status.regions().socket()}, {"gpu", status.regions().gpu()}}}};
 }
 
 std::string Bytes(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
@@ -57,12 +61,18 @@ void Status(const Session& session) {
       absl::PrintF("  kernel %s%s\n", kernel.name(),
                    kernel.enabled() ? "" : " is disabled: " + kernel.disabled_reason());
     }
+    absl::PrintF("  pools hold %s of %s\n", Bytes(device.pool_bytes()),
+                 Bytes(device.max_pool_bytes()));
   }
   const v1::Limits& limits = status.limits();
   absl::PrintF("queue: %s of %s\n", Bytes(status.queue_bytes()), Bytes(limits.max_queue_bytes()));
   absl::PrintF("limits: %s a message, %d sequences, %d heads, head size %d\n",
                Bytes(limits.max_message_bytes()), limits.max_sequences(), limits.max_heads(),
                limits.max_head_dim());
+  const v1::Regions& regions = status.regions();
+  absl::PrintF("regions: host %s, GPU %s\n",
+               regions.socket().empty() ? "off" : "at " + regions.socket(),
+               regions.gpu() ? "on" : "off");
 }
 
 }  // namespace attnd::cli

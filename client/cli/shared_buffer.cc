@@ -1,0 +1,55 @@
+#include "client/cli/shared_buffer.h"
+
+#include <algorithm>
+#include <string>
+
+#include "client/cli/command.h"
+
+namespace attnd::cli {
+
+SharedBuffer::SharedBuffer(const client::Lease& lease, const v1::Device* gpu, int64_t bytes,
+                           const client::CallOptions& options) {
+  if (gpu == nullptr) {
+    host_ = std::make_unique<client::HostRegion>(
+        ValueOf(client::HostRegion::Create(lease, bytes, options)));
+    return;
+  }
+  gpu_ = std::make_unique<GpuBuffer>(*gpu, bytes);
+  registered_ = std::make_unique<client::Region>(
+      ValueOf(client::Region::RegisterCuda(lease, gpu_->ipc(), bytes, options)));
+}
+
+v1::RegionSlice SharedBuffer::Reserve(int64_t size) {
+  const int64_t offset = (used_ + kAlignment - 1) / kAlignment * kAlignment;
+  if (offset + size > region().size()) throw Failure("the region has no room for ", size, " bytes");
+  used_ = offset + size;
+  return region().Slice(offset, size);
+}
+
+void SharedBuffer::Place(v1::Tensor& tensor) {
+  const v1::RegionSlice slice = Reserve(std::ssize(tensor.data()));
+  Write(slice.offset(), tensor.data());
+  *tensor.mutable_slice() = slice;
+}
+
+void SharedBuffer::Spoil(const v1::RegionSlice& slice) {
+  Write(slice.offset(), std::string(slice.size(), '\xff'));
+}
+
+v1::Tensor SharedBuffer::Fetch(v1::Tensor tensor) const {
+  const int64_t offset = tensor.slice().offset();
+  const int64_t size = tensor.slice().size();
+  if (!tensor.has_slice() || offset < 0 || size < 0 || size > used_ - offset) {
+    throw Failure("the server answered with a tensor that is not in the region");
+  }
+  tensor.set_data(host_ ? std::string(ValueOf(host_->Bytes()).data() + offset, size)
+                        : gpu_->Read(offset, size));
+  return tensor;
+}
+
+void SharedBuffer::Write(int64_t offset, std::string_view bytes) {
+  if (gpu_) return gpu_->Write(offset, bytes);
+  std::ranges::copy(bytes, ValueOf(host_->Bytes()).begin() + offset);
+}
+
+}  // namespace attnd::cli
