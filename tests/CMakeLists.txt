@@ -24,7 +24,12 @@ attnd_test(conformance_test
   conformance/pages_test.cc conformance/random_test.cc)
 
 attnd_test(service_test
-  service/attnctl_test.cc service/engine_test.cc service/malformed_test.cc service/server_test.cc)
+  service/engine_test.cc service/malformed_test.cc service/server_test.cc)
 target_link_libraries(service_test PRIVATE attnd_cli attnd_health_proto)
+
+attnd_test(client_test
+  client/attnctl_test.cc client/failure_test.cc client/fixture.cc client/proxy.cc
+  client/region_test.cc client/state_test.cc)
+target_link_libraries(client_test PRIVATE attnd_cli)
 
 add_test(NAME package_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/run.sh ${PROJECT_BINARY_DIR})

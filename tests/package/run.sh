@@ -14,4 +14,5 @@ cmake --build "$work/build"
 
 start_server "$work/prefix/bin/attnd" --device cpu --listen 127.0.0.1:0 --metrics-listen 127.0.0.1:0
 [[ $("$work/build/example" "$server_address") == "2 3" ]] || die "the example gave a wrong result"
+[[ $("$work/build/decode" "$server_address") == 011223 ]] || die "decode gave a wrong result"
 curl --fail --silent --noproxy '*' "http://$metrics_address/metrics" | promtool check metrics

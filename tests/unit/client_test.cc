@@ -39,6 +39,35 @@ TEST(Tensor, RoundsToNearestEven) {
             (std::vector{257.0F, 259.0F, 2048.0F, INFINITY}));
 }
 
+TEST(Tensor, KnowsTheTypesOfPoolsAndTables) {
+  const std::vector values = {0x1p-10F, 0x1.8p-9F, 2.5F, 17.0F, 19.0F, -1e5F};
+  EXPECT_EQ(ToFloats(FromFloats(v1::DATA_TYPE_FP8, {6}, values)),
+            (std::vector{0.0F, 0x1p-8F, 2.5F, 16.0F, 20.0F, -448.0F}));
+  EXPECT_EQ(ToFloats(FromFloats(v1::DATA_TYPE_INT8, {6}, values)),
+            (std::vector{0.0F, 0.0F, 2.0F, 17.0F, 19.0F, -128.0F}));
+  EXPECT_EQ(FromFloats(v1::DATA_TYPE_FP8, {3}, std::vector{1.0F, 448.0F, NAN}).data(),
+            "\x38\x7e\x7f");
+  const v1::Tensor narrow = FromInts({2}, std::vector<int32_t>{-1, 7});
+  const v1::Tensor wide = FromInts({2}, std::vector<int64_t>{-1, 7});
+  for (const v1::Tensor& tensor : {narrow, wide}) {
+    EXPECT_TRUE(IsWellFormed(tensor, 1));
+    EXPECT_EQ(ToFloats(tensor), (std::vector{-1.0F, 7.0F}));
+  }
+}
+
+TEST(Split, CutsASequenceExactlyWhenItDoesNotFitAlone) {
+  const v1::AttendRequest request =
+      test::ToRequest(test::Sample(test::MakeProblem(DType::kF32, 8, {{5, 5}}, 2, 2), 0));
+  for (PartLimits limits{.bytes = 5000, .sequences = 1}; limits.bytes < 5400; ++limits.bytes) {
+    bool whole = false;
+    AttendInParts(request, limits, [&](const v1::AttendRequest& part) {
+      whole = part.k().data() == request.k().data();
+      return absl::CancelledError();
+    }).IgnoreError();
+    EXPECT_EQ(Fits(request, limits), whole) << limits.bytes;
+  }
+}
+
 TEST(Split, RandomBatchesGiveTheWholeResultInPartsThatFit) {
   const test::ServerProcess server;
   const Client client(server.address());

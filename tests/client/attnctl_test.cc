@@ -1,4 +1,5 @@
 // attnctl against a real server.
+#include <cmath>
 #include <csignal>
 #include <cstring>
 
@@ -6,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
+#include "attnd/tensor.h"
 #include "client/cli/safetensors.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
@@ -67,7 +69,9 @@ class Attnctl : public testing::Test {
     EXPECT_OK(reference::Compare(sample));
   }
 
-  ServerProcess server_;
+  TempDir sockets_;
+  ServerProcess server_{{"--device", "cpu", "--max-message-bytes", "1MiB", "--max-pool-bytes",
+                         "16MiB", "--region-socket", sockets_.path() / "regions"}};
   TempDir files_;
   const std::string in_ = files_.path() / "in.safetensors";
   const std::string out_ = files_.path() / "out.safetensors";
@@ -88,12 +92,14 @@ TEST_F(Attnctl, AttendsARaggedBatchWithEveryOption) {
   file["sinks"] = Stored("F32", {4}, problem.sinks);
   file["alibi_slopes"] = Stored<double>("F64", {4}, {0.5, 0.25, 0, 1});
   file["sink"] = Stored<uint8_t>("U8", {1}, {0});
-  EXPECT_THAT(
-      Output(AttendLine(file,
-                        "--window-left 6 --window-right 2 --chunk 11 --scale 0.5 --softcap 2 "
-                        "--precision int8 --batch-invariant --mapping head-first")),
-      testing::AllOf(HasSubstr("exact"), testing::EndsWith(": sink\n")));
-  ExpectOutputMatches(sample);
+  const std::string flags =
+      "--window-left 6 --window-right 2 --chunk 11 --scale 0.5 --softcap 2 "
+      "--precision int8 --batch-invariant --mapping head-first";
+  for (const char* paging : {"", " --page-size 1", " --page-size 7", " --kv-dtype bf16"}) {
+    EXPECT_THAT(Output(AttendLine(file, flags + paging)),
+                testing::AllOf(HasSubstr("exact"), testing::EndsWith(": sink\n")));
+    ExpectOutputMatches(sample);
+  }
 }
 
 TEST_F(Attnctl, AttendsWithAMask) {
@@ -103,8 +109,50 @@ TEST_F(Attnctl, AttendsWithAMask) {
   Sample sample(problem, 0);
   File file = FileOf(sample, "F16");
   file["mask"] = Stored("BOOL", {5, 7}, sample.masks);
-  Output(AttendLine(file, "--causal"));
-  ExpectOutputMatches(sample);
+  for (const char* flags : {"--causal", "--causal --page-size 4"}) {
+    Output(AttendLine(file, flags));
+    ExpectOutputMatches(sample);
+  }
+}
+
+TEST_F(Attnctl, AttendsEmptyAndLargeBatchesThroughAPool) {
+  for (const Lengths& lengths :
+       {Lengths{{0, 0}}, Lengths{{4, 0}}, Lengths{{0, 4}}, Lengths(2500, {1, 2}),
+        Lengths{{34, 1}, {3, 9000}, {5000, 2}, {0, 5000}}}) {
+    Problem problem = MakeProblem(DType::kF32, 64, lengths);
+    problem.rules.causal = true;
+    Sample sample(problem, 0);
+    std::vector<int32_t> queries = {0};
+    std::vector<int32_t> keys = {0};
+    for (const auto& [its_queries, its_keys] : lengths) {
+      queries.push_back(queries.back() + its_queries);
+      keys.push_back(keys.back() + its_keys);
+    }
+    File file = FileOf(sample, "F32");
+    file["cu_seqlens_q"] = Stored("I32", {std::ssize(queries)}, queries);
+    file["cu_seqlens_k"] = Stored("I32", {std::ssize(keys)}, keys);
+    Output(AttendLine(file, "--causal --page-size 3"));
+    ExpectOutputMatches(sample);
+  }
+  EXPECT_TRUE(Eventually(
+      [&] { return json::parse(Output("status --json"))["devices"][0]["pool_bytes"] == 0; }));
+}
+
+TEST_F(Attnctl, ScalesEachHeadOfAQuantizedPool) {
+  // With q = 0, out is the mean of the stored v. The key before the window is not seen.
+  const StoredTensor q = Stored("F32", {1, 3, 1}, std::vector<float>(3));
+  const StoredTensor k = Stored("F32", {3, 3, 1}, std::vector<float>(9, 1e6F));
+  const StoredTensor v =
+      Stored<float>("F32", {3, 3, 1}, {NAN, INFINITY, 0, 1e-6F, -1e6F, 0, 0.3e-6F, -0.3e6F, 0});
+  for (const auto& [type, mean] :
+       {std::pair{"fp8", (448 + 128) / 896.0F}, {"int8", (127 + 38) / 254.0F}}) {
+    Output(AttendLine({{"q", q}, {"k", k}, {"v", v}},
+                      std::string("--window-left 1 --kv-dtype ") + type));
+    const std::vector<float> out = client::ToFloats(
+        client::MakeTensor(v1::DATA_TYPE_F32, {}, cli::SafetensorsReader(out_).Take("out").data));
+    EXPECT_THAT(out, testing::ElementsAre(testing::FloatNear(mean * 1e-6F, 1e-11F),
+                                          testing::FloatNear(mean * -1e6F, 10), 0));
+  }
 }
 
 TEST_F(Attnctl, AnswersInPyTorchsLayout) {
@@ -156,7 +204,9 @@ TEST_F(Attnctl, NamesWhatIsWrongWithAFile) {
 }
 
 TEST_F(Attnctl, ShowsStatus) {
-  EXPECT_THAT(Output("status"), HasSubstr("kernel cpu-portable"));
+  EXPECT_THAT(Output("status"),
+              testing::AllOf(HasSubstr("kernel cpu-portable"), HasSubstr("pools hold 0 B of"),
+                             HasSubstr("regions, GPU off")));
   EXPECT_EQ(json::parse(Output("status --json"))["devices"][0]["name"], "cpu");
 }
 
@@ -178,6 +228,30 @@ TEST_F(Attnctl, TimesAPrefill) {
   EXPECT_EQ(result["kernel"], "cpu-portable");
   EXPECT_GT(result["kernel_us"], 0);
   EXPECT_GT(result["round_trip_us"], result["kernel_us"]);
+}
+
+TEST_F(Attnctl, TimesDecodeSteps) {
+  const std::string line =
+      "bench decode --batch 3 --heads 4 --kv-heads 2 --head-dim 64 --repeats 40 ";
+  for (const char* flags :
+       {"--seq 1", "--seq 3000 --transport host-region", "--seq 99 --dtype f32 --page-size 1",
+        "--seq 8 --queries 8 --causal --kv-dtype fp8 --mapping head-first",
+        "--seq 99 --queries 3 --page-size 7 --kv-dtype int8 --dtype f16 --poll-us 0"}) {
+    const json result = json::parse(Output(line + flags + " --json"));
+    EXPECT_THAT(result["kernel"].get<std::string>(), testing::EndsWith("-decode"));
+    EXPECT_GT(result["kernel_us"], 0);
+    EXPECT_GT(result["round_trip_us"], result["kernel_us"]);
+    EXPECT_GE(result["round_trip_p99_us"], result["round_trip_us"]);
+    EXPECT_LT(result["relative_error"], 6e-3);
+  }
+  EXPECT_THAT(Output(line + "--seq 9 --kernel cpu-portable"), HasSubstr("cpu-portable on cpu"));
+  ExpectFailure(line + "--seq 1M", "--max-pool-bytes");
+  ExpectFailure(line + "--seq 2 --queries 3", "--queries is 3");
+  ExpectFailure(line + "--seq 9 --queries 9", "--queries");
+  ExpectFailure(line + "--seq 9 --page-size 0", "--page-size");
+  ExpectFailure(line + "--seq 9 --kv-dtype f16", "--kv-dtype is f16");
+  ExpectFailure(line + "--seq 9 --device tpu", "--device is tpu");
+  ExpectFailure(line + "--seq 9 --transport gpu-region", "not a GPU");
 }
 
 TEST_F(Attnctl, NamesWhatIsWrongWithACommand) {

@@ -1,0 +1,164 @@
+#include "tests/client/fixture.h"
+
+#include <algorithm>
+
+namespace attnd::test {
+namespace {
+
+std::vector<std::string> WithDefaults(std::vector<std::string> arguments, const TempDir& files) {
+  if (std::ranges::count(arguments, "--device") == 0) {
+    arguments.insert(arguments.end(), {"--device", "cpu"});
+  }
+  arguments.insert(arguments.end(), {"--region-socket", files.path() / "regions"});
+  return arguments;
+}
+
+// In a caller's pool each sequence gets this many pages.
+int64_t TableWidth(const Problem& problem, int64_t page_size) {
+  int64_t width = 1;
+  for (const Sequence& sequence : problem.sequences) {
+    width = std::max(width, (sequence.keys + page_size - 1) / page_size);
+  }
+  return width;
+}
+
+// The pages run backwards, so that a table that is cut in the wrong place shows.
+v1::GroupTables TablesFor(const Problem& problem, int64_t page_size) {
+  const int64_t count = std::ssize(problem.sequences);
+  const int64_t width = TableWidth(problem, page_size);
+  std::vector<int32_t> table(count * width);
+  for (size_t i = 0; i < table.size(); ++i) table[i] = static_cast<int32_t>(table.size() - 1 - i);
+  std::vector<int64_t> slots;
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t key = 0; key < problem.sequences[i].keys; ++key) {
+      slots.push_back(table[i * width + key / page_size] * page_size + key % page_size);
+    }
+  }
+  v1::GroupTables tables;
+  *tables.mutable_block_table() = client::FromInts({count, width}, table);
+  *tables.mutable_slots() = client::FromInts({std::ssize(slots)}, slots);
+  return tables;
+}
+
+v1::StepRequest MeanOf(const Pool& pool, const std::vector<float>& values) {
+  v1::StepRequest step;
+  step.mutable_batch()->set_pool(pool.handle());
+  step.mutable_batch()->add_sequences()->set_queries(1);
+  *step.mutable_q() = Column({0});
+  *step.mutable_k() = *step.mutable_v() = Column(values);
+  return step;
+}
+
+}  // namespace
+
+Service::Service(std::vector<std::string> arguments)
+    : server(WithDefaults(std::move(arguments), files)),
+      client(server.address()),
+      lease(ValueOf(Lease::Open(client))) {}
+
+int64_t Service::PoolBytes() const { return ValueOf(client.GetStatus()).devices(0).pool_bytes(); }
+
+v1::PoolSpec SpecFor(const Problem& problem, v1::PageOwner owner, int64_t page_size, int64_t pages,
+                     int layers) {
+  v1::PoolSpec spec;
+  spec.set_owner(owner);
+  spec.set_dtype(problem.dtype == DType::kF32   ? v1::DATA_TYPE_F32
+                 : problem.dtype == DType::kF16 ? v1::DATA_TYPE_F16
+                                                : v1::DATA_TYPE_BF16);
+  v1::LayerGroup& group = *spec.add_groups();
+  for (int layer = 0; layer < layers; ++layer) group.add_layers(layer);
+  group.set_kv_heads(problem.kv_heads);
+  group.set_key_dim(problem.key_dim);
+  group.set_value_dim(problem.value_dim);
+  group.set_v_in_k(problem.v_in_k);
+  group.set_page_size(page_size);
+  group.set_pages(pages);
+  return spec;
+}
+
+v1::PoolSpec TinySpec(v1::PageOwner owner, int64_t page_size, int64_t pages, int layers) {
+  return SpecFor(MakeProblem(DType::kF32, 1, {}), owner, page_size, pages, layers);
+}
+
+v1::Tensor Column(const std::vector<float>& values) {
+  return client::FromFloats(v1::DATA_TYPE_F32, {std::ssize(values), 1, 1}, values);
+}
+
+v1::StepRequest MeanStep(const Pool& pool, const client::Sequence& sequence, int64_t position,
+                         const std::vector<float>& values) {
+  v1::StepRequest step = MeanOf(pool, values);
+  v1::StepSequence& only = *step.mutable_batch()->mutable_sequences(0);
+  only.set_sequence(sequence.handle());
+  only.set_position(position);
+  only.set_appended(std::ssize(values));
+  return step;
+}
+
+v1::StepRequest SlotStep(const Pool& pool, float value) {
+  v1::StepRequest step = MeanOf(pool, {value});
+  step.mutable_batch()->mutable_sequences(0)->set_keys(1);
+  *step.mutable_batch()->add_tables() = TablesFor(MakeProblem(DType::kF32, 1, {{1, 1}}), 1);
+  return step;
+}
+
+float OnlyValue(absl::StatusOr<v1::StepResponse> response) {
+  return client::ToFloats(ValueOf(std::move(response)).out()).at(0);
+}
+
+client::Sequence OneSequence(const Lease& lease, const Pool& pool) {
+  return std::move(ValueOf(client::Sequence::Create(lease, pool, 1)).at(0));
+}
+
+std::vector<int64_t> LengthsOf(const client::Sequence& sequence) {
+  const v1::SequenceState state = ValueOf(sequence.Inspect());
+  return {state.lengths().begin(), state.lengths().end()};
+}
+
+Prefill::Prefill(const Lease& lease, const Sample& sample, v1::PageOwner owner, int64_t page_size,
+                 int layers, const std::string& device)
+    : pool([&] {
+        const int64_t pages =
+            std::ssize(sample.problem.sequences) * TableWidth(sample.problem, page_size);
+        v1::PoolSpec spec = SpecFor(sample.problem, owner, page_size, pages, layers);
+        spec.set_device(device);
+        return ValueOf(Pool::Create(lease, spec));
+      }()) {
+  const v1::AttendRequest whole = ToRequest(sample);
+  *step.mutable_q() = whole.q();
+  *step.mutable_k() = whole.k();
+  if (whole.has_v()) *step.mutable_v() = whole.v();
+  *step.mutable_options() = whole.options();
+  step.set_want_lse(true);
+  v1::StepBatch& batch = *step.mutable_batch();
+  batch.set_pool(pool.handle());
+  if (owner == v1::PAGE_OWNER_CALLER) *batch.add_tables() = TablesFor(sample.problem, page_size);
+  for (const v1::Sequence& given : whole.sequences()) {
+    v1::StepSequence& sequence = *batch.add_sequences();
+    sequence.set_queries(given.queries());
+    if (given.has_query_position()) sequence.set_query_position(given.query_position());
+    if (given.has_mask()) *sequence.mutable_mask() = given.mask();
+    if (owner == v1::PAGE_OWNER_CALLER) {
+      sequence.set_keys(given.keys());
+    } else {
+      sequence.set_sequence(sequences.emplace_back(OneSequence(lease, pool)).handle());
+      sequence.set_appended(given.keys());
+    }
+  }
+}
+
+absl::Status CompareOutputs(const v1::Tensor& out, const v1::Tensor& lse, Sample& sample,
+                            int query_step) {
+  v1::AttendResponse outputs;
+  *outputs.mutable_out() = out;
+  *outputs.mutable_lse() = lse;
+  TakeOutputs(outputs, sample);
+  return reference::Compare(sample, query_step);
+}
+
+absl::Status CompareStep(const absl::StatusOr<v1::StepResponse>& response, Sample& sample,
+                         int query_step) {
+  if (!response.ok()) return response.status();
+  return CompareOutputs(response->out(), response->lse(), sample, query_step);
+}
+
+}  // namespace attnd::test

@@ -1,0 +1,69 @@
+// Servers, pools and steps for the client's tests.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "attnd/pool.h"
+#include "attnd/sequence.h"
+#include "attnd/step_stream.h"
+#include "attnd/tensor.h"
+#include "client/cli/command.h"
+#include "tests/support/process.h"
+#include "tests/support/samples.h"
+
+namespace attnd::test {
+
+using cli::ValueOf;
+using client::Lease;
+using client::Pool;
+
+// A server with a client and a lease. Unless `arguments` name a device, it runs on the CPU.
+struct Service {
+  explicit Service(std::vector<std::string> arguments = {});
+
+  int64_t PoolBytes() const;
+
+  TempDir files;
+  ServerProcess server;  // Takes host regions.
+  client::Client client;
+  Lease lease;
+};
+
+// One group of layers 0, 1, ... that suits `problem`.
+v1::PoolSpec SpecFor(const Problem& problem, v1::PageOwner owner, int64_t page_size, int64_t pages,
+                     int layers = 1);
+
+// The same for one f32 head of size 1.
+v1::PoolSpec TinySpec(v1::PageOwner owner, int64_t page_size = 4, int64_t pages = 8,
+                      int layers = 1);
+
+// [tokens, 1, 1] in f32.
+v1::Tensor Column(const std::vector<float>& values);
+
+// For a TinySpec pool: appends `values` with one query of 0, whose out is the mean of all values.
+v1::StepRequest MeanStep(const Pool& pool, const client::Sequence& sequence, int64_t position,
+                         const std::vector<float>& values);
+// The same in a caller's pool, for a sequence that is the one token in slot 0.
+v1::StepRequest SlotStep(const Pool& pool, float value);
+
+float OnlyValue(absl::StatusOr<v1::StepResponse> response);
+client::Sequence OneSequence(const Lease& lease, const Pool& pool);
+std::vector<int64_t> LengthsOf(const client::Sequence& sequence);
+
+// A new pool, and the step that appends all of a sample's keys to it and attends.
+struct Prefill {
+  Prefill(const Lease& lease, const Sample& sample, v1::PageOwner owner, int64_t page_size,
+          int layers = 1, const std::string& device = "");
+
+  Pool pool;
+  std::vector<client::Sequence> sequences;  // In the server's pool.
+  v1::StepRequest step;
+};
+
+absl::Status CompareOutputs(const v1::Tensor& out, const v1::Tensor& lse, Sample& sample,
+                            int query_step = 1);
+absl::Status CompareStep(const absl::StatusOr<v1::StepResponse>& response, Sample& sample,
+                         int query_step = 1);
+
+}  // namespace attnd::test

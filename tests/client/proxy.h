@@ -1,0 +1,51 @@
+// A faulty network between a client and a test's server.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace attnd::test {
+
+// Relays loopback connections. Each fault applies to those that are open at the time.
+class Proxy {
+ public:
+  explicit Proxy(const std::string& server_address);
+  ~Proxy();
+
+  std::string address() const { return "127.0.0.1:" + std::to_string(port_); }
+  // Where new connections go.
+  void Retarget(const std::string& server_address);
+
+  void DropAnswers();
+  void HoldRequests();
+  int64_t held_bytes();
+
+  // Closes the clients' ends. The server's stay open while they have requests to deliver.
+  void Cut();
+  void DeliverHeld();
+
+ private:
+  struct Link {
+    int client = -1;
+    int server = -1;
+    bool drops_answers = false;
+    bool holds_requests = false;
+    std::string held;
+  };
+
+  void Accept();
+  static bool Relay(Link& link);
+  static void Close(Link& link);
+
+  const int listener_;
+  uint16_t port_ = 0;
+  std::mutex mutex_;
+  uint16_t server_port_ = 0;
+  std::vector<Link> links_;
+  std::jthread thread_;
+};
+
+}  // namespace attnd::test

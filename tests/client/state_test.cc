@@ -1,0 +1,259 @@
+// Leases, pools, sequences and steps, when nothing goes wrong and when they must be split.
+#include <array>
+#include <numeric>
+#include <thread>
+
+#include <gmock/gmock.h>
+
+#include "client/cpp/split_step.h"
+#include "client/cpp/wire.h"
+#include "tests/client/fixture.h"
+
+namespace attnd::test {
+namespace {
+
+using client::IsCacheLost;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using Pages = std::vector<int64_t>;
+
+constexpr auto kCallers = v1::PAGE_OWNER_CALLER;
+constexpr auto kServers = v1::PAGE_OWNER_SERVER;
+const std::vector<std::string> kSmallMessages = {"--max-message-bytes", "1MiB"};
+
+TEST(Objects, FreeWhatTheyOwn) {
+  Service service;
+  {
+    Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kServers)));
+    EXPECT_EQ(pool.spec().device(), "cpu");
+    EXPECT_EQ(ValueOf(Pool::Borrow(service.lease, pool.handle())).spec().groups(0).pages(), 8);
+    auto sequences = ValueOf(client::Sequence::Create(service.lease, pool, 5));
+    sequences.erase(sequences.begin());
+    EXPECT_EQ(ValueOf(pool.Inspect()).sequences(), 4);
+    ASSERT_OK(sequences[0].Release());
+    EXPECT_TRUE(IsCacheLost(sequences[0].Inspect().status()));
+    ASSERT_OK(client::Sequence::ReleaseAll(std::span(sequences).first(3)));
+    EXPECT_EQ(ValueOf(pool.Inspect()).sequences(), 1);
+    EXPECT_GT(service.PoolBytes(), 0);
+  }
+  EXPECT_TRUE(Eventually([&] { return service.PoolBytes() == 0; }));
+
+  const Pool orphan = ValueOf(Pool::Create(service.lease, TinySpec(kServers)));
+  service.lease = ValueOf(Lease::Open(service.client));
+  EXPECT_TRUE(IsCacheLost(orphan.Inspect().status()));
+  EXPECT_OK(service.lease.status());
+  ASSERT_OK(service.lease.Close());
+  EXPECT_TRUE(IsCacheLost(service.lease.status()));
+  EXPECT_FALSE(IsCacheLost(absl::NotFoundError("no such kernel")));
+}
+
+TEST(Sequences, ForkAndTruncateBetweenUnaryAndStreamedSteps) {
+  const Service service;
+  const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kServers)));
+  const client::Sequence parent = OneSequence(service.lease, pool);
+  client::StepStream stream(service.client);
+  EXPECT_FLOAT_EQ(OnlyValue(stream.Step(MeanStep(pool, parent, 0, {1, 2, 3}))), 2);
+  const client::Sequence child = ValueOf(parent.Fork());
+  EXPECT_FLOAT_EQ(OnlyValue(service.client.Step(MeanStep(pool, child, 3, {10}))), 4);
+  EXPECT_FLOAT_EQ(OnlyValue(service.client.Step(MeanStep(pool, parent, 3, {6}))), 3);
+  ASSERT_OK(parent.Truncate(1));
+  EXPECT_TRUE(absl::IsFailedPrecondition(stream.Step(MeanStep(pool, parent, 4, {0})).status()));
+  EXPECT_FLOAT_EQ(OnlyValue(stream.Step(MeanStep(pool, parent, 1, {9}))), 5);
+
+  const auto beams = ValueOf(client::Sequence::ForkAll(
+      service.lease, std::array{child.handle(), parent.handle(), child.handle()}));
+  ASSERT_OK(client::Sequence::TruncateAll(
+      service.client, std::array{beams[0].handle(), beams[1].handle()}, Pages{3, 0}));
+  EXPECT_THAT(LengthsOf(beams[0]), ElementsAre(3));
+  EXPECT_THAT(LengthsOf(beams[1]), ElementsAre(0));
+  EXPECT_THAT(LengthsOf(beams[2]), ElementsAre(4));
+}
+
+TEST(Steps, WithTheCallersNumberCanBeSentAgain) {
+  const Service service;
+  const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kServers)));
+  const client::Sequence sequence = OneSequence(service.lease, pool);
+  v1::StepRequest step = MeanStep(pool, sequence, 0, {1, 3});
+  step.mutable_order()->set_number(client::NextWriteNumber());
+  for (int i = 0; i < 2; ++i) EXPECT_FLOAT_EQ(OnlyValue(service.client.Step(step)), 2);
+  ASSERT_OK(sequence.Truncate(0));
+  EXPECT_TRUE(absl::IsAborted(service.client.Step(step).status()));
+}
+
+TEST(Steps, OfManyThreadsShareACallersPool) {
+  const Service service;
+  const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kCallers, 4, 8, 4)));
+  std::vector<std::jthread> threads;
+  for (int layer = 0; layer < 4; ++layer) {
+    threads.emplace_back([&, layer] {
+      client::StepStream stream(service.client);
+      for (float value = 0; value < 50; ++value) {
+        v1::StepRequest step = SlotStep(pool, value);
+        step.set_layer(layer);
+        const auto response = layer % 2 == 0 ? stream.Step(step) : service.client.Step(step);
+        ASSERT_OK(response.status());
+        EXPECT_EQ(OnlyValue(response), value);
+      }
+    });
+  }
+}
+
+TEST(Steps, NeedABatch) {
+  const Service service;
+  EXPECT_THAT(service.client.Step({}).status().message(), HasSubstr("batch"));
+  EXPECT_THAT(client::StepStream(service.client).Step({}).status().message(), HasSubstr("batch"));
+}
+
+// The client copies these fields by name, and would drop one that was added.
+TEST(Steps, HaveTheFieldsThatTheClientKnows) {
+  EXPECT_EQ(v1::StepRequest::descriptor()->field_count(), 9);
+  EXPECT_EQ(v1::StepBatch::descriptor()->field_count(), 4);
+  EXPECT_EQ(v1::StepSequence::descriptor()->field_count(), 7);
+}
+
+TEST(RawStream, ExchangesBorrowedBytes) {
+  const Service service;
+  const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kCallers)));
+  v1::StepRequest step = SlotStep(pool, 7);
+  step.mutable_order()->set_number(1);
+  step.mutable_order()->set_writer(1);
+  const std::string bytes = step.SerializeAsString();
+  const std::array pieces = {std::string_view(bytes).substr(0, 9), std::string_view(),
+                             std::string_view(bytes).substr(9)};
+  client::RawStepStream stream(service.client);
+  EXPECT_FALSE(stream.Exchange(std::span(pieces).first(1)).ok());
+  EXPECT_FALSE(stream.open());
+  v1::StepResponse response;
+  ASSERT_OK(client::Decode(ValueOf(stream.Exchange(pieces)), response));
+  EXPECT_EQ(OnlyValue(response), 7);
+  EXPECT_TRUE(stream.open());
+}
+
+TEST(Pages, AreWrittenCopiedAndReadInRuns) {
+  const Service service(kSmallMessages);
+  constexpr int64_t kCount = 40'000;
+  for (const bool v_in_k : {false, true}) {
+    Problem problem = MakeProblem(DType::kF32, 4, {{0, 2 * kCount}});
+    problem.v_in_k = v_in_k;
+    const v1::AttendRequest data = ToRequest(Sample(problem, 0));
+    const Pool pool =
+        ValueOf(Pool::Create(service.lease, SpecFor(problem, kCallers, 2, 2 * kCount)));
+    Pages first(kCount);
+    Pages second(kCount);
+    std::iota(first.rbegin(), first.rend(), 0);
+    std::iota(second.begin(), second.end(), kCount);
+    ASSERT_OK(pool.WritePages(0, first, data.k(), data.v()));
+    ASSERT_OK(pool.CopyPages(0, first, second));
+    const v1::ReadPagesResponse read = ValueOf(pool.ReadPages(0, second));
+    EXPECT_TRUE(read.k().SerializeAsString() == data.k().SerializeAsString());
+    EXPECT_TRUE(read.v().SerializeAsString() == data.v().SerializeAsString());
+
+    EXPECT_THAT(pool.WritePages(0, first, Column({1}), data.v()).message(), HasSubstr("k must be"));
+    EXPECT_THAT(pool.ReadPages(3, first).status().message(), HasSubstr("layer"));
+    second.back() = first.front();
+    EXPECT_THAT(pool.CopyPages(0, first, second).message(), HasSubstr("also a source"));
+    first.back() = first.front();
+    EXPECT_THAT(pool.WritePages(0, first, data.k(), data.v()).message(), HasSubstr("twice"));
+  }
+}
+
+TEST(LargeSteps, OfRandomBatchesGiveTheWholeResultInPartsThatFit) {
+  const Service service;
+  int parts = 0;
+  for (uint32_t seed = 0; seed < 40; ++seed) {
+    std::mt19937 random(seed);
+    Problem problem = RandomProblem(DType::kF32, 24, seed % 3 == 0 ? 8 : 40, false, random);
+    for (Sequence& sequence : problem.sequences) sequence.key_position = 0;
+    Sample sample(problem, seed);
+    const Prefill prefill(service.lease, sample, seed % 2 == 0 ? kCallers : kServers, 1 + seed % 7);
+    const client::PartLimits limits{.bytes = int64_t{24'000} << seed % 5 * 2, .sequences = 2};
+    const auto send = [&](const v1::StepRequest& part) {
+      ++parts;
+      auto response = service.client.Step(part);
+      EXPECT_LE(std::max(part.ByteSizeLong(), response.value_or(v1::StepResponse()).ByteSizeLong()),
+                limits.bytes);
+      return response;
+    };
+    client::GrownSequences grown;
+    EXPECT_OK(CompareStep(
+        client::StepInParts(prefill.step, prefill.step.batch(), limits, send, grown), sample))
+        << "seed " << seed;
+  }
+  EXPECT_GT(parts, 200);
+}
+
+TEST(LargeSteps, Of513TokensAnd32HeadsWorkWholeAndSplit) {
+  Problem problem = MakeProblem(DType::kBF16, 128, {{513, 513}}, 32, 32);
+  problem.rules.causal = true;
+  Sample sample(problem, 0);
+  for (const auto& arguments : {std::vector<std::string>(), kSmallMessages}) {
+    const Service service(arguments);
+    for (const v1::PageOwner owner : {kCallers, kServers}) {
+      Prefill prefill(service.lease, sample, owner, 16, 3);
+      EXPECT_OK(CompareStep(service.client.Step(prefill.step), sample, 64));
+      client::StepStream stream(service.client);
+      for (const int layer : {1, 2}) {
+        prefill.step.set_layer(layer);
+        EXPECT_OK(CompareStep(stream.Step(prefill.step), sample, 64));
+        prefill.step.clear_batch();
+      }
+    }
+  }
+}
+
+TEST(LargeSteps, ThatFailPartWayAreUndoneOrSaySo) {
+  const Service service(kSmallMessages);
+  const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kServers, 1000, 250, 2)));
+  const client::Sequence sequence = OneSequence(service.lease, pool);
+  const auto step = [&](int layer, int64_t position, int tokens) {
+    v1::StepRequest request = MeanStep(pool, sequence, position, std::vector<float>(tokens, 1));
+    request.set_layer(layer);
+    return service.client.Step(request).status();
+  };
+  for (const int layer : {0, 1}) ASSERT_OK(step(layer, 0, 5));
+  EXPECT_TRUE(absl::IsResourceExhausted(step(0, 5, 300'000)));
+  EXPECT_THAT(LengthsOf(sequence), ElementsAre(5, 5));
+  EXPECT_THAT(ValueOf(pool.Inspect()).free_pages(), ElementsAre(249));
+  // A wrong position is no licence to cut.
+  EXPECT_TRUE(absl::IsFailedPrecondition(step(0, 2, 200'000)));
+  EXPECT_THAT(LengthsOf(sequence), ElementsAre(5, 5));
+
+  ASSERT_OK(step(0, 5, 1));
+  EXPECT_THAT(step(1, 5, 300'000).message(), HasSubstr("truncate"));
+  EXPECT_EQ(LengthsOf(sequence)[0], 6);
+}
+
+TEST(LargeSteps, StillFreeAWindowsPages) {
+  const Service service(kSmallMessages);
+  v1::PoolSpec spec = TinySpec(kServers, 1000, 410);
+  spec.mutable_groups(0)->set_window_left(9);
+  const Pool pool = ValueOf(Pool::Create(service.lease, spec));
+  const client::Sequence sequence = OneSequence(service.lease, pool);
+  for (int chunk = 0; chunk < 5; ++chunk) {
+    const std::vector values(200'000, static_cast<float>(chunk));
+    EXPECT_FLOAT_EQ(
+        OnlyValue(service.client.Step(MeanStep(pool, sequence, chunk * 200'000, values))), chunk);
+  }
+}
+
+TEST(LargeSteps, ThatCannotBeCutSafelyAreRefused) {
+  const Service service;
+  const Sample sample(MakeProblem(DType::kF32, 8, {{5, 5}}), 0);
+  std::vector steps(6, Prefill(service.lease, sample, kCallers, 4).step);
+  steps[0].mutable_k()->mutable_data()->pop_back();
+  steps[1].mutable_batch()->mutable_sequences(0)->set_queries(6);
+  *steps[2].mutable_batch()->mutable_sequences(0)->mutable_mask() =
+      client::MakeTensor(v1::DATA_TYPE_BOOL, {1, 1}, "x");
+  *steps[3].mutable_batch()->mutable_tables(0)->mutable_slots() = client::FromInts({1}, Pages{0});
+  steps[4].mutable_batch()->add_sequences();
+  *steps[5].mutable_v() = Column({1});
+  const auto send = [](const auto&) { return absl::InternalError("a part was sent"); };
+  for (const v1::StepRequest& step : steps) {
+    client::GrownSequences grown;
+    EXPECT_TRUE(absl::IsInvalidArgument(
+        client::StepInParts(step, step.batch(), {1, 1}, send, grown).status()));
+  }
+}
+
+}  // namespace
+}  // namespace attnd::test
