@@ -25,7 +25,7 @@ attnd_test(conformance_test
 
 attnd_test(service_test
   service/engine_test.cc service/malformed_test.cc service/server_test.cc)
-target_link_libraries(service_test PRIVATE attnd_cli attnd_health_proto)
+target_link_libraries(service_test PRIVATE attnd_health_proto)
 
 attnd_test(client_test
   client/attnctl_test.cc client/failure_test.cc client/fixture.cc client/proxy.cc

@@ -30,7 +30,9 @@ std::unique_ptr<SharedBuffer> Share(const Session& session, const client::Lease&
   const int64_t q_bytes = std::ssize(step.q().data());
   const int64_t bytes =
       2 * q_bytes + 2 * std::ssize(step.k().data()) + 4 * SharedBuffer::kAlignment;
-  auto buffer = std::make_unique<SharedBuffer>(lease, gpu, bytes, session.call);
+  auto buffer = std::make_unique<SharedBuffer>(
+      lease, gpu == nullptr ? nullptr : std::make_unique<GpuBuffer>(*gpu, bytes), bytes,
+      session.call);
   for (v1::Tensor* tensor : {step.mutable_q(), step.mutable_k(), step.mutable_v()}) {
     buffer->Place(*tensor);
   }

@@ -87,18 +87,20 @@ struct GpuBuffer::State {
   std::atomic<std::chrono::milliseconds> delay;
 };
 
-GpuBuffer::GpuBuffer(const v1::Device& device, int64_t bytes) : state_(std::make_unique<State>()) {
+GpuBuffer::GpuBuffer(const v1::Device& device, int64_t bytes, bool with_event)
+    : state_(std::make_unique<State>()) {
   state_->device = FindDevice(device);
   Driver<Object*, int>("cuDevicePrimaryCtxRetain", &state_->context, state_->device);
   state_->Enter();
   const int64_t units = (bytes + kAllocationUnit - 1) / kAllocationUnit;
   Driver<Address*, size_t>("cuMemAlloc_v2", &state_->memory, units * kAllocationUnit);
-  Driver<Object*, unsigned>("cuEventCreate", &state_->event,
-                            kEventWithoutTiming | kEventForOtherProcesses);
   ipc_.set_device(device.name());
   IpcHandle handle{};
   Driver<IpcHandle*, Address>("cuIpcGetMemHandle", &handle, state_->memory);
   ipc_.set_memory_handle(handle.data(), handle.size());
+  if (!with_event) return;
+  Driver<Object*, unsigned>("cuEventCreate", &state_->event,
+                            kEventWithoutTiming | kEventForOtherProcesses);
   handle = {};
   Driver<IpcHandle*, Object>("cuIpcGetEventHandle", &handle, state_->event);
   ipc_.set_event_handle(handle.data(), handle.size());

@@ -16,10 +16,10 @@ namespace attnd::cli {
 class GpuBuffer {
  public:
   // At least `bytes`, on the GPU that the server describes as `device`.
-  GpuBuffer(const v1::Device& device, int64_t bytes);
+  GpuBuffer(const v1::Device& device, int64_t bytes, bool with_event = false);
   ~GpuBuffer();
 
-  // Names the memory, and the event that CopyLater records.
+  // Names the memory, and the event if there is one.
   const v1::CudaIpc& ipc() const { return ipc_; }
 
   // These return when the copy is complete.
@@ -27,7 +27,7 @@ class GpuBuffer {
   std::string Read(int64_t offset, int64_t size);
 
   // Stands in for a model's kernel that is still running: returns at once, and after `delay` the
-  // GPU copies within the buffer and reaches the event.
+  // GPU copies within the buffer and reaches the event, which it must have.
   void CopyLater(int64_t target, int64_t source, int64_t size, std::chrono::milliseconds delay);
 
  private:

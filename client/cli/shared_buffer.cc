@@ -7,14 +7,14 @@
 
 namespace attnd::cli {
 
-SharedBuffer::SharedBuffer(const client::Lease& lease, const v1::Device* gpu, int64_t bytes,
-                           const client::CallOptions& options) {
-  if (gpu == nullptr) {
+SharedBuffer::SharedBuffer(const client::Lease& lease, std::unique_ptr<GpuBuffer> gpu,
+                           int64_t bytes, const client::CallOptions& options)
+    : gpu_(std::move(gpu)) {
+  if (gpu_ == nullptr) {
     host_ = std::make_unique<client::HostRegion>(
         ValueOf(client::HostRegion::Create(lease, bytes, options)));
     return;
   }
-  gpu_ = std::make_unique<GpuBuffer>(*gpu, bytes);
   registered_ = std::make_unique<client::Region>(
       ValueOf(client::Region::RegisterCuda(lease, gpu_->ipc(), bytes, options)));
 }

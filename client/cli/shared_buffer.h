@@ -16,8 +16,8 @@ class SharedBuffer {
   // Each tensor starts at a multiple of this.
   static constexpr int64_t kAlignment = 256;
 
-  // On `gpu`, or on the host if that is null.
-  SharedBuffer(const client::Lease& lease, const v1::Device* gpu, int64_t bytes,
+  // In `gpu`, or on the host if that is null.
+  SharedBuffer(const client::Lease& lease, std::unique_ptr<GpuBuffer> gpu, int64_t bytes,
                const client::CallOptions& options = {});
 
   const client::Region& region() const { return host_ ? *host_ : *registered_; }

@@ -37,6 +37,14 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
 }
 
+// gRPC reconnects only while some thread polls the channel, and a call that fails at once does not.
+// Without this, a server that is back would stay unavailable for up to five seconds.
+void HelpReconnect(grpc::Channel& channel, absl::Time deadline) {
+  if (channel.GetState(false) != GRPC_CHANNEL_TRANSIENT_FAILURE) return;
+  channel.WaitForConnected(
+      absl::ToChronoTime(std::min(deadline, absl::Now() + absl::Milliseconds(50))));
+}
+
 absl::Status Borrow(Pieces pieces, grpc::ByteBuffer& buffer) {
   std::vector<grpc::Slice> slices;
   slices.reserve(pieces.size());
@@ -99,6 +107,7 @@ absl::Status Transport::Send(const char* method, Pieces request, Message& respon
                              absl::Time deadline, const std::stop_token& stop) const {
   grpc::ByteBuffer sent;
   if (absl::Status status = Borrow(request, sent); !status.ok()) return status;
+  HelpReconnect(*channel, deadline);
   const std::string path = absl::StrCat(kService, method);
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
@@ -146,7 +155,7 @@ class RawStepStream::State {
  private:
   absl::Status WriteAndRead(const grpc::ByteBuffer& request, absl::Time deadline,
                             const std::stop_token& stop) {
-    if (!open()) Open();
+    if (!open()) Open(deadline);
     const std::stop_callback cancel(stop, [this] { context_->TryCancel(); });
     const absl::Time start = absl::Now();
     stream_->Write(request, Expect());
@@ -158,7 +167,8 @@ class RawStepStream::State {
     return status;
   }
 
-  void Open() {
+  void Open(absl::Time deadline) {
+    HelpReconnect(*transport_.channel, deadline);
     context_ = std::make_unique<grpc::ClientContext>();
     // The headers go with the first request, and starting the call is then no event.
     context_->set_initial_metadata_corked(true);

@@ -37,8 +37,13 @@ class Regions : public testing::TestWithParam<bool> {
     });
     if (device == status.devices().end()) GTEST_SKIP() << "there is no GPU";
     device_ = *device;
-    buffer_ = std::make_unique<cli::SharedBuffer>(service_->lease, GetParam() ? &device_ : nullptr,
-                                                  kRegionBytes);
+    Share(false);
+  }
+
+  void Share(bool with_event) {
+    auto gpu =
+        GetParam() ? std::make_unique<cli::GpuBuffer>(device_, kRegionBytes, with_event) : nullptr;
+    buffer_ = std::make_unique<cli::SharedBuffer>(service_->lease, std::move(gpu), kRegionBytes);
   }
 
   const client::Client& client() const { return service_->client; }
@@ -120,6 +125,7 @@ TEST_P(Regions, AreFencedWhileInUseAndGoneAfterwards) {
 using GpuRegions = Regions;
 
 TEST_P(GpuRegions, WaitForTheirEvent) {
+  Share(true);
   v1::AttendRequest request = SharedAttend();
   const v1::RegionSlice early = request.q().slice();
   const v1::RegionSlice late = *request.mutable_q()->mutable_slice() =
