@@ -21,7 +21,7 @@ target_link_libraries(unit_test PRIVATE attnd_cpu)
 
 attnd_test(conformance_test
   conformance/device_test.cc conformance/fixture.cc conformance/known_answers_test.cc
-  conformance/pages_test.cc conformance/random_test.cc)
+  conformance/pages_test.cc conformance/random_test.cc conformance/step_route.cc)
 
 attnd_test(service_test
   service/engine_test.cc service/malformed_test.cc service/server_test.cc)

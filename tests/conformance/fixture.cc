@@ -6,10 +6,12 @@
 
 #include "absl/strings/str_split.h"
 #include "kernels/api/elements.h"
+#include "kernels/api/status_macros.h"
 #include "kernels/reference/attention.h"
 #include "kernels/reference/run.h"
 #include "server/engine/devices.h"
 #include "server/rpc/enums.h"
+#include "tests/conformance/step_route.h"
 #include "tests/support/process.h"
 
 namespace attnd::test {
@@ -30,6 +32,15 @@ const client::Client& SharedClient() {
   static const ServerProcess server({"--device", DeviceNames(), "--poison-buffers"});
   static const client::Client client(server.address());
   return client;
+}
+
+absl::StatusOr<v1::Execution> AttendThrough(const client::Client& client, Sample& sample,
+                                            const v1::Placement& placement) {
+  v1::AttendRequest request = ToRequest(sample);
+  *request.mutable_placement() = placement;
+  ATTND_ASSIGN(const v1::AttendResponse response, client.Attend(request));
+  TakeOutputs(response, sample);
+  return response.execution();
 }
 
 void RunReference(const Problem& problem, const Tensors& tensors) {
@@ -84,12 +95,14 @@ std::vector<Target> KnownAnswerTargets() {
   targets.emplace_back();
   for (Target target : std::vector(targets)) {
     target.page_size = 16;
-    if (target.route != Target::Route::kGrpc) targets.push_back(target);
+    targets.push_back(target);
   }
   return targets;
 }
 
 bool Conformance::Supports(const Problem& problem) {
+  if (GetParam().route == Target::Route::kGrpc && problem.paged() && !FitsAStep(problem))
+    return false;
   return GetParam().kernel == nullptr || GetParam().kernel->Supports(problem);
 }
 
@@ -139,15 +152,18 @@ void Conformance::Run(Sample& sample, scheduler::Mapping mapping) {
     RunReference(problem, tensors);
     return;
   }
-  v1::AttendRequest request = ToRequest(sample);
-  request.mutable_placement()->set_device(target.backend->device.name);
-  request.mutable_placement()->set_kernel(target.kernel->name());
-  request.mutable_placement()->set_mapping(rpc::ToWire(rpc::kMappings, mapping));
-  const absl::StatusOr<v1::AttendResponse> response = SharedClient().Attend(request);
-  ASSERT_OK(response.status());
-  EXPECT_EQ(response->execution().device(), target.backend->device.name);
-  EXPECT_EQ(response->execution().kernel(), target.kernel->name());
-  TakeOutputs(*response, sample);
+  v1::Placement placement;
+  placement.set_device(target.backend->device.name);
+  placement.set_kernel(target.kernel->name());
+  placement.set_mapping(rpc::ToWire(rpc::kMappings, mapping));
+  const absl::StatusOr<v1::Execution> execution =
+      (problem.paged() ? StepThrough : AttendThrough)(SharedClient(), sample, placement);
+  ASSERT_OK(execution.status());
+  EXPECT_EQ(execution->device(), placement.device());
+  // A step with no queries runs no kernel.
+  if (!problem.paged() || problem.query_rows() > 0) {
+    EXPECT_EQ(execution->kernel(), placement.kernel());
+  }
 }
 
 void Conformance::InEachType(Problem problem, const std::function<void(Sample&)>& check) {

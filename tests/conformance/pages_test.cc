@@ -52,7 +52,7 @@ class Paged : public Conformance {
     }
   }
 };
-INSTANTIATE_TEST_SUITE_P(On, Paged, testing::ValuesIn(DirectTargets()),
+INSTANTIATE_TEST_SUITE_P(On, Paged, testing::ValuesIn(KernelTargets()),
                          testing::PrintToStringParamName());
 
 Problem OneHead(const Lengths& lengths, int32_t page_size, std::optional<DType> quantized = {}) {

@@ -103,14 +103,18 @@ v1::AttendRequest ToRequest(const Sample& sample) {
   return request;
 }
 
-void TakeOutputs(const v1::AttendResponse& response, Sample& sample) {
+void TakeOutputs(const v1::Tensor& out, const v1::Tensor& lse, Sample& sample) {
   const TensorBytes bytes = BytesOf(sample.problem);
-  if (std::ssize(response.out().data()) != bytes.out ||
-      std::ssize(response.lse().data()) != bytes.lse) {
+  if (std::ssize(out.data()) != bytes.out ||
+      std::ssize(lse.data()) != (sample.want_lse ? bytes.lse : 0)) {
     throw std::runtime_error("the response's tensors have the wrong size");
   }
-  sample.out.assign(response.out().data().begin(), response.out().data().end());
-  sample.lse = client::ToFloats(response.lse());
+  sample.out.assign(out.data().begin(), out.data().end());
+  sample.lse = client::ToFloats(lse);
+}
+
+void TakeOutputs(const v1::AttendResponse& response, Sample& sample) {
+  TakeOutputs(response.out(), response.lse(), sample);
 }
 
 absl::Status AttendAndCompare(const client::Client& client, Sample& sample, int query_step) {

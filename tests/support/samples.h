@@ -33,6 +33,7 @@ Problem RandomProblem(DType dtype, int32_t key_dim, int32_t value_dim, bool plai
 v1::AttendRequest ToRequest(const Sample& sample);
 
 // Copies a response's tensors into the sample's outputs.
+void TakeOutputs(const v1::Tensor& out, const v1::Tensor& lse, Sample& sample);
 void TakeOutputs(const v1::AttendResponse& response, Sample& sample);
 
 // Attends through `client`, and compares the result with the reference.
