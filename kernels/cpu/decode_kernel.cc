@@ -100,9 +100,8 @@ class DecodeDriver {
         unit_(run.problem.kv_dtype() == DType::kFp8 ? kFp8Unit : 1),
         keys_(run.problem.kv_dtype(), run.problem.key_dim, micro.lanes),
         values_(run.problem.kv_dtype(), run.problem.value_dim, micro.lanes),
-        // Entries that are never listed name a line that is already at hand.
-        upcoming_(std::max(keys_.tile_lines() + values_.tile_lines(),
-                           kTileKeys * (keys_.row_lines() + values_.row_lines())),
+        upcoming_(2 * std::max(keys_.tile_lines() + values_.tile_lines(),
+                               kTileKeys * (keys_.row_lines() + values_.row_lines())),
                   reinterpret_cast<const char*>(this)) {
     Scratch::Divide(worker.scratch(), [&](Scratch& scratch) {
       float* scores = scratch.Take(kTileKeys * kDecodePanelRows);
@@ -128,10 +127,12 @@ class DecodeDriver {
       ListUpcoming(*tile, next->keys.size() > 0 ? *next : *tile);
       const StoredRows keys = keys_.Read(tile->k, tile->keys.size());
       const StoredRows values = values_.Read(tile->v, tile->keys.size());
+      Upcoming lines = upcoming_.data();
       for (const RowPanel& rows : panels) {
-        micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, upcoming_.data());
+        micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, lines);
         source.Weigh(rows, tile->keys);
-        micro_.accumulate_stored(rows.panel, values, &upcoming_[keys_.tile_lines()]);
+        micro_.accumulate_stored(rows.panel, values, lines + keys_.tile_lines());
+        lines = &upcoming_[upcoming_.size() / 2];
       }
     }
     for (const RowPanel& rows : panels) Finish(source, rows);
@@ -187,6 +188,7 @@ class DecodeDriver {
   const float unit_;
   Side keys_;
   Side values_;
+  // Only the first panel fetches, from the first half. All else names a line that is at hand.
   std::vector<const char*> upcoming_;
   std::array<RowPanel, kItemRows / kDecodePanelRows> panels_;
   std::array<Tile, 2> tiles_;
