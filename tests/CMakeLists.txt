@@ -32,4 +32,8 @@ attnd_test(client_test
   client/region_test.cc client/state_test.cc)
 target_link_libraries(client_test PRIVATE attnd_cli)
 
+attnd_test(cache_test
+  service/batching_test.cc service/caller.cc service/malformed_state_test.cc service/pages_test.cc
+  service/property_test.cc service/regions_test.cc service/rig.cc service/sequences_test.cc)
+
 add_test(NAME package_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/run.sh ${PROJECT_BINARY_DIR})

@@ -7,6 +7,7 @@
 
 #include "server/engine/devices.h"
 #include "server/rpc/server.h"
+#include "tests/service/forwarding_device.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
 
@@ -52,8 +53,10 @@ class ControlledKernel final : public Kernel {
   std::shared_ptr<Controls> controls_;
 };
 
-class ControlledDevice final : public Device {
+class ControlledDevice final : public ForwardingDevice {
  public:
+  ControlledDevice() : ForwardingDevice(ControlledKernel::Cpu().runtime) {}
+
   absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
                                   std::span<const Pass> passes,
                                   const RunControl& control) override {
@@ -65,22 +68,6 @@ class ControlledDevice final : public Device {
     }
     return times;
   }
-  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
-    return real().Allocate(bytes);
-  }
-  absl::Status Gather(void* host, std::span<void* const> sources, int64_t bytes) override {
-    return real().Gather(host, sources, bytes);
-  }
-  absl::Status Scatter(std::span<void* const> targets, const void* host, int64_t bytes) override {
-    return real().Scatter(targets, host, bytes);
-  }
-  absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
-                    int64_t bytes) override {
-    return real().Copy(targets, sources, bytes);
-  }
-
- private:
-  static Device& real() { return *ControlledKernel::Cpu().runtime; }
 };
 
 class Engine : public testing::Test {

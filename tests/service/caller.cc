@@ -1,0 +1,162 @@
+#include "tests/service/caller.h"
+
+#include <cmath>
+
+#include <google/protobuf/text_format.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/impl/client_unary_call.h>
+
+#include "attnd/tensor.h"
+#include "attnd/v1/attnd.grpc.pb.h"
+
+namespace attnd::test {
+namespace {
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<Code>(status.error_code()), status.error_message()};
+}
+
+}  // namespace
+
+void MergeText(const std::string& text, Message& message) {
+  if (!google::protobuf::TextFormat::MergeFromString(text, &message)) {
+    throw std::runtime_error("not a " + message.GetTypeName() + ": " + text);
+  }
+}
+
+struct StepStream::State {
+  std::unique_ptr<v1::Attnd::Stub> stub;
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::StepRequest, v1::StepResponse>> stream;
+};
+
+StepStream::StepStream(const std::shared_ptr<grpc::Channel>& channel)
+    : state_(std::make_unique<State>()) {
+  state_->stub = v1::Attnd::NewStub(channel);
+  state_->stream = state_->stub->StepStream(&state_->context);
+}
+
+StepStream::~StepStream() { Cancel(); }
+
+void StepStream::Send(const v1::StepRequest& request) { state_->stream->Write(request); }
+
+StepResult StepStream::Receive() {
+  if (v1::StepResponse response; state_->stream->Read(&response)) return response;
+  const absl::Status status = FromGrpc(state_->stream->Finish());
+  return status.ok() ? absl::DataLossError("the stream ended with no response") : status;
+}
+
+absl::Status StepStream::Close() {
+  state_->stream->WritesDone();
+  return FromGrpc(state_->stream->Finish());
+}
+
+void StepStream::Cancel() { state_->context.TryCancel(); }
+
+Caller::Caller(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  channel_ = grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+// It blocks on its own thread, as a server in this process needs gRPC's callback threads.
+absl::StatusOr<std::string> Caller::Send(const std::string& method, const std::string& request,
+                                         const CallLimits& limits) const {
+  const std::string path = "/attnd.v1.Attnd/" + method;
+  const grpc::Slice slice(request);
+  grpc::ByteBuffer response;
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + limits.timeout);
+  const std::stop_callback cancel(limits.stop, [&] { context.TryCancel(); });
+  const grpc::Status status = grpc::internal::BlockingUnaryCall(
+      channel_.get(), {path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC}, &context,
+      grpc::ByteBuffer(&slice, 1), &response);
+  if (!status.ok()) return FromGrpc(status);
+  grpc::Slice whole;
+  response.DumpToSingleSlice(&whole);
+  return std::string(whole.begin(), whole.end());
+}
+
+absl::StatusOr<std::string> Caller::SendText(const std::string& method,
+                                             const std::string& text) const {
+  const auto* service = v1::Tensor::descriptor()->file()->FindServiceByName("Attnd");
+  const std::unique_ptr<Message> request(
+      google::protobuf::MessageFactory::generated_factory()
+          ->GetPrototype(service->FindMethodByName(method)->input_type())
+          ->New());
+  MergeText(text, *request);
+  return Send(method, request->SerializeAsString());
+}
+
+uint64_t Caller::OpenLease(double ttl_seconds) const {
+  return Get<v1::Lease>("OpenLease", Substitute("ttl_seconds: $0", ttl_seconds)).lease();
+}
+
+uint64_t Caller::CreatePool(uint64_t lease, const std::string& spec) const {
+  return Get<v1::Pool>("CreatePool", Substitute("lease: $0 spec { $1 }", lease, spec)).pool();
+}
+
+v1::Pool Caller::InspectPool(uint64_t pool) const {
+  return Get<v1::Pool>("InspectPool", Substitute("pool: $0", pool));
+}
+
+uint64_t Caller::CreateSequence(uint64_t lease, uint64_t pool) const {
+  const std::string request = Substitute("lease: $0 pool: $1 count: 1", lease, pool);
+  return Get<v1::SequenceHandles>("CreateSequences", request).sequences(0);
+}
+
+uint64_t Caller::Fork(uint64_t lease, uint64_t parent) const {
+  const std::string request = Substitute("lease: $0 parents: $1", lease, parent);
+  return Get<v1::SequenceHandles>("ForkSequences", request).sequences(0);
+}
+
+absl::Status Caller::Truncate(uint64_t sequence, int64_t length, uint64_t number) const {
+  return Try("TruncateSequences", Substitute("sequences: $0 lengths: $1 order { number: $2 }",
+                                             sequence, length, number));
+}
+
+v1::SequenceState Caller::InspectSequence(uint64_t sequence) const {
+  return Get<v1::InspectSequencesResponse>("InspectSequences",
+                                           Substitute("sequences: $0", sequence))
+      .sequences(0);
+}
+
+std::future<StepResult> Caller::StepLater(const v1::StepRequest& request,
+                                          const CallLimits& limits) const {
+  return std::async(std::launch::async, [=, this] { return Step(request, limits); });
+}
+
+std::string RampPool(const std::string& owner, const std::string& group) {
+  return Substitute(
+      "owner: PAGE_OWNER_$0 dtype: DATA_TYPE_F32 groups { kv_heads: 1 key_dim: $1 value_dim: $1 $2 "
+      "}",
+      owner, kRampDim, group);
+}
+
+v1::Tensor RampTensor(const std::vector<float>& numbers) {
+  std::vector<float> values;
+  for (const float number : numbers) values.insert(values.end(), kRampDim, number);
+  return client::FromFloats(v1::DATA_TYPE_F32, {std::ssize(numbers), 1, kRampDim}, values);
+}
+
+v1::StepRequest RampStep(uint64_t pool, uint64_t sequence, int64_t position,
+                         const std::vector<float>& numbers, uint64_t number) {
+  auto request = FromText<v1::StepRequest>(Substitute(
+      "batch { pool: $0 sequences { sequence: $1 position: $2 appended: $3 queries: 1 } }"
+      "options { causal: true } order { number: $4 }",
+      pool, sequence, position, numbers.size(), number));
+  *request.mutable_q() = RampTensor({0});
+  if (!numbers.empty()) *request.mutable_k() = *request.mutable_v() = RampTensor(numbers);
+  return request;
+}
+
+std::vector<float> MeansOf(const StepResult& result) {
+  const std::vector<float> out = client::ToFloats(result.value().out());
+  std::vector<float> means;
+  for (size_t i = 0; i < out.size(); i += kRampDim)
+    means.push_back(std::round(out[i] * 1000) / 1000);
+  return means;
+}
+
+}  // namespace attnd::test

@@ -1,0 +1,131 @@
+// Calls a server with no client library in between, so that nothing is numbered, retried or split.
+#pragma once
+
+#include <chrono>
+#include <future>
+#include <memory>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include <gmock/gmock.h>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/substitute.h"
+#include "attnd/v1/attnd.pb.h"
+
+namespace grpc {
+class Channel;
+}
+
+namespace attnd::test {
+
+using absl::Substitute;
+using Code = absl::StatusCode;
+using Message = google::protobuf::Message;
+using StepResult = absl::StatusOr<v1::StepResponse>;
+
+// These throw on text that does not parse.
+void MergeText(const std::string& text, Message& message);
+template <typename T>
+T FromText(const std::string& text) {
+  T message;
+  MergeText(text, message);
+  return message;
+}
+
+// Matches a Status.
+MATCHER_P2(Fails, code, words, "") {
+  return arg.code() == code && std::string(arg.message()).find(words) != std::string::npos;
+}
+
+struct CallLimits {
+  std::chrono::microseconds timeout = std::chrono::minutes(2);
+  std::stop_token stop;
+};
+
+class StepStream {
+ public:
+  explicit StepStream(const std::shared_ptr<grpc::Channel>& channel);
+  ~StepStream();
+
+  void Send(const v1::StepRequest& request);
+  // The next response, or the status that has ended the stream.
+  StepResult Receive();
+  StepResult Step(const v1::StepRequest& request) {
+    Send(request);
+    return Receive();
+  }
+  absl::Status Close();
+  void Cancel();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// The methods that return no status throw when a call fails.
+class Caller {
+ public:
+  explicit Caller(const std::string& address);
+
+  absl::StatusOr<std::string> Send(const std::string& method, const std::string& request,
+                                   const CallLimits& limits = {}) const;
+  // The request is in protobuf's text format.
+  absl::StatusOr<std::string> SendText(const std::string& method, const std::string& text) const;
+  absl::Status Try(const std::string& method, const std::string& text) const {
+    return SendText(method, text).status();
+  }
+  template <typename Response>
+  Response Get(const std::string& method, const std::string& text) const {
+    return Decode<Response>(SendText(method, text)).value();
+  }
+  template <typename Response>
+  absl::StatusOr<Response> Call(const std::string& method, const Message& request,
+                                const CallLimits& limits = {}) const {
+    return Decode<Response>(Send(method, request.SerializeAsString(), limits));
+  }
+
+  uint64_t OpenLease(double ttl_seconds = 600) const;
+  uint64_t CreatePool(uint64_t lease, const std::string& spec) const;
+  v1::Pool InspectPool(uint64_t pool) const;
+  uint64_t CreateSequence(uint64_t lease, uint64_t pool) const;
+  uint64_t Fork(uint64_t lease, uint64_t parent) const;
+  absl::Status Truncate(uint64_t sequence, int64_t length, uint64_t number) const;
+  v1::SequenceState InspectSequence(uint64_t sequence) const;
+  v1::GetStatusResponse GetStatus() const { return Get<v1::GetStatusResponse>("GetStatus", ""); }
+
+  StepResult Step(const v1::StepRequest& request, const CallLimits& limits = {}) const {
+    return Call<v1::StepResponse>("Step", request, limits);
+  }
+  std::future<StepResult> StepLater(const v1::StepRequest& request,
+                                    const CallLimits& limits = {}) const;
+  StepStream OpenStream() const { return StepStream(channel_); }
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+
+ private:
+  template <typename Response>
+  static absl::StatusOr<Response> Decode(const absl::StatusOr<std::string>& bytes) {
+    if (!bytes.ok()) return bytes.status();
+    Response response;
+    if (response.ParseFromString(*bytes)) return response;
+    return absl::DataLossError("the response does not parse");
+  }
+
+  std::shared_ptr<grpc::Channel> channel_;
+};
+
+// Small pools in which an answer can be worked out by hand: f32, one head of size 4. Queries are 0
+// and a token's value is one number throughout, so out is the mean of the visible numbers.
+inline constexpr int kRampDim = 4;
+
+// `owner` is SERVER or CALLER. `group` has the group's other fields.
+std::string RampPool(const std::string& owner, const std::string& group);
+v1::Tensor RampTensor(const std::vector<float>& numbers);
+// Appends `numbers` to one sequence in the server's pool, with one causal query at the last.
+v1::StepRequest RampStep(uint64_t pool, uint64_t sequence, int64_t position,
+                         const std::vector<float>& numbers, uint64_t number);
+// The first element of each row of out, rounded to three decimals. Throws if the step failed.
+std::vector<float> MeansOf(const StepResult& result);
+
+}  // namespace attnd::test

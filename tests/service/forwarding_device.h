@@ -1,0 +1,36 @@
+// A base for devices that a test controls.
+#pragma once
+
+#include <memory>
+
+#include "kernels/api/backend.h"
+
+namespace attnd::test {
+
+// Leaves memory to a real device.
+class ForwardingDevice : public Device {
+ public:
+  explicit ForwardingDevice(std::shared_ptr<Device> real) : real_(std::move(real)) {}
+
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
+    return real_->Allocate(bytes);
+  }
+  absl::Status Gather(void* host, std::span<void* const> sources, int64_t bytes) override {
+    return real_->Gather(host, sources, bytes);
+  }
+  absl::Status Scatter(std::span<void* const> targets, const void* host, int64_t bytes) override {
+    return real_->Scatter(targets, host, bytes);
+  }
+  absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
+                    int64_t bytes) override {
+    return real_->Copy(targets, sources, bytes);
+  }
+
+ protected:
+  Device& real() const { return *real_; }
+
+ private:
+  std::shared_ptr<Device> real_;
+};
+
+}  // namespace attnd::test

@@ -1,0 +1,321 @@
+// Tensors in shared memory: real memfds, and a stand-in for a GPU's IPC memory and events.
+#include <csignal>
+#include <cstring>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "attnd/tensor.h"
+#include "tests/service/rig.h"
+
+namespace attnd::test {
+namespace {
+
+namespace fs = std::filesystem;
+using rpc::Descriptor;
+using testing::ElementsAre;
+
+constexpr int64_t kSize = 4096;
+constexpr int64_t kRow = kRampDim * sizeof(float);
+
+Descriptor Memfd(int seals = F_SEAL_SHRINK) {
+  Descriptor file(memfd_create("test", MFD_ALLOW_SEALING | MFD_CLOEXEC));
+  EXPECT_EQ(ftruncate(file.get(), kSize), 0);
+  EXPECT_EQ(fcntl(file.get(), F_ADD_SEALS, seals), 0);
+  return file;
+}
+
+// `join` is connect or bind.
+Descriptor Socket(const std::string& path, decltype(connect) join = connect) {
+  Descriptor end(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  std::ranges::copy(path, address.sun_path);
+  EXPECT_EQ(join(end.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)), 0);
+  return end;
+}
+
+absl::StatusOr<uint64_t> Offer(const std::string& path, std::string bytes,
+                               const std::vector<int>& files) {
+  const Descriptor connection = Socket(path);
+  iovec data{bytes.data(), bytes.size()};
+  std::vector<char> control(CMSG_SPACE(files.size() * sizeof(int)));
+  const cmsghdr header{CMSG_LEN(files.size() * sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+  std::memcpy(control.data(), &header, sizeof(header));
+  std::ranges::copy(files, reinterpret_cast<int*>(control.data() + CMSG_LEN(0)));
+  const msghdr message{nullptr, 0, &data, 1, control.data(), control.size()};
+  EXPECT_GE(sendmsg(connection.get(), &message, MSG_NOSIGNAL), 0);
+  std::string answer(1024, 0);
+  answer.resize(std::max<ssize_t>(0, recv(connection.get(), answer.data(), answer.size(), 0)));
+  v1::RegionSocketReply reply;
+  EXPECT_TRUE(!answer.empty() && reply.ParseFromString(answer));
+  if (reply.code() != 0) return absl::Status(static_cast<Code>(reply.code()), reply.message());
+  return reply.region().region();
+}
+
+v1::RegionSlice Slice(uint64_t region, int64_t offset, int64_t size) {
+  return FromText<v1::RegionSlice>(
+      Substitute("region: $0 offset: $1 size: $2", region, offset, size));
+}
+
+class Regions : public testing::Test {
+ protected:
+  std::string Request(const std::string& text) const {
+    return FromText<v1::RegisterRegionRequest>(Substitute("lease: $0 $1", rig_.lease, text))
+        .SerializeAsString();
+  }
+
+  // Moves a tensor's bytes to the host region.
+  void Share(v1::Tensor& tensor, int64_t offset) const {
+    const int64_t size = std::ssize(tensor.data());
+    EXPECT_EQ(pwrite(file_.get(), tensor.data().data(), size, offset), size);
+    *tensor.mutable_slice() = Slice(region_, offset, size);
+  }
+
+  float FloatAt(int64_t offset) const {
+    float value = 0;
+    EXPECT_EQ(pread(file_.get(), &value, sizeof(value), offset), sizeof(value));
+    return value;
+  }
+
+  // Its answer, 3, goes to offset 512.
+  v1::StepRequest SharedStep() const {
+    v1::StepRequest request = RampStep(pool_, rig_.CreateSequence(rig_.lease, pool_), 0, {2, 4}, 1);
+    Share(*request.mutable_q(), 0);
+    Share(*request.mutable_k(), 128);
+    Share(*request.mutable_v(), 256);
+    *request.mutable_regions()->mutable_out() = Slice(region_, 512, kRow);
+    return request;
+  }
+
+  std::string GpuRequest(const std::string& cuda) const {
+    return Substitute("lease: $0 size: 1024 cuda { device: '$1' memory_handle: '$2' $3 }",
+                      rig_.lease, rig_.GetStatus().devices(0).name(), std::string(64, 'm'), cuda);
+  }
+
+  // The same step in a GPU region that starts at float 16 of the stand-in.
+  v1::StepRequest GpuStep() {
+    const std::string event = "offset: 64 event_handle: '" + std::string(64, 'e') + "'";
+    const uint64_t gpu = rig_.Get<v1::Region>("RegisterRegion", GpuRequest(event)).region();
+    v1::StepRequest request = SharedStep();
+    for (v1::Tensor* tensor : {request.mutable_q(), request.mutable_k(), request.mutable_v()}) {
+      tensor->mutable_slice()->set_region(gpu);
+    }
+    request.mutable_regions()->mutable_out()->set_region(gpu);
+    request.mutable_regions()->set_await_event_of(gpu);
+    return request;
+  }
+
+  const TempDir folder_;
+  const std::string path_ = folder_.path() / "regions";
+  Rig rig_{{.rpc = {.region_socket = path_, .gpu_regions = true}, .all_long = true}};
+  const uint64_t pool_ =
+      rig_.CreatePool(rig_.lease, RampPool("SERVER", "layers: 0 page_size: 2 pages: 9"));
+  const Descriptor file_ = Memfd();
+  const uint64_t region_ = Offer(path_, Request("size: 4096 request_id: 1"), {file_.get()}).value();
+};
+
+TEST_F(Regions, AStepReadsAndWritesThem) {
+  v1::StepRequest request = SharedStep();
+  *request.mutable_regions()->mutable_lse() = Slice(region_, 528, 4);
+  const v1::StepResponse response = rig_.Step(request).value();
+  EXPECT_EQ(response.out().slice().offset(), 512);
+  EXPECT_THAT(response.lse().shape(), ElementsAre(1, 1));
+  EXPECT_NEAR(FloatAt(512), 3, 1e-5);
+  EXPECT_NEAR(FloatAt(528), 0.6931, 1e-3);
+  EXPECT_EQ(rig_.GetStatus().regions().socket(), path_);
+  EXPECT_EQ(Offer(path_, Request("size: 4096 request_id: 1"), {file_.get()}).value(), region_);
+}
+
+TEST_F(Regions, AttendTakesTensorsAndMasksFromThem) {
+  Problem problem = MakeProblem(DType::kF32, 8, {{3, 5}, {2, 9}}, 2, 1);
+  reference::AddMask(problem, 7);
+  Sample sample(problem, 0);
+  v1::AttendRequest request = ToRequest(sample);
+  Share(*request.mutable_k(), 1024);
+  Share(*request.mutable_sequences(1)->mutable_mask(), 16);
+  TakeOutputs(rig_.Call<v1::AttendResponse>("Attend", request).value(), sample);
+  EXPECT_OK(reference::Compare(sample));
+}
+
+TEST_F(Regions, AStreamKeepsItsOwnCopyOfTheTables) {
+  const uint64_t pool =
+      rig_.CreatePool(rig_.lease, RampPool("CALLER", "layers: 0 page_size: 1 pages: 2"));
+  v1::StepRequest request = RampStep(pool, 0, 0, {6}, 1);
+  *request.mutable_batch() = FromText<v1::StepBatch>(
+      Substitute("pool: $0 sequences { queries: 1 keys: 1 } tables {}", pool));
+  v1::GroupTables& tables = *request.mutable_batch()->mutable_tables(0);
+  Share(*tables.mutable_block_table() = client::FromInts({1, 1}, std::vector{1}), 0);
+  Share(*tables.mutable_slots() = client::FromInts({1}, std::vector{1}), 0);
+  StepStream stream = rig_.OpenStream();
+  EXPECT_THAT(MeansOf(stream.Step(request)), ElementsAre(6));
+  v1::Tensor junk = client::FromInts({1}, std::vector{1 << 30});
+  Share(junk, 0);
+  request.clear_batch();
+  request.mutable_order()->set_number(2);
+  EXPECT_THAT(MeansOf(stream.Step(request)), ElementsAre(6));
+}
+
+TEST_F(Regions, UnregisteringInMidCallIsDeferred) {
+  const v1::StepRequest request = SharedStep();
+  auto running = rig_.HeldStep(request);
+  ASSERT_OK(rig_.Try("UnregisterRegion", Substitute("region: $0", region_)));
+  EXPECT_THAT(rig_.Step(request).status(), Fails(Code::kNotFound, "cache lost: region"));
+  EXPECT_NE(ftruncate(file_.get(), 0), 0);
+  rig_.Resume();
+  ASSERT_OK(running.get().status());
+  EXPECT_NEAR(FloatAt(512), 3, 1e-5);
+  EXPECT_EQ(rig_.Metric("attnd_regions"), 0);
+}
+
+TEST_F(Regions, AFenceWaitsForEarlierCallsAndRefusesLateOnes) {
+  const v1::StepRequest request = SharedStep();
+  auto running = rig_.HeldStep(request);
+  auto fence = std::async(std::launch::async, [&] {
+    EXPECT_OK(rig_.Try("FenceRegion", Substitute("region: $0 generation: 4", region_)));
+    return FloatAt(512);
+  });
+  v1::StepRequest late = request;
+  late.mutable_q()->mutable_slice()->set_offset(1);  // So that it never runs.
+  EXPECT_TRUE(Eventually([&] { return absl::IsAborted(rig_.Step(late).status()); }));
+  rig_.Resume();
+  EXPECT_NEAR(fence.get(), 3, 1e-5);
+  EXPECT_OK(running.get().status());
+  ASSERT_OK(rig_.Try("FenceRegion", Substitute("region: $0 generation: 2", region_)));
+  EXPECT_THAT(rig_.Step(request).status(),
+              Fails(Code::kAborted, "q.slice.generation is 0, but the region's is 4"));
+}
+
+TEST_F(Regions, EverySliceIsChecked) {
+  const v1::StepRequest good = SharedStep();
+  const v1::StepRequest gpu = GpuStep();
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"q { slice { offset: -16 } }", "q.slice.offset is -16, but must be 0 to 4080"},
+      {"q { slice { offset: 4096 } }", "q.slice.offset is 4096"},
+      {"k { slice { offset: 9223372036854775792 } }", "k.slice.offset is 9223"},
+      {"v { slice { offset: 8 } }", "v.slice.offset is 8, but must be a multiple of 16"},
+      {"q { slice { size: 32 } }", "q.slice has 32 bytes"},
+      {"regions { out { size: -16 } }", "regions.out.size is -16, but must be 16"},
+      {"regions { out { offset: 4096 } }", "regions.out.offset is 4096"},
+      {"regions { out { offset: 144 } }",
+       "regions.out at offset 144 overlaps the call's tensor at offset 128"},
+      {"regions { lse { region: $0 offset: 512 size: 4 } }", "regions.lse at offset 512 overlaps"},
+      {"regions { await_event_of: $0 }", "registered without an event"},
+      {"k { slice { region: $1 } }", "but must be on the host, as q is"},
+      {"regions { out { region: $1 } }", "regions.out is in a region on"}};
+  for (const auto& [change, words] : cases) {
+    v1::StepRequest request = good;
+    MergeText(Substitute(change, region_, gpu.q().slice().region()), request);
+    EXPECT_THAT(rig_.Step(request).status(), Fails(Code::kInvalidArgument, words)) << change;
+  }
+  v1::StepRequest request = gpu;
+  request.mutable_regions()->clear_out();
+  EXPECT_THAT(rig_.Step(request).status(), Fails(Code::kInvalidArgument, "with no regions.out"));
+  request = gpu;
+  MergeText(Substitute("dtype: DATA_TYPE_BOOL shape: [1, 1] slice { region: $0 size: 1 }",
+                       gpu.q().slice().region()),
+            *request.mutable_batch()->mutable_sequences(0)->mutable_mask());
+  EXPECT_THAT(rig_.Step(request).status(), Fails(Code::kInvalidArgument, "mask is in a region on"));
+  EXPECT_OK(rig_.Step(good).status());
+}
+
+TEST_F(Regions, TheSocketTakesOnlyOneSealedMemfd) {
+  std::vector<Descriptor> silent;
+  for (int i = 0; i < 3; ++i) silent.push_back(Socket(path_));
+  const auto refused = [&](const std::string& bytes, const std::vector<int>& files,
+                           const std::string& words) {
+    EXPECT_THAT(Offer(path_, bytes, files).status(), Fails(Code::kInvalidArgument, words));
+  };
+  const std::string good = Request("size: 4096");
+  const Descriptor plain(open(folder_.Write("plain", std::string(kSize, 0)).c_str(), O_RDWR));
+  refused(good, {Memfd(F_SEAL_GROW).get()}, "F_SEAL_SHRINK");
+  refused(good, {plain.get()}, "F_SEAL_SHRINK");
+  refused(good, {Memfd(F_SEAL_SHRINK | F_SEAL_WRITE).get()}, "sealed against writing");
+  refused(good, {}, "no descriptors");
+  refused(Request("size: 4097"), {file_.get()}, "size is 4097, but the memfd has 4096");
+  refused(Request("size: -1"), {file_.get()}, "size is -1");
+  refused(Request("size: 1 cuda {}"), {file_.get()}, "cuda is set");
+  refused("\xff\xff\xff", {file_.get()}, "is not a valid");
+  refused(std::string(5000, 'x'), {file_.get()}, "over 512 bytes");
+  if (const Descriptor huge(memfd_create("test", MFD_ALLOW_SEALING | MFD_HUGETLB));
+      huge.get() >= 0) {
+    ASSERT_EQ(fcntl(huge.get(), F_ADD_SEALS, F_SEAL_SHRINK), 0);
+    refused(good, {huge.get()}, "huge pages");
+  }
+
+  // The pipe reads as ended only if the server has closed every copy of its other end.
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe2(ends.data(), O_NONBLOCK | O_CLOEXEC), 0);
+  const Descriptor reader(ends[0]);
+  refused(good, std::vector(9, ends[1]), "several descriptors");
+  close(ends[1]);
+  char byte = 0;
+  EXPECT_TRUE(Eventually([&] { return read(reader.get(), &byte, 1) == 0; }));
+
+  const Descriptor vast(memfd_create("test", MFD_ALLOW_SEALING));
+  ASSERT_EQ(ftruncate(vast.get(), int64_t{1} << 44) | fcntl(vast.get(), F_ADD_SEALS, F_SEAL_SHRINK),
+            0);
+  EXPECT_THAT(Offer(path_, Request("size: 17592186044416"), {vast.get()}).status(),
+              Fails(Code::kResourceExhausted, ""));
+  EXPECT_OK(Offer(path_, good, {file_.get()}).status());
+}
+
+TEST_F(Regions, AStepWaitsForItsEventWithoutHoldingTheDevice) {
+  const v1::StepRequest request = GpuStep();
+  rig_.device.event_ready = false;
+  EXPECT_TRUE(
+      absl::IsDeadlineExceeded(rig_.Step(request, {std::chrono::milliseconds(50)}).status()));
+  EXPECT_EQ(rig_.InspectSequence(request.batch().sequences(0).sequence()).lengths(0), 0);
+  const int polls = rig_.device.event_polls;
+  auto waiting = rig_.StepLater(request);
+  EXPECT_TRUE(Eventually([&] { return rig_.device.event_polls > polls; }));
+  EXPECT_OK(rig_.Step(SharedStep()).status());
+  std::vector<float>& memory = rig_.device.ipc_memory;
+  std::fill_n(&memory[16 + 256 / 4], 2 * kRampDim, 8.0F);
+  rig_.device.event_ready = true;
+  EXPECT_FALSE(waiting.get().value().has_lse());
+  EXPECT_NEAR(memory[16 + 512 / 4], 8, 1e-5);
+}
+
+TEST_F(Regions, GpuRegistrationIsChecked) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"offset: 8", "cuda.offset is 8"},
+      {"offset: -16", "cuda.offset is -16"},
+      {"offset: 4096", "too few bytes"},
+      {"memory_handle: 'x'", "cuda.memory_handle has 1 bytes"},
+      {"event_handle: 'x'", "cuda.event_handle"},
+      {"device: 'tpu'", "cuda.device is \"tpu\""}};
+  for (const auto& [cuda, words] : cases) {
+    EXPECT_THAT(rig_.Try("RegisterRegion", GpuRequest(cuda)), Fails(Code::kInvalidArgument, words));
+  }
+  EXPECT_THAT(rig_.Try("RegisterRegion", "size: 16"),
+              Fails(Code::kInvalidArgument, "cuda is missing"));
+}
+
+TEST(RegionOptions, BothKindsAreOffByDefault) {
+  const ServerProcess server;
+  const Caller caller(server.address());
+  EXPECT_EQ(caller.GetStatus().regions().ByteSizeLong(), 0);
+  EXPECT_THAT(caller.Try("RegisterRegion", "cuda {}"),
+              Fails(Code::kFailedPrecondition, "--gpu-regions"));
+}
+
+TEST(RegionOptions, TheSocketReplacesOnlyAStaleOneAndIsRemovedAtExit) {
+  const TempDir folder;
+  const std::string path = folder.path() / "regions";
+  Socket(path, bind);
+  ServerProcess server({"--device", "cpu", "--region-socket", path});
+  EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+  for (const std::string& taken : {path, folder.Write("notes", "mine")}) {
+    EXPECT_ANY_THROW(ServerProcess({"--device", "cpu", "--region-socket", taken}));
+    EXPECT_TRUE(fs::exists(taken));
+  }
+  server.Signal(SIGTERM);
+  EXPECT_EQ(server.Wait(), 0);
+  EXPECT_FALSE(fs::exists(path));
+}
+
+}  // namespace
+}  // namespace attnd::test

@@ -1,0 +1,118 @@
+#include "tests/service/rig.h"
+
+#include <cstdlib>
+
+#include "absl/strings/str_replace.h"
+#include "kernels/api/status_macros.h"
+#include "server/engine/devices.h"
+#include "tests/service/forwarding_device.h"
+
+namespace attnd::test {
+namespace {
+
+class BorrowedBuffer final : public Buffer {
+ public:
+  explicit BorrowedBuffer(void* data) : data_(data) {}
+  void* data() const override { return data_; }
+
+ private:
+  void* data_;
+};
+
+class ControlledSignal final : public Signal {
+ public:
+  explicit ControlledSignal(DeviceControls& controls) : controls_(controls) {}
+  absl::StatusOr<bool> Ready() const override {
+    ++controls_.event_polls;
+    return controls_.event_ready.load();
+  }
+
+ private:
+  DeviceControls& controls_;
+};
+
+absl::Status Injected(std::atomic<int>& failures) {
+  if (failures <= 0) return absl::OkStatus();
+  --failures;
+  return absl::UnknownError("the test made the device fail");
+}
+
+class HeldDevice final : public ForwardingDevice {
+ public:
+  HeldDevice(std::shared_ptr<Device> real, DeviceControls& controls)
+      : ForwardingDevice(std::move(real)), controls_(controls) {}
+
+  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
+                                  std::span<const Pass> passes,
+                                  const RunControl& control) override {
+    if (const std::lock_guard lock(mutex_); std::exchange(table_, tensors.pages) != tensors.pages) {
+      ++controls_.new_tables;
+    }
+    ++controls_.runs;
+    const std::atomic<bool>& held = control.urgent ? controls_.hold_urgent : controls_.hold_long;
+    Eventually([&] { return !held || control.stop.stop_requested(); });
+    if (control.stop.stop_requested()) return absl::CancelledError("stopped while held");
+    Tensors on_host = tensors;
+    on_host.memory = Memory::kHost;
+    ATTND_ASSIGN(const KernelTimes times, real().Run(problem, on_host, passes, control));
+    ATTND_TRY(Injected(controls_.failing_runs));
+    return times;
+  }
+
+  absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
+                    int64_t bytes) override {
+    ATTND_TRY(real().Copy(targets, sources, bytes));
+    return Injected(controls_.failing_copies);
+  }
+
+  absl::StatusOr<std::unique_ptr<Buffer>> OpenMemory(std::string_view /*handle*/, int64_t offset,
+                                                     int64_t bytes) override {
+    const std::span memory = std::as_writable_bytes(std::span(controls_.ipc_memory));
+    if (offset + bytes > std::ssize(memory)) return absl::InvalidArgumentError("too few bytes");
+    return std::make_unique<BorrowedBuffer>(&memory[offset]);
+  }
+
+  absl::StatusOr<std::unique_ptr<Signal>> OpenSignal(std::string_view /*handle*/) override {
+    return std::make_unique<ControlledSignal>(controls_);
+  }
+
+ private:
+  DeviceControls& controls_;
+  std::mutex mutex_;
+  PageTable table_;
+};
+
+}  // namespace
+
+RigServer::RigServer(RigOptions options) {
+  const char* listed = std::getenv("ATTND_TEST_DEVICES");
+  const std::string names = listed == nullptr ? "cpu" : listed;
+  std::vector<Backend> backends =
+      engine::OpenDevices({names.substr(0, names.find(','))}, {}).value();
+  backends.resize(1);
+  backends[0].runtime = std::make_shared<HeldDevice>(backends[0].runtime, device);
+  if (options.all_long) backends[0].device.flops_per_second = 1;
+  engine = engine::Engine::Start(std::move(backends), options.engine, metrics).value();
+  options.rpc.address = "127.0.0.1:0";
+  server = rpc::Server::Start(options.rpc, *engine, metrics).value();
+}
+
+RigServer::~RigServer() {
+  Resume();
+  server->Shutdown(Seconds(10));
+}
+
+std::future<StepResult> RigServer::Hold(const std::function<std::future<StepResult>()>& start) {
+  device.hold_long = device.hold_urgent = true;
+  const int before = device.runs;
+  std::future<StepResult> result = start();
+  EXPECT_TRUE(Eventually([&] { return device.runs > before; }));
+  return result;
+}
+
+double RigServer::Metric(const std::string& series) const {
+  return MetricValue(metrics.Render(),
+                     absl::StrReplaceAll(series, {{"$0", engine->workers()[0]->device().name}}));
+}
+
+}  // namespace attnd::test

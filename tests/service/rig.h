@@ -1,0 +1,79 @@
+// A server in the test's own process, on a real device that the test can hold and make fail. The
+// device is the first of ATTND_TEST_DEVICES, or the CPU.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "server/rpc/server.h"
+#include "tests/service/caller.h"
+#include "tests/support/process.h"
+#include "tests/support/samples.h"
+
+namespace attnd::test {
+
+struct DeviceControls {
+  // A run of that kind waits while this is set, unless it is stopped.
+  std::atomic<bool> hold_long = false;
+  std::atomic<bool> hold_urgent = false;
+  // This many of the next runs, or copies, do their work and then fail.
+  std::atomic<int> failing_runs = 0;
+  std::atomic<int> failing_copies = 0;
+  std::atomic<int> runs = 0;
+  std::atomic<int> new_tables = 0;  // Runs with another page table than the run before.
+
+  // Stand in for a GPU's IPC: every memory handle opens these host bytes.
+  std::vector<float> ipc_memory = std::vector<float>(1024);
+  std::atomic<bool> event_ready = true;
+  std::atomic<int> event_polls = 0;
+};
+
+struct RigOptions {
+  engine::EngineOptions engine;
+  rpc::ServerOptions rpc;
+  // Makes every call that sees a key a long one, which can be cancelled while it is held.
+  bool all_long = false;
+};
+
+class RigServer {
+ public:
+  explicit RigServer(RigOptions options);
+  ~RigServer();
+
+  // Returns once the step is on the device, where it stays until Resume.
+  std::future<StepResult> Hold(const std::function<std::future<StepResult>()>& start);
+  void Resume() { device.hold_long = device.hold_urgent = false; }
+
+  // "$0" in a series stands for the device's name.
+  double Metric(const std::string& series) const;
+  bool Reaches(const std::string& series, double value) const {
+    return Eventually([&] { return Metric(series) == value; });
+  }
+  std::string address() const { return "127.0.0.1:" + std::to_string(server->port()); }
+
+  DeviceControls device;
+  telemetry::Metrics metrics;
+  std::unique_ptr<engine::Engine> engine;
+  std::unique_ptr<rpc::Server> server;
+};
+
+class Rig : public RigServer, public Caller {
+ public:
+  explicit Rig(const RigOptions& options = {}) : RigServer(options), Caller(address()) {}
+
+  std::future<StepResult> HeldStep(const v1::StepRequest& request, const CallLimits& limits = {}) {
+    return Hold([&] { return StepLater(request, limits); });
+  }
+  // Starts a call, and returns once the server has admitted it.
+  template <typename Call>
+  auto Admitted(const Call& call) {
+    const int64_t before = engine->admission().held_bytes();
+    auto result = std::async(std::launch::async, call);
+    EXPECT_TRUE(Eventually([&] { return engine->admission().held_bytes() > before; }));
+    return result;
+  }
+
+  const uint64_t lease = OpenLease();
+};
+
+}  // namespace attnd::test
