@@ -43,6 +43,26 @@ provide_promtool() {
   (cd "$tools" && "${apt[@]}" download prometheus && dpkg-deb -x prometheus_*.deb . && rm prometheus_*.deb)
 }
 
+venv=$root/build/venv
+
+make_venv() {
+  install_packages python3-venv
+  [[ -x $venv/bin/pip ]] || PATH=/usr/bin:$PATH python3 -m venv "$venv"
+}
+
+pip_install() { "$venv/bin/pip" install --quiet --no-compile "$@"; }
+
+# Installs the Python package in place, with its test tools and the linters, into $venv.
+provide_python() {
+  local package=$root/client/python wanted
+  wanted=$(cat "$package"/{requirements-dev.txt,pyproject.toml} | sha256sum)
+  [[ -e $venv/installed && $(<"$venv/installed") == "$wanted" ]] && return
+  echo "Installing PyTorch and other Python packages into $venv"
+  make_venv
+  pip_install -r "$package/requirements-dev.txt" -e "$package"
+  echo "$wanted" >"$venv/installed"
+}
+
 # Runs the given attnd command line in the background, and returns once it serves. Sets
 # server_pid, server_address and metrics_address. The server's log goes to standard error.
 start_server() {

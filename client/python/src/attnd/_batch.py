@@ -1,0 +1,229 @@
+"""The description of a step's batch, and how a step is cut to the server's limits."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from attnd import _tensors, errors
+from attnd._attend import check_rows, halves, mask_message
+from attnd._connection import Limits
+from attnd._payload import field_prefix
+from attnd._tensors import BOOL, I32, I64, Tensor
+from attnd.v1 import attnd_pb2 as pb
+
+_BATCH_FIELD = pb.StepRequest.DESCRIPTOR.fields_by_name["batch"].number
+_INDICES = (I32, I64)
+_SLOT_BYTES = 8
+_NO_TABLES = pb.GroupTables()
+
+
+@dataclass(slots=True)
+class StepSequence:
+    """One sequence of a step. It takes the next `queries` rows of q."""
+
+    queries: int
+    _: dataclasses.KW_ONLY
+    #: In a caller's pool: its length, with the tokens of this step.
+    keys: int = 0
+    #: In the server's pool: its handle.
+    sequence: int = 0
+    #: In the server's pool: its length before this step, which is where the new tokens go.
+    position: int = 0
+    #: In the server's pool: how many rows of k and v it takes, if not `queries`.
+    appended: int | None = None
+    #: The position of the first query. By default the last query stands at the last key.
+    query_position: int | None = None
+    #: Boolean [queries, n] over the last n keys, shared by all heads. False hides a key.
+    mask: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Where one layer group's tokens lie in a caller's pool. Both are i32 or i64."""
+
+    #: [sequences, n]: key j of sequence s is in page block_table[s, j // page_size].
+    block_table: Tensor | None = None
+    #: [rows of k]: page * page_size + token, or -1 for a row that is not written.
+    slots: Tensor | None = None
+
+
+class Batch:
+    """What the steps of all layers have in common. `Pool.batch` makes one."""
+
+    def __init__(
+        self,
+        pool: int,
+        sequences: Iterable[StepSequence],
+        tables: Mapping[int, Tables],
+        placement: pb.Placement | None,
+    ) -> None:
+        message = pb.StepBatch(pool=pool, placement=placement)
+        for s in sequences:
+            message.sequences.add(
+                queries=s.queries,
+                keys=s.keys,
+                sequence=s.sequence,
+                position=s.position,
+                appended=s.appended,
+                query_position=s.query_position,
+                mask=mask_message(s.mask),
+            )
+        for group, table in tables.items():
+            message.tables.add(
+                group=group,
+                block_table=_indices("block_table", table.block_table, 2),
+                slots=_indices("slots", table.slots, 1),
+            )
+        self.message = message
+        self.pool = pool
+        self.count = len(message.sequences)
+        data = message.SerializeToString()
+        self.field = field_prefix(_BATCH_FIELD, len(data)) + data
+
+
+def _indices(name: str, tensor: Tensor | None, rank: int) -> pb.Tensor | None:
+    return None if tensor is None else _tensors.to_message(name, tensor, rank, _INDICES)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One message of a step that was cut: the rows of q and of k that it takes, if any."""
+
+    batch: Batch
+    queries: slice | None
+    rows: slice | None
+
+
+@dataclass(frozen=True)
+class Cutter:
+    """Cuts by sequence. What is still too large is appended in pieces, and then attended in pieces.
+
+    In a caller's pool the appends always come first, since slots belong to no sequence and one
+    sequence may read what another writes in the same step.
+    """
+
+    batch: Batch
+    group: int
+    limits: Limits
+    query_bytes: int  # Of one row, in the request or the response. 0 without q.
+    row_bytes: int  # Of one row of k and v. 0 without k.
+
+    def of_sequences(self, queries: int, rows: int) -> Iterator[Piece]:
+        """For the server's pool, given the rows of q and k."""
+        sequences = self._sequences(queries)
+        if len({s.sequence for s in sequences}) < len(sequences):
+            raise errors.InvalidArgument("the batch names a sequence twice, but may name it once")
+        if self.row_bytes:
+            check_rows("k", [_appended(s) for s in sequences], rows)
+        return self._cut(sequences, None, 0, 0)
+
+    def of_tables(self, queries: int, rows: int) -> Iterator[Piece]:
+        """For a caller's pool, given the rows of q and k."""
+        sequences = self._sequences(queries)
+        tables = next((t for t in self.batch.message.tables if t.group == self.group), _NO_TABLES)
+        slots = table = None
+        if self.row_bytes:
+            slots = _unpack("slots", tables.slots, rows)
+        if self.query_bytes:
+            table = _unpack("block_table", tables.block_table, len(sequences))
+        if slots is not None:
+            for piece in runs(rows, self.limits.bytes // (self.row_bytes + _SLOT_BYTES)):
+                yield Piece(self._batch([], Tables(slots=slots[piece])), None, piece)
+        if table is not None:
+            yield from dataclasses.replace(self, row_bytes=0)._cut(sequences, table, 0, 0)
+
+    def _sequences(self, queries: int) -> list[StepSequence]:
+        sequences = []
+        for index, s in enumerate(self.batch.message.sequences):
+            mask = None
+            if s.HasField("mask"):
+                mask = _unpack(f"sequences[{index}].mask", s.mask, s.queries)
+            sequences.append(
+                StepSequence(
+                    s.queries,
+                    keys=s.keys,
+                    sequence=s.sequence,
+                    position=s.position,
+                    appended=s.appended if s.HasField("appended") else None,
+                    query_position=s.query_position if s.HasField("query_position") else None,
+                    mask=mask,
+                )
+            )
+        if self.query_bytes:
+            check_rows("q", [s.queries for s in sequences], queries)
+        return sequences
+
+    def _batch(self, sequences: list[StepSequence], tables: Tables | None) -> Batch:
+        by_group = {} if tables is None else {self.group: tables}
+        return Batch(self.batch.pool, sequences, by_group, self.batch.message.placement)
+
+    def _cut(
+        self, sequences: list[StepSequence], table: Any, query: int, row: int
+    ) -> Iterator[Piece]:
+        tables = None if table is None else Tables(table)
+        batch = self._batch(sequences, tables)
+        queries, rows = sum(s.queries for s in sequences), sum(map(_appended, sequences))
+        size = len(batch.field) + queries * self.query_bytes + rows * self.row_bytes
+        if size <= self.limits.bytes and len(sequences) <= self.limits.sequences:
+            yield Piece(
+                batch,
+                slice(query, query + queries) if self.query_bytes else None,
+                slice(row, row + rows) if self.row_bytes else None,
+            )
+        elif len(sequences) > 1:
+            for half in halves(len(sequences)):
+                yield from self._cut(
+                    sequences[half], None if table is None else table[half], query, row
+                )
+                query += sum(s.queries for s in sequences[half])
+                row += sum(map(_appended, sequences[half]))
+        else:
+            yield from self._cut_one(sequences[0], tables, query, row)
+
+    def _cut_one(
+        self, whole: StepSequence, tables: Tables | None, query: int, row: int
+    ) -> Iterator[Piece]:
+        keys = whole.keys if tables else whole.position + _appended(whole)
+        first = keys - whole.queries if whole.query_position is None else whole.query_position
+        if self.row_bytes:
+            for rows in runs(_appended(whole), self.limits.bytes // self.row_bytes):
+                append = StepSequence(
+                    0,
+                    sequence=whole.sequence,
+                    position=whole.position + rows.start,
+                    appended=rows.stop - rows.start,
+                )
+                yield Piece(self._batch([append], None), None, _moved(rows, row))
+        if self.query_bytes:
+            stored = whole if tables else dataclasses.replace(whole, position=keys, appended=0)
+            room = self.limits.bytes - len(self._batch([], tables).field)
+            each = self.query_bytes + (0 if whole.mask is None else whole.mask.shape[1])
+            for queries in runs(whole.queries, room // each):
+                attend = dataclasses.replace(
+                    stored,
+                    queries=queries.stop - queries.start,
+                    query_position=first + queries.start,
+                    mask=None if whole.mask is None else whole.mask[queries],
+                )
+                yield Piece(self._batch([attend], tables), _moved(queries, query), None)
+
+
+def _appended(sequence: StepSequence) -> int:
+    return sequence.queries if sequence.appended is None else sequence.appended
+
+
+def runs(count: int, most: int) -> Iterator[slice]:
+    most = max(most, 1)
+    return (slice(start, min(start + most, count)) for start in range(0, count, most))
+
+
+def _moved(rows: slice, offset: int) -> slice:
+    return slice(rows.start + offset, rows.stop + offset)
+
+
+def _unpack(name: str, message: pb.Tensor, rows: int) -> Any:
+    shape = list(message.shape)
+    if shape[:1] != [rows]:
+        raise errors.InvalidArgument(f"{name} has shape {shape}, but must have {rows} rows")
+    return _tensors.from_message(message, (BOOL, *_INDICES))

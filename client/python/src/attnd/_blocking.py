@@ -1,0 +1,122 @@
+"""The blocking client: the coroutines of the asyncio one, run on the calling thread."""
+
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from attnd import _client, _pool, _steps
+from attnd._io import BlockingIo, run
+from attnd._settings import Arguments
+from attnd._tensors import T
+
+P = ParamSpec("P")
+R = TypeVar("R")
+W = TypeVar("W")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[Any, P], R]:
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return run(method(self._inner, *args, **kwargs))
+
+    return call
+
+
+def _opening(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], wrap: Callable[[R], W]
+) -> Callable[Concatenate[Any, P], W]:
+    """For a method that returns a resource, which needs its blocking form too."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> W:
+        return wrap(run(method(self._inner, *args, **kwargs)))
+
+    return call
+
+
+class Sequences(list[int]):
+    __doc__ = _pool.Sequences.__doc__
+
+    def __init__(self, inner: _pool.Sequences) -> None:
+        super().__init__(inner)
+        self._pool = inner.pool
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        run(self._pool._forget(self))
+
+
+class Buffers(Generic[T]):
+    __doc__ = _steps.Buffers.__doc__
+
+    def __init__(self, inner: _steps.Buffers[T]) -> None:
+        self._inner = inner
+        self.q, self.k, self.v, self.out = inner.q, inner.k, inner.v, inner.out
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = _blocking(_steps.Buffers.close)
+
+
+class Pool:
+    __doc__ = _pool.Pool.__doc__
+
+    def __init__(self, inner: _pool.Pool) -> None:
+        self._inner = inner
+        self.handle = inner.handle
+        self.spec = inner.spec
+        self.batch = inner.batch
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = _blocking(_pool.Pool.close)
+    delete = _blocking(_pool.Pool.delete)
+    inspect = _blocking(_pool.Pool.inspect)
+    step = _blocking(_pool.Pool.step)
+    append = _blocking(_pool.Pool.append)
+    buffers = _opening(_pool.Pool.buffers, Buffers)
+    create_sequences = _opening(_pool.Pool.create_sequences, Sequences)
+    fork = _opening(_pool.Pool.fork, Sequences)
+    truncate = _blocking(_pool.Pool.truncate)
+    inspect_sequences = _blocking(_pool.Pool.inspect_sequences)
+    release = _blocking(_pool.Pool.release)
+    read_pages = _blocking(_pool.Pool.read_pages)
+    write_pages = _blocking(_pool.Pool.write_pages)
+    copy_pages = _blocking(_pool.Pool.copy_pages)
+
+
+class _BlockingCore(_client.Client):
+    _io = BlockingIo
+
+
+class Client:
+    __doc__ = _client.Client.__doc__
+
+    def __init__(self, address: str | None = None, **arguments: Unpack[Arguments]) -> None:
+        self._inner = _BlockingCore(address, **arguments)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = _blocking(_client.Client.close)
+    status = _blocking(_client.Client.status)
+    explain_plan = _blocking(_client.Client.explain_plan)
+    call = _blocking(_client.Client.call)
+    attend = _blocking(_client.Client.attend)
+    create_pool = _opening(_client.Client.create_pool, Pool)
+    open_pool = _opening(_client.Client.open_pool, Pool)

@@ -1,0 +1,110 @@
+"""Deadlines, retries and the server's limits."""
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from attnd import errors
+from attnd._io import Io
+from attnd._settings import Settings
+from attnd.v1 import attnd_pb2 as pb
+
+M = TypeVar("M", bound=Message)
+R = TypeVar("R")
+
+# An upper bound on what a message holds besides its tensors, sequences and options.
+_OVERHEAD_BYTES = 4 << 10
+_FAREWELL_SECONDS = 2.0
+# gRPC overflows on deadlines that are much further off.
+_LONGEST_SECONDS = 1e8
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one message of a split call may hold."""
+
+    bytes: int
+    sequences: int
+
+    @staticmethod
+    def of(status: pb.GetStatusResponse) -> "Limits":
+        # The queue holds a call's request and response at once, and perhaps still the last call's.
+        share = status.limits.max_queue_bytes // 4
+        return Limits(
+            min(status.limits.max_message_bytes, share) - _OVERHEAD_BYTES,
+            min(status.limits.max_sequences, share // 1024),
+        )
+
+
+def request_id() -> int:
+    """Not from `random`'s shared generator, which programs seed."""
+    return random.SystemRandom().randrange(1, 1 << 64)
+
+
+class Connection:
+    def __init__(self, io: Io, settings: Settings) -> None:
+        self.io = io
+        self.settings = settings
+        self.closed = False
+        self._status: pb.GetStatusResponse | None = None
+        self._jitter = random.Random()
+
+    def deadline(self, timeout: float | None) -> float:
+        """Every public call starts here."""
+        if self.closed:
+            raise errors.FailedPrecondition("the client is closed")
+        seconds = self.settings.timeout if timeout is None else timeout
+        return time.monotonic() + min(seconds, _LONGEST_SECONDS)
+
+    async def retry(self, attempt: Callable[[], Awaitable[R]], deadline: float) -> R:
+        """Repeats `attempt` while the server is busy, or briefly out of reach.
+
+        Every call of the wire API is safe to repeat, given the same write number or request id.
+        """
+        address = self.settings.address
+        lost_at = None
+        for count in itertools.count():
+            try:
+                return await attempt()
+            except errors.Busy as error:
+                failure: errors.Error = error
+                lost_at, give_up = None, deadline
+            except errors.Unavailable as error:
+                failure = errors.Unavailable(f"attnd at {address} is unavailable: {error}")
+                self._status = None  # It may come back with other limits.
+                lost_at = lost_at or time.monotonic()
+                give_up = min(deadline, lost_at + self.settings.reconnect_seconds)
+            except errors.DeadlineExceeded:
+                raise errors.DeadlineExceeded(
+                    f"attnd at {address} did not answer within the call's timeout"
+                ) from None
+            pause = 0.002 * 2 ** min(count, 7) * self._jitter.uniform(0.5, 1.5)
+            if time.monotonic() + pause >= give_up or self.closed:
+                break
+            await self.io.sleep(pause)
+        raise failure
+
+    async def call(self, method: str, request: Message, response: type[M], deadline: float) -> M:
+        data = request.SerializeToString()
+        answer = await self.retry(lambda: self.io.call(method, data, deadline), deadline)
+        return response.FromString(answer)
+
+    async def farewell(self, method: str, request: Message) -> None:
+        """Frees something, without retries or errors: the end of its lease frees it in any case."""
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        with contextlib.suppress(errors.Error):
+            await self.io.call(method, request.SerializeToString(), deadline)
+
+    async def status(self, deadline: float, fresh: bool = False) -> pb.GetStatusResponse:
+        status = self._status
+        if fresh or status is None:
+            request = pb.GetStatusRequest()
+            status = await self.call("GetStatus", request, pb.GetStatusResponse, deadline)
+            self._status = status
+        return status

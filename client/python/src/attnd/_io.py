@@ -1,0 +1,186 @@
+"""The only code that differs between the blocking client and the asyncio one.
+
+All else is written once, as coroutines that wait through an `Io`. `BlockingIo` never suspends, so
+`run` can finish such a coroutine without an event loop. Deadlines are on `time.monotonic`.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+import grpc
+
+from attnd import errors
+from attnd._settings import Settings
+
+R = TypeVar("R")
+Bytes = bytes | bytearray | memoryview
+
+SERVICE = "/attnd.v1.Attnd/"
+BUSY_TRAILER = "attnd-busy"
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # The step stream connects directly, and both must reach the same server.
+    ("grpc.enable_http_proxy", 0),
+    # A restarted server is found again at once, not after up to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
+# How often a blocked socket looks at the clock, as a struct timeval. Python's own timeouts would
+# add a system call to each send and receive.
+_TICK = struct.pack("ll", 0, 20_000)
+_CONNECT_SECONDS = 10.0
+
+
+def run(coroutine: Coroutine[Any, Any, R]) -> R:
+    """Finishes a coroutine that waits only through a `BlockingIo`."""
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: R = finished.value
+        return result
+    raise AssertionError("a blocking call was suspended")
+
+
+class Io(Protocol):
+    """Socket calls raise OSError, which is TimeoutError at the deadline."""
+
+    async def call(self, method: str, request: bytes, deadline: float) -> bytes: ...
+    async def connect(self, deadline: float) -> socket.socket: ...
+    async def send(self, link: socket.socket, parts: list[Bytes], deadline: float) -> None: ...
+    async def receive(self, link: socket.socket, into: memoryview, deadline: float) -> int: ...
+    async def sleep(self, seconds: float) -> None: ...
+    async def offload(self, work: Callable[[], R]) -> R: ...
+    async def close(self) -> None: ...
+
+
+def _convert(error: grpc.RpcError) -> errors.Error:
+    call: Any = error
+    busy = any(key == BUSY_TRAILER for key, _ in call.trailing_metadata() or ())
+    return errors.from_status(call.code().value[0], call.details() or "", busy)
+
+
+def _open_socket(address: str, deadline: float) -> socket.socket:
+    seconds = min(max(deadline - time.monotonic(), 1e-3), _CONNECT_SECONDS)
+    if address.startswith("unix:"):
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(seconds)
+            link.connect(address.removeprefix("unix:").removeprefix("//"))
+            return link.dup()
+    host, _, port = address.rpartition(":")
+    link = socket.create_connection((host.strip("[]"), int(port)), seconds)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return link
+
+
+class BlockingIo:
+    def __init__(self, settings: Settings) -> None:
+        self._address = settings.address
+        self._poll_seconds = settings.poll_seconds
+        self._channel = grpc.insecure_channel(settings.address, _CHANNEL_OPTIONS)
+
+    async def call(self, method: str, request: bytes, deadline: float) -> bytes:
+        call: Any = self._channel.unary_unary(SERVICE + method)
+        try:
+            response: bytes = call(request, timeout=deadline - time.monotonic())
+        except grpc.RpcError as error:
+            raise _convert(error) from None
+        return response
+
+    async def connect(self, deadline: float) -> socket.socket:
+        link = _open_socket(self._address, deadline)
+        link.setblocking(True)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
+        return link
+
+    async def send(self, link: socket.socket, parts: list[Bytes], deadline: float) -> None:
+        left = sum(map(len, parts))
+        while True:
+            try:
+                sent = link.sendmsg(parts)
+            except BlockingIOError:
+                sent = 0
+            left -= sent
+            if not left:
+                return
+            _, parts = cut(parts, sent)
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+
+    async def receive(self, link: socket.socket, into: memoryview, deadline: float) -> int:
+        # Waking a thread that has gone to sleep can take as long as the kernel.
+        poll_until = time.monotonic() + self._poll_seconds
+        while (now := time.monotonic()) < deadline:
+            try:
+                return link.recv_into(into, 0, socket.MSG_DONTWAIT if now < poll_until else 0)
+            except BlockingIOError:
+                os.sched_yield()
+        raise TimeoutError
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def offload(self, work: Callable[[], R]) -> R:
+        return work()
+
+    async def close(self) -> None:
+        self._channel.close()
+
+
+class AsyncIo:
+    def __init__(self, settings: Settings) -> None:
+        self._address = settings.address
+        self._channel: grpc.aio.Channel | None = None  # It belongs to the loop of the first call.
+
+    async def call(self, method: str, request: bytes, deadline: float) -> bytes:
+        if self._channel is None:
+            self._channel = grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
+        call: Any = self._channel.unary_unary(SERVICE + method)
+        try:
+            response: bytes = await call(request, timeout=deadline - time.monotonic())
+        except grpc.RpcError as error:
+            raise _convert(error) from None
+        return response
+
+    async def connect(self, deadline: float) -> socket.socket:
+        link = await asyncio.to_thread(_open_socket, self._address, deadline)
+        link.setblocking(False)
+        return link
+
+    async def send(self, link: socket.socket, parts: list[Bytes], deadline: float) -> None:
+        with contextlib.suppress(BlockingIOError):
+            _, parts = cut(parts, link.sendmsg(parts))
+        for part in parts:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                await asyncio.get_running_loop().sock_sendall(link, part)
+
+    async def receive(self, link: socket.socket, into: memoryview, deadline: float) -> int:
+        async with asyncio.timeout(deadline - time.monotonic()):
+            return await asyncio.get_running_loop().sock_recv_into(link, into)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def offload(self, work: Callable[[], R]) -> R:
+        return await asyncio.to_thread(work)
+
+    async def close(self) -> None:
+        if self._channel is not None:
+            await self._channel.close(None)
+
+
+def cut(parts: list[Bytes], size: int) -> tuple[list[Bytes], list[Bytes]]:
+    """The first `size` bytes of `parts` and the rest, without a copy."""
+    for index, part in enumerate(parts):
+        if len(part) > size:
+            view = memoryview(part)
+            return [*parts[:index], view[:size]], [view[size:], *parts[index + 1 :]]
+        size -= len(part)
+    return parts, []

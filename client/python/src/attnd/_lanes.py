@@ -1,0 +1,152 @@
+"""What one caller at a time needs to send tensors: regions, a stream and a writer's name."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from attnd import _tensors, errors
+from attnd._connection import Connection, request_id
+from attnd._io import Bytes
+from attnd._lease import Lease
+from attnd._payload import Payload, Result
+from attnd._regions import Regions, shared_gpu
+from attnd._stream import Stream
+from attnd.v1 import attnd_pb2 as pb
+
+Send = Callable[[list[Bytes]], Awaitable[memoryview]]
+
+
+@dataclass(slots=True)
+class Transfer:
+    """The tensors of one message, and where they may travel."""
+
+    payload: Payload
+    tensors: list[Any]
+    gpu: str  # As `Lanes.gpu` gives it.
+    deadline: float
+    out: Any = None  # Where the caller wants the result.
+    regions: Regions | None = None  # Those that hold the tensors already.
+
+
+class Lane:
+    def __init__(self, connection: Connection, regions: Regions | None) -> None:
+        self.writer = request_id()
+        self._connection = connection
+        self._regions = regions
+        self._stream: Stream | None = None
+        self._batch = b""  # The last that the stream was sent.
+
+    async def attend(self, request: bytes, transfer: Transfer) -> Result[Any]:
+        """`request` is encoded, and lacks only its tensors."""
+
+        async def send(fields: list[Bytes]) -> memoryview:
+            whole = b"".join([request, *fields])
+            return memoryview(await self._connection.io.call("Attend", whole, transfer.deadline))
+
+        return await self._connection.retry(lambda: self._try(send, transfer), transfer.deadline)
+
+    async def step(self, batch: bytes, request: bytes, transfer: Transfer) -> Result[Any]:
+        """`batch` is the encoded field. It is sent only when it differs from the stream's last."""
+
+        async def send(fields: list[Bytes]) -> memoryview:
+            stream = self._stream or await self._open_stream(transfer.deadline)
+            parts = [request, *fields] if batch == self._batch else [batch, request, *fields]
+            try:
+                answer = await stream.exchange(parts, transfer.deadline)
+            except BaseException:
+                self.close()
+                raise
+            self._batch = batch
+            return answer
+
+        return await self._connection.retry(lambda: self._try(send, transfer), transfer.deadline)
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream, self._batch = None, b""
+
+    __del__ = close
+
+    async def _open_stream(self, deadline: float) -> Stream:
+        io = self._connection.io
+        try:
+            link = await io.connect(deadline)
+        except OSError as error:
+            raise errors.Unavailable(str(error)) from None
+        self._stream = Stream(io, link, self._connection.settings.address)
+        return self._stream
+
+    async def _try(self, send: Send, transfer: Transfer) -> Result[Any]:
+        payload, out = transfer.payload, transfer.out
+        regions = transfer.regions or self._regions
+        region = await regions.find(payload, transfer.gpu, transfer.deadline) if regions else None
+        if region is None:
+            outputs, execution = payload.decode(await send(payload.encode(transfer.tensors)))
+        else:
+            layout = region.load(payload, transfer.tensors)
+            region.busy = True
+            execution = payload.response.FromString(bytes(await send([layout.fields]))).execution
+            region.busy = False
+            outputs = layout.outputs.copy()
+            for name, form in payload.outputs.items():
+                if name != "out" or out is None:
+                    outputs[name] = form.clone(outputs[name])
+        if out is None:
+            out = outputs.get("out")
+        else:
+            _tensors.assign(out, outputs["out"])
+        return Result(out, outputs.get("lse"), execution)
+
+
+class Lanes:
+    """As many lanes as there have been callers at once, whose regions belong to one lease.
+
+    The lane that was used last is taken first. So calls that follow each other share a stream and
+    its batch, and on a caller's pool a late write cannot land after the one that followed it.
+    """
+
+    def __init__(
+        self, connection: Connection, status: pb.GetStatusResponse, lease: Lease | None
+    ) -> None:
+        self.status = status
+        self.lease = lease
+        self.closed = False
+        self._connection = connection
+        self._idle: list[Lane] = []
+        self._gpus: dict[tuple[Any, str], str] = {}
+
+    def take(self) -> Lane:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Lane(self._connection, self.new_regions())
+
+    def new_regions(self) -> Regions | None:
+        if self.lease is None or not self._connection.settings.regions:
+            return None
+        return Regions(self._connection, self.status, self.lease.handle)
+
+    def give(self, lane: Lane) -> None:
+        if not self.closed:
+            self._idle.append(lane)
+
+    def gpu(self, device: Any, wanted: str) -> str:
+        """The GPU on which tensors of `device` reach the server's device `wanted`, or ""."""
+        name = self._gpus.get((device, wanted))
+        if name is None:
+            allowed = self._connection.settings.regions
+            name = shared_gpu(self.status, device, wanted) if allowed else ""
+            self._gpus[device, wanted] = name
+        return name
+
+    async def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        # The server unmaps GPU memory before it is freed here.
+        idle, self._idle = self._idle, []
+        for lane in idle:
+            lane.close()
+        if self.lease is not None:
+            await self.lease.close()

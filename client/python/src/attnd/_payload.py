@@ -1,0 +1,192 @@
+"""The tensors of one Attend or Step message, on the wire and in a region."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from attnd import _tensors, errors
+from attnd._io import Bytes
+from attnd._tensors import FLOATS, Form, Signature, T
+from attnd.v1 import attnd_pb2 as pb
+
+Request = pb.AttendRequest | pb.StepRequest
+Response = pb.AttendResponse | pb.StepResponse
+
+_ALIGNMENT = 256
+_DATA_FIELD = pb.Tensor.DESCRIPTOR.fields_by_name["data"].number
+
+
+class Result(Generic[T]):
+    """What attention gives, in the library and on the device of q.
+
+    `out` is [tokens, Hq, Dv] in q's type. `execution` names the kernel and says where the time
+    went; for a call that was split, its times are sums.
+    """
+
+    __slots__ = ("_lse", "execution", "out")
+
+    def __init__(self, out: T, lse: T | None, execution: pb.Execution) -> None:
+        self.out = out
+        self._lse = lse
+        self.execution = execution
+
+    @property
+    def lse(self) -> T:
+        """[tokens, Hq] in f32: the natural logarithm of the softmax's denominator."""
+        if self._lse is None:
+            raise errors.FailedPrecondition("a step returns lse only with want_lse=True")
+        return self._lse
+
+
+def add_times(total: pb.Execution, part: pb.Execution) -> None:
+    times = {
+        name: getattr(total, name) + getattr(part, name)
+        for name in ("queue_us", "plan_us", "copy_us", "kernel_us")
+    }
+    total.MergeFrom(part)
+    total.MergeFrom(pb.Execution(**times))
+
+
+def field_prefix(number: int, size: int) -> bytes:
+    """What precedes a length-delimited protobuf field of `size` bytes."""
+    prefix = bytearray()
+    for value in (number << 3 | 2, size):
+        while value >= 0x80:
+            prefix.append(value & 0x7F | 0x80)
+            value >>= 7
+        prefix.append(value)
+    return bytes(prefix)
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    """The forms of a message's tensors. Steps repeat them, so what follows from them is cached."""
+
+    request: type[Request]
+    inputs: dict[str, Form]  # Some of q, k and v.
+    outputs: dict[str, Form]  # Some of out and lse.
+
+    @functools.cached_property
+    def response(self) -> type[Response]:
+        return pb.AttendResponse if self.request is pb.AttendRequest else pb.StepResponse
+
+    @functools.cached_property
+    def device(self) -> Any:
+        return next(iter(self.inputs.values())).device
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The bytes of the request's tensors or of the response's, whichever is more."""
+        sides = self.inputs, self.outputs
+        return max(sum(form.size for form in side.values()) for side in sides)
+
+    @functools.cached_property
+    def offsets(self) -> list[int]:
+        """Where each input and output starts in a region, and where the last one ends."""
+        offsets = [0]
+        for form in (self.inputs | self.outputs).values():
+            offsets.append(offsets[-1] + -(-form.size // _ALIGNMENT) * _ALIGNMENT)
+        return offsets
+
+    @functools.cached_property
+    def _prefixes(self) -> dict[str, bytes]:
+        """For each tensor, its field up to the first element, as protobuf would write it."""
+        prefixes = {}
+        for name, form in (self.inputs | self.outputs).items():
+            header = form.header().SerializeToString() + field_prefix(_DATA_FIELD, form.size)
+            message = self.request if name in self.inputs else self.response
+            number = message.DESCRIPTOR.fields_by_name[name].number
+            prefixes[name] = field_prefix(number, len(header) + form.size) + header
+        return prefixes
+
+    def row_bytes(self, *names: str) -> int:
+        """Of one row of each of the named tensors that there is."""
+        forms = (form for name, form in (self.inputs | self.outputs).items() if name in names)
+        return sum(form.reshaped(*form.shape[1:]).size for form in forms)
+
+    def check_out(self, out: Any) -> None:
+        form = self.outputs["out"]
+        if _tensors.signature(out) != (form.dtype, form.shape, form.device):
+            raise errors.InvalidArgument(
+                f"out is {out.dtype} {list(out.shape)}, but must be {form.dtype} "
+                f"{list(form.shape)} and {_place(form)}"
+            )
+
+    def encode(self, tensors: list[Any]) -> list[Bytes]:
+        """The request's tensor fields. Their elements are not copied, as protobuf would."""
+        parts: list[Bytes] = []
+        for (name, form), tensor in zip(self.inputs.items(), tensors, strict=True):
+            parts += self._prefixes[name], form.encode(tensor)
+        return parts
+
+    def decode(self, answer: memoryview) -> tuple[dict[str, Any], pb.Execution]:
+        """Copies each output once where it can. protobuf would copy it three times more."""
+        outputs = {}
+        for name, form in self.outputs.items():
+            prefix = self._prefixes[name]
+            # attnd writes the tensors first. protobuf allows any order, which is only slower.
+            if answer[: len(prefix)] == prefix:
+                end = len(prefix) + form.size
+                outputs[name], answer = form.decode(answer[len(prefix) : end]), answer[end:]
+        response = self.response.FromString(bytes(answer))
+        for name, form in self.outputs.items():
+            if name not in outputs:
+                outputs[name] = form.decode(getattr(response, name).data)
+        return outputs, response.execution
+
+    def encode_slices(self, region: int, generation: int) -> bytes:
+        """The request's tensor fields, for tensors that lie in a region at `offsets`."""
+        request = self.request()
+        forms = self.inputs | self.outputs
+        for (name, form), offset in zip(forms.items(), self.offsets, strict=False):
+            place = pb.RegionSlice(
+                region=region, offset=offset, size=form.size, generation=generation
+            )
+            if name in self.outputs:
+                getattr(request.regions, name).CopyFrom(place)
+            else:
+                getattr(request, name).CopyFrom(form.header())
+                getattr(request, name).slice.CopyFrom(place)
+        return request.SerializeToString()
+
+
+def describe(request: type, tensors: dict[str, Any], value_dim: int, want_lse: bool) -> Payload:
+    """Checks what the client relies on. The server checks the rest."""
+    signatures = map(_tensors.signature, tensors.values())
+    return _describe(request, value_dim, want_lse, tuple(tensors), *signatures)
+
+
+@functools.lru_cache(maxsize=256)
+def _describe(
+    request: type[Request],
+    value_dim: int,
+    want_lse: bool,
+    names: tuple[str, ...],
+    *signatures: Signature,
+) -> Payload:
+    inputs = {
+        name: _tensors.form_of(name, signature, 3, FLOATS)
+        for name, signature in zip(names, signatures, strict=True)
+    }
+    first = inputs[names[0]]
+    for name, form in inputs.items():
+        if form.device != first.device:
+            raise errors.InvalidArgument(
+                f"{name} is {_place(form)}, but {names[0]} is {_place(first)}"
+            )
+    if "v" in inputs and inputs["v"].shape[:2] != inputs["k"].shape[:2]:
+        raise errors.InvalidArgument(
+            f"v has shape {list(inputs['v'].shape)}, but must have the rows and heads of k's "
+            f"{list(inputs['k'].shape)}"
+        )
+    outputs = {}
+    if "q" in inputs:
+        tokens, heads, _ = first.shape
+        outputs["out"] = first.reshaped(tokens, heads, value_dim)
+        if want_lse:
+            outputs["lse"] = first.reshaped(tokens, heads).in_f32()
+    return Payload(request, inputs, outputs)
+
+
+def _place(form: Form) -> str:
+    return "a NumPy array" if form.device is None else f"a PyTorch tensor on {form.device}"

@@ -1,0 +1,173 @@
+"""Sends a pool's steps, whole or in pieces, and numbers its writes."""
+
+import itertools
+import operator
+import weakref
+from typing import Any, Generic, Self
+
+from attnd import _tensors, errors
+from attnd._batch import Batch, Cutter
+from attnd._connection import Limits
+from attnd._lanes import Lane, Lanes, Transfer
+from attnd._payload import Payload, Result, add_times, describe
+from attnd._regions import Regions
+from attnd._tensors import T, Tensor
+from attnd.v1 import attnd_pb2 as pb
+
+
+def keys_and_values(k: Tensor | None, v: Tensor | None) -> dict[str, Any]:
+    if k is None and v is not None:
+        raise errors.InvalidArgument("v is given, but k is not")
+    return {} if k is None else {"k": k} if v is None else {"k": k, "v": v}
+
+
+class Buffers(Generic[T]):
+    """A step's tensors, for the caller to write and read in place. They serve one step at a time.
+
+    Once it is closed, they are ordinary tensors.
+    """
+
+    def __init__(self, payload: Payload, inputs: list[T], out: T, regions: Regions | None) -> None:
+        self.q, self.k = inputs[:2]
+        self.v = inputs[2] if len(inputs) > 2 else None
+        self.out = out
+        self._payload = payload
+        self._inputs = inputs
+        self._regions = regions
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        regions, self._regions = self._regions, None
+        if regions is not None:
+            await regions.close()
+
+    def _claim(self, transfer: Transfer) -> None:
+        """Lets a transfer whose `out` is ours use our region, if its inputs are ours too."""
+        given = transfer.tensors
+        if len(given) == len(self._inputs) and all(map(operator.is_, given, self._inputs)):
+            transfer.payload, transfer.regions = self._payload, self._regions
+
+
+class Steps:
+    def __init__(self, lanes: Lanes, pool: pb.Pool) -> None:
+        self.limits = Limits.of(lanes.status)
+        self._lanes = lanes
+        self._handle = pool.pool
+        self._device = pool.spec.device
+        self._callers = pool.spec.owner == pb.PAGE_OWNER_CALLER
+        self._groups = list(pool.spec.groups)
+        self._group_of = {n: i for i, group in enumerate(self._groups) for n in group.layers}
+        self._numbers = itertools.count(1)
+        self._taken_over = 0  # The highest write number that another client has used.
+        # By the id of their `out`.
+        self._buffers: weakref.WeakValueDictionary[int, Buffers[Any]]
+        self._buffers = weakref.WeakValueDictionary()
+
+    def number(self) -> int:
+        return self._taken_over + next(self._numbers)
+
+    def outnumber(self, seen: int) -> None:
+        """Makes further write numbers higher than `seen`."""
+        if seen >= self.number():
+            self._taken_over = max(self._taken_over, seen)
+
+    def group(self, layer: int) -> pb.LayerGroup:
+        try:
+            return self._groups[self._group_of[layer]]
+        except KeyError:
+            raise errors.InvalidArgument(
+                f"layer is {layer}, but the pool has layers {sorted(self._group_of)}"
+            ) from None
+
+    async def share(self, layer: int, tensors: dict[str, Any], deadline: float) -> Buffers[Any]:
+        transfer = self._transfer(pb.StepRequest(layer=layer), tensors, None, deadline)
+        payload, regions = transfer.payload, self._lanes.new_regions()
+        on_gpu = payload.device is not None and payload.device.type != "cpu"
+        region = await regions.find(payload, transfer.gpu, deadline) if regions else None
+        if region is not None and region.on_gpu == on_gpu:
+            layout = region.load(payload, transfer.tensors)
+            inputs, out = layout.inputs, layout.outputs["out"]
+        else:
+            inputs = [form.clone(tensors[name]) for name, form in payload.inputs.items()]
+            out = payload.outputs["out"].empty()
+        buffers = self._buffers[id(out)] = Buffers(payload, inputs, out, regions)
+        return buffers
+
+    async def run(
+        self,
+        batch: Batch,
+        request: pb.StepRequest,
+        tensors: dict[str, Any],
+        out: Any,
+        deadline: float,
+    ) -> Result[Any]:
+        """`request` has the layer, the options and want_lse."""
+        if batch.pool != self._handle:
+            raise errors.InvalidArgument("the batch was made by another pool")
+        transfer = self._transfer(request, tensors, out, deadline)
+        if out is not None:
+            transfer.payload.check_out(out)
+            if not request.want_lse and (buffers := self._buffers.get(id(out))):
+                buffers._claim(transfer)
+        room = self.limits.bytes - request.ByteSize()
+        fits = transfer.payload.size + len(batch.field) <= room
+        lane = self._lanes.take()
+        try:
+            if fits and batch.count <= self.limits.sequences:
+                return await self._send(lane, batch, request, transfer)
+            return await self._cut(lane, batch, request, transfer, room)
+        finally:
+            self._lanes.give(lane)
+
+    def _transfer(
+        self, request: pb.StepRequest, tensors: dict[str, Any], out: Any, deadline: float
+    ) -> Transfer:
+        value_dim = self.group(request.layer).value_dim
+        payload = describe(pb.StepRequest, tensors, value_dim, request.want_lse)
+        gpu = self._lanes.gpu(payload.device, self._device)
+        return Transfer(payload, [*tensors.values()], gpu, deadline, out)
+
+    async def _send(
+        self, lane: Lane, batch: Batch, request: pb.StepRequest, transfer: Transfer
+    ) -> Result[Any]:
+        if "k" in transfer.payload.inputs:
+            order = request.order
+            order.number = self.number()
+            if self._callers:
+                order.writer = lane.writer
+        return await lane.step(batch.field, request.SerializeToString(), transfer)
+
+    async def _cut(
+        self, lane: Lane, batch: Batch, request: pb.StepRequest, whole: Transfer, room: int
+    ) -> Result[Any]:
+        payload = whole.payload
+        tensors = dict(zip(payload.inputs, whole.tensors, strict=True))
+        cutter = Cutter(
+            batch,
+            self._group_of[request.layer],
+            Limits(room, self.limits.sequences),
+            query_bytes=max(payload.row_bytes("q"), payload.row_bytes("out", "lse")),
+            row_bytes=payload.row_bytes("k", "v"),
+        )
+        counts = (tensors[name].shape[0] if name in tensors else 0 for name in "qk")
+        out = payload.outputs["out"].empty() if whole.out is None and "q" in tensors else whole.out
+        lse = payload.outputs["lse"].empty() if request.want_lse else None
+        execution = pb.Execution()
+        for piece in (cutter.of_tables if self._callers else cutter.of_sequences)(*counts):
+            rows = {"q": piece.queries, "k": piece.rows, "v": piece.rows}
+            some = {name: t[rows[name]] for name, t in tensors.items() if rows[name] is not None}
+            part, place = pb.StepRequest(layer=request.layer), None
+            if piece.queries is not None:
+                part.CopyFrom(request)
+                place = out[piece.queries]
+            transfer = self._transfer(part, some, place, whole.deadline)
+            result = await self._send(lane, piece.batch, part, transfer)
+            if part.want_lse and lse is not None:
+                _tensors.assign(lse[piece.queries], result.lse)
+            add_times(execution, result.execution)
+        return Result(out, lse, execution)

@@ -1,0 +1,7 @@
+"""The client for asyncio. Its calls are those of `attnd.Client` and `attnd.Pool`, awaited."""
+
+from attnd._client import Client
+from attnd._pool import Pool, Sequences
+from attnd._steps import Buffers
+
+__all__ = ["Buffers", "Client", "Pool", "Sequences"]

@@ -1,0 +1,1 @@
+"""The messages of attnd.proto. scripts/generate writes attnd_pb2."""

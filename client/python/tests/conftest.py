@@ -1,0 +1,43 @@
+from collections.abc import Iterator
+
+import pytest
+from support import SMALL_MESSAGES, Server, serve
+
+import attnd
+
+
+@pytest.fixture(scope="session")
+def server() -> Iterator[Server]:
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def small_server() -> Iterator[Server]:
+    with serve(*SMALL_MESSAGES) as server:
+        yield server
+
+
+@pytest.fixture
+def own_server() -> Iterator[Server]:
+    """For a test that stops it."""
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture(params=[False, True], ids=["inline", "regions"])
+def regions(request: pytest.FixtureRequest) -> bool:
+    return bool(request.param)
+
+
+@pytest.fixture
+def client(server: Server, regions: bool) -> Iterator[attnd.Client]:
+    with attnd.Client(server.address, regions=regions) as client:
+        yield client
+
+
+@pytest.fixture
+def small_client(small_server: Server, regions: bool) -> Iterator[attnd.Client]:
+    """Its server takes messages of 1 MiB."""
+    with attnd.Client(small_server.address, regions=regions) as client:
+        yield client

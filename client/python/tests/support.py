@@ -1,0 +1,149 @@
+"""A server to test against, and a plain model of what it computes."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import attnd
+
+PACKAGE = Path(__file__).resolve().parent.parent
+ROOT = PACKAGE.parent.parent
+# The folder that has bin/attnd: a build or a bundle.
+PREFIX = Path(os.environ.get("ATTND_PREFIX", ROOT / "build"))
+SMALL_MESSAGES = ("--max-message-bytes", "1MiB")
+
+Array = NDArray[Any]
+
+
+class Server:
+    """attnd on free loopback ports."""
+
+    def __init__(self, folder: str, flags: tuple[str, ...], device: str, regions: bool) -> None:
+        self._log = Path(folder, "log")
+        self._command = [str(PREFIX / "bin/attnd"), "--device", device, *flags]
+        self._command += ["--cpu-threads", "1", "--metrics-listen", "127.0.0.1:0"]
+        if regions:
+            self._command += ["--region-socket", f"{folder}/regions"]
+        self.address = "127.0.0.1:0"
+        self.start()
+
+    def start(self) -> None:
+        """After `kill`, it starts again at the same address."""
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen([*self._command, "--listen", self.address], stderr=log)
+        pattern = re.compile(r"serves gRPC on (\S+) and metrics on (\S+)\n")
+        while not (serving := pattern.search(self._log.read_text())):
+            assert self.process.poll() is None, self._log.read_text()
+            time.sleep(0.02)
+        self.address, self._metrics = serving.groups()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile it accepts connections and answers nothing."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def metric(self, name: str, label: str = "") -> float:
+        """The sum of the series whose labels include the text `label`."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self._metrics}/metrics") as page:
+            series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", page.read().decode(), re.MULTILINE)
+        return sum(float(value) for labels, value in series if label in labels)
+
+    def received(self, method: str) -> float:
+        return self.metric("attnd_received_bytes_total", f'method="{method}')
+
+    def pool_bytes(self) -> int:
+        with attnd.Client(self.address) as client:
+            return sum(device.pool_bytes for device in client.status().devices)
+
+
+@contextlib.contextmanager
+def serve(*flags: str, device: str = "cpu", regions: bool = True) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(folder, flags, device, regions)
+        try:
+            yield server
+        finally:
+            server.kill()
+
+
+def normal(seed: int, *shapes: tuple[int, ...]) -> list[Array]:
+    generator = np.random.default_rng(seed)
+    return [generator.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def f64(tensor: Any) -> Array:
+    return np.asarray(tensor if isinstance(tensor, np.ndarray) else tensor.cpu().double(), float)
+
+
+def reference(
+    q: Any, k: Any, v: Any, options: attnd.AttentionOptions | None = None, mask: Any = None
+) -> tuple[Array, Array]:
+    """out and lse of one sequence, in f64."""
+    options = options or attnd.AttentionOptions()
+    q = f64(q).transpose(1, 0, 2)
+    k, v = (f64(t).transpose(1, 0, 2).repeat(len(q) // t.shape[1], axis=0) for t in (k, v))
+    queries, keys = q.shape[1], k.shape[1]
+    behind = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+    scores = q @ k.transpose(0, 2, 1) / np.sqrt(q.shape[2])
+    if options.alibi_slopes:
+        scores -= np.array(options.alibi_slopes)[:, None, None] * np.abs(behind)
+    visible = behind >= 0 if options.causal else np.ones_like(behind, bool)
+    if options.HasField("window_left"):
+        visible &= behind <= options.window_left
+    if mask is not None:
+        visible[:, keys - mask.shape[1] :] &= np.asarray(mask)
+    weights = np.exp(scores) * visible
+    total = weights.sum(2) + (np.exp(options.sinks)[:, None] if options.sinks else 0)
+    with np.errstate(divide="ignore"):
+        out = weights @ v / np.maximum(total, 1e-300)[..., None]
+        return out.transpose(1, 0, 2), np.log(total).T
+
+
+def assert_close(out: Any, expected: Any) -> None:
+    """Within the documented error of out's type."""
+    name = str(out.dtype).removeprefix("torch.")
+    tolerance = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 6e-3}[name]
+    assert tuple(out.shape) == tuple(expected.shape)
+    error = np.linalg.norm(f64(out) - f64(expected))
+    assert error <= tolerance * np.linalg.norm(f64(expected))
+
+
+def assert_matches(result: attnd.Result[Any], expected: list[tuple[Array, Array]]) -> None:
+    """Against the references of the batch's sequences."""
+    assert_close(result.out, np.concatenate([out for out, _ in expected]))
+    lse = np.concatenate([lse for _, lse in expected])
+    np.testing.assert_allclose(f64(result.lse), lse, rtol=0, atol=1e-2)
+
+
+def group(layers: int = 1, pages: int = 64, dim: int = 16, **more: Any) -> attnd.LayerGroup:
+    shape = {"kv_heads": 2, "key_dim": dim, "value_dim": dim, "page_size": 4} | more
+    return attnd.LayerGroup(layers=range(layers), pages=pages, **shape)
+
+
+def eventually(condition: Any) -> None:
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.02)
+    raise AssertionError("the condition never came true")

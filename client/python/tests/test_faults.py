@@ -1,0 +1,130 @@
+"""Lost replies, missed deadlines, full queues and servers that stop."""
+
+import asyncio
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from relay import relay
+from support import Server, assert_matches, group, normal, reference, serve
+from test_pools import CAUSAL, step, tokens
+
+import attnd
+from attnd import StepSequence
+
+
+def test_a_lost_reply_is_retried_and_lands_once(server: Server, regions: bool) -> None:
+    tensors = tokens(0, 6)
+    with relay(server.address) as lossy:
+        client = attnd.Client(lossy.address, regions=regions, reconnect_seconds=60)
+        with client, client.create_pool([group()], "f32") as pool:
+            (one,) = pool.create_sequences(1)
+            for position in range(6):
+                lossy.lose = b"cpu"  # Each response names its device.
+                step(pool, one, tensors, position, position + 1)
+                assert lossy.lose is None
+            lossy.lose = b""  # Whatever comes next.
+            pool.fork([one])
+            assert lossy.lose is None
+            assert pool.inspect().sequences == 2
+            assert pool.inspect_sequences([one])[0].lengths == [6]
+
+
+def test_frames_may_arrive_in_any_pieces(server: Server) -> None:
+    tensors = tokens(1, 40)
+    with relay(server.address) as slow, attnd.Client(slow.address, regions=False) as client:
+        slow.piece = 7
+        with client.create_pool([group()], "f32") as pool, pool.create_sequences(1) as (one,):
+            step(pool, one, tensors, 0, 30)
+            with pytest.raises(attnd.FailedPrecondition, match="position is 31"):
+                step(pool, one, tensors, 31, 40)
+            step(pool, one, tensors, 30, 40)
+
+
+def test_a_late_step_cannot_land_after_a_truncate(own_server: Server, regions: bool) -> None:
+    late, (q, k, v) = tokens(2, 1), tokens(3, 6)
+    with attnd.Client(own_server.address, regions=regions) as client:
+        pool = client.create_pool([group()], "f32")
+        (one,) = pool.create_sequences(1)
+        step(pool, one, [q, k, v], 0, 4)
+        batch = pool.batch([StepSequence(1, sequence=one, position=4)])
+        with own_server.frozen(), pytest.raises(attnd.DeadlineExceeded, match=own_server.address):
+            pool.step(batch, 0, late[0], late[1], late[2], timeout=0.2)
+        pool.truncate([one], [4])
+        step(pool, one, [q, k, v], 4, 5)
+        step(pool, one, [q, k, v], 5, 6)
+        assert own_server.metric("attnd_calls_total", "FenceRegion") == regions
+
+
+def test_a_cancelled_task_leaves_the_pool_usable(own_server: Server, regions: bool) -> None:
+    q, k, v = tokens(4, 3)
+
+    async def main() -> None:
+        async with attnd.aio.Client(own_server.address, regions=regions) as client:
+            pool = await client.create_pool([group()], "f32")
+            (one,) = await pool.create_sequences(1)
+            batch = pool.batch([StepSequence(3, sequence=one)])
+            await pool.step(batch, 0, q, k, v)
+            await pool.truncate([one], [0])
+            with own_server.frozen():
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(pool.step(batch, 0, q, v, k), 0.1)
+                with pytest.raises(attnd.DeadlineExceeded):
+                    await pool.step(batch, 0, q, v, k, timeout=0.1)
+            await pool.truncate([one], [0])
+            result = await pool.step(batch, 0, q, k, v, CAUSAL, want_lse=True)
+            assert_matches(result, [reference(q, k, v, CAUSAL)])
+
+    asyncio.run(main())
+
+
+def test_a_dead_server_is_unavailable_and_then_has_lost_the_cache(
+    own_server: Server, regions: bool
+) -> None:
+    tensors = q, k, v = tokens(5, 4)
+    with attnd.Client(own_server.address, regions=regions) as client:
+        pool = client.create_pool([group()], "f32")
+        (one,) = pool.create_sequences(1)
+        step(pool, one, tensors, 0, 2)
+        client.attend(q, k, v)
+        own_server.kill()
+        with pytest.raises(attnd.Unavailable, match=f"attnd at {own_server.address} is unavail"):
+            step(pool, one, tensors, 2, 3)
+        own_server.start()
+        with pytest.raises(attnd.CacheLost, match="cache lost"):
+            step(pool, one, tensors, 2, 3)
+        assert_matches(client.attend(q, k, v), [reference(q, k, v)])
+        pool = client.create_pool([group()], "f32")
+        step(pool, pool.create_sequences(1)[0], tensors, 0, 4)
+
+
+def test_an_idle_stream_does_not_hold_up_shutdown() -> None:
+    with (
+        serve("--shutdown-grace-seconds", "3600") as server,
+        attnd.Client(server.address) as client,
+    ):
+        pool = client.create_pool([group()], "f32")
+        step(pool, pool.create_sequences(1)[0], tokens(6, 2), 0, 2)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(timeout=120) == 0
+
+
+def test_an_idle_pool_is_renewed(server: Server) -> None:
+    with attnd.Client(server.address, lease_seconds=2) as client:
+        pool = client.create_pool([group()], "f32")
+        time.sleep(3)
+        assert pool.inspect().free_pages == [64]
+
+
+def test_a_full_queue_is_waited_out() -> None:
+    q, k = normal(7, (1000, 1, 32), (1000, 1, 32))
+    with (
+        serve("--max-message-bytes", "1MiB", "--max-queue-bytes", "2MiB") as server,
+        attnd.Client(server.address, regions=False) as client,
+        ThreadPoolExecutor(16) as threads,
+    ):
+        results = list(threads.map(lambda _: client.attend(q, k, k).out, range(64)))
+        assert server.metric("attnd_errors_total", "RESOURCE_EXHAUSTED") > 0
+    assert all(np.array_equal(out, results[0]) for out in results)
