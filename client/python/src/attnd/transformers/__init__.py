@@ -1,0 +1,127 @@
+"""Runs a Hugging Face model's attention and KV cache on attnd.
+
+    attnd.transformers.attach(model)
+
+Importing this module also registers `attn_implementation="attnd"`.
+"""
+
+import inspect
+from typing import Any, Literal, Self
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.cache_utils import Cache
+
+import attnd
+from attnd.transformers import _attention, _masks
+from attnd.transformers._cache import RemoteCache
+from attnd.transformers._store import Store, layer_windows
+
+__all__ = ["Attachment", "RemoteCache", "attach"]
+
+_NAME = "attnd"
+_PREPARE = "_prepare_cache_for_generation"
+
+AttentionInterface.register(_NAME, _attention.attention)
+AttentionMaskInterface.register(_NAME, _masks.describe)
+
+
+class Attachment:
+    """What `attach` returns. The model keeps it alive, and is as before once it is closed."""
+
+    def __init__(self, model: PreTrainedModel, store: Store, owns_client: bool) -> None:
+        self._model = model
+        self._store = store
+        self._owns_client = owns_client
+        self._before: Any = model.config._attn_implementation
+        model.set_attn_implementation(_NAME)
+        if model.config._attn_implementation != _NAME:
+            raise attnd.Unsupported(f"{type(model).__name__} does not use AttentionInterface")
+        _attention.clients.update(dict.fromkeys(model.modules(), store.client))
+        self._parameters = list(inspect.signature(model.forward).parameters)
+        self._hook = model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+        setattr(model, _PREPARE, self._before_generate)
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def pool(self) -> attnd.Pool | None:
+        """It is created by the first forward pass."""
+        return self._store.pool
+
+    def new_cache(self) -> RemoteCache:
+        """An empty cache to pass as `past_key_values`, as for the turns of a conversation."""
+        return RemoteCache(self._store)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._hook.remove()
+        delattr(self._model, _PREPARE)
+        self._model.set_attn_implementation(self._before)
+        for module in self._model.modules():
+            _attention.clients.pop(module, None)
+        self._store.close()
+        if self._owns_client:
+            self._store.client.close()
+
+    def _before_forward(
+        self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Supplies the cache where the model would make one of its own."""
+        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        if given.get("past_key_values") is not None or "past_key_values" not in self._parameters:
+            return None
+        use_cache = given.get("use_cache")
+        if use_cache is None:
+            use_cache = getattr(model.config.get_text_config(decoder=True), "use_cache", False)
+        return ((), given | {"past_key_values": self.new_cache()}) if use_cache else None
+
+    def _before_generate(
+        self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        given = model_kwargs.get("past_key_values")
+        if given is None and config.use_cache is not False:
+            if config.cache_implementation not in (None, "dynamic", "hybrid"):
+                raise attnd.Unsupported(
+                    f"cache_implementation is {config.cache_implementation!r}, but an attached "
+                    "model keeps its cache on attnd"
+                )
+            model_kwargs["past_key_values"] = self.new_cache()
+        elif isinstance(given, Cache) and given.is_compileable:
+            raise attnd.Unsupported(_masks.NO_STATIC_CACHE)
+        else:
+            getattr(type(self._model), _PREPARE)(self._model, config, model_kwargs, *args, **kwargs)
+
+
+def attach(
+    model: PreTrainedModel,
+    server: str | attnd.Client | None = None,
+    *,
+    max_tokens: int = 8192,
+    window_tokens: int | None = None,
+    cache_dtype: Literal["fp8"] | None = None,
+    device: str = "",
+) -> Attachment:
+    """Moves a decoder-only model's attention and KV cache to attnd.
+
+    Args:
+        server: An address or a client. The default is $ATTND_SERVER, or 127.0.0.1:50051.
+        max_tokens: The pool's size: the tokens of all rows and beams of all live caches.
+        window_tokens: The same for sliding-window layers, which then free what has left their
+            window. They must still hold the whole of one forward pass.
+        cache_dtype: Stores K and V in fp8, with a scale of 1.
+        device: The server's name for the device to use.
+    """
+    if _PREPARE in vars(model):
+        raise attnd.FailedPrecondition("the model is attached already: close that attachment first")
+    windows = layer_windows(model.config)
+    client = server if isinstance(server, attnd.Client) else attnd.Client(server)
+    client.status()  # A wrong address fails here, and not in the middle of the model.
+    store = Store(client, windows, max_tokens, window_tokens, cache_dtype, device)
+    return Attachment(model, store, owns_client=client is not server)

@@ -1,0 +1,309 @@
+"""A cache whose K and V live only on the server.
+
+transformers gives K and V to the cache and then to the attention function, which is not given the
+cache. So `update` only marks the new K, and attention appends and attends in one round trip.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+import attnd
+from attnd.transformers._masks import Mask
+from attnd.transformers._store import Store
+
+_MARK = "_attnd_update"
+
+
+@dataclass(eq=False)
+class Update:
+    """The mark on a layer's new K."""
+
+    cache: "RemoteCache"
+    layer: int
+    position: int
+    values: Tensor
+    stored: bool = False  # Layers that share this one's K and V attend to it again.
+
+    @staticmethod
+    def of(key: Tensor) -> "Update | None":
+        return getattr(key, _MARK, None)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """One forward pass, as the server sees it."""
+
+    batch: attnd.Batch
+    #: The rows of [batch * tokens] that are not left padding, if any are.
+    rows: Tensor | None
+
+
+class _Layer(CacheLayerMixin):
+    """Counts tokens."""
+
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.length = 0
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """There is nothing to allocate."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        raise attnd.Unsupported("the model writes to a layer of its cache directly")
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.length + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class RemoteCache(Cache):
+    """One sequence on the server for each row of the batch. `Attachment.new_cache` makes one.
+
+    Left padding is not stored. The sequences are released on `close`, or when this is dropped.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._layers = [_Layer() for _ in store.windows]
+        super().__init__(layers=list(self._layers))
+        self._store = store
+        self._pool: attnd.Pool | None = None
+        self._handles: list[int] = []  # Changed in place, for the finalizer.
+        self._padding: list[int] = []  # For each row, the tokens before its first stored one.
+        self._plans: dict[Mask, _Plan] = {}  # Of the forward pass in progress.
+        self._unattended = False
+        self._torn = False  # Whether a step has failed, so that layers may differ on the server.
+        weakref.finalize(self, store.garbage.extend, self._handles)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, _: object) -> "RemoteCache":
+        """Forks the sequences, so a shared prompt is stored once."""
+        copy = RemoteCache(self._store)
+        if self._pool is not None:
+            self._realign()
+            copy._pool = self._pool
+            copy._handles += self._pool.fork(self._handles)
+            copy._padding = self._padding.copy()
+            copy._set_length(self.get_seq_length())
+        return copy
+
+    def __copy__(self) -> "RemoteCache":
+        return self.__deepcopy__(None)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._handles) or -1
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        if self._unattended:
+            self._unattended = False
+            raise attnd.Unsupported(
+                "the last K and V given to this cache never reached attnd's attention: the model "
+                "uses another attn_implementation, or changes them after caching them"
+            )
+        if layer_idx == 0:
+            self._begin(key_states, value_states)
+        self._unattended = True
+        position = self._layers[layer_idx].length
+        setattr(key_states, _MARK, Update(self, layer_idx, position, value_states))
+        return key_states, value_states
+
+    def extend(self, layers: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Appends each layer's K and V [batch, heads, tokens, D], computed elsewhere."""
+        for index, (layer, (k, v)) in enumerate(zip(self._layers, layers, strict=True)):
+            if index == 0:
+                pool = self._begin(k, v)
+                rows = zip(self._handles, self._padding, strict=True)
+                batch = pool.batch(
+                    attnd.StepSequence(
+                        0, sequence=handle, position=layer.length - padding, appended=k.shape[2]
+                    )
+                    for handle, padding in rows
+                )
+            self._torn = True
+            pool.append(batch, index, token_rows(k), token_rows(v))
+            self._torn = False
+            layer.length += k.shape[2]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A negative count removes that many tokens. A positive one is the length to keep."""
+        self._realign()
+        length, count = self.get_seq_length(), int(tokens_to_remove)  # generate() passes a tensor.
+        keep = count if count > 0 else max(length + count, 0)
+        if keep < length:
+            self._truncate(keep)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._select(beam_idx.tolist())
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._select(torch.arange(len(self._handles))[torch.as_tensor(indices).cpu()].tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select([row for row in range(len(self._handles)) for _ in range(repeats)])
+
+    def reset(self) -> None:
+        self._store.garbage.extend(self._handles)
+        self._handles.clear()
+        self._pool = None
+        self._unattended = self._torn = False
+        self._set_length(0)
+
+    def close(self) -> None:
+        """Empties the cache, and frees its pages at once if the server can be reached."""
+        self.reset()
+        with contextlib.suppress(attnd.Error):
+            self._store.collect()
+
+    def attend(
+        self, update: Update, q: Tensor, k: Tensor, mask: Mask, options: attnd.AttentionOptions
+    ) -> Tensor:
+        """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
+        assert self._pool is not None
+        self._unattended = False
+        batch, heads, tokens, _ = q.shape
+        plan = self._plans.get(mask)
+        if plan is None:
+            plan = self._make_plan(self._pool, mask, update.position, tokens, q.device)
+            self._plans[mask] = plan
+        q, k, v = map(token_rows, (q, k, update.values))
+        if plan.rows is not None:
+            q, k, v = (t[plan.rows.to(t.device)] for t in (q, k, v))
+        new_k, new_v = (None, None) if update.stored else (k, v)
+        self._torn = True
+        try:
+            out = self._pool.step(plan.batch, update.layer, q, new_k, new_v, options).out
+        except attnd.ResourceExhausted as error:
+            error.add_note(f"The pool was sized by attach(max_tokens={self._store.max_tokens}).")
+            raise
+        self._torn = False
+        update.stored = True
+        self._layers[update.layer].length = update.position + tokens
+        if plan.rows is not None:
+            padded = out.new_zeros(batch * tokens, *out.shape[1:])
+            out = padded.index_copy_(0, plan.rows.to(out.device), out)
+        return out.view(batch, tokens, heads, out.shape[-1])
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """The tokens that every layer has, which leaves out those of a pass that failed."""
+        return self._layers[-1].length
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def _begin(self, k: Tensor, v: Tensor) -> attnd.Pool:
+        if self._pool is None:
+            self._pool, handles = self._store.create(k.shape[0], k, v)
+            self._handles += handles
+            self._padding = [0] * len(handles)
+        if k.shape[0] != len(self._handles):
+            raise attnd.InvalidArgument(
+                f"the batch has {k.shape[0]} rows, but the cache has {len(self._handles)}"
+            )
+        self._store.collect()
+        self._realign()
+        self._plans.clear()
+        return self._pool
+
+    def _realign(self) -> None:
+        """Undoes a forward pass that reached only some of the layers."""
+        length = self.get_seq_length()
+        if self._torn or self._layers[0].length != length:
+            self._truncate(length)
+
+    def _truncate(self, length: int) -> None:
+        assert self._pool is not None
+        padding = [min(count, length) for count in self._padding]
+        self._pool.truncate(self._handles, [length - count for count in padding])
+        self._padding, self._torn = padding, False
+        self._set_length(length)
+
+    def _set_length(self, length: int) -> None:
+        for layer in self._layers:
+            layer.length = length
+
+    def _select(self, rows: Sequence[int]) -> None:
+        """A row's first use keeps its sequence, and only further ones fork it."""
+        if self._pool is None:
+            return
+        self._realign()
+        handles = [self._handles[row] for row in rows]
+        first_use = {handle: index for index, handle in reversed(list(enumerate(handles)))}
+        repeats = [index for index, handle in enumerate(handles) if first_use[handle] != index]
+        if repeats:
+            children = self._pool.fork(handles[index] for index in repeats)
+            for index, child in zip(repeats, children, strict=True):
+                handles[index] = child
+        self._store.garbage.extend(h for h in self._handles if h not in first_use)
+        self._handles[:] = handles
+        self._padding = [self._padding[row] for row in rows]
+
+    def _make_plan(
+        self, pool: attnd.Pool, mask: Mask, position: int, tokens: int, device: torch.device
+    ) -> _Plan:
+        if (mask.first_query, mask.keys) != (position, position + tokens):
+            raise attnd.InvalidArgument(
+                f"the mask is for {mask.keys} tokens, but the cache has {position} and is given "
+                f"{tokens} more"
+            )
+        leading_padding = mask.leading_padding(len(self._handles))
+        if mask.rules.chunk is not None and any(
+            held < position and held < leading
+            for held, leading in zip(self._padding, leading_padding, strict=True)
+        ):
+            raise attnd.Unsupported("chunks start after the left padding, which this cache holds")
+        for other, plan in self._plans.items():
+            if other.hides_the_same(mask):
+                return plan  # Windowed and full layers then share one batch.
+        sequences = []
+        for row, leading in enumerate(leading_padding):
+            padding = self._padding[row]
+            if padding == position:
+                padding = max(padding, leading)
+            if leading < padding and not mask.hides(row, padding):
+                raise attnd.Unsupported(
+                    f"row {row} of the attention mask shows tokens that were left padding before, "
+                    "and which the cache therefore does not hold"
+                )
+            self._padding[row] = padding
+            skipped = max(padding - position, 0)
+            sequences.append(
+                attnd.StepSequence(
+                    tokens - skipped,
+                    sequence=self._handles[row],
+                    position=max(position - padding, 0),
+                    mask=mask.of_row(row, tokens, padding, skipped),
+                )
+            )
+        rows = None
+        if max(self._padding) > position:
+            real = np.arange(position, position + tokens) >= np.array(self._padding)[:, None]
+            rows = torch.from_numpy(np.flatnonzero(real)).to(device)
+        return _Plan(pool.batch(sequences), rows)
+
+
+def token_rows(tensor: Tensor) -> Tensor:
+    """[batch, heads, tokens, D] as [batch * tokens, heads, D]."""
+    return tensor.select(2, 0) if tensor.shape[2] == 1 else tensor.transpose(1, 2).flatten(0, 1)

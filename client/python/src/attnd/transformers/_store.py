@@ -1,0 +1,96 @@
+"""The pool that all caches of one model share."""
+
+import collections
+import threading
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+import attnd
+
+_PAGE_SIZE = 16
+# How far before its last step a cache whose windowed layers free their pages can be cropped.
+_REWIND_TOKENS = 128
+_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+
+
+def layer_windows(config: PreTrainedConfig) -> list[int | None]:
+    """For each layer that has a cache, how many tokens before its own a query sees at the most."""
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        raise attnd.Unsupported("attnd's cache is for decoder-only models")
+    text = config.get_text_config(decoder=True)
+    kinds, _ = get_layer_types_and_kwargs(text)
+    if unknown := set(kinds) - set(_LAYER_TYPES):
+        raise attnd.Unsupported(f"the model has {sorted(unknown)} layers, which attnd cannot cache")
+    return [text.sliding_window - 1 if kind == "sliding_attention" else None for kind in kinds]
+
+
+@dataclass(eq=False)
+class Store:
+    client: attnd.Client
+    windows: list[int | None]
+    max_tokens: int
+    window_tokens: int | None
+    cache_dtype: Literal["fp8"] | None
+    device: str
+    pool: attnd.Pool | None = None
+    #: Sequences of caches that were dropped. A finalizer must not wait for the server.
+    garbage: collections.deque[int] = field(default_factory=collections.deque)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def create(self, count: int, k: torch.Tensor, v: torch.Tensor) -> tuple[attnd.Pool, list[int]]:
+        """Makes sequences for K and V like these, and first the pool if there is none.
+
+        A new cache holds nothing yet, so it can start again on a server that has restarted.
+        """
+        with self._lock:
+            if self.pool is not None:
+                try:
+                    self._collect()
+                    return self.pool, self.pool.create_sequences(count)
+                except attnd.CacheLost:
+                    self.close()
+            dtype = self.cache_dtype or k.dtype
+            self.pool = self.client.create_pool(self._groups(k, v), dtype, device=self.device)
+            return self.pool, self.pool.create_sequences(count)
+
+    def collect(self) -> None:
+        """Releases the garbage."""
+        if self.garbage:
+            with self._lock:
+                self._collect()
+
+    def _collect(self) -> None:
+        if (handles := list(self.garbage.copy())) and self.pool is not None:
+            self.pool.release(handles)
+            for _ in handles:
+                self.garbage.popleft()
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self.pool.close()
+        self.pool = None
+        self.garbage.clear()
+
+    def _groups(self, k: torch.Tensor, v: torch.Tensor) -> list[attnd.LayerGroup]:
+        # Freeing pages would limit crop(), and gains nothing unless the group is smaller.
+        windows = [None if self.window_tokens is None else window for window in self.windows]
+        groups = []
+        for window in dict.fromkeys(windows):
+            tokens = self.max_tokens if window is None else self.window_tokens or 0
+            groups.append(
+                attnd.LayerGroup(
+                    layers=[layer for layer, its in enumerate(windows) if its == window],
+                    kv_heads=k.shape[1],
+                    key_dim=k.shape[3],
+                    value_dim=v.shape[3],
+                    page_size=_PAGE_SIZE,
+                    pages=-(-tokens // _PAGE_SIZE),
+                    window_left=window,
+                    rewind_tokens=0 if window is None else _REWIND_TOKENS,
+                )
+            )
+        return groups

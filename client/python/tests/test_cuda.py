@@ -1,0 +1,102 @@
+"""Tensors on a GPU. These need one, and download nothing."""
+
+from collections.abc import Iterator
+
+import pytest
+import torch
+from models import assert_same, generate, left_padded, tiny
+from support import Server, assert_close, assert_matches, group, normal, reference, serve
+from test_pools import CAUSAL, step, tokens
+
+import attnd
+from attnd import StepSequence
+from attnd.torch import scaled_dot_product_attention
+from attnd.transformers import attach
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(scope="module")
+def server() -> Iterator[Server]:
+    """`client` then reaches this one: through GPU regions, or inline."""
+    with serve("--gpu-regions", "--device", "cpu", device="cuda:0") as server:
+        yield server
+
+
+def on_gpu(arrays: list[object]) -> list[torch.Tensor]:
+    return [torch.as_tensor(array).to("cuda", torch.bfloat16) for array in arrays]
+
+
+def registered(server: Server) -> float:
+    """How many GPU regions it has taken. Host regions do not come by this call."""
+    calls = server.metric("attnd_calls_total", '"RegisterRegion"')
+    return calls - server.metric("attnd_errors_total", '"RegisterRegion"')
+
+
+def test_steps_grow_their_region(client: attnd.Client, server: Server, regions: bool) -> None:
+    tensors = on_gpu(tokens(0, 1503, 128))
+    before = registered(server)
+    with client.create_pool([group(pages=100, dim=128, page_size=16)], "bf16") as pool:
+        (one,) = pool.create_sequences(1)
+        with torch.inference_mode():
+            step(pool, one, tensors, 0, 1)
+        step(pool, one, tensors, 1, 2)
+        step(pool, one, tensors, 2, 1502)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step(pool, one, tensors, 1502, 1503)
+    assert registered(server) - before == 2 * regions
+
+
+def test_waits_for_inputs_that_are_still_being_computed(client: attnd.Client) -> None:
+    q, k, v = on_gpu(tokens(1, 64, 128))
+    client.attend(q, k, v)
+    torch.cuda._sleep(200_000_000)
+    v = -v
+    result = client.attend(q, k, v, CAUSAL)
+    assert (result.out.device, result.lse.device) == (q.device, q.device)
+    assert_matches(result, [reference(q, k, v, CAUSAL)])
+
+
+def test_buffers_stay_on_the_gpu(client: attnd.Client) -> None:
+    q, k, v = on_gpu(tokens(5, 3, 128))
+    with client.create_pool([group(dim=128)], "bf16") as pool, pool.buffers(0, q, k, v) as own:
+        batch = pool.batch([StepSequence(3, sequence=pool.create_sequences(1)[0])])
+        own.q.neg_()
+        pool.step(batch, 0, own.q, own.k, own.v, out=own.out)
+        assert own.out.is_cuda
+        assert_close(own.out, reference(-q, k, v)[0])
+
+
+def test_a_pool_on_another_device(client: attnd.Client) -> None:
+    with client.create_pool([group()], "bf16", device="cpu") as pool:
+        step(pool, pool.create_sequences(1)[0], on_gpu(tokens(2, 9)), 0, 9)
+
+
+def test_a_missed_deadline_is_fenced(client: attnd.Client, server: Server) -> None:
+    tensors = q, k, v = on_gpu(tokens(3, 4, 128))
+    with client.create_pool([group(dim=128)], "bf16") as pool:
+        (one,) = pool.create_sequences(1)
+        step(pool, one, tensors, 0, 2)
+        batch = pool.batch([StepSequence(2, sequence=one, position=2)])
+        with server.frozen(), pytest.raises(attnd.DeadlineExceeded):
+            pool.step(batch, 0, q[:2], k[:2], v[:2], timeout=0.2)
+        pool.truncate([one], [2])
+        step(pool, one, tensors, 2, 4)
+
+
+def test_the_drop_in(client: attnd.Client) -> None:
+    q, k, v = on_gpu([*normal(4, *[(2, 4, 70, 64)] * 3)])
+    mask = torch.rand(70, 70, device="cuda") > 0.3
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), mask
+    )
+    assert_close(scaled_dot_product_attention(q, k, v, mask, client=client), expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_beam_search_on_a_padded_batch(client: attnd.Client, kind: str) -> None:
+    model = tiny(kind).cuda()
+    inputs = {name: tensor.cuda() for name, tensor in left_padded(25, 11).items()}
+    expected = generate(model, inputs, 16, num_beams=2)
+    with attach(model, client):
+        assert_same(generate(model, inputs, 16, num_beams=2), expected)
