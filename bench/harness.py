@@ -56,9 +56,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(device: str) -> Iterator[Server]:
+def serve(device: str, *flags: str) -> Iterator[Server]:
     """Starts attnd on free loopback ports."""
-    command = [str(PREFIX / "bin/attnd"), "--device", device]
+    command = [str(PREFIX / "bin/attnd"), "--device", device, *flags]
     command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
