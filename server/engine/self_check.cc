@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/api/status_macros.h"
 #include "kernels/reference/run.h"
+#include "server/scheduler/key_parts.h"
 #include "server/scheduler/scheduler.h"
 
 namespace attnd::engine {
@@ -35,9 +36,14 @@ Problem Prefill(Problem problem) {
   return problem;
 }
 
-// Long enough for the kernel's keys to be cut, if they ever are.
-Problem Decode(Problem problem, const Kernel& kernel) {
-  problem.Append(1, std::max(150, 2 * kernel.TilingFor(problem).split_keys + 37));
+// With `cut`, the keys come in parts if the kernel can merge them. batch_invariant makes sure of
+// that on a device of any size.
+Problem Decode(Problem problem, const Kernel& kernel, bool cut) {
+  problem.batch_invariant = cut;
+  const Tiling tiling = kernel.TilingFor(problem);
+  int32_t keys = 150;
+  while (cut && tiling.split_keys > 0 && scheduler::MostPartsAlone(keys, tiling) < 2) keys += 150;
+  problem.Append(1, keys);
   problem.Append(3, 21);
   reference::AddMask(problem, 3);
   return problem;
@@ -54,7 +60,7 @@ std::vector<Problem> ProblemsFor(const Kernel& kernel) {
       Problem problem = Options(kTypes[type], kDims[dim], kDims[dim] == 37);
       if (!kernel.for_decode() || dim == type) problems.push_back(Prefill(problem));
       reference::UsePages(problem, 16, kCaches[(type + dim + 1) % kCaches.size()]);
-      if (kernel.Supports(problem)) problems.push_back(Decode(problem, kernel));
+      if (kernel.Supports(problem)) problems.push_back(Decode(problem, kernel, dim == type));
     }
   }
   std::erase_if(problems, [&](const Problem& problem) { return !kernel.Supports(problem); });
