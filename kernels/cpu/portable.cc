@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include <fp16.h>
 
 #include "kernels/cpu/vector_kernels.h"
@@ -12,16 +14,18 @@ struct Portable {
   using Ints = int32_t __attribute__((vector_size(16)));
   using Halves = uint16_t __attribute__((vector_size(8)));
   using Shorts = int16_t __attribute__((vector_size(16)));
+  using FourBytes = int8_t __attribute__((vector_size(4)));
+  using EightBytes = int8_t __attribute__((vector_size(8)));
 
   static Floats InRegister(Floats x) { return x; }
-  static Ints IntsAt(const char* bytes) { return Extend<Ints, kLanes>(bytes); }
-  static Shorts ShortsAt(const char* bytes) { return Extend<Shorts, 2 * kLanes>(bytes); }
+  static Ints IntsAt(const char* bytes) { return Extend<FourBytes, Ints>(bytes); }
+  static Shorts ShortsAt(const char* bytes) { return Extend<EightBytes, Shorts>(bytes); }
 
-  template <typename Vector, int Lanes>
-  static Vector Extend(const char* bytes) {
-    Vector vector = {};
-    for (int i = 0; i < Lanes; ++i) vector[i] = reinterpret_cast<const int8_t*>(bytes)[i];
-    return vector;
+  template <typename Narrow, typename Wide>
+  static Wide Extend(const char* bytes) {
+    Narrow narrow;
+    std::memcpy(&narrow, bytes, sizeof(narrow));
+    return __builtin_convertvector(narrow, Wide);
   }
 
   static Floats FromF16(Halves halves) {

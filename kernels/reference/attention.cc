@@ -56,15 +56,10 @@ Vector VectorOf(const Problem& problem, const Tensors& tensors, const Sequence& 
           problem.quantized ? scales[kv_head] : 1};
 }
 
-double Score(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
-             int key, int head) {
-  const int64_t q =
-      (int64_t{sequence.query_row + query} * problem.q_heads + head) * problem.key_dim;
-  const Vector k = VectorOf(problem, tensors, sequence, key, head, Side::kKey);
+double Score(const Problem& problem, const std::vector<double>& q, const Vector& k,
+             const Sequence& sequence, int query, int key, int head) {
   double dot = 0;
-  for (int d = 0; d < problem.key_dim; ++d) {
-    dot += double{LoadElement(problem.dtype, tensors.q, q + d)} * k[d];
-  }
+  for (int d = 0; d < problem.key_dim; ++d) dot += q[d] * k[d];
   double score = problem.scale * dot;
   if (problem.softcap) score = *problem.softcap * std::tanh(score / *problem.softcap);
   if (!problem.alibi_slopes.empty()) {
@@ -79,11 +74,16 @@ double Score(const Problem& problem, const Tensors& tensors, const Sequence& seq
 Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
               int head) {
   const double sink = problem.sinks.empty() ? kMinusInfinity : problem.sinks[head];
+  const int64_t first =
+      (int64_t{sequence.query_row + query} * problem.q_heads + head) * problem.key_dim;
+  std::vector<double> q(problem.key_dim);
+  for (int d = 0; d < problem.key_dim; ++d) q[d] = LoadElement(problem.dtype, tensors.q, first + d);
   std::vector<std::pair<int, double>> scores;
   double top = sink;
   for (int key = 0; key < sequence.keys; ++key) {
     if (!IsVisible(problem, tensors, sequence, query, key)) continue;
-    scores.emplace_back(key, Score(problem, tensors, sequence, query, key, head));
+    const Vector k = VectorOf(problem, tensors, sequence, key, head, Side::kKey);
+    scores.emplace_back(key, Score(problem, q, k, sequence, query, key, head));
     top = std::max(top, scores.back().second);
   }
 
