@@ -71,12 +71,11 @@ absl::Status NoKernel(std::span<const std::unique_ptr<Worker>> workers, const st
 
 }  // namespace
 
-// Pools on the CPU may take half of the host's memory, and regions a quarter.
 Engine::Engine(const EngineOptions& options, telemetry::Metrics& metrics)
     : metrics_(metrics),
       host_memory_(HostMemoryLimit()),
       admission_(options.max_queue_bytes, metrics.QueueBytes()),
-      store_(host_memory_ / 4) {}
+      store_(host_memory_) {}
 
 Engine::~Engine() { metrics_.WatchState(nullptr); }
 

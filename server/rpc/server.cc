@@ -1,8 +1,11 @@
 #include "server/rpc/server.h"
 
+#include <condition_variable>
+
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/impl/client_unary_call.h>
 
 #include "absl/random/random.h"
 #include "absl/strings/str_cat.h"
@@ -12,9 +15,30 @@
 #include "server/rpc/service.h"
 
 namespace attnd::rpc {
+namespace {
 
 // For the connections' own buffers.
 constexpr int64_t kConnectionBytes = 64 << 20;
+
+// In gRPC 1.51, a thread that runs handlers sleeps for 100 ms after each second with no work, so a
+// call to an idle server could wait that long. A health check from inside keeps one of them awake.
+void KeepAwake(const std::stop_token& closing, const std::shared_ptr<grpc::Channel>& channel) {
+  constexpr std::chrono::milliseconds kInterval(400);
+  const grpc::internal::RpcMethod check("/grpc.health.v1.Health/Check",
+                                        grpc::internal::RpcMethod::NORMAL_RPC);
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any timer;
+  while (!timer.wait_for(lock, closing, kInterval, [&] { return closing.stop_requested(); })) {
+    grpc::ClientContext context;
+    context.set_deadline(std::chrono::system_clock::now() + kInterval);
+    grpc::health::v1::HealthCheckResponse response;
+    grpc::internal::BlockingUnaryCall(channel.get(), check, &context,
+                                      grpc::health::v1::HealthCheckRequest(), &response);
+  }
+}
+
+}  // namespace
 
 Server::Server(engine::Engine& engine) : engine_(engine) {}
 Server::~Server() = default;
@@ -63,6 +87,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
                      ": the port is in use, or the address is not this machine's"));
   }
   server->server_->GetHealthCheckService()->SetServingStatus(v1::Attnd::service_full_name(), true);
+  server->waker_ = std::jthread(KeepAwake, server->server_->InProcessChannel({}));
   return server;
 }
 
@@ -71,6 +96,7 @@ bool Server::Shutdown(Seconds grace) {
   region_socket_.reset();
   streams_.CloseAll();
   const bool drained = engine_.admission().Drain(grace);
+  waker_ = {};
   // What is left by now is health watches and reflection streams, which never end by themselves.
   server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(drained ? 1 : 0));
   return drained;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <thread>
 
 #include "absl/status/statusor.h"
 #include "server/engine/engine.h"
@@ -46,6 +47,7 @@ class Server {
   std::unique_ptr<RegionSocket> region_socket_;
   std::unique_ptr<grpc::Service> service_;
   std::unique_ptr<grpc::Server> server_;
+  std::jthread waker_;
 };
 
 }  // namespace attnd::rpc

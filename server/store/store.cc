@@ -10,8 +10,6 @@
 namespace attnd::store {
 namespace {
 
-constexpr int64_t kMaxRecordBytes = int64_t{1} << 30;
-constexpr int64_t kMaxBatchBytes = int64_t{1} << 30;
 // However many leases there are, the reaper looks at them no more often than this.
 constexpr std::chrono::milliseconds kReapInterval(20);
 
@@ -61,10 +59,10 @@ Site::Site(DeviceInfo info, std::shared_ptr<Device> device, int64_t max_pool_byt
       device(std::move(device)),
       pool_bytes(max_pool_bytes, "bytes of pools on " + this->info.name + " (--max-pool-bytes)") {}
 
-Store::Store(int64_t max_host_region_bytes)
-    : record_bytes_(kMaxRecordBytes, "bytes of page tables and other records"),
-      batch_bytes_(kMaxBatchBytes, "bytes of batch descriptions"),
-      host_region_bytes_(max_host_region_bytes, "bytes of host regions"),
+Store::Store(int64_t host_memory)
+    : record_bytes_(host_memory / 16, "bytes of page tables and other records"),
+      batch_bytes_(host_memory / 16, "bytes of batch descriptions"),
+      host_region_bytes_(host_memory / 4, "bytes of host regions"),
       reaper_([this](const std::stop_token& closing) { Reap(closing); }) {}
 
 void Store::AddSite(const DeviceInfo& info, std::shared_ptr<Device> device,

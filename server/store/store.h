@@ -43,7 +43,8 @@ struct Census {
 // lost" for a handle that they do not know. Those that free state ignore such a handle.
 class Store {
  public:
-  explicit Store(int64_t max_host_region_bytes);
+  // Its own records, batch descriptions and host regions each get a share of `host_memory`.
+  explicit Store(int64_t host_memory);
 
   void AddSite(const DeviceInfo& info, std::shared_ptr<Device> device, int64_t max_pool_bytes);
   const std::deque<Site>& sites() const { return sites_; }
