@@ -12,7 +12,7 @@ from attnd.transformers import attach
 
 # On many texts, f32 rounding alone moves GPT-2's logits by more than 1e-3, so that even
 # transformers' "eager" and "sdpa" differ by that much. These two are less sensitive.
-TEXTS = ["In 1969,", "Paris, the capital of France, is"]
+TEXTS = ["Paris, the capital of France, is", "In 1969,"]
 
 
 @pytest.fixture(
