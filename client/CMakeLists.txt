@@ -16,7 +16,7 @@ target_link_libraries(attnd_cli PUBLIC attnd_client absl::str_format nlohmann_js
   PRIVATE ${CMAKE_DL_LIBS})
 
 add_executable(attnctl cli/main.cc)
-target_link_libraries(attnctl PRIVATE attnd_cli CLI11::CLI11)
+target_link_libraries(attnctl PRIVATE attnd_cli absl::synchronization CLI11::CLI11)
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(attnd-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
+#include "absl/synchronization/mutex.h"
 #include "client/cli/command.h"
 
 namespace attnd::cli {
@@ -222,6 +223,8 @@ void Run(int argc, const char* const* argv) {
 int main(int argc, char** argv) {
   // A failure is one line. What gRPC would log about it is in the call's status too.
   if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
+  // Distributions build Abseil with this check on, which slows each of gRPC's locks.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   try {
     attnd::cli::Run(argc, argv);
     return EXIT_SUCCESS;
