@@ -84,6 +84,7 @@ TEST(Steps, OfManyThreadsShareACallersPool) {
   const Service service;
   const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kCallers, 4, 8, 4)));
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (int layer = 0; layer < 4; ++layer) {
     threads.emplace_back([&, layer] {
       client::StepStream stream(service.client);
