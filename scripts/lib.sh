@@ -63,6 +63,14 @@ provide_python() {
   echo "$wanted" >"$venv/installed"
 }
 
+# Tests start Python many times, so bytecode is kept. Their models are small, and more threads would
+# only compete with the server's.
+run_pytest() {
+  cd "$root/client/python" || exit
+  exec env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}" \
+    "$venv/bin/pytest" --quiet "$@"
+}
+
 # Runs the given attnd command line in the background, and returns once it serves. Sets
 # server_pid, server_address and metrics_address. The server's log goes to standard error.
 start_server() {

@@ -1,0 +1,44 @@
+"""The vLLM plugin. It does nothing unless $ATTND_VLLM_SERVER names a server.
+
+vLLM imports this module in every process, so it imports vLLM only once it is turned on.
+"""
+
+import os
+from typing import Any
+
+SERVER_VARIABLE = "ATTND_VLLM_SERVER"
+
+_BACKEND = "attnd.vllm.backend.AttndBackend"
+_WORKER = "attnd.vllm.worker.AttndWorker"
+
+
+def servers() -> list[str]:
+    """Rank r uses server r modulo their number."""
+    return [name.strip() for name in os.environ.get(SERVER_VARIABLE, "").split(",") if name.strip()]
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point."""
+    if not servers():
+        return
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    register_backend(AttentionBackendEnum.CUSTOM, _BACKEND)
+    if current_platform.is_cpu():  # It ignores CUSTOM.
+        register_backend(AttentionBackendEnum.CPU_ATTN, _BACKEND)
+
+    def configure(config: Any) -> None:
+        if config.parallel_config.worker_cls not in ("auto", _WORKER):
+            raise ValueError(
+                f"worker_cls is {config.parallel_config.worker_cls}, but {SERVER_VARIABLE} needs "
+                "attnd's own worker"
+            )
+        # A back end alone would save no memory, since the worker allocates the KV pool.
+        config.parallel_config.worker_cls = _WORKER
+        config.attention_config.backend = AttentionBackendEnum.CUSTOM
+        # Hybrid groups take turns with the same memory, where each of attnd's has its own.
+        config.scheduler_config.disable_hybrid_kv_cache_manager = True
+        type(current_platform).check_and_update_config(config)
+
+    current_platform.check_and_update_config = configure

@@ -1,0 +1,110 @@
+"""The worker: it opens one pool on attnd where vLLM's own would allocate the KV cache."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import KVCacheConfig, UniformTypeKVCacheSpecs
+
+import attnd
+from attnd.vllm import servers
+from attnd.vllm.backend import AttndBackend, AttndImpl, Place
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+_log = init_logger("vllm.attnd")
+
+# The part of a server's free pool memory that vLLM takes when it is given no size.
+_DEFAULT_SHARE = 0.9
+
+
+class AttndWorker(Worker):
+    _pool: attnd.Pool | None = None
+
+    @functools.cached_property
+    def _client(self) -> attnd.Client:
+        return attnd.Client(servers()[self.rank % len(servers())])
+
+    def determine_available_memory(self) -> int:
+        """The size of the pool, which local memory does not limit."""
+        config = self.cache_config
+        wanted: int | None = config.kv_cache_memory_bytes
+        # vLLM's own method must run, as it compiles the model. Given a size, it measures nothing.
+        config.kv_cache_memory_bytes = 1
+        try:
+            super().determine_available_memory()
+        finally:
+            config.kv_cache_memory_bytes = wanted
+        if wanted:
+            return wanted
+        devices = self._client.status().devices
+        free = [d.max_pool_bytes - d.pool_bytes for d in devices if d.model == devices[0].model]
+        pools_each = -(-self.parallel_config.world_size // (len(servers()) * len(free)))
+        return int(_DEFAULT_SHARE * min(free) / pools_each)
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        if self.vllm_config.kv_transfer_config is not None:
+            raise attnd.Unsupported("a KV connector needs a local cache, and attnd leaves none")
+        self._open_pool(kv_cache_config)
+        super().initialize_from_config(dataclasses.replace(kv_cache_config, kv_cache_tensors=[]))
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if self._pool is not None and scheduler_output.kv_cache_block_copies:
+            sources, targets = zip(*scheduler_output.kv_cache_block_copies, strict=True)
+            for group in range(len(self._pool.spec.groups)):
+                self._pool.copy_pages(sources, targets, group)
+        return super().execute_model(scheduler_output)
+
+    def shutdown(self) -> None:
+        self._client.close()
+        super().shutdown()
+
+    def _open_pool(self, config: KVCacheConfig) -> None:
+        kind = self.cache_config.cache_dtype
+        if not AttndBackend.supports_kv_cache_dtype(kind):
+            raise attnd.Unsupported(f"kv_cache_dtype is {kind}, but attnd has auto and fp8 (e4m3)")
+        layers = self.vllm_config.compilation_config.static_forward_context
+        # Layers share a group when they share their block tables and their shape.
+        groups: dict[tuple[int, ...], attnd.LayerGroup] = {}
+        placed: list[tuple[AttndImpl, int]] = []
+        for index, theirs in enumerate(config.kv_cache_groups):
+            for name in theirs.layer_names:
+                layer, spec = layers[name], theirs.kv_cache_spec
+                if not isinstance(getattr(layer, "impl", None), AttndImpl):
+                    raise attnd.Unsupported(f"{name} keeps a kind of cache that attnd cannot hold")
+                if isinstance(spec, UniformTypeKVCacheSpecs):
+                    spec = spec.kv_cache_specs[name]
+                key = index, spec.num_kv_heads, spec.head_size, spec.head_size_v
+                group = groups.setdefault(key, _group(spec, config.num_blocks))
+                group.layers.append(len(placed))
+                if kind != "auto":
+                    group.key_scales.extend([layer._k_scale_float] * spec.num_kv_heads)
+                    group.value_scales.extend([layer._v_scale_float] * spec.num_kv_heads)
+                placed.append((layer.impl, list(groups).index(key)))
+        if self._pool is not None:
+            self._pool.close()
+        dtype = self.model_config.dtype if kind == "auto" else "fp8"
+        pool = self._pool = self._client.create_pool(groups.values(), dtype, owner="caller")
+        for number, (impl, index) in enumerate(placed):
+            impl.place = Place(pool, index, number)
+        _log.info(
+            "Rank %d keeps its KV cache of %.2f GiB on attnd's %s",
+            self.rank,
+            pool.inspect().bytes / 2**30,
+            pool.spec.device,
+        )
+
+
+def _group(spec: Any, pages: int) -> attnd.LayerGroup:
+    return attnd.LayerGroup(
+        kv_heads=spec.num_kv_heads,
+        key_dim=spec.head_size,
+        value_dim=spec.head_size_v,
+        page_size=spec.block_size,
+        pages=pages,
+    )
