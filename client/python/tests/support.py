@@ -23,6 +23,8 @@ ROOT = PACKAGE.parent.parent
 PREFIX = Path(os.environ.get("ATTND_PREFIX", ROOT / "build"))
 SMALL_MESSAGES = ("--max-message-bytes", "1MiB")
 
+CAUSAL = attnd.AttentionOptions(causal=True)
+
 Array = NDArray[Any]
 
 
@@ -139,6 +141,18 @@ def assert_matches(result: attnd.Result[Any], expected: list[tuple[Array, Array]
 def group(layers: int = 1, pages: int = 64, dim: int = 16, **more: Any) -> attnd.LayerGroup:
     shape = {"kv_heads": 2, "key_dim": dim, "value_dim": dim, "page_size": 4} | more
     return attnd.LayerGroup(layers=range(layers), pages=pages, **shape)
+
+
+def tokens(seed: int, count: int, dim: int = 16) -> list[Any]:
+    return normal(seed, (count, 4, dim), (count, 2, dim), (count, 2, dim))
+
+
+def step(pool: attnd.Pool, sequence: int, tensors: list[Any], start: int, stop: int) -> None:
+    """Steps tokens [start, stop) of layer 0, and checks the result."""
+    q, k, v = tensors
+    batch = pool.batch([attnd.StepSequence(stop - start, sequence=sequence, position=start)])
+    result = pool.step(batch, 0, q[start:stop], k[start:stop], v[start:stop], CAUSAL, want_lse=True)
+    assert_matches(result, [reference(q[start:stop], k[:stop], v[:stop], CAUSAL)])
 
 
 def eventually(condition: Any) -> None:

@@ -6,12 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import Server, assert_close, assert_matches, normal, reference, serve
+from support import CAUSAL, Server, assert_close, assert_matches, normal, reference, serve
 
 import attnd
 from attnd.v1 import attnd_pb2 as pb
 
-CAUSAL = attnd.AttentionOptions(causal=True)
 TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, torch.float32, torch.float16, torch.bfloat16]
 
 

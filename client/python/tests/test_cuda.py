@@ -5,8 +5,18 @@ from collections.abc import Iterator
 import pytest
 import torch
 from models import assert_same, generate, left_padded, tiny
-from support import Server, assert_close, assert_matches, group, normal, reference, serve
-from test_pools import CAUSAL, step, tokens
+from support import (
+    CAUSAL,
+    Server,
+    assert_close,
+    assert_matches,
+    group,
+    normal,
+    reference,
+    serve,
+    step,
+    tokens,
+)
 
 import attnd
 from attnd import StepSequence

@@ -1,6 +1,7 @@
 """Lost replies, missed deadlines, full queues and servers that stop."""
 
 import asyncio
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from relay import relay
-from support import Server, assert_matches, group, normal, reference, serve
-from test_pools import CAUSAL, step, tokens
+from support import CAUSAL, Server, assert_matches, group, normal, reference, serve, step, tokens
 
 import attnd
 from attnd import StepSequence
@@ -100,6 +100,19 @@ def test_a_dead_server_is_unavailable_and_then_has_lost_the_cache(
         step(pool, pool.create_sequences(1)[0], tensors, 0, 4)
 
 
+def test_asyncio_finds_a_restarted_server(own_server: Server) -> None:
+    async def main() -> None:
+        async with attnd.aio.Client(own_server.address, reconnect_seconds=0.2) as client:
+            epoch = (await client.status()).epoch
+            own_server.kill()
+            with pytest.raises(attnd.Unavailable):
+                await client.status()
+            own_server.start()
+            assert (await client.status()).epoch != epoch
+
+    asyncio.run(main())
+
+
 def test_an_idle_stream_does_not_hold_up_shutdown() -> None:
     with (
         serve("--shutdown-grace-seconds", "3600") as server,
@@ -128,3 +141,23 @@ def test_a_full_queue_is_waited_out() -> None:
         results = list(threads.map(lambda _: client.attend(q, k, k).out, range(64)))
         assert server.metric("attnd_errors_total", "RESOURCE_EXHAUSTED") > 0
     assert all(np.array_equal(out, results[0]) for out in results)
+
+
+def test_stateless_calls_share_memory_again_after_a_restart(own_server: Server) -> None:
+    q, k = normal(8, (1, 1, 64), (20_000, 1, 64))
+    with attnd.Client(own_server.address) as client:
+        client.attend(q, q, q)
+        own_server.kill()
+        own_server.start()
+        assert_matches(client.attend(q, k, k), [reference(q, k, k)])  # It needs a larger region.
+    assert own_server.received("Attend") < 1000
+
+
+def test_a_region_socket_out_of_reach_leaves_tensors_inline(own_server: Server) -> None:
+    """As for a server on another machine."""
+    with attnd.Client(own_server.address) as client:
+        os.unlink(client.status().regions.socket)
+        tensors = tokens(9, 20)
+        pool = client.create_pool([group()], "f32")
+        step(pool, pool.create_sequences(1)[0], tensors, 0, 20)
+    assert own_server.received("Step") > sum(tensor.nbytes for tensor in tensors)

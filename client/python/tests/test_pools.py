@@ -8,24 +8,21 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from support import Server, assert_close, assert_matches, eventually, group, normal, reference
+from support import (
+    CAUSAL,
+    Server,
+    assert_close,
+    assert_matches,
+    eventually,
+    group,
+    normal,
+    reference,
+    step,
+    tokens,
+)
 
 import attnd
 from attnd import StepSequence, Tables
-
-CAUSAL = attnd.AttentionOptions(causal=True)
-
-
-def tokens(seed: int, count: int, dim: int = 16) -> list[Any]:
-    return normal(seed, (count, 4, dim), (count, 2, dim), (count, 2, dim))
-
-
-def step(pool: attnd.Pool, sequence: int, tensors: list[Any], start: int, stop: int) -> None:
-    """Steps tokens [start, stop) of layer 0, and checks the result."""
-    q, k, v = tensors
-    batch = pool.batch([StepSequence(stop - start, sequence=sequence, position=start)])
-    result = pool.step(batch, 0, q[start:stop], k[start:stop], v[start:stop], CAUSAL, want_lse=True)
-    assert_matches(result, [reference(q[start:stop], k[:stop], v[:stop], CAUSAL)])
 
 
 def test_fork_truncate_and_release(client: attnd.Client) -> None:

@@ -25,7 +25,7 @@ class Client:
     """A connection to one server, made at the first call. Calls may overlap.
 
     Args:
-        address: HOST:PORT or unix:PATH. The default is $ATTND_SERVER, or 127.0.0.1:50051.
+        address: HOST:PORT. The default is $ATTND_SERVER, or 127.0.0.1:50051.
         timeout: The seconds that a call may take, with all its parts and retries (120).
         reconnect_seconds: For how long a call keeps trying a server that it cannot reach (2).
         lease_seconds: For how long the server keeps a pool after this process has died (60).

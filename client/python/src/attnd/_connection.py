@@ -75,9 +75,12 @@ class Connection:
             except errors.Busy as error:
                 failure: errors.Error = error
                 lost_at, give_up = None, deadline
+            except errors.ResourceExhausted:
+                self._status = None  # The server may have restarted with other limits.
+                raise
             except errors.Unavailable as error:
                 failure = errors.Unavailable(f"attnd at {address} is unavailable: {error}")
-                self._status = None  # It may come back with other limits.
+                self._status = None
                 lost_at = lost_at or time.monotonic()
                 give_up = min(deadline, lost_at + self.settings.reconnect_seconds)
             except errors.DeadlineExceeded:

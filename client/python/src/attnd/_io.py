@@ -28,9 +28,9 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # The step stream connects directly, and both must reach the same server.
     ("grpc.enable_http_proxy", 0),
-    # A restarted server is found again at once, not after up to two minutes.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
+    # A channel that has lost its server fails calls until its back-off ends, so it is replaced by
+    # one that shares nothing with it.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 # How often a blocked socket looks at the clock, as a struct timeval. Python's own timeouts would
 # add a system call to each send and receive.
@@ -60,19 +60,16 @@ class Io(Protocol):
     async def close(self) -> None: ...
 
 
-def _convert(error: grpc.RpcError) -> errors.Error:
+def _fail(io: "BlockingIo | AsyncIo", error: grpc.RpcError) -> errors.Error:
     call: Any = error
+    if call.code() == grpc.StatusCode.UNAVAILABLE:
+        io._channel = None  # Not closed, as other calls may still be using it.
     busy = any(key == BUSY_TRAILER for key, _ in call.trailing_metadata() or ())
     return errors.from_status(call.code().value[0], call.details() or "", busy)
 
 
 def _open_socket(address: str, deadline: float) -> socket.socket:
     seconds = min(max(deadline - time.monotonic(), 1e-3), _CONNECT_SECONDS)
-    if address.startswith("unix:"):
-        with socket.socket(socket.AF_UNIX) as link:
-            link.settimeout(seconds)
-            link.connect(address.removeprefix("unix:").removeprefix("//"))
-            return link.dup()
     host, _, port = address.rpartition(":")
     link = socket.create_connection((host.strip("[]"), int(port)), seconds)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -83,14 +80,16 @@ class BlockingIo:
     def __init__(self, settings: Settings) -> None:
         self._address = settings.address
         self._poll_seconds = settings.poll_seconds
-        self._channel = grpc.insecure_channel(settings.address, _CHANNEL_OPTIONS)
+        self._channel: grpc.Channel | None = None
 
     async def call(self, method: str, request: bytes, deadline: float) -> bytes:
-        call: Any = self._channel.unary_unary(SERVICE + method)
+        channel = self._channel or grpc.insecure_channel(self._address, _CHANNEL_OPTIONS)
+        self._channel = channel
+        call: Any = channel.unary_unary(SERVICE + method)
         try:
             response: bytes = call(request, timeout=deadline - time.monotonic())
         except grpc.RpcError as error:
-            raise _convert(error) from None
+            raise _fail(self, error) from None
         return response
 
     async def connect(self, deadline: float) -> socket.socket:
@@ -131,7 +130,9 @@ class BlockingIo:
         return work()
 
     async def close(self) -> None:
-        self._channel.close()
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
 
 
 class AsyncIo:
@@ -146,7 +147,7 @@ class AsyncIo:
         try:
             response: bytes = await call(request, timeout=deadline - time.monotonic())
         except grpc.RpcError as error:
-            raise _convert(error) from None
+            raise _fail(self, error) from None
         return response
 
     async def connect(self, deadline: float) -> socket.socket:
@@ -172,8 +173,9 @@ class AsyncIo:
         return await asyncio.to_thread(work)
 
     async def close(self) -> None:
-        if self._channel is not None:
-            await self._channel.close(None)
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            await channel.close(None)
 
 
 def cut(parts: list[Bytes], size: int) -> tuple[list[Bytes], list[Bytes]]:

@@ -53,8 +53,8 @@ class Region:
     def load(self, payload: Payload, tensors: list[Any]) -> Layout:
         """Copies the inputs in, and returns once they are there."""
         layout = self._layouts.get(payload) or self._lay_out(payload)
-        stream = None if self._gpu is None else _tensors.torch().cuda.current_stream(self._gpu)
-        if self._reader is not None and self._reader != stream:
+        stream: Any = _tensors.torch().cuda.current_stream(self._gpu) if self.on_gpu else None
+        if self._reader is not None and self._reader.cuda_stream != stream.cuda_stream:
             self._reader.synchronize()
         for view, tensor in zip(layout.inputs, tensors, strict=True):
             _tensors.assign(view, tensor)
@@ -138,6 +138,9 @@ class Regions:
         except (errors.Unavailable, errors.DeadlineExceeded):
             raise
         except (errors.Error, OSError) as error:
+            # Only a server that is alive and knows the lease has refused for good.
+            renewal = pb.RenewLeaseRequest(lease=self._lease).SerializeToString()
+            await self._connection.io.call("RenewLease", renewal, deadline)
             # A socket that is not there only means that the server is on another machine.
             level = logging.DEBUG if isinstance(error, FileNotFoundError) else logging.WARNING
             _log.log(level, "attnd shares no memory on %s: %s", gpu or "the host", error)

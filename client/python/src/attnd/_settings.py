@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from attnd import errors
 
-_ADDRESS = re.compile(r"unix:.+|(\[[^\]]+\]|[^:/]+):\d{1,5}")
+_ADDRESS = re.compile(r"(\[[^\]]+\]|[^:/]+):(\d{1,5})")
 
 
 class Arguments(TypedDict, total=False):
@@ -30,8 +30,6 @@ class Settings:
 
 def find_address(given: str | None) -> str:
     address = given or os.environ.get("ATTND_SERVER") or "127.0.0.1:50051"
-    if not _ADDRESS.fullmatch(address):
-        raise errors.InvalidArgument(
-            f"the address is {address!r}, but must be HOST:PORT or unix:PATH"
-        )
+    if not (parts := _ADDRESS.fullmatch(address)) or int(parts[2]) > 65535:
+        raise errors.InvalidArgument(f"the address is {address!r}, but must be HOST:PORT")
     return address

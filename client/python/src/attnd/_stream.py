@@ -67,8 +67,7 @@ class Stream:
     def __init__(self, io: Io, link: socket.socket, address: str) -> None:
         self._io = io
         self._link = link
-        authority = "localhost" if address.startswith("unix:") else address
-        self._outbox = _opening(authority, "StepStream")  # Leaves with the next send.
+        self._outbox = _opening(address, "StepStream")  # Leaves with the next send.
         self._inbox = memoryview(bytearray(2 * _OUR_FRAME))
         self._start = self._filled = 0  # The part of the inbox that is not handled yet.
         self._pieces: list[Bytes] = []  # Of the response so far.

@@ -196,7 +196,9 @@ class RemoteCache(Cache):
         try:
             out = self._pool.step(plan.batch, update.layer, q, new_k, new_v, options).out
         except attnd.ResourceExhausted as error:
-            error.add_note(f"The pool was sized by attach(max_tokens={self._store.max_tokens}).")
+            store = self._store
+            sizes = f"max_tokens={store.max_tokens}, window_tokens={store.window_tokens}"
+            error.add_note(f"The pool was sized by attach({sizes}).")
             raise
         self._torn = False
         update.stored = True
