@@ -65,7 +65,7 @@ struct Job {
   Route route;
   Seconds estimate{};
   Clock::time_point submitted;
-  absl::StatusOr<Report> result = absl::StatusOr<Report>();
+  absl::StatusOr<Report> result;  // Set by its launch.
 };
 
 // Whether a short call may run on the thread that hands it in, which saves waking another.

@@ -13,7 +13,8 @@ absl::Status StepRun::Start(const Placement& placement) {
   std::optional<uint64_t> writer;
   if (call_.spec.appends && !selection.pool->spec.server_pages) writer = call_.spec.order.writer;
   const auto wake = [this] { engine_.resumer().Post([this] { AwaitInputs(Thread::kOther); }); };
-  ATTND_ASSIGN(const bool now, visit_.emplace(selection).Enter(writer, wake));
+  visit_ = std::make_unique<store::Visit>(selection);
+  ATTND_ASSIGN(const bool now, visit_->Enter(writer, wake));
   if (now) AwaitInputs(Thread::kAny);
   return absl::OkStatus();
 }
@@ -28,10 +29,11 @@ void StepRun::AwaitInputs(Thread thread) {
 
 void StepRun::Reserve(Thread thread) {
   if (call_.stop.stop_requested()) return End(absl::CancelledError("stopped before its turn"));
-  store::Step& step = step_.emplace(*visit_, *call_.batch, call_.spec);
-  const absl::Status reserved = NoThrow([&] { return step.Reserve(call_.problem, call_.tensors); });
+  step_ = std::make_unique<store::Step>(*visit_, *call_.batch, call_.spec);
+  const absl::Status reserved =
+      NoThrow([&] { return step_->Reserve(call_.problem, call_.tensors); });
   if (!reserved.ok()) return End(reserved);
-  if (!step.needs_copies()) return Submit(thread);
+  if (!step_->needs_copies()) return Submit(thread);
   choice_.worker->mover().Post([this] { CopySharedPages(); }, call_.stop);
 }
 

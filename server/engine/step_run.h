@@ -2,7 +2,7 @@
 // ones, the device, and the commit. No stage blocks while it waits.
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "server/engine/engine.h"
 #include "server/store/step.h"
@@ -37,8 +37,8 @@ class StepRun {
   Engine& engine_;
   StepCall call_;
   Engine::Choice choice_;
-  std::optional<store::Visit> visit_;
-  std::optional<store::Step> step_;
+  std::unique_ptr<store::Visit> visit_;
+  std::unique_ptr<store::Step> step_;
 };
 
 }  // namespace attnd::engine

@@ -72,7 +72,7 @@ void Worker::Submit(const Route& route, AttendCall call, Thread thread) {
   const Seconds estimate = Estimate(device(), is_gpu(), call);
   const bool decodes = route.kernels.back() == nullptr && call.problem->query_rows() > 0;
   const ShortCall& limits = is_gpu() ? kShortOnGpu : kShortOnCpu;
-  Job job{std::move(call), route, estimate, Clock::now()};
+  Job job{std::move(call), route, estimate, Clock::now(), Report()};
   if (estimate <= (decodes ? limits.decode : limits.any)) {
     return urgent_.Submit(std::move(job), estimate <= kLongestInPlace ? thread : Thread::kOther);
   }

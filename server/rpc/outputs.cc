@@ -18,34 +18,35 @@ absl::Status Outputs::Prepare(const OutputSpec& spec, const Services& services,
   const auto& [problem, rows, regions, want_lse] = spec;
   const int64_t out_bytes = rows * problem.q_heads * problem.value_dim * SizeOf(problem.dtype);
   const int64_t lse_bytes = rows * problem.q_heads * int64_t{sizeof(float)};
-  out_.emplace(
+  OutputTensor& out = out_.emplace(
       OutputTensor(ToWire(kDTypes, problem.dtype), {rows, problem.q_heads, problem.value_dim}));
   if (regions.has_out()) {
     ATTND_ASSIGN(tensors.out, operands.Output("regions.out", regions.out(), out_bytes));
-    out_->Refer(regions.out());
+    out.Refer(regions.out());
   } else {
     ATTND_TRY(operands.OutputInResponse("out, with no regions.out,", out_bytes));
   }
   const bool lse_in_response = want_lse && !regions.has_lse() && operands.gpu().empty();
-  if (regions.has_lse() || lse_in_response) {
-    lse_.emplace(OutputTensor(v1::DATA_TYPE_F32, {rows, problem.q_heads}));
-  }
+  const auto add_lse = [&]() -> OutputTensor& {
+    return lse_.emplace(OutputTensor(v1::DATA_TYPE_F32, {spec.rows, spec.problem.q_heads}));
+  };
   if (regions.has_lse()) {
     ATTND_ASSIGN(void* const lse, operands.Output("regions.lse", regions.lse(), lse_bytes));
     tensors.lse = static_cast<float*>(lse);
-    lse_->Refer(regions.lse());
+    add_lse().Refer(regions.lse());
   }
 
   const int64_t sent = (regions.has_out() ? 0 : out_bytes) + (lse_in_response ? lse_bytes : 0);
   ATTND_TRY(services.CheckResponseSize(sent));
   ATTND_TRY(reservation.Add(sent));
   if (!regions.has_out()) {
-    ATTND_TRY(out_->Allocate(out_bytes));
-    tensors.out = out_->data();
+    ATTND_TRY(out.Allocate(out_bytes));
+    tensors.out = out.data();
   }
   if (lse_in_response) {
-    ATTND_TRY(lse_->Allocate(lse_bytes));
-    tensors.lse = static_cast<float*>(lse_->data());
+    OutputTensor& lse = add_lse();
+    ATTND_TRY(lse.Allocate(lse_bytes));
+    tensors.lse = static_cast<float*>(lse.data());
   }
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "server/engine/no_throw.h"
@@ -51,9 +52,9 @@ class StateCall : public Call {
                       Work work) {
     selection_ = std::move(selection);
     work_ = std::move(work);
+    visit_ = std::make_unique<store::Visit>(selection_);
     TaskQueue& later = queue == nullptr ? engine().resumer() : *queue;
-    ATTND_ASSIGN(const bool now,
-                 visit_.emplace(selection_).Enter(writer, [this, &later] { Post(later); }));
+    ATTND_ASSIGN(const bool now, visit_->Enter(writer, [this, &later] { Post(later); }));
     if (now) queue == nullptr ? Run() : Post(later);
     return absl::OkStatus();
   }
@@ -75,7 +76,7 @@ class StateCall : public Call {
   Operands operands_{store()};
   std::optional<store::LeaseHold> lease_;
   store::Selection selection_;
-  std::optional<store::Visit> visit_;
+  std::unique_ptr<store::Visit> visit_;
   Work work_;
 };
 

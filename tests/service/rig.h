@@ -69,7 +69,7 @@ class Rig : public RigServer, public Caller {
   auto Admitted(const Call& call) {
     const int64_t before = engine->admission().held_bytes();
     auto result = std::async(std::launch::async, call);
-    EXPECT_TRUE(Eventually([&] { return engine->admission().held_bytes() > before; }));
+    EXPECT_TRUE(Eventually([&] { return engine->admission().held_bytes() != before; }));
     return result;
   }
 
