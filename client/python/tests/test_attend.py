@@ -9,6 +9,8 @@ import torch
 from support import CAUSAL, Server, assert_close, assert_matches, normal, reference, serve
 
 import attnd
+from attnd._payload import describe
+from attnd._tensors import FLOATS, to_message
 from attnd.v1 import attnd_pb2 as pb
 
 TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, torch.float32, torch.float16, torch.bfloat16]
@@ -155,3 +157,17 @@ def test_status_and_plan(client: attnd.Client) -> None:
 def test_refuses_a_malformed_address() -> None:
     with pytest.raises(attnd.InvalidArgument, match="HOST:PORT"):
         attnd.Client("http://127.0.0.1:1")
+
+
+def test_reads_a_response_whose_fields_come_in_another_order() -> None:
+    out, lse = normal(11, (4, 32, 8), (4, 32))
+    fields = [
+        pb.AttendResponse(execution=pb.Execution(kernel="some")),
+        pb.AttendResponse(lse=to_message("lse", lse, 2, FLOATS)),
+        pb.AttendResponse(out=to_message("out", out, 3, FLOATS)),
+    ]
+    answer = b"".join(field.SerializeToString() for field in fields)
+    outputs, execution = describe(pb.AttendRequest, {"q": Q}, 8, True).decode(memoryview(answer))
+    result = attnd.Result(outputs["out"], outputs["lse"], execution)
+    assert (result.out == out).all() and (result.lse == lse).all()
+    assert result.execution.kernel == "some"

@@ -86,7 +86,7 @@ class Lane:
         else:
             layout = region.load(payload, transfer.tensors)
             region.busy = True
-            execution = payload.response.FromString(bytes(await send([layout.fields]))).execution
+            execution = bytes(await send([layout.fields]))
             region.busy = False
             outputs = layout.outputs.copy()
             for name, form in payload.outputs.items():

@@ -19,16 +19,23 @@ _DATA_FIELD = pb.Tensor.DESCRIPTOR.fields_by_name["data"].number
 class Result(Generic[T]):
     """What attention gives, in the library and on the device of q.
 
-    `out` is [tokens, Hq, Dv] in q's type. `execution` names the kernel and says where the time
-    went; for a call that was split, its times are sums.
+    `out` is [tokens, Hq, Dv] in q's type.
     """
 
-    __slots__ = ("_lse", "execution", "out")
+    __slots__ = ("_execution", "_lse", "out")
 
-    def __init__(self, out: T, lse: T | None, execution: pb.Execution) -> None:
+    def __init__(self, out: T, lse: T | None, execution: pb.Execution | bytes) -> None:
         self.out = out
         self._lse = lse
-        self.execution = execution
+        self._execution = execution  # Most steps never read it, so it may be a whole response.
+
+    @property
+    def execution(self) -> pb.Execution:
+        """Names the kernel and says where the time went. For a split call, the times are sums."""
+        if isinstance(self._execution, bytes):
+            # AttendResponse has the same fields.
+            self._execution = pb.StepResponse.FromString(self._execution).execution
+        return self._execution
 
     @property
     def lse(self) -> T:
@@ -119,7 +126,7 @@ class Payload:
             parts += self._prefixes[name], form.encode(tensor)
         return parts
 
-    def decode(self, answer: memoryview) -> tuple[dict[str, Any], pb.Execution]:
+    def decode(self, answer: memoryview) -> tuple[dict[str, Any], pb.Execution | bytes]:
         """Copies each output once where it can. protobuf would copy it three times more."""
         outputs = {}
         for name, form in self.outputs.items():
@@ -128,6 +135,8 @@ class Payload:
             if answer[: len(prefix)] == prefix:
                 end = len(prefix) + form.size
                 outputs[name], answer = form.decode(answer[len(prefix) : end]), answer[end:]
+        if len(outputs) == len(self.outputs):
+            return outputs, bytes(answer)
         response = self.response.FromString(bytes(answer))
         for name, form in self.outputs.items():
             if name not in outputs:

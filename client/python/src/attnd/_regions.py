@@ -1,6 +1,7 @@
 """Memory shared with a server on this machine, so that tensors skip the socket."""
 
 import contextlib
+import ctypes
 import fcntl
 import logging
 import mmap
@@ -24,6 +25,8 @@ _SMALLEST = 2 << 20
 _COARSEST = 64 << 20
 _MOST_LAYOUTS = 64
 _SOCKET_SECONDS = 5.0
+# Linux's. Builds of Python for old C libraries, such as conda's, lack these and os.memfd_create.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 
 
 @dataclass
@@ -167,14 +170,24 @@ class Regions:
         return await self._connection.io.offload(lambda: _register(path, request, deadline))
 
 
+def _create_memfd() -> int:
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise OSError("this system has no memfd_create")
+    descriptor: int = create(b"attnd", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
+
+
 def _register(path: str, request: pb.RegisterRegionRequest, deadline: float) -> Region:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
         link.settimeout(min(max(deadline - time.monotonic(), 1e-3), _SOCKET_SECONDS))
         try:
             link.connect(path)
-            with open(os.memfd_create("attnd", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)) as file:
+            with open(_create_memfd()) as file:
                 os.ftruncate(file.fileno(), request.size)
-                fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+                fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_SHRINK)
                 memory = mmap.mmap(file.fileno(), request.size)
                 socket.send_fds(link, [request.SerializeToString()], [file.fileno()])
             reply = pb.RegionSocketReply.FromString(link.recv(1 << 16))

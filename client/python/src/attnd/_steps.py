@@ -9,8 +9,7 @@ from attnd import _tensors, errors
 from attnd._batch import Batch, Cutter
 from attnd._connection import Limits
 from attnd._lanes import Lane, Lanes, Transfer
-from attnd._payload import Payload, Result, add_times, describe
-from attnd._regions import Regions
+from attnd._payload import Result, add_times, describe
 from attnd._tensors import T, Tensor
 from attnd.v1 import attnd_pb2 as pb
 
@@ -27,13 +26,12 @@ class Buffers(Generic[T]):
     Once it is closed, they are ordinary tensors.
     """
 
-    def __init__(self, payload: Payload, inputs: list[T], out: T, regions: Regions | None) -> None:
-        self.q, self.k = inputs[:2]
-        self.v = inputs[2] if len(inputs) > 2 else None
-        self.out = out
-        self._payload = payload
-        self._inputs = inputs
-        self._regions = regions
+    def __init__(self, transfer: Transfer) -> None:
+        self.q: T = transfer.tensors[0]
+        self.k: T = transfer.tensors[1]
+        self.v: T | None = transfer.tensors[2] if len(transfer.tensors) > 2 else None
+        self.out: T = transfer.out
+        self._transfer = transfer
 
     async def __aenter__(self) -> Self:
         return self
@@ -42,15 +40,18 @@ class Buffers(Generic[T]):
         await self.close()
 
     async def close(self) -> None:
-        regions, self._regions = self._regions, None
+        regions, self._transfer.regions = self._transfer.regions, None
         if regions is not None:
             await regions.close()
 
-    def _claim(self, transfer: Transfer) -> None:
-        """Lets a transfer whose `out` is ours use our region, if its inputs are ours too."""
-        given = transfer.tensors
-        if len(given) == len(self._inputs) and all(map(operator.is_, given, self._inputs)):
-            transfer.payload, transfer.regions = self._payload, self._regions
+    def _claim(self, tensors: list[Any], value_dim: int, deadline: float) -> Transfer | None:
+        """For a step whose `out` is ours. If its inputs are ours too, they need no checks."""
+        own = self._transfer
+        if len(tensors) != len(own.tensors) or value_dim != own.payload.outputs["out"].shape[2]:
+            return None
+        if not all(map(operator.is_, tensors, own.tensors)):
+            return None
+        return Transfer(own.payload, tensors, own.gpu, deadline, own.out, own.regions)
 
 
 class Steps:
@@ -95,7 +96,8 @@ class Steps:
         else:
             inputs = [form.clone(tensors[name]) for name, form in payload.inputs.items()]
             out = payload.outputs["out"].empty()
-        buffers = self._buffers[id(out)] = Buffers(payload, inputs, out, regions)
+        buffers = Buffers[Any](Transfer(payload, inputs, transfer.gpu, deadline, out, regions))
+        self._buffers[id(out)] = buffers
         return buffers
 
     async def run(
@@ -109,11 +111,11 @@ class Steps:
         """`request` has the layer, the options and want_lse."""
         if batch.pool != self._handle:
             raise errors.InvalidArgument("the batch was made by another pool")
-        transfer = self._transfer(request, tensors, out, deadline)
-        if out is not None:
-            transfer.payload.check_out(out)
-            if not request.want_lse and (buffers := self._buffers.get(id(out))):
-                buffers._claim(transfer)
+        transfer = None
+        if out is not None and not request.want_lse and (buffers := self._buffers.get(id(out))):
+            value_dim = self.group(request.layer).value_dim
+            transfer = buffers._claim([*tensors.values()], value_dim, deadline)
+        transfer = transfer or self._transfer(request, tensors, out, deadline)
         room = self.limits.bytes - request.ByteSize()
         fits = transfer.payload.size + len(batch.field) <= room
         lane = self._lanes.take()
@@ -129,6 +131,8 @@ class Steps:
     ) -> Transfer:
         value_dim = self.group(request.layer).value_dim
         payload = describe(pb.StepRequest, tensors, value_dim, request.want_lse)
+        if out is not None:
+            payload.check_out(out)
         gpu = self._lanes.gpu(payload.device, self._device)
         return Transfer(payload, [*tensors.values()], gpu, deadline, out)
 
