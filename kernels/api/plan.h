@@ -19,6 +19,8 @@ struct Tiling {
   // merges. 0 when it cannot.
   int32_t split_keys = 0;
   int32_t items_per_worker = 1;  // How many items a worker runs at once.
+  bool shares_keys =
+      false;  // Whether an item may have members. It needs fold_heads and split_keys.
 
   bool operator==(const Tiling&) const = default;
 };
@@ -39,18 +41,31 @@ struct alignas(16) WorkItem {
   int32_t part = 0;
   int32_t parts = 1;
   int32_t first_place = 0;
+  // Unless this is -1, the keys are shared and all visible, and query i is
+  // Plan::members[first_member
+  // + i]. `sequence` then only gives the pages.
+  int32_t first_member = -1;
 
   ATTND_SHARED int32_t rows() const { return heads * queries; }
   ATTND_SHARED int32_t QueryOf(int32_t row) const { return first_query + row / heads; }
   ATTND_SHARED int32_t HeadOf(int32_t row) const { return first_head + row % heads; }
 };
 
+// A query of an item whose keys are shared. Its heads' partial results go to one of its own
+// sequence's places, from `row` on.
+struct Member {
+  int32_t query_row = 0;
+  int32_t place = 0;
+  int32_t row = 0;
+};
+
 struct Plan {
   Tiling tiling;
   std::vector<std::vector<WorkItem>> domains;  // Parallel to Topology::domains.
-  std::vector<WorkItem> merges;                // Part 0 of each set of parts.
-  int32_t places = 0;                          // For partial results.
-  int32_t place_rows = 0;                      // The most rows of an item that is a part.
+  std::vector<Member> members;
+  std::vector<WorkItem> merges;  // Part 0 of each set of parts.
+  int32_t places = 0;            // For partial results.
+  int32_t place_rows = 0;        // The most rows of an item that is a part.
 
   int64_t size() const {
     int64_t total = 0;

@@ -43,6 +43,16 @@ struct Sequence {
   bool operator==(const Sequence&) const = default;
 };
 
+// Keys that several decoding sequences hold in the same pages, and that all their queries see. A
+// sequence's shared keys run on from its key 0 without a gap.
+struct SharedKeys {
+  int32_t begin = 0;
+  int32_t end = 0;
+  std::vector<int32_t> sequences;
+
+  bool operator==(const SharedKeys&) const = default;
+};
+
 // The rules that hide keys by position. An absent rule is off.
 struct PositionRules {
   bool causal = false;
@@ -79,6 +89,8 @@ struct Problem {
   // v_in_k, the two are equal.
   std::vector<float> key_scales;
   std::vector<float> value_scales;
+  // A hint, which lets a plan read those keys once. Empty with batch_invariant or ALiBi.
+  std::vector<SharedKeys> shared;
 
   bool paged() const { return page_size > 0; }
   DType kv_dtype() const { return quantized.value_or(dtype); }

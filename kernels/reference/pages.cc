@@ -137,6 +137,15 @@ Pages LayOutPages(Problem& problem, std::span<const uint8_t> k, std::span<const 
       pages.new_v.resize(pages.new_v.size() + token.v);
     }
   }
+  for (const SharedKeys& shared : problem.shared) {
+    const auto at = [&](int32_t sequence, int32_t key) {
+      return table.begin() + problem.sequences[sequence].first_page + key / problem.page_size;
+    };
+    const int32_t first = shared.sequences.front();
+    for (const int32_t other : std::span(shared.sequences).subspan(1)) {
+      std::copy(at(first, shared.begin), at(first, shared.end), at(other, shared.begin));
+    }
+  }
   pages.table = std::make_shared<const std::vector<int32_t>>(std::move(table));
   return pages;
 }

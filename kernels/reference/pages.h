@@ -31,7 +31,7 @@ struct Pages {
 void UsePages(Problem& problem, int32_t page_size, std::optional<DType> quantized = {});
 
 // Lays out contiguous `k` and `v`, and sets each sequence's first_page. The last `appended` keys of
-// each sequence become new tokens.
+// each sequence become new tokens. Sequences in problem.shared take the first one's pages there.
 Pages LayOutPages(Problem& problem, std::span<const uint8_t> k, std::span<const uint8_t> v,
                   int32_t appended);
 

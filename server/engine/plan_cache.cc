@@ -12,7 +12,7 @@ constexpr int64_t kMostItems = 1 << 18;
 
 auto ShapeOf(const Problem& p) {
   return std::tie(p.dtype, p.q_heads, p.kv_heads, p.key_dim, p.value_dim, p.v_in_k, p.rules,
-                  p.batch_invariant, p.page_size, p.quantized, p.sequences);
+                  p.batch_invariant, p.page_size, p.quantized, p.sequences, p.shared);
 }
 
 }  // namespace

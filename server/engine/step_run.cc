@@ -2,6 +2,7 @@
 
 #include "kernels/api/status_macros.h"
 #include "server/engine/no_throw.h"
+#include "server/scheduler/shared_keys.h"
 
 namespace attnd::engine {
 
@@ -30,8 +31,13 @@ void StepRun::AwaitInputs(Thread thread) {
 void StepRun::Reserve(Thread thread) {
   if (call_.stop.stop_requested()) return End(absl::CancelledError("stopped before its turn"));
   step_ = std::make_unique<store::Step>(*visit_, *call_.batch, call_.spec);
-  const absl::Status reserved =
-      NoThrow([&] { return step_->Reserve(call_.problem, call_.tensors); });
+  const absl::Status reserved = NoThrow([&] {
+    ATTND_TRY(step_->Reserve(call_.problem, call_.tensors));
+    if (const PageTable& pages = call_.tensors.pages) {
+      call_.problem.shared = scheduler::FindSharedKeys(call_.problem, *pages);
+    }
+    return absl::OkStatus();
+  });
   if (!reserved.ok()) return End(reserved);
   if (!step_->needs_copies()) return Submit(thread);
   choice_.worker->mover().Post([this] { CopySharedPages(); }, call_.stop);

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "server/scheduler/scheduler.h"
+#include "server/scheduler/shared_keys.h"
 
 namespace attnd::scheduler {
 namespace {
@@ -17,23 +18,23 @@ constexpr int64_t kOverrunDivisor = 8;
 constexpr int32_t kAloneFactor = 4;
 constexpr int32_t kMostAlone = 64;
 
-void Number(std::span<WorkItem> parts, Plan& plan) {
-  if (parts.size() == 1) return;
+// Gives places to an item's parts, and to `shared` more after them.
+void Number(std::span<WorkItem> parts, int32_t shared, Plan& plan) {
+  const int32_t count = static_cast<int32_t>(parts.size()) + shared;
+  if (count == 1) return;
   int32_t index = 0;
   for (WorkItem& part : parts) {
     part.part = index++;
-    part.parts = static_cast<int32_t>(parts.size());
+    part.parts = count;
     part.first_place = plan.places;
   }
   plan.merges.push_back(parts.front());
-  plan.places += index;
+  plan.places += count;
   plan.place_rows = std::max(plan.place_rows, parts.front().rows());
 }
 
-}  // namespace
-
-std::vector<WorkItem> CutToBalance(std::vector<WorkItem> items, int32_t workers, Plan& plan) {
-  const Tiling& tiling = plan.tiling;
+// Leaves the parts of an item together, with `part` counting them.
+std::vector<WorkItem> Cut(std::vector<WorkItem> items, int32_t workers, const Tiling& tiling) {
   const auto cost = [&](const WorkItem& item) { return CostOf(item, tiling); };
   if (!std::ranges::is_sorted(items, std::greater(), cost)) {
     std::ranges::stable_sort(items, std::greater(), cost);
@@ -47,7 +48,6 @@ std::vector<WorkItem> CutToBalance(std::vector<WorkItem> items, int32_t workers,
   std::vector<WorkItem> parts;
   parts.reserve(items.size() + workers);
   for (WorkItem rest : items) {
-    const size_t first = parts.size();
     const int64_t step_cost = RoundUp(rest.rows(), tiling.row_step);
     do {
       const int64_t load = loads.top();
@@ -60,11 +60,31 @@ std::vector<WorkItem> CutToBalance(std::vector<WorkItem> items, int32_t workers,
         }
       }
       rest.keys.begin = part.keys.end;
+      ++rest.part;
       loads.pop();
       loads.push(load + cost(part));
     } while (rest.keys.size() > 0);
-    Number(std::span(parts).subspan(first), plan);
   }
+  return parts;
+}
+
+}  // namespace
+
+std::vector<WorkItem> CutToBalance(const Problem& problem, std::vector<WorkItem> items,
+                                   int32_t workers, Plan& plan) {
+  Sharing sharing(problem, plan.tiling, items);
+  std::vector<WorkItem> parts = Cut(std::move(items), workers, plan.tiling);
+  sharing.Count(parts);
+  for (auto first = parts.begin(); first != parts.end();) {
+    const auto end =
+        std::find_if(first + 1, parts.end(), [](const WorkItem& item) { return item.part == 0; });
+    if (first->first_member < 0) {
+      const auto own = static_cast<int32_t>(end - first);
+      Number({first, end}, sharing.TakePlaces(*first, plan.places + own), plan);
+    }
+    first = end;
+  }
+  sharing.ListMembers(parts, plan);
   return parts;
 }
 
@@ -82,7 +102,7 @@ void CutAlone(const WorkItem& item, std::vector<WorkItem>& parts, Plan& plan) {
     parts.emplace_back(item).keys = {begin, end};
     begin = end;
   } while (begin < item.keys.end);
-  Number(std::span(parts).subspan(first), plan);
+  Number(std::span(parts).subspan(first), 0, plan);
 }
 
 }  // namespace attnd::scheduler

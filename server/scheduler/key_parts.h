@@ -8,9 +8,11 @@
 
 namespace attnd::scheduler {
 
-// Returns the items longest first, which is the order in which idle workers should take them. Those
-// that would end well after an even share of the whole are cut there.
-std::vector<WorkItem> CutToBalance(std::vector<WorkItem> items, int32_t workers, Plan& plan);
+// Returns the items longest first, which is the order in which idle workers should take them.
+// Shared keys get items of their own, and items that would end well after an even share of the
+// whole are cut there.
+std::vector<WorkItem> CutToBalance(const Problem& problem, std::vector<WorkItem> items,
+                                   int32_t workers, Plan& plan);
 
 // For batch_invariant: appends the item's parts, which depend on that item alone.
 void CutAlone(const WorkItem& item, std::vector<WorkItem>& parts, Plan& plan);

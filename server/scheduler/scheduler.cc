@@ -89,12 +89,13 @@ void CutEachAlone(const Problem& problem, std::vector<Entry>& entries, Plan& pla
 }
 
 // A part counts as a block of its head.
-void Balance(const Topology& topology, std::vector<Entry>& entries, Plan& plan) {
+void Balance(const Problem& problem, const Topology& topology, std::vector<Entry>& entries,
+             Plan& plan) {
   std::vector<WorkItem> items(entries.size());
   std::ranges::transform(entries, items.begin(), &Entry::item);
   entries.clear();
   const int32_t workers = topology.workers() * plan.tiling.items_per_worker;
-  for (const WorkItem& part : CutToBalance(std::move(items), workers, plan)) {
+  for (const WorkItem& part : CutToBalance(problem, std::move(items), workers, plan)) {
     entries.push_back({part, CostOf(part, plan.tiling), part.part});
   }
 }
@@ -199,7 +200,7 @@ Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& ti
   if (tiling.split_keys > 0 && problem.batch_invariant) {
     CutEachAlone(problem, entries, plan);
   } else if (tiling.split_keys > 0 && std::ranges::all_of(entries, decoding)) {
-    Balance(topology, entries, plan);
+    Balance(problem, topology, entries, plan);
     if (mapping == Mapping::kAuto) {
       // Decode reads each key once, so only the order in which workers come free matters.
       Deal(entries, topology, plan);
