@@ -24,7 +24,8 @@ if(ATTND_HAS_CUDA)
   add_library(attnd_cuda_general OBJECT cuda/decode.cu cuda/general.cu cuda/merge.cu cuda/pages.cu)
   set_target_properties(attnd_cuda_general PROPERTIES CUDA_ARCHITECTURES "80-real;90-real;80-virtual")
 
-  add_library(attnd_hopper OBJECT hopper/prefill.cu hopper/tensor_map.cc)
+  add_library(attnd_hopper OBJECT
+    hopper/fp8.cu hopper/pack.cu hopper/prefill.cu hopper/tensor_map.cc hopper/wide.cu)
   set_target_properties(attnd_hopper PROPERTIES CUDA_ARCHITECTURES "90a-real")
   # Exact division calls a subroutine, and a call serialises the products that are in flight.
   target_compile_options(attnd_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)

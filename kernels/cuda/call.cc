@@ -19,11 +19,14 @@ absl::StatusOr<Seconds> Between(const Event& from, const Event& to) {
   return Seconds(milliseconds / 1e3);
 }
 
-// Every block does a slice of steps unless the plan runs out, so this many finish it.
-uint32_t BlocksForSlices(const Plan& plan, uint32_t resident, uint32_t slice_steps) {
+// Every block does a slice of steps unless the plan runs out. There are spare ones, which end at
+// once, so that no multiprocessor runs out of blocks before the plan ends.
+uint32_t BlocksForSlices(const Plan& plan, int64_t resident, int64_t slice_steps) {
   int64_t steps = 0;
   for (const WorkItem& item : plan.domains.front()) steps += StepsOf(item, plan.tiling.keys);
-  return std::clamp<int64_t>(CeilDiv<int64_t>(steps, slice_steps), resident, plan.size());
+  const int64_t waves = CeilDiv(steps, slice_steps * resident);
+  const bool one_is_plenty = steps * 4 <= slice_steps * resident * 3;
+  return std::min(plan.size(), resident * (one_is_plenty ? 1 : waves + 1));
 }
 
 }  // namespace
@@ -44,6 +47,7 @@ Call::Call(Gpu& gpu, Lane& lane, TableCache& tables, const Problem& problem, con
                  .key_dim = problem.key_dim,
                  .value_dim = problem.value_dim,
                  .value_stride = problem.value_stride(),
+                 .v_in_k = problem.v_in_k,
                  .scale = problem.scale,
                  .softcap = problem.softcap.value_or(0),
                  .visibility = Visibility(problem.rules)} {}
@@ -140,27 +144,32 @@ absl::Status Call::StageTables() {
     ATTND_TRY(tables_.Get(std::span(problem_.value_scales), arguments_.value_scales));
   }
   ATTND_TRY(tables_.Get(tensors_.slots, new_tokens_.slots));
+  arguments_.sequence_bytes = std::span(problem_.sequences).size_bytes();
+  if (tensors_.pages) arguments_.page_table_bytes = std::span(*tensors_.pages).size_bytes();
   return tables_.Get(tensors_.pages, arguments_.layout.pages);
 }
 
 absl::Status Call::Prepare(std::span<const Pass> passes) {
-  ATTND_ASSIGN(uint32_t* const tickets, lane_.Zeros(std::ssize(passes)));
+  if (passes.size() > Lane::kZeroWords) return absl::InternalError("a call has too many passes");
+  ATTND_ASSIGN(uint32_t* const zeros, lane_.Zeros());
   for (const Pass& pass : passes) {
     if (pass.plan->size() == 0) continue;
-    ATTND_ASSIGN(const Launch launch, Prepare(pass, tickets + launches_.size()));
+    ATTND_ASSIGN(const Launch launch, Prepare(pass, zeros));
     launches_.push_back(launch);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Call::Launch> Call::Prepare(const Pass& pass, uint32_t* tickets) {
+absl::StatusOr<Call::Launch> Call::Prepare(const Pass& pass, uint32_t* zeros) {
   const Plan& plan = *pass.plan;
   const KernelSpec& spec = static_cast<const DeviceKernel*>(pass.kernel)->spec();
   Launch launch{&spec, static_cast<uint32_t>(plan.size()), arguments_};
   Arguments& arguments = launch.arguments;
   ATTND_TRY(tables_.Get(std::span(plan.domains.front()), arguments.items));
+  ATTND_TRY(tables_.Get(std::span(plan.members), arguments.members));
+  arguments.cancellable = !lane_.urgent();
   arguments.item_count = plan.size();
-  arguments.tickets = tickets;
+  arguments.tickets = zeros + launches_.size();
   if (spec.slice_steps > 0) {
     lane_.Soil();
     arguments.slice_steps = spec.slice_steps;
@@ -175,18 +184,46 @@ absl::StatusOr<Call::Launch> Call::Prepare(const Pass& pass, uint32_t* tickets) 
                  lane_.Allocate(rows * RoundUp(problem_.value_dim, 4) * int64_t{sizeof(float)}));
     arguments.places = {static_cast<float2*>(states), static_cast<float*>(outputs),
                         plan.place_rows};
+    launch.most_parts = std::ranges::max(plan.merges, std::less(), &WorkItem::parts).parts;
     ATTND_TRY(tables_.Get(std::span(plan.merges), launch.merges));
     launch.merge_count = plan.merges.size();
   }
+  if (const int64_t bytes = spec.packed_bytes == nullptr ? 0 : spec.packed_bytes(problem_)) {
+    ATTND_TRY(MakeRoomToPack(plan, bytes, arguments.packed));
+  }
   return launch;
+}
+
+absl::Status Call::MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Packed& packed) {
+  std::vector<bool> planned(problem_.sequences.size());
+  for (const WorkItem& item : plan.domains.front()) planned[item.sequence] = true;
+  std::vector<Packed::Tile> tiles;
+  std::vector<int32_t> offsets(planned.size());
+  for (int32_t index = 0; index < std::ssize(planned); ++index) {
+    if (!planned[index]) continue;
+    const Sequence& sequence = problem_.sequences[index];
+    const KeyRange keys = arguments_.visibility.KeysOf(sequence, 0, sequence.queries);
+    const int32_t first = keys.begin / Packed::kKeys;
+    offsets[index] = static_cast<int32_t>(tiles.size()) - first;
+    for (int32_t key = first * Packed::kKeys; key < keys.end; key += Packed::kKeys) {
+      tiles.push_back({index, key});
+    }
+  }
+  packed.count = tiles.size();
+  ATTND_TRY(tables_.Get<Packed::Tile>(tiles, packed.tiles));
+  ATTND_TRY(tables_.Get<int32_t>(offsets, packed.tile_offsets));
+  ATTND_ASSIGN(void* data, lane_.Allocate(tile_bytes * packed.count));
+  packed.data = static_cast<char*>(data);
+  return absl::OkStatus();
 }
 
 absl::Status Call::Enqueue(cudaStream_t stream) {
   ATTND_CUDA_TRY(cudaEventRecord(lane_.launched.get(), stream));
   if (new_tokens_.count > 0) ATTND_CUDA_TRY(LaunchAppend(arguments_, new_tokens_, stream));
-  for (const auto& [spec, blocks, arguments, merges, merge_count] : launches_) {
+  for (const auto& [spec, blocks, arguments, merges, merge_count, most_parts] : launches_) {
     ATTND_CUDA_TRY(spec->launch(problem_, arguments, blocks, stream));
-    if (merge_count > 0) ATTND_CUDA_TRY(LaunchMerge(arguments, merges, merge_count, stream));
+    if (merge_count > 0)
+      ATTND_CUDA_TRY(LaunchMerge(arguments, merges, merge_count, most_parts, stream));
   }
   ATTND_CUDA_TRY(cudaEventRecord(lane_.finished.get(), stream));
   return absl::OkStatus();

@@ -27,6 +27,7 @@ class DeviceKernel final : public Kernel {
   explicit DeviceKernel(const KernelSpec& spec) : spec_(spec) {}
 
   std::string name() const override { return spec_.name; }
+  Precision precision() const override { return spec_.precision; }
   bool for_decode() const override { return spec_.for_decode; }
   bool Supports(const Problem& problem) const override { return spec_.supports(problem); }
   Tiling TilingFor(const Problem& problem) const override { return spec_.tiling(problem); }
@@ -55,6 +56,7 @@ class Call {
     Arguments arguments;
     const WorkItem* merges = nullptr;
     uint32_t merge_count = 0;
+    int32_t most_parts = 0;
   };
 
   Staging ChooseStaging(std::span<const Pass> passes) const;
@@ -64,7 +66,8 @@ class Call {
   absl::Status StageTensors();
   absl::Status StageTables();
   absl::Status Prepare(std::span<const Pass> passes);
-  absl::StatusOr<Launch> Prepare(const Pass& pass, uint32_t* tickets);
+  absl::StatusOr<Launch> Prepare(const Pass& pass, uint32_t* zeros);
+  absl::Status MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Packed& packed);
   absl::Status Enqueue(cudaStream_t stream);
   absl::Status Compute();
 

@@ -8,6 +8,7 @@
 #include "kernels/cuda/decode_products.cuh"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/parts.cuh"
+#include "kernels/cuda/tickets.cuh"
 
 namespace attnd::cuda {
 namespace decode {
@@ -52,11 +53,15 @@ __device__ __forceinline__ void LoadQueries(const Arguments& arguments, const Se
                                             const WorkItem& item, QueryTile<S>& tile) {
   constexpr int kChunks = QueryTile<S>::kChunks;
   const int chunk = threadIdx.x % kChunks;
+#pragma unroll 1
   for (int row = threadIdx.x / kChunks; row < RoundUp(item.rows(), 16); row += kThreads / kChunks) {
-    const int64_t vector =
-        int64_t{sequence.query_row + item.QueryOf(row)} * arguments.q_heads + item.HeadOf(row);
+    const int32_t own = item.QueryOf(min(row, item.rows() - 1));
+    const int64_t token = item.first_member < 0
+                              ? sequence.query_row + own
+                              : arguments.members[item.first_member + own].query_row;
+    const int64_t vector = token * arguments.q_heads + item.HeadOf(row);
     const auto* query = static_cast<const uint16_t*>(arguments.q) + vector * arguments.key_dim;
-    CopyOrClear(tile.At(row, chunk), query + 8 * chunk,
+    CopyOrClear(tile.AddressOf(row, chunk), query + 8 * chunk,
                 row < item.rows() && 8 * chunk < arguments.key_dim);
   }
   CommitCopies();
@@ -67,36 +72,49 @@ template <typename S>
 __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequence& sequence,
                                        const WorkItem& item, const Team& team,
                                        SharedMemory<S>& shared) {
-  LoadQueries<S>(arguments, sequence, item, shared.start.queries);
-  Loader<S> loader(arguments, sequence, item, shared.stages);
+  Loader<S> loader(arguments, sequence, item, shared.stages,
+                   [&] { LoadQueries<S>(arguments, sequence, item, shared.start.queries); });
   Row rows[2] = {Row(arguments, sequence, item, team.first_row + RowOf(0)),
                  Row(arguments, sequence, item, team.first_row + RowOf(1))};
+  if (item.first_member >= 0) rows[0].keys = rows[1].keys = item.keys;
   const float scale = ScaleOf(arguments, item);
   const bool has_rows = team.first_row < item.rows();
-  AwaitCopies<kStages - 1>();
+  AwaitCopies<1>();
   const Queries<S> queries(shared.start.queries, has_rows ? team.first_row : 0, arguments.dtype);
   const float scales[2] = {scale * queries.factor(0), scale * queries.factor(1)};
 
   Fragment<S::kDim> output = {};
-  int stage = 0;
-  for (int32_t key = item.keys.begin; key < item.keys.end; key += S::kKeys) {
-    AwaitCopies<kStages - 2>();
-    loader.LoadNext(shared.stages[stage == 0 ? kStages - 1 : stage - 1]);
-    const int count = has_rows ? min(S::kKeys, item.keys.end - key) : 0;
+  const auto stream = [&]<int Keys, int Rows>() {
+    int stage = 0;
+    for (int32_t key = item.keys.begin; key < item.keys.end; key += S::kKeys) {
+      AwaitCopies<kStages - 2>();
+      loader.LoadNext(shared.stages[stage == 0 ? kStages - 1 : stage - 1]);
+      const int count = has_rows ? min(S::kKeys, item.keys.end - key) : 0;
 #pragma unroll 1
-    for (int step = team.slice * kStepKeys; step < count; step += team.slices * kStepKeys) {
-      StepScores scores = queries.Dot(shared.stages[stage], step);
-      float decay[2];
+      for (int step = team.slice * Keys; step < count; step += team.slices * Keys) {
+        Fragment<Keys> scores = queries.template Dot<Keys>(shared.stages[stage], step);
+        float decay[2] = {};
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        scores.Scale(row, scales[row]);
-        rows[row].Modify(arguments, sequence, scores, row, key + step);
+        for (int row = 0; row < Rows; ++row) {
+          scores.Scale(row, scales[row]);
+          rows[row].Modify(arguments, sequence, scores, row, key + step);
+        }
+#pragma unroll
+        for (int row = 0; row < Rows; ++row) decay[row] = rows[row].Absorb(scores, row);
+        Accumulate<S, Rows>(output, decay, scores, shared.stages[stage], step);
       }
-#pragma unroll
-      for (int row = 0; row < 2; ++row) decay[row] = rows[row].Absorb(scores, row);
-      Accumulate<S>(output, decay, scores, shared.stages[stage], step);
+      stage = stage == kStages - 1 ? 0 : stage + 1;
     }
-    stage = stage == kStages - 1 ? 0 : stage + 1;
+  };
+  // A step's latency hardly grows with its keys, so it takes 32 where every warp gets that many. Up
+  // to eight rows are all a thread's first.
+  constexpr int kLeastKeys = S::kDim <= 128 && S::kKeys >= 32 * kWarps ? 32 : 16;
+  if (item.rows() <= 8) {
+    stream.template operator()<kLeastKeys, 1>();
+  } else if (kLeastKeys == 16 && S::kDim <= 128 && team.slices < kWarps) {
+    stream.template operator()<32, 2>();
+  } else {
+    stream.template operator()<kLeastKeys, 2>();
   }
 
   AwaitCopies<0>();
@@ -114,14 +132,39 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
   __syncthreads();
 }
 
+__device__ __forceinline__ void WritePlace(const Arguments& arguments, const WorkItem& item,
+                                           int row, int column, const Partial& partial) {
+  int64_t place = PlaceOf(arguments, item, item.part, row);
+  if (item.first_member >= 0) {
+    const Member member = arguments.members[item.first_member + item.QueryOf(row)];
+    place = int64_t{member.place} * arguments.places.rows + member.row + row % item.heads;
+  }
+  if (column == 0) arguments.places.states[place] = partial.state;
+  *reinterpret_cast<float4*>(arguments.places.outputs + place * PlacePitch(arguments) + column) =
+      partial.output;
+}
+
+// The last layer's K and V have pushed the tables out of L2. The first blocks each fetch a share.
+__device__ __forceinline__ void PrefetchTogether(const void* table, int64_t bytes) {
+  constexpr uint32_t kBlocks = 128;
+  const uint32_t offset = (threadIdx.x * min(gridDim.x, kBlocks) + blockIdx.x) * 128;
+  if (blockIdx.x >= kBlocks || offset >= bytes) return;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(table) + offset));
+}
+
 template <typename S>
 __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void DecodeAttention(
     const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<S>*>(memory);
+  // An item leads to its sequence, that to its pages, and those to its keys.
+  PrefetchTogether(arguments.sequences, arguments.sequence_bytes);
+  PrefetchTogether(arguments.layout.pages, arguments.page_table_bytes);
+  PrefetchTogether(arguments.items, int64_t{arguments.item_count} * sizeof(WorkItem));
   const WorkItem item = arguments.items[blockIdx.x];
-  const bool cancelled = threadIdx.x == 0 && __ldcv(arguments.tickets) == kCancelled;
-  const Sequence sequence = arguments.sequences[item.sequence];
+  const bool cancelled = threadIdx.x == 0 && IsCancelled(arguments);
+  Sequence sequence = arguments.sequences[item.sequence];
+  if (item.first_member >= 0) sequence.mask_keys = 0;
   if (__syncthreads_or(cancelled)) return;
   AwaitPrevious();
   LetNextStart();
@@ -129,24 +172,21 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void DecodeAtte
   const Team team(item);
   Attend<S>(arguments, sequence, item, team, shared);
   // A thread takes four columns of a row.
+  constexpr int kQuads = S::kDim / 4;
+  const int column = threadIdx.x % kQuads * 4;
+  if (column >= arguments.value_dim) return;
 #pragma unroll 1
-  for (int index = threadIdx.x; index < item.rows() * (S::kDim / 4); index += kThreads) {
-    const int row = index / (S::kDim / 4);
-    const int column = index % (S::kDim / 4) * 4;
-    if (column >= arguments.value_dim) continue;
+  for (int row = threadIdx.x / kQuads; row < item.rows(); row += kThreads / kQuads) {
     const Partial own = Merge<kWarps>(team.slices, [&](int slice) {
       const int line = team.Line(row, slice);
       return Partial{shared.end.states[line],
                      *reinterpret_cast<const float4*>(&shared.end.outputs[line][column])};
     });
-    if (item.parts == 1) {
-      WriteResult(arguments, sequence, item, row, column, own);
-      continue;
+    if (item.parts > 1 || item.first_member >= 0) {
+      WritePlace(arguments, item, row, column, own);
+    } else {
+      WriteResult(arguments, sequence, item, Row(arguments, sequence, item, row), column, own);
     }
-    const int64_t place = PlaceOf(arguments, item, item.part, row);
-    if (column == 0) arguments.places.states[place] = own.state;
-    *reinterpret_cast<float4*>(arguments.places.outputs + place * PlacePitch(arguments) + column) =
-        own.output;
   }
 }
 
@@ -193,7 +233,8 @@ Tiling TilingFor(const Problem& problem) {
           .row_step = kRows,
           .fold_heads = true,
           .split_keys = 2 * keys,
-          .items_per_worker = kBlocksPerMultiprocessor};
+          .items_per_worker = kBlocksPerMultiprocessor,
+          .shares_keys = true};
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A warp's two products in decode: 16 rows by 16 keys, on mma.sync.
+// A warp's two products in decode: 16 rows by 16 or 32 keys, on mma.sync.
 //
 // One-byte elements are widened in registers. ldmatrix then gives a thread four neighbouring
 // elements where the instruction expects two pairs that lie apart. The order of a sum is free, so Q
@@ -10,9 +10,6 @@
 #include "kernels/cuda/quantized.cuh"
 
 namespace attnd::cuda::decode {
-
-inline constexpr int kStepKeys = 16;
-using StepScores = Fragment<kStepKeys>;
 
 template <typename S>
 using QueryTile = Swizzled<kRows, S::kDim * 2>;
@@ -45,27 +42,19 @@ class Queries {
   // What a row's products must be multiplied by.
   __device__ __forceinline__ float factor(int row) const { return factors_[row]; }
 
-  __device__ __forceinline__ StepScores Dot(Stage<S>& stage, int first_key) const {
-    using T = typename S::T;
+  template <int Keys>
+  __device__ __forceinline__ Fragment<Keys> Dot(Stage<S>& stage, int first_key) const {
     const int lane = LaneIndex();
-    StepScores scores = {};
+    Fragment<Keys> scores = {};
 #pragma unroll
     for (int chunk = 0; chunk < S::kRowBytes / 16; chunk += 2) {
-      uint32_t b[4];
-      LoadMatrices<false>(
-          b, stage.keys.At(first_key + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float* sums = &scores.values[4 * half];
-        if constexpr (S::kQuantized) {
-#pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            const uint2 wide = WidenToF16<S::kStored, false>(b[2 * half + i]);
-            Mma<T>(sums, steps_[chunk + i], wide.x, wide.y);
-          }
-        } else {
-          Mma<T>(sums, steps_[chunk / 2], b[2 * half], b[2 * half + 1]);
-        }
+      for (int key = 0; key < Keys; key += 16) {
+        uint32_t b[4];
+        LoadMatrices<false>(
+            b, stage.keys.At(first_key + key + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+        Add(&scores.values[key / 2], chunk, b[0], b[1]);
+        Add(&scores.values[key / 2 + 4], chunk, b[2], b[3]);
       }
     }
     return scores;
@@ -73,6 +62,21 @@ class Queries {
 
  private:
   static constexpr int kSteps = S::kDim / 16;
+
+  // Two chunks of eight keys.
+  __device__ __forceinline__ void Add(float* sums, int chunk, uint32_t first,
+                                      uint32_t second) const {
+    using T = typename S::T;
+    if constexpr (S::kQuantized) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint2 wide = WidenToF16<S::kStored, false>(i == 0 ? first : second);
+        Mma<T>(sums, steps_[chunk + i], wide.x, wide.y);
+      }
+    } else {
+      Mma<T>(sums, steps_[chunk / 2], first, second);
+    }
+  }
 
   // A power of two puts the row's largest element at the top of f16's range. Every bf16 element
   // within 2^31 of it is then exact.
@@ -106,39 +110,42 @@ __device__ __forceinline__ int OutputColumn(int slot) {
   return slot / 4 * 16 + LaneIndex() % 4 * 4 + slot % 2 * 2 + slot / 2 % 2;
 }
 
-// output = output * decay + weights values. Tensor cores truncate as they add, so each step's sums
-// start from zero.
-template <typename S>
+// output = output * decay + weights values, in a thread's first `Rows`. Tensor cores truncate as
+// they add, so each step's sums start from zero.
+template <typename S, int Rows, int Keys>
 __device__ __forceinline__ void Accumulate(Fragment<S::kDim>& output, const float (&decay)[2],
-                                           const StepScores& weights, Stage<S>& stage,
+                                           const Fragment<Keys>& weights, Stage<S>& stage,
                                            int first_key) {
   using T = typename S::T;
+  constexpr int kSums = 16 / S::kElementBytes;  // For two chunks.
   const int lane = LaneIndex();
-  const float* w = weights.values;
-  const uint32_t a[4] = {Pack<T>(w[0], w[1]), Pack<T>(w[2], w[3]), Pack<T>(w[4], w[5]),
-                         Pack<T>(w[6], w[7])};
-  const auto add = [&](int group, uint32_t b0, uint32_t b1) {
-    float sums[4] = {};
-    Mma<T>(sums, a, b0, b1);
+  uint32_t a[Keys / 16][4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      output.values[4 * group + i] = fmaf(output.values[4 * group + i], decay[i / 2], sums[i]);
-    }
-  };
+  for (int i = 0; i < Keys / 4; ++i)
+    a[i / 4][i % 4] = Pack<T>(weights.values[2 * i], weights.values[2 * i + 1]);
 #pragma unroll
-  for (int first = 0; first < S::kRowBytes / 16; first += 2) {
-    uint32_t b[4];
-    LoadMatrices<true>(b, stage.values.At(first_key + lane % 16, first + lane / 16));
+  for (int chunk = 0; chunk < S::kRowBytes / 16; chunk += 2) {
+    float sums[kSums] = {};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if constexpr (S::kQuantized) {
-        const uint2 early = WidenToF16<S::kStored, true>(b[2 * i]);
-        const uint2 late = WidenToF16<S::kStored, true>(b[2 * i + 1]);
-        add(2 * (first + i), early.x, late.x);
-        add(2 * (first + i) + 1, early.y, late.y);
-      } else {
-        add(first + i, b[2 * i], b[2 * i + 1]);
+    for (int key = 0; key < Keys; key += 16) {
+      uint32_t b[4];
+      LoadMatrices<true>(b, stage.values.At(first_key + key + lane % 16, chunk + lane / 16));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (S::kQuantized) {
+          const uint2 early = WidenToF16<S::kStored, true>(b[2 * i]);
+          const uint2 late = WidenToF16<S::kStored, true>(b[2 * i + 1]);
+          Mma<T>(&sums[8 * i], a[key / 16], early.x, late.x);
+          Mma<T>(&sums[8 * i + 4], a[key / 16], early.y, late.y);
+        } else {
+          Mma<T>(&sums[4 * i], a[key / 16], b[2 * i], b[2 * i + 1]);
+        }
       }
+    }
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      float& total = output.values[chunk / 2 * kSums + i];
+      if (i / 2 % 2 < Rows) total = fmaf(total, decay[i / 2 % 2], sums[i]);
     }
   }
 }

@@ -123,4 +123,25 @@ struct Fragment {
   }
 };
 
+// Writes a row of a fragment times `factor`, as far as `columns`, which is a multiple of 4. Two
+// threads trade halves first, so that a quad fills whole sectors. The whole warp calls this.
+template <typename T, int Columns>
+__device__ __forceinline__ void StoreRow(T* to, int columns, Fragment<Columns>& fragment, int row,
+                                         float factor) {
+  const bool odd = LaneIndex() % 2 == 1;
+  const int own = LaneIndex() % 4 / 2 * 4 + (odd ? 8 : 0);
+#pragma unroll
+  for (int first = 0; first < Columns; first += 16) {
+    const auto pair = [&](int slot) {
+      return Pack<T>(fragment.at(row, slot) * factor, fragment.at(row, slot + 1) * factor);
+    };
+    const uint32_t left = pair(first / 4);
+    const uint32_t right = pair(first / 4 + 2);
+    const uint32_t traded = __shfl_xor_sync(kWholeWarp, odd ? left : right, 1);
+    if (first + own < columns) {
+      *reinterpret_cast<uint2*>(to + first + own) = {odd ? traded : left, odd ? right : traded};
+    }
+  }
+}
+
 }  // namespace attnd::cuda

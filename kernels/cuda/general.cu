@@ -102,7 +102,8 @@ class Slice {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         scores.Scale(row, scale_);
-        rows_[row].Modify(arguments_, sequence_, scores, row, key);
+        rows_[row].template Modify<std::is_same_v<T, float>>(arguments_, sequence_, scores, row,
+                                                             key);
         decay[row] = rows_[row].Absorb(scores, row);
       }
       AddValues<T>(output, decay, scores, shared_.values,
@@ -174,18 +175,19 @@ class Slice {
     if (item_.parts > 1) {
       const int64_t place = PlaceOf(arguments_, item_, item_.part, in_item);
       if (leads) arguments_.places.states[place] = state;
-      return StoreRow(arguments_.places.outputs + place * PlacePitch(arguments_), output, index, 1);
+      return StoreColumns(arguments_.places.outputs + place * PlacePitch(arguments_), output, index,
+                          1);
     }
     const RowResult result = row.Finish(arguments_, item_, state);
     const int64_t vector = QueryVector(row.query, row.head);
     if (leads) arguments_.lse[vector] = result.lse;
-    StoreRow(static_cast<T*>(arguments_.out) + vector * arguments_.value_dim, output, index,
-             result.factor);
+    StoreColumns(static_cast<T*>(arguments_.out) + vector * arguments_.value_dim, output, index,
+                 result.factor);
   }
 
   template <typename Element>
-  __device__ __forceinline__ void StoreRow(Element* to, Output<T>& output, int index,
-                                           float factor) const {
+  __device__ __forceinline__ void StoreColumns(Element* to, Output<T>& output, int index,
+                                               float factor) const {
 #pragma unroll
     for (int slot = 0; slot < Output<T>::kSlots; ++slot) {
       const int column = first_column_ + ColumnOf(slot);

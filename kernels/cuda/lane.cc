@@ -62,8 +62,7 @@ absl::StatusOr<void*> Lane::Upload(const void* host, int64_t bytes, const std::s
 }
 
 // They are copied in, as a memset would wait for a multiprocessor.
-absl::StatusOr<uint32_t*> Lane::Zeros(int64_t count) {
-  if (count > kZeroWords) return absl::InternalError("a call has too many passes");
+absl::StatusOr<uint32_t*> Lane::Zeros() {
   if (soiled_) {
     const std::array<uint32_t, kZeroWords> zeros{};
     ATTND_TRY(CopyIn(zeros_.get(), zeros.data(), sizeof(zeros), {}));

@@ -38,7 +38,8 @@ class Lane {
   absl::Status CopyIn(void* device, const void* host, int64_t bytes, const std::stop_token& stop);
   // Words that are zero when the stream reaches them, once for each call. Unless the call's kernels
   // leave them so, it must call Soil.
-  absl::StatusOr<uint32_t*> Zeros(int64_t count);
+  static constexpr int64_t kZeroWords = 16;
+  absl::StatusOr<uint32_t*> Zeros();
   void Soil() { soiled_ = true; }
   // Blocks until `host` is complete.
   absl::Status Download(void* host, const void* device, int64_t bytes, const std::stop_token& stop);
@@ -57,8 +58,6 @@ class Lane {
     PinnedMemory memory;
     Event copied;
   };
-
-  static constexpr int64_t kZeroWords = 16;
 
   bool urgent_ = false;
   bool poison_ = false;

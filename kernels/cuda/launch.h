@@ -23,6 +23,21 @@ struct Places {
   int32_t rows;
 };
 
+// Room for a kernel to copy K and V into a form of its own, in tiles that start at multiples of
+// kKeys. It covers the keys that the pass reads.
+struct Packed {
+  static constexpr int kKeys = 128;
+  struct Tile {
+    int32_t sequence;
+    int32_t first_key;
+  };
+
+  char* data;
+  const Tile* tiles;
+  const int32_t* tile_offsets;  // A sequence's key j is in tile tile_offsets[sequence] + j / kKeys.
+  uint32_t count;
+};
+
 // A problem, its tensors and its plan, passed by value. The device can read all that it points to.
 struct Arguments {
   const void* q;
@@ -36,12 +51,17 @@ struct Arguments {
   const float* key_scales;    // Null unless the pages are quantized.
   const float* value_scales;
   const Sequence* sequences;
+  int64_t sequence_bytes;
+  int64_t page_table_bytes;
   const WorkItem* items;
+  const Member* members;
   Places places;
+  Packed packed;
   // The first `resident` blocks start with the item of their number. Every other item is
   // resident + tickets++. A block ends once it has done `slice_steps`, which lets an urgent launch
   // have its place. The host cancels a launch by raising the count to kCancelled.
   uint32_t* tickets;
+  bool cancellable;
   uint32_t resident;
   uint32_t slice_steps;
   uint32_t item_count;
@@ -51,6 +71,7 @@ struct Arguments {
   int32_t key_dim;
   int32_t value_dim;
   int32_t value_stride;
+  bool v_in_k;
   float scale;
   float softcap;  // 0 when off.
   Visibility visibility;
@@ -63,12 +84,15 @@ ATTND_SHARED uint32_t StepsOf(const WorkItem& item, int32_t tile_keys) {
 
 struct KernelSpec {
   const char* name;
+  Precision precision = Precision::kExact;
   bool for_decode = false;  // Such a kernel reads each input once.
   // The steps that a persistent block does in about 0.7 ms. With 0 there is a block for each item.
   uint32_t slice_steps = 0;
   bool (*runs_on)(const cudaDeviceProp& device);
   bool (*supports)(const Problem& problem);
   Tiling (*tiling)(const Problem& problem);
+  // The bytes of Packed::data for one tile of all heads. Null or 0 when it packs nothing.
+  int64_t (*packed_bytes)(const Problem& problem) = nullptr;
   // Enqueues the kernel. The plan has at least one item.
   cudaError_t (*launch)(const Problem& problem, const Arguments& arguments, uint32_t blocks,
                         cudaStream_t stream);

@@ -54,7 +54,7 @@ absl::StatusOr<Handle> ReadHandle(const char* field, std::string_view bytes) {
     return absl::InvalidArgumentError(
         absl::StrCat(field, " has ", bytes.size(), " bytes, but must have ", sizeof(handle)));
   }
-  std::memcpy(&handle, bytes.data(), sizeof(handle));
+  std::memcpy(&handle, bytes.data(), bytes.size());
   return handle;
 }
 

@@ -7,6 +7,6 @@ namespace attnd::cuda {
 
 // `merges` is the device's copy of Plan::merges, which is not empty.
 cudaError_t LaunchMerge(const Arguments& arguments, const WorkItem* merges, uint32_t count,
-                        cudaStream_t stream);
+                        int32_t most_parts, cudaStream_t stream);
 
 }  // namespace attnd::cuda

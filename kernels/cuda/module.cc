@@ -6,7 +6,7 @@
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/general.h"
 #include "kernels/cuda/resources.h"
-#include "kernels/hopper/prefill.h"
+#include "kernels/hopper/kernels.h"
 
 namespace attnd::cuda {
 namespace {
@@ -24,7 +24,8 @@ absl::StatusOr<int> CountDevices() {
 
 absl::StatusOr<Backend> Open(int index, const BackendOptions& options) {
   return OpenDevice(index, options,
-                    std::array{DecodeKernel(), hopper::PrefillKernel(), GeneralKernel()});
+                    std::array{DecodeKernel(), hopper::Fp8Kernel(), hopper::PrefillKernel(),
+                               hopper::WideKernel(), GeneralKernel()});
 }
 
 }  // namespace

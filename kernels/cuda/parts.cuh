@@ -54,11 +54,24 @@ __device__ __forceinline__ int64_t PlaceOf(const Arguments& arguments, const Wor
   return int64_t{item.first_place + part} * arguments.places.rows + row;
 }
 
+// Merges four columns of a row over `count` parts from `first` on.
+template <int Batch>
+__device__ __forceinline__ Partial MergePlaces(const Arguments& arguments, const WorkItem& item,
+                                               int row, int column, int first, int count) {
+  const int64_t place = PlaceOf(arguments, item, first, row);
+  const float2* states = arguments.places.states + place;
+  const float* outputs = arguments.places.outputs + place * PlacePitch(arguments) + column;
+  const int step = arguments.places.rows;
+  return Merge<Batch>(count, [&](int part) {
+    const float* output = outputs + part * step * PlacePitch(arguments);
+    return Partial{__ldcg(states + part * step), __ldcg(reinterpret_cast<const float4*>(output))};
+  });
+}
+
 // Writes out and lse from a result over all of a row's keys.
 __device__ __forceinline__ void WriteResult(const Arguments& arguments, const Sequence& sequence,
-                                            const WorkItem& item, int index, int column,
+                                            const WorkItem& item, const Row& row, int column,
                                             const Partial& whole) {
-  const Row row(arguments, sequence, item, index);
   const RowResult result = row.Finish(arguments, item, whole.state);
   const int64_t vector = int64_t{sequence.query_row + row.query} * arguments.q_heads + row.head;
   if (column == 0) arguments.lse[vector] = result.lse;

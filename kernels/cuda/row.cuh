@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/fragment.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/tanh.cuh"
 
 namespace attnd::cuda {
 
@@ -24,18 +25,20 @@ struct Row {
   }
 
   // Applies softcap, ALiBi and visibility to this row of scaled scores, which start at `key`.
-  template <int Keys>
+  // `ForF32` takes the library's tanh, which needs a build without fast math.
+  template <bool ForF32 = false, int Keys>
   __device__ __forceinline__ void Modify(const Arguments& arguments, const Sequence& sequence,
                                          Fragment<Keys>& scores, int row, int32_t key) const {
-    if (arguments.softcap != 0 || arguments.alibi_slopes) {
+    if (__builtin_expect(arguments.softcap != 0 || arguments.alibi_slopes, 0)) {
 #pragma unroll
       for (int slot = 0; slot < Fragment<Keys>::kSlots; ++slot) {
         const auto distance = static_cast<float>(abs(key + ColumnOf(slot) - origin.key));
         scores.at(row, slot) = ModifyScore(scores.at(row, slot), arguments.softcap, slope, distance,
-                                           [](float x) { return tanhf(x); });
+                                           [](float x) { return ForF32 ? tanhf(x) : Tanh(x); });
       }
     }
-    if (key < keys.begin || key + Keys > min(keys.end, FirstMaskedKey(sequence))) {
+    if (__builtin_expect(key < keys.begin || key + Keys > min(keys.end, FirstMaskedKey(sequence)),
+                         0)) {
       scores.Hide(row, key, keys, sequence, arguments.masks, query);
     }
   }

@@ -40,7 +40,7 @@ absl::StatusOr<const void*> TableCache::Get(std::string_view bytes, const PageTa
   std::list<Entry> added(1, {std::string(table != nullptr ? "" : bytes), table, std::ssize(bytes)});
   void*& copy = added.front().copy;
   ATTND_CUDA_TRY(cudaMallocAsync(&copy, bytes.size(), lane_.stream()));
-  const absl::Status copied = lane_.CopyIn(copy, bytes.data(), std::ssize(bytes), {});
+  absl::Status copied = lane_.CopyIn(copy, bytes.data(), std::ssize(bytes), {});
   if (!copied.ok()) {
     cudaFreeAsync(copy, lane_.stream());
     return copied;

@@ -19,9 +19,21 @@ class Barrier {
   __device__ __forceinline__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  // Arrives at this barrier's twin in block `rank` of the cluster.
+  __device__ __forceinline__ void ArriveIn(uint32_t rank) {
+    asm volatile(
+        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        "r"(rank)
+        : "memory");
+  }
   __device__ __forceinline__ void ArriveAndExpect(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
+                 : "memory");
+  }
+  __device__ __forceinline__ void Expect(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
   // Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended already.
@@ -65,6 +77,15 @@ struct Ring {
   __device__ __forceinline__ void Release(uint32_t use) { emptied[StageOf(use)].Arrive(); }
 };
 
+// True in one lane of the whole warp. Unlike a test of the lane, it tells ptxas so, which then
+// issues a copy under it with no loop over the lanes.
+__device__ __forceinline__ bool ElectOne() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 // Makes this thread's writes to shared memory visible to the copy engine.
 __device__ __forceinline__ void FenceForCopies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -74,28 +95,71 @@ __device__ __forceinline__ void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Rows of a matrix in shared memory, as TMA and wgmma lay them out: pieces of [Rows][128 bytes], in
+// which a row's 16-byte chunks are permuted by its number.
+inline constexpr int kPieceRowBytes = 128;
+
+__device__ __forceinline__ uint32_t SwizzledOffset(int row, int chunk) {
+  return row * kPieceRowBytes + (chunk ^ row % 8) * 16;
+}
+
 // Loads `count` rows of one head, followed by zeros, and arrives at `barrier`. See tensor_map.h.
 template <int BoxRows, int Dim>
-__device__ __forceinline__ void LoadRows(void* box, const CUtensorMap& map, int32_t first,
+__device__ __forceinline__ void LoadRows(void* boxes, const CUtensorMap& map, int32_t first,
                                          int32_t count, int32_t head, Barrier& barrier) {
   barrier.ArriveAndExpect(BoxRows * Dim * 2);
+#pragma unroll
+  for (int column = 0; column < Dim; column += kSwizzleElements) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(SharedAddress(boxes) + column * BoxRows * 2),
+        "l"(&map), "r"(column), "r"(BoxRows - count), "r"(head), "r"(first + count),
+        "r"(barrier.address())
+        : "memory");
+  }
+}
+
+// The same for both blocks of a cluster. Each loads half of the pieces and sends them to both.
+template <int BoxRows, int Dim>
+__device__ __forceinline__ void LoadRowsForPair(void* boxes, const CUtensorMap& map, int32_t first,
+                                                int32_t count, int32_t head, Barrier& barrier) {
+  barrier.ArriveAndExpect(BoxRows * Dim * 2);
+#pragma unroll
+  for (int own = 0; own < Dim / 2; own += kSwizzleElements) {
+    const int column = blockIdx.x % 2 * (Dim / 2) + own;
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(SharedAddress(boxes) +
+                                                                            column * BoxRows * 2),
+        "l"(&map), "r"(column), "r"(BoxRows - count), "r"(head), "r"(first + count),
+        "r"(barrier.address()), "h"(uint16_t{3})
+        : "memory");
+  }
+}
+
+// Loads bytes that already have their layout. The barrier's phase waits for them.
+__device__ __forceinline__ void LoadBytes(void* to, const void* from, uint32_t bytes,
+                                          Barrier& barrier) {
+  barrier.Expect(bytes);
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(SharedAddress(box)),
-      "l"(&map), "r"(0), "r"(BoxRows - count), "r"(head * (Dim / kSwizzleElements)),
-      "r"(first + count), "r"(barrier.address())
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(SharedAddress(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address())
       : "memory");
 }
 
 template <int BoxRows, int Dim>
-__device__ __forceinline__ void StoreRows(const void* box, const CUtensorMap& map, int32_t first,
+__device__ __forceinline__ void StoreRows(const void* boxes, const CUtensorMap& map, int32_t first,
                                           int32_t count, int32_t head) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];\n"
-      "cp.async.bulk.commit_group;" ::"r"(SharedAddress(box)),
-      "l"(&map), "r"(0), "r"(BoxRows - count), "r"(head * (Dim / kSwizzleElements)),
-      "r"(first + count)
-      : "memory");
+#pragma unroll
+  for (int column = 0; column < Dim; column += kSwizzleElements) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+            SharedAddress(boxes) + column * BoxRows * 2),
+        "l"(&map), "r"(column), "r"(BoxRows - count), "r"(head), "r"(first + count)
+        : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Waits until this thread's stores have read their boxes.

@@ -1,8 +1,9 @@
 // A warpgroup of the prefill kernel: 64 rows of every job that its block takes.
 #pragma once
 
+#include "kernels/hopper/modifiers.cuh"
 #include "kernels/hopper/online_softmax.cuh"
-#include "kernels/hopper/pipeline.cuh"
+#include "kernels/hopper/warp_rows.cuh"
 #include "kernels/hopper/wgmma.cuh"
 
 namespace attnd::hopper {
@@ -18,28 +19,25 @@ class Consumer {
         out_(out),
         warp_(warp),
         turns_(warp / 4),
-        softmax_(arguments.scale) {
+        softmax_(S::kModified ? 1 : arguments.scale) {
     ClearOutput();
   }
 
   // Each step issues one tile's scores together with the previous tile's values, and computes the
-  // softmax while the second product runs. The steps run on from one job into the next.
+  // softmax while the second product runs. Where there is room for two jobs' Q, the steps run on
+  // from one job into the next.
   __device__ __forceinline__ void Run() {
     volatile Carried carried;
     int32_t tiles = AwaitJob(0);
-    AwaitQueries(0);
-    IssueScores(0);
-    turns_.Pass();
-    Begin(0);
-    AbsorbScores<0>(0);
-    PackWeights();
+    if (S::kRoomy) Start(0, tiles);
     for (uint32_t job = 0;; ++job) {
+      if (!S::kRoomy) Start(job, tiles);
 #pragma unroll 1
       for (int32_t tile = 1; tile < tiles; ++tile) {
         IssueScores(job);
         IssueValues(tile > 1);
         turns_.Pass();
-        AbsorbScores<1>(job);
+        AbsorbScores<1>(job, tile == tiles - 1);
         AwaitValues();
         softmax_.Rescale(output_);
         PackWeights();
@@ -48,30 +46,26 @@ class Consumer {
         }
       }
       const bool add = tiles > 1;
+      if (!S::kRoomy) Drain(job, add);
       tiles = AwaitJob(job + 1);
-      if (tiles == 0) return Drain(job, add);
-      AwaitQueries(job + 1);
-      IssueScores(job + 1);
-      IssueValues(add);
-      turns_.Pass();
-      const float2 factors = Finish(job);
-      Begin(job + 1);
-      AbsorbScores<1>(job + 1);
-      AwaitValues();
-      PackWeights();
-      Store(job, factors);
+      if (tiles == 0) {
+        if (S::kRoomy) Drain(job, add);
+        break;
+      }
+      if (S::kRoomy) RunOn(job, add, tiles);
     }
+    turns_.End();
+    if (cuda::LaneIndex() == 0) AwaitStores();
   }
 
  private:
   using T = typename S::T;
-  static constexpr int kRowBytes = kSwizzleElements * sizeof(T);
 
   // Tensor cores truncate as they add, which shrinks a sum by about 1e-9 of itself for each key. So
   // every 64K keys the output moves to a total in local memory, and starts again from zero.
   static constexpr int32_t kTilesPerSum = 512;
   struct Carried {
-    float total[2][Fragment<S::kDim>::kSlots];
+    float total[2][Fragment<S::kValueDim>::kSlots];
     float reference[2];
   };
 
@@ -91,10 +85,6 @@ class Consumer {
     }
   }
 
-  __device__ __forceinline__ int RowInJob(int row) const {
-    return warp_ * kWarpRows + cuda::RowOf(row);
-  }
-
   // With `= {}` or a range-based loop, nvcc 13.0 moves the whole object to local memory.
   __device__ __forceinline__ void ClearOutput() {
 #pragma unroll
@@ -106,65 +96,89 @@ class Consumer {
     return cuda::Uniform(pipeline_.AwaitJob(job).tiles);
   }
 
-  __device__ __forceinline__ void AwaitQueries(uint32_t job) {
-    pipeline_.queries_loaded[job % 2].Wait(Ring<2>::ParityOf(job));
+  // A job's first step, by itself.
+  __device__ __forceinline__ void Start(uint32_t job, int32_t tiles) {
+    AwaitQueries(job);
+    IssueScores(job);
+    turns_.Pass();
+    Begin(job);
+    AbsorbScores<0>(job, tiles == 1);
+    PackWeights();
   }
 
-  __device__ __forceinline__ void Begin(uint32_t index) {
-    const auto& job = pipeline_.jobs[index % 2];
-    key_ = job.item.keys.begin;
-    interior_ = {job.row_keys[warp_ * kWarpRows + kWarpRows - 1].begin,
-                 min(job.row_keys[warp_ * kWarpRows].end, FirstMaskedKey(job.sequence))};
+  // A job's last step, by itself.
+  __device__ __forceinline__ void Drain(uint32_t job, bool add) {
+    IssueValues(add);
+    const float2 factors = Finish(job);
+    AwaitValues();
+    Store(job, factors);
+  }
+
+  // A job's last step, and the first of the next, which has `tiles`.
+  __device__ __forceinline__ void RunOn(uint32_t job, bool add, int32_t tiles) {
+    AwaitQueries(job + 1);
+    IssueScores(job + 1);
+    IssueValues(add);
+    turns_.Pass();
+    const float2 factors = Finish(job);
+    Begin(job + 1);
+    AbsorbScores<1>(job + 1, tiles == 1);
+    AwaitValues();
+    PackWeights();
+    Store(job, factors);
+  }
+
+  __device__ __forceinline__ void AwaitQueries(uint32_t job) {
+    pipeline_.query_ring.AwaitFull(job);
+  }
+
+  __device__ __forceinline__ void Begin(uint32_t job) {
+    key_ = pipeline_.jobs[job % 2].first_key;
+    interior_ = rows().Interior(job);
     softmax_.Reset();
   }
 
   __device__ __forceinline__ void IssueScores(uint32_t job) {
-    const Descriptor queries(&pipeline_.queries[job % 2][warp_ / 4 * kGroupRows * kSwizzleElements],
-                             0);
+    const Descriptor queries(pipeline_.QueryChunk(job, warp_ / 4 * kGroupRows, 0), 0);
     const Descriptor keys(pipeline_.keys[pipeline_.key_ring.StageOf(step_)], 0);
     pipeline_.key_ring.AwaitFull(step_);
     turns_.Take();
     BeginProducts();
-    MultiplyTransposed<T, false>(scores_, queries.At(0), keys.At(0));
-#pragma unroll
-    for (int d = 16; d < S::kDim; d += 16) {
-      const int piece = d / kSwizzleElements * kRowBytes;
-      const int within = d % kSwizzleElements * sizeof(T);
-      MultiplyTransposed<T, true>(scores_, queries.At(piece * S::kRows + within),
-                                  keys.At(piece * kTileKeys + within));
-    }
+    MultiplyScores<T, S::kKeyDim, S::kRows>(scores_, queries, keys);
     CommitProducts();
   }
 
   // A job's first tile overwrites the output; the others add to it.
   __device__ __forceinline__ void IssueValues(bool add) {
     const Descriptor values(pipeline_.values[pipeline_.value_ring.StageOf(step_ - 1)],
-                            kTileKeys * kRowBytes);
+                            S::kKeys * kPieceRowBytes);
     pipeline_.value_ring.AwaitFull(step_ - 1);
     Pin(output_);
     BeginProducts();
 #pragma unroll
-    for (int key = 0; key < kTileKeys; key += 16) {
-      Multiply<T>(output_, &weights_[key / 4], values.At(key * kRowBytes), add || key > 0);
+    for (int key = 0; key < S::kKeys; key += 16) {
+      Multiply<T, kByRow>(output_, &weights_[key / 4], values.At(key * kPieceRowBytes),
+                          add || key > 0);
     }
     CommitProducts();
   }
 
+  // With two buffers of Q, a job's is free when the job is.
   template <int Pending>
-  __device__ __forceinline__ void AbsorbScores(uint32_t index) {
+  __device__ __forceinline__ void AbsorbScores(uint32_t job, bool last) {
     AwaitProducts<Pending>(scores_);
-    if (cuda::LaneIndex() == 0) pipeline_.key_ring.Release(step_);
-    if (__any_sync(cuda::kWholeWarp, key_ < interior_.begin || key_ + kTileKeys > interior_.end)) {
-      const auto& job = pipeline_.jobs[index % 2];
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        scores_.Hide(row, key_, job.row_keys[RowInJob(row)], job.sequence, arguments_.masks,
-                     job.item.first_query + min(RowInJob(row), job.item.queries - 1));
-      }
+    if (cuda::LaneIndex() == 0) {
+      pipeline_.key_ring.Release(step_);
+      if (!S::kRoomy && last) pipeline_.query_ring.Release(job);
     }
-    softmax_.Absorb(scores_);
+    rows().Hide(job, key_, interior_, scores_);
+    if constexpr (S::kModified) {
+      AbsorbModified(arguments_, pipeline_.jobs[job % 2], warp_, key_, scores_, softmax_);
+    } else {
+      softmax_.Absorb(scores_);
+    }
     Pin(scores_);
-    key_ += kTileKeys;
+    key_ += S::kKeys;
   }
 
   __device__ __forceinline__ void AwaitValues() {
@@ -178,65 +192,31 @@ class Consumer {
   // Ends a step.
   __device__ __forceinline__ void PackWeights() {
 #pragma unroll
-    for (int i = 0; i < kTileKeys / 4; ++i) {
+    for (int i = 0; i < S::kKeys / 4; ++i) {
       weights_[i] = cuda::Pack<T>(scores_.values[2 * i], scores_.values[2 * i + 1]);
       asm volatile("" : "+r"(weights_[i])::"memory");
     }
     ++step_;
   }
 
-  // Writes lse, and returns the factors that normalise the thread's two rows.
   __device__ __forceinline__ float2 Finish(uint32_t index) {
     const auto& job = pipeline_.jobs[index % 2];
-    const RowResult rows[2] = {softmax_.Finish(0, job.sink), softmax_.Finish(1, job.sink)};
-    const int row = cuda::LaneIndex() % 4;  // Two threads of a quad write one row each.
-    if (row < 2 && RowInJob(row) < job.item.queries) {
-      const int64_t token = job.sequence.query_row + job.item.first_query + RowInJob(row);
-      arguments_.lse[token * arguments_.q_heads + job.item.first_head] =
-          row == 0 ? rows[0].lse : rows[1].lse;
-    }
-    return {rows[0].factor, rows[1].factor};
-  }
-
-  // Each warp sends its 16 rows through a box of its own, so no warp waits for another.
-  __device__ __forceinline__ void Store(uint32_t index, float2 factors) {
-    const auto& job = pipeline_.jobs[index % 2];
-    if (cuda::Uniform(job.item.keys.size()) == 0) ClearOutput();
-    const int lane = cuda::LaneIndex();
-    if (lane == 0) AwaitStores();
-    __syncwarp();
-    const uint32_t row = SharedAddress(pipeline_.output[warp_]) + lane % 16 * kRowBytes;
+    float2 states[2] = {softmax_.State(0), softmax_.State(1)};
+    if constexpr (S::kModified) {
 #pragma unroll
-    for (int d = 0; d < S::kDim; d += 16) {
-      const float* o = &output_.values[d / 2];
-      const int chunk = (d % kSwizzleElements / 8 + lane / 16) ^ lane % 8;
-      StoreMatrices(row + d / kSwizzleElements * kWarpRows * kRowBytes + chunk * 16,
-                    cuda::Pack<T>(o[0] * factors.x, o[1] * factors.x),
-                    cuda::Pack<T>(o[2] * factors.y, o[3] * factors.y),
-                    cuda::Pack<T>(o[4] * factors.x, o[5] * factors.x),
-                    cuda::Pack<T>(o[6] * factors.y, o[7] * factors.y));
+      for (int row = 0; row < 2; ++row) states[row].x -= job.slope * OriginOf(job, warp_, row).gap;
     }
-    FenceForCopies();
-    __syncwarp();
-    const int32_t count = min(kWarpRows, job.item.queries - warp_ * kWarpRows);
-    if (lane == 0 && count > 0) {
-      StoreRows<kWarpRows, S::kDim>(
-          pipeline_.output[warp_], out_,
-          job.sequence.query_row + job.item.first_query + warp_ * kWarpRows, count,
-          job.item.first_head);
-    }
-    pipeline_.job_ring.Release(index);
+    const float2 factors = rows().Finish(index, states);
+    if (!S::kModified) return factors;
+    return {factors.x * job.value_scale, factors.y * job.value_scale};
   }
 
-  // The last step of the block's last job.
-  __device__ __forceinline__ void Drain(uint32_t job, bool add) {
-    IssueValues(add);
-    const float2 factors = Finish(job);
-    AwaitValues();
-    Store(job, factors);
-    turns_.End();
-    if (cuda::LaneIndex() == 0) AwaitStores();
+  __device__ __forceinline__ void Store(uint32_t job, float2 factors) {
+    if (cuda::Uniform(pipeline_.jobs[job % 2].item.keys.size()) == 0) ClearOutput();
+    rows().Store(job, out_, output_, factors);
   }
+
+  __device__ __forceinline__ WarpRows<S> rows() const { return {pipeline_, arguments_, warp_}; }
 
   Pipeline<S>& pipeline_;
   const cuda::Arguments& arguments_;
@@ -248,9 +228,9 @@ class Consumer {
   int32_t key_;        // The first key of the next tile of scores.
   KeyRange interior_;  // The keys that all of this warp's rows see.
   OnlineSoftmax<T> softmax_;
-  Fragment<kTileKeys> scores_;
-  uint32_t weights_[kTileKeys / 4];
-  Fragment<S::kDim> output_;
+  Fragment<S::kKeys> scores_;
+  uint32_t weights_[S::kKeys / 4];
+  Fragment<S::kValueDim> output_;
 };
 
 }  // namespace attnd::hopper

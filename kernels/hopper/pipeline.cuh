@@ -1,32 +1,35 @@
-// The tile sizes of the prefill kernel, and the shared memory through which its warps talk.
+// The tile sizes of the prefill kernels, and the shared memory through which their warps talk.
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/cuda/launch.h"
 #include "kernels/hopper/async.cuh"
+#include "kernels/hopper/gentle_cap.cuh"
 
 namespace attnd::hopper {
 
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kGroupRows = 64;
 inline constexpr int kWarpRows = 16;
-inline constexpr int kTileKeys = 128;
 
-// At D = 64 a tile's softmax takes as long as its two products, so a third warpgroup is needed to
-// keep the tensor cores fed. The smaller output leaves registers for it.
-constexpr int ConsumersFor(int dim) { return dim == 64 ? 3 : 2; }
-
-template <typename Element, int Dim>
+// A head is padded with zeros to the next multiple of 64. `Modified` scores have softcap, ALiBi,
+// or the scales of a quantized cache.
+template <typename Element, int KeyDim, int ValueDim, bool Modified>
 struct Shape {
   using T = Element;
-  static constexpr int kDim = Dim;
-  static constexpr int kConsumers = ConsumersFor(Dim);
+  static constexpr int kKeyDim = KeyDim;
+  static constexpr int kValueDim = ValueDim;
+  static constexpr bool kModified = Modified;
+  static constexpr bool kFp8 = false;
+  // At D = 64 a tile's softmax takes as long as its two products, so a third warpgroup is needed to
+  // keep the tensor cores fed. The smaller output leaves registers for it.
+  static constexpr int kConsumers = KeyDim == 64 ? 3 : 2;
   static constexpr int kRows = kConsumers * kGroupRows;
-  static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
-  static constexpr int kStages = Dim == 64 ? 4 : 2;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
+  static constexpr int kKeys = ValueDim == 256 ? 80 : 128;
+  // Whether shared memory has room for the next job's Q, and for the output on its way out.
+  static constexpr bool kRoomy = KeyDim <= 128;
+  static constexpr int kStages = KeyDim == 64 ? 4 : 2;
 };
 
 struct TensorMaps {
@@ -34,6 +37,7 @@ struct TensorMaps {
   CUtensorMap k;
   CUtensorMap v;
   CUtensorMap out;
+  bool boxed_pages;  // k and v are page maps of the first cache.
 };
 
 // A work item with all that the other warps need to know of it.
@@ -42,39 +46,54 @@ struct Job {
   WorkItem item;
   Sequence sequence;
   int32_t tiles;  // 0 when the plan has ended. An item with no keys has one tile, wholly hidden.
+  int32_t first_key;  // Of the first tile. It may lie before the item's keys.
+  int32_t key_row;    // Where the sequence's keys start: in k and v, or among the packed ones.
   float sink;
+  float scale;
+  GentleCap cap;
+  float slope;
+  float value_scale;
   KeyRange row_keys[Rows];  // Rows past the item's end repeat its last one.
 };
 
 template <typename S>
 struct Pipeline {
   using T = typename S::T;
+  static constexpr int kElementBytes = S::kFp8 ? 1 : 2;
+  static constexpr int kQueryStages = S::kRoomy ? 2 : 1;
 
-  // Two jobs are in flight, so that one's first product overlaps the other's last.
-  alignas(1024) T queries[2][S::kRows * S::kDim];
-  T keys[S::kStages][kTileKeys * S::kDim];
-  T values[S::kStages][kTileKeys * S::kDim];
-  T output[S::kRows / kWarpRows][kWarpRows * S::kDim];
+  alignas(1024) char queries[kQueryStages][S::kRows * S::kKeyDim * 2];
+  char keys[S::kStages][S::kKeys * S::kKeyDim * kElementBytes];
+  char values[S::kStages][S::kKeys * S::kValueDim * kElementBytes];
+  char output[S::kRows / kWarpRows][S::kRoomy ? kWarpRows * S::kValueDim * 2 : 2];
   Job<S::kRows> jobs[2];
+  float4 tile_scales[S::kStages];  // Of fp8 tiles. A copy has 16 bytes.
   Ring<2> job_ring;
-  Barrier queries_loaded[2];
+  Ring<kQueryStages> query_ring;
   Barrier job_wanted;
   Ring<S::kStages> key_ring;
   Ring<S::kStages> value_ring;
   uint32_t first_ticket;
 
   __device__ __forceinline__ void Init() {
+    constexpr int kWarps = S::kRows / kWarpRows;
     job_ring.Init(32, S::kConsumers * kGroupThreads + 2);
-    for (Barrier& barrier : queries_loaded) barrier.Init(1);
+    query_ring.Init(1, kWarps);
     job_wanted.Init(1);
-    key_ring.Init(1, S::kRows / kWarpRows);
-    value_ring.Init(1, S::kRows / kWarpRows);
+    key_ring.Init(1, kWarps);
+    value_ring.Init(1, kWarps);
     FenceForCopies();
   }
 
   __device__ __forceinline__ const Job<S::kRows>& AwaitJob(uint32_t index) {
     job_ring.AwaitFull(index);
     return jobs[index % 2];
+  }
+
+  // Eight elements of a row of Q.
+  __device__ __forceinline__ char* QueryChunk(uint32_t job, int row, int chunk) {
+    return queries[job % kQueryStages] + chunk / 8 * S::kRows * kPieceRowBytes +
+           SwizzledOffset(row, chunk % 8);
   }
 };
 

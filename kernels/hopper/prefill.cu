@@ -1,79 +1,88 @@
-// A persistent block on each multiprocessor: one warpgroup loads, and two or three compute.
-//
 // At D = 128 a step of 128 rows by 128 keys is 8.4 MFLOP for 64 KiB of K and V, so the tensor cores
 // are the limit as long as K and V come from L2. The plan's order sees to that.
+#include "kernels/hopper/block.cuh"
 #include "kernels/hopper/consumer.cuh"
-#include "kernels/hopper/prefill.h"
-#include "kernels/hopper/producer.cuh"
+#include "kernels/hopper/kernels.h"
 
 namespace attnd::hopper {
 namespace {
 
-template <typename S>
-__global__ __launch_bounds__(S::kThreads, 1) void HopperPrefill(
-    const __grid_constant__ cuda::Arguments arguments, const __grid_constant__ TensorMaps maps) {
-  extern __shared__ __align__(1024) char memory[];
-  auto& pipeline = *reinterpret_cast<Pipeline<S>*>(memory);
-  if (threadIdx.x == 0) {
-    PrefetchMap(maps.q);
-    pipeline.Init();
-    pipeline.first_ticket = cuda::FirstTicket(arguments);
-  }
-  __syncthreads();
-  if (pipeline.first_ticket >= arguments.item_count) return;
-
-  const int warp = cuda::Uniform(threadIdx.x / 32);
-  if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kProducerRegisters));
-    if (warp == 0) ProduceJobs(pipeline, arguments, maps.q);
-    if (warp == 1 && cuda::LaneIndex() == 0) ProduceTiles<S, true>(pipeline, maps.k);
-    if (warp == 2 && cuda::LaneIndex() == 0) ProduceTiles<S, false>(pipeline, maps.v);
-  } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kConsumerRegisters));
-    Consumer<S>(pipeline, arguments, maps.out, warp - 4).Run();
-  }
+std::pair<int, int> PaddedDims(const Problem& problem) {
+  return {RoundUp(problem.key_dim, kSwizzleElements), RoundUp(problem.value_dim, kSwizzleElements)};
 }
 
-template <typename S>
-cudaError_t LaunchShape(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
-                        cudaStream_t stream) {
-  static_assert(sizeof(Pipeline<S>) <= 227 * 1024, "more shared memory than a block may have");
-  TensorMaps maps;
-  const int64_t queries = problem.query_rows();
-  const int64_t keys = problem.key_rows();
-  for (const cudaError_t error :
-       {EncodeRowMap(maps.q, arguments.q, queries, problem.q_heads, S::kDim, S::kRows),
-        EncodeRowMap(maps.k, arguments.caches[0].k, keys, problem.kv_heads, S::kDim, kTileKeys),
-        EncodeRowMap(maps.v, arguments.caches[0].v, keys, problem.kv_heads, S::kDim, kTileKeys),
-        EncodeRowMap(maps.out, arguments.out, queries, problem.q_heads, S::kDim, kWarpRows),
-        cuda::AllowSharedMemory<HopperPrefill<S>>(sizeof(Pipeline<S>))}) {
+// Returns body(the problem's Shape), or body's type's zero if there is none.
+template <typename T, bool Modified, typename Body>
+auto WithDims(const Problem& problem, Body body) {
+  const std::pair<int, int> dims = PaddedDims(problem);
+  if (dims == std::pair(64, 64)) return body(Shape<T, 64, 64, Modified>());
+  if (dims == std::pair(128, 128)) return body(Shape<T, 128, 128, Modified>());
+  if (dims == std::pair(192, 128)) return body(Shape<T, 192, 128, Modified>());
+  if (dims == std::pair(256, 256)) return body(Shape<T, 256, 256, Modified>());
+  return decltype(body(Shape<T, 128, 128, Modified>())){};
+}
+
+template <typename Body>
+auto WithShape(const Problem& problem, Body body) {
+  const auto with_type = [&]<typename T>(T) {
+    return HasPlainScores(problem) && !problem.quantized ? WithDims<T, false>(problem, body)
+                                                         : WithDims<T, true>(problem, body);
+  };
+  return problem.dtype == DType::kF16 ? with_type(__half()) : with_type(__nv_bfloat16());
+}
+
+// Quantized pages are widened first, since the tensor cores read K and V from shared memory.
+int64_t PackedBytes(const Problem& problem) {
+  if (!problem.quantized) return 0;
+  return int64_t{2} * cuda::Packed::kKeys * problem.kv_heads *
+         (problem.key_dim + problem.value_dim);
+}
+
+cudaError_t MapKeys(const Problem& problem, const cuda::Arguments& arguments, int tile_keys,
+                    TensorMaps& maps) {
+  CacheLayer source = arguments.caches[0];
+  if (problem.paged() && !problem.quantized) {
+    maps.boxed_pages = problem.page_size % kPageBoxRows == 0;
+    const cudaError_t error = EncodePageMap(maps.k, source.k, problem.key_dim, problem.key_dim);
     if (error != cudaSuccess) return error;
+    return EncodePageMap(maps.v, source.v, problem.value_dim, problem.value_stride());
   }
-  HopperPrefill<S><<<blocks, S::kThreads, sizeof(Pipeline<S>), stream>>>(arguments, maps);
-  return cudaGetLastError();
+  int64_t rows = problem.key_rows();
+  int value_stride = problem.value_stride();
+  if (problem.quantized) {
+    source = WidenedOf(arguments);
+    rows = int64_t{arguments.packed.count} * cuda::Packed::kKeys;
+    value_stride = problem.value_dim;
+  }
+  const cudaError_t error = EncodeRowMap(maps.k, source.k, rows, problem.kv_heads, problem.key_dim,
+                                         problem.key_dim, tile_keys);
+  if (error != cudaSuccess) return error;
+  return EncodeRowMap(maps.v, source.v, rows, problem.kv_heads, problem.value_dim, value_stride,
+                      tile_keys);
 }
 
 cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
                    cudaStream_t stream) {
-  const bool half = problem.dtype == DType::kF16;
-  const auto launch =
-      problem.key_dim == 64
-          ? (half ? LaunchShape<Shape<__half, 64>> : LaunchShape<Shape<__nv_bfloat16, 64>>)
-          : (half ? LaunchShape<Shape<__half, 128>> : LaunchShape<Shape<__nv_bfloat16, 128>>);
-  return launch(problem, arguments, blocks, stream);
+  return WithShape(problem, [&]<typename S>(S) {
+    TensorMaps maps{};
+    cudaError_t error = problem.quantized ? LaunchWiden(arguments, stream) : cudaSuccess;
+    if (error == cudaSuccess) error = MapKeys(problem, arguments, S::kKeys, maps);
+    if (error != cudaSuccess) return error;
+    return LaunchPrefill<S, Consumer<S>>(problem, arguments, maps, blocks, stream);
+  });
 }
 
+// Vectors in pages are counted in 32 bits. With 64 bytes or more in each, that is 256 GiB a layer.
 bool Supports(const Problem& problem) {
-  // OnlineSoftmax needs a positive scale that stays finite and normal in base 2.
-  const bool plain_scores = problem.scale > 1e-30f && problem.scale < 1e30f && !problem.softcap &&
-                            problem.alibi_slopes.empty();
-  return plain_scores && !problem.paged() && problem.dtype != DType::kF32 &&
-         problem.key_dim == problem.value_dim && (problem.key_dim == 64 || problem.key_dim == 128);
+  return HasAlignedHeads(problem) && HasPlainScale(problem) &&
+         std::min(problem.key_dim, problem.value_dim) >= 32 &&
+         WithShape(problem, [](auto) { return true; });
 }
 
 Tiling TilingFor(const Problem& problem) {
-  const int rows = ConsumersFor(problem.key_dim) * kGroupRows;
-  return {.rows = rows, .keys = kTileKeys, .row_step = rows};
+  return WithShape(problem, []<typename S>(S) {
+    return Tiling{.rows = S::kRows, .keys = S::kKeys, .row_step = S::kRows};
+  });
 }
 
 }  // namespace
@@ -81,9 +90,10 @@ Tiling TilingFor(const Problem& problem) {
 cuda::KernelSpec PrefillKernel() {
   return {.name = "hopper-wgmma",
           .slice_steps = 400,
-          .runs_on = [](const cudaDeviceProp& device) { return device.major == 9; },
+          .runs_on = IsHopper,
           .supports = Supports,
           .tiling = TilingFor,
+          .packed_bytes = PackedBytes,
           .launch = Launch};
 }
 

@@ -8,12 +8,12 @@
 // stores are dropped. The base address is one box early to make up for it.
 // A run must not be empty: a box that is wholly clipped faults when that address is not mapped.
 //
-//   dimension 0   64 elements, the width of the 128-byte swizzle
+//   dimension 0   a head's elements, clipped likewise
 //   dimension 1   box - n
-//   dimension 2   which 64 elements of a token's heads
+//   dimension 2   the head
 //   dimension 3   first row + n
 //
-// In shared memory a box is [dim / 64][box rows][64], swizzled.
+// A box is a piece of 64 columns, the width of the 128-byte swizzle.
 #pragma once
 
 #include <cstdint>
@@ -25,8 +25,13 @@ namespace attnd::hopper {
 
 inline constexpr int kSwizzleElements = 64;
 
-// Describes a [rows, heads, dim] tensor of 16-bit elements.
+// Describes the first `dim` elements of each head in a [rows, heads, stride] tensor of 16 bits.
 cudaError_t EncodeRowMap(CUtensorMap& map, const void* tensor, int64_t rows, int heads, int dim,
-                         int box_rows);
+                         int stride, int box_rows);
+
+// Describes the vectors of K or V in a cache, for boxes that lie within one page.
+inline constexpr int kPageBoxRows = 16;
+inline constexpr uint32_t kMostPageVectors = 1U << 31;
+cudaError_t EncodePageMap(CUtensorMap& map, const void* vectors, int dim, int stride);
 
 }  // namespace attnd::hopper

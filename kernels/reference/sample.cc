@@ -31,10 +31,12 @@ std::vector<uint8_t> DrawNormal(DType dtype, int64_t bytes, std::mt19937& random
   return data;
 }
 
-// Within 1e-2, or within f32's own rounding where lse is too large for that.
-bool LseAgrees(double actual, double expected) {
+// Within 1e-2, or within f32's own rounding where lse is too large for that. Coarser arithmetic
+// promises nothing, but a score's error in fp8 has a deviation of 0.04 on normal data.
+bool LseAgrees(double actual, double expected, Precision precision) {
   if (std::isinf(expected)) return actual == expected;
-  return std::abs(actual - expected) <= std::max(1e-2, 1e-6 * std::abs(expected));
+  return std::abs(actual - expected) <=
+         std::max(precision == Precision::kExact ? 1e-2 : 0.3, 1e-6 * std::abs(expected));
 }
 
 }  // namespace
@@ -85,7 +87,8 @@ void AddMask(Problem& problem, int32_t keys) {
   problem.sequences.back().mask_keys = keys;
 }
 
-double ToleranceOf(DType dtype) {
+double ToleranceOf(DType dtype, Precision precision) {
+  if (precision != Precision::kExact) return precision == Precision::kFp8 ? 7e-2 : 4e-2;
   return dtype == DType::kF32 ? 1e-5 : (dtype == DType::kF16 ? 1e-3 : 6e-3);
 }
 
@@ -100,7 +103,7 @@ absl::Status Compare(const Sample& sample, int query_step) {
       for (int head = 0; head < problem.q_heads; ++head) {
         const Row row = AttendRow(problem, inputs, sequence, query, head);
         const int64_t index = int64_t{sequence.query_row + query} * problem.q_heads + head;
-        if (sample.want_lse && !LseAgrees(sample.lse[index], row.lse)) {
+        if (sample.want_lse && !LseAgrees(sample.lse[index], row.lse, problem.precision)) {
           return absl::InternalError(absl::StrFormat("lse[%d, %d] is %g, but the reference has %g",
                                                      sequence.query_row + query, head,
                                                      sample.lse[index], row.lse));
@@ -115,10 +118,11 @@ absl::Status Compare(const Sample& sample, int query_step) {
     }
   }
   // NaN fails this test.
-  if (std::sqrt(error) <= ToleranceOf(problem.dtype) * std::sqrt(norm)) return absl::OkStatus();
-  return absl::InternalError(
-      absl::StrFormat("out has a relative error of %.3g, above %s's %g", std::sqrt(error / norm),
-                      std::string(NameOf(problem.dtype)), ToleranceOf(problem.dtype)));
+  const double tolerance = ToleranceOf(problem.dtype, problem.precision);
+  if (std::sqrt(error) <= tolerance * std::sqrt(norm)) return absl::OkStatus();
+  return absl::InternalError(absl::StrFormat("out has a relative error of %.3g, above %s's %g",
+                                             std::sqrt(error / norm),
+                                             std::string(NameOf(problem.dtype)), tolerance));
 }
 
 }  // namespace attnd::reference

@@ -39,10 +39,11 @@ struct Sample {
 void AddMask(Problem& problem, int32_t keys);
 
 // The most that |out - reference| / |reference| may be.
-double ToleranceOf(DType dtype);
+double ToleranceOf(DType dtype, Precision precision = Precision::kExact);
 
-// Compares a sample's outputs with the reference, under the service's promised tolerances. Reads
-// every `query_step`-th query of each sequence, counted back from its last.
+// Compares a sample's outputs with the reference, under the service's promised tolerances for
+// problem.precision. Reads every `query_step`-th query of each sequence, counted back from its
+// last.
 absl::Status Compare(const Sample& sample, int query_step = 1);
 
 }  // namespace attnd::reference

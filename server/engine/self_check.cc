@@ -63,6 +63,13 @@ std::vector<Problem> ProblemsFor(const Kernel& kernel) {
       if (kernel.Supports(problem)) problems.push_back(Decode(problem, kernel, dim == type));
     }
   }
+  // GPU kernels have other code for large heads. The reference is slow there, so they are short.
+  for (const auto& [key_dim, value_dim] : {std::pair{192, 128}, {256, 256}, {512, 512}}) {
+    Problem& problem = problems.emplace_back(Options(DType::kBF16, key_dim, false));
+    problem.value_dim = value_dim;
+    problem.Append(40, 170);
+  }
+  for (Problem& problem : problems) problem.precision = kernel.precision();
   std::erase_if(problems, [&](const Problem& problem) { return !kernel.Supports(problem); });
   return problems;
 }

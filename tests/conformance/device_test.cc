@@ -207,7 +207,7 @@ TEST_P(Passes, MixedBatch) {
       const Kernel* other = target;
       for (const auto& kernel : GetParam().backend->kernels) {
         if (other == target && kernel->for_decode() != target->for_decode() &&
-            kernel->Supports(sample.problem)) {
+            kernel->precision() == Precision::kExact && kernel->Supports(sample.problem)) {
           other = kernel.get();
         }
       }

@@ -72,10 +72,11 @@ void PrintTo(const Target& target, std::ostream* out) {
   *out << name;
 }
 
-std::vector<Target> KernelTargets() {
+std::vector<Target> KernelTargets(Precision precision) {
   std::vector<Target> targets;
   for (const Backend& backend : Backends()) {
     for (const auto& kernel : backend.kernels) {
+      if (kernel->precision() != precision) continue;
       targets.push_back({Target::Route::kDirect, &backend, kernel.get()});
       targets.push_back({Target::Route::kGrpc, &backend, kernel.get()});
     }

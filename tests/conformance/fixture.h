@@ -29,7 +29,8 @@ struct Target {
 };
 
 void PrintTo(const Target& target, std::ostream* out);
-std::vector<Target> KernelTargets();
+// The kernels with that arithmetic, each directly and through gRPC.
+std::vector<Target> KernelTargets(Precision precision = Precision::kExact);
 std::vector<Target> DirectTargets();
 // The kernels and the reference, each with and without pages.
 std::vector<Target> KnownAnswerTargets();

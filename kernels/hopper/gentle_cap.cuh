@@ -1,0 +1,53 @@
+// Softcap for scores that are small against the cap, as nearly all are.
+#pragma once
+
+#include "kernels/cuda/fragment.cuh"
+
+namespace attnd::hopper {
+
+// tanh x as x (1 + kCube x^2 + kFifth x^4), a minimax fit that is good to 2e-5 of itself up to
+// 0.45. Most of it fits in the time that the exponentials take anyway. It rises everywhere, so the
+// largest q.k gives the largest score, and hidden keys stay hidden.
+class GentleCap {
+ public:
+  GentleCap() = default;
+  __device__ __forceinline__ GentleCap(float scale, float cap, bool alibi) {
+    const float square = scale / cap * (scale / cap);
+    linear_ = scale * cuda::kLog2E;
+    cube_ = kCube * linear_ * square;
+    fifth_ = kFifth * linear_ * square * square;
+    const bool in_range = cap >= 20 && cap <= 700 && square > 1e-14f && square < 1e6f;
+    reach_ = in_range && !alibi ? kReach * cap : 0;
+  }
+
+  __device__ __forceinline__ bool usable() const { return reach_ > 0; }
+
+  // A score, in base 2, over its q.k.
+  __device__ __forceinline__ float operator()(float dot) const {
+    const float square = dot * dot;
+    return fmaf(fmaf(fifth_, square, cube_), square, linear_);
+  }
+
+  __device__ __forceinline__ float ScoreOf(float dot) const {
+    return dot * cuda::kLn2 * (*this)(dot);
+  }
+
+  // Whether it serves a row of a tile whose largest score is `top`. No score may lie above its
+  // reach, and one below that must weigh under e^-12 of the row's best, so that its error cannot
+  // show.
+  __device__ __forceinline__ bool Serves(float top, float reference) const {
+    return (top <= reach_) & ((top == kNoScore) | (fmaxf(reference, top) >= 12 - reach_));
+  }
+
+ private:
+  static constexpr float kCube = -0.33249298f;
+  static constexpr float kFifth = 0.11944442f;
+  static constexpr float kReach = 0.4219f;  // tanh 0.45
+
+  float linear_;
+  float cube_;
+  float fifth_;
+  float reach_;
+};
+
+}  // namespace attnd::hopper

@@ -1,0 +1,37 @@
+// The passes that fill Arguments::packed before a prefill kernel runs.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/launch.h"
+
+namespace attnd::hopper {
+
+// Quantized pages in q's type and without their scales, as contiguous K and V.
+ATTND_SHARED CacheLayer WidenedOf(const cuda::Arguments& arguments) {
+  const int64_t vectors =
+      int64_t{arguments.packed.count} * cuda::Packed::kKeys * arguments.layout.kv_heads;
+  return {arguments.packed.data, arguments.packed.data + 2 * vectors * arguments.key_dim};
+}
+
+cudaError_t LaunchWiden(const cuda::Arguments& arguments, cudaStream_t stream);
+
+// 128 keys of one head in e4m3, swizzled as shared memory needs them. Keys that no query sees are
+// 0.
+struct alignas(128) Fp8Tile {
+  static constexpr int kDim = 128;
+  uint8_t keys[cuda::Packed::kKeys * kDim];
+  // Transposed, since fp8 products cannot transpose. Within each 16, the keys are in the order in
+  // which a quad holds their weights: 0 1 8 9, 2 3 10 11, and so on.
+  uint8_t values[kDim * cuda::Packed::kKeys];
+  float2 scales;  // An element of K or V is what is stored times this.
+};
+
+ATTND_SHARED Fp8Tile& Fp8TileOf(const cuda::Arguments& arguments, int32_t tile, int32_t head) {
+  return reinterpret_cast<Fp8Tile*>(
+      arguments.packed.data)[int64_t{head} * arguments.packed.count + tile];
+}
+
+cudaError_t LaunchPackFp8(const cuda::Arguments& arguments, cudaStream_t stream);
+
+}  // namespace attnd::hopper
