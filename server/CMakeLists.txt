@@ -1,6 +1,6 @@
 add_library(attnd_scheduler STATIC
   scheduler/cache_model.cc scheduler/explain.cc scheduler/key_parts.cc scheduler/presets.cc
-  scheduler/scheduler.cc)
+  scheduler/scheduler.cc scheduler/shared_keys.cc)
 target_link_libraries(attnd_scheduler PUBLIC attnd_api absl::flat_hash_map)
 
 add_library(attnd_telemetry STATIC telemetry/http_server.cc telemetry/log.cc telemetry/metrics.cc)
@@ -16,14 +16,16 @@ target_link_libraries(attnd_store
 add_library(attnd_engine STATIC
   engine/admission.cc engine/devices.cc engine/engine.cc engine/host_memory.cc engine/job.cc
   engine/merge.cc engine/plan_cache.cc engine/self_check.cc engine/signal_watcher.cc
-  engine/step_run.cc engine/traffic_meter.cc engine/urgent_lane.cc engine/worker.cc)
+  engine/step_run.cc engine/traffic_meter.cc engine/tuner.cc engine/tuning.cc
+  engine/urgent_lane.cc engine/worker.cc)
 target_link_libraries(attnd_engine PUBLIC attnd_scheduler attnd_store attnd_telemetry
   PRIVATE attnd_cpu attnd_reference ${CMAKE_DL_LIBS})
 
 add_library(attnd_rpc STATIC
-  rpc/batch_requests.cc rpc/call.cc rpc/checks.cc rpc/operands.cc rpc/outputs.cc rpc/pool_requests.cc
+  rpc/batch_requests.cc rpc/busy_poll.cc rpc/call.cc
+  rpc/checks.cc rpc/operands.cc rpc/outputs.cc rpc/pool_requests.cc
   rpc/region_socket.cc rpc/requests.cc rpc/responses.cc rpc/server.cc rpc/service.cc
-  rpc/state_calls.cc rpc/step_calls.cc rpc/wire.cc)
+  rpc/state_calls.cc rpc/step_calls.cc rpc/tuning.cc rpc/wire.cc)
 target_link_libraries(attnd_rpc PUBLIC attnd_engine attnd_proto
   PRIVATE attnd_health_proto gRPC::grpc++_reflection absl::random_random)
 

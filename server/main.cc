@@ -7,9 +7,11 @@
 #include <spdlog/spdlog.h>
 
 #include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
 #include "kernels/api/status_macros.h"
 #include "server/engine/devices.h"
 #include "server/options.h"
+#include "server/rpc/tuning.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/log.h"
 
@@ -44,6 +46,16 @@ void LogDevice(const engine::Worker& worker) {
                device.topology.workers(), absl::StrJoin(kernels, ", "));
 }
 
+void LoadTuning(const std::string& path, const engine::Engine& engine) {
+  const auto classes = rpc::ReadTuningFile(path);
+  if (!classes.ok()) {
+    spdlog::warn("--tuning {} is ignored, and the defaults are used: {}", path,
+                 std::string(classes.status().message()));
+    return;
+  }
+  for (const auto& worker : engine.workers()) worker->Adopt(*classes);
+}
+
 absl::Status Serve(int argc, const char* const* argv) {
   ATTND_ASSIGN(const std::optional<Options> options, ParseOptions(argc, argv));
   if (!options) return absl::OkStatus();
@@ -56,6 +68,7 @@ absl::Status Serve(int argc, const char* const* argv) {
   ATTND_ASSIGN(auto backends, engine::OpenDevices(options->devices, options->backend));
   ATTND_ASSIGN(const auto engine,
                engine::Engine::Start(std::move(backends), options->engine, metrics));
+  if (!options->tuning.empty()) LoadTuning(options->tuning, *engine);
   ATTND_ASSIGN(const auto server, rpc::Server::Start(options->rpc, *engine, metrics));
   http->SetReady(true);
   for (const auto& worker : engine->workers()) LogDevice(*worker);
@@ -79,6 +92,8 @@ absl::Status Serve(int argc, const char* const* argv) {
 }  // namespace attnd
 
 int main(int argc, char** argv) {
+  // Debian's Abseil would otherwise check the order of every lock that gRPC takes.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const absl::Status status = attnd::Serve(argc, argv);
   if (status.ok()) return EXIT_SUCCESS;
   std::cerr << "attnd: " << status.message() << "\n";

@@ -21,6 +21,7 @@ struct Options {
   Address listen;
   Address metrics_listen;
   std::vector<std::string> devices = {"auto"};
+  std::string tuning;
   std::string log_level = "info";
   Seconds shutdown_grace{25};  // Inside the 30 s that Kubernetes allows by default.
   BackendOptions backend;

@@ -20,7 +20,8 @@ attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/key_parts_test.cc
 target_link_libraries(unit_test PRIVATE attnd_cpu)
 
 attnd_test(conformance_test
-  conformance/device_test.cc conformance/fixture.cc conformance/known_answers_test.cc
+  conformance/device_test.cc conformance/fixture.cc conformance/fp8_test.cc conformance/known_answers_test.cc
+  conformance/large_heads_test.cc conformance/shared_keys_test.cc
   conformance/pages_test.cc conformance/random_test.cc conformance/step_route.cc)
 
 attnd_test(service_test
@@ -29,7 +30,7 @@ target_link_libraries(service_test PRIVATE attnd_health_proto)
 
 attnd_test(client_test
   client/attnctl_test.cc client/failure_test.cc client/fixture.cc client/proxy.cc
-  client/region_test.cc client/state_test.cc)
+  client/region_test.cc client/state_test.cc client/tune_test.cc)
 target_link_libraries(client_test PRIVATE attnd_cli)
 
 attnd_test(cache_test

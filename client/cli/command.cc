@@ -65,6 +65,16 @@ const std::map<std::string, v1::Precision>& Precisions() {
   return names;
 }
 
+v1::ExplainPlanRequest ExplainRequestFor(const Shape& shape, const v1::Placement& placement) {
+  auto request = RequestFor<v1::ExplainPlanRequest>(shape, placement);
+  request.set_dtype(shape.dtype);
+  request.set_q_heads(shape.heads);
+  request.set_kv_heads(shape.kv_heads);
+  request.set_key_dim(shape.head_dim);
+  request.set_value_dim(shape.head_dim);
+  return request;
+}
+
 std::string FormatBytes(double bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
   size_t unit = 0;

@@ -106,6 +106,8 @@ Request RequestFor(const Shape& shape, const v1::Placement& placement) {
   return request;
 }
 
+v1::ExplainPlanRequest ExplainRequestFor(const Shape& shape, const v1::Placement& placement);
+
 void Status(const Session& session);
 // `request` has the options and placement that the command line gave.
 void Attend(const Session& session, const std::string& input, const std::string& output,
@@ -115,6 +117,9 @@ v1::AttendResponse AttendPaged(const Session& session, v1::AttendRequest request
                                const Paging& paging);
 void Plan(const Session& session, const Shape& shape, const std::string& topology,
           const v1::Placement& placement);
+// With no shape.seq, it tunes a range of batches and lengths.
+void Tune(const Session& session, const Shape& shape, const Paging& paging, std::string device,
+          const std::string& output);
 void BenchPrefill(const Session& session, const Shape& shape, const v1::Placement& placement,
                   int repeats);
 void BenchDecode(const Session& session, const Shape& shape, const v1::Placement& placement,

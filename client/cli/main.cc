@@ -179,14 +179,25 @@ void Run(int argc, const char* const* argv) {
   CLI::App* decode = bench->add_subcommand("decode", "Time streamed steps on a random cache");
   AddDecodeOptions(*decode, steps);
 
+  std::string tuning = "attnd-tuning.json";
+  CLI::App* tune = app.add_subcommand(
+      "tune", "Find the fastest settings for a model's heads, by default 32/8 of 128");
+  tune->add_option("-o,--output", tuning, "The file to write or add to")->capture_default_str();
+  tune->add_option("--device", *placement.mutable_device(), "A device from `attnctl status`");
+
   std::optional<Paging> paging;
-  for (CLI::App* command : {attend, decode}) AddPaging(*command, paging);
-  for (CLI::App* command : {plan, prefill, decode}) AddShape(*command, shape);
+  for (CLI::App* command : {attend, decode, tune}) AddPaging(*command, paging);
+  for (CLI::App* command : {plan, prefill, decode, tune}) AddShape(*command, shape);
+  for (const char* flag : {"--heads", "--seq", "--head-dim"})
+    tune->get_option(flag)->required(false);
+  for (const char* flag : {"--batch", "--causal"}) tune->get_option(flag)->needs("--seq");
+  tune->get_option("--kv-heads")->needs("--heads");
   for (CLI::App* command : {attend, plan, prefill, decode}) AddPlacement(*command, placement);
   for (CLI::App* command : {status, plan, prefill, decode}) {
     command->add_flag("--json", json, "Print JSON");
   }
-  for (CLI::App* command : {&app, attend, plan, prefill, decode}) RequirePlainNumbers(*command);
+  for (CLI::App* command : {&app, attend, plan, prefill, decode, tune})
+    RequirePlainNumbers(*command);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request_for_help) {
@@ -200,6 +211,8 @@ void Run(int argc, const char* const* argv) {
   if (server.starts_with("http://") || server.starts_with("https://")) {
     throw Failure("--server is ", server, ", but must be HOST:PORT");
   }
+  if (tune->parsed() && shape.heads == 0) std::tie(shape.heads, shape.kv_heads) = std::pair(32, 8);
+  if (tune->parsed() && shape.head_dim == 0) shape.head_dim = 128;
   if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
   if (shape.heads > 0 && shape.heads % shape.kv_heads != 0) {
     throw Failure("--kv-heads is ", shape.kv_heads, ", which does not divide --heads, ",
@@ -213,6 +226,7 @@ void Run(int argc, const char* const* argv) {
   if (prefill->parsed()) BenchPrefill(session, shape, placement, repeats);
   steps.paging = paging.value_or(Paging());
   if (decode->parsed()) BenchDecode(session, shape, placement, steps);
+  if (tune->parsed()) Tune(session, shape, steps.paging, placement.device(), tuning);
   if (attend->parsed()) Attend(session, input, output, std::move(request), paging);
   if (!std::cout.flush() || std::fflush(stdout) != 0) throw Failure("cannot write standard output");
 }

@@ -106,13 +106,8 @@ void Print(const Shape& shape, const v1::ExplainPlanResponse& response,
 
 void Plan(const Session& session, const Shape& shape, const std::string& topology,
           const v1::Placement& placement) {
-  auto request = RequestFor<v1::ExplainPlanRequest>(shape, placement);
+  v1::ExplainPlanRequest request = ExplainRequestFor(shape, placement);
   request.set_topology(topology);
-  request.set_dtype(shape.dtype);
-  request.set_q_heads(shape.heads);
-  request.set_kv_heads(shape.kv_heads);
-  request.set_key_dim(shape.head_dim);
-  request.set_value_dim(shape.head_dim);
   const auto response = ValueOf(session.client.ExplainPlan(request, session.call));
 
   std::vector<v1::MappingPlan> all(response.alternatives().begin(), response.alternatives().end());

@@ -5,11 +5,10 @@
 #include <filesystem>
 
 #include <nlohmann/json.hpp>
-#include <unistd.h>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/command.h"
+#include "client/cli/output_file.h"
 
 namespace attnd::cli {
 namespace {
@@ -119,21 +118,10 @@ void WriteSafetensors(const std::string& path, const std::map<std::string, Store
   text.resize((text.size() + 7) / 8 * 8, ' ');  // Keeps the data aligned for readers that map it.
   const uint64_t header_size = text.size();
 
-  // A device or a pipe cannot be replaced, and a link should stay a link.
-  std::error_code error;
-  const bool in_place = fs::exists(path, error) && !fs::is_regular_file(path, error);
-  const fs::path target = in_place ? fs::path(path) : fs::weakly_canonical(path, error);
-  const fs::path written = in_place ? path : absl::StrCat(target.string(), ".", getpid(), ".tmp");
-  const absl::Cleanup remove_partial = [&] {
-    if (!in_place) fs::remove(written, error);
-  };
-  std::ofstream file(written, std::ios::binary);
-  file.write(reinterpret_cast<const char*>(&header_size), kSizeBytes) << text;
-  for (const auto& [name, tensor] : tensors) file << tensor.data;
-  file.close();
-  if (!file || (!in_place && std::rename(written.c_str(), target.c_str()) != 0)) {
-    throw Failure("cannot write ", path, ": ", std::strerror(errno));
-  }
+  WriteWhole(path, [&](std::ostream& file) {
+    file.write(reinterpret_cast<const char*>(&header_size), kSizeBytes) << text;
+    for (const auto& [name, tensor] : tensors) file << tensor.data;
+  });
 }
 
 }  // namespace attnd::cli

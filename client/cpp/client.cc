@@ -78,4 +78,9 @@ absl::StatusOr<v1::ExplainPlanResponse> Client::ExplainPlan(const v1::ExplainPla
   return connection_->Call<v1::ExplainPlanResponse>("ExplainPlan", request, Budget(options));
 }
 
+absl::StatusOr<v1::TuneResponse> Client::Tune(const v1::TuneRequest& request,
+                                              const CallOptions& options) const {
+  return connection_->Call<v1::TuneResponse>("Tune", request, Budget(options));
+}
+
 }  // namespace attnd::client

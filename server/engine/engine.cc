@@ -20,20 +20,27 @@ absl::Status Unknown(const char* field, const std::string& value,
   return Invalid(field, " is \"", value, "\", but must be one of: ", absl::StrJoin(known, ", "));
 }
 
+bool Fits(const CheckedKernel& checked, const Problem& problem) {
+  const Precision precision = checked.kernel->precision();
+  return checked.check.ok() && (precision == Precision::kExact || precision == problem.precision) &&
+         checked.kernel->Supports(problem);
+}
+
+bool Suits(const CheckedKernel& checked, Cover cover) {
+  return cover == Cover::kDecode || !checked.kernel->for_decode();
+}
+
 const CheckedKernel* FastestFit(const Worker& worker, const Problem& problem, Cover cover,
                                 const std::string& name) {
   for (const CheckedKernel& checked : worker.kernels()) {
-    const Kernel& kernel = *checked.kernel;
-    const bool wanted =
-        name.empty() ? cover == Cover::kDecode || !kernel.for_decode() : checked.name == name;
-    const bool permitted =
-        kernel.precision() == Precision::kExact || kernel.precision() == problem.precision;
-    if (checked.check.ok() && wanted && permitted && kernel.Supports(problem)) return &checked;
+    const bool wanted = name.empty() ? Suits(checked, cover) : checked.name == name;
+    if (wanted && Fits(checked, problem)) return &checked;
   }
   return nullptr;
 }
 
-// A sequence's kernel depends on its own queries only, so it is the same in any batch.
+// Unless it is tuned, a sequence's kernel depends on its own queries only, so it is the same in any
+// batch.
 std::optional<Route> RouteOn(const Worker& worker, const Problem& problem,
                              const Placement& placement) {
   Route route{.mapping = placement.mapping};
@@ -44,6 +51,14 @@ std::optional<Route> RouteOn(const Worker& worker, const Problem& problem,
     const bool needed =
         problem.query_rows() == 0 ? pass == 0 : std::ranges::any_of(problem.sequences, covered);
     if (!needed) continue;
+    if (const Setting* tuned =
+            placement.kernel.empty() ? worker.TunedFor(problem, kCovers[pass]) : nullptr) {
+      route.kernels[pass] = FastestFit(worker, problem, kCovers[pass], tuned->kernel);
+      if (route.kernels[pass] != nullptr) {
+        route.tuned[pass] = tuned;
+        continue;
+      }
+    }
     route.kernels[pass] = FastestFit(worker, problem, kCovers[pass], placement.kernel);
     if (route.kernels[pass] == nullptr) return std::nullopt;
   }
@@ -155,7 +170,7 @@ absl::StatusOr<Explanation> Engine::Target(Problem& problem, const std::string& 
     Explanation target{.device = choice.worker->device().name,
                        .kernel = kernel.name,
                        .topology = choice.worker->device().topology,
-                       .tiling = kernel.kernel->TilingFor(problem)};
+                       .tiling = choice.route.TilingFor(problem, pass)};
     problem = Covered(std::move(problem), kCovers[pass]);
     return target;
   }
@@ -188,6 +203,32 @@ absl::Status Engine::Explain(Problem problem, const std::string& preset, const P
   };
   explainer_.Post(
       [explain = std::move(explain), done = std::move(done)] { done(NoThrow(explain)); }, stop);
+  return absl::OkStatus();
+}
+
+absl::Status Engine::Tune(Problem problem, const std::string& device, const std::stop_token& stop,
+                          std::function<void(absl::StatusOr<TuneResult>)> done) {
+  const Cover cover =
+      problem.sequences.front().queries <= kMaxDecodeQueries ? Cover::kDecode : Cover::kPrefill;
+  for (const Sequence& sequence : problem.sequences) {
+    if (scheduler::Covers(cover, sequence) && sequence.mask_keys == 0) continue;
+    return Invalid("batch.sequences[", &sequence - problem.sequences.data(), "] has ",
+                   sequence.queries,
+                   " queries, but all must have 1 to 8 or all more, and none a mask");
+  }
+  ATTND_ASSIGN(Worker* const worker, device.empty() ? workers_.front().get()
+                                                    : FindWorker("batch.placement.device", device));
+  std::vector<const CheckedKernel*> kernels;
+  for (const CheckedKernel& checked : worker->kernels()) {
+    if (Suits(checked, cover) && Fits(checked, problem)) kernels.push_back(&checked);
+  }
+  if (kernels.empty()) return NoKernel(workers_, "");
+  auto tune = [=, problem = std::move(problem)]() -> absl::StatusOr<TuneResult> {
+    if (stop.stop_requested()) return absl::CancelledError("stopped in the queue");
+    return engine::Tune(*worker->runtime(), worker->device(), kernels, problem, cover, stop);
+  };
+  worker->long_calls().Post(
+      [tune = std::move(tune), done = std::move(done)] { done(NoThrow(tune)); }, stop);
   return absl::OkStatus();
 }
 

@@ -9,6 +9,7 @@
 #include "server/base/task_queue.h"
 #include "server/engine/admission.h"
 #include "server/engine/signal_watcher.h"
+#include "server/engine/tuner.h"
 #include "server/engine/worker.h"
 #include "server/scheduler/explain.h"
 #include "server/store/store.h"
@@ -63,13 +64,17 @@ class Engine {
 
   absl::StatusOr<Choice> Choose(const Problem& problem, const Placement& placement) const;
 
-  // These two either refuse the call, or return OK and call `done`, perhaps before they return.
+  // These three either refuse the call, or return OK and call `done`, perhaps before they return.
   // The call waits for `signal` unless that is null.
   absl::Status Attend(const Placement& placement, AttendCall call, const Signal* signal);
   // `preset` names a topology, or is empty.
   absl::Status Explain(Problem problem, const std::string& preset, const Placement& placement,
                        const std::stop_token& stop,
                        std::function<void(absl::StatusOr<Explanation>)> done);
+
+  // An empty `device` is the first. The problem's sequences are all of one cover.
+  absl::Status Tune(Problem problem, const std::string& device, const std::stop_token& stop,
+                    std::function<void(absl::StatusOr<TuneResult>)> done);
 
   // Call after a stop request, to end the stopped calls that are waiting for a device.
   void FlushStopped();

@@ -15,8 +15,7 @@ absl::Status CheckPlanSize(const Problem& problem, const Tiling& tiling, schedul
 absl::Status CheckPlanSizes(const Problem& problem, const Route& route) {
   for (size_t pass = 0; pass < kCovers.size(); ++pass) {
     if (route.kernels[pass] == nullptr) continue;
-    ATTND_TRY(
-        CheckPlanSize(problem, route.kernels[pass]->kernel->TilingFor(problem), kCovers[pass]));
+    ATTND_TRY(CheckPlanSize(problem, route.TilingFor(problem, pass), kCovers[pass]));
   }
   return absl::OkStatus();
 }

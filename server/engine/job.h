@@ -10,6 +10,7 @@
 #include <prometheus/counter.h>
 
 #include "kernels/api/backend.h"
+#include "server/engine/tuning.h"
 #include "server/scheduler/scheduler.h"
 
 namespace attnd::engine {
@@ -31,7 +32,17 @@ struct Route {
   // Parallel to kCovers, and null where the problem has no such sequence. A problem with no queries
   // at all counts as decoding.
   std::array<const CheckedKernel*, kCovers.size()> kernels{};
+  std::array<const Setting*, kCovers.size()> tuned{};  // Null for the kernel's defaults.
   scheduler::Mapping mapping = scheduler::Mapping::kAuto;
+
+  Tiling TilingFor(const Problem& problem, size_t pass) const {
+    const Tiling tiling = kernels[pass]->kernel->TilingFor(problem);
+    return tuned[pass] == nullptr ? tiling : tuned[pass]->Adjust(tiling);
+  }
+  scheduler::Mapping MappingOf(size_t pass) const {
+    const bool free = mapping == scheduler::Mapping::kAuto && tuned[pass] != nullptr;
+    return free ? tuned[pass]->mapping : mapping;
+  }
 };
 
 // RESOURCE_EXHAUSTED when the plan would be too large.

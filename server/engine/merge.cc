@@ -30,6 +30,8 @@ bool Agree(const Route& one, const Route& other) {
 void Unite(Route& route, const Route& other) {
   for (size_t pass = 0; pass < kCovers.size(); ++pass) {
     if (other.kernels[pass] != nullptr) route.kernels[pass] = other.kernels[pass];
+    // A setting was tuned for one call's shape, not for several calls together.
+    route.tuned[pass] = nullptr;
   }
 }
 
@@ -78,6 +80,7 @@ bool Company::Add(const Job& job) {
 MergedCall::MergedCall(std::span<const Job> jobs)
     : jobs_(jobs), problem_(*jobs.front().call.problem), route_(jobs.front().route) {
   problem_.sequences.clear();
+  problem_.shared.clear();
   std::vector<int32_t> pages;
   for (const Job& job : jobs) Gather(job, pages);
   const TensorBytes bytes = attnd::BytesOf(problem_);
@@ -106,6 +109,11 @@ void MergedCall::Gather(const Job& job, std::vector<int32_t>& pages) {
     cache = static_cast<int32_t>(std::ranges::find(caches_, tensors.caches[0].k, &CacheLayer::k) -
                                  caches_.begin());
     if (cache == std::ssize(caches_)) caches_.push_back(tensors.caches[0]);
+  }
+  for (SharedKeys shared : job.call.problem->shared) {
+    for (int32_t& index : shared.sequences)
+      index += static_cast<int32_t>(problem_.sequences.size());
+    problem_.shared.push_back(std::move(shared));
   }
   for (Sequence sequence : job.call.problem->sequences) {
     sequence.query_row = static_cast<int32_t>(problem_.query_rows());

@@ -68,6 +68,31 @@ Worker::Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics
   }
 }
 
+void Worker::Adopt(std::span<const TunedClass> classes) {
+  const int32_t workers = device().topology.workers();
+  for (const TunedClass& tuned : classes) {
+    if (tuned.device_model != device().model || tuned.workers != workers) continue;
+    if (std::ranges::count(kernels_, tuned.setting.kernel, &CheckedKernel::name) == 0) {
+      spdlog::warn(
+          "--tuning names kernel {} for \"{}\", which {} does not have: it keeps the default",
+          tuned.setting.kernel, tuned.shape_class, device().name);
+      continue;
+    }
+    tuned_[tuned.shape_class] = tuned.setting;
+  }
+  if (tuned_.empty()) {
+    spdlog::warn("--tuning has nothing for {} ({}, {} workers): it keeps the defaults",
+                 device().name, device().model, workers);
+  }
+}
+
+const Setting* Worker::TunedFor(const Problem& problem, scheduler::Cover cover) const {
+  // A class depends on the batch, and a sequence's bits must not.
+  if (tuned_.empty() || problem.batch_invariant || problem.query_rows() == 0) return nullptr;
+  const auto found = tuned_.find(ClassOf(problem, cover));
+  return found == tuned_.end() ? nullptr : &found->second;
+}
+
 void Worker::Submit(const Route& route, AttendCall call, Thread thread) {
   const Seconds estimate = Estimate(device(), is_gpu(), call);
   const bool decodes = route.kernels.back() == nullptr && call.problem->query_rows() > 0;
@@ -136,7 +161,8 @@ absl::StatusOr<Report> Worker::Run(const Problem& problem, const Tensors& tensor
     const CheckedKernel* chosen = route.kernels[pass];
     if (chosen == nullptr || (problem.paged() && problem.sequences.empty())) continue;
     const Kernel& kernel = *chosen->kernel;
-    plans[pass] = plans_.Get(problem, kernel.TilingFor(problem), route.mapping, kCovers[pass]);
+    plans[pass] =
+        plans_.Get(problem, route.TilingFor(problem, pass), route.MappingOf(pass), kCovers[pass]);
     if (plans[pass]->plan.size() > 0) passes.push_back({&kernel, &plans[pass]->plan});
     if (report.kernel != chosen->name) {
       absl::StrAppend(&report.kernel, report.kernel.empty() ? "" : "+", chosen->name);

@@ -1,6 +1,7 @@
 // One device: its checked kernels, and the queues of calls that wait for it.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -27,6 +28,12 @@ class Worker {
   const std::vector<CheckedKernel>& kernels() const { return kernels_; }
   int load() const { return urgent_.load() + long_calls_.load(); }
 
+  // Takes the classes that were tuned on this kind of device. Call it before any other thread does.
+  void Adopt(std::span<const TunedClass> classes);
+  int64_t tuned_classes() const { return std::ssize(tuned_); }
+  // For the sequences that `cover` takes, or null.
+  const Setting* TunedFor(const Problem& problem, scheduler::Cover cover) const;
+
   // A short call takes the urgent lane, and passes the long ones. Blocks only with Thread::kAny,
   // and then for a call that is estimated at a millisecond or two.
   void Submit(const Route& route, AttendCall call, Thread thread);
@@ -34,6 +41,8 @@ class Worker {
 
   // The thread that reads, writes and copies this device's pages.
   TaskQueue& mover() { return mover_; }
+  // The threads that make Run calls which are not urgent.
+  TaskQueue& long_calls() { return long_calls_; }
 
  private:
   void Launch(std::span<Job> jobs, bool urgent);
@@ -44,6 +53,7 @@ class Worker {
 
   std::shared_ptr<const Backend> backend_;
   std::vector<CheckedKernel> kernels_;
+  std::map<std::string, Setting> tuned_;
   const telemetry::DeviceMetrics metrics_;
   PlanCache plans_;
   TrafficMeter traffic_;

@@ -24,6 +24,7 @@ struct Services {
   uint64_t epoch;
   std::string region_socket;
   bool gpu_regions;
+  std::chrono::microseconds poll;
 
   // That a response with this many bytes of tensors or lists fits a message.
   absl::Status CheckResponseSize(int64_t bytes) const;

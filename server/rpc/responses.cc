@@ -87,6 +87,7 @@ v1::Device ToMessage(const engine::Worker& worker, const store::Site& site) {
   }
   message.set_uuid(worker.device().uuid);
   message.set_pool_bytes(site.pool_bytes.used());
+  message.set_tuned_classes(worker.tuned_classes());
   message.set_max_pool_bytes(site.pool_bytes.limit());
   return message;
 }

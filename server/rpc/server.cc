@@ -65,7 +65,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
                    .max_message_bytes = options.max_message_bytes,
                    .epoch = epoch,
                    .region_socket = server->region_socket_ ? server->region_socket_->path() : "",
-                   .gpu_regions = options.gpu_regions},
+                   .gpu_regions = options.gpu_regions,
+                   .poll = std::chrono::microseconds(options.poll_us)},
                   metrics);
   grpc::ServerBuilder builder;
   builder.AddListeningPort(options.address, grpc::InsecureServerCredentials(), &server->port_);

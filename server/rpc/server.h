@@ -23,6 +23,7 @@ struct ServerOptions {
   std::string address;  // HOST:PORT. Port 0 takes a free one.
   int64_t max_message_bytes = int64_t{1} << 30;
   std::string region_socket;  // A path, or empty for no host regions.
+  int64_t poll_us = 1000;
   bool gpu_regions = false;
 };
 

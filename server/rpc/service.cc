@@ -9,6 +9,7 @@
 #include "server/rpc/responses.h"
 #include "server/rpc/state_calls.h"
 #include "server/rpc/step_calls.h"
+#include "server/rpc/tuning.h"
 
 namespace attnd::rpc {
 namespace {
@@ -120,7 +121,7 @@ class Service final : public v1::Attnd::Service {
       : services_(std::move(services)), metrics_(metrics) {
     for (const Method& method :
          {MethodOf<rpc::Attend>("Attend"), MethodOf<rpc::GetStatus>("GetStatus"),
-          MethodOf<rpc::ExplainPlan>("ExplainPlan"), StepMethod()}) {
+          MethodOf<rpc::ExplainPlan>("ExplainPlan"), TuneMethod(), StepMethod()}) {
       AddUnary(method);
     }
     for (const Method& method : StateMethods()) AddUnary(method);

@@ -4,6 +4,7 @@
 
 #include "server/engine/no_throw.h"
 #include "server/rpc/batch_requests.h"
+#include "server/rpc/busy_poll.h"
 #include "server/rpc/outputs.h"
 
 namespace attnd::rpc {
@@ -124,6 +125,8 @@ class StepStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::
   void OnReadDone(bool ok) override {
     if (const std::lock_guard lock(mutex_); !std::exchange(reading_, false)) return;
     if (!ok) return Finish(grpc::Status::OK);
+    // Another thread is taking over the sockets, and must not fall asleep during a short step.
+    KeepPolling(services_.poll);
     current_ = std::make_unique<Current>(*this);
     const auto reply = [this](absl::StatusOr<grpc::ByteBuffer> response) {
       Reply(std::move(response));
@@ -137,6 +140,7 @@ class StepStream final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::
     grpc::Status status = current_->receipt.Close(method_, context_, response);
     if (!response.ok()) return Finish(std::move(status));
     response_.Swap(&*response);
+    KeepPolling(services_.poll);
     StartWrite(&response_);
   }
 

@@ -153,7 +153,7 @@ TEST_P(GpuRegions, RefuseWhatTheyCannotMap) {
   };
   for (const v1::CudaIpc& memory : bad) {
     EXPECT_EQ(refusal(memory, 16).code(), absl::StatusCode::kInvalidArgument)
-        << &memory - bad.data();
+        << memory.ShortDebugString();
   }
   EXPECT_EQ(refusal(other.ipc(), int64_t{1} << 30).code(), absl::StatusCode::kInvalidArgument);
   EXPECT_OK(refusal(other.ipc(), kRegionBytes));

@@ -88,7 +88,8 @@ TEST(Steps, OfManyThreadsShareACallersPool) {
   for (int layer = 0; layer < 4; ++layer) {
     threads.emplace_back([&, layer] {
       client::StepStream stream(service.client);
-      for (float value = 0; value < 50; ++value) {
+      for (int round = 0; round < 50; ++round) {
+        const auto value = static_cast<float>(round);
         v1::StepRequest step = SlotStep(pool, value);
         step.set_layer(layer);
         const auto response = layer % 2 == 0 ? stream.Step(step) : service.client.Step(step);

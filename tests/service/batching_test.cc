@@ -39,6 +39,7 @@ TEST_F(Batching, AnIdleDeviceRunsACallAlone) {
 
 TEST_F(Batching, WaitingStepsOfManyPoolsShareLaunches) {
   std::vector<v1::StepRequest> requests;
+  requests.reserve(kMaxCaches + 2);
   for (int i = 0; i < kMaxCaches + 2; ++i) requests.push_back(NewStep(static_cast<float>(i)));
   requests[1].set_want_lse(true);
   requests[2].clear_q();
@@ -74,6 +75,7 @@ TEST_F(Batching, ACancelledCallLeavesItsCompanyAlone) {
   ASSERT_TRUE(rig_.Reaches(kDepth, 3));
   stop.request_stop();
   ASSERT_TRUE(rig_.Reaches(kDepth, 2));
+  EXPECT_TRUE(absl::IsCancelled(cancelled.get().status()));
   rig_.Resume();
   EXPECT_EQ(results[0].get().value().execution().batched_calls(), 2);
   EXPECT_THAT(MeansOf(results[1].get()), ElementsAre(2));
@@ -93,6 +95,7 @@ TEST_F(Batching, SmallAttendsGiveTheSameBitsTogetherAsAlone) {
   }
   Queue({});
   std::vector<std::future<v1::AttendResponse>> results;
+  results.reserve(samples.size());
   for (const Sample& sample : samples) {
     results.push_back(std::async(std::launch::async, [&] {
       return rig_.Call<v1::AttendResponse>("Attend", ToRequest(sample)).value();

@@ -52,7 +52,8 @@ class MalformedState : public testing::Test {
 
   void Refuses(const std::string& method, const std::string& start, const Cases& cases) {
     for (const auto& [rest, words] : cases) {
-      EXPECT_THAT(rig_.Try(method, start + " " + rest), Fails(Code::kInvalidArgument, words))
+      EXPECT_THAT(rig_.Try(method, absl::StrCat(start, " ", rest)),
+                  Fails(Code::kInvalidArgument, words))
           << rest;
     }
   }

@@ -258,7 +258,7 @@ TEST(Property, RandomCallsAgreeWithAPlainModel) {
   std::atomic<int> refused_as_full = 0;
   const auto walk_some = [&](DType stored) {
     for (uint32_t seed = 0; seed < 3; ++seed) {
-      SCOPED_TRACE(Substitute("$0, seed $1", NameOf(stored).data(), seed));
+      SCOPED_TRACE(Substitute("$0, seed $1", std::string(NameOf(stored)), seed));
       Walk walk(rig, stored, seed * 8 + static_cast<uint32_t>(stored));
       for (int i = 0; i < 150 && !testing::Test::HasFailure(); ++i) walk.Act();
       walk.End();

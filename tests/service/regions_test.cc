@@ -223,6 +223,7 @@ TEST_F(Regions, EverySliceIsChecked) {
 
 TEST_F(Regions, TheSocketTakesOnlyOneSealedMemfd) {
   std::vector<Descriptor> silent;
+  silent.reserve(3);
   for (int i = 0; i < 3; ++i) silent.push_back(Socket(path_));
   const auto refused = [&](const std::string& bytes, const std::vector<int>& files,
                            const std::string& words) {

@@ -68,6 +68,9 @@ class Client {
   absl::StatusOr<v1::ExplainPlanResponse> ExplainPlan(const v1::ExplainPlanRequest& request,
                                                       const CallOptions& options = {}) const;
 
+  absl::StatusOr<v1::TuneResponse> Tune(const v1::TuneRequest& request,
+                                        const CallOptions& options = {}) const;
+
   // For the library's other classes.
   const std::shared_ptr<Connection>& connection() const { return connection_; }
 

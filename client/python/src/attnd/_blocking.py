@@ -115,6 +115,7 @@ class Client:
 
     close = _blocking(_client.Client.close)
     status = _blocking(_client.Client.status)
+    tune = _blocking(_client.Client.tune)
     explain_plan = _blocking(_client.Client.explain_plan)
     call = _blocking(_client.Client.call)
     attend = _blocking(_client.Client.attend)

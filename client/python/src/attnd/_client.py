@@ -66,6 +66,12 @@ class Client:
         """Where a batch's heads would run, and what the cache model expects of that."""
         return await self.call("ExplainPlan", request, pb.ExplainPlanResponse, timeout=timeout)
 
+    async def tune(
+        self, request: pb.TuneRequest, *, timeout: float | None = None
+    ) -> pb.TuneResponse:
+        """Times the ways to run a batch. `attnctl tune` keeps the results for the server."""
+        return await self.call("Tune", request, pb.TuneResponse, timeout=timeout)
+
     async def call(
         self, method: str, request: Message, response: type[M], *, timeout: float | None = None
     ) -> M:

@@ -88,6 +88,14 @@ class CacheDomain(_message.Message):
     workers: int
     def __init__(self, workers: _Optional[int] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
 
+class Candidate(_message.Message):
+    __slots__ = ["kernel_us", "setting"]
+    KERNEL_US_FIELD_NUMBER: _ClassVar[int]
+    SETTING_FIELD_NUMBER: _ClassVar[int]
+    kernel_us: float
+    setting: Setting
+    def __init__(self, setting: _Optional[_Union[Setting, _Mapping]] = ..., kernel_us: _Optional[float] = ...) -> None: ...
+
 class CloseLeaseRequest(_message.Message):
     __slots__ = ["lease"]
     LEASE_FIELD_NUMBER: _ClassVar[int]
@@ -161,7 +169,7 @@ class DeletePoolResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ["kernels", "max_pool_bytes", "memory_bytes", "model", "name", "pool_bytes", "topology", "uuid"]
+    __slots__ = ["kernels", "max_pool_bytes", "memory_bytes", "model", "name", "pool_bytes", "topology", "tuned_classes", "uuid"]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     MAX_POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +177,7 @@ class Device(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
+    TUNED_CLASSES_FIELD_NUMBER: _ClassVar[int]
     UUID_FIELD_NUMBER: _ClassVar[int]
     kernels: _containers.RepeatedCompositeFieldContainer[Kernel]
     max_pool_bytes: int
@@ -177,8 +186,9 @@ class Device(_message.Message):
     name: str
     pool_bytes: int
     topology: Topology
+    tuned_classes: int
     uuid: str
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., uuid: _Optional[str] = ..., pool_bytes: _Optional[int] = ..., max_pool_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., kernels: _Optional[_Iterable[_Union[Kernel, _Mapping]]] = ..., uuid: _Optional[str] = ..., pool_bytes: _Optional[int] = ..., max_pool_bytes: _Optional[int] = ..., tuned_classes: _Optional[int] = ...) -> None: ...
 
 class DomainPlan(_message.Message):
     __slots__ = ["cost_share", "head_count", "heads", "items", "modelled_l2_hit_rate"]
@@ -570,6 +580,18 @@ class SequenceState(_message.Message):
     write_number: int
     def __init__(self, lengths: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[int]] = ..., write_number: _Optional[int] = ...) -> None: ...
 
+class Setting(_message.Message):
+    __slots__ = ["kernel", "mapping", "split_keys", "tile_rows"]
+    KERNEL_FIELD_NUMBER: _ClassVar[int]
+    MAPPING_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_KEYS_FIELD_NUMBER: _ClassVar[int]
+    TILE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    kernel: str
+    mapping: Mapping
+    split_keys: int
+    tile_rows: int
+    def __init__(self, kernel: _Optional[str] = ..., tile_rows: _Optional[int] = ..., split_keys: _Optional[int] = ..., mapping: _Optional[_Union[Mapping, str]] = ...) -> None: ...
+
 class StepBatch(_message.Message):
     __slots__ = ["placement", "pool", "sequences", "tables"]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
@@ -665,6 +687,44 @@ class TruncateSequencesRequest(_message.Message):
 class TruncateSequencesResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
+
+class TuneRequest(_message.Message):
+    __slots__ = ["batch", "kv_dtype", "page_size"]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    batch: ExplainPlanRequest
+    kv_dtype: DataType
+    page_size: int
+    def __init__(self, batch: _Optional[_Union[ExplainPlanRequest, _Mapping]] = ..., page_size: _Optional[int] = ..., kv_dtype: _Optional[_Union[DataType, str]] = ...) -> None: ...
+
+class TuneResponse(_message.Message):
+    __slots__ = ["candidates", "tuning"]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    TUNING_FIELD_NUMBER: _ClassVar[int]
+    candidates: _containers.RepeatedCompositeFieldContainer[Candidate]
+    tuning: Tuning
+    def __init__(self, tuning: _Optional[_Union[Tuning, _Mapping]] = ..., candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+
+class TunedClass(_message.Message):
+    __slots__ = ["device_model", "setting", "shape_class", "workers"]
+    DEVICE_MODEL_FIELD_NUMBER: _ClassVar[int]
+    SETTING_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_CLASS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    device_model: str
+    setting: Setting
+    shape_class: str
+    workers: int
+    def __init__(self, device_model: _Optional[str] = ..., workers: _Optional[int] = ..., shape_class: _Optional[str] = ..., setting: _Optional[_Union[Setting, _Mapping]] = ...) -> None: ...
+
+class Tuning(_message.Message):
+    __slots__ = ["classes", "version"]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    classes: _containers.RepeatedCompositeFieldContainer[TunedClass]
+    version: int
+    def __init__(self, version: _Optional[int] = ..., classes: _Optional[_Iterable[_Union[TunedClass, _Mapping]]] = ...) -> None: ...
 
 class UnregisterRegionRequest(_message.Message):
     __slots__ = ["region"]

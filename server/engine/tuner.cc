@@ -1,0 +1,199 @@
+#include "server/engine/tuner.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "kernels/api/elements.h"
+#include "kernels/api/status_macros.h"
+
+namespace attnd::engine {
+namespace {
+
+constexpr int64_t kBlockBytes = 1 << 20;
+// A setting must beat the one before it by more than the noise.
+constexpr double kLeastGain = 1.03;
+// One that is this much slower in its second run is not timed again.
+constexpr double kHopeless = 1.5;
+constexpr size_t kLeastRounds = 5;
+constexpr size_t kMostRounds = 41;
+constexpr Seconds kTimeForEach(0.02);
+
+int64_t PagesOf(const Problem& problem) {
+  int64_t pages = 0;
+  for (const Sequence& each : problem.sequences)
+    pages += CeilDiv<int64_t>(each.keys, problem.page_size);
+  return pages;
+}
+
+TensorBytes StoredBytes(const Problem& problem) {
+  TensorBytes bytes = BytesOf(problem);
+  if (!problem.paged()) return bytes;
+  const int64_t column =
+      PagesOf(problem) * problem.page_size * problem.kv_heads * SizeOf(problem.kv_dtype());
+  bytes.k = column * problem.key_dim;
+  bytes.v = column * problem.value_dim;
+  return bytes;
+}
+
+// A problem with its tensors.
+class Workload {
+ public:
+  Workload(Device& device, Problem problem) : device_(device), problem_(std::move(problem)) {}
+
+  absl::Status Fill(Memory memory) {
+    const TensorBytes bytes = StoredBytes(problem_);
+    tensors_.memory = memory;
+    ATTND_ASSIGN(tensors_.q, Normal(problem_.dtype, bytes.q));
+    ATTND_ASSIGN(cache_.k, Normal(problem_.kv_dtype(), bytes.k));
+    ATTND_ASSIGN(cache_.v, Normal(problem_.kv_dtype(), bytes.v));
+    ATTND_ASSIGN(tensors_.out, Normal(problem_.dtype, bytes.out));
+    if (!problem_.paged()) {
+      tensors_.k = cache_.k;
+      tensors_.v = cache_.v;
+      return absl::OkStatus();
+    }
+    std::vector<int32_t> pages;
+    for (Sequence& sequence : problem_.sequences) {
+      sequence.first_page = static_cast<int32_t>(pages.size());
+      pages.resize(pages.size() + CeilDiv<int64_t>(sequence.keys, problem_.page_size));
+    }
+    std::iota(pages.begin(), pages.end(), 0);
+    std::ranges::shuffle(pages, random_);
+    tensors_.pages = std::make_shared<const std::vector<int32_t>>(std::move(pages));
+    tensors_.caches = {&cache_, 1};
+    return absl::OkStatus();
+  }
+
+  const Problem& problem() const { return problem_; }
+
+  absl::StatusOr<Seconds> Run(const Pass& pass, const std::stop_token& stop) const {
+    ATTND_ASSIGN(const KernelTimes times, device_.Run(problem_, tensors_, {&pass, 1}, {stop}));
+    return times.kernel;
+  }
+
+ private:
+  // Zeros would draw less power, and run faster than real data does.
+  absl::StatusOr<void*> Normal(DType type, int64_t bytes) {
+    const int64_t blocks = bytes / kBlockBytes + 1;
+    ATTND_ASSIGN(buffers_.emplace_back(), device_.Allocate(blocks * kBlockBytes));
+    void* first = buffers_.back()->data();
+    std::vector<uint8_t> block(kBlockBytes);
+    std::normal_distribution<float> normal;
+    for (int64_t i = 0; i < kBlockBytes / SizeOf(type); ++i) {
+      StoreElement(type, block.data(), i, normal(random_));
+    }
+    ATTND_TRY(device_.Scatter({&first, 1}, block.data(), kBlockBytes));
+    std::vector<void*> others;
+    for (int64_t i = 1; i < blocks; ++i)
+      others.push_back(static_cast<char*>(first) + i * kBlockBytes);
+    ATTND_TRY(device_.Copy(others, std::vector(others.size(), first), kBlockBytes));
+    return first;
+  }
+
+  Device& device_;
+  Problem problem_;
+  std::minstd_rand random_;
+  std::vector<std::unique_ptr<Buffer>> buffers_;
+  CacheLayer cache_;
+  Tensors tensors_;
+};
+
+struct Entrant {
+  Setting setting;
+  const Kernel* kernel = nullptr;
+  Plan plan;
+  std::vector<Seconds> times;
+
+  Seconds Median() const {
+    std::vector<Seconds> sorted = times;
+    std::ranges::sort(sorted);
+    return sorted[sorted.size() / 2];
+  }
+};
+
+// Runs them in turn, so that they share clocks and cache state. The first round warms up.
+absl::Status Race(const Workload& workload, std::span<Entrant> entrants,
+                  const std::stop_token& stop) {
+  const Entrant& holder = entrants.front();
+  for (size_t round = 0; round <= kMostRounds; ++round) {
+    for (Entrant& entrant : entrants) {
+      if (round > 1 && entrant.Median() > kHopeless * holder.Median()) continue;
+      ATTND_ASSIGN(const Seconds time, workload.Run({entrant.kernel, &entrant.plan}, stop));
+      if (round > 0) entrant.times.push_back(time);
+    }
+    if (round >= kLeastRounds && holder.Median() * round >= kTimeForEach) break;
+  }
+  return absl::OkStatus();
+}
+
+enum class Stage : uint8_t { kKernel, kTile, kCut, kMapping };
+
+std::vector<Setting> Rivals(const Setting& best, Stage stage, scheduler::Cover cover,
+                            std::span<const Setting> defaults) {
+  if (stage == Stage::kKernel) return {defaults.begin() + 1, defaults.end()};
+  std::vector<Setting> rivals;
+  const auto vary = [&](auto field, auto value) {
+    if (best.*field != value) rivals.emplace_back(best).*field = value;
+  };
+  if (stage == Stage::kTile) vary(&Setting::tile_rows, std::max(best.tile_rows / 2, 1));
+  if (stage == Stage::kCut && cover == scheduler::Cover::kDecode && best.split_keys > 0) {
+    for (const int32_t halves : {0, 1, 4, 16})
+      vary(&Setting::split_keys, best.split_keys / 2 * halves);
+  }
+  if (stage == Stage::kMapping) {
+    for (const scheduler::Mapping mapping : scheduler::kMappings) vary(&Setting::mapping, mapping);
+  }
+  return rivals;
+}
+
+}  // namespace
+
+int64_t BytesToTune(const Problem& problem) {
+  const TensorBytes bytes = StoredBytes(problem);
+  const int64_t table = problem.paged() ? PagesOf(problem) * int64_t{sizeof(int32_t)} : 0;
+  return bytes.q + bytes.k + bytes.v + bytes.outputs() + table + 5 * kBlockBytes;
+}
+
+absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
+                                std::span<const CheckedKernel* const> kernels, Problem problem,
+                                scheduler::Cover cover, const std::stop_token& stop) {
+  std::vector<Setting> defaults;
+  for (const CheckedKernel* checked : kernels) {
+    const Tiling tiling = checked->kernel->TilingFor(problem);
+    defaults.push_back({checked->name, tiling.rows, tiling.split_keys});
+  }
+  TuneResult result{
+      .best = {info.model, info.topology.workers(), ClassOf(problem, cover), defaults.front()}};
+  Workload workload(device, std::move(problem));
+  ATTND_TRY(workload.Fill(info.uuid.empty() ? Memory::kHost : Memory::kDevice));
+
+  Setting& best = result.best.setting;
+  for (const Stage stage : {Stage::kKernel, Stage::kTile, Stage::kCut, Stage::kMapping}) {
+    std::vector<Setting> settings = Rivals(best, stage, cover, defaults);
+    settings.insert(settings.begin(), best);
+    std::vector<Entrant> entrants;
+    for (const Setting& setting : settings) {
+      const Kernel& kernel =
+          *(*std::ranges::find(kernels, setting.kernel, &CheckedKernel::name))->kernel;
+      const Tiling tiling = setting.Adjust(kernel.TilingFor(workload.problem()));
+      if (absl::Status fits = CheckPlanSize(workload.problem(), tiling, cover); !fits.ok()) {
+        if (entrants.empty()) return fits;
+        continue;
+      }
+      entrants.push_back(
+          {setting, &kernel,
+           scheduler::MakePlan(workload.problem(), info.topology, tiling, setting.mapping, cover)});
+    }
+    if (entrants.size() == 1 && stage != Stage::kKernel) continue;
+    ATTND_TRY(Race(workload, entrants, stop));
+    for (const Entrant& entrant : std::span(entrants).subspan(stage == Stage::kKernel ? 0 : 1)) {
+      result.candidates.push_back({entrant.setting, entrant.Median()});
+    }
+    const Entrant& fastest = *std::ranges::min_element(entrants, std::less(), &Entrant::Median);
+    if (fastest.Median() * kLeastGain < entrants.front().Median()) best = fastest.setting;
+  }
+  return result;
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,32 @@
+// Times the ways to run a batch, on random data that it makes on the device.
+#pragma once
+
+#include <span>
+#include <stop_token>
+#include <vector>
+
+#include "server/engine/job.h"
+#include "server/engine/tuning.h"
+
+namespace attnd::engine {
+
+struct Candidate {
+  Setting setting;
+  Seconds kernel{};
+};
+
+struct TuneResult {
+  TunedClass best;
+  std::vector<Candidate> candidates;  // The default first.
+};
+
+// The memory that Tune takes.
+int64_t BytesToTune(const Problem& problem);
+
+// Blocks. `problem` has no masks, and all its sequences are in `cover`. `kernels` take it, and the
+// first is the default. Kernel, tile, cut and mapping are chosen in turn.
+absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
+                                std::span<const CheckedKernel* const> kernels, Problem problem,
+                                scheduler::Cover cover, const std::stop_token& stop);
+
+}  // namespace attnd::engine

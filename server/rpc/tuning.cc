@@ -1,0 +1,133 @@
+#include "server/rpc/tuning.h"
+
+#include <filesystem>
+#include <fstream>
+
+#include <google/protobuf/util/json_util.h>
+
+#include "absl/strings/strip.h"
+#include "kernels/api/status_macros.h"
+#include "server/rpc/call.h"
+#include "server/rpc/checks.h"
+#include "server/rpc/enums.h"
+#include "server/rpc/requests.h"
+#include "server/rpc/wire.h"
+
+namespace attnd::rpc {
+namespace {
+
+constexpr int64_t kVersion = 1;
+constexpr uintmax_t kMostFileBytes = 16 << 20;
+constexpr int64_t kMostPageSize = 1 << 16;
+
+v1::Setting ToMessage(const engine::Setting& setting) {
+  v1::Setting message;
+  message.set_kernel(setting.kernel);
+  message.set_tile_rows(setting.tile_rows);
+  message.set_split_keys(setting.split_keys);
+  message.set_mapping(ToWire(kMappings, setting.mapping));
+  return message;
+}
+
+v1::TuneResponse ToMessage(const engine::TuneResult& result) {
+  v1::TuneResponse message;
+  message.mutable_tuning()->set_version(kVersion);
+  v1::TunedClass& best = *message.mutable_tuning()->add_classes();
+  best.set_device_model(result.best.device_model);
+  best.set_workers(result.best.workers);
+  best.set_shape_class(result.best.shape_class);
+  *best.mutable_setting() = ToMessage(result.best.setting);
+  for (const engine::Candidate& candidate : result.candidates) {
+    v1::Candidate& added = *message.add_candidates();
+    *added.mutable_setting() = ToMessage(candidate.setting);
+    added.set_kernel_us(candidate.kernel.count() * 1e6);
+  }
+  return message;
+}
+
+absl::StatusOr<Problem> ReadBatch(const v1::TuneRequest& request) {
+  const v1::ExplainPlanRequest& batch = request.batch();
+  if (!batch.topology().empty() || !batch.placement().kernel().empty() ||
+      batch.placement().mapping() != v1::MAPPING_AUTO || batch.options().batch_invariant()) {
+    return Invalid(
+        "batch sets topology, placement.kernel, placement.mapping or "
+        "options.batch_invariant, which leave nothing to tune");
+  }
+  ATTND_ASSIGN(Problem problem, ReadProblem(batch));
+  ATTND_TRY(InRange("page_size", request.page_size(), 0, kMostPageSize));
+  problem.page_size = static_cast<int32_t>(request.page_size());
+  if (request.kv_dtype() == v1::DATA_TYPE_UNSPECIFIED || request.kv_dtype() == batch.dtype()) {
+    return problem;
+  }
+  ATTND_ASSIGN(problem.quantized, ReadEnum("kv_dtype", request.kv_dtype(), kPoolDTypes));
+  if (!IsQuantized(problem.kv_dtype()) || !problem.paged()) {
+    return Invalid("kv_dtype is ", EnumName(request.kv_dtype()),
+                   ", but must be the batch's, or fp8 or int8 with a page_size");
+  }
+  problem.key_scales = problem.value_scales = std::vector<float>(problem.kv_heads, 1);
+  return problem;
+}
+
+class Tune final : public Call {
+ public:
+  using Call::Call;
+
+ private:
+  absl::Status Handle() override {
+    v1::TuneRequest request;
+    ATTND_TRY(AdmitRequest());
+    ATTND_TRY(Parse(request));
+    ATTND_ASSIGN(Problem problem, ReadBatch(request));
+    ATTND_TRY(Admit(engine::BytesToTune(problem)));
+    return services().engine.Tune(std::move(problem), request.batch().placement().device(),
+                                  stop_token(),
+                                  [this](const absl::StatusOr<engine::TuneResult>& result) {
+                                    if (!result.ok()) return Reply(result.status());
+                                    Reply(Serialize(ToMessage(*result)));
+                                  });
+  }
+};
+
+absl::StatusOr<engine::TunedClass> ReadClass(const Field& field, const v1::TunedClass& tuned) {
+  const v1::Setting& setting = tuned.setting();
+  ATTND_TRY(InRange(field.Dot("setting.tile_rows"), setting.tile_rows(), 1, engine::kMostTileRows));
+  ATTND_TRY(
+      InRange(field.Dot("setting.split_keys"), setting.split_keys(), 0, engine::kMostSplitKeys));
+  ATTND_ASSIGN(const auto mapping,
+               ReadEnum(field.Dot("setting.mapping"), setting.mapping(), kMappings));
+  return engine::TunedClass{tuned.device_model(),
+                            tuned.workers(),
+                            tuned.shape_class(),
+                            {setting.kernel(), static_cast<int32_t>(setting.tile_rows()),
+                             static_cast<int32_t>(setting.split_keys()), mapping}};
+}
+
+}  // namespace
+
+Method TuneMethod() { return MethodOf<Tune>("Tune"); }
+
+absl::StatusOr<std::vector<engine::TunedClass>> ReadTuningFile(const std::string& path) {
+  std::error_code error;
+  const uintmax_t bytes = std::filesystem::file_size(path, error);
+  if (error) return Invalid(error.message());
+  if (bytes > kMostFileBytes) return Invalid("it has ", bytes, " bytes, which no tuning does");
+  std::ifstream file(path);
+  if (!file) return Invalid("it cannot be read");
+  const std::string text(std::istreambuf_iterator<char>(file), {});
+  v1::Tuning tuning;
+  const auto parsed = google::protobuf::util::JsonStringToMessage(
+      std::string(absl::StripPrefix(text, "\xEF\xBB\xBF")), &tuning);
+  if (!parsed.ok()) {
+    const std::string cause(parsed.message());
+    return Invalid("it is not a tuning file: ", cause.substr(0, cause.find('\n')));
+  }
+  ATTND_TRY(InRange("version", tuning.version(), kVersion, kVersion));
+  std::vector<engine::TunedClass> classes;
+  for (const v1::TunedClass& tuned : tuning.classes()) {
+    ATTND_ASSIGN(auto read, ReadClass(Field("classes")[std::ssize(classes)], tuned));
+    classes.push_back(std::move(read));
+  }
+  return classes;
+}
+
+}  // namespace attnd::rpc
