@@ -1,8 +1,9 @@
 """Calls attnd's kernels on PyTorch's tensors, through kernel_bridge.cc."""
 
 import ctypes
-import itertools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from harness import PREFIX, Shape
@@ -16,17 +17,38 @@ DTYPES = {
     "int8": torch.int8,
 }
 MAPPINGS = ["auto", "block-first", "swizzled-block-first", "head-first", "swizzled-head-first"]
-TOLERANCES = {"f32": 1e-5, "f16": 1e-3, "bf16": 6e-3}
+TOLERANCES = {"f32": 1e-5, "f16": 1e-3, "bf16": 6e-3, "fp8": 7e-2}
 
 
 class Request(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int32) for name in ("batch", "queries", "heads", "kv_heads", "dim")),
-        *((name, ctypes.c_int32) for name in ("causal", "dtype", "kv_dtype", "page_size")),
-        ("mapping", ctypes.c_int32),
+        *((name, ctypes.c_int32) for name in ("batch", "queries", "heads", "kv_heads")),
+        *((name, ctypes.c_int32) for name in ("key_dim", "value_dim", "v_in_k", "causal")),
+        *((name, ctypes.c_int32) for name in ("dtype", "kv_dtype", "precision", "page_size")),
+        *((name, ctypes.c_int32) for name in ("mapping", "window_left")),
+        *((name, ctypes.c_float) for name in ("softcap", "sink")),
         ("kernel", ctypes.c_char_p),
         *((name, ctypes.c_void_p) for name in ("keys", "pages", "q", "k", "v", "out", "lse")),
     )
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a batch departs from a plain prefill of its shape. 0 and "" are no change."""
+
+    queries: int = 0
+    keys: Sequence[int] = ()  # Of each sequence.
+    page_size: int = 0
+    shared_keys: int = 0  # All sequences hold this many in the same pages.
+    kv_dtype: str = ""
+    v_in_k: bool = False
+    window_left: int = -1
+    softcap: float = 0
+    sink: float = math.nan
+    fp8: bool = False  # Arithmetic.
+
+
+PLAIN = Variant()
 
 
 class Batch:
@@ -36,43 +58,40 @@ class Batch:
     or with no page size [tokens, heads, 1, dim] in order.
     """
 
-    def __init__(
-        self,
-        shape: Shape,
-        device: str,
-        *,
-        queries: int = 0,
-        keys: Sequence[int] = (),
-        page_size: int = 0,
-        kv_dtype: str = "",
-    ) -> None:
+    def __init__(self, shape: Shape, device: str, variant: Variant = PLAIN) -> None:
         self.shape = shape
-        self.page_size = page_size
-        self.kv_dtype = kv_dtype or shape.dtype
-        self.keys = torch.tensor(keys or [shape.seq] * shape.batch, dtype=torch.int32)
-        tokens = max(page_size, 1)
-        self._starts = [0, *itertools.accumulate(-(-n // tokens) for n in self.keys.tolist())]
-        self.pages = (torch.randperm if page_size else torch.arange)(self._starts[-1]).int()
+        self.variant = variant
+        self.kv_dtype = variant.kv_dtype or shape.dtype
+        self.keys = torch.tensor(variant.keys or [shape.seq] * shape.batch, dtype=torch.int32)
+        tokens = max(variant.page_size, 1)
+        counts = [-(-keys // tokens) for keys in self.keys.tolist()]
+        self.pages = (torch.randperm if variant.page_size else torch.arange)(sum(counts)).int()
+        self._tables = self.pages.split(counts)
+        shared = variant.shared_keys // tokens
+        for table in self._tables[1:]:
+            table[:shared] = self._tables[0][:shared]
 
         def normal(*size: int) -> torch.Tensor:
-            return torch.randn(*size, shape.dim, device=device, dtype=DTYPES[shape.dtype])
+            return torch.randn(*size, device=device, dtype=DTYPES[shape.dtype])
 
-        self.q = normal(shape.batch, queries or shape.seq, shape.heads)
-        self.k, self.v = (
-            normal(len(self.pages), shape.kv_heads, tokens).to(DTYPES[self.kv_dtype]) for _ in "kv"
-        )
-        self.out = torch.full_like(self.q, torch.nan)
+        def cache(dim: int) -> torch.Tensor:
+            return normal(len(self.pages), shape.kv_heads, tokens, dim).to(DTYPES[self.kv_dtype])
+
+        self.q = normal(shape.batch, variant.queries or shape.seq, shape.heads, shape.dim)
+        self.k = cache(shape.dim)
+        self.v = self.k if variant.v_in_k else cache(shape.v_dim)
+        self.out = self.q.new_full((*self.q.shape[:-1], shape.v_dim), torch.nan)
         self.lse = torch.empty(self.q.shape[:-1], device=device)
         if device != "cpu":
             torch.cuda.synchronize(device)
 
     def kv_bytes(self) -> int:
-        vector = self.shape.dim * self.k.element_size()
-        return int(self.keys.sum()) * self.shape.kv_heads * 2 * vector
+        dims = self.shape.dim + (0 if self.variant.v_in_k else self.shape.v_dim)
+        return int(self.keys.sum()) * self.shape.kv_heads * dims * int(self.k.element_size())
 
     def history(self, cache: torch.Tensor, sequence: int) -> torch.Tensor:
         """One sequence's K or V, as [heads, keys, dim]."""
-        pages = self.pages[self._starts[sequence] : self._starts[sequence + 1]].to(cache.device)
+        pages = self._tables[sequence].to(cache.device)
         stored = cache.view(torch.uint8)[pages].view(cache.dtype).to(self.q.dtype)
         return stored.transpose(0, 1).flatten(1, 2)[:, : int(self.keys[sequence])]
 
@@ -83,22 +102,34 @@ class Batch:
             for cache in (self.k, self.v)
         ]
 
+    def _expected(self, sequence: int, head: int, rows: torch.Tensor) -> torch.Tensor:
+        shape, variant = self.shape, self.variant
+        kv_head = head // (shape.heads // shape.kv_heads)
+        k, v = (self.history(cache, sequence)[kv_head].double() for cache in (self.k, self.v))
+        scores = self.q[sequence, rows, head].double() @ k.T / shape.dim**0.5
+        if variant.softcap:
+            scores = variant.softcap * (scores / variant.softcap).tanh()
+        behind = rows[:, None] + len(k) - self.q.shape[1] - torch.arange(len(k), device=k.device)
+        if shape.causal:
+            scores[behind < 0] = -torch.inf
+        if variant.window_left >= 0:
+            scores[behind > variant.window_left] = -torch.inf
+        sink = -math.inf if math.isnan(variant.sink) else variant.sink
+        weights = torch.nn.functional.pad(scores, (0, 1), value=sink).softmax(-1)[:, :-1]
+        return weights @ v[:, : shape.v_dim]
+
     def check(self) -> float:
         """Holds 64 rows in each of three heads against float64, and returns the relative error."""
         shape = self.shape
         queries = self.q.shape[1]
         rows = torch.linspace(0, queries - 1, min(64, queries), device=self.q.device).long()
-        actual, expected = [], []
-        last = (shape.batch - 1, shape.heads - 1)
-        for sequence, head in ((0, 0), (shape.batch // 2, shape.heads // 3), last):
-            kv_head = head // (shape.heads // shape.kv_heads)
-            k, v = (self.history(cache, sequence)[kv_head].double() for cache in (self.k, self.v))
-            ahead = torch.arange(len(k), device=k.device) > rows[:, None] + len(k) - queries
-            scores = self.q[sequence, rows, head].double() @ k.T / shape.dim**0.5
-            expected.append(scores.masked_fill(ahead & shape.causal, -torch.inf).softmax(-1) @ v)
-            actual.append(self.out[sequence, rows, head].double())
-        error = relative_error(torch.cat(actual), torch.cat(expected))
-        if not error <= TOLERANCES[shape.dtype] or self.out.isnan().any():
+        heads = ((0, 0), (shape.batch // 2, shape.heads // 3), (shape.batch - 1, shape.heads - 1))
+        error = relative_error(
+            torch.cat([self.out[sequence, rows, head] for sequence, head in heads]),
+            torch.cat([self._expected(sequence, head, rows) for sequence, head in heads]),
+        )
+        tolerance = TOLERANCES["fp8" if self.variant.fp8 else shape.dtype]
+        if not error <= tolerance or self.out.isnan().any():
             raise SystemExit(f"{shape} is wrong: its relative error is {error:.1e}")
         return error
 
@@ -123,12 +154,14 @@ class Device:
 
     def plan(self, batch: Batch, mapping: str = "auto", kernel: str = "") -> Callable[[], str]:
         """Returns a call that blocks until the result is complete, and gives the kernel's name."""
-        shape = batch.shape
+        shape, variant = batch.shape, batch.variant
         tensors = (batch.keys, batch.pages, batch.q, batch.k, batch.v, batch.out, batch.lse)
         request = Request(
-            *(shape.batch, batch.q.shape[1], shape.heads, shape.kv_heads, shape.dim, shape.causal),
+            *(shape.batch, batch.q.shape[1], shape.heads, shape.kv_heads),
+            *(shape.dim, shape.v_dim, variant.v_in_k, shape.causal),
             *(list(DTYPES).index(dtype) for dtype in (shape.dtype, batch.kv_dtype)),
-            *(batch.page_size, MAPPINGS.index(mapping), kernel.encode()),
+            *(variant.fp8, variant.page_size, MAPPINGS.index(mapping), variant.window_left),
+            *(variant.softcap, variant.sink, kernel.encode()),
             *(tensor.data_ptr() for tensor in tensors),
         )
         job = self._checked(self._library.attnd_bench_plan(self._handle, ctypes.byref(request)))

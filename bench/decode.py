@@ -3,15 +3,17 @@
 import argparse
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
-from bridge import Batch, Device
+from bridge import Batch, Device, Variant
 from harness import Shape, print_header, print_row
 from timing import Call, medians, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 K = 1024
-PAGE_SIZE = 16
+DECODE = Variant(queries=1, page_size=16)
 GPU_TABLES = {
     "main": [
         Shape(1, 32, 8, 4 * K, 128, False),
@@ -29,6 +31,7 @@ GPU_TABLES = {
         Shape(24, 16, 8, 4 * K, 256, False),
     ],
 }
+MLA_TABLE = [(64, 16, 4 * K), (64, 128, 4 * K), (20, 32, 10_000), (1, 128, 64 * K)]
 CPU_TABLES = {
     "main": [Shape(16, 32, 8, 4 * K, 128, False, dtype) for dtype in ("f32", "bf16")],
     "between": [Shape(1, 32, 8, 50_000, 128, False), Shape(7, 12, 12, 9000, 64, False, "f32")],
@@ -57,7 +60,7 @@ class Bench:
         print(f"geometric mean: {ratio:.3f} x {peer}")
 
     def _compare(self, shape: Shape) -> float:
-        batch = Batch(shape, self._options.device, queries=1, page_size=PAGE_SIZE)
+        batch = Batch(shape, self._options.device, DECODE)
         q, k, v = batch.for_peer()
 
         def peer() -> torch.Tensor:
@@ -80,12 +83,8 @@ class Bench:
         device = self._options.device
         shape = Shape(16 if self._on_cpu else 64, 32, 8, 4 * K, 128, True)
 
-        def make(
-            queries: int = 1, keys: Sequence[int] = (), page_size: int = PAGE_SIZE, kv: str = ""
-        ) -> Batch:
-            return Batch(
-                shape, device, queries=queries, keys=keys, page_size=page_size, kv_dtype=kv
-            )
+        def make(of: Shape = shape, **changes: Any) -> Batch:
+            return Batch(of, device, replace(DECODE, **changes))
 
         def row(name: str, batch: Batch, base: Batch) -> None:
             changed, plain = self._time([self._plan(batch), self._plan(base)])
@@ -97,19 +96,41 @@ class Bench:
         print_header(["Change", "µs", "GB/s", "Plain µs", "Speed", "Error"])
         base = make()
         for kv in ("fp8", "int8"):
-            row(f"{kv} cache", make(kv=kv), base)
+            row(f"{kv} cache", make(kv_dtype=kv), base)
         for queries in (2, 4, 8):
-            row(f"{queries} queries", make(queries), base)
+            row(f"{queries} queries", make(queries=queries), base)
         row("pages of 1", make(page_size=1), base)
         row("contiguous", make(page_size=0), base)
         skewed = [512] * (shape.batch - 1) + [128 * K]
         even = [sum(skewed) // shape.batch] * shape.batch
         row(f"128K beside {shape.batch - 1} of 512", make(keys=skewed), make(keys=even))
+        if not self._on_cpu:
+            forks = replace(shape, seq=32 * K + 256)
+            row("64 forks of 32K", make(forks, shared_keys=32 * K), make(forks))
+
+    def mla(self) -> None:
+        """One latent head of 576, whose first 512 elements are V."""
+        target = torch.empty_like(self._ballast)
+        print_header(
+            ["Batch", "Heads", "Length", "Kernel", "µs", "GB/s", "Of copy", "TFLOP/s", "Error"]
+        )
+        for size, heads, keys in MLA_TABLE:
+            shape = Shape(size, heads, 1, keys, 576, False, value_dim=512)
+            batch = Batch(shape, self._options.device, replace(DECODE, v_in_k=True))
+            call = self._plan(batch)
+            ours, copy = self._time([call, lambda: torch.neg(self._ballast, out=target)])
+            rate = batch.kv_bytes() / ours
+            cells = [size, heads, keys, call(), f"{ours * 1e6:.1f}", f"{rate / 1e9:.0f}"]
+            cells += [
+                f"{rate * copy / (2 * target.nbytes):.0%}",
+                f"{shape.flops() / keys / ours / 1e12:.0f}",
+            ]
+            print_row([*cells, f"{batch.check():.0e}"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*GPU_TABLES, "variants"]
+    names = [*GPU_TABLES, "variants", "mla"]
     parser.add_argument("--table", action="append", choices=names)
     options, device = start(parser)
     bench = Bench(options, device)
@@ -117,6 +138,8 @@ def main() -> None:
         print(f"\n{table}")
         if table == "variants":
             bench.variants()
+        elif table == "mla":
+            bench.mla()
         else:
             bench.compare((CPU_TABLES if options.device == "cpu" else GPU_TABLES)[table])
 

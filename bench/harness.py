@@ -24,10 +24,15 @@ class Shape:
     dim: int
     causal: bool
     dtype: str = "bf16"
+    value_dim: int = 0  # Where it differs from dim.
+
+    @property
+    def v_dim(self) -> int:
+        return self.value_dim or self.dim
 
     def flops(self) -> float:
         pairs = self.seq * (self.seq + 1) / 2 if self.causal else self.seq**2
-        return 4 * self.dim * self.batch * self.heads * pairs
+        return 2 * (self.dim + self.v_dim) * self.batch * self.heads * pairs
 
     def tensor_bytes(self) -> int:
         """Of q, k, v, out and lse together."""

@@ -5,12 +5,17 @@
 
 #include "server/engine/devices.h"
 #include "server/scheduler/scheduler.h"
+#include "server/scheduler/shared_keys.h"
 
 namespace attnd::bench {
 
 // Mirrored by Request in bridge.py. The tensors are on the device, and the rest on the host.
 struct Request {
-  int32_t batch, queries, heads, kv_heads, dim, causal, dtype, kv_dtype, page_size, mapping;
+  int32_t batch, queries, heads, kv_heads, key_dim, value_dim, v_in_k, causal;
+  int32_t dtype, kv_dtype, precision, page_size, mapping;
+  int32_t window_left;   // -1 for none.
+  float softcap;         // 0 for none.
+  float sink;            // For every head. NaN for none.
   const char* kernel;    // Empty for the server's choice.
   const int32_t* keys;   // Of each sequence.
   const int32_t* pages;  // Each sequence's in turn.
@@ -38,11 +43,16 @@ void Describe(const Request& request, Job& job) {
   problem = {.dtype = static_cast<DType>(request.dtype),
              .q_heads = request.heads,
              .kv_heads = request.kv_heads,
-             .key_dim = request.dim,
-             .value_dim = request.dim,
+             .key_dim = request.key_dim,
+             .value_dim = request.value_dim,
+             .v_in_k = request.v_in_k != 0,
              .rules = {.causal = request.causal != 0},
-             .scale = static_cast<float>(1 / std::sqrt(request.dim)),
+             .scale = static_cast<float>(1 / std::sqrt(request.key_dim)),
+             .precision = static_cast<Precision>(request.precision),
              .page_size = request.page_size};
+  if (request.window_left >= 0) problem.rules.window_left = request.window_left;
+  if (request.softcap > 0) problem.softcap = request.softcap;
+  if (!std::isnan(request.sink)) problem.sinks.assign(request.heads, request.sink);
   if (request.kv_dtype != request.dtype) {
     problem.quantized = static_cast<DType>(request.kv_dtype);
     problem.key_scales = problem.value_scales = std::vector<float>(request.kv_heads, 1);
@@ -58,6 +68,7 @@ void Describe(const Request& request, Job& job) {
     job.tensors.caches = {&job.cache, 1};
     job.tensors.pages =
         std::make_shared<std::vector<int32_t>>(request.pages, request.pages + pages);
+    problem.shared = scheduler::FindSharedKeys(problem, *job.tensors.pages);
   } else {
     job.tensors.k = request.k;
     job.tensors.v = request.v;
@@ -81,7 +92,9 @@ extern "C" Job* attnd_bench_plan(const Backend* backend, const Request* request)
     const bool chosen = *request->kernel != 0
                             ? kernel->name() == request->kernel
                             : !kernel->for_decode() || request->queries <= kMaxDecodeQueries;
-    if (!chosen || !kernel->Supports(job->problem)) continue;
+    const bool permitted =
+        kernel->precision() == Precision::kExact || kernel->precision() == job->problem.precision;
+    if (!chosen || !permitted || !kernel->Supports(job->problem)) continue;
     job->kernel = kernel.get();
     job->name = kernel->name();
     job->plan =

@@ -2,25 +2,35 @@
 
 import argparse
 import statistics
+import warnings
+from dataclasses import replace
 
 import torch
-from bridge import Batch, Device
+from bridge import Batch, Device, Variant
+from chart import Row, draw
 from harness import Shape, print_header, print_row
 from timing import medians, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 K = 1024
+CAUSAL = Shape(4, 32, 32, 8 * K, 128, True)
+LONG = Shape(1, 64, 8, 32 * K, 128, True)
 GPU_TABLES = {
-    "causal": [Shape(4, 32, 32, seq * K, 128, True) for seq in (1, 2, 4, 8, 16)],
-    "other": [
-        Shape(4, 32, 32, K, 128, False),
-        Shape(4, 32, 32, 8 * K, 128, False),
-        Shape(3, 40, 8, 3000, 128, True, "f16"),
-        Shape(1, 64, 8, 32 * K, 128, True),
-        Shape(1, 128, 128, 32 * K, 128, True),
-        Shape(4, 32, 32, 8 * K, 64, True),
+    "main": [
+        *(replace(CAUSAL, seq=seq * K) for seq in (1, 2, 4, 8, 16)),
+        *(replace(CAUSAL, seq=seq * K, causal=False) for seq in (1, 8)),
+        LONG,
+        replace(LONG, heads=128, kv_heads=128),
+        replace(CAUSAL, dim=64),
+        Shape(4, 16, 16, 8 * K, 256, True),
+        Shape(1, 128, 128, 8 * K, 192, True, value_dim=128),
     ],
-    "general": [Shape(4, 16, 16, 8 * K, 256, True), Shape(4, 32, 32, 4 * K, 96, True)],
+    "between": [
+        Shape(3, 40, 8, 3000, 128, True, "f16"),
+        Shape(4, 32, 32, 4 * K, 96, True),
+        Shape(6, 16, 8, 2500, 256, True),
+    ],
+    "wide": [Shape(1, 8, 8, 8 * K, 512, False)],
 }
 CPU_TABLES = {
     "f32": [
@@ -31,13 +41,32 @@ CPU_TABLES = {
     ],
     "bf16": [Shape(1, 32, 32, 2 * K, 128, True)],
 }
-GPU_PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
-CPU_PEERS = {"PyTorch": SDPBackend.FLASH_ATTENTION}
+OPTIONS = [
+    ("pages of 16", CAUSAL, Variant(page_size=16)),
+    ("pages of 1", CAUSAL, Variant(page_size=1)),
+    ("fp8 pages of 16", CAUSAL, Variant(page_size=16, kv_dtype="fp8")),
+    ("softcap 50", CAUSAL, Variant(softcap=50)),
+    ("sinks", CAUSAL, Variant(sink=1)),
+    ("window of 4K", LONG, Variant(window_left=4 * K - 1)),
+    ("fp8 arithmetic", CAUSAL, Variant(fp8=True)),
+    ("fp8 arithmetic", replace(CAUSAL, seq=16 * K), Variant(fp8=True)),
+    ("fp8 arithmetic", LONG, Variant(fp8=True)),
+]
+SHAPE_COLUMNS = ["Batch", "Heads", "Length", "D", "Type", "Causal"]
 
 
-def compare(device: Device, shape: Shape, options: argparse.Namespace) -> list[float]:
-    """Prints the shape's row, and returns attnd's speed over each peer's."""
-    on_cpu = options.device == "cpu"
+def cells_of(shape: Shape) -> list[object]:
+    dim = f"{shape.dim}/{shape.value_dim}" if shape.value_dim else shape.dim
+    heads = f"{shape.heads}/{shape.kv_heads}"
+    return [shape.batch, heads, shape.seq, dim, shape.dtype, "yes" if shape.causal else "no"]
+
+
+def turns_for(shape: Shape, device: str) -> int:
+    return 9 if device == "cpu" else max(12, min(150, int(1e14 / shape.flops())))
+
+
+def compare(device: Device, shape: Shape, options: argparse.Namespace) -> Row:
+    """Prints the shape's row, and returns it."""
     batch = Batch(shape, options.device)
     q, k, v = batch.for_peer()
     ours = device.plan(batch, options.mapping, options.kernel)
@@ -47,50 +76,59 @@ def compare(device: Device, shape: Shape, options: argparse.Namespace) -> list[f
             q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads
         )
 
-    kernel = ours()
-    turns = 9 if on_cpu else max(12, min(300, int(1e14 / shape.flops())))
-    rates = []
-    for backend in (CPU_PEERS if on_cpu else GPU_PEERS).values():
-        with sdpa_kernel(backend):
-            times = medians(options.device, [ours, theirs], turns)
-        rates.append([shape.flops() / seconds / (1e9 if on_cpu else 1e12) for seconds in times])
-    cells = [shape.batch, f"{shape.heads}/{shape.kv_heads}", shape.seq, shape.dim, shape.dtype]
-    cells += ["yes" if shape.causal else "no", kernel, f"{rates[0][0]:.0f}"]
-    for our_rate, their_rate in rates:
-        cells += [f"{their_rate:.0f}", f"{our_rate / their_rate:.2f}"]
-    print_row([*cells, f"{batch.check():.0e}"])
-    return [our_rate / their_rate for our_rate, their_rate in rates]
+    # The peer is the fastest of PyTorch's kernels that takes the shape.
+    peers = {
+        "cuDNN": SDPBackend.CUDNN_ATTENTION,
+        "flash": SDPBackend.FLASH_ATTENTION,
+        "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+    }
+    for peer, backend in peers.items():
+        with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
+            try:
+                theirs()
+            except RuntimeError:
+                continue
+            times = medians(options.device, [ours, theirs], turns_for(shape, options.device))
+        unit = 1e9 if options.device == "cpu" else 1e12
+        our_rate, their_rate = (shape.flops() / seconds / unit for seconds in times)
+        cells = [*cells_of(shape), ours(), f"{our_rate:.0f}", peer, f"{their_rate:.0f}"]
+        print_row([*cells, f"{our_rate / their_rate:.2f}", f"{batch.check():.0e}"])
+        size, heads, _, dim, *_ = cells
+        label = f"{size} x {heads} heads, {shape.seq / K:g}K, D = {dim}{', causal' * shape.causal}"
+        return Row(label, our_rate, peer, their_rate)
+    raise SystemExit(f"none of PyTorch's kernels takes {shape}")
+
+
+def compare_options(device: Device, options: argparse.Namespace) -> None:
+    print_header(["Option", *SHAPE_COLUMNS, "Kernel", "ms", "Plain ms", "Speed", "Error"])
+    for name, shape, variant in OPTIONS:
+        batches = [Batch(shape, options.device, variant), Batch(shape, options.device)]
+        calls = [device.plan(batch, options.mapping, options.kernel) for batch in batches]
+        changed, plain = medians(options.device, calls, turns_for(shape, options.device))
+        cells = [name, *cells_of(shape), calls[0](), f"{changed * 1e3:.2f}", f"{plain * 1e3:.2f}"]
+        print_row([*cells, f"{plain / changed:.2f}", f"{batches[0].check():.0e}"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--table", action="append", choices=[*GPU_TABLES, *CPU_TABLES])
+    parser.add_argument("--table", action="append", choices=[*GPU_TABLES, "options", *CPU_TABLES])
+    parser.add_argument("--chart", help="draws the main table to this image file")
     options, device = start(parser)
     on_cpu = options.device == "cpu"
-    tables, peers = (CPU_TABLES, CPU_PEERS) if on_cpu else (GPU_TABLES, GPU_PEERS)
+    tables = CPU_TABLES if on_cpu else {**GPU_TABLES, "options": []}
     if not set(options.table or ()) <= tables.keys():
         parser.error(f"the tables for {options.device} are {', '.join(tables)}")
-
+    unit = "GFLOP/s" if on_cpu else "TFLOP/s"
     for table in options.table or tables:
-        print(f"\n{table}, in {'GFLOP/s' if on_cpu else 'TFLOP/s'}")
-        columns = [column for peer in peers for column in (peer, "Ratio")]
-        print_header(
-            [
-                "Batch",
-                "Heads",
-                "Length",
-                "D",
-                "Type",
-                "Causal",
-                "Kernel",
-                "attnd",
-                *columns,
-                "Error",
-            ]
-        )
+        print(f"\n{table}")
+        if table == "options":
+            compare_options(device, options)
+            continue
+        print_header([*SHAPE_COLUMNS, "Kernel", unit, "Peer", f"Peer's {unit}", "Ratio", "Error"])
         rows = [compare(device, shape, options) for shape in tables[table]]
-        for peer, ratios in zip(peers, zip(*rows, strict=True), strict=True):
-            print(f"geometric mean: {statistics.geometric_mean(ratios):.3f} x {peer}")
+        print(f"geometric mean: {statistics.geometric_mean(r.ours / r.theirs for r in rows):.3f}")
+        if options.chart and table == "main":
+            draw(rows, f"bf16 prefill on {torch.cuda.get_device_name()}, {unit}", options.chart)
 
 
 if __name__ == "__main__":
