@@ -63,7 +63,9 @@ def region_prefill(server: Server, device: str) -> Iterator[Callable[[], object]
             [attnd.StepSequence(PROMPT.seq, keys=PROMPT.seq)], {0: attnd.Tables(table, slots)}
         )
         with pool.buffers(0, q, k, v) as own:
-            own.q[:], own.k[:], own.v[:] = q, k, v
+            for target, source in ((own.q, q), (own.k, k), (own.v, v)):
+                assert target is not None
+                target.copy_(source)
             yield lambda: pool.step(batch, 0, own.q, own.k, own.v, causal, out=own.out)
 
 
