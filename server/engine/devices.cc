@@ -82,7 +82,8 @@ absl::StatusOr<Backend> OpenDevice(const std::string& name, const BackendOptions
   ATTND_ASSIGN(const Module* module, LoadModule(parts.first));
   ATTND_ASSIGN(const int count, module->count_devices(options));
   if (index >= count) {
-    return absl::NotFoundError(absl::StrCat("this machine has ", count, " ", parts.first, " GPUs"));
+    return absl::NotFoundError(
+        absl::StrCat("this machine has ", count, " ", parts.first, count == 1 ? " GPU" : " GPUs"));
   }
   return module->open(index, options);
 }
