@@ -109,7 +109,7 @@ void Report(const Session& session, const ProjectionShape& shape, const ProjectB
   const std::string transport = NameOf(Transports(), bench.transport);
   const std::string precision = NameOf(Precisions(), timings.last.precision());
   if (session.json) {
-    Json json = ToJson(timings.last.device(), schedule);
+    Json json = cli::ToJson(timings.last.device(), schedule);
     json.update({{"precision", precision},
                  {"kernel_us", kernel_us},
                  {"round_trip_us", Median(timings.round_trip)},

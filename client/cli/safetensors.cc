@@ -16,7 +16,7 @@ namespace attnd::cli {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;
+using SortedJson = nlohmann::json;
 
 // A file is the header's size in these bytes, little-endian, then the JSON header, then the data.
 constexpr uint64_t kSizeBytes = 8;
@@ -35,9 +35,9 @@ const std::map<std::string, v1::DataType>& FileTypes() {
   return types;
 }
 
-std::vector<int64_t> Sizes(const Json& array) {
+std::vector<int64_t> Sizes(const SortedJson& array) {
   std::vector<int64_t> sizes;
-  for (const Json& size : array.get_ref<const Json::array_t&>()) {
+  for (const SortedJson& size : array.get_ref<const SortedJson::array_t&>()) {
     sizes.push_back(size.is_number_unsigned() ? size.get<int64_t>() : -1);
   }
   return sizes;
@@ -76,7 +76,7 @@ SafetensorsReader::SafetensorsReader(const std::string& path) : path_(path) {
   }
   data_start_ = kSizeBytes + header_size;
   data_size_ = file_size - data_start_;
-  const Json header = Json::parse(ReadAt(kSizeBytes, header_size), nullptr, false);
+  const SortedJson header = SortedJson::parse(ReadAt(kSizeBytes, header_size), nullptr, false);
   if (!header.is_object())
     throw Failure(path, " is not a safetensors file: its header is not JSON");
   for (const auto& [name, entry] : header.items()) {
@@ -136,7 +136,7 @@ std::string SafetensorsReader::ReadAt(uint64_t offset, uint64_t size) {
 }
 
 void WriteSafetensors(const std::string& path, const std::map<std::string, StoredTensor>& tensors) {
-  Json header = Json::object();
+  SortedJson header = SortedJson::object();
   uint64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
     header[name] = {{"dtype", tensor.dtype},

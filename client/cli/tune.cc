@@ -106,7 +106,7 @@ void Update(v1::Tuning& tuning, const v1::Tuning& found, const std::string& path
   WriteWhole(path, std::array<std::string_view, 1>{text});
 }
 
-std::string Describe(const v1::Setting& setting, bool projection) {
+std::string DescribeSetting(const v1::Setting& setting, bool projection) {
   if (projection) {
     return absl::StrCat(setting.kernel(), ", ",
                         setting.stationary() == v1::STATIONARY_AUTO
@@ -125,7 +125,7 @@ std::string Outcome(const v1::TuneResponse& response, bool projection) {
     return each.setting().SerializeAsString() == best.SerializeAsString();
   });
   if (chosen == response.candidates().end()) throw Failure("the server did not time its choice");
-  return absl::StrFormat("%s: %s, %s of %d", Describe(best, projection),
+  return absl::StrFormat("%s: %s, %s of %d", DescribeSetting(best, projection),
                          FormatMicroseconds(chosen->kernel_us()),
                          chosen == response.candidates().begin() ? "the default" : "the best",
                          response.candidates_size());

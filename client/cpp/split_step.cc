@@ -86,8 +86,8 @@ absl::Status CheckTensors(const v1::StepRequest& request, const v1::StepBatch& b
 }
 
 // What one more sequence, query or row of k adds to the larger of a request and its response.
-struct Sizes {
-  Sizes(const WholeStep& step, PartLimits limits)
+struct StepSizes {
+  StepSizes(const WholeStep& step, PartLimits limits)
       : room(RoomIn(limits, step.request.options()) - step.batch.tables_size() * kSequenceBytes),
         key(RowBytes(step.request.k()) + RowBytes(step.request.v())) {
     const v1::StepRequest& request = step.request;
@@ -113,9 +113,9 @@ struct Sizes {
   int64_t query = 0;
 };
 
-class Splitter {
+class StepSplitter {
  public:
-  Splitter(const WholeStep& step, PartLimits limits, SendStep send, GrownSequences& grown)
+  StepSplitter(const WholeStep& step, PartLimits limits, SendStep send, GrownSequences& grown)
       : request_(step.request),
         batch_(step.batch),
         rows_(step.request, step.batch),
@@ -320,7 +320,7 @@ class Splitter {
   const v1::StepRequest& request_;
   const v1::StepBatch& batch_;
   const Rows rows_;
-  const Sizes sizes_;
+  const StepSizes sizes_;
   const int64_t max_sequences_;
   const SendStep send_;
   GrownSequences& grown_;
@@ -363,7 +363,7 @@ bool Fits(const WholeStep& step, PartLimits limits) {
   if (!CheckCuttable(request, batch).ok()) {
     return std::cmp_less_equal(request.ByteSizeLong(), limits.bytes);
   }
-  const Sizes sizes(step, limits);
+  const StepSizes sizes(step, limits);
   int64_t bytes = batch.sequences_size() * sizes.sequence +
                   RowCount(QueriesOf(request)) * sizes.query + RowCount(request.k()) * sizes.key;
   for (const v1::StepSequence& sequence : batch.sequences()) {
@@ -379,7 +379,7 @@ absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits l
     return Refuse("the step has no sequences and no keys, yet does not fit ", limits.bytes,
                   " bytes");
   }
-  return Splitter(step, limits, send, grown).Run();
+  return StepSplitter(step, limits, send, grown).Run();
 }
 
 v1::StepRequest SettingsOf(const v1::StepRequest& request) {

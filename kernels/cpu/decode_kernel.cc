@@ -25,7 +25,7 @@ constexpr int32_t kItemRows = 64;
 // A part's start and merge cost about as much as 32 keys.
 constexpr int32_t kSplitKeys = 256;
 
-using TileRows = std::array<const char*, kMostTileRows>;
+using RowPointers = std::array<const char*, kMostTileRows>;
 
 // How the rows of K or of V are read.
 class Side {
@@ -64,7 +64,7 @@ class Side {
   int32_t tile_lines() const { return tile_keys_ * floats() * SizeOf(type_) / kCacheLine; }
 
   // Rows narrower than a chunk are read from a copy that is padded with zeros.
-  StoredRows Read(TileRows& rows, int count) {
+  StoredRows Read(RowPointers& rows, int count) {
     for (int i = 0; i < tile_rows_ && !padded_.empty(); ++i) {
       char* copy = &padded_[i * chunk_ * SizeOf(type_)];
       std::memcpy(copy, rows[i], bytes_);
@@ -86,14 +86,14 @@ class Side {
 
 struct Tile {
   KeyRange keys;
-  TileRows k;  // Rows past the last key repeat the first.
-  TileRows v;
+  RowPointers k;  // Rows past the last key repeat the first.
+  RowPointers v;
 
   void Locate(const ItemRows& source, int32_t first, int32_t size) {
     keys = {first, std::min(first + size, source.item().keys.end)};
     if (keys.size() == 0) return;
     source.Locate(keys, k.data(), v.data());
-    for (TileRows* rows : {&k, &v}) {
+    for (RowPointers* rows : {&k, &v}) {
       std::fill_n(rows->begin() + keys.size(), RoundUp(size, kStoredRowsStep) - keys.size(),
                   rows->front());
     }

@@ -9,17 +9,17 @@ namespace {
 
 // What a worker packs at a time. Its tokens' scales are whole cache lines on x86.
 constexpr int32_t kPieceTokens = 16;
-constexpr int32_t kPieceInputs = 8 * kStepInputs;
+constexpr int32_t kDotPieceInputs = 8 * kStepInputs;
 
 }  // namespace
 
 bool DotInputs::Fill(Worker& worker) const {
-  const int64_t row_pieces = CeilDiv(projection_.inputs, kPieceInputs);
+  const int64_t row_pieces = CeilDiv(projection_.inputs, kDotPieceInputs);
   const auto pack = [&](int64_t piece) {
     const auto first_token = static_cast<int32_t>(piece / row_pieces * kPieceTokens);
-    const auto begin = static_cast<int32_t>(piece % row_pieces * kPieceInputs);
+    const auto begin = static_cast<int32_t>(piece % row_pieces * kDotPieceInputs);
     const int32_t end_token = std::min(first_token + kPieceTokens, projection_.tokens);
-    const int32_t end = std::min(begin + kPieceInputs, projection_.inputs);
+    const int32_t end = std::min(begin + kDotPieceInputs, projection_.inputs);
     for (int32_t token = first_token; token < end_token; ++token) {
       for (int32_t first = begin; first < end; first += kStepInputs) Pack(first, token);
     }

@@ -121,7 +121,7 @@ class StreamingDriver {
 
 // A column's block of the weight stays in L1 while the tile's strips pass over it from L2.
 // Meanwhile the next column, and the next block of x, are fetched into L2.
-class TiledDriver {
+class ProductDriver {
  public:
   static constexpr const char* kSuffix = "-project";
 
@@ -149,7 +149,7 @@ class TiledDriver {
     return shapes;
   }
 
-  TiledDriver(const MicroKernels& micro, const ProductRun& run, Worker& worker)
+  ProductDriver(const MicroKernels& micro, const ProductRun& run, Worker& worker)
       : micro_(micro),
         product_(micro.product),
         run_(run),
@@ -279,7 +279,7 @@ std::unique_ptr<ProjectionKernel> MakeStreamingProjection(const MicroKernels& mi
 }
 
 std::unique_ptr<ProjectionKernel> MakeTiledProjection(const MicroKernels& micro) {
-  return std::make_unique<DrivenKernel<TiledDriver>>(micro);
+  return std::make_unique<DrivenKernel<ProductDriver>>(micro);
 }
 
 }  // namespace attnd::cpu

@@ -8,7 +8,7 @@
 namespace attnd::engine {
 namespace {
 
-constexpr size_t kMostPlans = 64;
+constexpr size_t kMostProjectionPlans = 64;
 // 1 MiB. The kernel of a larger plan takes far longer than planning it again.
 constexpr int64_t kMostKeptTiles = 1 << 16;
 
@@ -62,7 +62,7 @@ absl::StatusOr<std::shared_ptr<const PlannedProduct>> Projector::Choose(
   }
   ATTND_ASSIGN(auto planned, Plan(projection, wish));
   if (planned->layout.tiles() <= kMostKeptTiles) recent_.push_front(planned);
-  if (recent_.size() > kMostPlans) recent_.pop_back();
+  if (recent_.size() > kMostProjectionPlans) recent_.pop_back();
   return planned;
 }
 

@@ -7,7 +7,7 @@ namespace {
 
 double Microseconds(Seconds time) { return time.count() * 1e6; }
 
-v1::Topology ToMessage(const Topology& topology) {
+v1::Topology ToField(const Topology& topology) {
   v1::Topology message;
   message.set_domain_kind(topology.domain_kind);
   for (const CacheDomain& domain : topology.domains) {
@@ -18,12 +18,12 @@ v1::Topology ToMessage(const Topology& topology) {
   return message;
 }
 
-v1::DomainPlan ToMessage(const scheduler::DomainSummary& domain) {
+v1::DomainPlan ToField(const scheduler::DomainSummary& domain) {
   v1::DomainPlan message;
   message.set_items(domain.items);
   message.set_cost_share(domain.cost_share);
   message.set_head_count(domain.head_count);
-  for (const scheduler::HeadRange& range : domain.heads) {
+  for (const scheduler::HeadSeries& range : domain.heads) {
     v1::HeadRange& added = *message.add_heads();
     added.set_first(range.first);
     added.set_last(range.last);
@@ -33,16 +33,16 @@ v1::DomainPlan ToMessage(const scheduler::DomainSummary& domain) {
   return message;
 }
 
-v1::MappingPlan ToMessage(const scheduler::MappingSummary& summary) {
+v1::MappingPlan ToField(const scheduler::MappingSummary& summary) {
   v1::MappingPlan message;
   message.set_mapping(ToWire(kMappings, summary.mapping));
-  for (const auto& domain : summary.domains) *message.add_domains() = ToMessage(domain);
+  for (const auto& domain : summary.domains) *message.add_domains() = ToField(domain);
   message.set_modelled_l2_hit_rate(summary.traffic.hit_rate());
   message.set_modelled_miss_bytes(summary.traffic.miss_bytes);
   return message;
 }
 
-v1::ProjectionSchedule ToMessage(const engine::Schedule& schedule) {
+v1::ProjectionSchedule ToField(const engine::Schedule& schedule) {
   v1::ProjectionSchedule message;
   message.set_kernel(std::string(schedule.kernel));
   message.set_stationary(ToWire(kOrders, std::optional(schedule.stationary)));
@@ -52,7 +52,7 @@ v1::ProjectionSchedule ToMessage(const engine::Schedule& schedule) {
   return message;
 }
 
-v1::ProjectionTraffic ToMessage(const scheduler::ProjectionTraffic& traffic) {
+v1::ProjectionTraffic ToField(const scheduler::ProjectionTraffic& traffic) {
   v1::ProjectionTraffic message;
   message.set_input_bytes(traffic.input_bytes);
   message.set_weight_bytes(traffic.weight_bytes);
@@ -61,7 +61,7 @@ v1::ProjectionTraffic ToMessage(const scheduler::ProjectionTraffic& traffic) {
 }
 
 template <typename Kind>
-v1::Kernel ToMessage(const engine::Checked<Kind>& kernel) {
+v1::Kernel ToField(const engine::Checked<Kind>& kernel) {
   v1::Kernel message;
   message.set_name(kernel.name);
   message.set_enabled(kernel.check.ok());
@@ -69,7 +69,7 @@ v1::Kernel ToMessage(const engine::Checked<Kind>& kernel) {
   return message;
 }
 
-v1::LayerGroup ToMessage(const store::GroupSpec& group) {
+v1::LayerGroup ToField(const store::GroupSpec& group) {
   v1::LayerGroup message;
   message.mutable_layers()->Assign(group.layers.begin(), group.layers.end());
   message.set_kv_heads(group.kv_heads);
@@ -98,7 +98,7 @@ v1::Execution ToMessage(const engine::Report& report) {
   message.set_kernel_us(Microseconds(report.compute));
   message.set_batched_calls(report.calls);
   for (const engine::Schedule& schedule : report.products) {
-    *message.add_projections() = ToMessage(schedule);
+    *message.add_projections() = ToField(schedule);
   }
   return message;
 }
@@ -108,13 +108,13 @@ v1::Device ToMessage(const engine::Worker& worker, const store::Site& site) {
   message.set_name(worker.device().name);
   message.set_model(worker.device().model);
   message.set_memory_bytes(worker.device().memory_bytes);
-  *message.mutable_topology() = ToMessage(worker.device().topology);
-  for (const auto& kernel : worker.kernels()) *message.add_kernels() = ToMessage(kernel);
+  *message.mutable_topology() = ToField(worker.device().topology);
+  for (const auto& kernel : worker.kernels()) *message.add_kernels() = ToField(kernel);
   for (const auto& kernel : worker.projector().kernels()) {
-    *message.add_projection_kernels() = ToMessage(kernel);
+    *message.add_projection_kernels() = ToField(kernel);
   }
   if (!worker.layer_check().ok()) {
-    *message.add_projection_kernels() = ToMessage(
+    *message.add_projection_kernels() = ToField(
         engine::CheckedProjectionKernel{.name = "fused-layer", .check = worker.layer_check()});
   }
   message.set_uuid(worker.device().uuid);
@@ -133,12 +133,12 @@ v1::ExplainPlanResponse ToMessage(const engine::Explanation& explanation,
   v1::ExplainPlanResponse message;
   message.set_device(explanation.device);
   message.set_kernel(explanation.kernel);
-  *message.mutable_topology() = ToMessage(explanation.topology);
+  *message.mutable_topology() = ToField(explanation.topology);
   message.set_tile_rows(explanation.tiling.rows);
   message.set_tile_keys(explanation.tiling.keys);
   for (const scheduler::MappingSummary& summary : explanation.mappings) {
     *(summary.mapping == chosen ? message.mutable_plan() : message.add_alternatives()) =
-        ToMessage(summary);
+        ToField(summary);
   }
   return message;
 }
@@ -147,8 +147,8 @@ v1::ExplainProjectionResponse ToMessage(const engine::ProjectionExplanation& exp
   const scheduler::ProjectionLayout& layout = explanation.layout;
   v1::ExplainProjectionResponse message;
   message.set_device(explanation.device);
-  *message.mutable_topology() = ToMessage(explanation.topology);
-  *message.mutable_schedule() = ToMessage(engine::ScheduleOf(explanation.kernel, layout));
+  *message.mutable_topology() = ToField(explanation.topology);
+  *message.mutable_schedule() = ToField(engine::ScheduleOf(explanation.kernel, layout));
   for (size_t domain = 0; domain + 1 < layout.starts.size(); ++domain) {
     const int64_t begin = layout.starts[domain];
     const int64_t end = layout.starts[domain + 1];
@@ -156,10 +156,10 @@ v1::ExplainProjectionResponse ToMessage(const engine::ProjectionExplanation& exp
     added.set_tiles(end - begin);
     added.set_blocks(begin == end ? 0 : layout.BlockOf(end - 1) - layout.BlockOf(begin) + 1);
   }
-  *message.mutable_no_reuse() = ToMessage(explanation.traffic.no_reuse);
-  *message.mutable_input_stationary() = ToMessage(explanation.traffic.input_stationary);
-  *message.mutable_weight_stationary() = ToMessage(explanation.traffic.weight_stationary);
-  *message.mutable_adaptive() = ToMessage(explanation.traffic.adaptive);
+  *message.mutable_no_reuse() = ToField(explanation.traffic.no_reuse);
+  *message.mutable_input_stationary() = ToField(explanation.traffic.input_stationary);
+  *message.mutable_weight_stationary() = ToField(explanation.traffic.weight_stationary);
+  *message.mutable_adaptive() = ToField(explanation.traffic.adaptive);
   return message;
 }
 
@@ -169,7 +169,7 @@ v1::Pool ToMessage(const store::Pool& pool, const store::PoolUse& use) {
   v1::PoolSpec& spec = *message.mutable_spec();
   spec.set_owner(ToWire(kPageOwners, pool.spec.server_pages));
   spec.set_dtype(ToWire(kPoolDTypes, pool.spec.dtype));
-  for (const store::GroupSpec& group : pool.spec.groups) *spec.add_groups() = ToMessage(group);
+  for (const store::GroupSpec& group : pool.spec.groups) *spec.add_groups() = ToField(group);
   spec.set_device(pool.spec.device);
   message.set_bytes(pool.layout.bytes);
   message.mutable_free_pages()->Assign(use.free_pages.begin(), use.free_pages.end());

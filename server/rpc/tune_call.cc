@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kMostPageSize = 1 << 16;
 
-v1::Setting ToMessage(const engine::Setting& setting) {
+v1::Setting ToSetting(const engine::Setting& setting) {
   v1::Setting message;
   message.set_kernel(setting.kernel);
   message.set_tile_rows(setting.tile_rows);
@@ -24,17 +24,17 @@ v1::Setting ToMessage(const engine::Setting& setting) {
   return message;
 }
 
-v1::TuneResponse ToMessage(const engine::TuneResult& result) {
+v1::TuneResponse ToResponse(const engine::TuneResult& result) {
   v1::TuneResponse message;
   message.mutable_tuning()->set_version(kTuningVersion);
   v1::TunedClass& best = *message.mutable_tuning()->add_classes();
   best.set_device_model(result.best.device_model);
   best.set_workers(result.best.workers);
   best.set_shape_class(result.best.shape_class);
-  *best.mutable_setting() = ToMessage(result.best.setting);
+  *best.mutable_setting() = ToSetting(result.best.setting);
   for (const engine::Candidate& candidate : result.candidates) {
     v1::Candidate& added = *message.add_candidates();
-    *added.mutable_setting() = ToMessage(candidate.setting);
+    *added.mutable_setting() = ToSetting(candidate.setting);
     added.set_kernel_us(candidate.kernel.count() * 1e6);
   }
   return message;
@@ -89,7 +89,7 @@ class Tune final : public Call {
     ATTND_TRY(Parse(request));
     const auto done = [this](const absl::StatusOr<engine::TuneResult>& result) {
       if (!result.ok()) return Reply(result.status());
-      Reply(Serialize(ToMessage(*result)));
+      Reply(Serialize(ToResponse(*result)));
     };
     engine::Engine& engine = services().engine;
     if (request.has_projection()) {

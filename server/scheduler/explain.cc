@@ -8,15 +8,15 @@ namespace {
 constexpr int64_t kReads = 1 << 24;
 
 // Extends the last range where the head continues it. Two heads alone set no step but 1.
-void AddHead(std::vector<HeadRange>& ranges, int64_t head) {
+void AddHead(std::vector<HeadSeries>& ranges, int64_t head) {
   const size_t count = ranges.size();
   if (count >= 1 && ranges.back().last + ranges.back().step == head) {
     ranges.back().last = head;
     return;
   }
   if (count >= 2) {
-    HeadRange& before = ranges[count - 2];
-    const HeadRange last = ranges.back();
+    HeadSeries& before = ranges[count - 2];
+    const HeadSeries last = ranges.back();
     if (before.first == before.last && last.first == last.last &&
         last.first - before.first == head - last.first) {
       before = {before.first, head, head - last.first};

@@ -10,12 +10,12 @@
 namespace attnd::scheduler {
 
 // first, first + step, ..., last. Query head h of sequence s is s * q_heads + h.
-struct HeadRange {
+struct HeadSeries {
   int64_t first = 0;
   int64_t last = 0;
   int64_t step = 1;
 
-  bool operator==(const HeadRange&) const = default;
+  bool operator==(const HeadSeries&) const = default;
 };
 
 inline constexpr size_t kMaxHeadRanges = 256;
@@ -24,7 +24,7 @@ struct DomainSummary {
   int64_t items = 0;
   double cost_share = 0;
   int64_t head_count = 0;
-  std::vector<HeadRange> heads;  // The first kMaxHeadRanges.
+  std::vector<HeadSeries> heads;  // The first kMaxHeadRanges.
   Traffic traffic;
 };
 

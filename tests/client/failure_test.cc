@@ -19,7 +19,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 const client::CallOptions kPatient = {.reconnect_for = absl::Minutes(1)};
-const client::CallOptions kOnce = {.reconnect_for = absl::ZeroDuration()};
 const client::CallOptions kHurried = {.timeout = absl::Milliseconds(50)};
 
 class Failures : public testing::Test {

@@ -21,6 +21,8 @@ using client::Lease;
 using client::Pool;
 using client::Weight;
 
+inline const client::CallOptions kOnce = {.reconnect_for = absl::ZeroDuration()};
+
 // A server with a client and a lease. Unless `arguments` name a device, it runs on the CPU.
 struct Service {
   explicit Service(std::vector<std::string> arguments = {});

@@ -24,8 +24,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
 
-const client::CallOptions kOnce = {.reconnect_for = absl::ZeroDuration()};
-
 // A sequence that has had one token, of value 2.
 struct Cache {
   explicit Cache(const Client& client, absl::Duration ttl = absl::Seconds(60))

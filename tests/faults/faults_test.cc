@@ -18,8 +18,6 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-constexpr const char* kDepth = R"(attnd_queue_depth{device="$0"})";
-
 // A step of a new sequence in a new pool, whose answer is `number`.
 v1::StepRequest NewStep(const Caller& caller, float number) {
   const uint64_t lease = caller.OpenLease();

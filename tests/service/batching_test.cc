@@ -7,8 +7,6 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr const char* kDepth = R"(attnd_queue_depth{device="$0"})";
-
 class Batching : public testing::Test {
  protected:
   // A step of a new sequence in a new pool, whose answer is `number`.

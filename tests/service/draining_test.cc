@@ -9,7 +9,6 @@ namespace {
 using testing::ElementsAre;
 
 constexpr const char* kWindow = "layers: 0 page_size: 4 pages: 32 window_left: 0";
-constexpr const char* kScalar = "dtype: DATA_TYPE_F32 shape: [1, 1]";
 
 MATCHER(IsRefusedForDraining, "") {
   return absl::IsUnavailable(arg) && arg.GetPayload("attnd-draining").has_value();

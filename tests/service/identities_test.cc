@@ -11,7 +11,7 @@ namespace {
 
 using testing::Each;
 
-constexpr const char* kPages = "layers: 0 page_size: 2 pages: 4";
+constexpr const char* kPagesOfTwo = "layers: 0 page_size: 2 pages: 4";
 constexpr const char* kVector = "dtype: DATA_TYPE_F32 shape: 4 table: true";
 constexpr const char* kAToken = "dtype: DATA_TYPE_F32 shape: [1, 1, 4] data: '0123456789abcdef'";
 constexpr const char* kARow = "dtype: DATA_TYPE_F32 shape: [1, 4] data: '0123456789abcdef'";
@@ -44,10 +44,10 @@ using State = std::map<std::string, uint64_t>;
 
 State MakeState(const Tenant& owner, const Descriptor& file) {
   const uint64_t lease = owner.lease;
-  const uint64_t pool = owner.CreatePool(lease, RampPool("SERVER", kPages));
+  const uint64_t pool = owner.CreatePool(lease, RampPool("SERVER", kPagesOfTwo));
   return {{"LEASE", lease},
           {"POOL", pool},
-          {"PAGES", owner.CreatePool(lease, RampPool("CALLER", kPages))},
+          {"PAGES", owner.CreatePool(lease, RampPool("CALLER", kPagesOfTwo))},
           {"SEQUENCE", owner.CreateSequence(lease, pool)},
           {"QKV", owner.Upload(lease, Matrix(12, 4), Filled(48, 1))},
           {"WEIGHT", owner.Upload(lease, Matrix(4, 4), Filled(16, 1))},
@@ -74,7 +74,8 @@ Cases UsesOfState() {
                    " } qkv_weight: $QKV out_weight: $WEIGHT q_norm: $NORM rotary: $ROTARY }");
   return {
       {"RenewLease", "lease: $LEASE"},
-      {"CreatePool", "lease: $LEASE request_id: 1 spec { " + RampPool("SERVER", kPages) + " }"},
+      {"CreatePool",
+       "lease: $LEASE request_id: 1 spec { " + RampPool("SERVER", kPagesOfTwo) + " }"},
       {"InspectPool", "pool: $POOL"},
       {"ReadPages", "pool: $PAGES pages: 0"},
       {"WritePages",
@@ -182,7 +183,7 @@ TEST_F(Identities, TheRegionSocketNeedsTheLeasesKeyAndALiveToken) {
 
 TEST_F(Identities, AnothersCallsDoNotKeepALeaseAlive) {
   const uint64_t lease = ann_.OpenLease(1);
-  const uint64_t pool = ann_.CreatePool(lease, RampPool("SERVER", kPages));
+  const uint64_t pool = ann_.CreatePool(lease, RampPool("SERVER", kPagesOfTwo));
   EXPECT_TRUE(Eventually([&] {
     bob_.Try("RenewLease", Substitute("lease: $0", lease)).IgnoreError();
     bob_.Try("DeletePool", Substitute("pool: $0", pool)).IgnoreError();

@@ -14,8 +14,7 @@
 namespace attnd::test {
 namespace {
 
-constexpr const char* kPages = "layers: 0 page_size: 4 pages: 4";
-constexpr const char* kScalar = "dtype: DATA_TYPE_F32 shape: [1, 1]";
+constexpr const char* kPagesOfFour = "layers: 0 page_size: 4 pages: 4";
 
 auto Exhausts(const char* words) { return Fails(Code::kResourceExhausted, words); }
 
@@ -65,7 +64,7 @@ TEST(Limits, OfSequencesInABatch) {
   const Rig rig({.rpc = {.limits = {.sequences = 2}}});
   const std::string empty = "dtype: DATA_TYPE_F32 shape: [0, 1, 4]";
   const std::string shape = "dtype: DATA_TYPE_F32 q_heads: 1 kv_heads: 1 key_dim: 4 value_dim: 4 ";
-  const uint64_t pool = rig.CreatePool(rig.lease, RampPool("CALLER", kPages));
+  const uint64_t pool = rig.CreatePool(rig.lease, RampPool("CALLER", kPagesOfFour));
   for (const auto& [method, request] :
        Cases{{"Attend", Substitute("q { $0 } k { $0 } v { $0 } @", empty)},
              {"Step", Substitute("batch { pool: $0 @ } q { $1 }", pool, empty)},
@@ -132,7 +131,7 @@ TEST(Limits, OfHandles) {
       {.engine = {.handles = {.leases = 2, .pools = 1, .sequences = 3, .weights = 4, .regions = 5}},
        .rpc = {.gpu_regions = true},
        .before_start = [](DeviceInfo& device, DeviceControls&) { device.name = "cpu"; }});
-  const std::string spec = RampPool("SERVER", kPages);
+  const std::string spec = RampPool("SERVER", kPagesOfFour);
   // A lease that is closed gives its handles back.
   for (int round = 0; round < 2; ++round) {
     const uint64_t lease = rig.OpenLease();
@@ -160,7 +159,7 @@ TEST(Limits, OfHandles) {
 
 TEST(Limits, OfStepStreams) {
   const Rig rig({.rpc = {.limits = {.streams = 1}}});
-  const uint64_t pool = rig.CreatePool(rig.lease, RampPool("SERVER", kPages));
+  const uint64_t pool = rig.CreatePool(rig.lease, RampPool("SERVER", kPagesOfFour));
   const v1::StepRequest step = RampStep(pool, rig.CreateSequence(rig.lease, pool), 0, {7}, 1);
   StepStream first = rig.OpenStream();
   ASSERT_OK(first.Step(step).status());
@@ -248,7 +247,7 @@ TEST(Limits, SizesThatWouldOverflowAreRefused) {
       {"Step",
        Substitute("batch { pool: $0 sequences {} tables { block_table { dtype: DATA_TYPE_I64 "
                   "shape: [1, 0x40000000] slice { size: 0x200000000 } } } }",
-                  rig.CreatePool(rig.lease, RampPool("CALLER", kPages))),
+                  rig.CreatePool(rig.lease, RampPool("CALLER", kPagesOfFour))),
        "a block table has at most 67108864"},
       {"ExplainPlan", batch, "at most 4194304"},
       {"ExplainProjection", product, "at most 4194304"},

@@ -12,7 +12,6 @@ using reference::ProjectionSample;
 using testing::ElementsAre;
 using Result = absl::StatusOr<v1::ProjectResponse>;
 
-constexpr const char* kDepth = R"(attnd_queue_depth{device="$0"})";
 constexpr const char* kWeightBytes = R"(attnd_weight_bytes{device="$0"})";
 constexpr const char* kSpec = "dtype: DATA_TYPE_F32 shape: [2, 3] bias: true";
 

@@ -13,6 +13,9 @@
 
 namespace attnd::test {
 
+inline constexpr const char* kDepth = R"(attnd_queue_depth{device="$0"})";
+inline constexpr const char* kScalar = "dtype: DATA_TYPE_F32 shape: [1, 1]";
+
 struct DeviceControls {
   // A run of that kind waits while this is set, unless it is stopped.
   std::atomic<bool> hold_long = false;

@@ -14,12 +14,12 @@ namespace {
 using test::Lengths;
 using test::MakeProblem;
 
-constexpr Tiling kTiling{.rows = 64,
-                         .keys = 64,
-                         .row_step = 64,
-                         .fold_heads = true,
-                         .split_keys = 128,
-                         .items_per_worker = 2};
+constexpr Tiling kDecodeTiling{.rows = 64,
+                               .keys = 64,
+                               .row_step = 64,
+                               .fold_heads = true,
+                               .split_keys = 128,
+                               .items_per_worker = 2};
 
 Topology Gpu() { return {"L2", {{132, 50 << 20}}}; }
 
@@ -75,11 +75,11 @@ double Unevenness(const Plan& plan) {
   int64_t last = 0;
   int64_t total = 0;
   for (const WorkItem& item : plan.domains.front()) {
-    const int64_t end = ends.top() + CostOf(item, kTiling);
+    const int64_t end = ends.top() + CostOf(item, kDecodeTiling);
     ends.pop();
     ends.push(end);
     last = std::max(last, end);
-    total += CostOf(item, kTiling);
+    total += CostOf(item, kDecodeTiling);
   }
   return static_cast<double>(last) * 264 / static_cast<double>(total);
 }
@@ -99,7 +99,8 @@ TEST(KeyParts, JoinUpInRandomBatches) {
     problem.batch_invariant = round % 3 == 0;
     for (const Topology& topology : {Gpu(), Topology{"L3", {{1, 0}, {5, 1 << 20}}}}) {
       for (const Cover cover : {Cover::kAll, Cover::kDecode, Cover::kPrefill}) {
-        const Plan plan = MakePlan(problem, topology, kTiling, kMappings[round / 3 % 5], cover);
+        const Plan plan =
+            MakePlan(problem, topology, kDecodeTiling, kMappings[round / 3 % 5], cover);
         ExpectPartsJoinUp(problem, plan, cover);
         cut += plan.places > 0 ? 1 : 0;
       }
@@ -115,20 +116,21 @@ TEST(KeyParts, EvenOutTheWorkers) {
   for (int batch = 8; batch < 100; ++batch) batches.emplace_back(batch, std::pair{1, 4096});
   for (const Lengths& lengths : batches) {
     const Problem problem = MakeProblem(DType::kBF16, 128, lengths, 32, 8);
-    EXPECT_LT(Unevenness(MakePlan(problem, Gpu(), kTiling, Mapping::kAuto)), 1.2) << lengths.size();
+    EXPECT_LT(Unevenness(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto)), 1.2)
+        << lengths.size();
   }
 }
 
 TEST(KeyParts, AreNotMadeWhereWholeItemsFit) {
   const Problem problem = MakeProblem(DType::kBF16, 128, Lengths(64, {1, 4096}), 32, 8);
-  EXPECT_EQ(MakePlan(problem, Gpu(), kTiling, Mapping::kAuto).places, 0);
+  EXPECT_EQ(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto).places, 0);
 }
 
 TEST(KeyParts, IgnoreTheBatchWhenInvariant) {
   const auto ends = [](const Lengths& lengths) {
     Problem problem = MakeProblem(DType::kBF16, 64, lengths, 7, 1);
     problem.batch_invariant = true;
-    auto blocks = PartsOf(MakePlan(problem, Gpu(), kTiling, Mapping::kAuto));
+    auto blocks = PartsOf(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto));
     std::vector<int32_t> keys;
     for (const WorkItem& part : blocks[{0, 0, 0}]) keys.push_back(part.keys.end);
     return keys;

@@ -193,8 +193,8 @@ TEST(Explain, ListsEachDomainsHeads) {
   const auto heads = [&](Mapping mapping) {
     return Summarize(problem, Domains(4), kTiling, mapping).domains[1].heads;
   };
-  EXPECT_EQ(heads(Mapping::kBlockFirst), (std::vector{HeadRange{1, 13, 4}}));
-  EXPECT_EQ(heads(Mapping::kSwizzledHeadFirst), (std::vector{HeadRange{4, 7, 1}}));
+  EXPECT_EQ(heads(Mapping::kBlockFirst), (std::vector{HeadSeries{1, 13, 4}}));
+  EXPECT_EQ(heads(Mapping::kSwizzledHeadFirst), (std::vector{HeadSeries{4, 7, 1}}));
 }
 
 }  // namespace
