@@ -16,6 +16,9 @@ add_library(attnd_cpu STATIC
   a64fx/detect.cc x86/micro_kernels.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)
 target_compile_options(attnd_cpu PRIVATE -ffp-contract=fast)
+# GCC limits inlining by the size of a unit, so vector loops have one to themselves. The modelled
+# server links its own list of kernels in place of the second file's.
+set_source_files_properties(cpu/portable.cc x86/micro_kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(attnd_cpu PRIVATE x86/amx.cc x86/avx2.cc x86/avx512.cc x86/vnni.cc)
   set(dot_vectors -mavx512f -mavx512bw -mavx512dq -mfma)
@@ -44,13 +47,13 @@ add_custom_target(attnd_modules)
 if(ATTND_HAS_CUDA)
   add_library(attnd_cuda_general OBJECT blackwell/describe.cu cuda/decode.cu cuda/general.cu
     cuda/merge.cu cuda/project.cu cuda/project_few.cu cuda/widen.cu ${ATTND_GPU_KERNELS})
-  set_target_properties(attnd_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)
+  set_target_properties(attnd_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF UNITY_BUILD OFF)
   target_compile_options(attnd_cuda_general PRIVATE ${ATTND_CUDA_PORTABLE_CODE})
 
   add_library(attnd_hopper OBJECT
     hopper/fp8.cu hopper/latent.cu hopper/pack.cu hopper/prefill.cu hopper/project.cu
     hopper/project_split.cu hopper/tensor_map.cc hopper/wide.cu)
-  set_target_properties(attnd_hopper PROPERTIES CUDA_ARCHITECTURES "90a-real")
+  set_target_properties(attnd_hopper PROPERTIES CUDA_ARCHITECTURES "90a-real" UNITY_BUILD OFF)
   # Exact division calls a subroutine, and a call serialises the products that are in flight.
   target_compile_options(attnd_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
   target_link_libraries(attnd_hopper PRIVATE CUDA::toolkit)

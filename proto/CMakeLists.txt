@@ -19,6 +19,8 @@ function(attnd_proto_library target root proto)
     COMMAND protobuf::protoc -I ${root} ${flags} ${root}/${proto}
     DEPENDS ${root}/${proto})
   add_library(${target} STATIC ${outputs})
+  # The fuzzers tell generated code by the name of its file.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
   target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
   target_link_libraries(${target} PUBLIC protobuf::libprotobuf gRPC::grpc++)
 endfunction()

@@ -33,7 +33,6 @@ function(attnd_test name)
   target_link_libraries(${name} PRIVATE attnd_tested attnd_test_support)
   # Test bodies are long and run once. Optimising them would double the build's time.
   target_compile_options(${name} PRIVATE ${ATTND_TEST_OPTIMISATION})
-  attnd_precompile(${name} tests)
   add_dependencies(${name} attnd attnctl attnd_modules)
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)

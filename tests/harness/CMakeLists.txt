@@ -11,12 +11,11 @@ endif()
 
 set(kernels ${ATTND_HIP_KERNELS} ${ATTND_GPU_KERNELS} faulty_kernels.hip)
 # Vectors are read through pointers of other types, and unrolling is for the GPU's sake.
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX SKIP_UNITY_BUILD_INCLUSION ON
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX
   COMPILE_OPTIONS "-fno-strict-aliasing;-Wno-unknown-pragmas")
 add_library(attnd_harness_module OBJECT ${kernels} ${ATTND_HIP_HOST} ${ATTND_GPU_HOST})
-# The host code has been compiled and linted once already, so this copy takes the quickest way.
-set_target_properties(attnd_harness_module PROPERTIES
-  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+# The host code is linted with the modules.
+set_target_properties(attnd_harness_module PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 add_library(attnd_harness OBJECT devices.cc lds.cc memory.cc mfma.cc runtime.cc workgroup.cc)
 foreach(target attnd_harness attnd_harness_module)
   target_include_directories(${target} BEFORE PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
@@ -31,7 +30,6 @@ target_compile_options(attnd_harness_module PRIVATE -O2)
 add_executable(harness_test harness_test.cc $<TARGET_OBJECTS:conformance_test>)
 target_link_libraries(harness_test PRIVATE attnd_harness attnd_harness_module attnd_test_support)
 target_compile_options(harness_test PRIVATE -O1)
-attnd_precompile(harness_test tests)
 set_target_properties(harness_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 # These are left to a run by hand. They take most of the time, and the first takes 8 GiB of memory.
