@@ -24,8 +24,9 @@ add_library(attnd_engine STATIC
   engine/worker.cc)
 target_link_libraries(attnd_engine PUBLIC attnd_scheduler attnd_store attnd_telemetry
   PRIVATE attnd_cpu attnd_reference ${CMAKE_DL_LIBS})
-# The AMD kernels' harness links a file of its own in its place.
-set_source_files_properties(engine/devices.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The AMD kernels' harness and the request fuzzer link files of their own in place of these.
+set_source_files_properties(engine/devices.cc engine/self_check.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(attnd_rpc STATIC
   rpc/auth/authenticator.cc rpc/auth/gate.cc rpc/auth/pem.cc rpc/auth/token_table.cc
