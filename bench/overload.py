@@ -4,12 +4,20 @@ import argparse
 import json
 from typing import Any
 
-from harness import MIB, serve
+from harness import MIB, Server, serve
 from report import conclude, mib, print_header, print_row
 from usage import cpu_seconds, host_bytes
 from vitals import Vitals, metric
 
 FACTOR = 10
+
+
+def totals_of(server: Server) -> dict[str, float]:
+    return {
+        "gflops": metric(server, "attnd_flops_total") / 1e9,
+        "busy": metric(server, "attnd_stage_duration_seconds_sum", 'stage="kernel"'),
+        "cores": cpu_seconds(server),
+    }
 
 
 def main() -> None:
@@ -34,18 +42,14 @@ def main() -> None:
     with serve(options.device, "--cpu-threads", options.cpu_threads, *limits) as server:
 
         def run(name: str, *more: str) -> Any:
-            flops, cpu = metric(server, "attnd_flops_total"), cpu_seconds(server)
+            before = totals_of(server)
             result = server.json(
                 "bench", "serve", *load, *flags, "--seconds", options.seconds, *more
             )
             refused = sum(result["errors"].values())
             # A full queue favours short prompts, which would flatter a count of calls or tokens.
-            totals = {
-                "offered": result["calls"] + refused,
-                "served": result["calls"],
-                "gflops": (metric(server, "attnd_flops_total") - flops) / 1e9,
-                "cores": cpu_seconds(server) - cpu,
-            }
+            totals = {"offered": result["calls"] + refused, "served": result["calls"]}
+            totals |= {key: now - before[key] for key, now in totals_of(server).items()}
             rates = {key: total / result["seconds"] for key, total in totals.items()}
             print_row([name, *(f"{x:.2f}" for x in rates.values()), json.dumps(result["errors"])])
             return result | rates
@@ -53,7 +57,9 @@ def main() -> None:
         # The allowance that docs/server.md gives, with messages as large as the queue.
         cap = host_bytes(server, "VmRSS") + (4 * options.queue_mib + 64) * MIB
         cap += options.pool_mib * MIB if options.device == "cpu" else 0
-        print_header(["Load", "Offered/s", "Served/s", "GFLOP/s", "Server's cores", "Errors"])
+        # The share of time in kernels tells a starved device from a slowed one.
+        titles = ["Offered/s", "Served/s", "GFLOP/s", "In kernels", "Server's cores"]
+        print_header(["Load", *titles, "Errors"])
         with Vitals(server) as vitals:
             peak = run("3 clients in a closed loop", "--clients", "3")
             # A few calls find no client free, so it aims a little higher.

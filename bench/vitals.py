@@ -16,9 +16,10 @@ def ask(server: Server, path: str) -> None:
     opener.open(f"http://{server.metrics_address}{path}", timeout=PROBE_SECONDS).close()
 
 
-def metric(server: Server, name: str) -> float:
-    """The sum of its series."""
-    values = [value for series, value in server.metrics().items() if series.split("{")[0] == name]
+def metric(server: Server, name: str, label: str = "") -> float:
+    """The sum of its series, or of those whose labels include the text `label`."""
+    series = server.metrics().items()
+    values = [value for key, value in series if key.split("{")[0] == name and label in key]
     if not values:
         raise SystemExit(f"the server has no metric {name}")
     return sum(values)
