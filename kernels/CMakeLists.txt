@@ -91,6 +91,8 @@ if(ATTND_HAS_HIP)
   if(ATTND_ROCPROFILER AND ATTND_HAS_ROCPROFILER)
     # The library is loaded at run time, if it is there. ROCm keeps it beside the HIP runtime.
     target_sources(attnd_hip PRIVATE mi300x/counters.cc)
+    # Few builds have this file, so a clash of its names with others could go unseen.
+    set_source_files_properties(mi300x/counters.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
     target_include_directories(attnd_hip SYSTEM PRIVATE ${ATTND_ROCPROFILER_INCLUDE})
     target_compile_definitions(attnd_hip PRIVATE ATTND_ROCPROFILER_LIBRARY="librocprofiler-sdk.so.1")
     target_link_libraries(attnd_hip PRIVATE ${CMAKE_DL_LIBS})
