@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass, field
 
 from harness import MIB, Server, serve
 from report import conclude, mib, print_header, print_row
@@ -11,13 +12,47 @@ from vitals import Vitals, metric
 
 FACTOR = 10
 
+# The share of time in kernels tells a starved device from a slowed one.
+COLUMNS = {
+    "offered": "Offered/s",
+    "served": "Served/s",
+    "gflop": "GFLOP/s",
+    "kernel_seconds": "In kernels",
+    "cpu_seconds": "Server's cores",
+}
+
 
 def totals_of(server: Server) -> dict[str, float]:
     return {
-        "gflops": metric(server, "attnd_flops_total") / 1e9,
-        "busy": metric(server, "attnd_stage_duration_seconds_sum", 'stage="kernel"'),
-        "cores": cpu_seconds(server),
+        # A full queue favours short prompts, which would flatter a count of calls or tokens.
+        "gflop": metric(server, "attnd_flops_total") / 1e9,
+        "kernel_seconds": metric(server, "attnd_stage_duration_seconds_sum", 'stage="kernel"'),
+        "cpu_seconds": cpu_seconds(server),
     }
+
+
+@dataclass
+class Load:
+    """The sums of one kind of load over its turns."""
+
+    name: str
+    totals: dict[str, float] = field(default_factory=dict)
+    errors: Counter[str] = field(default_factory=Counter)
+
+    def run(self, server: Server, *flags: str) -> None:
+        before = totals_of(server)
+        result = server.json("bench", "serve", *flags)
+        turn = {key: now - before[key] for key, now in totals_of(server).items()}
+        turn["seconds"] = result["seconds"]
+        turn["served"] = result["calls"]
+        turn["offered"] = result["calls"] + sum(result["errors"].values())
+        rates = (f"{turn[key] / turn['seconds']:.2f}" for key in COLUMNS)
+        print_row([self.name, *rates, json.dumps(result["errors"])])
+        self.totals = {key: self.totals.get(key, 0) + total for key, total in turn.items()}
+        self.errors.update(result["errors"])
+
+    def rate(self, key: str) -> float:
+        return self.totals[key] / self.totals["seconds"]
 
 
 def main() -> None:
@@ -26,53 +61,43 @@ def main() -> None:
     )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cpu-threads", default="1", help="leave cores for gRPC and the clients")
-    parser.add_argument("--seconds", default="30", help="of each run")
+    parser.add_argument("--seconds", default="20", help="of each turn, whose last call is cut")
+    parser.add_argument("--turns", type=int, default=3, help="the loads alternate, as hosts drift")
     parser.add_argument("--clients", type=int, default=48, help="well above what the queue holds")
     parser.add_argument("--queue-mib", type=int, default=32)
     parser.add_argument("--pool-mib", type=int, default=200, help="the clients' pool takes 192")
     parser.add_argument("--seq", default="16K")
     options, flags = parser.parse_known_args()
+    if options.turns < 1:
+        parser.error("--turns must be at least 1")
     # A refusal costs the bytes of its request, so these are prefills with much work for each byte.
     load = f"--batch 1 --heads 1 --tokens 0 --layers 1 --seq {options.seq} --check 0.05".split()
+    load += [*flags, "--seconds", options.seconds]
     limits = [
         f"--max-queue-bytes={options.queue_mib}MiB",
         f"--max-pool-bytes={options.pool_mib}MiB",
     ]
 
     with serve(options.device, "--cpu-threads", options.cpu_threads, *limits) as server:
-
-        def run(name: str, *more: str) -> Any:
-            before = totals_of(server)
-            result = server.json(
-                "bench", "serve", *load, *flags, "--seconds", options.seconds, *more
-            )
-            refused = sum(result["errors"].values())
-            # A full queue favours short prompts, which would flatter a count of calls or tokens.
-            totals = {"offered": result["calls"] + refused, "served": result["calls"]}
-            totals |= {key: now - before[key] for key, now in totals_of(server).items()}
-            rates = {key: total / result["seconds"] for key, total in totals.items()}
-            print_row([name, *(f"{x:.2f}" for x in rates.values()), json.dumps(result["errors"])])
-            return result | rates
-
         # The allowance that docs/server.md gives, with messages as large as the queue.
         cap = host_bytes(server, "VmRSS") + (4 * options.queue_mib + 64) * MIB
         cap += options.pool_mib * MIB if options.device == "cpu" else 0
-        # The share of time in kernels tells a starved device from a slowed one.
-        titles = ["Offered/s", "Served/s", "GFLOP/s", "In kernels", "Server's cores"]
-        print_header(["Load", *titles, "Errors"])
+        print_header(["Load", *COLUMNS.values(), "Errors"])
+        peak, over = Load("3 clients in a closed loop"), Load("open loop")
         with Vitals(server) as vitals:
-            peak = run("3 clients in a closed loop", "--clients", "3")
-            # A few calls find no client free, so it aims a little higher.
-            rate = 1.1 * FACTOR * peak["calls_per_s"]
-            over = run("open loop", "--clients", str(options.clients), "--rate", f"{rate:.3f}")
+            for _ in range(options.turns):
+                peak.run(server, *load, "--clients", "3")
+                # Arrivals are random and a few find no client free, so it aims higher.
+                rate = 1.2 * FACTOR * peak.rate("served")
+                over.run(server, *load, "--clients", str(options.clients), "--rate", f"{rate:.3f}")
         most = host_bytes(server, "VmHWM")
 
-    factor = over["offered"] / peak["calls_per_s"]
-    kept = over["gflops"] / peak["gflops"]
+    factor = over.rate("offered") / peak.rate("served")
+    kept = over.rate("gflop") / peak.rate("gflop")
     conclude(
         [
             (factor >= FACTOR, f"the load was {factor:.1f} times the peak"),
-            (list(over["errors"]) == ["RESOURCE_EXHAUSTED"], f"the errors were {over['errors']}"),
+            (list(over.errors) == ["RESOURCE_EXHAUSTED"], f"the errors were {dict(over.errors)}"),
             (kept >= 0.9, f"it kept {kept:.1%} of its peak throughput"),
             (most <= cap, f"its memory peaked at {mib(most)}, and may be {mib(cap)}"),
             vitals.verdict(),
