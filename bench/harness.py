@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,9 +78,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(device: str, *flags: str) -> Iterator[Server]:
-    """Starts attnd on free loopback ports."""
-    command = [str(PREFIX / "bin/attnd"), "--device", device, *flags]
+def serve(device: str, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
+    """Starts attnd on free loopback ports. `launcher` is a command that becomes the server."""
+    command = [*launcher, str(PREFIX / "bin/attnd"), "--device", device, *flags]
     command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
     command += ["--shutdown-grace-seconds", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

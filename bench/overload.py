@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 
+from cgroup import can_limit_memory, memory_limit
 from harness import MIB, Server, serve
 from report import conclude, mib, print_header, print_row
 from usage import cpu_seconds, host_bytes
@@ -60,28 +61,24 @@ def main() -> None:
         description=__doc__, epilog="Other options go to `attnctl bench serve`."
     )
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--cpu-threads", default="1", help="leave cores for gRPC and the clients")
+    parser.add_argument("--cpu-threads", help="for a host whose clients cannot outrun all cores")
+    parser.add_argument("--memory-mib", type=int, default=1024, help="the server's cgroup limit")
     parser.add_argument("--seconds", default="20", help="of each turn, whose last call is cut")
     parser.add_argument("--turns", type=int, default=3, help="the loads alternate, as hosts drift")
-    parser.add_argument("--clients", type=int, default=48, help="well above what the queue holds")
-    parser.add_argument("--queue-mib", type=int, default=32)
-    parser.add_argument("--pool-mib", type=int, default=200, help="the clients' pool takes 192")
-    parser.add_argument("--seq", default="16K")
+    parser.add_argument("--clients", type=int, default=60, help="their pool takes 480 MiB")
+    parser.add_argument("--seq", default="32K")
     options, flags = parser.parse_known_args()
     if options.turns < 1:
         parser.error("--turns must be at least 1")
-    # A refusal costs the bytes of its request, so these are prefills with much work for each byte.
+    if not can_limit_memory():
+        parser.error("limiting the server's memory takes systemd, or root under cgroup v1")
+    # These are prefills with much work for each byte, so that few clients can offer the load.
     load = f"--batch 1 --heads 1 --tokens 0 --layers 1 --seq {options.seq} --check 0.05".split()
     load += [*flags, "--seconds", options.seconds]
-    limits = [
-        f"--max-queue-bytes={options.queue_mib}MiB",
-        f"--max-pool-bytes={options.pool_mib}MiB",
-    ]
+    threads = ["--cpu-threads", options.cpu_threads] if options.cpu_threads else []
+    cap = options.memory_mib * MIB
 
-    with serve(options.device, "--cpu-threads", options.cpu_threads, *limits) as server:
-        # The allowance that docs/server.md gives, with messages as large as the queue.
-        cap = host_bytes(server, "VmRSS") + (4 * options.queue_mib + 64) * MIB
-        cap += options.pool_mib * MIB if options.device == "cpu" else 0
+    with memory_limit(cap) as launcher, serve(options.device, *threads, launcher=launcher) as server:
         print_header(["Load", *COLUMNS.values(), "Errors"])
         peak, over = Load("3 clients in a closed loop"), Load("open loop")
         with Vitals(server) as vitals:
@@ -99,7 +96,7 @@ def main() -> None:
             (factor >= FACTOR, f"the load was {factor:.1f} times the peak"),
             (list(over.errors) == ["RESOURCE_EXHAUSTED"], f"the errors were {dict(over.errors)}"),
             (kept >= 0.9, f"it kept {kept:.1%} of its peak throughput"),
-            (most <= cap, f"its memory peaked at {mib(most)}, and may be {mib(cap)}"),
+            (most <= cap, f"its memory peaked at {mib(most)}, in a cgroup of {mib(cap)}"),
             vitals.verdict(),
         ]
     )

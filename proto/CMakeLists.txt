@@ -34,3 +34,4 @@ install(FILES attnd/v1/attnd.proto ${generated}/attnd/v1/attnd.pb.h
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto
           PATHS ${CMAKE_SYSTEM_PREFIX_PATH} REQUIRED)
 attnd_proto_library(attnd_health_proto ${GRPC_PROTO_DIR} grpc/health/v1/health.proto)
+attnd_proto_library(attnd_reflection_proto ${GRPC_PROTO_DIR} grpc/reflection/v1alpha/reflection.proto)

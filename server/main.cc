@@ -1,4 +1,5 @@
 // attnd: wires the parts together and serves until SIGTERM or SIGINT.
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -8,9 +9,9 @@
 #include <spdlog/spdlog.h>
 
 #include "absl/strings/str_join.h"
-#include "absl/synchronization/mutex.h"
 #include "kernels/api/status_macros.h"
 #include "server/engine/devices.h"
+#include "server/engine/host_memory.h"
 #include "server/options.h"
 #include "server/rpc/tuning.h"
 #include "server/telemetry/http_server.h"
@@ -19,10 +20,22 @@
 namespace attnd {
 namespace {
 
-// glibc would give each of gRPC's threads an arena, and each arena keeps the requests freed in it,
-// so a flood's memory would grow with the cores. Must precede the first thread.
-void LimitMallocArenas() {
+// Memory that glibc keeps after it is freed counts against the limit too. Each arena keeps the
+// requests freed in it, so there are only two, and on a small host large blocks go straight back.
+// Must precede the first thread.
+void LimitMalloc(int64_t host_limit) {
   if (std::getenv("MALLOC_ARENA_MAX") == nullptr) mallopt(M_ARENA_MAX, 2);
+  const auto largest_kept =
+      static_cast<int>(std::clamp<int64_t>(host_limit / 512, 1 << 20, 32 << 20));
+  mallopt(M_MMAP_THRESHOLD, largest_kept);
+  mallopt(M_TRIM_THRESHOLD, 4 * largest_kept);
+}
+
+// These would end the process at once, and its caches with it. Operators send the first three to
+// have a server reload, which this one does by itself.
+void IgnoreStraySignals() {
+  for (const int signal : {SIGHUP, SIGUSR1, SIGUSR2, SIGPIPE, SIGXFSZ})
+    std::signal(signal, SIG_IGN);
 }
 
 // Must precede the first thread, so that every thread inherits the mask.
@@ -32,7 +45,6 @@ sigset_t BlockStopSignals() {
   sigaddset(&signals, SIGTERM);
   sigaddset(&signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::signal(SIGPIPE, SIG_IGN);
   return signals;
 }
 
@@ -78,8 +90,11 @@ void LoadTuning(const std::string& path, const engine::Engine& engine) {
 }
 
 absl::Status Serve(int argc, const char* const* argv) {
-  ATTND_ASSIGN(const std::optional<Options> options, ParseOptions(argc, argv));
+  ATTND_ASSIGN(std::optional<Options> options, ParseOptions(argc, argv));
   if (!options) return absl::OkStatus();
+  const int64_t host_limit = engine::HostMemoryLimit();
+  LimitMalloc(host_limit);
+  options->engine.scratch_bytes = engine::ScratchFor(host_limit);
   const sigset_t stop_signals = BlockStopSignals();
   telemetry::StartLogging(options->log_level);
 
@@ -118,9 +133,7 @@ absl::Status Serve(int argc, const char* const* argv) {
 }  // namespace attnd
 
 int main(int argc, char** argv) {
-  attnd::LimitMallocArenas();
-  // Debian's Abseil would otherwise check the order of every lock that gRPC takes.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  attnd::IgnoreStraySignals();
   const absl::Status status = attnd::Serve(argc, argv);
   if (status.ok()) return EXIT_SUCCESS;
   std::cerr << "attnd: " << status.message() << "\n";

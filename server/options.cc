@@ -46,6 +46,7 @@ bool IsLoopback(const std::string& host) {
 
 // CLI11 would read "" as 0 and 010 as octal, and NaN passes its range checks.
 std::string PlainNumber(std::string text) {
+  text = WithoutNumberMarks(text);
   while (text.size() > 1 && text[0] == '0' && absl::ascii_isdigit(text[1])) text.erase(0, 1);
   if (text.empty() || !(absl::ascii_isdigit(text[0]) || text[0] == '.')) {
     throw CLI::ValidationError("\"" + text + "\" is not a number from 0 up");
@@ -55,6 +56,13 @@ std::string PlainNumber(std::string text) {
 
 std::string VariableOf(const std::string& key) {
   return "ATTND_" + absl::AsciiStrToUpper(absl::StrReplaceAll(key, {{"-", "_"}}));
+}
+
+std::string VariableOf(const CLI::Option& option) { return VariableOf(option.get_lnames()[0]); }
+
+// Whether a variable can set it.
+bool IsSetting(const CLI::Option* option) {
+  return !option->check_lname("help") && !option->check_lname("version");
 }
 
 // How many letters must be added, dropped or changed to turn one into the other.
@@ -72,9 +80,23 @@ size_t EditDistance(const std::string& from, const std::string& to) {
 }
 
 const CLI::Option& Nearest(const CLI::App& app, const std::string& variable) {
-  return *std::ranges::min(
-      app.get_options([](const CLI::Option* option) { return !option->get_envname().empty(); }), {},
-      [&](const CLI::Option* option) { return EditDistance(variable, option->get_envname()); });
+  return *std::ranges::min(app.get_options(IsSetting), {}, [&](const CLI::Option* option) {
+    return EditDistance(variable, VariableOf(*option));
+  });
+}
+
+// Sets the options that no flag has set. CLI11 2.4 would pass over a value that it does not take.
+absl::Status ReadVariables(CLI::App& app) {
+  for (CLI::Option* option : app.get_options(IsSetting)) {
+    const char* const value = std::getenv(VariableOf(*option).c_str());
+    if (value == nullptr || *value == '\0' || !option->empty()) continue;
+    try {
+      option->add_result(value)->run_callback();
+    } catch (const CLI::Error& error) {
+      return Invalid(VariableOf(*option), ": ", error.what());
+    }
+  }
+  return absl::OkStatus();
 }
 
 // The GPU modules read these themselves.
@@ -90,7 +112,7 @@ void WarnOfUnknownVariables(const CLI::App& app, std::vector<std::string>& warni
         absl::StrContains(name + "_", "_PORT_") || std::ranges::count(kModuleVariables, name) > 0) {
       continue;
     }
-    const std::string nearest = Nearest(app, name).get_envname();
+    const std::string nearest = VariableOf(Nearest(app, name));
     if (nearest == name) continue;
     warnings.push_back(absl::StrCat("the server has no variable ", name,
                                     ", and ignores it: the nearest is ", nearest));
@@ -168,7 +190,7 @@ absl::Status ReadConfig(CLI::App& app, const std::string& path) {
     if (item.name == "++" || item.name == "--") continue;  // CLI11's marks for a section.
     const std::string flag = "--" + absl::StrReplaceAll(item.fullname(), {{"_", "-"}});
     CLI::Option* option = app.get_option_no_throw(flag);
-    if (option == nullptr || option->get_envname().empty() || flag == "--config") {
+    if (option == nullptr || !IsSetting(option) || flag == "--config") {
       return refuse(AboutUnknownKey(app, item.fullname()));
     }
     if (option->empty()) from_file.push_back(option);
@@ -203,16 +225,19 @@ void AddLimits(CLI::App& app, rpc::ServerOptions& server, engine::EngineOptions&
   const auto size = [&app](const char* flag, int64_t& bytes, const char* help, int64_t least = 0,
                            int64_t most = kMostOfAnything) {
     app.add_option(flag, bytes, help)
+        ->default_str("")
         ->transform(CLI::AsSizeValue(true).description("SIZE"))
         ->check(CLI::Range(least, most));
   };
-  size("--max-message-bytes", server.max_message_bytes,
-       "The largest request or response, as in 512MiB", kLeastMessage, kMostMessage);
-  size("--max-queue-bytes", engine.max_queue_bytes,
-       "The most bytes of requests and responses that admitted calls may hold", kLeastMessage);
-  size("--max-pool-bytes", engine.max_pool_bytes,
+  size("--max-message-bytes", engine.memory.message_bytes,
+       "The largest request or response, as in 512MiB. By default 1GiB, or less on a small host",
+       kLeastMessage, kMostMessage);
+  size("--max-queue-bytes", engine.memory.queue_bytes,
+       "The most that admitted calls may hold. By default 4GiB, or a quarter of the host",
+       kLeastMessage);
+  size("--max-pool-bytes", engine.memory.pool_bytes,
        "The most that one device's pools may hold. 0 is 90% of a GPU, or half of the host");
-  size("--max-weight-bytes", engine.max_weight_bytes,
+  size("--max-weight-bytes", engine.memory.weight_bytes,
        "The most that one device's weights may hold. 0 is 90% of a GPU, or half of the host");
   size("--max-identity-bytes", server.auth.max_identity_bytes,
        "The most that one identity's state may hold, unless --token-file says. 0 is no limit");
@@ -243,6 +268,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   std::string hardware_counters = "auto";
   bool allow_unauthenticated = false;
   double hang = options.engine.hang_limit.count();
+  double stall = options.rpc.stall_limit.count();
   double grace = options.shutdown_grace.count();
 
   CLI::App app("Serves attention over gRPC.", "attnd");
@@ -277,17 +303,19 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   app.add_option("--hang-seconds", hang,
                  "How long a call may be on a device, beside what its size allows. 0 is for ever")
       ->check(CLI::Range(0.0, 86400.0));
+  app.add_option("--stall-seconds", stall,
+                 "How long a request or a response that is on its way may stand still")
+      ->check(CLI::Range(0.1, 86400.0));
   app.add_option("--log-level", options.log_level)
       ->check(CLI::IsMember({"debug", "info", "warn", "error"}));
   app.add_flag("--poison-buffers", options.backend.poison_buffers,
                "For testing: fill GPU buffers with NaN before each call");
   app.add_option("--config", config, "A file of `key = value` lines, with these options as keys");
   for (CLI::Option* option : app.get_options()) {
-    if (option == app.get_help_ptr()) continue;
     const std::string type = option->get_type_name();
     if (type.starts_with("INT") || type.starts_with("FLOAT")) option->transform(PlainNumber);
-    option->envname(VariableOf(option->get_lnames()[0]));
   }
+  app.footer("Each option is also a variable, such as ATTND_MAX_QUEUE_BYTES.");
   app.set_version_flag("--version", "attnd " ATTND_VERSION);
 
   try {
@@ -298,6 +326,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   } catch (const CLI::Error& error) {
     return absl::InvalidArgumentError(error.what());
   }
+  ATTND_TRY(ReadVariables(app));
   if (!config.empty()) ATTND_TRY(ReadConfig(app, config));
 
   ATTND_ASSIGN(options.listen, ParseAddress("--listen", listen));
@@ -307,8 +336,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   WarnOfUnknownVariables(app, options.warnings);
   if (options.devices.empty()) return absl::InvalidArgumentError("--device names no device");
   options.backend.hardware_counters = hardware_counters == "auto";
-  options.rpc.max_message_bytes =
-      std::min(options.rpc.max_message_bytes, options.engine.max_queue_bytes);
+  options.rpc.stall_limit = Seconds(stall);
   options.engine.hang_limit = Seconds(hang);
   options.shutdown_grace = Seconds(grace);
   return options;

@@ -83,7 +83,11 @@ std::string HintFor(const std::string& error, const Secrets& secrets) {
         given.ca.empty() ? "an authority of this system" : "the CA " + given.ca,
         own.empty() ? "" : ", or ", own, ")");
   }
-  if (!has("Socket closed") && !has("Connection reset") && !has("Broken pipe")) return "";
+  // gRPC reports the alert that refuses a certificate as a failed read.
+  if (!has("Socket closed") && !has("Connection reset") && !has("Broken pipe") &&
+      !has("read failed")) {
+    return "";
+  }
   if (!secrets.tls()) return " (if it uses TLS, give its CA, as ATTND_CLIENT_CA does)";
   return own.empty() ? " (it may not use TLS)" : " (it may be that " + own + ")";
 }

@@ -26,6 +26,16 @@ absl::Status Exhausted(const Parts&... parts) {
   return absl::ResourceExhaustedError(absl::StrCat(parts...));
 }
 
+// A refusal has this payload when the same call can succeed once others have ended.
+inline constexpr const char* kBusy = "attnd-busy";
+
+template <typename... Parts>
+absl::Status Busy(const Parts&... parts) {
+  absl::Status refusal = Exhausted(parts...);
+  refusal.SetPayload(kBusy, absl::Cord());
+  return refusal;
+}
+
 // A refusal has this payload when the server has been told to stop, and another could take the
 // call.
 inline constexpr const char* kDraining = "attnd-draining";

@@ -5,6 +5,7 @@
 #include <memory>
 #include <system_error>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "server/base/errors.h"
 
@@ -27,6 +28,16 @@ absl::StatusOr<std::string> ReadTextFile(const std::string& path) {
     return Invalid("the file is binary or UTF-16, but must be UTF-8 text");
   }
   return absl::StrReplaceAll(text, {{"\xEF\xBB\xBF", ""}, {"\r\n", "\n"}, {"\r", "\n"}});
+}
+
+std::string WithoutNumberMarks(const std::string& text) {
+  std::string plain;
+  for (size_t i = text.starts_with('+') ? 1 : 0; i < text.size(); ++i) {
+    const bool separator = text[i] == '_' && i > 0 && absl::ascii_isdigit(text[i - 1]) &&
+                           absl::ascii_isdigit(text[i + 1]);
+    if (!separator) plain += text[i];
+  }
+  return plain;
 }
 
 }  // namespace attnd

@@ -11,4 +11,7 @@ namespace attnd {
 // Errors leave out the path.
 absl::StatusOr<std::string> ReadTextFile(const std::string& path);
 
+// "+1_000" becomes "1000", as TOML allows both marks.
+std::string WithoutNumberMarks(const std::string& text);
+
 }  // namespace attnd

@@ -1,7 +1,7 @@
 #include "server/engine/admission.h"
 
-#include "absl/strings/cord.h"
-#include "absl/strings/str_cat.h"
+#include <algorithm>
+
 #include "server/base/errors.h"
 
 namespace attnd::engine {
@@ -9,36 +9,120 @@ namespace {
 
 // What a call costs beyond its messages. It bounds the number of tiny calls as well.
 constexpr int64_t kCallBytes = 16 << 10;
+constexpr int64_t kHeldPerFreeByte = 3;
 
 }  // namespace
 
+Admission::Reservation::Reservation(Admission& admission, const store::Identity& caller)
+    : admission_(admission), caller_(caller) {}
+
+absl::Status Admission::Reservation::Open(int64_t bytes, int64_t spare,
+                                          std::function<void()> admitted) {
+  const std::lock_guard lock(admission_.mutex_);
+  if (admission_.draining_) return ShuttingDown();
+  Tenant& tenant = admission_.tenants_[&caller_];
+  tenant.named = !caller_.name.empty();
+  tenant_ = &tenant;
+  bytes += kCallBytes;
+  const int64_t most = admission_.MostFor(tenant);
+  if (bytes > most) return admission_.Refusal(*this, bytes);
+  spare_ = std::min(spare, most - bytes);
+  bytes += spare_;
+  if (admission_.Fits(tenant, bytes) && !admission_.MustYield(tenant, admitted != nullptr)) {
+    admission_.Change(*this, bytes);
+    return absl::OkStatus();
+  }
+  if (admitted != nullptr) {
+    if (tenant.waiters.empty()) admission_.waiting_.push_back(&tenant);
+    tenant.waiters.push_back(this);
+    wanted_ = bytes;
+    admitted_ = std::move(admitted);
+  }
+  return admission_.Refusal(*this, bytes);
+}
+
 absl::Status Admission::Reservation::Add(int64_t bytes) {
   const std::lock_guard lock(admission_.mutex_);
-  if (bytes_ == 0) {
-    if (admission_.draining_) return ShuttingDown();
-    bytes += kCallBytes;
-  }
-  if (bytes > admission_.limit_ - admission_.held_) {
-    const bool could_fit = bytes_ + bytes <= admission_.limit_;
-    absl::Status refusal = absl::ResourceExhaustedError(
-        absl::StrCat("the call needs ", bytes_ + bytes, " bytes, other calls hold ",
-                     admission_.held_ - bytes_, ", and --max-queue-bytes is ", admission_.limit_,
-                     could_fit ? ": try again later" : ": split the call"));
-    if (could_fit) refusal.SetPayload(kBusy, absl::Cord());
-    return refusal;
-  }
-  bytes_ += bytes;
-  admission_.held_ += bytes;
-  admission_.gauge_.Set(static_cast<double>(admission_.held_));
+  const int64_t more = std::max<int64_t>(bytes - spare_, 0);
+  if (more > 0 && !admission_.Fits(*tenant_, more)) return admission_.Refusal(*this, more);
+  spare_ -= bytes - more;
+  admission_.Change(*this, more);
   return absl::OkStatus();
 }
 
+void Admission::Reservation::ReleaseSpare() {
+  std::unique_lock lock(admission_.mutex_);
+  if (spare_ > 0) Release(std::move(lock), std::exchange(spare_, 0));
+}
+
 Admission::Reservation::~Reservation() {
-  if (bytes_ == 0) return;
-  const std::lock_guard lock(admission_.mutex_);
-  admission_.held_ -= bytes_;
-  admission_.gauge_.Set(static_cast<double>(admission_.held_));
+  if (tenant_ == nullptr) return;
+  std::unique_lock lock(admission_.mutex_);
+  if (wanted_ > 0) admission_.LeaveLine(*this);
+  Release(std::move(lock), bytes_);
+}
+
+void Admission::Reservation::Release(std::unique_lock<std::mutex> lock, int64_t bytes) {
+  admission_.Change(*this, -bytes);
+  std::vector<std::function<void()>> admitted;
+  while (Tenant* const next = admission_.NextInLine()) {
+    Reservation& first = *next->waiters.front();
+    if (!admission_.Fits(*next, first.wanted_)) break;
+    admission_.Change(first, first.wanted_);
+    admitted.push_back(std::move(first.admitted_));
+    admission_.LeaveLine(first);
+  }
   if (admission_.held_ == 0) admission_.emptied_.notify_all();
+  lock.unlock();
+  for (const std::function<void()>& tell : admitted) tell();
+}
+
+int64_t Admission::MostFor(const Tenant& tenant) const {
+  return tenant.named ? limit_ / (kHeldPerFreeByte + 1) * kHeldPerFreeByte : limit_;
+}
+
+bool Admission::Fits(const Tenant& tenant, int64_t bytes) const {
+  const int64_t left = limit_ - held_ - bytes;
+  return left >= 0 && (!tenant.named || tenant.held + bytes <= kHeldPerFreeByte * left);
+}
+
+// A call that can wait keeps its place in line. A small one cannot, and passes unless its identity
+// holds much more than one that waits.
+bool Admission::MustYield(const Tenant& tenant, bool can_wait) const {
+  const Tenant* const next = NextInLine();
+  if (next == nullptr) return false;
+  return can_wait ? tenant.held >= next->held : tenant.held > next->held + limit_ / 8;
+}
+
+Admission::Tenant* Admission::NextInLine() const {
+  return waiting_.empty() ? nullptr : *std::ranges::min_element(waiting_, {}, &Tenant::held);
+}
+
+void Admission::Change(Reservation& reservation, int64_t bytes) {
+  reservation.bytes_ += bytes;
+  reservation.tenant_->held += bytes;
+  held_ += bytes;
+  gauge_.Set(static_cast<double>(held_));
+}
+
+// Its identity goes to the back, so that those that hold the same take turns.
+void Admission::LeaveLine(Reservation& reservation) {
+  Tenant* const tenant = reservation.tenant_;
+  reservation.wanted_ = 0;
+  tenant->waiters.erase(std::ranges::find(tenant->waiters, &reservation));
+  std::erase(waiting_, tenant);
+  if (!tenant->waiters.empty()) waiting_.push_back(tenant);
+}
+
+absl::Status Admission::Refusal(const Reservation& reservation, int64_t more) const {
+  const Tenant& tenant = *reservation.tenant_;
+  const int64_t needed = reservation.bytes_ + more;
+  const std::string cause = absl::StrCat(
+      "the call needs ", needed, " bytes, other calls hold ", held_ - reservation.bytes_,
+      tenant.named ? ", an identity leaves a quarter of the queue to others" : "",
+      ", and --max-queue-bytes is ", limit_);
+  return needed <= MostFor(tenant) ? Busy(cause, ": try again later")
+                                   : Exhausted(cause, ": split the call");
 }
 
 int64_t Admission::held_bytes() const {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <spdlog/spdlog.h>
+
 #include "kernels/api/status_macros.h"
 #include "server/base/errors.h"
 #include "server/engine/host_memory.h"
@@ -116,26 +118,29 @@ absl::StatusOr<ProjectionExplanation> ExplainProjection(const Projection& projec
       .traffic = scheduler::CompareSchemes(projection, topology, shape)};
 }
 
-Engine::Engine(const EngineOptions& options, telemetry::Metrics& metrics)
+Engine::Engine(const HostMemory& host, const EngineOptions& options, telemetry::Metrics& metrics)
     : metrics_(metrics),
-      host_memory_(HostMemoryLimit()),
-      admission_(options.max_queue_bytes, metrics.QueueBytes()),
-      // A weight is held twice while it is packed.
-      store_(host_memory_,
-             std::max(host_memory_ / 4 * 3, options.max_pool_bytes + 2 * options.max_weight_bytes),
-             options.handles) {}
+      memory_(PlanMemory(host, options.memory)),
+      admission_(memory_.queue_bytes, metrics.QueueBytes()),
+      store_(host.limit, memory_.state_bytes, options.handles) {
+  if (memory_.total_bytes <= host.limit) return;
+  spdlog::warn(
+      "the limits on the queue, pools and weights allow {} MiB in all, but there are only {}",
+      memory_.total_bytes >> 20, host.limit >> 20);
+}
 
 Engine::~Engine() { metrics_.WatchState(nullptr); }
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backends,
                                                       const EngineOptions& options,
                                                       telemetry::Metrics& metrics) {
-  // Only what a CPU may keep raises the limit on the host's memory.
-  EngineOptions for_host = options;
-  if (std::ranges::all_of(backends, &DeviceInfo::is_gpu, &Backend::device)) {
-    for_host.max_pool_bytes = for_host.max_weight_bytes = 0;
+  HostMemory host{.limit = HostMemoryLimit(), .resident = ResidentBytes()};
+  for (const Backend& backend : backends) {
+    if (backend.device.is_gpu()) continue;
+    host.scratch += options.scratch_bytes;
+    ++host.devices;
   }
-  auto engine = std::make_unique<Engine>(for_host, metrics);
+  auto engine = std::make_unique<Engine>(host, options, metrics);
   for (Backend& backend : backends) {
     const auto watched =
         std::make_shared<WatchedDevice>(backend, options.hang_limit, engine->fault_);
@@ -148,12 +153,12 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
       return absl::InternalError(absl::StrCat("no kernel on ", device.name, " passed its check"));
     }
     // The rest of a GPU is for the tensors of calls.
-    const int64_t share =
-        worker->is_gpu() ? device.memory_bytes / 10 * 9 : engine->host_memory_ / 2;
+    const int64_t share = worker->is_gpu() ? device.memory_bytes / 10 * 9 : host.limit / 2;
     const auto limit = [share](int64_t option) { return option > 0 ? option : share; };
-    engine->store_.AddSite(device, worker->runtime(),
-                           {limit(options.max_pool_bytes), limit(options.max_weight_bytes),
-                            std::max(share, options.max_pool_bytes + options.max_weight_bytes)});
+    engine->store_.AddSite(
+        device, worker->runtime(),
+        {limit(options.memory.pool_bytes), limit(options.memory.weight_bytes),
+         std::max(share, options.memory.pool_bytes + options.memory.weight_bytes)});
     engine->workers_.push_back(std::move(worker));
   }
   metrics.WatchState([self = engine.get()] {

@@ -10,6 +10,7 @@
 #include "server/base/task_queue.h"
 #include "server/engine/admission.h"
 #include "server/engine/fault.h"
+#include "server/engine/memory_plan.h"
 #include "server/engine/signal_watcher.h"
 #include "server/engine/tuner.h"
 #include "server/engine/worker.h"
@@ -19,12 +20,10 @@
 namespace attnd::engine {
 
 struct EngineOptions {
-  int64_t max_queue_bytes = int64_t{4} << 30;
-  Seconds check_limit{60};  // For one kernel. A first launch may have to compile its PTX.
-  Seconds hang_limit{60};   // For a call on a device, beside what its size allows. 0 is none.
-  // For each device. 0 is a share of its memory.
-  int64_t max_pool_bytes = 0;
-  int64_t max_weight_bytes = 0;
+  MemoryOptions memory;
+  int64_t scratch_bytes = 0;  // What the back ends were allowed.
+  Seconds check_limit{60};    // For one kernel. A first launch may have to compile its PTX.
+  Seconds hang_limit{60};     // For a call on a device, beside what its size allows. 0 is none.
   store::HandleLimits handles;
 };
 
@@ -80,7 +79,7 @@ class Engine {
   static absl::StatusOr<std::unique_ptr<Engine>> Start(std::vector<Backend> backends,
                                                        const EngineOptions& options,
                                                        telemetry::Metrics& metrics);
-  Engine(const EngineOptions& options, telemetry::Metrics& metrics);
+  Engine(const HostMemory& host, const EngineOptions& options, telemetry::Metrics& metrics);
   ~Engine();
 
   // Parallel to the store's sites.
@@ -89,6 +88,7 @@ class Engine {
   absl::StatusOr<Worker*> FindWorker(const char* field, const std::string& name) const;
   // Once a device has failed or hung, no call on any device succeeds, and some may never end.
   const Fault& fault() const { return *fault_; }
+  const MemoryPlan& memory() const { return memory_; }
   Admission& admission() { return admission_; }
   store::Store& store() { return store_; }
   SignalWatcher& signals() { return signals_; }
@@ -129,7 +129,7 @@ class Engine {
   telemetry::StateRecord DescribeState();
 
   telemetry::Metrics& metrics_;
-  const int64_t host_memory_;
+  const MemoryPlan memory_;
   const std::shared_ptr<Fault> fault_ = std::make_shared<Fault>();
   Admission admission_;
   store::Store store_;

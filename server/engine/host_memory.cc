@@ -21,4 +21,11 @@ int64_t HostMemoryLimit(const std::filesystem::path& root) {
   return limit;
 }
 
+int64_t ResidentBytes() {
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
+}
+
 }  // namespace attnd::engine

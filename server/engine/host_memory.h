@@ -10,4 +10,7 @@ namespace attnd::engine {
 // ancestors. `root` is where /proc and /sys lie.
 int64_t HostMemoryLimit(const std::filesystem::path& root = "/");
 
+// What the process holds now.
+int64_t ResidentBytes();
+
 }  // namespace attnd::engine

@@ -14,7 +14,6 @@ class Attend final : public Call {
 
  private:
   absl::Status Handle() override {
-    ATTND_TRY(AdmitRequest());
     ATTND_TRY(Parse(request_));
     ATTND_TRY(services().limits.CheckSequences("sequences", request_.sequences_size()));
     ATTND_ASSIGN(problem_, ReadProblem(request_));
@@ -69,7 +68,6 @@ class ExplainPlan final : public Call {
  private:
   absl::Status Handle() override {
     v1::ExplainPlanRequest request;
-    ATTND_TRY(AdmitRequest());
     ATTND_TRY(Parse(request));
     ATTND_TRY(services().limits.CheckSequences("sequences", request.sequences_size()));
     ATTND_ASSIGN(Problem problem, ReadProblem(request));

@@ -1,71 +1,57 @@
-// What every unary call has in common: admission, cancellation, metrics and the status code.
+// What the calls of attnd.v1.Attnd have in common, whatever carries them.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <stop_token>
 
 #include <google/protobuf/message.h>
-#include <grpcpp/server_context.h>
-#include <grpcpp/support/byte_buffer.h>
-#include <grpcpp/support/server_callback.h>
 
+#include "absl/strings/cord.h"
 #include "server/engine/engine.h"
 #include "server/rpc/auth/authenticator.h"
 #include "server/rpc/limits.h"
-#include "server/rpc/open_streams.h"
-#include "server/telemetry/metrics.h"
+#include "server/rpc/transport/handler.h"
 
 namespace attnd::rpc {
+
+struct PlacedBatch;
 
 // What the calls of one server share.
 struct Services {
   engine::Engine& engine;
   const Authenticator& authenticator;
-  OpenStreams& streams;
-  int64_t max_message_bytes;
   uint64_t epoch;
   std::string region_socket;
   bool gpu_regions;
-  std::chrono::microseconds poll;
   Limits limits;
 
+  int64_t max_message_bytes() const { return engine.memory().message_bytes; }
   absl::Status CheckRequestSize(int64_t bytes) const;
   // That a response with this many bytes of tensors or lists fits a message.
   absl::Status CheckResponseSize(int64_t bytes) const;
 };
 
-// The status to finish a call with. Its payloads become the call's trailers.
-grpc::Status ToGrpc(const absl::Status& status, grpc::CallbackServerContext& context);
-
-// One request's place in the metrics, the log and the status code.
-class Receipt {
- public:
-  explicit Receipt(const grpc::ByteBuffer& request)
-      : bytes_(static_cast<int64_t>(request.Length())) {}
-
-  int64_t bytes() const { return bytes_; }
-  grpc::Status Close(const telemetry::MethodMetrics& method, grpc::CallbackServerContext& context,
-                     const absl::StatusOr<grpc::ByteBuffer>& response) const;
-
- private:
-  int64_t bytes_;
-  engine::Clock::time_point arrived_ = engine::Clock::now();
-};
-
-// One call as gRPC hands it over.
+// One request that has been admitted. All that it refers to outlives its Call.
 struct Exchange {
-  const telemetry::MethodMetrics& method;
-  grpc::CallbackServerContext& context;
   store::Identity& caller;
-  grpc::ByteBuffer& request;
-  grpc::ByteBuffer& response;
+  RequestBytes& request;
+  engine::Admission::Reservation& reservation;
+  // The last batch that the stream has described, or null.
+  std::unique_ptr<PlacedBatch>& batch;
+  // Requested when the client cancels or goes away, and when the deadline passes.
+  std::stop_token stop;
+  // It may destroy the Call, but not before Start has returned.
+  std::function<void(absl::StatusOr<absl::Cord>)> reply;
 };
 
-// Deletes itself when gRPC is done with it.
-class Call : public grpc::ServerUnaryReactor {
+class Call {
  public:
-  Call(const Services& services, const Exchange& exchange);
+  Call(const Services& services, Exchange exchange)
+      : services_(services), exchange_(std::move(exchange)) {}
+  virtual ~Call() = default;
 
   void Start();
 
@@ -74,42 +60,40 @@ class Call : public grpc::ServerUnaryReactor {
   // for no longer than a short call takes.
   virtual absl::Status Handle() = 0;
 
-  absl::Status Parse(google::protobuf::Message& request);
-  // Counts the request, and later any more bytes, against the queue until the call is done.
-  absl::Status AdmitRequest() { return reservation_.Add(receipt_.bytes()); }
-  absl::Status Admit(int64_t bytes) { return reservation_.Add(bytes); }
+  // It frees the request's bytes.
+  absl::Status Parse(google::protobuf::Message& request) const;
+  // Counts more bytes than the request's against the queue, until the call is done.
+  absl::Status Admit(int64_t bytes) const { return reservation().Add(bytes); }
   // The call may be deleted before this returns.
-  void Reply(absl::StatusOr<grpc::ByteBuffer> response);
+  void Reply(absl::StatusOr<absl::Cord> response);
 
   const Services& services() const { return services_; }
   store::Identity& caller() const { return exchange_.caller; }
-  grpc::ByteBuffer& request_bytes() const { return exchange_.request; }
-  engine::Admission::Reservation& reservation() { return reservation_; }
-  // Requested when the client cancels or goes away, and when the deadline passes.
-  std::stop_token stop_token() const { return stop_.get_token(); }
+  engine::Admission::Reservation& reservation() const { return exchange_.reservation; }
+  std::unique_ptr<PlacedBatch>& stream_batch() const { return exchange_.batch; }
+  std::stop_token stop_token() const { return exchange_.stop; }
 
  private:
-  void OnCancel() override;
-  void OnDone() override { delete this; }
-
   const Services& services_;
-  const Exchange exchange_;
-  const Receipt receipt_;
-  engine::Admission::Reservation reservation_;
-  std::stop_source stop_;
+  Exchange exchange_;
 };
 
-// A unary method of the service.
 struct Method {
   const char* name;
-  Call* (*make)(const Services&, const Exchange&);
+  std::unique_ptr<Call> (*make)(const Services&, Exchange);
+  // One that is not queued answers at once and reserves nothing, so it works when the queue is full
+  // or draining.
+  bool queued = true;
+  CallKind kind = CallKind::kUnary;
 };
 
-template <typename Handler>
-Method MethodOf(const char* name) {
-  return {name, [](const Services& services, const Exchange& exchange) -> Call* {
-            return new Handler(services, exchange);
-          }};
+template <typename Type>
+Method MethodOf(const char* name, bool queued = true) {
+  return {name,
+          [](const Services& services, Exchange exchange) -> std::unique_ptr<Call> {
+            return std::make_unique<Type>(services, std::move(exchange));
+          },
+          queued};
 }
 
 }  // namespace attnd::rpc

@@ -17,6 +17,8 @@ inline constexpr int64_t kMaxElements = int64_t{1} << 40;
 inline constexpr int64_t kMaxTableEntries = 1 << 26;
 // Counts fields, and the bytes of packed ones. The largest legal batch needs half of it.
 inline constexpr int64_t kMaxFields = 1 << 21;
+// The largest request that takes no room in the queue: of status, a renewal, health or reflection.
+inline constexpr int64_t kMostUnqueuedBytes = 1 << 10;
 
 struct Limits {
   absl::Status CheckSequences(const char* field, int64_t count) const;

@@ -51,7 +51,7 @@ absl::StatusOr<OutputPlaces> Outputs::Prepare(const OutputSpec& spec, const Serv
   return places;
 }
 
-grpc::ByteBuffer Outputs::WithTensors(const google::protobuf::Message& rest) const {
+absl::Cord Outputs::WithTensors(const google::protobuf::Message& rest) const {
   Response response;
   if (out_) response.Add(kOutField, *out_);
   if (lse_) response.Add(kLseField, *lse_);

@@ -44,7 +44,7 @@ class Outputs {
 
   // The response has no tensors before Prepare.
   template <typename Message>
-  absl::StatusOr<grpc::ByteBuffer> Encode(const absl::StatusOr<engine::Report>& report) const {
+  absl::StatusOr<absl::Cord> Encode(const absl::StatusOr<engine::Report>& report) const {
     ATTND_TRY(report.status());
     Message rest;
     *rest.mutable_execution() = ToMessage(*report);
@@ -52,7 +52,7 @@ class Outputs {
   }
 
  private:
-  grpc::ByteBuffer WithTensors(const google::protobuf::Message& rest) const;
+  absl::Cord WithTensors(const google::protobuf::Message& rest) const;
 
   std::optional<OutputTensor> out_;
   std::optional<OutputTensor> lse_;

@@ -10,7 +10,7 @@
 namespace attnd::rpc {
 namespace {
 
-using Bytes = absl::StatusOr<grpc::ByteBuffer>;
+using Bytes = absl::StatusOr<absl::Cord>;
 
 absl::Status BeginUpload(StateCall& call, const v1::BeginUploadRequest& request) {
   ATTND_ASSIGN(const store::WeightSpec spec, ReadWeightSpec(request.spec()));
@@ -74,7 +74,6 @@ class Project final : public Call {
 
  private:
   absl::Status Handle() override {
-    ATTND_TRY(AdmitRequest());
     ATTND_TRY(Parse(request_));
     ATTND_ASSIGN(ProjectInputs inputs, ReadProject(request_, operands_));
     const Projection& projection = inputs.projection;

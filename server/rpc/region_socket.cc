@@ -58,10 +58,8 @@ std::optional<Packet> Receive(int client) {
 absl::StatusOr<std::shared_ptr<store::Region>> Register(const Packet& packet, store::Store& store,
                                                         const Authenticator& authenticator) {
   if (packet.truncated) return Invalid("the request has over ", kMaxRequestBytes, " bytes");
-  const grpc::Slice slice(packet.bytes);
-  grpc::ByteBuffer buffer(&slice, 1);
   v1::RegisterRegionRequest request;
-  ATTND_TRY(Parse(buffer, request));
+  ATTND_TRY(Parse(packet.bytes, request));
   if (request.has_cuda()) return Invalid("cuda is set, but GPU memory is registered over gRPC");
   ATTND_TRY(InRange("size", request.size(), 1, store::kMaxRegionSize));
   if (packet.descriptors.size() != 1) {
@@ -76,10 +74,6 @@ absl::StatusOr<std::shared_ptr<store::Region>> Register(const Packet& packet, st
 }
 
 }  // namespace
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
 
 absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Start(
     const std::string& path, store::Store& store, const Authenticator& authenticator) {

@@ -7,27 +7,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/base/descriptor.h"
 #include "server/rpc/auth/authenticator.h"
 #include "server/store/store.h"
 
 namespace attnd::rpc {
-
-// Closes its file descriptor.
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor();
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
 
 // One thread serves all clients, and never waits for one of them. The socket's file is removed with
 // the object.

@@ -1,61 +1,38 @@
 #include "server/rpc/server.h"
 
-#include <limits>
+#include <algorithm>
+#include <thread>
 
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/grpcpp.h>
-#include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/impl/client_unary_call.h>
 #include <spdlog/spdlog.h>
 
 #include "absl/random/random.h"
-#include "absl/strings/str_cat.h"
-#include "attnd/v1/attnd.grpc.pb.h"
-#include "grpc/health/v1/health.pb.h"
 #include "kernels/api/status_macros.h"
-#include "server/base/pause.h"
-#include "server/rpc/auth/gate.h"
-#include "server/rpc/connections.h"
 #include "server/rpc/service.h"
+#include "server/rpc/transport/transport.h"
 
 namespace attnd::rpc {
 namespace {
-
-// For the connections' own buffers.
-constexpr int64_t kConnectionBytes = 64 << 20;
-// Reflection, alone among the services, takes a thread for each stream.
-constexpr int kReflectionThreads = 64;
 
 // What admitted calls get when the state has taken the whole grace period.
 constexpr Seconds kLeastToFinish(3);
 // A balancer needs a moment to act on failed health. It has, once no call has come for kQuiet.
 constexpr Seconds kQuiet(0.1);
 constexpr Seconds kMostToMove(1);
-constexpr Seconds kTransit(0.25);
 
 // Returns whether `done` came to hold within `limit`.
 bool Await(Seconds limit, const std::function<bool()>& done) {
-  const auto start = Gate::Clock::now();
+  const auto start = engine::Clock::now();
   while (!done()) {
-    if (Gate::Clock::now() - start >= limit) return false;
+    if (engine::Clock::now() - start >= limit) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   return true;
 }
 
-// In gRPC 1.51, a thread that runs handlers sleeps for 100 ms after each second with no work, so a
-// call to an idle server could wait that long. A health check from inside keeps one of them awake.
-void KeepAwake(const std::stop_token& closing, const std::shared_ptr<grpc::Channel>& channel) {
-  constexpr std::chrono::milliseconds kInterval(400);
-  const grpc::internal::RpcMethod check("/grpc.health.v1.Health/Check",
-                                        grpc::internal::RpcMethod::NORMAL_RPC);
-  while (Pause(closing, kInterval)) {
-    grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + kInterval);
-    grpc::health::v1::HealthCheckResponse response;
-    grpc::internal::BlockingUnaryCall(channel.get(), check, &context,
-                                      grpc::health::v1::HealthCheckRequest(), &response);
-  }
+// Each device may keep one thread busy with a short call.
+int TransportThreads(const engine::Engine& engine) {
+  return static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 3U, 16U) +
+                          engine.workers().size());
 }
 
 }  // namespace
@@ -66,65 +43,63 @@ Server::~Server() = default;
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options,
                                                       engine::Engine& engine,
                                                       telemetry::Metrics& metrics) {
-  AllowMostConnections();
-  grpc::EnableDefaultHealthCheckService(true);
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  // gRPC's health service registers no descriptors, so reflection could list it but not describe
-  // it.
-  grpc::health::v1::HealthCheckRequest::descriptor();
-
   auto server = std::make_unique<Server>(engine);
-  // 53 bits, so that every JSON reader keeps it whole.
-  const auto epoch = absl::Uniform<uint64_t>(absl::BitGen(), 1U, uint64_t{1} << 53);
   ATTND_ASSIGN(server->authenticator_, Authenticator::Start(options.auth, engine.store()));
-  server->gate_ = std::make_shared<Gate>(*server->authenticator_, metrics);
   if (!options.region_socket.empty()) {
     ATTND_ASSIGN(server->region_socket_, RegionSocket::Start(options.region_socket, engine.store(),
                                                              *server->authenticator_));
   }
-  server->service_ =
-      MakeService({.engine = engine,
-                   .authenticator = *server->authenticator_,
-                   .streams = server->streams_,
-                   .max_message_bytes = options.max_message_bytes,
-                   .epoch = epoch,
-                   .region_socket = server->region_socket_ ? server->region_socket_->path() : "",
-                   .gpu_regions = options.gpu_regions,
-                   .poll = std::chrono::microseconds(options.poll_us),
-                   .limits = options.limits},
-                  metrics);
-  grpc::ServerBuilder builder;
-  builder.AddListeningPort(options.address, server->gate_, &server->port_);
-  // By default a second server would share the port, and each would get some of the connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  // gRPC too would measure a message only once it is whole, and could not name the option.
-  builder.SetMaxReceiveMessageSize(std::numeric_limits<int>::max());
-  // gRPC receives a message whole before admission sees it. Past this quota it ends uploads with
-  // RESOURCE_EXHAUSTED, and it slows them as it gets near.
-  builder.SetResourceQuota(
-      grpc::ResourceQuota("uploads")
-          .SetMaxThreads(kReflectionThreads)
-          .Resize(engine.admission().limit_bytes() + options.max_message_bytes + kConnectionBytes));
-  // Tensors do not compress, and gRPC inflates a message before it checks the size.
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  builder.RegisterService(server->service_.get());
-  server->server_ = builder.BuildAndStart();
-  if (server->server_ == nullptr) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on --listen ", options.address,
-                     ": the port is in use, or the address is not this machine's"));
-  }
-  server->server_->GetHealthCheckService()->SetServingStatus(v1::Attnd::service_full_name(), true);
-  server->waker_ = std::jthread(KeepAwake, server->server_->InProcessChannel({}));
+  const Services services{
+      .engine = engine,
+      .authenticator = *server->authenticator_,
+      // 53 bits, so that every JSON reader keeps it whole.
+      .epoch = absl::Uniform<uint64_t>(absl::BitGen(), 1U, uint64_t{1} << 53),
+      .region_socket = server->region_socket_ ? server->region_socket_->path() : "",
+      .gpu_regions = options.gpu_regions,
+      .limits = options.limits};
+  // The next layer's step follows soon.
+  server->service_ = std::make_unique<Service>(
+      services, metrics,
+      [poll = std::chrono::microseconds(options.poll_us)] { EventLoop::KeepPolling(poll); });
+  ATTND_ASSIGN(Listeners listeners, Listen(options.address));
+  server->port_ = listeners.port;
+  Router& router = *server;
+  server->transport_ = std::make_unique<Transport>(
+      std::move(listeners),
+      TransportOptions{.threads = TransportThreads(engine),
+                       .max_connections = engine.memory().connections,
+                       .max_backlog_bytes = engine.memory().backlog_bytes,
+                       .stall_limit = options.stall_limit},
+      router);
   return server;
 }
 
-void Server::FailHealth() { server_->GetHealthCheckService()->Shutdown(); }
+absl::StatusOr<Route> Server::Open(ServerCall& call) {
+  if (std::optional<Route> route = health_.Open(call)) return *std::move(route);
+  absl::StatusOr<Route> route = OpenAuthenticated(call);
+  // Only the service's own names reach the metrics and the log: a path is anybody's text.
+  if (const auto* endpoint = route.ok() ? nullptr : service_->Find(call.headers().path)) {
+    endpoint->series.Record({.code = route.status().code()});
+    spdlog::debug("{} from {} was refused: {}", endpoint->method.name, call.peer(),
+                  route.status().ToString());
+  }
+  return route;
+}
+
+absl::StatusOr<Route> Server::OpenAuthenticated(ServerCall& call) {
+  ATTND_ASSIGN(store::Identity* const caller, Identify(*authenticator_, call));
+  last_call_ = engine::Clock::now();
+  if (const Service::Endpoint* const endpoint = service_->Find(call.headers().path)) {
+    if (finishing_ && endpoint->method.queued) return ShuttingDown();
+    return service_->Open(*endpoint, call, *caller);
+  }
+  if (Reflection::Serves(call.headers().path)) return reflection_.Open(call);
+  return absl::UnimplementedError("release " ATTND_VERSION " has no such method");
+}
 
 bool Server::Drain(Seconds grace) {
-  const auto end = Gate::Clock::now() + grace;
-  const auto left = [end] { return Seconds(end - Gate::Clock::now()); };
+  const auto end = engine::Clock::now() + grace;
+  const auto left = [end] { return Seconds(end - engine::Clock::now()); };
   store::Store& store = engine_.store();
   FailHealth();
   store.BeginDraining();
@@ -135,23 +110,18 @@ bool Server::Drain(Seconds grace) {
     spdlog::warn("state that outlasted --shutdown-grace-seconds is lost");
   }
   Await(std::min(left(), kMostToMove),
-        [this] { return Gate::Clock::now() - gate_->last_call() >= kQuiet; });
+        [this] { return engine::Clock::now() - last_call_.load() >= kQuiet; });
   spdlog::info("finishing admitted calls");
-  return Shutdown(std::max(left(), std::min(grace, kLeastToFinish)), std::min(grace, kTransit));
+  return Shutdown(std::max(left(), std::min(grace, kLeastToFinish)));
 }
 
-bool Server::Shutdown(Seconds grace, Seconds transit) {
+bool Server::Shutdown(Seconds grace) {
+  if (finishing_.exchange(true)) return true;
   FailHealth();
   region_socket_.reset();
-  streams_.CloseAll();
+  transport_->EndStreamsWhenIdle(ShuttingDown());
   const bool drained = engine_.admission().Drain(grace);
-  // Once gRPC is shutting down, it ends the calls that still reach it with CANCELLED, which no
-  // balancer sends elsewhere.
-  gate_->Close();
-  std::this_thread::sleep_until(gate_->last_call() + transit);
-  waker_ = {};
-  // What is left by now is health watches and reflection streams, which never end by themselves.
-  server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(drained ? 1 : 0));
+  transport_.reset();
   return drained;
 }
 

@@ -1,76 +1,125 @@
 #include "server/rpc/service.h"
 
-#include <deque>
+#include <spdlog/spdlog.h>
 
-#include "attnd/v1/attnd.grpc.pb.h"
+#include "server/engine/no_throw.h"
 #include "server/rpc/attend_calls.h"
-#include "server/rpc/auth/gate.h"
+#include "server/rpc/batch_requests.h"
 #include "server/rpc/projection_calls.h"
 #include "server/rpc/state_calls.h"
 #include "server/rpc/status_call.h"
 #include "server/rpc/step_calls.h"
+#include "server/rpc/transport/server_call.h"
 #include "server/rpc/tune_call.h"
 
 namespace attnd::rpc {
 namespace {
 
-// The handlers take raw bytes, so that a request is admitted and scanned before it is parsed. This
-// does for each method what the generated WithRawCallbackMethod templates do.
-class Service final : public v1::Attnd::Service {
- public:
-  Service(Services services, telemetry::Metrics& metrics)
-      : services_(std::move(services)), metrics_(metrics) {
-    for (const Method& method : UnaryMethods()) AddUnary(method);
-    AddStepStream("StepStream");
-  }
-
- private:
-  using Bytes = grpc::ByteBuffer;
-
-  static int IndexOf(const char* method) {
-    const auto* service = v1::Tensor::descriptor()->file()->FindServiceByName("Attnd");
-    return service->FindMethodByName(method)->index();
-  }
-
-  void AddUnary(const Method& method) {
-    const telemetry::MethodMetrics& series =
-        series_.emplace_back(metrics_.DeclareMethod(method.name));
-    const auto begin = [this, &series, make = method.make](
-                           grpc::CallbackServerContext* context, const Bytes* in,
-                           Bytes* out) -> grpc::ServerUnaryReactor* {
-      // A token may have been revoked while the message was on its way. gRPC also hands over a call
-      // whose message never came, which must not run as an empty request.
-      const auto caller = in->Valid() ? Identify(services_.authenticator, *context)
-                                      : absl::CancelledError("the call ended before its request");
-      if (!caller.ok()) {
-        grpc::ServerUnaryReactor* const refusal = context->DefaultReactor();
-        refusal->Finish(Receipt(*in).Close(series, *context, caller.status()));
-        return refusal;
-      }
-      // The request is this call's own. Parsing empties it, so that its bytes are not held twice.
-      Call* call = make(services_, {series, *context, **caller, const_cast<Bytes&>(*in), *out});
-      call->Start();
-      return call;
-    };
-    MarkMethodRawCallback(IndexOf(method.name),
-                          new grpc::internal::CallbackUnaryHandler<Bytes, Bytes>(begin));
-  }
-
-  void AddStepStream(const char* name) {
-    const telemetry::MethodMetrics& series = series_.emplace_back(metrics_.DeclareMethod(name));
-    const auto begin = [this, &series](grpc::CallbackServerContext* context) {
-      return BeginStepStream(services_, series, *context);
-    };
-    MarkMethodRawCallback(IndexOf(name),
-                          new grpc::internal::CallbackBidiHandler<Bytes, Bytes>(begin));
-  }
-
-  const Services services_;
-  telemetry::Metrics& metrics_;
-  std::deque<telemetry::MethodMetrics> series_;
-};
+// A client cancels when its deadline passes, which is a little before the server's copy of it does.
+constexpr std::chrono::milliseconds kDeadlineSkew(50);
 
 }  // namespace
+
+// Each request of a stream counts as one call.
+class Service::MethodHandler final : public Handler {
+ public:
+  MethodHandler(const Service& service, const Endpoint& endpoint, ServerCall& call,
+                store::Identity& caller, StreamSlots::Slot slot)
+      : service_(service),
+        services_(service.services_),
+        endpoint_(endpoint),
+        call_(call),
+        caller_(caller),
+        slot_(std::move(slot)) {}
+
+ private:
+  Verdict Admit(int64_t bytes, std::function<void()> resume) override {
+    arrived_ = engine::Clock::now();
+    absl::Status allowed = Authenticate();
+    allowed.Update(services_.CheckRequestSize(bytes));
+    if (!allowed.ok()) return {allowed};
+    reservation_.emplace(services_.engine.admission(), caller_);
+    if (!endpoint_.method.queued && bytes <= kMostUnqueuedBytes) return {};
+    // A large request is not taken without room for as much again. That holds its copy while it is
+    // parsed and then its response, so that it is not refused once its bytes have been sent.
+    const int64_t spare = bytes > ServerCall::kInitialWindow ? bytes : 0;
+    const bool can_wait = resume != nullptr;
+    const absl::Status refusal = reservation_->Open(bytes, spare, std::move(resume));
+    return {refusal, can_wait && refusal.GetPayload(kBusy).has_value()};
+  }
+
+  void OnLost(const absl::Status& cause, int64_t received) override {
+    received_ = received;
+    Record(cause, 0).IgnoreError();
+  }
+
+  void OnRequest(RequestBytes request) override {
+    arrived_ = engine::Clock::now();
+    received_ = request.size;
+    request_ = std::move(request);
+    const absl::Status started = engine::NoThrow([this] {
+      // A token may have been revoked while the message was on its way.
+      ATTND_TRY(Authenticate());
+      running_ = endpoint_.method.make(
+          services_, {caller_, request_, *reservation_, batch_, call_.stop_token(),
+                      [this](absl::StatusOr<absl::Cord> response) { Reply(std::move(response)); }});
+      return absl::OkStatus();
+    });
+    started.ok() ? running_->Start() : Reply(started);
+    reservation_->ReleaseSpare();
+  }
+
+  void OnAnswered() override {
+    running_ = nullptr;
+    request_ = {};
+    reservation_.reset();
+    if (endpoint_.method.kind == CallKind::kStream) service_.after_step_();
+  }
+
+  // A stream keeps a batch, so it must stay with one identity.
+  absl::Status Authenticate() const {
+    ATTND_ASSIGN(const store::Identity* const now, Identify(services_.authenticator, call_));
+    if (now == &caller_) return absl::OkStatus();
+    return absl::UnauthenticatedError("the stream's token has been given to another identity");
+  }
+
+  void Reply(absl::StatusOr<absl::Cord> response) const {
+    const absl::Status status = Record(response.status(), response.ok() ? response->size() : 0);
+    status.ok() ? call_.Respond(*std::move(response)) : call_.Finish(status);
+  }
+
+  // Returns the status that the client is to get.
+  absl::Status Record(absl::Status status, size_t sent) const {
+    const engine::Clock::time_point now = engine::Clock::now();
+    if (absl::IsCancelled(status) && now + kDeadlineSkew >= call_.headers().deadline) {
+      status = absl::DeadlineExceededError(status.message());
+    }
+    endpoint_.series.Record({.code = status.code(),
+                             .seconds = Seconds(now - arrived_).count(),
+                             .received_bytes = received_,
+                             .sent_bytes = static_cast<int64_t>(sent)});
+    if (!status.ok()) {
+      spdlog::log(absl::IsInternal(status) ? spdlog::level::err : spdlog::level::debug,
+                  "{} from {} failed: {}", endpoint_.method.name, call_.peer(), status.ToString());
+    }
+    return status;
+  }
+
+  const Service& service_;
+  const Services& services_;
+  const Endpoint& endpoint_;
+  ServerCall& call_;
+  store::Identity& caller_;
+  const StreamSlots::Slot slot_;
+  std::unique_ptr<PlacedBatch> batch_;
+
+  // Of the present request.
+  engine::Clock::time_point arrived_ = engine::Clock::now();
+  int64_t received_ = 0;
+  std::optional<engine::Admission::Reservation> reservation_;
+  RequestBytes request_;
+  std::unique_ptr<Call> running_;
+};
 
 std::vector<Method> UnaryMethods() {
   std::vector<Method> methods = {StatusMethod(), TuneMethod(), StepMethod()};
@@ -80,8 +129,38 @@ std::vector<Method> UnaryMethods() {
   return methods;
 }
 
-std::unique_ptr<grpc::Service> MakeService(const Services& services, telemetry::Metrics& metrics) {
-  return std::make_unique<Service>(services, metrics);
+Service::Service(Services services, telemetry::Metrics& metrics, std::function<void()> after_step)
+    : services_(std::move(services)),
+      after_step_(std::move(after_step)),
+      streams_(services_.limits.streams) {
+  std::vector<Method> methods = UnaryMethods();
+  methods.push_back({"StepStream", StepMethod().make, true, CallKind::kStream});
+  for (const Method& method : methods) {
+    endpoints_.emplace(absl::StrCat("/", kServiceName, "/", method.name),
+                       Endpoint{method, metrics.DeclareMethod(method.name)});
+  }
+}
+
+const Service::Endpoint* Service::Find(const std::string& path) const {
+  const auto found = endpoints_.find(path);
+  return found == endpoints_.end() ? nullptr : &found->second;
+}
+
+absl::StatusOr<Route> Service::Open(const Endpoint& endpoint, ServerCall& call,
+                                    store::Identity& caller) {
+  const bool stream = endpoint.method.kind == CallKind::kStream;
+  StreamSlots::Slot slot = stream ? streams_.Take() : StreamSlots::None();
+  if (stream && slot == nullptr) {
+    return Exhausted("the server keeps at most ", services_.limits.streams,
+                     " streams open (--max-streams): close some");
+  }
+  return Route{std::make_unique<MethodHandler>(*this, endpoint, call, caller, std::move(slot)),
+               endpoint.method.kind};
+}
+
+absl::StatusOr<store::Identity*> Identify(const Authenticator& authenticator,
+                                          const ServerCall& call) {
+  return authenticator.Identify({call.certificate(), call.headers().authorization});
 }
 
 }  // namespace attnd::rpc

@@ -1,17 +1,47 @@
-// Binds the methods of attnd.v1.Attnd to their handlers.
+// Serves the methods of attnd.v1.Attnd on the transport: admission, metrics and the status code.
 #pragma once
 
-#include <memory>
+#include <functional>
+#include <string>
 #include <vector>
 
-#include <grpcpp/impl/service_type.h>
-
+#include "absl/container/node_hash_map.h"
 #include "server/rpc/call.h"
+#include "server/rpc/stream_slots.h"
+#include "server/telemetry/metrics.h"
 
 namespace attnd::rpc {
 
+inline constexpr const char* kServiceName = "attnd.v1.Attnd";
+
 std::vector<Method> UnaryMethods();
 
-std::unique_ptr<grpc::Service> MakeService(const Services& services, telemetry::Metrics& metrics);
+// Thread-safe.
+class Service {
+ public:
+  struct Endpoint {
+    Method method;
+    telemetry::MethodMetrics series;
+  };
+
+  // `after_step` is called when a stream has answered, on one of the transport's threads.
+  Service(Services services, telemetry::Metrics& metrics, std::function<void()> after_step);
+
+  // Null for a path of another service.
+  const Endpoint* Find(const std::string& path) const;
+  absl::StatusOr<Route> Open(const Endpoint& endpoint, ServerCall& call, store::Identity& caller);
+
+ private:
+  class MethodHandler;
+
+  const Services services_;
+  const std::function<void()> after_step_;
+  StreamSlots streams_;
+  absl::node_hash_map<std::string, Endpoint> endpoints_;
+};
+
+// Who a call is from, by the tokens that are in force now.
+absl::StatusOr<store::Identity*> Identify(const Authenticator& authenticator,
+                                          const ServerCall& call);
 
 }  // namespace attnd::rpc

@@ -16,7 +16,7 @@ namespace attnd::rpc {
 // Answer, On and InTurn. The request lives as long as the call.
 class StateCall : public Call {
  public:
-  using Work = std::function<absl::StatusOr<grpc::ByteBuffer>()>;
+  using Work = std::function<absl::StatusOr<absl::Cord>()>;
 
   using Call::Admit;
   using Call::Call;
@@ -72,9 +72,9 @@ class StateCall : public Call {
   }
 
   void Run() {
-    absl::StatusOr<grpc::ByteBuffer> response = stop_token().stop_requested()
-                                                    ? absl::CancelledError("stopped in the queue")
-                                                    : engine::NoThrow(work_);
+    absl::StatusOr<absl::Cord> response = stop_token().stop_requested()
+                                              ? absl::CancelledError("stopped in the queue")
+                                              : engine::NoThrow(work_);
     visit_.reset();
     operands_.Release();
     Reply(std::move(response));
@@ -87,14 +87,13 @@ class StateCall : public Call {
   Work work_;
 };
 
-template <typename Request, absl::Status (*kHandler)(StateCall&, const Request&), bool kAdmitted>
+template <typename Request, absl::Status (*kHandler)(StateCall&, const Request&)>
 class TypedCall final : public StateCall {
  public:
   using StateCall::StateCall;
 
  private:
   absl::Status Handle() override {
-    if (kAdmitted) ATTND_TRY(AdmitRequest());
     ATTND_TRY(Parse(request_));
     return kHandler(*this, request_);
   }
@@ -105,10 +104,9 @@ class TypedCall final : public StateCall {
 template <typename Request>
 Request RequestOf(absl::Status (*)(StateCall&, const Request&));
 
-// A call that is not admitted takes no room in the queue, and must answer at once.
-template <auto kHandler, bool kAdmitted = true>
-Method StateMethod(const char* name) {
-  return MethodOf<TypedCall<decltype(RequestOf(kHandler)), kHandler, kAdmitted>>(name);
+template <auto kHandler>
+Method StateMethod(const char* name, bool queued = true) {
+  return MethodOf<TypedCall<decltype(RequestOf(kHandler)), kHandler>>(name, queued);
 }
 
 }  // namespace attnd::rpc

@@ -9,7 +9,7 @@
 namespace attnd::rpc {
 namespace {
 
-using Bytes = absl::StatusOr<grpc::ByteBuffer>;
+using Bytes = absl::StatusOr<absl::Cord>;
 using Handles = google::protobuf::RepeatedField<uint64_t>;
 
 // The encoding of a response that has no fields.
@@ -285,7 +285,7 @@ absl::Status UnregisterRegion(StateCall& call, const v1::UnregisterRegionRequest
 std::vector<Method> StateMethods() {
   return {StateMethod<OpenLease>("OpenLease"),
           // A full queue must not cost a client its cache.
-          StateMethod<RenewLease, /*kAdmitted=*/false>("RenewLease"),
+          StateMethod<RenewLease>("RenewLease", /*queued=*/false),
           StateMethod<CloseLease>("CloseLease"), StateMethod<CreatePool>("CreatePool"),
           StateMethod<InspectPool>("InspectPool"), StateMethod<DeletePool>("DeletePool"),
           StateMethod<ReadPages>("ReadPages"), StateMethod<WritePages>("WritePages"),

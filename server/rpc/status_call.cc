@@ -9,7 +9,7 @@ namespace {
 
 v1::Limits DescribeLimits(const Services& services) {
   v1::Limits limits;
-  limits.set_max_message_bytes(services.max_message_bytes);
+  limits.set_max_message_bytes(services.max_message_bytes());
   limits.set_max_queue_bytes(services.engine.admission().limit_bytes());
   limits.set_max_sequences(services.limits.sequences);
   limits.set_max_call_gflop(services.limits.call_gflop);
@@ -35,7 +35,6 @@ v1::Limits DescribeLimits(const Services& services) {
   return limits;
 }
 
-// Takes no room in the queue, so that it answers when the queue is full or draining.
 class GetStatus final : public Call {
  public:
   using Call::Call;
@@ -68,6 +67,6 @@ class GetStatus final : public Call {
 
 }  // namespace
 
-Method StatusMethod() { return MethodOf<GetStatus>("GetStatus"); }
+Method StatusMethod() { return MethodOf<GetStatus>("GetStatus", /*queued=*/false); }
 
 }  // namespace attnd::rpc

@@ -1,4 +1,4 @@
-// The handlers of Step and StepStream.
+// The handler of a step, which is a call of Step or one request of a StepStream.
 #pragma once
 
 #include "server/rpc/call.h"
@@ -6,10 +6,5 @@
 namespace attnd::rpc {
 
 Method StepMethod();
-
-// The reactor deletes itself. Each of its requests counts as one call.
-grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>* BeginStepStream(
-    const Services& services, const telemetry::MethodMetrics& method,
-    grpc::CallbackServerContext& context);
 
 }  // namespace attnd::rpc

@@ -85,7 +85,6 @@ class Tune final : public Call {
  private:
   absl::Status Handle() override {
     v1::TuneRequest request;
-    ATTND_TRY(AdmitRequest());
     ATTND_TRY(Parse(request));
     const auto done = [this](const absl::StatusOr<engine::TuneResult>& result) {
       if (!result.ok()) return Reply(result.status());

@@ -6,7 +6,6 @@
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format.h>
-#include <grpcpp/support/proto_buffer_reader.h>
 
 #include "absl/container/inlined_vector.h"
 #include "kernels/api/status_macros.h"
@@ -25,7 +24,8 @@ constexpr int kMaxStringBytes = 256;
 // Walks the encoded fields without building anything.
 class Scanner {
  public:
-  explicit Scanner(pb::io::ZeroCopyInputStream* stream) : input_(stream) {}
+  explicit Scanner(absl::string_view bytes)
+      : input_(reinterpret_cast<const uint8_t*>(bytes.data()), static_cast<int>(bytes.size())) {}
 
   // No message of the API contains itself, so the depth is bounded.
   // `path` is null for the request itself.
@@ -104,27 +104,15 @@ std::string FieldPrefix(int number, uint64_t size) {
 
 }  // namespace
 
-absl::Status Parse(grpc::ByteBuffer& buffer, pb::Message& message) {
-  if (buffer.Length() == 0) return absl::OkStatus();
-  {
-    grpc::ProtoBufferReader reader(&buffer);
-    ATTND_TRY(Scanner(&reader).Scan(*message.GetDescriptor(), nullptr,
-                                    static_cast<int>(buffer.Length())));
-  }
-  {
-    grpc::ProtoBufferReader reader(&buffer);
-    if (!message.ParseFromZeroCopyStream(&reader)) {
-      return absl::InvalidArgumentError("the request is not a valid " + message.GetTypeName());
-    }
-  }
-  buffer.Clear();
-  return absl::OkStatus();
+absl::Status Parse(absl::string_view bytes, pb::Message& message) {
+  if (bytes.empty()) return absl::OkStatus();
+  const auto size = static_cast<int>(bytes.size());
+  ATTND_TRY(Scanner(bytes).Scan(*message.GetDescriptor(), nullptr, size));
+  if (message.ParseFromArray(bytes.data(), size)) return absl::OkStatus();
+  return Invalid("the request is not a valid ", message.GetTypeName());
 }
 
-grpc::ByteBuffer Serialize(const pb::Message& message) {
-  const grpc::Slice slice(message.SerializeAsString());
-  return {&slice, 1};
-}
+absl::Cord Serialize(const pb::Message& message) { return absl::Cord(message.SerializeAsString()); }
 
 OutputTensor::OutputTensor(v1::DataType dtype, absl::Span<const int64_t> shape) {
   header_.set_dtype(dtype);
@@ -133,29 +121,24 @@ OutputTensor::OutputTensor(v1::DataType dtype, absl::Span<const int64_t> shape) 
 
 absl::Status OutputTensor::Allocate(int64_t bytes) {
   if (bytes == 0) return absl::OkStatus();
-  // gRPC's own allocator aborts when it fails.
-  void* memory = std::calloc(bytes, 1);
-  if (memory == nullptr) return absl::ResourceExhaustedError("the server is out of memory");
-  data_ = grpc::Slice(memory, bytes, std::free);
+  memory_ = std::calloc(bytes, 1);
+  if (memory_ == nullptr) return absl::ResourceExhaustedError("the server is out of memory");
+  data_ = absl::MakeCordFromExternal({static_cast<char*>(memory_), static_cast<size_t>(bytes)},
+                                     [memory = memory_] { std::free(memory); });
   return absl::OkStatus();
 }
 
 void Response::Add(int number, const OutputTensor& tensor) {
-  const size_t bytes = tensor.data_.size();
+  const size_t size = tensor.data_.size();
   std::string head = tensor.header_.SerializeAsString();
-  if (!tensor.header_.has_slice()) head += FieldPrefix(v1::Tensor::kDataFieldNumber, bytes);
-  text_ += FieldPrefix(number, head.size() + bytes);
-  text_ += head;
-  if (bytes == 0) return;
-  slices_.emplace_back(text_);
-  slices_.push_back(tensor.data_);
-  text_.clear();
+  if (!tensor.header_.has_slice()) head += FieldPrefix(v1::Tensor::kDataFieldNumber, size);
+  bytes_.Append(FieldPrefix(number, head.size() + size) + head);
+  bytes_.Append(tensor.data_);
 }
 
-grpc::ByteBuffer Response::Finish(const pb::Message& rest) {
-  rest.AppendToString(&text_);
-  slices_.emplace_back(text_);
-  return {slices_.data(), slices_.size()};
+absl::Cord Response::Finish(const pb::Message& rest) {
+  bytes_.Append(rest.SerializeAsString());
+  return std::move(bytes_);
 }
 
 }  // namespace attnd::rpc

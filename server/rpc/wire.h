@@ -1,24 +1,23 @@
-// Messages to and from gRPC's buffers.
+// Messages to and from bytes.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
 #include <google/protobuf/message.h>
-#include <grpcpp/support/byte_buffer.h>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "absl/types/span.h"
 #include "attnd/v1/attnd.pb.h"
 
 namespace attnd::rpc {
 
-// Parses `buffer` and empties it. Beyond what protobuf checks, it refuses unknown fields, and
-// messages of so many small fields that they would grow many times over in memory.
-absl::Status Parse(grpc::ByteBuffer& buffer, google::protobuf::Message& message);
+// Beyond what protobuf checks, it refuses unknown fields, and messages of so many small fields that
+// they would grow many times over in memory.
+absl::Status Parse(absl::string_view bytes, google::protobuf::Message& message);
 
-grpc::ByteBuffer Serialize(const google::protobuf::Message& message);
+absl::Cord Serialize(const google::protobuf::Message& message);
 
 // A tensor of a response. A kernel writes the very memory that is sent, so nothing is copied.
 class OutputTensor {
@@ -28,7 +27,7 @@ class OutputTensor {
   // The memory is cleared, so that not even a faulty kernel can send what another caller left
   // there.
   absl::Status Allocate(int64_t bytes);
-  void* data() const { return const_cast<uint8_t*>(data_.begin()); }
+  void* data() const { return memory_; }
   // The tensor lies in a region instead.
   void Refer(const v1::RegionSlice& slice) { *header_.mutable_slice() = slice; }
 
@@ -36,7 +35,8 @@ class OutputTensor {
   friend class Response;
 
   v1::Tensor header_;
-  grpc::Slice data_;
+  void* memory_ = nullptr;
+  absl::Cord data_;  // It owns the memory.
 };
 
 // Encodes a message that has output tensors.
@@ -45,11 +45,10 @@ class Response {
   // As field `number`.
   void Add(int number, const OutputTensor& tensor);
   // `rest` has the message's other fields.
-  grpc::ByteBuffer Finish(const google::protobuf::Message& rest);
+  absl::Cord Finish(const google::protobuf::Message& rest);
 
  private:
-  absl::InlinedVector<grpc::Slice, 5> slices_;
-  std::string text_;  // What follows them.
+  absl::Cord bytes_;
 };
 
 }  // namespace attnd::rpc

@@ -1,6 +1,7 @@
 // What owns a client's state, and ends when the client goes quiet.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -30,6 +31,13 @@ class Lease {
   Identity& owner() const { return owner_; }
   Clock::duration ttl() const { return ttl_; }
   void Renew() { used_ = Clock::now(); }
+
+  // Does not count `lost` of the time since its last use.
+  void Forgive(Clock::duration lost, Clock::time_point now) {
+    Clock::time_point used = used_;
+    // If this fails, it has just been renewed.
+    used_.compare_exchange_strong(used, used + std::min(lost, std::max(now - used, {})));
+  }
 
   // A lease does not expire between these two.
   void BeginCall() { ++calls_; }

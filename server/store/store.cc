@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <tuple>
 
+#include <spdlog/spdlog.h>
+
 #include "absl/random/random.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
+#include "server/base/pause.h"
 #include "server/store/sequences.h"
 
 namespace attnd::store {
 namespace {
 
-// However many leases there are, the reaper looks at them no more often than this.
-constexpr std::chrono::milliseconds kReapInterval(20);
+constexpr std::chrono::milliseconds kReapInterval(100);
 
 // 53 bits, so that every JSON reader keeps it whole.
 template <typename Map>
@@ -69,10 +72,10 @@ Site::Site(DeviceInfo info, std::shared_ptr<Device> device, const SiteLimits& li
 
 Store::Store(int64_t host_memory, int64_t kept_on_host, const HandleLimits& handle_limits)
     : handle_limits_(handle_limits),
-      kept_on_host_(kept_on_host, "bytes of pools, weights and uploads in the host's memory"),
-      record_bytes_(host_memory / 16, "bytes of page tables and other records"),
-      batch_bytes_(host_memory / 16, "bytes of batch descriptions"),
-      host_region_bytes_(host_memory / 4, "bytes of host regions"),
+      kept_on_host_(kept_on_host, "bytes of all state in the host's memory"),
+      record_bytes_(host_memory / 16, "bytes of page tables and other records", &kept_on_host_),
+      batch_bytes_(host_memory / 16, "bytes of batch descriptions", &kept_on_host_),
+      host_region_bytes_(host_memory / 4, "bytes of host regions", &kept_on_host_),
       reaper_([this](const std::stop_token& closing) { Reap(closing); }) {}
 
 void Store::AddSite(const DeviceInfo& info, std::shared_ptr<Device> device,
@@ -151,8 +154,6 @@ absl::StatusOr<Handle> Store::OpenLease(Identity& caller, Clock::duration ttl) {
   ATTND_TRY(limit.Check(tenants_.size(), 1));
   const Handle handle = DrawHandle(tenants_);
   tenants_.emplace(handle, tenant);
-  ++deadlines_added_;
-  deadline_added_.notify_one();
   return handle;
 }
 
@@ -320,8 +321,6 @@ absl::StatusOr<Handle> Store::BeginUploadOn(Site& site, const Request& request, 
   ATTND_ASSIGN(const auto handles,
                Enter<StoredWeight>(request, {handle_limits_.weights, "weights (--max-weights)"},
                                    {&weight, 1}, weights_));
-  ++deadlines_added_;
-  deadline_added_.notify_one();
   return handles.front();
 }
 
@@ -397,30 +396,38 @@ void Store::Evict(std::unique_lock<std::mutex> lock, const std::vector<Handle>& 
 }
 
 void Store::Reap(const std::stop_token& closing) {
-  while (!closing.stop_requested()) {
-    std::unique_lock lock(mutex_);
-    const uint64_t added = deadlines_added_;
+  for (Clock::time_point last = Clock::now(); Pause(closing, kReapInterval);) {
     const Clock::time_point now = Clock::now();
-    Clock::time_point next = now + std::chrono::hours(1);
-    const auto expired = [&](const Lease& lease) {
-      const Clock::time_point deadline = lease.Deadline(now);
-      if (deadline > now) next = std::min(next, deadline);
-      return deadline <= now;
-    };
-    std::vector<Handle> uploads;
-    for (const auto& [handle, weight] : weights_.all()) {
-      if (!weight->finished() && expired(*weight->upload)) uploads.push_back(handle);
-    }
-    for (const Handle handle : uploads) weights_.Take(handle);
-    std::vector<Handle> leases;
-    for (const auto& [handle, tenant] : tenants_) {
-      if (expired(*tenant->lease)) leases.push_back(handle);
-    }
-    Evict(std::move(lock), leases, {});
-    lock = std::unique_lock(mutex_);
-    deadline_added_.wait_for(lock, closing, kReapInterval, [] { return false; });
-    deadline_added_.wait_until(lock, closing, next, [&] { return deadlines_added_ != added; });
+    // A round that comes late shows that the process was stopped, or its machine paused.
+    Clock::duration lost = now - std::exchange(last, now);
+    if (lost < 2 * kReapInterval) lost = {};
+    EndExpired(now, unreachable_.exchange(false) ? Clock::duration::max() : lost);
   }
+}
+
+void Store::EndExpired(Clock::time_point now, Clock::duration lost) {
+  std::unique_lock lock(mutex_);
+  std::vector<std::string> notes;
+  const auto expired = [&](Lease& lease, const char* kind) {
+    lease.Forgive(lost, now);
+    if (lease.Deadline(now) > now) return false;
+    const std::string& owner = lease.owner().name;
+    notes.push_back(absl::StrCat(kind, owner.empty() ? "" : " of ", absl::CEscape(owner),
+                                 " has expired after ", Seconds(lease.ttl()).count(),
+                                 " s with no call, and its state is freed"));
+    return true;
+  };
+  std::vector<Handle> uploads;
+  for (const auto& [handle, weight] : weights_.all()) {
+    if (!weight->finished() && expired(*weight->upload, "an upload")) uploads.push_back(handle);
+  }
+  for (const Handle handle : uploads) weights_.Take(handle);
+  std::vector<Handle> leases;
+  for (const auto& [handle, tenant] : tenants_) {
+    if (expired(*tenant->lease, "a lease")) leases.push_back(handle);
+  }
+  Evict(std::move(lock), leases, {});
+  for (const std::string& note : notes) spdlog::warn(note);
 }
 
 }  // namespace attnd::store

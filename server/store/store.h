@@ -2,7 +2,6 @@
 // regions that they own.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -63,7 +62,7 @@ struct Census {
 class Store {
  public:
   // Its own records, batch descriptions and host regions each get a share of `host_memory`.
-  // Uploads, and the pools and weights of a CPU, together get `kept_on_host`.
+  // Together with uploads, and the pools and weights that lie on the host, they get `kept_on_host`.
   Store(int64_t host_memory, int64_t kept_on_host, const HandleLimits& handle_limits = {});
 
   const HandleLimits& handle_limits() const { return handle_limits_; }
@@ -88,6 +87,9 @@ class Store {
   // Whether it has state that a client can still compute with: a sequence, a caller's pool or a
   // finished weight.
   bool InUse();
+
+  // A client could not connect, so every lease gets its whole time again.
+  void ReportUnreachable() { unreachable_ = true; }
 
   absl::StatusOr<Handle> OpenLease(Identity& caller, Clock::duration ttl);
   absl::StatusOr<std::shared_ptr<Lease>> FindLease(const Identity& caller, Handle handle);
@@ -161,6 +163,8 @@ class Store {
   void Evict(std::unique_lock<std::mutex> lock, const std::vector<Handle>& leases,
              Holdings<Pool>::Objects pools);
   void Reap(const std::stop_token& closing);
+  // `lost` is time in which no client could have renewed.
+  void EndExpired(Clock::time_point now, Clock::duration lost);
 
   const HandleLimits handle_limits_;
   std::mutex identities_mutex_;
@@ -181,8 +185,7 @@ class Store {
   Holdings<StoredSequence> sequences_;
   Holdings<StoredWeight> weights_;
   Holdings<Region> regions_;
-  std::condition_variable_any deadline_added_;
-  uint64_t deadlines_added_ = 0;  // Leases and uploads.
+  std::atomic<bool> unreachable_ = false;
   std::jthread reaper_;
 };
 

@@ -19,9 +19,10 @@ absl::StatusOr<std::string> ReadConfig(const std::string& path) {
   if (!read) return absl::InternalError("the file asked for help");
   const rpc::AuthOptions& auth = read->rpc.auth;
   const engine::EngineOptions& engine = read->engine;
-  Require(read->rpc.max_message_bytes > 0 && read->rpc.max_message_bytes <= INT32_MAX &&
-              engine.max_queue_bytes >= read->rpc.max_message_bytes && engine.max_pool_bytes >= 0 &&
-              engine.max_weight_bytes >= 0 && auth.max_identity_bytes >= 0 &&
+  const engine::MemoryPlan plan = engine::PlanMemory({.limit = 1 << 30}, engine.memory);
+  Require(plan.message_bytes > 0 && plan.message_bytes <= INT32_MAX &&
+              plan.queue_bytes >= plan.message_bytes && engine.memory.pool_bytes >= 0 &&
+              engine.memory.weight_bytes >= 0 && auth.max_identity_bytes >= 0 &&
               read->backend.cpu_threads >= 0 && read->rpc.poll_us >= 0 &&
               engine.hang_limit.count() >= 0 && read->shutdown_grace.count() >= 0 &&
               !read->devices.empty(),
@@ -29,8 +30,8 @@ absl::StatusOr<std::string> ReadConfig(const std::string& path) {
   return absl::StrJoin(
       std::tuple(read->rpc.address, read->metrics_listen.host, read->metrics_listen.port,
                  absl::StrJoin(read->devices, ","), read->tuning, read->log_level,
-                 read->shutdown_grace.count(), read->backend.cpu_threads, engine.max_queue_bytes,
-                 engine.max_pool_bytes, read->rpc.max_message_bytes, read->rpc.region_socket,
+                 read->shutdown_grace.count(), read->backend.cpu_threads, plan.queue_bytes,
+                 engine.memory.pool_bytes, plan.message_bytes, read->rpc.region_socket,
                  read->rpc.gpu_regions, auth.tls_cert, auth.token_file, auth.max_identity_bytes),
       "|");
 }

@@ -1,4 +1,5 @@
-// The server's handlers, engine and store, called as gRPC would call them, with no connection.
+// The server's handlers, engine and store, called as the transport would call them, with no
+// connection.
 #pragma once
 
 #include <memory>
@@ -22,10 +23,8 @@ class LocalServer {
 
  private:
   telemetry::Metrics metrics_;
-  const telemetry::MethodMetrics series_;
   const std::unique_ptr<engine::Engine> engine_;
   const std::unique_ptr<rpc::Authenticator> authenticator_;
-  rpc::OpenStreams streams_;
   const rpc::Services services_;
 };
 

@@ -161,7 +161,7 @@ RigOptions FourDevices() {
       device.uuid = uuid;
     };
   };
-  return {.engine = {.max_pool_bytes = 1 << 20},
+  return {.engine = {.memory = {.pool_bytes = 1 << 20}},
           .all_long = true,
           .projects = true,
           .others = {playing("cpu", "C", ""), playing("b:0", "B", "3"), playing("a:1", "A", "2")},

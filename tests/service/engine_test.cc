@@ -88,7 +88,7 @@ class Engine : public testing::Test {
     auto started = engine::Engine::Start(std::move(backends), options_, metrics_);
     if (!started.ok()) return started.status();
     engine_ = *std::move(started);
-    server_ = rpc::Server::Start({"127.0.0.1:0", 1 << 20}, *engine_, metrics_).value();
+    server_ = rpc::Server::Start({"127.0.0.1:0"}, *engine_, metrics_).value();
     client_ = std::make_unique<client::Client>("127.0.0.1:" + std::to_string(server_->port()));
     first_->runs = 0;
     return absl::OkStatus();
@@ -113,7 +113,7 @@ class Engine : public testing::Test {
 
   std::shared_ptr<Controls> first_ = std::make_shared<Controls>();
   std::shared_ptr<Controls> second_ = std::make_shared<Controls>();
-  engine::EngineOptions options_{.max_queue_bytes = 1 << 20};
+  engine::EngineOptions options_{.memory = {.queue_bytes = 1 << 20, .message_bytes = 1 << 20}};
   // With its response it takes 216 KiB of the queue, so four fit.
   Sample sample_{MakeProblem(DType::kF32, 64, {{200, 200}}), 0};
   v1::AttendRequest request_ = ToRequest(sample_);
@@ -174,7 +174,7 @@ TEST_F(Engine, ADeadlineStopsARunningKernel) {
 }
 
 TEST_F(Engine, DeadlinesNearTheServiceTimeLeakNothing) {
-  options_.max_queue_bytes = 1 << 30;
+  options_.memory.queue_bytes = 1 << 30;
   ASSERT_OK(Start());
   const std::string expected = Call().get().value().out().data();
   for (int round = 0; round < 500; ++round) {
@@ -246,7 +246,7 @@ TEST_F(Engine, PrecisionIsAPermission) {
 }
 
 TEST_F(Engine, SplittingKeepsBatchInvariance) {
-  options_.max_queue_bytes = 1 << 30;
+  options_.memory.queue_bytes = 1 << 30;
   ASSERT_OK(Start());
   // The request and the response each just fit a message, but not together.
   Problem problem = MakeProblem(DType::kF32, 64, {{450, 450}});

@@ -43,7 +43,7 @@ TEST(Limits, StatusHasEveryOne) {
 
 TEST(Limits, OfAMessage) {
   constexpr int kMost = 1 << 20;
-  const Rig rig({.rpc = {.max_message_bytes = kMost}});
+  const Rig rig({.engine = {.memory = {.message_bytes = kMost}}});
   v1::UploadChunkRequest chunk;
   chunk.mutable_data()->resize(kMost - 4);
   ASSERT_EQ(chunk.ByteSizeLong(), kMost);

@@ -56,7 +56,7 @@ class MalformedState : public testing::Test {
   }
 
   static constexpr const char* kGroup = "layers: 0 page_size: 2 pages: 4";
-  Rig rig_{{.engine = {.max_pool_bytes = 1 << 20}}};
+  Rig rig_{{.engine = {.memory = {.pool_bytes = 1 << 20}}}};
   const uint64_t servers_ = rig_.CreatePool(rig_.lease, RampPool("SERVER", kGroup));
   const uint64_t callers_ = rig_.CreatePool(rig_.lease, RampPool("CALLER", kGroup));
   const uint64_t sequence_ = rig_.CreateSequence(rig_.lease, servers_);

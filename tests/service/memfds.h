@@ -9,12 +9,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "server/rpc/region_socket.h"
+#include "server/base/descriptor.h"
 #include "tests/service/caller.h"
 
 namespace attnd::test {
-
-using rpc::Descriptor;
 
 inline constexpr int64_t kMemfdBytes = 4096;
 

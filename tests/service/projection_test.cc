@@ -50,7 +50,7 @@ double Total(const v1::ProjectionTraffic& traffic) {
 
 class Projections : public testing::Test {
  protected:
-  explicit Projections(const RigOptions& options = {.engine = {.max_weight_bytes = 1 << 20},
+  explicit Projections(const RigOptions& options = {.engine = {.memory = {.weight_bytes = 1 << 20}},
                                                     .projects = true})
       : rig_(options) {}
 
@@ -173,7 +173,7 @@ TEST_F(Projections, TheQuotaRefusesAndRecovers) {
 }
 
 TEST(ProjectionMemory, WhatTheCpuAllocatesCountsAgainstTheQueue) {
-  const Rig rig({.engine = {.max_queue_bytes = 8 << 20}, .projects = true});
+  const Rig rig({.engine = {.memory = {.queue_bytes = 8 << 20}}, .projects = true});
   if (rig.engine->workers()[0]->is_gpu()) GTEST_SKIP() << "a GPU pads less, and widens nothing";
   const auto refused = Fails(Code::kResourceExhausted, "--max-queue-bytes");
   const auto tune = [&](const std::string& shape) {
@@ -208,7 +208,7 @@ absl::Status BeginTable(const Rig& rig, int64_t mebibytes) {
 TEST(ProjectionMemory, AGpusPoolsAndWeightsShareNineTenthsOrWhatTheFlagsAskFor) {
   for (const auto& [pools, weights, left] :
        {std::array<int64_t, 3>{0, 0, 3}, {6, 0, 3}, {10, 0, 4}, {6, 5, 5}}) {
-    const Rig rig(SmallGpu({.max_pool_bytes = pools << 20, .max_weight_bytes = weights << 20}));
+    const Rig rig(SmallGpu({.memory = {.pool_bytes = pools << 20, .weight_bytes = weights << 20}}));
     rig.CreatePool(rig.lease, RampPool("CALLER", "layers: 0 page_size: 1024 pages: 192"));
     ASSERT_EQ(rig.GetStatus().devices(0).pool_bytes(), 6 << 20);
     EXPECT_OK(BeginTable(rig, left));
@@ -218,7 +218,7 @@ TEST(ProjectionMemory, AGpusPoolsAndWeightsShareNineTenthsOrWhatTheFlagsAskFor) 
 }
 
 TEST(ProjectionMemory, AGpusFlagsDoNotRaiseTheLimitOnTheHost) {
-  const Rig rig(SmallGpu({.max_weight_bytes = int64_t{1} << 50}));
+  const Rig rig(SmallGpu({.memory = {.weight_bytes = int64_t{1} << 50}}));
   EXPECT_THAT(BeginTable(rig, 1 << 24), Fails(Code::kResourceExhausted, "in the host's memory"));
 }
 

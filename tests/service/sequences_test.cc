@@ -250,7 +250,7 @@ TEST(Leases, AnExpiredLeaseFreesOnlyWhatItOwns) {
 }
 
 TEST(Leases, ClosingOneMakesRoomForAnotherPool) {
-  Rig rig({.engine = {.max_pool_bytes = 600}});
+  Rig rig({.engine = {.memory = {.pool_bytes = 600}}});
   const uint64_t owner = rig.OpenLease();
   const uint64_t pool = rig.CreatePool(owner, RampPool("SERVER", kFourPages));
   const uint64_t guest = rig.CreateSequence(rig.lease, pool);

@@ -173,6 +173,27 @@ TEST(Options, TheFileReadsTheSameHoweverItWasSaved) {
   }
 }
 
+TEST(Options, NumbersMayBeSpelledAsInToml) {
+  const TempDir files;
+  const ServerProcess server(
+      {"--config", files.Write("attnd.toml",
+                               "device = 'cpu'\nmax-leases = 1_000\nmax-pools = +7\n"
+                               "max-queue-bytes = 1_048_576\nhang-seconds = 1_0.5\n")});
+  const v1::Limits limits = StatusOf(server).limits();
+  EXPECT_THAT((std::array{limits.max_leases(), limits.max_pools(), limits.max_queue_bytes()}),
+              testing::ElementsAre(1000, 7, 1 << 20));
+}
+
+TEST(Options, AVariableThatCannotBeAppliedIsNamed) {
+  for (const std::string variable :
+       {"ATTND_MAX_IDENTITY_BYTES=lots", "ATTND_MAX_LEASES=0", "ATTND_GPU_REGIONS=maybe",
+        "ATTND_LOG_LEVEL=loud", "ATTND_ALLOW_UNAUTHENTICATED=never"}) {
+    Process server("attnd", {"--device", "tpu"}, {variable});
+    EXPECT_EQ(server.Wait(), 1);
+    EXPECT_THAT(server.err(), HasSubstr(variable.substr(0, variable.find('='))));
+  }
+}
+
 // Each start fails before it listens: for its address, or else for its device.
 TEST(Options, BeyondLoopbackTakesAuthenticationOrAFlag) {
   const std::vector<std::pair<std::vector<std::string>, bool>> cases = {
@@ -227,6 +248,9 @@ TEST(Options, AFailedStartIsOneLineThatNamesTheCause) {
        "text: the file has no PEM certificate"},
       {{"--token-file", files.path()}, "cannot read the file: Is a directory"},
       {{"--token-file", files.Write("none", "# Nobody.\n")}, "has no line of IDENTITY TOKEN"},
+      {{"--token-file", files.Write("quota", "chat  40GiB\n")}, "line 1: the token is missing"},
+      {{"--token-file", files.Write("unset", "chat ${TOKEN} 1GiB")}, "the token is missing"},
+      {{"--token-file", files.Write("title", "IDENTITY TOKEN\n")}, "the token is missing"},
       {{"--device", "tpu"}, "--device tpu: expected auto, cpu"},
       {{"--device", "cuda:99"}, "--device cuda:99: "},
       {{"--device", "hip:99"}, "--device hip:99: "},

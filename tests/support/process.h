@@ -42,6 +42,7 @@ class Process {
   ~Process();
 
   void Signal(int signal);
+  pid_t pid() const { return pid_; }
   bool Running();
   // The exit status, or -1 after a signal or a hang.
   int Wait();

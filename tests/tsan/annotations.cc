@@ -6,8 +6,6 @@
 
 #include <dlfcn.h>
 #include <grpc/grpc.h>
-#include <grpcpp/server.h>
-#include <grpcpp/support/server_callback.h>
 #include <sanitizer/tsan_interface.h>
 
 #include "absl/synchronization/mutex.h"
@@ -48,28 +46,9 @@ grpc_event Completed(grpc_event event) {
   return event;
 }
 
-// Stands in for a reactor until its OnCancel has returned, and then releases `count`.
-class Cancellation final : public grpc::internal::ServerReactor {
- public:
-  Cancellation(ServerReactor* reactor, void* count) : reactor_(reactor), count_(count) {}
-
-  bool InternalInlineable() override { return reactor_->InternalInlineable(); }
-  void OnDone() override {}
-  void OnCancel() override {
-    reactor_->OnCancel();
-    __tsan_release(count_);
-    delete this;
-  }
-
- private:
-  ServerReactor* reactor_;
-  void* count_;
-};
-
 }  // namespace
 
-// Every lock of gRPC's is one of these: a reactor's, and that of the executor, which runs OnCancel
-// and OnDone.
+// Every lock of gRPC's is one of these.
 void absl::Mutex::Lock() {
   CallLibrary<&Mutex::Lock>(this);
   __tsan_acquire(this);
@@ -96,13 +75,7 @@ bool absl::CondVar::WaitWithDeadline(Mutex* mu, Time deadline) {
   return WaitUnlocked<&CondVar::WaitWithDeadline, bool>(this, mu, deadline);
 }
 
-// From an operation to its completion, gRPC passes closures through lock-free queues. Handlers and
-// reactions are run by threads that take them from a completion queue.
-void grpc_server_start(grpc_server* server) {
-  __tsan_release(&operations);
-  CallLibrary<grpc_server_start>(server);
-}
-
+// From an operation to its completion, gRPC passes closures through lock-free queues.
 grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops, size_t nops, void* tag,
                                       void* reserved) {
   __tsan_release(&operations);
@@ -118,28 +91,4 @@ grpc_event grpc_completion_queue_pluck(grpc_completion_queue* cq, void* tag, gpr
                                        void* reserved) {
   return Completed(
       CallLibrary<grpc_completion_queue_pluck, grpc_event>(cq, tag, deadline, reserved));
-}
-
-// OnDone comes once a count of the call's reactions is 0. Headers lower it, in sight, for all of
-// them but OnCancel.
-void grpc::internal::ServerCallbackCall::CallOnCancel(ServerReactor* reactor) {
-  __tsan_acquire(&on_cancel_conditions_remaining_);  // The handler has returned.
-  ServerReactor* const wrapped = new Cancellation(reactor, &callbacks_outstanding_);
-  CallLibrary<&ServerCallbackCall::CallOnCancel>(this, wrapped);
-}
-
-void grpc::internal::ServerCallbackCall::ScheduleOnDone(bool inline_ondone) {
-  __tsan_acquire(&callbacks_outstanding_);
-  CallLibrary<&ServerCallbackCall::ScheduleOnDone>(this, inline_ondone);
-}
-
-// Shutdown waits for a count of calls, which each lowers after its OnDone.
-void grpc::Server::UnrefWithPossibleNotify() {
-  __tsan_release(&shutdown_refs_outstanding_);
-  CallLibrary<&Server::UnrefWithPossibleNotify>(this);
-}
-
-void grpc::Server::UnrefAndWaitLocked() {
-  CallLibrary<&Server::UnrefAndWaitLocked>(this);
-  __tsan_acquire(&shutdown_refs_outstanding_);
 }

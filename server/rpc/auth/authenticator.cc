@@ -15,7 +15,6 @@
 #include "absl/strings/match.h"
 #include "server/base/pause.h"
 #include "server/base/text_file.h"
-#include "server/rpc/auth/pem.h"
 #include "server/rpc/auth/token_table.h"
 
 namespace attnd::rpc {
@@ -143,9 +142,11 @@ absl::Status Authenticator::TakeTls(const TlsFiles& files) {
   if (!options_.tls_client_ca.empty()) {
     ATTND_TRY(About("--tls-client-ca", options_.tls_client_ca, CheckCertificates(files.client_ca)));
   }
+  absl::StatusOr<std::shared_ptr<SSL_CTX>> context = MakeTlsContext(files);
+  ATTND_TRY(About("--tls-cert", options_.tls_cert, context.status()));
   const std::lock_guard lock(mutex_);
   if (tls_ != nullptr) spdlog::info("TLS files reloaded: the certificate ends at {}", *expiry);
-  tls_ = std::make_shared<const TlsFiles>(files);
+  tls_ = *std::move(context);
   return absl::OkStatus();
 }
 
@@ -168,7 +169,7 @@ absl::Status Authenticator::TakeTokens(const std::string& text) {
   return absl::OkStatus();
 }
 
-std::shared_ptr<const TlsFiles> Authenticator::tls() const {
+std::shared_ptr<SSL_CTX> Authenticator::tls() const {
   const std::lock_guard lock(mutex_);
   return tls_;
 }

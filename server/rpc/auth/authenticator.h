@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "server/rpc/auth/pem.h"
 #include "server/store/store.h"
 
 namespace attnd::rpc {
@@ -31,13 +32,6 @@ struct AuthOptions {
   std::chrono::milliseconds reload_interval{250};
 };
 
-// The texts of the TLS files, which have been checked together.
-struct TlsFiles {
-  std::string chain;
-  std::string key;
-  std::string client_ca;
-};
-
 // What a call has shown.
 struct Credentials {
   // The name in the certificate that the handshake has verified. It may be empty.
@@ -54,8 +48,8 @@ class Authenticator {
   Authenticator(AuthOptions options, store::Store& store);
 
   const AuthOptions& options() const { return options_; }
-  // Null without TLS. It is another object after each change.
-  std::shared_ptr<const TlsFiles> tls() const;
+  // For a new connection. Null without TLS.
+  std::shared_ptr<SSL_CTX> tls() const;
 
   // Or UNAUTHENTICATED. It brings the identity's quota up to date.
   absl::StatusOr<store::Identity*> Identify(const Credentials& credentials) const;
@@ -75,7 +69,7 @@ class Authenticator {
   store::Identity& anonymous_;
   std::array<unsigned char, 32> secret_{};  // Of the region keys.
   mutable std::mutex mutex_;
-  std::shared_ptr<const TlsFiles> tls_;
+  std::shared_ptr<SSL_CTX> tls_;
   std::shared_ptr<const TokenTable> tokens_;
   std::jthread reloader_;
 };

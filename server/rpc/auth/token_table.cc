@@ -10,22 +10,25 @@
 #include <openssl/sha.h>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "kernels/api/status_macros.h"
 #include "server/base/errors.h"
+#include "server/base/text_file.h"
 
 namespace attnd::rpc {
 namespace {
 
 // It is quoted in errors, which travel in headers.
 constexpr size_t kMaxIdentityBytes = 256;
-// gRPC refuses a call with over 8 KiB of headers.
+// Proxies refuse a call with over 8 KiB of headers.
 constexpr size_t kMaxTokenBytes = 4096;
 
 // In the units of the flags.
 absl::StatusOr<int64_t> ParseQuota(std::string text) {
   absl::Status refusal = Invalid("the third word must be a size, as in 8GiB, and the last");
+  text = WithoutNumberMarks(text);
   // CLI11 would read 010 as octal.
   while (text.size() > 1 && text[0] == '0' && absl::ascii_isdigit(text[1])) text.erase(0, 1);
   int64_t bytes = 0;
@@ -37,6 +40,18 @@ absl::StatusOr<int64_t> ParseQuota(std::string text) {
     return refusal;  // Its own message would quote the word.
   }
   return bytes;
+}
+
+// What is left in the token's place when it is missing or was never filled in. Anyone could guess
+// it.
+bool IsPlaceholder(const std::string& token) {
+  const auto in_name = [](char letter) {
+    return absl::ascii_isupper(letter) || absl::StrContains("_{}()", letter);
+  };
+  return (token.size() < kSafeTokenLength && ParseQuota(token).ok()) ||
+         absl::EqualsIgnoreCase(token, "token") || token == R"("")" || token == "''" ||
+         (token.starts_with('<') && token.ends_with('>')) || token.starts_with("${") ||
+         (token.starts_with('$') && std::all_of(token.begin() + 1, token.end(), in_name));
 }
 
 }  // namespace
@@ -66,6 +81,9 @@ absl::Status TokenTable::AddLine(std::string_view line) {
   }
   if (token.size() > kMaxTokenBytes || !std::ranges::all_of(token, absl::ascii_isgraph)) {
     return Invalid("the token must be at most ", kMaxTokenBytes, " characters of printable ASCII");
+  }
+  if (IsPlaceholder(token)) {
+    return Invalid("the token is missing: the second word is a size or a placeholder");
   }
   if (identities_.emplace(DigestOf(token), identity).first->second != identity) {
     return Invalid("an earlier line gives the token to another identity");

@@ -1,0 +1,40 @@
+// Divides the host's memory among all that the server holds, so that its limits together fit.
+#pragma once
+
+#include <cstdint>
+
+namespace attnd::engine {
+
+// What the operator has set, in bytes. 0 leaves it to the plan.
+struct MemoryOptions {
+  int64_t queue_bytes = 0;
+  int64_t message_bytes = 0;
+  // For each device.
+  int64_t pool_bytes = 0;
+  int64_t weight_bytes = 0;
+};
+
+struct HostMemory {
+  int64_t limit = 0;     // The machine's, or the cgroup's.
+  int64_t resident = 0;  // What the process has taken by the time that its devices are open.
+  int64_t scratch = 0;   // What devices may take to work in.
+  int devices = 0;       // Those that keep their pools and weights in it.
+};
+
+struct MemoryPlan {
+  int64_t queue_bytes = 0;
+  int64_t message_bytes = 0;
+  int64_t backlog_bytes = 0;  // Of requests that wait for room, or are sent ahead.
+  int64_t connections = 0;
+  // Pools, weights, uploads, host regions, records and batch descriptions together.
+  int64_t state_bytes = 0;
+  // The sum of it all. It passes the host's limit only if that is tiny, or if options ask for more.
+  int64_t total_bytes = 0;
+};
+
+// The CPU device's working memory on a host with that limit.
+int64_t ScratchFor(int64_t host_limit);
+
+MemoryPlan PlanMemory(const HostMemory& host, const MemoryOptions& options);
+
+}  // namespace attnd::engine
