@@ -134,9 +134,10 @@ def test_an_idle_pool_is_renewed(server: Server) -> None:
 
 
 def test_a_full_queue_is_waited_out() -> None:
-    q, k = normal(7, (1000, 1, 32), (1000, 1, 32))
+    # A larger request would wait in the server, and not be refused.
+    q, k = normal(7, (680, 1, 32), (680, 1, 32))
     with (
-        serve("--max-message-bytes", "1MiB", "--max-queue-bytes", "2MiB") as server,
+        serve("--max-message-bytes", "1MiB", "--max-queue-bytes", "1500KiB") as server,
         attnd.Client(server.address, regions=False) as client,
         ThreadPoolExecutor(16) as threads,
     ):

@@ -17,10 +17,10 @@ WINDOW = attnd.AttentionOptions(causal=True, window_left=15)
 
 
 def test_a_full_pool_and_eight_prefills_fit_one_gibibyte():
-    q = np.ones((TOKENS, 32, 128), np.float16)
-    kv = np.ones((TOKENS, 8, 128), np.float16)
+    q = np.ones((TOKENS, 32, 128), np.float32)
+    kv = np.ones((TOKENS, 8, 128), np.float32)
     group = attnd.LayerGroup(
-        layers=[0], kv_heads=8, key_dim=128, value_dim=128, page_size=16, pages=30 * TOKENS // 16
+        layers=[0], kv_heads=8, key_dim=128, value_dim=128, page_size=16, pages=15 * TOKENS // 16
     )
     with memory_limit(1024 * MIB) as launcher, serve("cpu", launcher=launcher) as server:
 
@@ -28,8 +28,8 @@ def test_a_full_pool_and_eight_prefills_fit_one_gibibyte():
             with attnd.Client(server.address) as own:
                 return all((own.attend(q, kv, kv, WINDOW).out == 1).all() for _ in range(2))
 
-        with attnd.Client(server.address) as client, client.create_pool([group], "f16") as pool:
-            sequences = pool.create_sequences(30)
+        with attnd.Client(server.address) as client, client.create_pool([group], "f32") as pool:
+            sequences = pool.create_sequences(15)
             for sequence in sequences:
                 pool.append(pool.batch([attnd.StepSequence(TOKENS, sequence=sequence)]), 0, kv, kv)
             assert client.status().devices[0].pool_bytes == 480 * MIB

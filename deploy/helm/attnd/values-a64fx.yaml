@@ -6,8 +6,6 @@ resources:
   limits:
     cpu: 48
     memory: 24Gi
-options:
-  max-queue-bytes: 1GiB
 hardwareCounters: true
 numaBinding: true
 # If the cluster has other Arm nodes, add a label of your own.

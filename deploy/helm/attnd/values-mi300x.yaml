@@ -6,8 +6,6 @@ resources:
     amd.com/gpu: 1  # One server takes them all: 8 for a whole node.
     cpu: 8
     memory: 48Gi
-options:
-  max-queue-bytes: 2GiB
 # If you turn this off, put the id of the node's group `render` in supplementalGroups.
 hardwareCounters: true
 numaBinding: true  # ROCm binds its host buffers.

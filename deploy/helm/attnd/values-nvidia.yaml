@@ -6,8 +6,6 @@ resources:
     nvidia.com/gpu: 1  # One server takes them all: 8 for a whole node.
     cpu: 8
     memory: 48Gi
-options:
-  max-queue-bytes: 2GiB
 hardwareCounters: true
 # Where NVIDIA's runtime is not the default one, as on k3s:
 # runtimeClassName: nvidia

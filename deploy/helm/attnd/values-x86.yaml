@@ -3,8 +3,6 @@ resources:
   limits:
     cpu: 16
     memory: 48Gi
-options:
-  max-queue-bytes: 2GiB
 # Most virtual machines have no counters. On those, turn this off and spare the permission.
 hardwareCounters: true
 numaBinding: true

@@ -14,7 +14,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The server sizes its threads and pools by these limits. With a limit of nvidia.com/gpu or
+# The server sizes its threads, queue and pools by these limits. With a limit of nvidia.com/gpu or
 # amd.com/gpu, it opens that many GPUs or fails, and never falls back to the CPU.
 resources:
   limits:
@@ -22,10 +22,7 @@ resources:
     memory: 6Gi
 
 # The server's flags, without their dashes. They win over those that the chart sets.
-options:
-  # Keep this within a 24th of the memory limit, or set max-pool-bytes and max-weight-bytes lower.
-  # With weights on a CPU, keep max-pool-bytes plus twice max-weight-bytes within half of it.
-  max-queue-bytes: 256MiB
+options: {}
 
 # Reads the L2 hit rate from the hardware, where false exports the model's. The container then
 # starts as root, and the server runs as user 65532 with profilingCapability alone. The namespace's

@@ -118,7 +118,7 @@ class Secrets:
         if "CERTIFICATE_VERIFY_FAILED" in error:
             signer = f"the CA {self.ca}" if self.ca else "an authority of this system"
             return f" (its certificate has expired, or is not signed by {signer})"
-        closed = re.search("Socket closed|reset by peer|Broken pipe|End of TCP|ALERT", error)
+        closed = re.search("Socket closed|reset by peer|Broken pipe|End of TCP|ALERT|Unwrap", error)
         if not closed or not re.search("failed to connect|all backends failing", error):
             return ""
         if self._tls is None:
