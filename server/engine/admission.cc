@@ -28,7 +28,7 @@ absl::Status Admission::Reservation::Open(int64_t bytes, int64_t spare,
   if (bytes > most) return admission_.Refusal(*this, bytes);
   spare_ = std::min(spare, most - bytes);
   bytes += spare_;
-  if (admission_.Fits(tenant, bytes) && !admission_.MustYield(tenant, admitted != nullptr)) {
+  if (admission_.Fits(*this, bytes) && admission_.MayPass(tenant, bytes, admitted != nullptr)) {
     admission_.Change(*this, bytes);
     return absl::OkStatus();
   }
@@ -44,7 +44,7 @@ absl::Status Admission::Reservation::Open(int64_t bytes, int64_t spare,
 absl::Status Admission::Reservation::Add(int64_t bytes) {
   const std::lock_guard lock(admission_.mutex_);
   const int64_t more = std::max<int64_t>(bytes - spare_, 0);
-  if (more > 0 && !admission_.Fits(*tenant_, more)) return admission_.Refusal(*this, more);
+  if (more > 0 && !admission_.Fits(*this, more)) return admission_.Refusal(*this, more);
   spare_ -= bytes - more;
   admission_.Change(*this, more);
   return absl::OkStatus();
@@ -65,12 +65,10 @@ Admission::Reservation::~Reservation() {
 void Admission::Reservation::Release(std::unique_lock<std::mutex> lock, int64_t bytes) {
   admission_.Change(*this, -bytes);
   std::vector<std::function<void()>> admitted;
-  while (Tenant* const next = admission_.NextInLine()) {
-    Reservation& first = *next->waiters.front();
-    if (!admission_.Fits(*next, first.wanted_)) break;
-    admission_.Change(first, first.wanted_);
-    admitted.push_back(std::move(first.admitted_));
-    admission_.LeaveLine(first);
+  while (Reservation* const next = admission_.NextToAdmit()) {
+    admission_.Change(*next, next->wanted_);
+    admitted.push_back(std::move(next->admitted_));
+    admission_.LeaveLine(*next);
   }
   if (admission_.held_ == 0) admission_.emptied_.notify_all();
   lock.unlock();
@@ -81,17 +79,32 @@ int64_t Admission::MostFor(const Tenant& tenant) const {
   return tenant.named ? limit_ / (kHeldPerFreeByte + 1) * kHeldPerFreeByte : limit_;
 }
 
-bool Admission::Fits(const Tenant& tenant, int64_t bytes) const {
-  const int64_t left = limit_ - held_ - bytes;
-  return left >= 0 && (!tenant.named || tenant.held + bytes <= kHeldPerFreeByte * left);
+bool Admission::Fits(const Reservation& reservation, int64_t more) const {
+  const Tenant& tenant = *reservation.tenant_;
+  const int64_t left = limit_ - held_ - more;
+  if (left < 0 || tenant.held + more > MostFor(tenant)) return false;
+  const bool only_call = tenant.held == reservation.bytes_;
+  return !tenant.named || only_call || tenant.held + more <= kHeldPerFreeByte * left;
 }
 
-// A call that can wait keeps its place in line. A small one cannot, and passes unless its identity
-// holds much more than one that waits.
-bool Admission::MustYield(const Tenant& tenant, bool can_wait) const {
-  const Tenant* const next = NextInLine();
-  if (next == nullptr) return false;
-  return can_wait ? tenant.held >= next->held : tenant.held > next->held + limit_ / 8;
+// A call that is first in line may need room that will not come soon, so it holds up only calls
+// that would take much of that.
+bool Admission::MayPass(const Tenant& tenant, int64_t bytes, bool can_wait) const {
+  const Tenant* const first = NextInLine();
+  if (first == nullptr) return true;
+  if (first == &tenant) return !can_wait || bytes <= limit_ / 32;
+  return tenant.held < first->held || tenant.held + bytes <= first->held + limit_ / 8;
+}
+
+Admission::Reservation* Admission::NextToAdmit() const {
+  const auto fits = [this](const Reservation* call) { return Fits(*call, call->wanted_); };
+  const Tenant* const first = NextInLine();
+  if (first != nullptr && fits(first->waiters.front())) return first->waiters.front();
+  for (const Tenant* tenant : waiting_) {
+    Reservation* const call = tenant->waiters.front();
+    if (fits(call) && MayPass(*tenant, call->wanted_, true)) return call;
+  }
+  return nullptr;
 }
 
 Admission::Tenant* Admission::NextInLine() const {

@@ -18,9 +18,9 @@
 
 namespace attnd::engine {
 
-// A named identity may hold three times what it leaves free: 3/4 of the queue when alone, and 3/7
-// beside another that is as busy. Room that comes free goes to the waiting identity that holds
-// least. All methods are thread-safe, and only Drain blocks.
+// A named identity may hold 3/4 of the queue, and with several calls three times what it leaves
+// free, which is 3/7 beside another that is as busy. Room that comes free goes to the waiting
+// identity that holds least. All methods are thread-safe, and only Drain blocks.
 class Admission {
   struct Tenant;
 
@@ -73,8 +73,9 @@ class Admission {
 
   // These need the mutex.
   int64_t MostFor(const Tenant& tenant) const;
-  bool Fits(const Tenant& tenant, int64_t bytes) const;
-  bool MustYield(const Tenant& tenant, bool can_wait) const;
+  bool Fits(const Reservation& reservation, int64_t more) const;
+  bool MayPass(const Tenant& tenant, int64_t bytes, bool can_wait) const;
+  Reservation* NextToAdmit() const;
   Tenant* NextInLine() const;
   void Change(Reservation& reservation, int64_t bytes);
   void LeaveLine(Reservation& reservation);

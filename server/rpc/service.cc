@@ -155,7 +155,7 @@ absl::StatusOr<Route> Service::Open(const Endpoint& endpoint, ServerCall& call,
                      " streams open (--max-streams): close some");
   }
   return Route{std::make_unique<MethodHandler>(*this, endpoint, call, caller, std::move(slot)),
-               endpoint.method.kind};
+               endpoint.method.kind, true, caller.name.empty() ? nullptr : &caller.backlog_bytes};
 }
 
 absl::StatusOr<store::Identity*> Identify(const Authenticator& authenticator,

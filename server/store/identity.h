@@ -1,6 +1,7 @@
 // Who a call is from. All state belongs to one, through its lease.
 #pragma once
 
+#include <atomic>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -23,6 +24,7 @@ struct Identity {
 
   const std::string name;
   Quota bytes;
+  std::atomic<int64_t> backlog_bytes = 0;  // Of its requests that have not been admitted.
 };
 
 }  // namespace attnd::store

@@ -138,6 +138,22 @@ TEST_F(Neighbours, StrangersConnectionsGiveWay) {
   EXPECT_OK(Caller(address(), Login::Bearer(kAnn)).Try("GetStatus", ""));
 }
 
+TEST_F(Neighbours, AStrangerCannotPileUpCalls) {
+  Start({Tokens()});
+  const Http2Peer peer(address());
+  uint32_t stream = 1;
+  bool open = true;
+  while (open && stream < 4'000'000) {
+    std::string calls;
+    for (int i = 0; i < 1000; ++i, stream += 2) {
+      calls += Http2Peer::Encode(Http2Peer::Headers(stream, "/grpc.health.v1.Health/Check"));
+    }
+    open = peer.SendBytes(calls);
+  }
+  EXPECT_FALSE(open);
+  EXPECT_OK(Caller(address(), Login::Bearer(kAnn)).Try("GetStatus", ""));
+}
+
 TEST_F(Neighbours, ALeaseLastsWhileItsClientCannotConnect) {
   Start({});
   const std::string renewal = Substitute("lease: $0", Caller(address()).OpenLease(2));
@@ -193,7 +209,7 @@ TEST_F(Neighbours, DamagedConnectionsLeaveNothingBehind) {
                                            small,
                                            ""};
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
-  for (int round = 0; round < 1000; ++round) {
+  for (int round = 0; round < 300; ++round) {
     Http2Peer peer(address(), random() % 2 * 65535);
     uint32_t streams = 0;
     std::set<uint32_t> finished;

@@ -249,6 +249,7 @@ TEST(Options, AFailedStartIsOneLineThatNamesTheCause) {
       {{"--token-file", files.path()}, "cannot read the file: Is a directory"},
       {{"--token-file", files.Write("none", "# Nobody.\n")}, "has no line of IDENTITY TOKEN"},
       {{"--token-file", files.Write("quota", "chat  40GiB\n")}, "line 1: the token is missing"},
+      {{"--token-file", files.Write("fraction", "chat 1.5Gi")}, "the token is missing"},
       {{"--token-file", files.Write("unset", "chat ${TOKEN} 1GiB")}, "the token is missing"},
       {{"--token-file", files.Write("title", "IDENTITY TOKEN\n")}, "the token is missing"},
       {{"--device", "tpu"}, "--device tpu: expected auto, cpu"},

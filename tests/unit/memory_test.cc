@@ -40,6 +40,28 @@ TEST(MemoryPlan, WhatIsNotSetMakesRoomForWhatIs) {
   }
 }
 
+TEST(Admission, ALargeCallThatWaitsHoldsUpOnlyOtherLargeOnes) {
+  prometheus::Gauge gauge;
+  Admission admission(64 * kMebibyte, gauge);
+  const store::Identity ann("ann");
+  const store::Identity bob("bob");
+  const store::Identity cy("cy");
+  std::optional<Admission::Reservation> running(std::in_place, admission, bob);
+  ASSERT_TRUE(running->Open(20 * kMebibyte).ok());
+  bool admitted = false;
+  Admission::Reservation large(admission, ann);
+  EXPECT_FALSE(large.Open(24 * kMebibyte, 24 * kMebibyte, [&] { admitted = true; }).ok());
+  for (const store::Identity* caller : {&ann, &cy}) {
+    EXPECT_FALSE(Admission::Reservation(admission, *caller).Open(16 * kMebibyte, 0, [] {}).ok());
+    EXPECT_TRUE(Admission::Reservation(admission, *caller).Open(kMebibyte, 0, [] {}).ok());
+  }
+  Admission::Reservation beside(admission, cy);
+  ASSERT_TRUE(beside.Open(7 * kMebibyte).ok());
+  EXPECT_FALSE(admitted);
+  running.reset();
+  EXPECT_TRUE(admitted);
+}
+
 // Each identity always has calls waiting, and the oldest admitted call ends first.
 TEST(Admission, IdentitiesGetEqualTurnsHoweverManyCallsTheySend) {
   prometheus::Gauge gauge;

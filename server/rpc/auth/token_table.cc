@@ -12,6 +12,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "kernels/api/status_macros.h"
 #include "server/base/errors.h"
@@ -48,7 +49,9 @@ bool IsPlaceholder(const std::string& token) {
   const auto in_name = [](char letter) {
     return absl::ascii_isupper(letter) || absl::StrContains("_{}()", letter);
   };
-  return (token.size() < kSafeTokenLength && ParseQuota(token).ok()) ||
+  // Also one that is no valid quota, such as 1.5GiB.
+  const std::string whole = absl::StrReplaceAll(token, {{".", ""}, {",", ""}});
+  return (token.size() < kSafeTokenLength && ParseQuota(whole).ok()) ||
          absl::EqualsIgnoreCase(token, "token") || token == R"("")" || token == "''" ||
          (token.starts_with('<') && token.ends_with('>')) || token.starts_with("${") ||
          (token.starts_with('$') && std::all_of(token.begin() + 1, token.end(), in_name));

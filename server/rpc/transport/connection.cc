@@ -21,6 +21,9 @@ constexpr size_t kSentFrameBytes = 128 << 10;
 // A connection may always have this many calls. More need the server's total to be below as many
 // for each connection that it allows.
 constexpr int64_t kCallsPerConnection = 32;
+constexpr int64_t kCallsPerStranger = 16;
+// Beside those of its open calls. More mean that a client sends calls and reads no answer.
+constexpr size_t kMostUnsentFrames = 4096;
 
 absl::string_view ViewOf(const uint8_t* data, size_t size) {
   return {reinterpret_cast<const char*>(data), size};
@@ -40,8 +43,10 @@ struct Connection::Callbacks {
     if (frame->headers.cat != NGHTTP2_HCAT_REQUEST) return 0;
     Connection& self = Of(user);
     const int32_t id = frame->hd.stream_id;
-    if (std::ssize(self.calls_) >= kCallsPerConnection &&
-        self.shared_.calls >= kCallsPerConnection * self.shared_.options.max_connections) {
+    const int64_t open = std::ssize(self.calls_);
+    const bool crowded =
+        self.shared_.calls >= kCallsPerConnection * self.shared_.options.max_connections;
+    if (self.authenticated_ ? crowded && open >= kCallsPerConnection : open >= kCallsPerStranger) {
       nghttp2_submit_rst_stream(session, NGHTTP2_FLAG_NONE, id, NGHTTP2_REFUSED_STREAM);
       return NGHTTP2_ERR_TEMPORAL_CALLBACK_FAILURE;
     }
@@ -66,6 +71,7 @@ struct Connection::Callbacks {
     if (call == nullptr || (!headers && frame->hd.type != NGHTTP2_DATA)) return 0;
     if (headers && frame->headers.cat == NGHTTP2_HCAT_REQUEST) call->Open();
     if ((frame->hd.flags & NGHTTP2_FLAG_END_STREAM) != 0) call->ClientHasFinished();
+    if (!headers && call->reading()) call->OpenWindow();
     return 0;
   }
 
@@ -224,6 +230,10 @@ absl::Status Connection::Read() {
       const ssize_t parsed = nghttp2_session_mem_recv(
           session(), reinterpret_cast<const uint8_t*>(piece.data()), piece.size());
       if (parsed < 0) return Http2Error(parsed);
+    }
+    const size_t unsent = nghttp2_session_get_outbound_queue_size(session());
+    if (!output_.empty() && unsent > kMostUnsentFrames + 3 * calls_.size()) {
+      return Http2Error(NGHTTP2_ERR_FLOODED);
     }
     if (size + Socket::kRecordBytes <= buffer.size()) break;
     total += size;

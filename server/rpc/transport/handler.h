@@ -1,6 +1,7 @@
 // What the transport asks of the services that it carries.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
@@ -72,6 +73,9 @@ struct Route {
   std::unique_ptr<Handler> handler;
   CallKind kind = CallKind::kUnary;
   bool authenticated = true;  // False for a method that anyone may call.
+  // Counts the bytes that the caller has sent ahead or has waiting, if it must leave room to
+  // others.
+  std::atomic<int64_t>* callers_backlog = nullptr;
 };
 
 // All methods are thread-safe.

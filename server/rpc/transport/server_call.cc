@@ -17,6 +17,7 @@ namespace {
 constexpr int64_t kMostLookahead = 1 << 20;
 // It covers a millisecond at 400 Gb/s.
 constexpr int64_t kMostWindow = 64 << 20;
+constexpr int64_t kPadding = 256;  // The most that a frame may have, which the window counts too.
 constexpr std::chrono::seconds kMostWait(1);
 constexpr int64_t kHugePage = 2 << 20;
 
@@ -51,13 +52,13 @@ void ServerCall::Open() {
   if (!route.ok()) return End(route.status());
   handler_ = std::move(route->handler);
   kind_ = route->kind;
+  callers_backlog_ = route->callers_backlog;
   state_ = State::kPrefix;
 }
 
 void ServerCall::Receive(absl::string_view data) {
   stall_.Moved(std::ssize(data));
   AddToBacklog(Consume(data));
-  if (reading()) OpenWindow();
 }
 
 absl::string_view ServerCall::Consume(absl::string_view data) {
@@ -160,7 +161,7 @@ void ServerCall::Advance() {
     unread.RemovePrefix(chunk.size() - Consume(chunk).size());
   }
   if (status_) return;
-  connection_->shared().backlog_bytes += std::ssize(unread);
+  CountBacklog(std::ssize(unread));
   backlog_ = std::move(unread);
   if (!reading()) return;
   if (!client_finished_) return OpenWindow();
@@ -179,15 +180,22 @@ void ServerCall::AddToBacklog(absl::string_view data) {
   const bool wanted = state_ == State::kWaiting ||
                       (state_ == State::kRunning && kind_ == CallKind::kStream && when_idle_.ok());
   if (data.empty() || !wanted || status_) return;
-  Connection::Shared& shared = connection_->shared();
   backlog_.Append(data);
-  if ((shared.backlog_bytes += std::ssize(data)) <= shared.options.max_backlog_bytes) return;
+  if (CountBacklog(std::ssize(data))) return;
   if (state_ == State::kWaiting) return End(refusal_);
   EndWhenIdle(Busy("the server has no room for requests that are sent ahead: try again later"));
 }
 
+bool ServerCall::CountBacklog(int64_t bytes) {
+  Connection::Shared& shared = connection_->shared();
+  const int64_t most = shared.options.max_backlog_bytes;
+  const bool fair = callers_backlog_ == nullptr || (*callers_backlog_ += bytes) <= most / 4 * 3;
+  return (shared.backlog_bytes += bytes) <= most && fair;
+}
+
 void ServerCall::DropBacklog() {
-  connection_->shared().backlog_bytes -= std::ssize(backlog_);
+  if (backlog_.empty()) return;
+  CountBacklog(-std::ssize(backlog_));
   backlog_.Clear();
 }
 
@@ -196,7 +204,7 @@ void ServerCall::OpenWindow() {
   if (closed_ || client_finished_) return;
   const int64_t window = nghttp2_session_get_stream_local_window_size(session, id_);
   const int64_t rest =
-      state_ == State::kReceiving ? std::min(request_.size - received_, kMostWindow) : 0;
+      state_ == State::kReceiving ? std::min(request_.size - received_ + kPadding, kMostWindow) : 0;
   const int64_t ahead = kind_ == CallKind::kStream ? lookahead_ - std::ssize(backlog_) : 0;
   // Each update is a packet that wakes the client, unless it goes with a response.
   const int64_t least = state_ == State::kRunning ? ahead - kInitialWindow / 16
@@ -285,7 +293,8 @@ void ServerCall::Closed() {
 
 void ServerCall::Tick(std::chrono::steady_clock::time_point now) {
   const bool late = now > headers().deadline;
-  const bool moving = state_ == State::kReceiving || !output_.empty();
+  const bool moving = state_ == State::kReceiving || !output_.empty() ||
+                      (state_ == State::kPrefix && kind_ != CallKind::kStream);
   const bool stalled = moving && stall_.Tick(connection_->shared().stall_ticks);
   if (stalled) spdlog::warn("a call from {} is ended, as it has stalled (--stall-seconds)", peer());
   if (!output_.empty() && (late || stalled)) {

@@ -74,6 +74,8 @@ class ServerCall : public std::enable_shared_from_this<ServerCall> {
   // Goes on with the backlog.
   void Advance();
   void AddToBacklog(absl::string_view data);
+  // Returns whether the backlogs are still within their limit.
+  bool CountBacklog(int64_t bytes);
   void DropBacklog();
   void OpenWindow();
   void SubmitHeaders(const HeaderFields& fields, uint8_t flags) const;
@@ -94,6 +96,7 @@ class ServerCall : public std::enable_shared_from_this<ServerCall> {
   RequestBytes request_;
   int64_t received_ = 0;  // Of the request.
   absl::Cord backlog_;    // What has arrived and cannot be read yet.
+  std::atomic<int64_t>* callers_backlog_ = nullptr;
   int64_t lookahead_ = kInitialWindow;
   absl::Status refusal_;  // For a call that waits past `wait_until_`.
   std::chrono::steady_clock::time_point wait_until_;
