@@ -92,11 +92,17 @@ Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& se
   double total = std::exp(sink - top);
   for (const auto& [key, score] : scores) total += std::exp(score - top);
   row.lse = top + std::log(total);
+  double squares = 0;
   for (const auto& [key, score] : scores) {
     const double weight = std::exp(score - top) / total;
     const Vector v = VectorOf(problem, tensors, sequence, key, head, Side::kValue);
-    for (int d = 0; d < problem.value_dim; ++d) row.out[d] += weight * v[d];
+    for (int d = 0; d < problem.value_dim; ++d) {
+      const double term = weight * v[d];
+      row.out[d] += term;
+      squares += term * term;
+    }
   }
+  row.spread = std::sqrt(squares / problem.value_dim);
   return row;
 }
 

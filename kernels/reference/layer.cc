@@ -61,7 +61,7 @@ std::vector<uint8_t> MakeHeads(const LayerSample& sample) {
 
 // Adds the new tokens of one cache's K or V to `error`. Any other slot must be as it was.
 absl::Status CompareStored(const LayerSample& sample, int64_t cache, bool keys,
-                           RelativeError& error) {
+                           ErrorBounds& error) {
   const Problem& problem = sample.problem;
   const auto side = keys ? &CacheBytes::k : &CacheBytes::v;
   const DType type = problem.kv_dtype();
@@ -75,7 +75,9 @@ absl::Status CompareStored(const LayerSample& sample, int64_t cache, bool keys,
           slot.index % problem.page_size;
       const auto wanted = expected.subspan(vector * bytes, bytes);
       const auto stored = std::span(held).subspan(vector * bytes, bytes);
-      error.Add(ToDoubles(type, stored), ToDoubles(type, wanted));
+      const std::vector<double> values = ToDoubles(type, wanted);
+      error.Add(&slot - sample.pages.slots.data(), ToDoubles(type, stored), values,
+                RootMeanSquare(values));
       std::ranges::copy(wanted, stored.begin());
     }
   }
@@ -190,7 +192,7 @@ absl::Status RunOn(Device& device, LayerSample& sample, std::span<const Pass> pa
 absl::Status Compare(const LayerSample& sample) {
   const Problem& problem = sample.problem;
   const double product = ProjectionToleranceOf(problem.dtype);
-  RelativeError stored;
+  ErrorBounds stored("token");
   std::vector<CacheLayer> caches;
   for (const CacheBytes& held : sample.held) {
     ATTND_TRY(CompareStored(sample, std::ssize(caches), true, stored));
@@ -207,17 +209,20 @@ absl::Status Compare(const LayerSample& sample) {
                         .caches = caches,
                         .pages = sample.pages.table};
   std::vector<double> attended;
+  std::vector<double> input_sizes;
   for (const Sequence& sequence : problem.sequences) {
     for (int query = 0; query < sequence.queries; ++query) {
+      std::vector<double> head_sizes;
       for (int head = 0; head < problem.q_heads; ++head) {
         const Row row = AttendRow(problem, tensors, sequence, query, head);
         attended.insert(attended.end(), row.out.begin(), row.out.end());
+        head_sizes.push_back(std::max(row.spread, RootMeanSquare(row.out)));
       }
+      input_sizes.push_back(RootMeanSquare(head_sizes));
     }
   }
-  RelativeError error;
-  error.Add(ToDoubles(problem.dtype, sample.y), sample.out.Apply(attended));
-  return error.Check("y", problem.dtype, ToleranceOf(problem.dtype, problem.precision) + product);
+  return sample.out.Check(sample.y, sample.out.Apply(attended), input_sizes,
+                          ToleranceOf(problem.dtype, problem.precision) + product);
 }
 
 }  // namespace attnd::reference

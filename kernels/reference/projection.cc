@@ -33,6 +33,22 @@ std::vector<double> Linear::Apply(std::span<const double> x) const {
   return y;
 }
 
+absl::Status Linear::Check(std::span<const uint8_t> y, std::span<const double> expected,
+                           std::span<const double> input_sizes, double tolerance) const {
+  const std::vector<double> actual = ToDoubles(dtype, y);
+  if (actual.size() != expected.size()) return absl::InternalError("y has the wrong size");
+  // An output's terms are the bias and one product for each input.
+  const double gain = RootMeanSquare(ToDoubles(dtype, weight)) * std::sqrt(inputs);
+  const double offset = RootMeanSquare(ToDoubles(dtype, bias));
+  ErrorBounds error("token");
+  for (int64_t token = 0; token < std::ssize(input_sizes); ++token) {
+    error.Add(token, std::span(actual).subspan(token * outputs, outputs),
+              expected.subspan(token * outputs, outputs),
+              std::hypot(gain * input_sizes[token], offset));
+  }
+  return error.Check("y", dtype, tolerance);
+}
+
 absl::StatusOr<std::unique_ptr<Weight>> Linear::PackOn(Device& device) const {
   return device.Pack(dtype, outputs, inputs, weight.data(), bias.empty() ? nullptr : bias.data());
 }
@@ -63,11 +79,15 @@ absl::Status Compare(const ProjectionSample& sample) { return Compare(sample, sa
 absl::Status Compare(const ProjectionSample& sample, std::span<const double> expected) {
   const DType dtype = sample.projection.dtype;
   const Precision precision = sample.projection.precision;
-  RelativeError error;
-  error.Add(ToDoubles(dtype, sample.y), expected);
-  return error.Check("y", dtype,
-                     precision == Precision::kExact ? ProjectionToleranceOf(dtype)
-                                                    : ToleranceOf(dtype, precision));
+  const int64_t row_bytes = int64_t{sample.projection.inputs} * SizeOf(dtype);
+  std::vector<double> input_sizes(sample.projection.tokens);
+  for (int64_t token = 0; token < std::ssize(input_sizes); ++token) {
+    input_sizes[token] =
+        RootMeanSquare(ToDoubles(dtype, std::span(sample.x).subspan(token * row_bytes, row_bytes)));
+  }
+  return sample.linear.Check(sample.y, expected, input_sizes,
+                             precision == Precision::kExact ? ProjectionToleranceOf(dtype)
+                                                            : ToleranceOf(dtype, precision));
 }
 
 }  // namespace attnd::reference

@@ -17,6 +17,10 @@ struct Linear {
 
   // x · Wᵀ + bias, for any number of tokens.
   std::vector<double> Apply(std::span<const double> x) const;
+  // Compares y with Apply's result, as a whole and token by token. `input_sizes` has the root mean
+  // square of each token's x.
+  absl::Status Check(std::span<const uint8_t> y, std::span<const double> expected,
+                     std::span<const double> input_sizes, double tolerance) const;
   absl::StatusOr<std::unique_ptr<Weight>> PackOn(Device& device) const;
 
   DType dtype;
@@ -43,8 +47,9 @@ struct ProjectionSample {
 // The most that |y - reference| / |reference| may be.
 double ProjectionToleranceOf(DType dtype);
 
-// Compares a sample's y with the reference, under the service's promised tolerances. The second
-// form takes Expected(), for a sample that is run many times.
+// Compares a sample's y with the reference, under the service's promised tolerances, for all
+// tokens together and for each. The second form takes Expected(), for a sample that is run many
+// times.
 absl::Status Compare(const ProjectionSample& sample);
 absl::Status Compare(const ProjectionSample& sample, std::span<const double> expected);
 

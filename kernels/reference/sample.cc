@@ -77,7 +77,8 @@ absl::Status Compare(const Sample& sample, int query_step) {
   const Problem& problem = sample.problem;
   std::vector<CacheLayer> caches;
   const Tensors inputs = sample.stored(caches);
-  RelativeError error;
+  ErrorBounds error("sequence");
+  const int64_t row_bytes = int64_t{problem.value_dim} * SizeOf(problem.dtype);
   for (const Sequence& sequence : problem.sequences) {
     for (int query = sequence.queries - 1; query >= 0; query -= query_step) {
       for (int head = 0; head < problem.q_heads; ++head) {
@@ -88,10 +89,9 @@ absl::Status Compare(const Sample& sample, int query_step) {
                                                      sequence.query_row + query, head,
                                                      sample.lse[index], row.lse));
         }
-        for (int d = 0; d < problem.value_dim; ++d) {
-          error.Add(LoadElement(problem.dtype, sample.out.data(), index * problem.value_dim + d),
-                    row.out[d]);
-        }
+        const auto out = std::span(sample.out).subspan(index * row_bytes, row_bytes);
+        error.Add(&sequence - problem.sequences.data(), ToDoubles(problem.dtype, out), row.out,
+                  row.spread);
       }
     }
   }

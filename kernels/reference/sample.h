@@ -42,8 +42,8 @@ void AddMask(Problem& problem, int32_t keys);
 double ToleranceOf(DType dtype, Precision precision = Precision::kExact);
 
 // Compares a sample's outputs with the reference, under the service's promised tolerances for
-// problem.precision. Reads every `query_step`-th query of each sequence, counted back from its
-// last.
+// problem.precision, for the batch and for each sequence. Reads every `query_step`-th query of each
+// sequence, counted back from its last.
 absl::Status Compare(const Sample& sample, int query_step = 1);
 
 }  // namespace attnd::reference

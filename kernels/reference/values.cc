@@ -1,7 +1,9 @@
 #include "kernels/reference/values.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <string>
 
 #include "absl/strings/str_format.h"
@@ -52,6 +54,37 @@ absl::Status RelativeError::Check(std::string_view tensor, DType dtype, double t
   return absl::InternalError(absl::StrFormat("%s has a relative error of %.3g, above %s's %g",
                                              std::string(tensor), std::sqrt(error_ / norm_),
                                              std::string(NameOf(dtype)), tolerance));
+}
+
+void ErrorBounds::Add(int64_t part, std::span<const double> actual,
+                      std::span<const double> expected, double spread) {
+  whole_.Add(actual, expected);
+  Part& sums = parts_[part];
+  for (size_t i = 0; i < actual.size() && i < expected.size(); ++i) {
+    sums.error += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+    sums.norm += expected[i] * expected[i];
+    sums.spread += spread * spread;
+  }
+  sums.largest_spread = std::max(sums.largest_spread, spread);
+}
+
+absl::Status ErrorBounds::Check(std::string_view tensor, DType dtype, double tolerance) const {
+  constexpr double kDeviations = 6;
+  if (absl::Status whole = whole_.Check(tensor, dtype, tolerance); !whole.ok()) return whole;
+  for (const auto& [number, sums] : parts_) {
+    const double size =
+        std::sqrt(std::max(sums.norm, sums.spread)) + kDeviations * sums.largest_spread;
+    if (std::sqrt(sums.error) <= tolerance * size) continue;
+    return absl::InternalError(absl::StrFormat(
+        "%s %d of %s has a relative error of %.3g, above %s's %g", std::string(part_name_), number,
+        std::string(tensor), std::sqrt(sums.error) / size, std::string(NameOf(dtype)), tolerance));
+  }
+  return absl::OkStatus();
+}
+
+double RootMeanSquare(std::span<const double> values) {
+  const double squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
+  return std::sqrt(squares / static_cast<double>(std::max<size_t>(values.size(), 1)));
 }
 
 }  // namespace attnd::reference
