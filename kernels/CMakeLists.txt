@@ -12,7 +12,7 @@ add_library(attnd_cpu STATIC
   cpu/item_rows.cc cpu/memory.cc cpu/packed_operands.cc cpu/partials.cc cpu/portable.cc
   cpu/projection_kernel.cc cpu/shared_packing.cc cpu/store.cc cpu/thread_pool.cc
   cpu/tiled_kernel.cc cpu/dot_inputs.cc cpu/dot_kernel.cc cpu/dot_projection.cc
-  cpu/packed_steps.cc cpu/shared_steps.cc
+  cpu/packed_steps.cc cpu/shared_steps.cc cpu/workspace.cc
   a64fx/detect.cc x86/micro_kernels.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)
 target_compile_options(attnd_cpu PRIVATE -ffp-contract=fast)

@@ -89,10 +89,28 @@ struct FusedLayer {
   std::span<const TokenRows> rows;     // x goes into `qkv`, and y comes from `out`.
 };
 
+// A long call's right to compute, which one call on a device has at a time. The device takes it
+// before its first kernel, offers it between pieces of the work, and releases it after the last.
+class Turn {
+ public:
+  virtual ~Turn() = default;
+  // Blocks until the call has the turn, and first gives it up if it has it already. Returns false
+  // if a stop request comes first.
+  virtual bool Take(const std::stop_token& stop) = 0;
+  // Whether the call should end its piece and Take again. Thread-safe, and cheap enough for a tile.
+  virtual bool Expired() = 0;
+  // Does nothing unless the call has the turn.
+  virtual void Release() = 0;
+};
+
 struct RunControl {
   std::stop_token stop;
   // A short call. Longer ones that are running make way for it, and then go on.
   bool urgent = false;
+  // Without it, a call keeps the device until it ends. The pieces change none of the result's bits.
+  Turn* turn = nullptr;
+  // The estimated time of a piece, on a device that must cut its work before it starts.
+  Seconds piece{0.02};
 };
 
 // Memory that a device can address. Destroying it frees or unmaps it, which may block.
@@ -198,7 +216,7 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   Topology topology;
   // How many Run calls at once keep the device busy. On a GPU, some copy while another computes.
-  // It takes one urgent call beside these.
+  // It takes one urgent call beside these, and further calls that have a Turn.
   int32_t lanes = 1;
   std::string uuid;  // Of a GPU: 32 hexadecimal digits.
   // Rough rates, which tell a short call from a long one.
@@ -208,6 +226,7 @@ struct DeviceInfo {
   std::string caveat;
   bool caveat_applies = true;         // To this device, so that the log has it as a warning.
   std::vector<std::string> warnings;  // Found while opening it, for the log.
+  bool integrated = false;            // A GPU whose memory is the host's.
 
   bool is_gpu() const { return !uuid.empty(); }
 };
@@ -224,6 +243,9 @@ struct BackendOptions {
   int32_t cpu_threads = 0;        // 0 is one for each core that the process may use.
   bool poison_buffers = false;    // Fill device buffers with NaN before each call.
   bool hardware_counters = true;  // Without it, a back end leaves them to other programs.
+  // The most working memory that a CPU device uses and keeps, over all its calls. Less costs speed,
+  // and changes no result. See cpu::Workspace for what a call may need beyond it.
+  int64_t scratch_bytes = int64_t{448} << 20;
 };
 
 // What ReadCounters gives without BackendOptions::hardware_counters.

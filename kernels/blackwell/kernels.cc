@@ -71,10 +71,8 @@ gpu::Scratch Prepare(const Problem& problem, const Choice& choice, int64_t items
 
 cudaError_t Launch(const Problem& problem, const Choice& choice, cuda::Arguments arguments,
                    cudaStream_t stream) {
-  cudaError_t error = problem.paged() ? cuda::LaunchWiden(arguments, stream) : cudaSuccess;
-  if (error != cudaSuccess) return error;
-  error = LaunchDescribe(arguments, {choice.tile.rows, choice.split_loop, choice.longest_first},
-                         stream);
+  cudaError_t error = LaunchDescribe(
+      arguments, {choice.tile.rows, choice.split_loop, choice.longest_first}, stream);
   auto parameters = std::to_array<void*>(
       {static_cast<void*>(&arguments.scratch), static_cast<void*>(&arguments.tickets),
        &arguments.q_heads, &arguments.key_dim, &arguments.value_dim});
@@ -101,6 +99,7 @@ cuda::KernelSpec SpecOf(const Choice& choice) {
                 return Tiling{.rows = tile.rows, .keys = tile.keys, .row_step = tile.rows};
               },
           .packed_bytes = cuda::BytesToWidenPages,
+          .pack = cuda::LaunchWiden,
           .prepare = [choice](const Problem& problem,
                               int64_t items) { return Prepare(problem, choice, items); },
           .launch =

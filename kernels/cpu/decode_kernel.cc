@@ -105,7 +105,6 @@ class DecodeDriver {
   DecodeDriver(const MicroKernels& micro, PassRun& run, Worker& worker)
       : micro_(micro),
         run_(run),
-        worker_(worker),
         tile_keys_(TileKeysFor(micro.lanes)),
         unit_(run.problem.kv_dtype() == DType::kFp8 ? kFp8Unit : 1),
         keys_(run.problem.kv_dtype(), run.problem.key_dim, micro.lanes),
@@ -125,29 +124,34 @@ class DecodeDriver {
     });
   }
 
-  void Run(const ItemRows& source) {
+  void Start(const ItemRows& source) {
     const WorkItem& item = source.item();
-    const std::span panels(panels_.data(), CeilDiv(item.rows(), kDecodePanelRows));
-    for (size_t i = 0; i < panels.size(); ++i) Begin(source, panels[i], i * kDecodePanelRows);
-    Tile* tile = &tiles_[0];
-    Tile* next = &tiles_[1];
-    tile->Locate(source, item.keys.begin, tile_keys_);
-    for (; tile->keys.size() > 0; std::swap(tile, next)) {
-      if (!run_.Proceed(worker_)) return;
-      next->Locate(source, tile->keys.end, tile_keys_);
-      ListUpcoming(*tile, next->keys.size() > 0 ? *next : *tile);
-      const StoredRows keys = keys_.Read(tile->k, tile->keys.size());
-      const StoredRows values = values_.Read(tile->v, tile->keys.size());
-      Upcoming lines = upcoming_.data();
-      for (const RowPanel& rows : panels) {
-        micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, lines);
-        source.Weigh(rows, tile->keys);
-        micro_.accumulate_stored(rows.panel, values, lines + keys_.tile_lines());
-        lines = &upcoming_[upcoming_.size() / 2];
-      }
+    active_ = std::span(panels_).first(CeilDiv(item.rows(), kDecodePanelRows));
+    for (size_t i = 0; i < active_.size(); ++i) Begin(source, active_[i], i * kDecodePanelRows);
+    tile_->Locate(source, item.keys.begin, tile_keys_);
+  }
+
+  bool Step(const ItemRows& source) {
+    const Tile& tile = *tile_;
+    if (tile.keys.size() <= 0) return false;
+    next_->Locate(source, tile.keys.end, tile_keys_);
+    ListUpcoming(tile, next_->keys.size() > 0 ? *next_ : tile);
+    const StoredRows keys = keys_.Read(tile_->k, tile.keys.size());
+    const StoredRows values = values_.Read(tile_->v, tile.keys.size());
+    Upcoming lines = upcoming_.data();
+    for (const RowPanel& rows : active_) {
+      micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, lines);
+      source.Weigh(rows, tile.keys);
+      micro_.accumulate_stored(rows.panel, values, lines + keys_.tile_lines());
+      lines = &upcoming_[upcoming_.size() / 2];
     }
-    for (const RowPanel& rows : panels) Finish(source, rows);
-    if (item.parts > 1) run_.partials.End(source);
+    std::swap(tile_, next_);
+    return true;
+  }
+
+  void End(const ItemRows& source) {
+    for (const RowPanel& rows : active_) Finish(source, rows);
+    if (source.item().parts > 1) run_.partials.End(source);
   }
 
  private:
@@ -195,7 +199,6 @@ class DecodeDriver {
 
   const MicroKernels& micro_;
   PassRun& run_;
-  Worker& worker_;
   const int32_t tile_keys_;
   const float unit_;
   Side keys_;
@@ -203,7 +206,10 @@ class DecodeDriver {
   // Only the first panel fetches, from the first half. All else names a line that is at hand.
   std::vector<const char*> upcoming_;
   std::array<RowPanel, kItemRows / kDecodePanelRows> panels_;
+  std::span<RowPanel> active_;  // Those that the item fills.
   std::array<Tile, 2> tiles_;
+  Tile* tile_ = &tiles_[0];
+  Tile* next_ = &tiles_[1];
 };
 
 class DecodeKernel final : public CpuKernel {

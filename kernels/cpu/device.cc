@@ -4,6 +4,7 @@
 #include <cstring>
 #include <list>
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/api/elements.h"
 #include "kernels/api/status_macros.h"
 #include "kernels/cpu/counters.h"
@@ -14,6 +15,8 @@
 #include "kernels/cpu/projection_kernel.h"
 #include "kernels/cpu/store.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/cpu/token_range.h"
+#include "kernels/cpu/workspace.h"
 
 namespace attnd::cpu {
 namespace {
@@ -28,13 +31,16 @@ constexpr int64_t kTokensAtOnce = 4;
 // What one core takes to normalise, rotate and round an element of a head.
 constexpr double kHeadElementSeconds = 3e-9;
 
-// Times `work`. A stop request may have left its results undefined.
+// Times work(call) in the call's turns. A stop request may have left its results undefined.
 template <typename Work>
 absl::StatusOr<KernelTimes> Timed(const RunControl& control, const Work& work) {
   const auto start = std::chrono::steady_clock::now();
-  ATTND_TRY(work());
+  Preemption call(control);
+  ATTND_TRY(call.AwaitTurn());
+  ATTND_TRY(work(call));
   if (control.stop.stop_requested()) return absl::CancelledError("stopped during the kernel");
-  return KernelTimes{.kernel = std::chrono::steady_clock::now() - start};
+  return KernelTimes{.wait = call.waited(),
+                     .kernel = std::chrono::steady_clock::now() - start - call.waited()};
 }
 
 class CpuDevice final : public Device {
@@ -43,6 +49,7 @@ class CpuDevice final : public Device {
       : micro_(micro),
         rates_(micro),
         memory_(host.homes),
+        workspace_(options.scratch_bytes),
         counters_(host, EventsToCount(host, options)),
         pool_(host.seats, [this](size_t seat) { counters_.CountThisThread(seat); }) {}
 
@@ -51,18 +58,20 @@ class CpuDevice final : public Device {
   absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
                                   std::span<const Pass> passes,
                                   const RunControl& control) override {
-    return Timed(control, [&] { return StoreAndAttend(problem, tensors, passes, control); });
+    return Timed(control,
+                 [&](Preemption& call) { return StoreAndAttend(problem, tensors, passes, call); });
   }
 
   absl::StatusOr<KernelTimes> Project(const Product& product, std::span<const TokenRows> rows,
                                       const RunControl& control) override {
-    return Timed(control, [&] { return Multiply(product, rows, control); });
+    return Timed(control, [&](Preemption& call) { return Multiply(product, rows, call); });
   }
 
   absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
                                        std::span<const Pass> passes, const FusedLayer& layer,
                                        const RunControl& control) override {
-    return Timed(control, [&] { return Layer(problem, tensors, passes, layer, control); });
+    return Timed(control,
+                 [&](Preemption& call) { return Layer(problem, tensors, passes, layer, call); });
   }
 
   absl::StatusOr<std::unique_ptr<Weight>> Pack(DType dtype, int32_t outputs, int32_t inputs,
@@ -112,46 +121,78 @@ class CpuDevice final : public Device {
   absl::StatusOr<std::vector<CacheCounts>> ReadCounters() override { return counters_.Read(); }
 
  private:
-  // Runs a task that takes `seconds` on one core, on as many workers as it is worth.
-  absl::Status Share(const ThreadPool::Task& task, double seconds, int64_t pieces, bool urgent) {
+  // Runs a task that takes `seconds` on one core, on as many workers as it is worth, and in as many
+  // turns as it needs.
+  absl::Status Share(const ThreadPool::Task& task, double seconds, int64_t pieces,
+                     Preemption& call) {
     const auto worth = static_cast<int64_t>(seconds / kWakeSeconds);
     if (worth < 2) return ThreadPool::RunHere(task);
-    return pool_.Run(task, std::min(worth, pieces), urgent);
+    const ThreadPool::Task pausable = [&](Worker& worker) {
+      const int64_t before = PausedItems::BytesOf(worker.scratch());
+      const absl::Cleanup leave = [&] {
+        worker.set_preemption(nullptr);
+        const int64_t grown = PausedItems::BytesOf(worker.scratch()) - before;
+        if (grown != 0) workspace_.Count(grown);
+      };
+      worker.set_preemption(&call);
+      task(worker);
+    };
+    for (;;) {
+      ATTND_TRY(pool_.Run(pausable, std::min(worth, pieces), call.control().urgent));
+      if (!call.paused()) return absl::OkStatus();
+      ATTND_TRY(call.AwaitTurn());
+    }
   }
 
   // Calls step(token) for each token. They take `seconds` in all on one core.
   template <typename Step>
-  absl::Status ShareTokens(int64_t tokens, double seconds, const RunControl& control,
-                           const Step& step) {
+  absl::Status ShareTokens(int64_t tokens, double seconds, Preemption& call, const Step& step) {
     std::atomic<int64_t> next = 0;
     const auto task = [&](Worker& worker) {
       for (int64_t first = 0; (first = next.fetch_add(kTokensAtOnce)) < tokens;) {
-        if (!worker.Proceed(control.stop)) return;
+        if (!worker.Proceed(call.control().stop)) return;
         for (int64_t token = first; token < std::min(first + kTokensAtOnce, tokens); ++token) {
           step(token);
         }
+        if (worker.ShouldPause()) return;
       }
     };
-    return Share(task, seconds, CeilDiv(tokens, kTokensAtOnce), control.urgent);
+    return Share(task, seconds, CeilDiv(tokens, kTokensAtOnce), call);
   }
 
-  absl::Status Multiply(const Product& product, std::span<const TokenRows> rows,
-                        const RunControl& control) {
+  // x is packed in at most half of the workspace's room, which leaves some for calls that pass.
+  absl::Status Multiply(const Product& product, std::span<const TokenRows> rows, Preemption& call) {
+    const int32_t tokens = product.projection.tokens;
+    const int32_t tile_tokens = product.plan->shape.tokens;
+    const int64_t token_bytes = PackedInputs::BytesOf(product.projection) / tokens;
+    const int64_t fitting = std::max<int64_t>(workspace_.room() / 2 / token_bytes, tile_tokens);
+    if (tokens <= fitting) return MultiplyAtOnce(product, rows, call);
+    const auto step = static_cast<int32_t>(fitting / tile_tokens * tile_tokens);
+    for (int32_t first = 0; first < tokens && !call.control().stop.stop_requested();
+         first += step) {
+      const TokenRange range(product, rows, first, std::min(step, tokens - first));
+      ATTND_TRY(MultiplyAtOnce(range.product(), range.rows(), call));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status MultiplyAtOnce(const Product& product, std::span<const TokenRows> rows,
+                              Preemption& call) {
     const Projection& projection = product.projection;
     const auto& kernel = static_cast<const CpuProjectionKernel&>(*product.kernel);
     ATTND_ASSIGN(const std::unique_ptr<Buffer> inputs,
                  workspace_.Borrow(PackedInputs::BytesOf(projection)));
-    ProductRun run(product, rows, static_cast<float*>(inputs->data()), control.stop);
+    ProductRun run(product, rows, static_cast<float*>(inputs->data()), call.control().stop);
     const double seconds =
         std::max(projection.flops() / rates_.flops_per_second,
                  static_cast<double>(product.weight->bytes()) / rates_.bytes_per_second);
     return Share([&](Worker& worker) { kernel.Work(run, worker); }, seconds, product.plan->size(),
-                 control.urgent);
+                 call);
   }
 
   // After a stop request, each stage returns at once.
   absl::Status Layer(const Problem& problem, Tensors tensors, std::span<const Pass> passes,
-                     const FusedLayer& layer, const RunControl& control) {
+                     const FusedLayer& layer, Preemption& call) {
     const int32_t tokens = layer.qkv.projection.tokens;
     const TensorBytes bytes = BytesOf(problem, tokens);
     const int64_t head_bytes = bytes.q + bytes.k + bytes.v;
@@ -172,47 +213,49 @@ class CpuDevice final : public Device {
       into_heads[i].y = ElementAt(problem.dtype, joined, first * layer.qkv.projection.outputs);
       from_attention[i].x = ElementAt(problem.dtype, joined, first * layer.out.projection.inputs);
     }
-    ATTND_TRY(Multiply(layer.qkv, into_heads, control));
+    ATTND_TRY(Multiply(layer.qkv, into_heads, call));
     const double seconds = kHeadElementSeconds * tokens * layer.qkv.projection.outputs;
-    ATTND_TRY(ShareTokens(tokens, seconds, control, [&](int64_t token) {
+    ATTND_TRY(ShareTokens(tokens, seconds, call, [&](int64_t token) {
       MakeHeads(micro_, problem, layer, token, joined, heads);
     }));
-    ATTND_TRY(StoreAndAttend(problem, tensors, passes, control));
-    return Multiply(layer.out, from_attention, control);
+    ATTND_TRY(StoreAndAttend(problem, tensors, passes, call));
+    return Multiply(layer.out, from_attention, call);
   }
 
   absl::Status StoreAndAttend(const Problem& problem, const Tensors& tensors,
-                              std::span<const Pass> passes, const RunControl& control) {
-    if (!tensors.slots.empty()) ATTND_TRY(Store(problem, tensors, control));
-    return passes.empty() ? absl::OkStatus() : Attend(problem, tensors, passes, control);
+                              std::span<const Pass> passes, Preemption& call) {
+    if (!tensors.slots.empty()) ATTND_TRY(Store(problem, tensors, call));
+    return passes.empty() ? absl::OkStatus() : Attend(problem, tensors, passes, call);
   }
 
-  absl::Status Store(const Problem& problem, const Tensors& tensors, const RunControl& control) {
+  absl::Status Store(const Problem& problem, const Tensors& tensors, Preemption& call) {
     const int64_t tokens = std::ssize(tensors.slots);
     const TensorBytes bytes = BytesOf(problem, tokens);
     // Each byte is read, and its target is fetched and written.
     const double seconds = 3.0 * static_cast<double>(bytes.k + bytes.v) / rates_.bytes_per_second;
-    return ShareTokens(tokens, seconds, control,
+    return ShareTokens(tokens, seconds, call,
                        [&](int64_t token) { StoreToken(micro_, problem, tensors, token); });
   }
 
   // A worker that finds no more items in one pass goes on to the next without waiting.
   absl::Status Attend(const Problem& problem, const Tensors& tensors, std::span<const Pass> passes,
-                      const RunControl& control) {
+                      Preemption& call) {
     std::list<PassRun> runs;
     double seconds = 0;
     int64_t items = 0;
     for (const Pass& pass : passes) {
-      runs.emplace_back(problem, tensors, *pass.plan, control.stop).state =
+      runs.emplace_back(problem, tensors, *pass.plan, call.control().stop, workspace_).state =
           static_cast<const CpuKernel*>(pass.kernel)->Prepare(problem, *pass.plan, workspace_);
       seconds += SecondsOf(problem, *pass.plan);
       items += pass.plan->size();
     }
     const auto task = [&](Worker& worker) {
       const Pass* pass = passes.data();
-      for (PassRun& run : runs) static_cast<const CpuKernel*>(pass++->kernel)->Work(run, worker);
+      for (PassRun& run : runs) {
+        if (!call.paused()) static_cast<const CpuKernel*>(pass++->kernel)->Work(run, worker);
+      }
     };
-    return Share(task, seconds, items, control.urgent);
+    return Share(task, seconds, items, call);
   }
 
   // On one core. It stops counting once the plan is worth every worker.

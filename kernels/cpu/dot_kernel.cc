@@ -23,9 +23,7 @@ class DotDriver {
  public:
   DotDriver(const MicroKernels& micro, const PassRun& run, Worker& worker, const DotKernels& dot)
       : dot_(dot),
-        run_(run),
         problem_(run.problem),
-        worker_(worker),
         shared_(static_cast<SharedSteps&>(*run.state)),
         layout_(dot, problem_),
         packer_(micro, dot, problem_, layout_),
@@ -35,28 +33,34 @@ class DotDriver {
     Scratch::Divide(worker.scratch(), [&](Scratch& scratch) { TakeMemory(scratch); });
   }
 
-  void Run(const ItemRows& source) {
-    const WorkItem& item = source.item();
-    const std::span bands(bands_.data(), CeilDiv(item.rows(), dot_.band_rows));
+  void Start(const ItemRows& source) {
+    active_ = std::span(bands_).first(CeilDiv(source.item().rows(), dot_.band_rows));
     packer_.Begin(source);
-    for (int32_t i = 0; i < std::ssize(bands); ++i) Begin(source, i * dot_.band_rows, bands[i]);
-    HeadSteps* const head = shared_.Open(source);
-    for (int32_t key = item.keys.begin; key < item.keys.end;) {
-      if (!run_.Proceed(worker_)) return;
-      const int32_t index = key / layout_.keys;
-      const KeyRange keys = layout_.KeysOf(index, item.keys);
-      key = keys.end;
-      if (head == nullptr) packer_.PackStep(source, keys, own_step_);
-      char* const step = head == nullptr ? own_step_ : head->Await(index, packer_, source);
-      const Ahead next = head != nullptr && key < item.keys.end ? head->Peek(index + 1) : Ahead{};
-      dot_.enter();
-      for (int64_t i = 0; i < std::ssize(bands); ++i) {
-        Absorb(source, bands[i], keys, step, PieceOf(next, i, std::ssize(bands)));
-      }
-      dot_.leave();
+    for (int32_t i = 0; i < std::ssize(active_); ++i) Begin(source, i * dot_.band_rows, active_[i]);
+    head_ = shared_.Open(source);
+    next_key_ = source.item().keys.begin;
+  }
+
+  bool Step(const ItemRows& source) {
+    const KeyRange all = source.item().keys;
+    if (next_key_ >= all.end) return false;
+    const int32_t index = next_key_ / layout_.keys;
+    const KeyRange keys = layout_.KeysOf(index, all);
+    next_key_ = keys.end;
+    if (head_ == nullptr) packer_.PackStep(source, keys, own_step_);
+    char* const step = head_ == nullptr ? own_step_ : head_->Await(index, packer_, source);
+    const Ahead next = head_ != nullptr && next_key_ < all.end ? head_->Peek(index + 1) : Ahead{};
+    dot_.enter();
+    for (int64_t i = 0; i < std::ssize(active_); ++i) {
+      Absorb(source, active_[i], keys, step, PieceOf(next, i, std::ssize(active_)));
     }
-    shared_.Close(item);
-    for (const RowBand& each : bands) Finish(source, each);
+    dot_.leave();
+    return true;
+  }
+
+  void End(const ItemRows& source) {
+    shared_.Close(source.item());
+    for (const RowBand& each : active_) Finish(source, each);
   }
 
  private:
@@ -160,9 +164,7 @@ class DotDriver {
   }
 
   const DotKernels& dot_;
-  const PassRun& run_;
   const Problem& problem_;
-  Worker& worker_;
   SharedSteps& shared_;
   const StepLayout layout_;
   StepPacker packer_;
@@ -171,6 +173,9 @@ class DotDriver {
 
   char* own_step_ = nullptr;
   std::vector<RowBand> bands_;
+  std::span<RowBand> active_;  // Those that the item fills.
+  HeadSteps* head_ = nullptr;
+  int32_t next_key_ = 0;
 };
 
 class DotKernel final : public CpuKernel {

@@ -3,14 +3,16 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <stop_token>
 
 #include "kernels/api/backend.h"
 #include "kernels/cpu/dot_kernels.h"
-#include "kernels/cpu/memory.h"
 #include "kernels/cpu/micro_kernels.h"
 #include "kernels/cpu/partials.h"
+#include "kernels/cpu/paused_items.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/cpu/workspace.h"
 
 namespace attnd::cpu {
 
@@ -22,16 +24,15 @@ class PassState {
 
 // One run of one pass, shared by its workers.
 struct PassRun {
-  PassRun(const Problem& problem, const Tensors& tensors, const Plan& plan, std::stop_token stop)
+  PassRun(const Problem& problem, const Tensors& tensors, const Plan& plan, std::stop_token stop,
+          Workspace& workspace)
       : problem(problem),
         tensors(tensors),
         tiling(plan.tiling),
         stop(std::move(stop)),
         items(plan.domains),
-        partials(plan, problem.value_dim) {}
-
-  // Call between tiles. It lets urgent work pass, and then tells whether to go on.
-  bool Proceed(Worker& worker) const { return worker.Proceed(stop); }
+        partials(plan, problem.value_dim),
+        paused(workspace) {}
 
   const Problem& problem;
   const Tensors& tensors;
@@ -40,6 +41,17 @@ struct PassRun {
   ItemQueue<WorkItem> items;
   Partials partials;
   std::unique_ptr<PassState> state;
+  PausedItems paused;
+};
+
+template <typename Driver>
+struct DriverState final : ItemState {
+  template <typename... Arguments>
+  explicit DriverState(const MicroKernels& micro, Arguments&... arguments)
+      : driver(micro, arguments...) {}
+
+  Driver driver;
+  std::optional<ItemRows> rows;
 };
 
 class CpuKernel : public Kernel {
@@ -52,19 +64,32 @@ class CpuKernel : public Kernel {
     return nullptr;
   }
 
-  // Runs items until none is left, or until a stop request, which leaves their rows undefined.
+  // Runs items until none is left, until a pause, or until a stop request, which leaves their rows
+  // undefined.
   virtual void Work(PassRun& run, Worker& worker) const = 0;
 
  protected:
-  // A Driver is one worker's state, and is made only if the worker gets an item.
+  // A Driver is one worker's state, and is made only if the worker gets an item. It has Start,
+  // Step and End for an item's rows. Step absorbs the next tile of keys, or returns false.
   template <typename Driver, typename... More>
   static void Drive(const MicroKernels& micro, PassRun& run, Worker& worker, const More&... more) {
-    const WorkItem* item = run.items.Next(worker.domain());
-    if (item == nullptr) return;
-    Driver driver(micro, run, worker, more...);
-    for (; item != nullptr && run.Proceed(worker); item = run.items.Next(worker.domain())) {
-      driver.Run(ItemRows(micro, run.problem, run.tensors, *item));
-    }
+    using State = DriverState<Driver>;
+    std::unique_ptr<State> state;
+    do {
+      if (auto resumed = run.paused.Resume<State>(worker)) {
+        state = std::move(resumed);
+      } else {
+        const WorkItem* item = run.items.Next(worker.domain());
+        if (item == nullptr || !worker.Proceed(run.stop)) return;
+        if (state == nullptr) state = std::make_unique<State>(micro, run, worker, more...);
+        state->driver.Start(state->rows.emplace(micro, run.problem, run.tensors, *item));
+      }
+      while (state->driver.Step(*state->rows)) {
+        if (!worker.Proceed(run.stop)) return;
+        if (worker.ShouldPause() && run.paused.Keep(state, worker)) return;
+      }
+      state->driver.End(*state->rows);
+    } while (!worker.ShouldPause());
   }
 
   // The rows of an item: a multiple of `step`, and up to `most` if that is more. Tall items read K

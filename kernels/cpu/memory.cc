@@ -8,12 +8,9 @@
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/api/status_macros.h"
 
 namespace attnd::cpu {
 namespace {
-
-constexpr int64_t kMostIdleBytes = 256 << 20;
 
 class Mapping final : public Buffer {
  public:
@@ -61,41 +58,6 @@ absl::StatusOr<std::unique_ptr<Buffer>> AllocateResident(
   if (place) place(static_cast<std::byte*>(data));
   for (int64_t at = 0; at < bytes; at += page) static_cast<volatile char*>(data)[at] = 0;
   return mapping;
-}
-
-class Workspace::Loan final : public Buffer {
- public:
-  Loan(Workspace& owner, Buffers::node_type node) : owner_(owner), node_(std::move(node)) {}
-
-  ~Loan() override {
-    const std::lock_guard lock(owner_.mutex_);
-    int64_t total = node_.key();
-    for (const auto& [bytes, buffer] : owner_.idle_) total += bytes;
-    if (total <= kMostIdleBytes) owner_.idle_.insert(std::move(node_));
-  }
-
-  void* data() const override { return node_.mapped()->data(); }
-
- private:
-  Workspace& owner_;
-  Buffers::node_type node_;
-};
-
-absl::StatusOr<std::unique_ptr<Buffer>> Workspace::Borrow(int64_t bytes) {
-  Buffers replaced;
-  {
-    const std::lock_guard lock(mutex_);
-    const auto fitting = idle_.lower_bound(bytes);
-    if (fitting != idle_.end()) return std::make_unique<Loan>(*this, idle_.extract(fitting));
-    // One that is too small gives way, so there are never more than were once in use together.
-    if (!idle_.empty()) replaced.insert(idle_.extract(idle_.begin()));
-  }
-  replaced.clear();
-  // The room to spare keeps a growing batch from replacing it at every call.
-  if (bytes < kMostIdleBytes / 2) bytes += bytes / 4;
-  ATTND_ASSIGN(std::unique_ptr<Buffer> buffer, AllocateResident(bytes));
-  return std::make_unique<Loan>(*this,
-                                replaced.extract(replaced.emplace(bytes, std::move(buffer))));
 }
 
 }  // namespace attnd::cpu

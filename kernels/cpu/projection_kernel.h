@@ -20,11 +20,11 @@ struct ProductRun {
   ProductRun(const Product& product, std::span<const TokenRows> rows, float* memory,
              std::stop_token stop);
 
-  // Gives tiles to `driver` until none is left, or its Run returns false.
+  // Gives tiles to `driver` until none is left, its Run returns false, or a pause.
   template <typename Driver>
   void Drive(Driver& driver, const Worker& worker) {
     while (const OutputTile* tile = tiles.Next(worker.domain())) {
-      if (!driver.Run(*tile)) return;
+      if (!driver.Run(*tile) || worker.ShouldPause()) return;
     }
   }
 
@@ -42,7 +42,8 @@ struct ProductRun {
 
 class CpuProjectionKernel : public ProjectionKernel {
  public:
-  // Runs tiles until none is left, or until a stop request, which leaves y undefined.
+  // Runs tiles until none is left, until a pause, or until a stop request, which leaves y
+  // undefined.
   virtual void Work(ProductRun& run, Worker& worker) const = 0;
 };
 

@@ -26,9 +26,9 @@ char* HeadSteps::Await(int32_t index, const StepPacker& packer, const ItemRows& 
       continue;
     packer.PackStep(source, layout_.KeysOf(first_ + at, keys_), memory_ + at * layout_.bytes);
     states_[at] = State::kReady;
-    states_[at].notify_all();
+    waiters_.Notify();
   }
-  wanted.wait(State::kPacking);
+  waiters_.Await([&] { return wanted == State::kReady; });
   return memory_ + (index - first_) * layout_.bytes;
 }
 
@@ -45,20 +45,20 @@ SharedSteps::SharedSteps(const StepLayout& layout, const Problem& problem, const
     for (const WorkItem& item : items) ++heads_[{item.sequence, item.kv_head}].items;
   }
   const Visibility visibility(problem.rules);
+  const int64_t most_bytes = workspace.room() / 2;
   int64_t sharing = 0;
   for (const auto& [name, head] : heads_) {
     const Sequence& sequence = problem.sequences[name.first];
     const int64_t bytes =
         StepsOf(layout, visibility.KeysOf(sequence, 0, sequence.queries)) * layout.bytes;
-    if (head.items < 2 || bytes == 0 || bytes > kMostBytes) continue;
+    if (head.items < 2 || bytes == 0 || bytes > most_bytes) continue;
     slot_bytes_ = std::max(slot_bytes_, bytes);
     ++sharing;
   }
   if (sharing == 0) return;
-  const int64_t slots = std::min(sharing, kMostBytes / slot_bytes_);
-  absl::StatusOr<std::unique_ptr<Buffer>> buffer = workspace.Borrow(slots * slot_bytes_);
-  if (!buffer.ok()) return;
-  buffer_ = *std::move(buffer);
+  const int64_t slots = std::min(sharing, most_bytes / slot_bytes_);
+  buffer_ = workspace.TryBorrow(slots * slot_bytes_);
+  if (buffer_ == nullptr) return;
   for (int64_t slot = slots - 1; slot >= 0; --slot) {
     free_slots_.push_back(static_cast<char*>(buffer_->data()) + slot * slot_bytes_);
   }

@@ -10,8 +10,9 @@
 #include <vector>
 
 #include "kernels/cpu/kernel.h"
-#include "kernels/cpu/memory.h"
 #include "kernels/cpu/packed_steps.h"
+#include "kernels/cpu/waiters.h"
+#include "kernels/cpu/workspace.h"
 
 namespace attnd::cpu {
 
@@ -34,14 +35,13 @@ class HeadSteps {
   const int32_t first_;
   char* const memory_;
   std::vector<std::atomic<State>> states_;
+  Waiters waiters_;
 };
 
 // A head holds memory from its first item's start to its last one's end. Thread-safe.
 class SharedSteps final : public PassState {
  public:
-  // The most memory that a run takes for this.
-  static constexpr int64_t kMostBytes = 192 << 20;
-
+  // It takes at most half of the workspace's room, which leaves some for the calls that pass it.
   SharedSteps(const StepLayout& layout, const Problem& problem, const Plan& plan,
               Workspace& workspace);
 

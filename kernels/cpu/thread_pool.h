@@ -14,6 +14,7 @@
 #include "absl/status/status.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/item_queue.h"
+#include "kernels/cpu/preemption.h"
 
 namespace attnd::cpu {
 
@@ -32,12 +33,18 @@ class Worker {
     MakeWay();
     return !stop.stop_requested();
   }
+  // Whether the task should return with its work unfinished. It is then run again, in its call's
+  // next turn. Ask only after some work, so that every turn makes progress.
+  bool ShouldPause() const { return preemption_ != nullptr && preemption_->ShouldPause(); }
+  // That of the task which the worker is about to run, or null.
+  void set_preemption(Preemption* preemption) { preemption_ = preemption; }
 
  private:
   friend class ThreadPool;
 
   Domain domain_;
   std::vector<float> scratch_;
+  Preemption* preemption_ = nullptr;
   // For a worker on a task that is not urgent: its pool, and itself as urgent tasks see it.
   ThreadPool* pool_ = nullptr;
   Worker* urgent_ = nullptr;

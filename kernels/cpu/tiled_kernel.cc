@@ -47,9 +47,7 @@ class TiledDriver {
  public:
   TiledDriver(const MicroKernels& micro, const PassRun& run, Worker& worker)
       : micro_(micro),
-        run_(run),
         problem_(run.problem),
-        worker_(worker),
         panel_rows_(micro.panel_vectors * micro.lanes),
         key_pitch_(Scratch::PitchFor(problem_.key_dim)),
         value_pitch_(Scratch::PitchFor(problem_.value_dim)),
@@ -70,24 +68,30 @@ class TiledDriver {
     });
   }
 
-  void Run(const ItemRows& source) {
+  void Start(const ItemRows& source) {
     const WorkItem& item = source.item();
-    const std::span panels(panels_.data(), CeilDiv(item.rows(), panel_rows_));
+    active_ = std::span(panels_).first(CeilDiv(item.rows(), panel_rows_));
     int32_t first = 0;
-    for (RowPanel& rows : panels) {
+    for (RowPanel& rows : active_) {
       rows.first = first;
       rows.count = std::min(panel_rows_, item.rows() - first);
       first += rows.count;
       Begin(source, rows);
     }
-    for (Locate(source, item.keys.begin); next_.keys.size() > 0;) {
-      if (!run_.Proceed(worker_)) return;
-      const KeyRange tile = next_.keys;
-      LoadTile();
-      Locate(source, tile.end);
-      for (const RowPanel& rows : panels) Absorb(source, rows, tile);
-    }
-    for (const RowPanel& rows : panels) Finish(source, rows);
+    Locate(source, item.keys.begin);
+  }
+
+  bool Step(const ItemRows& source) {
+    const KeyRange tile = next_.keys;
+    if (tile.size() <= 0) return false;
+    LoadTile();
+    Locate(source, tile.end);
+    for (const RowPanel& rows : active_) Absorb(source, rows, tile);
+    return true;
+  }
+
+  void End(const ItemRows& source) {
+    for (const RowPanel& rows : active_) Finish(source, rows);
   }
 
  private:
@@ -163,9 +167,7 @@ class TiledDriver {
   }
 
   const MicroKernels& micro_;
-  const PassRun& run_;
   const Problem& problem_;
-  Worker& worker_;
   const int32_t panel_rows_;
   const int64_t key_pitch_;
   const int64_t value_pitch_;
@@ -174,6 +176,7 @@ class TiledDriver {
   float* keys_ = nullptr;
   float* values_ = nullptr;
   std::vector<RowPanel> panels_;
+  std::span<RowPanel> active_;  // Those that the item fills.
   TileRows next_;
   QuadRows quad_ = {};
 };

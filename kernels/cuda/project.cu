@@ -206,7 +206,8 @@ ProjectionSpec ProjectKernel() {
           .runs_on = IsAmpereOrLater,
           .supports = [](const Projection&) { return true; },
           .shapes = Shapes,
-          .launch = Launch};
+          .launch = Launch,
+          .follows_tiles = true};
 }
 
 }  // namespace attnd::cuda

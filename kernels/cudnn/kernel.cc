@@ -84,8 +84,7 @@ class Session {
                      cudaStream_t stream) {
     const GraphShape shape = ShapeOf(problem);
     const Lists lists(arguments.scratch, shape.sequences);
-    cudaError_t error = problem.paged() ? cuda::LaunchWiden(arguments, stream) : cudaSuccess;
-    if (error == cudaSuccess) error = LaunchLists(problem, arguments, lists, stream);
+    const cudaError_t error = LaunchLists(problem, arguments, lists, stream);
     if (error != cudaSuccess) return error;
 
     const CacheLayer keys = problem.paged() ? cuda::WidenedOf(arguments) : arguments.caches[0];
@@ -146,10 +145,12 @@ cuda::KernelSpec CudnnKernel() {
       .supports = Supports,
       .tiling = TilingFor,
       .packed_bytes = cuda::BytesToWidenPages,
+      .pack = cuda::LaunchWiden,
       .prepare = [session](const Problem& problem, int64_t) { return session->Prepare(problem); },
       .launch = [session](
                     const Problem& problem, const cuda::Arguments& arguments, uint32_t,
-                    cudaStream_t stream) { return session->Launch(problem, arguments, stream); }};
+                    cudaStream_t stream) { return session->Launch(problem, arguments, stream); },
+      .ignores_items = true};
 }
 
 }  // namespace attnd::cudnn

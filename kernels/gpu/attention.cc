@@ -12,9 +12,11 @@ namespace {
 // `resident` counts one domain's blocks. Every block does a slice of steps unless the plan runs
 // out. There are spare ones, which end at once, so that no multiprocessor runs out of blocks before
 // the plan ends.
-uint32_t BlocksForSlices(const Plan& plan, int64_t resident, int64_t slice_steps) {
+uint32_t BlocksForSlices(const Plan& plan, const Piece& piece, int64_t resident,
+                         int64_t slice_steps) {
   int64_t most = 0;
-  for (const std::vector<WorkItem>& items : plan.domains) {
+  for (uint32_t domain = 0; domain < piece.domains.count; ++domain) {
+    const std::span<const WorkItem> items = piece.Of(plan.domains, domain);
     int64_t steps = 0;
     for (const WorkItem& item : items) steps += StepsOf(item, plan.tiling.keys);
     const int64_t waves = CeilDiv(steps, slice_steps * resident);
@@ -35,6 +37,7 @@ Attention::Attention(const Call& call, const Problem& problem, const Tensors& te
       tensors_(tensors),
       passes_(passes),
       stop_(call.stop),
+      piece_(call.piece),
       bytes_(BytesOf(problem, std::ssize(tensors.slots))),
       staging_(ChooseStaging()),
       arguments_{.layout = {.page_size = problem.page_size, .kv_heads = problem.kv_heads},
@@ -121,8 +124,8 @@ absl::Status Attention::Prepare() {
   ATTND_TRY(StageTables());
   for (const Pass& pass : passes_) {
     if (pass.plan->size() == 0) continue;
-    ATTND_ASSIGN(const Launch launch, PrepareLaunch(pass));
-    launches_.push_back(launch);
+    ATTND_ASSIGN(Launch launch, PrepareLaunch(pass));
+    launches_.push_back(std::move(launch));
   }
   return absl::OkStatus();
 }
@@ -130,22 +133,12 @@ absl::Status Attention::Prepare() {
 absl::StatusOr<Attention::Launch> Attention::PrepareLaunch(const Pass& pass) {
   const Plan& plan = *pass.plan;
   const KernelSpec& spec = static_cast<const DeviceKernel*>(pass.kernel)->spec();
-  Launch launch{&spec, &plan, 0, arguments_};
+  Launch launch{&spec, &plan, arguments_};
   Arguments& arguments = launch.arguments;
-  ATTND_TRY(tables_.Get(plan.domains, arguments.items, arguments.domains));
-  launch.blocks = arguments.domains.BlocksForAll();
   ATTND_TRY(tables_.Get(std::span(plan.members), arguments.members));
   arguments.cancellable = !lane_.urgent();
-  arguments.item_count = plan.size();
   ATTND_ASSIGN(arguments.tickets, lane_.TakeTickets());
-  if (spec.slice_steps > 0) {
-    lane_.UseTickets();
-    arguments.slice_steps = spec.slice_steps;
-    arguments.resident =
-        std::min<uint32_t>(launch.blocks, gpu_.multiprocessors * plan.tiling.items_per_worker) /
-        arguments.domains.count;
-    launch.blocks = BlocksForSlices(plan, arguments.resident, spec.slice_steps);
-  }
+  if (spec.slice_steps > 0) lane_.UseTickets();
   if (plan.places > 0) {
     const int64_t rows = int64_t{plan.places} * plan.place_rows;
     ATTND_ASSIGN(void* states, lane_.Allocate(rows * int64_t{sizeof(float2)}));
@@ -159,12 +152,61 @@ absl::StatusOr<Attention::Launch> Attention::PrepareLaunch(const Pass& pass) {
   if (const int64_t bytes = spec.packed_bytes == nullptr ? 0 : spec.packed_bytes(problem_)) {
     ATTND_TRY(MakeRoomToPack(plan, bytes, arguments.packed));
   }
-  if (spec.prepare) {
-    const Scratch scratch = spec.prepare(problem_, plan.size());
-    if (!scratch.failure.empty()) return absl::InternalError(scratch.failure);
-    ATTND_ASSIGN(arguments.scratch, lane_.Allocate(scratch.bytes));
-  }
+  ATTND_TRY(PrepareGrids(launch));
   return launch;
+}
+
+std::vector<Piece> Attention::Cut(const KernelSpec& spec, const Plan& plan) const {
+  constexpr int32_t kLeastDim = 64;  // Kernels pad smaller heads.
+  const double pair_seconds =
+      2.0 * (std::max(problem_.key_dim, kLeastDim) + std::max(problem_.value_dim, kLeastDim)) /
+      gpu_.flops_per_second;
+  const Tiling& tiling = plan.tiling;
+  const PieceRules rules{spec.ignores_items ? Seconds() : piece_,
+                         int64_t{gpu_.multiprocessors} * tiling.items_per_worker};
+  return CutIntoPieces(plan.domains, rules, [&](const WorkItem& item) {
+    return Seconds(pair_seconds * RoundUp(item.rows(), tiling.row_step) * tiling.keys *
+                   StepsOf(item, tiling.keys));
+  });
+}
+
+absl::Status Attention::PrepareGrids(Launch& launch) {
+  const KernelSpec& spec = *launch.spec;
+  const Plan& plan = *launch.plan;
+  const std::vector<Piece> pieces = Cut(spec, plan);
+  ATTND_TRY(tables_.Get(plan.domains, pieces, launch.arguments.items));
+  // Persistent blocks count tickets up, so each piece has its own. It is short, and left to end.
+  uint32_t* own_tickets = nullptr;
+  if (spec.slice_steps > 0 && pieces.size() > 1) {
+    const std::vector<uint32_t> zeros(pieces.size() * kMaxDomains);
+    ATTND_ASSIGN(void* uploaded, lane_.Upload(zeros.data(), std::span(zeros).size_bytes(), stop_));
+    own_tickets = static_cast<uint32_t*>(uploaded);
+  }
+  std::array<void*, 2> scratch{};  // For the pieces that are in flight.
+  for (size_t i = 0; spec.prepare && i < std::min(pieces.size(), scratch.size()); ++i) {
+    uint32_t most_items = 0;
+    for (const Piece& piece : pieces) most_items = std::max(most_items, piece.domains.total());
+    const Scratch wanted = spec.prepare(problem_, most_items);
+    if (!wanted.failure.empty()) return absl::InternalError(wanted.failure);
+    ATTND_ASSIGN(scratch[i], lane_.Allocate(wanted.bytes));
+  }
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const Piece& piece = pieces[i];
+    auto& [blocks, arguments] =
+        launch.grids.emplace_back(Grid{piece.domains.BlocksForAll(), launch.arguments});
+    arguments.items += piece.offset;
+    arguments.domains = piece.domains;
+    arguments.item_count = piece.domains.total();
+    arguments.scratch = scratch[i % 2];
+    if (own_tickets != nullptr) arguments.tickets = own_tickets + i * kMaxDomains;
+    if (spec.slice_steps == 0) continue;
+    arguments.slice_steps = spec.slice_steps;
+    arguments.resident =
+        std::min<uint32_t>(blocks, gpu_.multiprocessors * plan.tiling.items_per_worker) /
+        piece.domains.count;
+    blocks = BlocksForSlices(plan, piece, arguments.resident, spec.slice_steps);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Attention::MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Packed& packed) {
@@ -192,12 +234,19 @@ absl::Status Attention::MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Pac
   return absl::OkStatus();
 }
 
-absl::Status Attention::Enqueue(StreamHandle stream) {
+absl::Status Attention::Enqueue(Launcher& launcher) {
+  StreamHandle stream = launcher.stream();
   if (new_tokens_.count > 0) ATTND_GPU_CHECK(LaunchAppend(arguments_, new_tokens_, stream));
-  for (const auto& [spec, plan, blocks, arguments, merges, most_parts] : launches_) {
-    ATTND_TRY(ToStatus(spec->launch(problem_, arguments, blocks, stream), spec->name.c_str()));
-    if (merges == nullptr) continue;
-    ATTND_GPU_CHECK(LaunchMerge(arguments, merges, plan->merges.size(), most_parts, stream));
+  for (const Launch& launch : launches_) {
+    const KernelSpec& spec = *launch.spec;
+    if (launch.arguments.packed.count > 0) ATTND_GPU_CHECK(spec.pack(launch.arguments, stream));
+    ATTND_TRY(launcher.InPieces(launch.grids.size(), true, [&](size_t piece, StreamHandle on) {
+      const Grid& grid = launch.grids[piece];
+      return ToStatus(spec.launch(problem_, grid.arguments, grid.blocks, on), spec.name.c_str());
+    }));
+    if (launch.merges == nullptr) continue;
+    ATTND_GPU_CHECK(LaunchMerge(launch.arguments, launch.merges, launch.plan->merges.size(),
+                                launch.most_parts, stream));
   }
   return absl::OkStatus();
 }

@@ -37,7 +37,7 @@ class Attention final : public Work {
 
   bool CopiesIn() const override { return staging_ == Staging::kCopies; }
   absl::Status Prepare() override;
-  absl::Status Enqueue(StreamHandle stream) override;
+  absl::Status Enqueue(Launcher& launcher) override;
   absl::Status Fetch() override;
 
   // After Prepare. See NewTokens::cancel.
@@ -47,11 +47,17 @@ class Attention final : public Work {
   // Where the kernels find q, k, v, out and lse.
   enum class Staging : uint8_t { kInPlace, kWindow, kCopies };
 
+  // One piece of a launch.
+  struct Grid {
+    uint32_t blocks;
+    Arguments arguments;
+  };
+
   struct Launch {
     const KernelSpec* spec;
     const Plan* plan;
-    uint32_t blocks;
-    Arguments arguments;
+    Arguments arguments;  // For packing and merging, and what the grids have in common.
+    std::vector<Grid> grids;
     const WorkItem* merges = nullptr;  // Null when the plan has no parts.
     int32_t most_parts = 0;
   };
@@ -63,6 +69,8 @@ class Attention final : public Work {
   absl::Status StageTensors();
   absl::Status StageTables();
   absl::StatusOr<Launch> PrepareLaunch(const Pass& pass);
+  std::vector<Piece> Cut(const KernelSpec& spec, const Plan& plan) const;
+  absl::Status PrepareGrids(Launch& launch);
   absl::Status MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Packed& packed);
 
   const Gpu& gpu_;
@@ -72,6 +80,7 @@ class Attention final : public Work {
   const Tensors& tensors_;
   const std::span<const Pass> passes_;
   const std::stop_token& stop_;
+  const Seconds piece_;
   const TensorBytes bytes_;
   const Staging staging_;
   Arguments arguments_;  // What all passes have in common.

@@ -1,5 +1,6 @@
 #include "kernels/gpu/call.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/api/status_macros.h"
 
 namespace attnd::gpu {
@@ -13,38 +14,104 @@ absl::StatusOr<Seconds> Between(const Event& from, const Event& to) {
   return Seconds(milliseconds / 1e3);
 }
 
-absl::Status Enqueue(const Lane& lane, Work& work, StreamHandle stream) {
-  ATTND_GPU_TRY(EventRecord(lane.launched.get(), stream));
-  ATTND_TRY(work.Enqueue(stream));
-  ATTND_GPU_TRY(EventRecord(lane.finished.get(), stream));
+absl::Status Enqueue(const Lane& lane, Work& work, Launcher& launcher) {
+  ATTND_GPU_TRY(EventRecord(lane.launched.get(), launcher.stream()));
+  ATTND_TRY(work.Enqueue(launcher));
+  ATTND_GPU_TRY(EventRecord(lane.finished.get(), launcher.stream()));
   return absl::OkStatus();
 }
 
-absl::Status Compute(const Call& call, Work& work) {
+// Returns the time that went to other calls.
+absl::StatusOr<Seconds> Compute(const Call& call, Work& work) {
   Lane& lane = call.lane;
-  StreamHandle stream = lane.urgent() ? lane.stream() : call.gpu.compute.get();
-  std::unique_lock turn(call.gpu.compute_mutex, std::defer_lock);
-  if (!lane.urgent()) {
-    turn.lock();
-    ATTND_GPU_TRY(StreamWaitEvent(stream, lane.uploaded.get(), 0));
-  }
-  if (absl::Status enqueued = Enqueue(lane, work, stream); !enqueued.ok()) {
-    ATTND_TRY(call.gpu.NoteWait(ATTND_GPU(StreamSynchronize)(stream)));
+  const absl::Cleanup release = [&] {
+    if (call.turn != nullptr) call.turn->Release();
+  };
+  Launcher launcher(call);
+  ATTND_TRY(launcher.Begin());
+  if (absl::Status enqueued = Enqueue(lane, work, launcher); !enqueued.ok()) {
+    ATTND_TRY(launcher.Abandon());
     return enqueued;
   }
-  if (turn) turn.unlock();
+  launcher.End();
 
   // Runs on the thread that asks to stop, while this one leaves the lane alone. An urgent call is
   // short, and is left to end.
   const std::stop_callback use_up_tickets(call.stop, [&] {
     if (!lane.urgent() && ATTND_GPU(SetDevice)(call.gpu.index) == kSuccess) lane.CancelTickets();
   });
-  ATTND_TRY(call.gpu.NoteWait(ATTND_GPU(EventSynchronize)(lane.finished.get())));
-  return call.stop.stop_requested() ? absl::CancelledError("stopped during the kernel")
-                                    : absl::OkStatus();
+  ATTND_TRY(call.gpu.NoteWait(Await(lane.finished)));
+  if (call.stop.stop_requested()) return absl::CancelledError("stopped during the kernel");
+  return launcher.paused();
 }
 
 }  // namespace
+
+Launcher::Launcher(const Call& call)
+    : call_(call),
+      stream_(call.lane.urgent() ? call.lane.stream() : call.gpu.compute.get()),
+      lock_(call.gpu.compute_mutex, std::defer_lock) {}
+
+absl::Status Launcher::Begin() {
+  if (call_.lane.urgent()) return absl::OkStatus();
+  ATTND_TRY(TakeTurn());
+  ATTND_GPU_TRY(StreamWaitEvent(stream_, call_.lane.uploaded.get(), 0));
+  return absl::OkStatus();
+}
+
+void Launcher::End() {
+  if (lock_) lock_.unlock();
+}
+
+absl::Status Launcher::Abandon() {
+  if (!lock_ && !call_.lane.urgent()) return absl::OkStatus();
+  return call_.gpu.NoteWait(ATTND_GPU(StreamSynchronize)(stream_));
+}
+
+absl::Status Launcher::TakeTurn() {
+  End();
+  if (call_.turn != nullptr && !call_.turn->Take(call_.stop)) {
+    return absl::CancelledError("stopped in the queue");
+  }
+  lock_.lock();
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::MakeWayFor(size_t piece) {
+  const std::array<Event, 2>& ended = call_.lane.piece_ended;
+  if (piece >= 2) ATTND_TRY(call_.gpu.NoteWait(Await(ended[piece % 2])));
+  if (call_.stop.stop_requested()) return absl::CancelledError("stopped between pieces");
+  if (piece == 0 || !call_.turn->Expired()) return absl::OkStatus();
+  ATTND_TRY(call_.gpu.NoteWait(Await(ended[(piece - 1) % 2])));
+  const Clock::time_point start = Clock::now();
+  ATTND_TRY(TakeTurn());
+  paused_ += Clock::now() - start;
+  return absl::OkStatus();
+}
+
+absl::Status Launcher::InPieces(size_t count, bool overlap, Launch launch) {
+  if (count == 1) return launch(0, stream_);
+  const std::array<Event, 2>& ended = call_.lane.piece_ended;
+  const std::array streams = {stream_, overlap ? call_.gpu.overlap.get() : stream_};
+  const auto follow = [&](StreamHandle later, StreamHandle earlier) -> absl::Status {
+    ATTND_GPU_TRY(EventRecord(ended[1].get(), earlier));
+    ATTND_GPU_TRY(StreamWaitEvent(later, ended[1].get(), 0));
+    return absl::OkStatus();
+  };
+  const auto launch_all = [&]() -> absl::Status {
+    for (size_t piece = 0; piece < count; ++piece) {
+      ATTND_TRY(MakeWayFor(piece));
+      ATTND_TRY(launch(piece, streams[piece % 2]));
+      ATTND_GPU_TRY(EventRecord(ended[piece % 2].get(), streams[piece % 2]));
+    }
+    return absl::OkStatus();
+  };
+  if (overlap) ATTND_TRY(follow(streams[1], stream_));
+  absl::Status status = launch_all();
+  // A call that was stopped while it waited for its turn has nothing in flight.
+  if (overlap && lock_) status.Update(follow(stream_, streams[1]));
+  return status;
+}
 
 absl::StatusOr<KernelTimes> Execute(const Call& call, Work& work) {
   const Lane& lane = call.lane;
@@ -57,12 +124,14 @@ absl::StatusOr<KernelTimes> Execute(const Call& call, Work& work) {
   KernelTimes times{.copy = Clock::now() - began};
   if (device_timed) ATTND_GPU_TRY(EventRecord(lane.uploaded.get(), lane.stream()));
 
-  ATTND_TRY(Compute(call, work));
+  ATTND_ASSIGN(const Seconds paused, Compute(call, work));
   if (device_timed) {
     ATTND_ASSIGN(times.copy, Between(lane.began, lane.uploaded));
     ATTND_ASSIGN(times.wait, Between(lane.uploaded, lane.launched));
   }
   ATTND_ASSIGN(times.kernel, Between(lane.launched, lane.finished));
+  times.wait += paused;
+  times.kernel -= paused;
 
   const Clock::time_point computed = Clock::now();
   ATTND_TRY(work.Fetch());

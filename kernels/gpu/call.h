@@ -5,6 +5,7 @@
 #include <mutex>
 #include <stop_token>
 
+#include "absl/functional/function_ref.h"
 #include "kernels/api/backend.h"
 #include "kernels/gpu/lane.h"
 #include "kernels/gpu/table_cache.h"
@@ -15,9 +16,11 @@ namespace attnd::gpu {
 struct Gpu {
   int index = 0;
   int multiprocessors = 0;
+  double flops_per_second = 1;
   // Kernels that are not urgent share one stream: each fills the GPU, and its time is then its own.
   std::mutex compute_mutex;
   Stream compute;
+  Stream overlap;  // For every second piece of a launch.
   // The last error of a wait for kernels. Even where the runtime could go on, a kernel that has
   // died may have written anywhere.
   std::atomic<Error> fault = kSuccess;
@@ -35,6 +38,41 @@ struct Call {
   Lane& lane;
   TableCache& tables;
   const std::stop_token& stop;
+  Turn* turn;     // May be null.
+  Seconds piece;  // 0 for a call that is not to be cut.
+};
+
+// A call's hold on the stream that it computes on.
+class Launcher {
+ public:
+  using Launch = absl::FunctionRef<absl::Status(size_t piece, StreamHandle stream)>;
+
+  explicit Launcher(const Call& call);
+
+  // Blocks until the call may launch kernels.
+  absl::Status Begin();
+  // Lets the next call enqueue behind this one.
+  void End();
+  // In place of End after an error. Waits for what the call has launched.
+  absl::Status Abandon();
+
+  // What is launched on it runs after all that the call has launched so far.
+  StreamHandle stream() const { return stream_; }
+  // Launches the pieces, and lets other calls have the GPU between them. With several it blocks, as
+  // only two are ever in flight. With `overlap`, one fills the multiprocessors that the one before
+  // it leaves, so that a call that is alone loses no time at the cuts.
+  absl::Status InPieces(size_t count, bool overlap, Launch launch);
+  // The time between pieces that went to other calls.
+  Seconds paused() const { return paused_; }
+
+ private:
+  absl::Status TakeTurn();
+  absl::Status MakeWayFor(size_t piece);
+
+  const Call& call_;
+  const StreamHandle stream_;
+  std::unique_lock<std::mutex> lock_;
+  Seconds paused_{};
 };
 
 // What a call computes. Each method is called once, in this order.
@@ -46,8 +84,8 @@ class Work {
   virtual bool CopiesIn() const = 0;
   // Puts all that the kernels need within their reach, in the lane's stream order.
   virtual absl::Status Prepare() = 0;
-  // Launches the kernels, and waits for nothing.
-  virtual absl::Status Enqueue(StreamHandle stream) = 0;
+  // Launches the kernels, and waits only between the pieces of one.
+  virtual absl::Status Enqueue(Launcher& launcher) = 0;
   // Completes the outputs, once the kernels have ended.
   virtual absl::Status Fetch() = 0;
 };

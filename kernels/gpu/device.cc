@@ -16,18 +16,23 @@ namespace {
 
 // One call can copy in, a second compute and a third copy out.
 constexpr int kLanes = 3;
+// The tables that a lane keeps, on the GPU and on the host. Spare lanes may be many.
+constexpr int64_t kTableBytes = int64_t{32} << 20;
+constexpr int64_t kSpareTableBytes = int64_t{1} << 20;
 
 struct Seat {
   explicit Seat(std::unique_ptr<Lane> opened) : lane(std::move(opened)), tables(*lane) {}
 
   std::unique_ptr<Lane> lane;
   TableCache tables;
+  bool spare = false;  // Opened for a call that passes others.
 };
 
 // Lanes of one kind. Thread-safe.
 class Seats {
  public:
   absl::Status Open(int count, bool urgent, bool poison) {
+    poison_ = poison;
     for (int i = 0; i < count; ++i) {
       ATTND_ASSIGN(std::unique_ptr<Lane> lane, Lane::Open(urgent, poison));
       idle_.push_back(std::make_unique<Seat>(std::move(lane)));
@@ -35,16 +40,18 @@ class Seats {
     return absl::OkStatus();
   }
 
-  // Waits for a free seat on GPU `device`, and returns body(seat).
+  // Waits for a free seat on GPU `device`, and returns body(seat). The calls that hold the
+  // seats may be waiting for one that has a Turn, so that one gets a spare seat, memory permitting.
   template <typename Body>
-  auto Use(int device, Body body) -> decltype(body(std::declval<Seat&>())) {
+  auto Use(int device, Body body, bool has_turn = false) -> decltype(body(std::declval<Seat&>())) {
     ATTND_GPU_TRY(SetDevice(device));
-    std::unique_ptr<Seat> seat = Take();
+    std::unique_ptr<Seat> seat = has_turn ? TakeOrOpen() : Take();
     const absl::Cleanup give_back = [&] {
       seat->lane->Reset();
-      seat->tables.Trim();
+      seat->tables.Trim(seat->spare ? kSpareTableBytes : kTableBytes);
       const absl::MutexLock lock(&mutex_);
-      idle_.push_back(std::move(seat));
+      const auto place = seat->spare ? idle_.begin() : idle_.end();
+      idle_.insert(place, std::move(seat));
     };
     return body(*seat);
   }
@@ -53,11 +60,25 @@ class Seats {
   std::unique_ptr<Seat> Take() {
     const auto has_seat = [this] { return !idle_.empty(); };
     const absl::MutexLock lock(&mutex_, absl::Condition(&has_seat));
+    return Pop();
+  }
+
+  std::unique_ptr<Seat> TakeOrOpen() {
+    if (const absl::MutexLock lock(&mutex_); !idle_.empty()) return Pop();
+    absl::StatusOr<std::unique_ptr<Lane>> lane = Lane::Open(false, poison_);
+    if (!lane.ok()) return Take();
+    auto seat = std::make_unique<Seat>(*std::move(lane));
+    seat->spare = true;
+    return seat;
+  }
+
+  std::unique_ptr<Seat> Pop() {
     std::unique_ptr<Seat> seat = std::move(idle_.back());
     idle_.pop_back();
     return seat;
   }
 
+  bool poison_ = false;
   absl::Mutex mutex_;
   std::vector<std::unique_ptr<Seat>> idle_;
 };
@@ -73,6 +94,7 @@ class GpuDevice final : public Device {
   absl::Status Open(const Description& description, const BackendOptions& options) {
     gpu_.index = description.index;
     gpu_.multiprocessors = description.properties.multiProcessorCount;
+    gpu_.flops_per_second = description.info.flops_per_second;
     read_counters_ = description.read_counters;
     ATTND_GPU_TRY(SetDevice(gpu_.index));
     // Freed buffers stay in the pool, since mapping them again costs more than most kernels. An
@@ -85,6 +107,7 @@ class GpuDevice final : public Device {
     ATTND_GPU_TRY(
         MemPoolSetAttribute(pool, ATTND_GPU(MemPoolReuseAllowInternalDependencies), &never));
     ATTND_GPU_CHECK(Create(gpu_.compute));
+    ATTND_GPU_CHECK(Create(gpu_.overlap));
     ATTND_ASSIGN(weights_, WeightMemory::Open(gpu_.index));
     ATTND_TRY(ordinary_.Open(kLanes, false, options.poison_buffers));
     ATTND_TRY(urgent_.Open(1, true, options.poison_buffers));
@@ -130,7 +153,7 @@ class GpuDevice final : public Device {
         absl::Status sent = lane.Send(
             packed->data() + begin, std::min(kPieceBytes, source.bytes() - begin), {},
             [&](char* to, int64_t offset, int64_t size) { source.Read(to, begin + offset, size); });
-        ATTND_GPU_TRY(StreamSynchronize(lane.stream()));
+        ATTND_GPU_CHECK(lane.Drain());
         return sent;
       }));
     }
@@ -196,23 +219,26 @@ class GpuDevice final : public Device {
   template <typename Body>
   absl::StatusOr<KernelTimes> OnLane(const RunControl& control, Body body) {
     auto& seats = control.urgent ? urgent_ : ordinary_;
-    return seats.Use(gpu_.index, [&](Seat& seat) -> absl::StatusOr<KernelTimes> {
-      auto times = body(Call{gpu_, *seat.lane, seat.tables, control.stop});
+    Turn* const turn = control.urgent ? nullptr : control.turn;
+    const Seconds piece = turn == nullptr ? Seconds() : control.piece;
+    const auto on_seat = [&](Seat& seat) -> absl::StatusOr<KernelTimes> {
+      auto times = body(Call{gpu_, *seat.lane, seat.tables, control.stop, turn, piece});
       // What the call did get would stay in the pool, and leave the driver none for other needs.
       if (absl::IsResourceExhausted(times.status())) {
         seat.lane->Reset();
-        ATTND_GPU_TRY(StreamSynchronize(seat.lane->stream()));
+        ATTND_GPU_CHECK(seat.lane->Drain());
         ATTND_TRY(TrimPool(gpu_.index));
       }
       return times;
-    });
+    };
+    return seats.Use(gpu_.index, on_seat, turn != nullptr);
   }
 
   absl::Status CopyAndWait(Lane& lane, Blocks targets, Blocks sources, int64_t count,
                            int64_t bytes) {
     if (count * bytes == 0) return absl::OkStatus();
     ATTND_GPU_CHECK(LaunchCopy(targets, sources, count, bytes, lane.stream()));
-    return gpu_.NoteWait(ATTND_GPU(StreamSynchronize)(lane.stream()));
+    return gpu_.NoteWait(lane.Drain());
   }
 
   // Calls move(lane, list, first, count) on pieces of `blocks`. They fit the lane's own memory, so
@@ -244,6 +270,7 @@ Backend Offer(const Description& gpu) {
   Backend backend{.device = gpu.info};
   backend.device.model = gpu.properties.name;
   backend.device.memory_bytes = static_cast<int64_t>(gpu.properties.totalGlobalMem);
+  backend.device.integrated = gpu.properties.integrated != 0;
   backend.device.lanes = kLanes;
   for (const KernelSpec& spec : gpu.kernels) {
     if (!spec.runs_on(gpu.properties)) continue;

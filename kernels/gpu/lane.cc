@@ -4,9 +4,24 @@
 #include <cstring>
 
 #include "kernels/api/plan.h"
+#include "kernels/api/spin.h"
 #include "kernels/api/status_macros.h"
 
 namespace attnd::gpu {
+
+Error Await(const Event& event) {
+  // Waking takes well under a hundredth of this.
+  constexpr std::chrono::milliseconds kLongestSpin(20);
+  Error error = kSuccess;
+  const auto ended = [&] {
+    error = ATTND_GPU(EventQuery)(event.get());
+    if (error != ATTND_GPU(ErrorNotReady)) return true;
+    Forget(error);
+    return false;
+  };
+  if (ThisThreadsSpinner().Until(ended, kLongestSpin)) return error;
+  return ATTND_GPU(EventSynchronize)(event.get());
+}
 
 absl::StatusOr<std::unique_ptr<Lane>> Lane::Open(bool urgent, bool poison) {
   auto lane = std::make_unique<Lane>();
@@ -16,12 +31,14 @@ absl::StatusOr<std::unique_ptr<Lane>> Lane::Open(bool urgent, bool poison) {
   ATTND_GPU_CHECK(Create(lane->window_, kWindowBytes));
   ATTND_GPU_CHECK(Create(lane->arena_, kArenaBytes));
   ATTND_GPU_CHECK(Create(lane->tickets_, kTicketCounts * sizeof(uint32_t)));
-  for (Event* event : {&lane->began, &lane->uploaded, &lane->launched, &lane->finished}) {
+  for (Event* event : {&lane->began, &lane->uploaded, &lane->launched}) {
     ATTND_GPU_CHECK(Create(*event));
   }
+  ATTND_GPU_CHECK(Create(lane->finished, true));
+  for (Event& event : lane->piece_ended) ATTND_GPU_CHECK(Create(event, true));
   for (Chunk& chunk : lane->chunks_) {
     ATTND_GPU_CHECK(Create(chunk.memory, kChunkBytes));
-    ATTND_GPU_CHECK(Create(chunk.copied));
+    ATTND_GPU_CHECK(Create(chunk.copied, true));
   }
   return lane;
 }
@@ -60,7 +77,7 @@ absl::Status Lane::Send(void* device, int64_t bytes, const std::stop_token& stop
     if (stop.stop_requested()) return absl::CancelledError("stopped while copying the inputs");
     const int64_t size = std::min(kChunkBytes, bytes - offset);
     const Chunk& chunk = chunks_[next_chunk_++ % chunks_.size()];
-    ATTND_GPU_TRY(EventSynchronize(chunk.copied.get()));
+    ATTND_GPU_CHECK(Await(chunk.copied));
     fill(static_cast<char*>(chunk.memory.get()), offset, size);
     ATTND_GPU_TRY(MemcpyAsync(static_cast<char*>(device) + offset, chunk.memory.get(), size,
                               ATTND_GPU(MemcpyHostToDevice), stream()));
@@ -122,10 +139,15 @@ absl::Status Lane::Receive(const void* device, int64_t bytes, const std::stop_to
       ATTND_GPU_TRY(EventRecord(chunk.copied.get(), stream()));
     }
     const Chunk& chunk = chunks_[piece % chunks_.size()];
-    ATTND_GPU_TRY(EventSynchronize(chunk.copied.get()));
+    ATTND_GPU_CHECK(Await(chunk.copied));
     drain(static_cast<const char*>(chunk.memory.get()), piece * kChunkBytes, size_of(piece));
   }
   return absl::OkStatus();
+}
+
+Error Lane::Drain() {
+  const Error error = ATTND_GPU(EventRecord)(finished.get(), stream());
+  return error == kSuccess ? Await(finished) : error;
 }
 
 void Lane::Reset() {

@@ -15,6 +15,9 @@
 
 namespace attnd::gpu {
 
+// Polls while the thread has a core to itself, and otherwise sleeps. The event must allow that.
+Error Await(const Event& event);
+
 // Copies pass through a ring of pinned chunks, so that the host fills or drains one chunk while the
 // copy engine moves another. Not thread-safe.
 class Lane {
@@ -55,6 +58,9 @@ class Lane {
   // Raises every count to kCancelled. The copy engine needs no free multiprocessor.
   void CancelTickets();
 
+  // Waits for all that is on stream().
+  Error Drain();
+
   // Frees the call's device memory, in stream order.
   void Reset();
 
@@ -63,6 +69,7 @@ class Lane {
   Event uploaded;
   Event launched;
   Event finished;
+  std::array<Event, 2> piece_ended;  // For the pieces that are in flight.
 
  private:
   static constexpr int64_t kChunkBytes = int64_t{2} << 20;

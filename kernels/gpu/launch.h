@@ -103,12 +103,16 @@ struct KernelSpec {
   std::function<Tiling(const Problem& problem)> tiling;
   // The bytes of Packed::data for one tile of all heads. Null or 0 when it packs nothing.
   int64_t (*packed_bytes)(const Problem& problem) = nullptr;
+  // Fills Arguments::packed, once for all of a plan's pieces.
+  Error (*pack)(const Arguments& arguments, StreamHandle stream) = nullptr;
   // Gets ready to launch a plan of that many items, which may block. May be empty.
   std::function<Scratch(const Problem& problem, int64_t items)> prepare;
   // Enqueues the kernel. The plan has at least one item.
   std::function<Error(const Problem& problem, const Arguments& arguments, uint32_t blocks,
                       StreamHandle stream)>
       launch;
+  // Whether it computes the whole problem whatever its items are, and so cannot run in pieces.
+  bool ignores_items = false;
 };
 
 }  // namespace attnd::gpu

@@ -30,23 +30,37 @@ class ProductLaunch {
     if (!call_.lane.urgent()) {
       ATTND_ASSIGN(arguments_.cancel, call_.lane.TakeTickets());
     }
-    return call_.tables.Get(product_.plan->domains, arguments_.tiles, arguments_.domains);
+    const ProjectionPlan& plan = *product_.plan;
+    const Seconds tile(2.0 * plan.shape.tokens * plan.shape.outputs * projection.inputs /
+                       call_.gpu.flops_per_second);
+    pieces_ = CutIntoPieces(
+        plan.domains, {spec().follows_tiles ? call_.piece : Seconds(), call_.gpu.multiprocessors},
+        [tile](const OutputTile&) { return tile; });
+    return call_.tables.Get(plan.domains, pieces_, arguments_.tiles);
   }
 
-  absl::Status Enqueue(StreamHandle stream) const {
-    const ProjectionSpec& spec =
-        static_cast<const DeviceProjectionKernel*>(product_.kernel)->spec();
-    return ToStatus(spec.launch(product_.projection, *product_.plan, arguments_,
-                                call_.gpu.multiprocessors, stream),
-                    spec.name);
+  // Tiles take equal times and a piece has whole waves of them, so pieces need not overlap.
+  absl::Status Enqueue(Launcher& launcher) const {
+    return launcher.InPieces(pieces_.size(), false, [&](size_t piece, StreamHandle stream) {
+      ProjectionArguments arguments = arguments_;
+      arguments.tiles += pieces_[piece].offset;
+      arguments.domains = pieces_[piece].domains;
+      return ToStatus(spec().launch(product_.projection, *product_.plan, arguments,
+                                    call_.gpu.multiprocessors, stream),
+                      spec().name);
+    });
   }
 
  private:
+  const ProjectionSpec& spec() const {
+    return static_cast<const DeviceProjectionKernel*>(product_.kernel)->spec();
+  }
   int64_t RowBytes(int64_t elements) const { return elements * SizeOf(product_.projection.dtype); }
 
   const Call& call_;
   const Product& product_;
   ProjectionArguments arguments_{};
+  std::vector<Piece> pieces_;
 };
 
 class LoneProduct final : public Work {
@@ -62,9 +76,10 @@ class LoneProduct final : public Work {
     return product_.Prepare(rows_.x(), rows_.y());
   }
 
-  absl::Status Enqueue(StreamHandle stream) override {
+  absl::Status Enqueue(Launcher& launcher) override {
+    StreamHandle stream = launcher.stream();
     ATTND_TRY(rows_.EnqueueGather(stream));
-    ATTND_TRY(product_.Enqueue(stream));
+    ATTND_TRY(product_.Enqueue(launcher));
     return rows_.EnqueueScatter(stream);
   }
 
@@ -116,7 +131,8 @@ class Layer final : public Work {
     return out_.Prepare(tensors_.out, rows_.y());
   }
 
-  absl::Status Enqueue(StreamHandle stream) override {
+  absl::Status Enqueue(Launcher& launcher) override {
+    StreamHandle stream = launcher.stream();
     ATTND_TRY(rows_.EnqueueGather(stream));
     // A cancelled product leaves another call's values in q, and attention's first blocks run even
     // so. Only a y that is written in place could show what they make of them.
@@ -125,14 +141,14 @@ class Layer final : public Work {
       ATTND_GPU_TRY(
           MemsetAsync(const_cast<void*>(split_.qkv), 0, bytes.q + bytes.k + bytes.v, stream));
     }
-    ATTND_TRY(qkv_.Enqueue(stream));
+    ATTND_TRY(qkv_.Enqueue(launcher));
     ATTND_GPU_CHECK(LaunchSplitHeads(split_, stream));
     // Cancelled attention leaves rows unwritten, and another call's must not reach y from there.
     if (!call_.lane.urgent()) {
       ATTND_GPU_TRY(MemsetAsync(tensors_.out, 0, attention_.bytes().out, stream));
     }
-    ATTND_TRY(attention_.Enqueue(stream));
-    ATTND_TRY(out_.Enqueue(stream));
+    ATTND_TRY(attention_.Enqueue(launcher));
+    ATTND_TRY(out_.Enqueue(launcher));
     return rows_.EnqueueScatter(stream);
   }
 

@@ -35,6 +35,8 @@ struct ProjectionSpec {
   // Enqueues the kernel, with a grid of its own choice. `plan` is on the host.
   Error (*launch)(const Projection& projection, const ProjectionPlan& plan,
                   const ProjectionArguments& arguments, int multiprocessors, StreamHandle stream);
+  // Whether it computes just ProjectionArguments::tiles, and so can run in pieces.
+  bool follows_tiles = false;
 };
 
 }  // namespace attnd::gpu

@@ -57,9 +57,11 @@ inline Error Create(Stream& stream, bool urgent = false) {
   return error;
 }
 
-inline Error Create(Event& event) {
+// A thread that synchronises with an event spins, unless the event is made with `sleeps`.
+inline Error Create(Event& event, bool sleeps = false) {
   EventHandle handle = nullptr;
-  const Error error = ATTND_GPU(EventCreate)(&handle);
+  const Error error =
+      ATTND_GPU(EventCreateWithFlags)(&handle, sleeps ? ATTND_GPU(EventBlockingSync) : 0);
   event.reset(handle);
   return error;
 }

@@ -9,7 +9,6 @@ namespace {
 
 // Room for the sinks and both scales of each of 128 layers.
 constexpr size_t kMostEntries = 512;
-constexpr int64_t kMostBytes = int64_t{32} << 20;
 
 }  // namespace
 
@@ -50,8 +49,8 @@ absl::StatusOr<const void*> TableCache::Get(std::string_view bytes, const PageTa
   return copy;
 }
 
-void TableCache::Trim() {
-  while (entries_.size() > kMostEntries || bytes_ > kMostBytes) DropLast();
+void TableCache::Trim(int64_t most_bytes) {
+  while (entries_.size() > kMostEntries || bytes_ > most_bytes) DropLast();
 }
 
 void TableCache::DropLast() {

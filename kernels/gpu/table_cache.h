@@ -11,6 +11,7 @@
 
 #include "kernels/api/problem.h"
 #include "kernels/gpu/lane.h"
+#include "kernels/gpu/pieces.h"
 
 namespace attnd::gpu {
 
@@ -31,24 +32,26 @@ class TableCache {
     copy = static_cast<const T*>(found.value_or(nullptr));
     return found.status();
   }
-  // A plan's lists, end to end.
+  // A plan's lists, in the order of its pieces.
   template <typename T>
-  absl::Status Get(const std::vector<std::vector<T>>& lists, const T*& copy, Domains& domains) {
-    domains = {.count = static_cast<uint32_t>(lists.size())};
-    for (size_t i = 0; i < lists.size(); ++i) {
-      domains.first[i + 1] = domains.first[i] + lists[i].size();
-    }
+  absl::Status Get(const std::vector<std::vector<T>>& lists, std::span<const Piece> pieces,
+                   const T*& copy) {
     if (lists.size() == 1) return Get<T>(lists.front(), copy);
     std::vector<T> joined;
-    joined.reserve(domains.total());
-    for (const auto& list : lists) joined.insert(joined.end(), list.begin(), list.end());
+    joined.reserve(pieces.back().offset + pieces.back().domains.total());
+    for (const Piece& piece : pieces) {
+      for (uint32_t domain = 0; domain < lists.size(); ++domain) {
+        const std::span<const T> own = piece.Of(lists, domain);
+        joined.insert(joined.end(), own.begin(), own.end());
+      }
+    }
     return Get<T>(joined, copy);
   }
   // Found by its address, since it may be too large to compare for each layer.
   absl::Status Get(const PageTable& table, const int32_t*& copy);
 
-  // Drops the least recently used. No kernel may be reading any.
-  void Trim();
+  // Drops the least recently used, down to `most_bytes`. No kernel may be reading any.
+  void Trim(int64_t most_bytes);
 
  private:
   struct Entry {

@@ -231,8 +231,6 @@ class Fp8Consumer {
 template <typename T>
 cudaError_t LaunchType(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
                        cudaStream_t stream) {
-  const cudaError_t error = LaunchPackFp8(arguments, stream);
-  if (error != cudaSuccess) return error;
   TensorMaps maps{};
   return LaunchPrefill<Fp8Shape<T>, Fp8Consumer<Fp8Shape<T>>>(problem, arguments, maps, blocks,
                                                               stream);
@@ -266,6 +264,7 @@ cuda::KernelSpec Fp8Kernel() {
           .packed_bytes = [](const Problem& problem) -> int64_t {
             return sizeof(Fp8Tile) * problem.kv_heads;
           },
+          .pack = LaunchPackFp8,
           .launch = Launch};
 }
 

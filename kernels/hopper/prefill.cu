@@ -64,8 +64,7 @@ cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uin
                    cudaStream_t stream) {
   return WithShape(problem, [&]<typename S>(S) {
     TensorMaps maps{};
-    cudaError_t error = problem.quantized ? cuda::LaunchWiden(arguments, stream) : cudaSuccess;
-    if (error == cudaSuccess) error = MapKeys(problem, arguments, S::kKeys, maps);
+    const cudaError_t error = MapKeys(problem, arguments, S::kKeys, maps);
     if (error != cudaSuccess) return error;
     return LaunchPrefill<S, Consumer<S>>(problem, arguments, maps, blocks, stream);
   });
@@ -93,6 +92,7 @@ cuda::KernelSpec PrefillKernel() {
           .supports = Supports,
           .tiling = TilingFor,
           .packed_bytes = PackedBytes,
+          .pack = cuda::LaunchWiden,
           .launch = Launch};
 }
 

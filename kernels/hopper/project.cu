@@ -216,7 +216,7 @@ bool Supports(const Projection& projection) {
 }  // namespace
 
 cuda::ProjectionSpec ProjectKernel() {
-  return {"hopper-project", IsHopper, Supports, Shapes, LaunchPlan};
+  return {"hopper-project", IsHopper, Supports, Shapes, LaunchPlan, /*follows_tiles=*/true};
 }
 
 }  // namespace attnd::hopper

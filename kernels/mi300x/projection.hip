@@ -214,7 +214,8 @@ std::vector<gpu::ProjectionSpec> ProjectionKernels() {
                  return projection.dtype != DType::kF32 && projection.inputs % kInChunk<Half> == 0;
                },
            .shapes = Shapes,
-           .launch = Launch},
+           .launch = Launch,
+           .follows_tiles = true},
           {.name = "mi300x-project-general",
            .runs_on = OnAnyGfx942,
            .supports = [](const Projection&) { return true; },
@@ -222,7 +223,8 @@ std::vector<gpu::ProjectionSpec> ProjectionKernels() {
                [](const Projection&, int) {
                  return std::vector<TileShape>{{.tokens = kGeneralSize, .outputs = kGeneralSize}};
                },
-           .launch = LaunchGeneral}};
+           .launch = LaunchGeneral,
+           .follows_tiles = true}};
 }
 
 }  // namespace attnd::mi300x

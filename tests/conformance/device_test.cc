@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "kernels/api/elements.h"
+#include "tests/conformance/brief_turn.h"
 #include "tests/conformance/fixture.h"
 
 namespace attnd::test {
@@ -268,6 +269,38 @@ TEST_P(Passes, SinkCountsOnceAndEmptyPartsMerge) {
       EXPECT_EQ(sample.lse[3], -INFINITY);
     }
   });
+}
+
+// A GPU cuts only between pairs of waves, so there are more items than that. A CPU pauses inside
+// items of many tiles too. With pages, a kernel may have to pack its keys first.
+TEST_P(Passes, PiecesChangeNoBits) {
+  const DeviceInfo& info = GetParam().backend->device;
+  for (const bool quantized : {false, true}) {
+    Problem problem = MakeProblem(DType::kBF16, 128, {}, 1, 1);
+    problem.precision = GetParam().precision();
+    problem.batch_invariant = true;
+    const int32_t wave =
+        info.topology.workers() * GetParam().kernel->TilingFor(problem).items_per_worker;
+    for (int32_t i = 0; i < 5 * wave; ++i) problem.Append(2, 5);
+    if (!info.is_gpu()) problem.Append(8, 9000);
+    if (!info.is_gpu()) problem.Append(30, 2500);
+    if (quantized) UsePages(problem, 16, DType::kFp8);
+    if (!Supports(problem)) continue;
+    const Plan plan = PlanFor(problem);
+    const std::array passes = {Pass{GetParam().kernel, &plan}};
+    Sample whole(problem, 0);
+    Sample cut = whole;
+    ASSERT_OK(RunPasses(whole, passes));
+    // cuDNN computes a problem in one launch of its own.
+    if (GetParam().kernel->name() == "cudnn") continue;
+    BriefTurn stopped(2);
+    EXPECT_TRUE(absl::IsCancelled(RunPasses(cut, passes, stopped.control())));
+    BriefTurn turn;
+    ASSERT_OK(RunPasses(cut, passes, turn.control()));
+    EXPECT_GT(turn.turns(), 1);
+    EXPECT_FALSE(turn.held());
+    EXPECT_TRUE(cut.out == whole.out && cut.lse == whole.lse);
+  }
 }
 
 // The urgent runs never let up, so this ends only if the long one makes progress among them.

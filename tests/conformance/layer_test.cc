@@ -8,6 +8,7 @@
 #include "kernels/api/elements.h"
 #include "kernels/api/status_macros.h"
 #include "server/scheduler/projection_plan.h"
+#include "tests/conformance/brief_turn.h"
 #include "tests/conformance/callers.h"
 #include "tests/conformance/fixture.h"
 
@@ -178,6 +179,18 @@ TEST_P(Layers, SeveralCallersInEitherMemory) {
       }
     });
   }
+}
+
+TEST_P(Layers, PiecesChangeNoBits) {
+  ForEachType(CausalProblem(kMixed), kEveryStep, [](LayerSample& sample) {
+    ASSERT_OK(RunLayer(sample));
+    const std::vector<uint8_t> whole = sample.y;
+    BriefTurn turn;
+    ASSERT_OK(RunLayer(sample, {}, turn.control()));
+    EXPECT_GT(turn.turns(), backend().device.is_gpu() ? 0 : 1);
+    EXPECT_FALSE(turn.held());
+    EXPECT_TRUE(sample.y == whole);
+  });
 }
 
 TEST_P(Layers, StoppedRunLeavesTheDeviceUsable) {

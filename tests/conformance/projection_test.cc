@@ -11,6 +11,7 @@
 #include "kernels/reference/values.h"
 #include "server/rpc/enums.h"
 #include "server/scheduler/projection_plan.h"
+#include "tests/conformance/brief_turn.h"
 #include "tests/conformance/callers.h"
 #include "tests/conformance/fixture.h"
 
@@ -434,6 +435,27 @@ TEST_P(Products, StoppedRunLeavesTheDeviceUsable) {
                                                    PlanOf(sample.projection), {stop.get_token()})));
     ExpectRight(sample);
   });
+}
+
+// A GPU cuts only between pairs of waves, and only with the kernels that take many tokens.
+TEST_P(Products, PiecesChangeNoBits) {
+  const auto check = [](ProjectionSample& sample) {
+    const auto weight = sample.linear.PackOn(device()).value();
+    const ProjectionPlan plan = PlanOf(sample.projection);
+    ASSERT_OK(RunFor({{Memory::kHost}}, sample, *weight, plan));
+    const Bytes whole = sample.y;
+    BriefTurn turn;
+    ASSERT_OK(RunFor({{Memory::kHost}}, sample, *weight, plan, turn.control()));
+    const DeviceInfo& info = GetParam().backend->device;
+    if (!info.is_gpu() || sample.projection.tokens > 64) {
+      EXPECT_GT(turn.turns(), 1);
+    }
+    EXPECT_FALSE(turn.held());
+    EXPECT_TRUE(sample.y == whole);
+  };
+  const DeviceInfo& info = GetParam().backend->device;
+  const int32_t outputs = info.is_gpu() ? 3 * 256 * info.topology.workers() : 520;
+  ForEach({{4, 2056, 1032}, {100, info.is_gpu() ? 16 : 1100, outputs}}, check, {{DType::kBF16}});
 }
 
 // The urgent runs never let up, so this ends only if the long one makes progress among them.

@@ -216,7 +216,7 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned /*f
   return hipSuccess;
 }
 
-hipError_t hipEventCreate(hipEvent_t* event) {
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned /*flags*/) {
   *event = new Event;
   return hipSuccess;
 }

@@ -33,6 +33,7 @@ enum hipMemPoolAttr : uint8_t {
   hipMemPoolReuseAllowInternalDependencies
 };
 inline constexpr unsigned hipStreamNonBlocking = 1;
+inline constexpr unsigned hipEventBlockingSync = 1;
 inline constexpr unsigned hipHostMallocMapped = 1;
 inline constexpr unsigned hipHostMallocCoherent = 2;
 inline constexpr unsigned hipIpcMemLazyEnablePeerAccess = 1;
@@ -63,6 +64,7 @@ struct hipDeviceProp_t {
   int pciDomainID;
   int pciBusID;
   int pciDeviceID;
+  int integrated;
 };
 
 hipError_t hipGetLastError();
@@ -111,7 +113,7 @@ hipError_t hipStreamSynchronize(hipStream_t stream);
 hipError_t hipStreamQuery(hipStream_t stream);
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags);
 
-hipError_t hipEventCreate(hipEvent_t* event);
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags);
 hipError_t hipEventDestroy(hipEvent_t event);
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream);
 hipError_t hipEventSynchronize(hipEvent_t event);
