@@ -1,5 +1,6 @@
 add_library(attnd_scheduler STATIC
-  scheduler/cache_model.cc scheduler/explain.cc scheduler/key_parts.cc scheduler/presets.cc
+  scheduler/cache_model.cc scheduler/call_order.cc scheduler/explain.cc scheduler/fair_share.cc
+  scheduler/key_parts.cc scheduler/presets.cc
   scheduler/projection_plan.cc scheduler/projection_traffic.cc scheduler/scheduler.cc
   scheduler/shared_keys.cc)
 target_link_libraries(attnd_scheduler PUBLIC attnd_api absl::flat_hash_map)
@@ -21,7 +22,7 @@ add_library(attnd_engine STATIC
   engine/job.cc engine/merge.cc engine/plan_cache.cc engine/projector.cc engine/self_check.cc
   engine/signal_watcher.cc engine/step_run.cc engine/traffic_meter.cc engine/tuner.cc
   engine/tuning.cc engine/urgent_lane.cc engine/watchdog.cc engine/watched_device.cc
-  engine/worker.cc)
+  engine/turn_queue.cc engine/worker.cc)
 target_link_libraries(attnd_engine PUBLIC attnd_scheduler attnd_store attnd_telemetry
   PRIVATE attnd_cpu attnd_reference ${CMAKE_DL_LIBS})
 # The AMD kernels' harness and the request fuzzer link files of their own in place of these.

@@ -39,7 +39,8 @@ function(attnd_test name)
 endfunction()
 
 attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/key_parts_test.cc
-  unit/cpu_counters_test.cc unit/homes_test.cc
+  unit/call_order_test.cc unit/error_bounds_test.cc unit/pieces_test.cc unit/spin_test.cc
+  unit/cpu_counters_test.cc unit/homes_test.cc unit/workspace_test.cc
   unit/micro_kernels_test.cc unit/projection_plan_test.cc unit/scheduler_test.cc)
 target_link_libraries(unit_test PRIVATE attnd_cpu)
 
@@ -63,7 +64,7 @@ attnd_test(cache_test
   service/batching_test.cc service/caller.cc service/malformed_state_test.cc service/pages_test.cc
   service/property_test.cc service/regions_test.cc service/rig.cc service/sequences_test.cc
   service/auth_test.cc service/draining_test.cc service/identities_test.cc service/limits_test.cc
-  service/fused_test.cc service/projection_test.cc service/traffic_test.cc)
+  service/fairness_test.cc service/fused_test.cc service/projection_test.cc service/traffic_test.cc)
 
 add_subdirectory(faults)
 add_subdirectory(fuzz EXCLUDE_FROM_ALL)

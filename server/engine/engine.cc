@@ -4,6 +4,7 @@
 
 #include "kernels/api/status_macros.h"
 #include "server/base/errors.h"
+#include "server/engine/estimate.h"
 #include "server/engine/host_memory.h"
 #include "server/engine/no_throw.h"
 #include "server/engine/watched_device.h"
@@ -31,13 +32,14 @@ bool Better(const Worker& worker, const Worker* best) {
          (worker.device().model == best->device().model && worker.load() < best->load());
 }
 
-void PostTuning(Worker& worker, std::function<absl::StatusOr<TuneResult>()> tune,
-                const std::stop_token& stop, Engine::TuneDone done) {
-  worker.long_calls().Post(
-      [tune = std::move(tune), stop, done = std::move(done)] {
-        done(stop.stop_requested() ? absl::CancelledError("stopped in the queue") : NoThrow(tune));
-      },
-      stop);
+void PostTuning(Worker& worker, std::function<absl::StatusOr<TuneResult>(const RunControl&)> tune,
+                Seconds estimate, IdentityKey identity, const std::stop_token& stop,
+                Engine::TuneDone done) {
+  auto task = [tune = std::move(tune), stop, done = std::move(done)](Turn* turn) {
+    if (stop.stop_requested()) return done(absl::CancelledError("stopped in the queue"));
+    done(NoThrow([&] { return tune({.stop = stop, .turn = turn}); }));
+  };
+  worker.long_calls().Post(identity, estimate, stop, std::move(task));
 }
 
 bool Fits(const CheckedKernel& checked, const Problem& problem) {
@@ -218,9 +220,12 @@ void Engine::Submit(const Choice& choice, DeviceCall call, const Signal* signal)
       });
 }
 
-absl::Status Engine::Attend(const Placement& placement, DeviceCall call, const Signal* signal) {
+absl::Status Engine::Attend(const Placement& placement, DeviceCall call, const Signal* signal,
+                            const Requester& requester) {
   ATTND_ASSIGN(const Choice choice, Choose(*call.problem, placement));
-  ATTND_TRY(CheckPlanSizes(*call.problem, choice.route));
+  ATTND_ASSIGN(const int64_t items, CheckPlanSizes(*call.problem, choice.route));
+  ATTND_TRY(AdmitPlans(items, requester));
+  call.identity = requester.identity;
   Submit(choice, std::move(call), signal);
   return absl::OkStatus();
 }
@@ -247,26 +252,33 @@ absl::StatusOr<Explanation> Engine::Target(Problem& problem, const std::string& 
 }
 
 absl::Status Engine::Explain(Problem problem, const std::string& preset, const Placement& placement,
-                             const std::stop_token& stop,
+                             const Requester& requester, const std::stop_token& stop,
                              std::function<void(absl::StatusOr<Explanation>)> done) {
   ATTND_ASSIGN(const Explanation target, Target(problem, preset, placement));
-  ATTND_TRY(CheckPlanSize(problem, target.tiling, Cover::kAll));
-  auto explain = [problem = std::move(problem), target, stop]() -> absl::StatusOr<Explanation> {
+  ATTND_ASSIGN(const int64_t items, CheckPlanSize(problem, target.tiling, Cover::kAll));
+  ATTND_TRY(AdmitPlans(items, requester));
+  const Seconds estimate = EstimateExplaining(problem, target.tiling, items);
+  auto explain = [problem = std::move(problem), target,
+                  stop](Turn* turn) -> absl::StatusOr<Explanation> {
     Explanation explanation = target;
     for (const Mapping mapping : scheduler::kMappings) {
-      if (stop.stop_requested()) return absl::CancelledError("stopped in the cache model");
+      if (stop.stop_requested() || !turn->Take(stop)) {
+        return absl::CancelledError("stopped in the cache model");
+      }
       explanation.mappings.push_back(
           scheduler::Summarize(problem, target.topology, target.tiling, mapping));
     }
     return explanation;
   };
-  explainer_.Post(
-      [explain = std::move(explain), done = std::move(done)] { done(NoThrow(explain)); }, stop);
+  explainer_.Post(requester.identity, estimate, stop,
+                  [explain = std::move(explain), done = std::move(done)](Turn* turn) {
+                    done(NoThrow([&] { return explain(turn); }));
+                  });
   return absl::OkStatus();
 }
 
-absl::Status Engine::Tune(Problem problem, const std::string& device, const std::stop_token& stop,
-                          TuneDone done) {
+absl::Status Engine::Tune(Problem problem, const std::string& device, const Requester& requester,
+                          const std::stop_token& stop, TuneDone done) {
   const Cover cover =
       problem.sequences.front().queries <= kMaxDecodeQueries ? Cover::kDecode : Cover::kPrefill;
   for (const Sequence& sequence : problem.sequences) {
@@ -282,15 +294,21 @@ absl::Status Engine::Tune(Problem problem, const std::string& device, const std:
     if (Suits(checked, cover) && Fits(checked, problem)) kernels.push_back(&checked);
   }
   if (kernels.empty()) return OnlyDisabledKernels();
-  auto tune = [=, problem = std::move(problem)] {
-    return engine::Tune(*worker->runtime(), worker->device(), kernels, problem, cover, stop);
+  // Each setting of a stage has a plan: one for each kernel or mapping, or a few for the tiles.
+  const Tiling tiling = kernels.front()->kernel->TilingFor(problem);
+  ATTND_ASSIGN(const int64_t items, CheckPlanSize(problem, tiling, cover));
+  ATTND_TRY(AdmitPlans(items * std::max(std::ssize(kernels), std::ssize(scheduler::kMappings)),
+                       requester));
+  const Seconds estimate = EstimateTuning(worker->device(), problem);
+  auto tune = [=, problem = std::move(problem)](const RunControl& control) {
+    return engine::Tune(*worker->runtime(), worker->device(), kernels, problem, cover, control);
   };
-  PostTuning(*worker, std::move(tune), stop, std::move(done));
+  PostTuning(*worker, std::move(tune), estimate, requester.identity, stop, std::move(done));
   return absl::OkStatus();
 }
 
 absl::Status Engine::Tune(const Projection& projection, const std::string& device,
-                          const std::stop_token& stop, TuneDone done) {
+                          const Requester& requester, const std::stop_token& stop, TuneDone done) {
   ATTND_ASSIGN(const auto named, Named("projection.options.device", device));
   Worker* const worker = named.front().get();
   std::vector<const CheckedProjectionKernel*> kernels;
@@ -298,10 +316,11 @@ absl::Status Engine::Tune(const Projection& projection, const std::string& devic
     if (Fits(checked, projection)) kernels.push_back(&checked);
   }
   if (kernels.empty()) return OnlyDisabledKernels();
-  auto tune = [=] {
-    return engine::Tune(*worker->runtime(), worker->device(), kernels, projection, stop);
+  auto tune = [=](const RunControl& control) {
+    return engine::Tune(*worker->runtime(), worker->device(), kernels, projection, control);
   };
-  PostTuning(*worker, std::move(tune), stop, std::move(done));
+  PostTuning(*worker, std::move(tune), EstimateTuning(worker->device(), projection),
+             requester.identity, stop, std::move(done));
   return absl::OkStatus();
 }
 

@@ -104,17 +104,18 @@ class Engine {
   void Submit(const Choice& choice, DeviceCall call, const Signal* signal);
 
   // These either refuse the call, or return OK and call `done`, perhaps before they return.
-  absl::Status Attend(const Placement& placement, DeviceCall call, const Signal* signal);
+  absl::Status Attend(const Placement& placement, DeviceCall call, const Signal* signal,
+                      const Requester& requester);
   // `preset` names a topology, or is empty.
   absl::Status Explain(Problem problem, const std::string& preset, const Placement& placement,
-                       const std::stop_token& stop,
+                       const Requester& requester, const std::stop_token& stop,
                        std::function<void(absl::StatusOr<Explanation>)> done);
 
   // An empty `device` is the first. The problem's sequences are all of one cover.
-  absl::Status Tune(Problem problem, const std::string& device, const std::stop_token& stop,
-                    TuneDone done);
-  absl::Status Tune(const Projection& projection, const std::string& device,
+  absl::Status Tune(Problem problem, const std::string& device, const Requester& requester,
                     const std::stop_token& stop, TuneDone done);
+  absl::Status Tune(const Projection& projection, const std::string& device,
+                    const Requester& requester, const std::stop_token& stop, TuneDone done);
 
   // Call after a stop request, to end the stopped calls that are waiting for a device.
   void FlushStopped();
@@ -136,7 +137,7 @@ class Engine {
   std::vector<std::unique_ptr<Worker>> workers_;
   SignalWatcher signals_;
   TaskQueue resumer_{1};
-  TaskQueue explainer_{1};
+  TurnQueue explainer_{1};
 };
 
 }  // namespace attnd::engine

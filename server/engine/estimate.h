@@ -12,6 +12,10 @@ struct TimeEstimate {
 };
 
 TimeEstimate Estimate(const DeviceInfo& device, const DeviceCall& call);
+Seconds EstimateTuning(const DeviceInfo& device, const Problem& problem);
+Seconds EstimateTuning(const DeviceInfo& device, const Projection& projection);
+// `items` are those of the plan.
+Seconds EstimateExplaining(const Problem& problem, const Tiling& tiling, int64_t items);
 
 // Times that a working device stays far within. `appended` counts the problem's new tokens.
 Seconds Allowance(const DeviceInfo& device, const Problem& problem, int64_t appended);

@@ -15,19 +15,33 @@ absl::Status Unfit(const char* field, const std::string& name, const absl::Statu
                           : "failed its check at start");
 }
 
-absl::Status CheckPlanSize(const Problem& problem, const Tiling& tiling, scheduler::Cover cover) {
+absl::StatusOr<int64_t> CheckPlanSize(const Problem& problem, const Tiling& tiling,
+                                      scheduler::Cover cover) {
   const int64_t items = scheduler::CountItems(problem, tiling, cover);
-  if (items <= scheduler::kMaxItems) return absl::OkStatus();
+  if (items <= scheduler::kMaxItems) return items;
   return Exhausted("the batch makes ", items, " work items, but a plan holds at most ",
                    scheduler::kMaxItems, ": use a smaller batch");
 }
 
-absl::Status CheckPlanSizes(const Problem& problem, const Route& route) {
+absl::StatusOr<int64_t> CheckPlanSizes(const Problem& problem, const Route& route) {
+  int64_t total = 0;
   for (size_t pass = 0; pass < kCovers.size(); ++pass) {
     if (route.kernels[pass] == nullptr) continue;
-    ATTND_TRY(CheckPlanSize(problem, route.TilingFor(problem, pass), kCovers[pass]));
+    ATTND_ASSIGN(const int64_t items,
+                 CheckPlanSize(problem, route.TilingFor(problem, pass), kCovers[pass]));
+    total += items;
   }
-  return absl::OkStatus();
+  return total;
+}
+
+absl::Status AdmitPlans(int64_t items, const Requester& requester) {
+  // A plan is sorted in a list of wider entries, of which a stable sort takes half again, and
+  // cutting keys makes a second list.
+  constexpr int64_t kBytesPerItem = 4 * sizeof(WorkItem);
+  constexpr int64_t kUncountedBytes = 1 << 20;
+  const int64_t bytes = items * kBytesPerItem;
+  if (bytes <= kUncountedBytes || requester.reservation == nullptr) return absl::OkStatus();
+  return requester.reservation->Add(bytes);
 }
 
 }  // namespace attnd::engine

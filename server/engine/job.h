@@ -15,12 +15,21 @@
 
 #include "absl/container/inlined_vector.h"
 #include "kernels/api/backend.h"
+#include "server/engine/admission.h"
 #include "server/engine/tuning.h"
+#include "server/scheduler/fair_share.h"
 #include "server/scheduler/scheduler.h"
 
 namespace attnd::engine {
 
 using Clock = std::chrono::steady_clock;
+using scheduler::IdentityKey;
+
+// Whom a call is for, and where its memory is counted. The reservation outlasts the call.
+struct Requester {
+  IdentityKey identity = nullptr;
+  Admission::Reservation* reservation = nullptr;  // May be null.
+};
 
 template <typename Kind>
 struct Checked {
@@ -65,9 +74,13 @@ struct Route {
   }
 };
 
-// RESOURCE_EXHAUSTED when the plan would be too large.
-absl::Status CheckPlanSize(const Problem& problem, const Tiling& tiling, scheduler::Cover cover);
-absl::Status CheckPlanSizes(const Problem& problem, const Route& route);
+// The number of items, or RESOURCE_EXHAUSTED when a plan would be too large.
+absl::StatusOr<int64_t> CheckPlanSize(const Problem& problem, const Tiling& tiling,
+                                      scheduler::Cover cover);
+absl::StatusOr<int64_t> CheckPlanSizes(const Problem& problem, const Route& route);
+// Counts the memory of plans with that many items in all against the queue, unless it is small. A
+// request of a few bytes can make a plan of hundreds of megabytes.
+absl::Status AdmitPlans(int64_t items, const Requester& requester);
 
 // How one product runs.
 struct Schedule {
@@ -118,6 +131,7 @@ struct DeviceCall {
   std::stop_token stop;
   Done done;
   const Products* products = nullptr;
+  IdentityKey identity = nullptr;  // Whose device time it is.
 };
 
 struct Job {

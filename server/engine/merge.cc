@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "absl/container/flat_hash_map.h"
 #include "kernels/api/status_macros.h"
 
 namespace attnd::engine {
@@ -15,6 +16,9 @@ constexpr int64_t kMostSequences = 1 << 16;
 constexpr int64_t kMostTokens = 1 << 16;
 // How far down the queue a call looks for company.
 constexpr int kMostCandidates = 256;
+// What one identity's calls may add to a launch while the device is shared. It is enough for the
+// launch's own cost not to matter.
+constexpr Seconds kMostOfEach(4e-3);
 
 // All of a problem but its sequences.
 auto KindOf(const Problem& p) {
@@ -142,16 +146,29 @@ bool Company::Add(const Job& job) {
 }  // namespace
 
 std::vector<Job> TakeCompany(std::list<Job>& waiting, std::list<Job>::iterator first,
-                             Seconds longest) {
+                             Seconds longest, std::optional<scheduler::FairShare> share) {
+  const IdentityKey leader = first->call.identity;
+  const auto is_leaders = [leader](const Job& job) { return job.call.identity == leader; };
+  if (share && !share->IsShared(leader) && std::ranges::all_of(waiting, is_leaders)) share.reset();
+  absl::flat_hash_map<IdentityKey, Seconds> taken;
+  const auto has_its_share = [&](IdentityKey identity) {
+    return share && (taken[identity] > kMostOfEach ||
+                     share->Used(identity) > share->Used(leader) + scheduler::FairShare::kQuantum);
+  };
   Company company(*first, longest);
   std::vector<Job> jobs;
-  jobs.push_back(std::move(*first));
-  auto next = waiting.erase(first);
-  for (int seen = 0; seen < kMostCandidates && next != waiting.end() && !company.closed(); ++seen) {
-    const auto job = next++;
-    if (!company.Admit(*job)) continue;
+  const auto take = [&](std::list<Job>::iterator job) {
+    if (share) taken[job->call.identity] += job->estimate - job->shareable;
     jobs.push_back(std::move(*job));
     waiting.erase(job);
+  };
+  take(first);
+  auto next = waiting.begin();
+  for (int seen = 0; seen < kMostCandidates && next != waiting.end() && !company.closed();) {
+    const auto job = next++;
+    if (has_its_share(job->call.identity)) continue;
+    ++seen;
+    if (company.Admit(*job)) take(job);
   }
   return jobs;
 }

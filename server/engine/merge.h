@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -10,10 +11,11 @@
 
 namespace attnd::engine {
 
-// Takes `first` out of `waiting`, with the later calls that may share its launch. Together they are
-// estimated at no more than `longest`.
+// Takes `first` out of `waiting`, with the calls that may share its launch. Together they are
+// estimated at no more than `longest`, and they take no identity far ahead of the first's in
+// `share`, if that is given.
 std::vector<Job> TakeCompany(std::list<Job>& waiting, std::list<Job>::iterator first,
-                             Seconds longest);
+                             Seconds longest, std::optional<scheduler::FairShare> share = {});
 
 // The products of a company's calls, over all their tokens. The result borrows `positions`.
 absl::StatusOr<Products> MergeProducts(std::span<const Job> jobs, Projector& projector,

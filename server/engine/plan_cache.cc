@@ -1,14 +1,15 @@
 #include "server/engine/plan_cache.h"
 
 #include <algorithm>
+#include <span>
 #include <tuple>
 
 namespace attnd::engine {
 namespace {
 
 constexpr size_t kMostPlans = 16;
-// 8 MiB. The kernel of a larger plan takes far longer than planning it again.
-constexpr int64_t kMostItems = 1 << 18;
+// Of them all. The kernel of a larger plan takes far longer than planning it again.
+constexpr int64_t kMostPlanBytes = 8 << 20;
 
 auto ShapeOf(const Problem& p) {
   return std::tie(p.dtype, p.q_heads, p.kv_heads, p.key_dim, p.value_dim, p.v_in_k, p.rules,
@@ -16,6 +17,12 @@ auto ShapeOf(const Problem& p) {
 }
 
 }  // namespace
+
+int64_t Planned::bytes() const {
+  return static_cast<int64_t>((plan.size() + plan.merges.size()) * sizeof(WorkItem) +
+                              std::span(plan.members).size_bytes() +
+                              std::span(shape.sequences).size_bytes());
+}
 
 Problem Covered(Problem problem, scheduler::Cover cover) {
   for (Sequence& sequence : problem.sequences) {
@@ -43,10 +50,14 @@ std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& ti
   planned->cover = cover;
   planned->plan = scheduler::MakePlan(problem, topology_, tiling, mapping, cover);
   planned->flops = FlopsOf(Covered(problem, cover));
-  if (planned->plan.size() <= kMostItems) {
+  if (planned->bytes() <= kMostPlanBytes) {
     lock.lock();
     plans_.push_front(planned);
-    if (plans_.size() > kMostPlans) plans_.pop_back();
+    bytes_ += planned->bytes();
+    while (plans_.size() > kMostPlans || bytes_ > kMostPlanBytes) {
+      bytes_ -= plans_.back()->bytes();
+      plans_.pop_back();
+    }
   }
   return planned;
 }

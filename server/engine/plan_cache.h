@@ -23,6 +23,9 @@ struct Planned {
   std::vector<scheduler::Traffic> traffic;
   std::atomic<bool> modelled = false;
   std::atomic<int64_t> uncounted_runs = 0;  // Those that wait for the model.
+
+  // Of the lists that grow with the batch.
+  int64_t bytes() const;
 };
 
 // `problem` without the queries of the sequences that `cover` leaves out.
@@ -41,6 +44,7 @@ class PlanCache {
   const Topology& topology_;
   std::mutex mutex_;
   std::list<std::shared_ptr<Planned>> plans_;  // The most recently used first.
+  int64_t bytes_ = 0;
 };
 
 }  // namespace attnd::engine

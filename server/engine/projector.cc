@@ -9,8 +9,8 @@ namespace attnd::engine {
 namespace {
 
 constexpr size_t kMostProjectionPlans = 64;
-// 1 MiB. The kernel of a larger plan takes far longer than planning it again.
-constexpr int64_t kMostKeptTiles = 1 << 16;
+// 128 KiB. The kernel of a larger plan takes far longer than planning it again.
+constexpr int64_t kMostKeptTiles = 1 << 13;
 
 }  // namespace
 

@@ -1,10 +1,13 @@
 #include "server/engine/signal_watcher.h"
 
+#include "kernels/api/spin.h"
+
 namespace attnd::engine {
 namespace {
 
 // A client's layer takes some hundreds of microseconds, and a sleep overshoots by fifty or more. So
-// the watcher spins for this long after an arrival, and only then sleeps between polls.
+// the watcher spins for this long after an arrival, if it has a core to itself, and only then
+// sleeps between polls.
 constexpr std::chrono::milliseconds kSpin(2);
 constexpr std::chrono::microseconds kPause(200);
 
@@ -33,14 +36,23 @@ void SignalWatcher::After(const Signal& signal, const std::stop_token& stop, Thr
 
 void SignalWatcher::Work(const std::stop_token& closing) {
   std::list<Wait> waits;
+  const auto arrival = [this] { return !arrived_.empty(); };
   Clock::time_point last_arrival;
+  // Returns whether a wait is over or has arrived. Going on with a call is no part of the spin.
+  const auto changed = [&] {
+    if (const std::lock_guard lock(mutex_); arrival()) return true;
+    return std::ranges::any_of(waits, [](const Wait& wait) {
+      return wait.stop.stop_requested() || wait.signal->Ready().value_or(true);
+    });
+  };
   while (!closing.stop_requested()) {
+    const bool due =
+        !waits.empty() && ThisThreadsSpinner().Until(changed, last_arrival + kSpin - Clock::now());
     {
       std::unique_lock lock(mutex_);
-      const auto arrival = [this] { return !arrived_.empty(); };
       if (waits.empty()) {
         posted_.wait(lock, closing, arrival);
-      } else if (Clock::now() > last_arrival + kSpin) {
+      } else if (!due) {
         posted_.wait_for(lock, closing, kPause, arrival);
       }
       if (arrival()) last_arrival = Clock::now();
@@ -48,7 +60,6 @@ void SignalWatcher::Work(const std::stop_token& closing) {
     }
     const Thread thread = waits.size() == 1 ? Thread::kAny : Thread::kOther;
     waits.remove_if([thread](const Wait& wait) { return Poll(wait, thread); });
-    std::this_thread::yield();
   }
 }
 

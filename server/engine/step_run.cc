@@ -10,7 +10,8 @@ absl::Status StepRun::Start(const Placement& placement) {
   const store::Selection& selection = call_.batch->selection;
   store::Describe(*call_.batch, call_.spec, call_.problem);
   ATTND_ASSIGN(choice_, engine_.Choose(call_.problem, placement));
-  ATTND_TRY(CheckPlanSizes(call_.problem, choice_.route));
+  ATTND_ASSIGN(const int64_t items, CheckPlanSizes(call_.problem, choice_.route));
+  ATTND_TRY(AdmitPlans(items, call_.requester));
   std::optional<uint64_t> writer;
   if (call_.spec.appends && !selection.pool->spec.server_pages) writer = call_.spec.order.writer;
   const auto wake = [this] { engine_.resumer().Post([this] { AwaitInputs(Thread::kOther); }); };
@@ -67,7 +68,7 @@ void StepRun::Submit(Thread thread) {
   choice_.worker->Submit(choice_.route,
                          {&call_.problem, std::move(call_.tensors), call_.stop,
                           [this](const absl::StatusOr<Report>& result) { End(result); },
-                          call_.layer ? &*call_.layer : nullptr},
+                          call_.layer ? &*call_.layer : nullptr, call_.requester.identity},
                          thread);
 }
 

@@ -20,6 +20,7 @@ struct StepCall {
   std::optional<Products> layer;  // In their place, for a fused step that has tokens.
   const Signal* signal = nullptr;
   std::stop_token stop;
+  Requester requester;
   Done done;  // May destroy the StepRun. The step has been committed or undone by then.
 };
 

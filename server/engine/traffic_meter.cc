@@ -15,6 +15,7 @@ constexpr int64_t kReads = 1 << 20;
 constexpr int64_t kHurriedReads = 1 << 12;
 constexpr int kHurriedBacklog = 4;
 constexpr int kMostBacklog = 256;
+constexpr int64_t kMostBacklogBytes = 8 << 20;
 // Whether or not anyone scrapes, a device's samples must be taken before its buffer fills, and a
 // change of source must be seen.
 constexpr std::chrono::seconds kPollInterval{1};
@@ -86,11 +87,16 @@ void TrafficMeter::Count(const std::shared_ptr<Planned>& planned) {
   if (!modelling_) return;
   if (planned->modelled) {
     Export(planned->traffic, 1);
-  } else if (queue_.load() >= kMostBacklog) {
+  } else if (queue_.load() >= kMostBacklog ||
+             backlog_bytes_ + planned->bytes() > kMostBacklogBytes) {
     Export(scheduler::ModelTraffic(planned->shape, device_.topology, planned->plan, kHurriedReads),
            1);
   } else if (planned->uncounted_runs++ == 0) {
-    queue_.Post([this, planned] { Model(*planned); });
+    backlog_bytes_ += planned->bytes();
+    queue_.Post([this, planned] {
+      Model(*planned);
+      backlog_bytes_ -= planned->bytes();
+    });
   }
 }
 

@@ -49,6 +49,7 @@ class TrafficMeter {
   std::atomic<bool> modelling_ = false;
   mutable std::mutex reason_mutex_;  // Guards the next one.
   std::string model_reason_;
+  std::atomic<int64_t> backlog_bytes_ = 0;  // Of the plans that wait in the queue.
   TaskQueue queue_{1};
   std::jthread poller_;
 };

@@ -116,8 +116,8 @@ class Workload {
 
   const Problem& problem() const { return problem_; }
 
-  absl::StatusOr<KernelTimes> Run(const Pass& pass, const std::stop_token& stop) const {
-    return device_.Run(problem_, tensors_, {&pass, 1}, {stop});
+  absl::StatusOr<KernelTimes> Run(const Pass& pass, const RunControl& control) const {
+    return device_.Run(problem_, tensors_, {&pass, 1}, control);
   }
 
  private:
@@ -216,7 +216,7 @@ int64_t BytesToTune(const Problem& problem) {
 
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
                                 std::span<const CheckedKernel* const> kernels, Problem problem,
-                                scheduler::Cover cover, const std::stop_token& stop) {
+                                scheduler::Cover cover, const RunControl& control) {
   std::vector<Setting> defaults;
   for (const CheckedKernel* checked : kernels) {
     const Tiling tiling = checked->kernel->TilingFor(problem);
@@ -236,14 +236,15 @@ absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
       const Kernel& kernel =
           *(*std::ranges::find(kernels, setting.kernel, &CheckedKernel::name))->kernel;
       const Tiling tiling = setting.Adjust(kernel.TilingFor(workload.problem()));
-      if (absl::Status fits = CheckPlanSize(workload.problem(), tiling, cover); !fits.ok()) {
+      if (absl::Status fits = CheckPlanSize(workload.problem(), tiling, cover).status();
+          !fits.ok()) {
         if (entrants.empty()) return fits;
         continue;
       }
       Plan plan =
           scheduler::MakePlan(workload.problem(), info.topology, tiling, setting.mapping, cover);
-      entrants.push_back({setting, [&workload, &kernel, &stop, plan = std::move(plan)] {
-                            return workload.Run({&kernel, &plan}, stop);
+      entrants.push_back({setting, [&workload, &kernel, &control, plan = std::move(plan)] {
+                            return workload.Run({&kernel, &plan}, control);
                           }});
     }
     ATTND_TRY(Challenge(entrants, result));
@@ -258,7 +259,7 @@ int64_t BytesToTune(const Projection& projection) {
 
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
                                 std::span<const CheckedProjectionKernel* const> kernels,
-                                const Projection& projection, const std::stop_token& stop) {
+                                const Projection& projection, const RunControl& control) {
   RandomData data(device);
   TokenRows rows{.tokens = projection.tokens, .memory = MemoryOf(info)};
   ATTND_ASSIGN(rows.x, data.Normal(projection.dtype, InputBytes(projection)));
@@ -273,7 +274,7 @@ absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
     Entrant& entrant = entrants.emplace_back();
     entrant.setting = {.kernel = kernel.name, .tile_rows = 0, .stationary = order};
     entrant.run = [&, planned] {
-      return device.Project(planned->With(weight.get()), {&rows, 1}, {stop});
+      return device.Project(planned->With(weight.get()), {&rows, 1}, control);
     };
     return absl::OkStatus();
   };

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <span>
-#include <stop_token>
 #include <vector>
 
 #include "server/engine/job.h"
@@ -28,11 +27,11 @@ int64_t BytesToTune(const Projection& projection);
 // first is the default. Kernel, tile, cut and mapping are chosen in turn.
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
                                 std::span<const CheckedKernel* const> kernels, Problem problem,
-                                scheduler::Cover cover, const std::stop_token& stop);
+                                scheduler::Cover cover, const RunControl& control);
 
 // The same for a product, whose kernel and order are chosen in turn.
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
                                 std::span<const CheckedProjectionKernel* const> kernels,
-                                const Projection& projection, const std::stop_token& stop);
+                                const Projection& projection, const RunControl& control);
 
 }  // namespace attnd::engine

@@ -1,5 +1,5 @@
-// A device's queue of short calls. It launches together those that are waiting and compatible, and
-// never waits for more.
+// A device's queue of short calls. It takes the oldest call of the identity that has used least of
+// the device, launches with it those that are waiting and compatible, and never waits for more.
 #pragma once
 
 #include <condition_variable>
@@ -12,6 +12,7 @@
 #include <prometheus/gauge.h>
 
 #include "server/engine/job.h"
+#include "server/engine/turn_queue.h"
 
 namespace attnd::engine {
 
@@ -21,10 +22,12 @@ class UrgentLane {
   // Runs the jobs and sets their results. The lane makes one such call at a time.
   using Launch = std::function<void(std::span<Job>)>;
 
-  // A launch of several calls is estimated at no more than `longest`.
-  UrgentLane(Launch launch, Seconds longest, prometheus::Gauge& depth);
+  // A launch of several calls is estimated at no more than `longest`. The launches pass the long
+  // calls of `turns`, which is borrowed.
+  UrgentLane(Launch launch, Seconds longest, TurnQueue& turns, prometheus::Gauge& depth);
 
-  // With Thread::kAny and an idle lane, the job has ended when this returns.
+  // With Thread::kAny and an idle lane, the job has ended when this returns, unless its identity
+  // has had more than its share.
   void Submit(Job job, Thread thread);
   // Ends the waiting calls that have been stopped.
   void FlushStopped();
@@ -38,6 +41,7 @@ class UrgentLane {
 
   const Launch launch_;
   const Seconds longest_;
+  TurnQueue& turns_;
   prometheus::Gauge& depth_;
   mutable std::mutex mutex_;
   std::condition_variable_any ready_;

@@ -56,6 +56,7 @@ Seconds Watchdog::Advance(Seconds time) {
   const std::lock_guard lock(mutex_);
   Seconds hung{};
   for (Watch* watch : watches_) {
+    if (watch->paused_) continue;
     watch->elapsed_ += time;
     if (watch->elapsed_ > 2 * (limit_ + watch->allowance_)) hung = watch->elapsed_;
   }

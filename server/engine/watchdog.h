@@ -4,6 +4,7 @@
 // still at it after the same time again has hung.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <stop_token>
@@ -29,6 +30,8 @@ class Watchdog {
     // The watchdog requests it once the call is past its limit. Others may too.
     std::stop_source& stop() { return stop_; }
     Seconds limit() const;
+    // No time counts while the call is paused, as it is when it waits for its turn.
+    void set_paused(bool paused) { paused_ = paused; }
 
    private:
     friend class Watchdog;
@@ -37,6 +40,7 @@ class Watchdog {
     const Seconds own_allowance_;
     Seconds allowance_;
     Seconds elapsed_{};
+    std::atomic<bool> paused_ = false;
     std::stop_source stop_;
   };
 

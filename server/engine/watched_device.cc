@@ -12,6 +12,25 @@ namespace {
 // How many times its last limit a call gets when it starts again.
 constexpr double kMoreTime = 10;
 
+// Stops a call's clock while others pass it. Their own clocks run, so a hang is still found.
+class WatchedTurn final : public Turn {
+ public:
+  WatchedTurn(Turn* real, Watchdog::Watch& watch) : real_(real), watch_(watch) {}
+
+  bool Take(const std::stop_token& stop) override {
+    watch_.set_paused(true);
+    const bool taken = real_->Take(stop);
+    watch_.set_paused(false);
+    return taken;
+  }
+  bool Expired() override { return real_->Expired(); }
+  void Release() override { real_->Release(); }
+
+ private:
+  Turn* real_;
+  Watchdog::Watch& watch_;
+};
+
 }  // namespace
 
 void WatchedDevice::StartWatchdog() {
@@ -61,6 +80,8 @@ absl::StatusOr<KernelTimes> WatchedDevice::Guard(Seconds allowance, const RunCon
     const std::stop_callback pass_on(control.stop, [&] { watch.stop().request_stop(); });
     RunControl watched = control;
     watched.stop = watch.stop().get_token();
+    WatchedTurn turn(control.turn, watch);
+    if (control.turn != nullptr) watched.turn = &turn;
     absl::StatusOr<KernelTimes> times = Vet([&] { return call(watched); });
     const bool late = watched.stop.stop_requested() && !control.stop.stop_requested();
     if (!late || !absl::IsCancelled(times.status())) return times;

@@ -27,6 +27,9 @@ constexpr Seconds kLongestInPlace(2e-3);
 constexpr int32_t kMostDecodeTokens = 64;
 // The longest launch that long products share, which none of them can cancel.
 constexpr Seconds kLongestShared(1);
+// Such a launch keeps its first call's place in the queue, so it is at most this many times as
+// long.
+constexpr int kMostGrowth = 4;
 
 // Logs and counts a check that failed. Returns the kernel's count of operations.
 prometheus::Counter& Declare(const std::string& device, const std::string& kernel,
@@ -77,9 +80,9 @@ Worker::Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics
       metrics_(metrics.DeclareDevice(device().name)),
       plans_(device().topology),
       traffic_(device(), *runtime(), metrics),
-      urgent_([this](std::span<Job> jobs) { Launch(jobs, true); },
-              (is_gpu() ? kShortOnGpu : kShortOnCpu).decode, metrics_.queue_depth),
-      long_calls_(device().lanes) {
+      long_calls_(device().lanes),
+      urgent_([this](std::span<Job> jobs) { Launch(jobs, {.urgent = true}); },
+              (is_gpu() ? kShortOnGpu : kShortOnCpu).decode, long_calls_, metrics_.queue_depth) {
   if (projector_.kernels().empty()) return;
   layer_check_ =
       CheckFusedLayer(backend_, Passed(kernels_), Passed(projector_.kernels()), check_limit);
@@ -130,24 +133,29 @@ void Worker::Submit(const Route& route, DeviceCall call, Thread thread) {
 
 void Worker::SubmitLong(Job job) {
   std::stop_token stop = job.call.stop;
+  const IdentityKey identity = job.call.identity;
+  const Seconds estimate = job.estimate;
   std::unique_lock lock(long_mutex_);
   const uint64_t serial = job.serial = ++last_serial_;
   long_jobs_.push_back(std::move(job));
   metrics_.queue_depth.Increment();
   lock.unlock();
-  long_calls_.Post([this, serial] { LaunchLong(serial); }, std::move(stop));
+  long_calls_.Post(identity, estimate, std::move(stop),
+                   [this, serial](Turn* turn) { LaunchLong(serial, turn); });
 }
 
 // Long calls gain from company only where it spares them reading a weight.
-void Worker::LaunchLong(uint64_t serial) {
+void Worker::LaunchLong(uint64_t serial, Turn* turn) {
   std::unique_lock lock(long_mutex_);
   const auto own = std::ranges::find(long_jobs_, serial, &Job::serial);
   if (own == long_jobs_.end()) return;  // It has shared an earlier launch.
-  std::vector<Job> jobs =
-      TakeCompany(long_jobs_, own, own->call.problem == nullptr ? kLongestShared : Seconds());
+  const Seconds longest = own->call.problem == nullptr
+                              ? std::min(kLongestShared, kMostGrowth * own->estimate)
+                              : Seconds();
+  std::vector<Job> jobs = TakeCompany(long_jobs_, own, longest);
   lock.unlock();
   metrics_.queue_depth.Decrement(static_cast<double>(jobs.size()));
-  Launch(jobs, false);
+  Launch(jobs, {.turn = turn});
   for (const Job& job : jobs) job.call.done(job.result);
 }
 
@@ -159,29 +167,30 @@ void Worker::FlushStopped() {
 
 // A shared launch is short, so it runs to its end whoever cancels. If it fails, each call runs
 // alone and gets its own answer.
-void Worker::Launch(std::span<Job> jobs, bool urgent) {
+void Worker::Launch(std::span<Job> jobs, const RunControl& control) {
   if (jobs.size() > 1) {
     const Clock::time_point start = Clock::now();
-    if (const auto shared = NoThrow([&] { return RunTogether(jobs, urgent); }); shared.ok()) {
+    if (const auto shared = NoThrow([&] { return RunTogether(jobs, control); }); shared.ok()) {
       for (Job& job : jobs) Conclude(job, shared, start);
       return;
     }
   }
   for (Job& job : jobs) {
     const Clock::time_point start = Clock::now();
-    Conclude(job, NoThrow([&] { return RunAlone(job, urgent); }), start);
+    Conclude(job, NoThrow([&] { return RunAlone(job, control); }), start);
     if (job.result.ok()) metrics_.batch_calls.Observe(1);
   }
 }
 
-absl::StatusOr<Report> Worker::RunAlone(const Job& job, bool urgent) {
+absl::StatusOr<Report> Worker::RunAlone(const Job& job, RunControl control) {
   const DeviceCall& call = job.call;
   if (call.stop.stop_requested()) return absl::CancelledError("stopped in the queue");
-  if (call.problem == nullptr) return Project(*call.products, {call.stop, urgent});
-  return Attend(*call.problem, call.tensors, job.route, call.products, {call.stop, urgent});
+  control.stop = call.stop;
+  if (call.problem == nullptr) return Project(*call.products, control);
+  return Attend(*call.problem, call.tensors, job.route, call.products, control);
 }
 
-absl::StatusOr<Report> Worker::RunTogether(std::span<const Job> jobs, bool urgent) {
+absl::StatusOr<Report> Worker::RunTogether(std::span<const Job> jobs, const RunControl& control) {
   const DeviceCall& first = jobs.front().call;
   std::vector<int32_t> positions;
   Products products;
@@ -190,13 +199,12 @@ absl::StatusOr<Report> Worker::RunTogether(std::span<const Job> jobs, bool urgen
   }
   Report report;
   if (first.problem == nullptr) {
-    ATTND_ASSIGN(report, Project(products, {.urgent = urgent}));
+    ATTND_ASSIGN(report, Project(products, control));
   } else {
     const MergedCall merged(jobs);
-    ATTND_TRY(CheckPlanSizes(merged.problem(), merged.route()));
-    ATTND_ASSIGN(report,
-                 Attend(merged.problem(), merged.tensors(), merged.route(),
-                        first.products == nullptr ? nullptr : &products, {.urgent = urgent}));
+    ATTND_TRY(CheckPlanSizes(merged.problem(), merged.route()).status());
+    ATTND_ASSIGN(report, Attend(merged.problem(), merged.tensors(), merged.route(),
+                                first.products == nullptr ? nullptr : &products, control));
     merged.Scatter();
   }
   report.calls = std::ssize(jobs);

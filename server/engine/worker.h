@@ -14,6 +14,7 @@
 #include "server/engine/plan_cache.h"
 #include "server/engine/projector.h"
 #include "server/engine/traffic_meter.h"
+#include "server/engine/turn_queue.h"
 #include "server/engine/urgent_lane.h"
 #include "server/telemetry/metrics.h"
 
@@ -43,22 +44,23 @@ class Worker {
   // For the sequences that `cover` takes, or null.
   const Setting* TunedFor(const Problem& problem, scheduler::Cover cover) const;
 
-  // A short call takes the urgent lane, and passes the long ones. Blocks only with Thread::kAny,
-  // and then for a call that is estimated at a millisecond or two.
+  // A short call takes the urgent lane, and passes the long ones, which take turns. Blocks only
+  // with Thread::kAny, and then for a call that is estimated at a millisecond or two.
   void Submit(const Route& route, DeviceCall call, Thread thread);
   void FlushStopped();
 
   // The thread that reads, writes and copies this device's pages.
   TaskQueue& mover() { return mover_; }
   // The threads that make Run calls which are not urgent.
-  TaskQueue& long_calls() { return long_calls_; }
+  TurnQueue& long_calls() { return long_calls_; }
 
  private:
   void SubmitLong(Job job);
-  void LaunchLong(uint64_t serial);
-  void Launch(std::span<Job> jobs, bool urgent);
-  absl::StatusOr<Report> RunAlone(const Job& job, bool urgent);
-  absl::StatusOr<Report> RunTogether(std::span<const Job> jobs, bool urgent);
+  void LaunchLong(uint64_t serial, Turn* turn);
+  // `control` has no stop token.
+  void Launch(std::span<Job> jobs, const RunControl& control);
+  absl::StatusOr<Report> RunAlone(const Job& job, RunControl control);
+  absl::StatusOr<Report> RunTogether(std::span<const Job> jobs, const RunControl& control);
   // `layer` is null unless the call is fused.
   absl::StatusOr<Report> Attend(const Problem& problem, const Tensors& tensors, const Route& route,
                                 const Products* layer, const RunControl& control);
@@ -77,8 +79,8 @@ class Worker {
   std::list<Job> long_jobs_;  // Each has a task in long_calls_.
   uint64_t last_serial_ = 0;
   // Last, so that their tasks end before the rest is destroyed.
+  TurnQueue long_calls_;
   UrgentLane urgent_;
-  TaskQueue long_calls_;
   TaskQueue mover_{1};
 };
 

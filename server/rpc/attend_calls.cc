@@ -36,7 +36,8 @@ class Attend final : public Call {
       operands_.Release();
       Reply(outputs_.Encode<v1::AttendResponse>(report));
     };
-    return services().engine.Attend(placement, {&problem_, tensors, stop_token(), done}, event);
+    return services().engine.Attend(placement, {&problem_, tensors, stop_token(), done}, event,
+                                    {&caller(), &reservation()});
   }
 
   absl::Status FindInputs(Tensors& tensors) {
@@ -76,7 +77,8 @@ class ExplainPlan final : public Call {
     ATTND_ASSIGN(const engine::Placement placement, ReadPlacement(request.placement()));
     ATTND_TRY(Admit(std::ssize(problem.sequences) * int64_t{sizeof(Sequence)}));
     return services().engine.Explain(
-        std::move(problem), request.topology(), placement, stop_token(),
+        std::move(problem), request.topology(), placement, {&caller(), &reservation()},
+        stop_token(),
         [this, mapping = placement.mapping](const absl::StatusOr<engine::Explanation>& result) {
           if (!result.ok()) return Reply(result.status());
           Reply(Serialize(ToMessage(*result, mapping)));

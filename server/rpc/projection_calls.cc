@@ -104,8 +104,9 @@ class Project final : public Call {
     inputs.product.planned = choice.planned;
     product_.calls.push_back(std::move(inputs.product));
     product_.rows.push_back(inputs.rows);
-    services().engine.Submit({choice.worker},
-                             {.stop = stop_token(), .done = done, .products = &product_}, event);
+    services().engine.Submit(
+        {choice.worker},
+        {.stop = stop_token(), .done = done, .products = &product_, .identity = &caller()}, event);
     return absl::OkStatus();
   }
 

@@ -31,6 +31,7 @@ class StepExchange {
     ATTND_TRY(Parse(bytes, request_));
     ATTND_ASSIGN(engine::StepCall call, Read());
     call.stop = std::move(stop);
+    call.requester = {&operands_.caller(), &reservation_};
     call.done = [this, reply](const absl::StatusOr<engine::Report>& report) {
       operands_.Release();
       reply(outputs_.Encode<v1::StepResponse>(report));

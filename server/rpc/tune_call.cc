@@ -101,15 +101,15 @@ class Tune final : public Call {
                    engine.FindWorker("projection.options.device", device));
       ATTND_TRY(Admit(engine::BytesToTune(projection) + engine::PackedBytes(*worker, projection) +
                       engine::ScratchBytes(*worker, projection)));
-      return engine.Tune(projection, device, stop_token(), done);
+      return engine.Tune(projection, device, {&caller(), &reservation()}, stop_token(), done);
     }
     const Limits& limits = services().limits;
     ATTND_TRY(limits.CheckSequences("batch.sequences", request.batch().sequences_size()));
     ATTND_ASSIGN(Problem problem, ReadBatch(request));
     ATTND_TRY(Admit(engine::BytesToTune(problem)));
     ATTND_TRY(limits.CheckWork(problem));
-    return engine.Tune(std::move(problem), request.batch().placement().device(), stop_token(),
-                       done);
+    return engine.Tune(std::move(problem), request.batch().placement().device(),
+                       {&caller(), &reservation()}, stop_token(), done);
   }
 };
 

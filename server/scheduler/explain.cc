@@ -5,8 +5,6 @@
 namespace attnd::scheduler {
 namespace {
 
-constexpr int64_t kReads = 1 << 24;
-
 // Extends the last range where the head continues it. Two heads alone set no step but 1.
 void AddHead(std::vector<HeadSeries>& ranges, int64_t head) {
   const size_t count = ranges.size();
@@ -45,7 +43,7 @@ void ListHeads(const Problem& problem, const std::vector<WorkItem>& items, Domai
 MappingSummary Summarize(const Problem& problem, const Topology& topology, const Tiling& tiling,
                          Mapping mapping) {
   const Plan plan = MakePlan(problem, topology, tiling, mapping);
-  const std::vector<Traffic> traffic = ModelTraffic(problem, topology, plan, kReads);
+  const std::vector<Traffic> traffic = ModelTraffic(problem, topology, plan, kExplainedReads);
   MappingSummary summary{.mapping = mapping, .traffic = Total(traffic)};
   double total_cost = 0;
   for (size_t index = 0; index < plan.domains.size(); ++index) {

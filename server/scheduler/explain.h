@@ -19,6 +19,8 @@ struct HeadSeries {
 };
 
 inline constexpr size_t kMaxHeadRanges = 256;
+// The most tile reads that are replayed for a mapping.
+inline constexpr int64_t kExplainedReads = 1 << 24;
 
 struct DomainSummary {
   int64_t items = 0;

@@ -177,6 +177,26 @@ TEST(Faults, AnAllocationCanHangOnAGpuButNotOnACpu) {
   }
 }
 
+// Its turn comes after three times the limit.
+TEST(Faults, ACallThatOthersPassIsNeitherLateNorHung) {
+  struct LateTurn final : Turn {
+    bool Take(const std::stop_token& stop) override {
+      ++takes;
+      std::this_thread::sleep_for(Seconds(1.5));
+      return !stop.stop_requested();
+    }
+    bool Expired() override { return false; }
+    void Release() override {}
+    int takes = 0;
+  } turn;
+  const auto fault = std::make_shared<engine::Fault>();
+  engine::WatchedDevice device(engine::OpenDevices({"cpu"}, {})->front(), Seconds(0.5), fault);
+  device.StartWatchdog();
+  EXPECT_OK(device.Run(MakeProblem(DType::kF32, 4, {}), {}, {}, {.turn = &turn}).status());
+  EXPECT_EQ(turn.takes, 1);
+  EXPECT_FALSE(fault->declared());
+}
+
 // The real binary, with the module of this folder as its device.
 class FaultyServer : public testing::Test {
  protected:
