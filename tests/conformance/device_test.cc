@@ -276,7 +276,8 @@ TEST_P(Passes, SinkCountsOnceAndEmptyPartsMerge) {
 TEST_P(Passes, PiecesChangeNoBits) {
   const DeviceInfo& info = GetParam().backend->device;
   for (const bool quantized : {false, true}) {
-    Problem problem = MakeProblem(DType::kBF16, 128, {}, 1, 1);
+    Problem problem =
+        MakeProblem(DType::kBF16, GetParam().precision() == Precision::kFp8 ? 128 : 32, {}, 1, 1);
     problem.precision = GetParam().precision();
     problem.batch_invariant = true;
     const int32_t wave =

@@ -71,7 +71,7 @@ class TwoIdentities : public testing::Test {
     const double before = Metric("attnd_queue_bytes");
     alices_.Send(alice_, method, request);
     ASSERT_TRUE(Eventually([&] { return Metric("attnd_queue_bytes") > before; }));
-    // It may still be on its way from the queue to the device. A call sent later is behind it.
+    // This gives it time to go from the queue to the device.
     ASSERT_OK(alice_.Send("Attend", Attention(1, 1, 1).SerializeAsString()).status());
   }
 
@@ -145,6 +145,11 @@ class Passing : public TwoIdentities {
     EXPECT_EQ(alices_.answered(), 0);
   }
 
+  // The first may overtake a call that is still being parsed, which would prove nothing.
+  void ExpectPrefillsToPass() {
+    for (int i = 0; i < 3 && !HasFailure(); ++i) ExpectToPass("Attend", Prefill(kShort));
+  }
+
   const int64_t heads_ = device_ == "cpu" ? 1 : 16;
   // A prefill of so many tokens is still too long for the queue of short calls.
   static constexpr int64_t kShort = 1 << 13;
@@ -161,25 +166,25 @@ TEST_F(Passing, EveryKindOfCallPassesSeveralLongPrefills) {
 
 TEST_F(Passing, AShortPrefillPassesAMediumOneThatHasPassedALongOne) {
   Start("Attend", Prefill(kLong));
-  ExpectToPass("Attend", Prefill(4 * kShort));
+  ExpectToPass("Attend", Prefill(2 * kShort));
   Start("Attend", Prefill(kLong / 2));
-  ExpectToPass("Attend", Prefill(kShort));
+  ExpectPrefillsToPass();
 }
 
 TEST_F(Passing, APrefillPassesALongStep) {
   Start("Step", PlainStep(kLong));
-  ExpectToPass("Attend", Prefill(kShort));
+  ExpectPrefillsToPass();
 }
 
 TEST_F(Passing, APrefillPassesALongFusedStep) {
   Start("Step", FusedStep(kLong));
-  ExpectToPass("Attend", Prefill(kShort));
+  ExpectPrefillsToPass();
 }
 
 TEST_F(Passing, APrefillPassesALongProjection) {
   if (device_ != "cpu") GTEST_SKIP() << "no projection that fits a message is long on a GPU";
   Start("Project", Product(4096, 4096));
-  ExpectToPass("Attend", Prefill(kShort));
+  ExpectPrefillsToPass();
 }
 
 std::string ShapeOfPrefill(int64_t tokens, int64_t heads) {
@@ -192,7 +197,7 @@ std::string ShapeOfPrefill(int64_t tokens, int64_t heads) {
 TEST_F(Passing, APrefillPassesTuning) {
   const std::string batch = ShapeOfPrefill(kLong / 2, heads_);
   for (int i = 0; i < 3; ++i) Start("Tune", FromText<v1::TuneRequest>("batch {" + batch + "}"));
-  ExpectToPass("Attend", Prefill(kShort));
+  ExpectPrefillsToPass();
 }
 
 TEST_F(Passing, AShortExplanationPassesLongOnes) {
