@@ -18,6 +18,7 @@ class Step final : public Call {
     ATTND_TRY(Parse(request_));
     ATTND_ASSIGN(engine::StepCall call, Read());
     call.stop = stop_token();
+    call.requester = {&caller(), &reservation()};
     call.done = [this](const absl::StatusOr<engine::Report>& report) {
       operands_.Release();
       Reply(outputs_.Encode<v1::StepResponse>(report));
