@@ -94,7 +94,7 @@ absl::Status Serve(int argc, const char* const* argv) {
   if (!options) return absl::OkStatus();
   const int64_t host_limit = engine::HostMemoryLimit();
   LimitMalloc(host_limit);
-  options->engine.scratch_bytes = engine::ScratchFor(host_limit);
+  options->engine.scratch_bytes = options->backend.scratch_bytes = engine::ScratchFor(host_limit);
   const sigset_t stop_signals = BlockStopSignals();
   telemetry::StartLogging(options->log_level);
 

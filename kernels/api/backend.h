@@ -229,6 +229,7 @@ struct DeviceInfo {
   bool integrated = false;            // A GPU whose memory is the host's.
 
   bool is_gpu() const { return !uuid.empty(); }
+  bool uses_host_memory() const { return !is_gpu() || integrated; }
 };
 
 // An open device.

@@ -138,9 +138,9 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
                                                       telemetry::Metrics& metrics) {
   HostMemory host{.limit = HostMemoryLimit(), .resident = ResidentBytes()};
   for (const Backend& backend : backends) {
-    if (backend.device.is_gpu()) continue;
-    host.scratch += options.scratch_bytes;
-    ++host.devices;
+    if (!backend.device.is_gpu()) host.scratch += options.scratch_bytes;
+    if (backend.device.uses_host_memory()) ++host.devices;
+    host.integrated_gpu |= backend.device.integrated;
   }
   auto engine = std::make_unique<Engine>(host, options, metrics);
   for (Backend& backend : backends) {
@@ -155,7 +155,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
       return absl::InternalError(absl::StrCat("no kernel on ", device.name, " passed its check"));
     }
     // The rest of a GPU is for the tensors of calls.
-    const int64_t share = worker->is_gpu() ? device.memory_bytes / 10 * 9 : host.limit / 2;
+    const int64_t share = device.uses_host_memory() ? host.limit / 2 : device.memory_bytes / 10 * 9;
     const auto limit = [share](int64_t option) { return option > 0 ? option : share; };
     engine->store_.AddSite(
         device, worker->runtime(),

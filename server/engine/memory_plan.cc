@@ -30,7 +30,8 @@ MemoryPlan PlanMemory(const HostMemory& host, const MemoryOptions& options) {
   // A weight is held twice while it is packed. Records need room beside what was asked for.
   const int64_t asked = host.devices * (options.pool_bytes + 2 * options.weight_bytes);
   const int64_t least_state = std::max(asked + asked / 64, kLeastShare);
-  const int64_t share = std::min({host.limit / 4, room / 2, room - least_state});
+  const int64_t copies = host.integrated_gpu ? 2 : 1;
+  const int64_t share = std::min({host.limit / 4, room / 2, room - least_state}) / copies;
   plan.queue_bytes = options.queue_bytes > 0
                          ? options.queue_bytes
                          : std::max(std::clamp(share, kLeastShare, 4096 * kMiB) / kMiB * kMiB,
@@ -41,7 +42,7 @@ MemoryPlan PlanMemory(const HostMemory& host, const MemoryOptions& options) {
   plan.message_bytes =
       std::min(options.message_bytes > 0 ? options.message_bytes : std::min(fitting, 1024 * kMiB),
                plan.queue_bytes);
-  const int64_t calls = std::max(plan.queue_bytes, 2 * plan.message_bytes);
+  const int64_t calls = std::max(copies * plan.queue_bytes, 2 * plan.message_bytes);
 
   // A queue that the operator has set too large must not leave the server with no room for state.
   const bool overcommitted =

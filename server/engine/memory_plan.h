@@ -15,10 +15,11 @@ struct MemoryOptions {
 };
 
 struct HostMemory {
-  int64_t limit = 0;     // The machine's, or the cgroup's.
-  int64_t resident = 0;  // What the process has taken by the time that its devices are open.
-  int64_t scratch = 0;   // What devices may take to work in.
-  int devices = 0;       // Those that keep their pools and weights in it.
+  int64_t limit = 0;            // The machine's, or the cgroup's.
+  int64_t resident = 0;         // What the process has taken by the time that its devices are open.
+  int64_t scratch = 0;          // What devices may take to work in.
+  int devices = 0;              // Those that keep their pools and weights in it.
+  bool integrated_gpu = false;  // Its copy of each call's tensors lies in it too.
 };
 
 struct MemoryPlan {

@@ -80,7 +80,7 @@ Store::Store(int64_t host_memory, int64_t kept_on_host, const HandleLimits& hand
 
 void Store::AddSite(const DeviceInfo& info, std::shared_ptr<Device> device,
                     const SiteLimits& limits) {
-  Quota& whole = info.is_gpu()
+  Quota& whole = !info.uses_host_memory()
                      ? kept_on_gpus_.emplace_back(
                            limits.gpu_bytes, "bytes of pools and weights together on " + info.name)
                      : kept_on_host_;

@@ -60,6 +60,22 @@ TEST(Limits, OfAMessage) {
   EXPECT_THAT(Outcome(rig, "Attend", wide), Exhausts("--max-message-bytes is 1048576"));
 }
 
+TEST(Limits, OfAnIntegratedGpuAreTheHosts) {
+  const auto limit_of = [](const std::function<void(DeviceInfo&)>& describe) {
+    return Rig({.others = {describe}}).GetStatus().devices(1).max_pool_bytes();
+  };
+  const auto gpu = [](bool integrated) {
+    return [integrated](DeviceInfo& device) {
+      device.name = "cuda:9";
+      device.uuid = std::string(32, '1');
+      device.memory_bytes = int64_t{10} << 40;
+      device.integrated = integrated;
+    };
+  };
+  EXPECT_EQ(limit_of(gpu(false)), int64_t{9} << 40);
+  EXPECT_EQ(limit_of(gpu(true)), limit_of([](DeviceInfo& device) { device.name = "cpu:1"; }));
+}
+
 TEST(Limits, OfSequencesInABatch) {
   const Rig rig({.rpc = {.limits = {.sequences = 2}}});
   const std::string empty = "dtype: DATA_TYPE_F32 shape: [0, 1, 4]";

@@ -1,16 +1,9 @@
 #include "server/rpc/transport/event_loop.h"
 
-#include <algorithm>
-
 #include <sys/eventfd.h>
 
 namespace attnd::rpc {
 namespace {
-
-// A yield that takes longer has given the core to a thread with real work.
-constexpr std::chrono::microseconds kLongYield(500);
-constexpr std::chrono::milliseconds kLeastBackoff(2);
-constexpr std::chrono::milliseconds kMostBackoff(1000);
 
 thread_local EventLoop::Task continuation;
 thread_local EventLoop::Clock::time_point poll_until;
@@ -69,23 +62,15 @@ void EventLoop::Work() {
 }
 
 bool EventLoop::Poll(epoll_event& event) {
-  const std::unique_lock poller(poller_, std::try_to_lock);
-  Clock::time_point now = Clock::now();
-  if (!poller || now < no_polling_before_) return false;
-  while (now < poll_until) {
-    if (epoll_wait(epoll_.get(), &event, 1, 0) == 1) {
-      backoff_ -= backoff_ / 8;
-      return true;
-    }
+  const Clock::duration left = poll_until - Clock::now();
+  if (left <= Clock::duration::zero()) return false;
+  const auto arrived = [&] {
+    if (epoll_wait(epoll_.get(), &event, 1, 0) == 1) return true;
     std::this_thread::yield();
-    const Clock::time_point before = std::exchange(now, Clock::now());
-    if (now - before > kLongYield) {
-      backoff_ = std::clamp<Clock::duration>(2 * backoff_, kLeastBackoff, kMostBackoff);
-      no_polling_before_ = now + backoff_;
-      break;
-    }
-  }
-  return false;
+    return false;
+  };
+  const std::unique_lock poller(poller_, std::try_to_lock);
+  return poller && spinner_.Until(arrived, left);
 }
 
 EventLoop::Task EventLoop::TaskFor(int descriptor) {

@@ -13,6 +13,7 @@
 #include <sys/epoll.h>
 
 #include "absl/container/flat_hash_map.h"
+#include "kernels/api/spin.h"
 #include "server/base/descriptor.h"
 
 namespace attnd::rpc {
@@ -57,8 +58,7 @@ class EventLoop {
   std::deque<Task> posted_;
 
   std::mutex poller_;
-  Clock::time_point no_polling_before_;  // Guarded by `poller_`, as the next is.
-  Clock::duration backoff_{};
+  Spinner<Clock> spinner_;  // Guarded by `poller_`.
 
   std::vector<std::jthread> threads_;
 };
