@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <optional>
 #include <stop_token>
 
 #include "kernels/api/backend.h"
@@ -51,7 +50,7 @@ struct DriverState final : ItemState {
       : driver(micro, arguments...) {}
 
   Driver driver;
-  std::optional<ItemRows> rows;
+  const WorkItem* item = nullptr;
 };
 
 class CpuKernel : public Kernel {
@@ -76,19 +75,23 @@ class CpuKernel : public Kernel {
     using State = DriverState<Driver>;
     std::unique_ptr<State> state;
     do {
-      if (auto resumed = run.paused.Resume<State>(worker)) {
+      std::unique_ptr<State> resumed = run.paused.Resume<State>(worker);
+      const bool starts = resumed == nullptr;
+      if (!starts) {
         state = std::move(resumed);
       } else {
         const WorkItem* item = run.items.Next(worker.domain());
         if (item == nullptr || !worker.Proceed(run.stop)) return;
         if (state == nullptr) state = std::make_unique<State>(micro, run, worker, more...);
-        state->driver.Start(state->rows.emplace(micro, run.problem, run.tensors, *item));
+        state->item = item;
       }
-      while (state->driver.Step(*state->rows)) {
+      const ItemRows rows(micro, run.problem, run.tensors, *state->item);
+      if (starts) state->driver.Start(rows);
+      while (state->driver.Step(rows)) {
         if (!worker.Proceed(run.stop)) return;
         if (worker.ShouldPause() && run.paused.Keep(state, worker)) return;
       }
-      state->driver.End(*state->rows);
+      state->driver.End(rows);
     } while (!worker.ShouldPause());
   }
 

@@ -183,7 +183,11 @@ TEST_F(Passing, APrefillPassesALongFusedStep) {
 
 TEST_F(Passing, APrefillPassesALongProjection) {
   if (device_ != "cpu") GTEST_SKIP() << "no projection that fits a message is long on a GPU";
-  Start("Project", Product(4096, 4096));
+  // Such a request takes a while to parse. Once one waits, the other is on the device.
+  for (const auto& request : {Product(4096, 4096), Product(4096, 4096)}) {
+    alices_.Send(alice_, "Project", request);
+  }
+  ASSERT_TRUE(Eventually([&] { return Metric(R"(attnd_queue_depth{device="cpu"})") == 1; }));
   ExpectPrefillsToPass();
 }
 
