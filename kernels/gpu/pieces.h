@@ -66,7 +66,8 @@ std::vector<Piece> CutIntoPieces(const std::vector<std::vector<T>>& lists, const
       total += own;
       longest = std::max(longest, own);
     }
-    const Seconds least = 2 * rules.wave * std::max(longest, longest_before);
+    // One entry less, or rounding could keep two waves of equal ones from being enough.
+    const Seconds least = (2 * rules.wave - 1) * std::max(longest, longest_before);
     if (end % step != 0 || time < std::max(rules.time, least)) continue;
     cut_at(end);
     time = {};

@@ -42,8 +42,8 @@ TEST(GpuPieces, OtherWorkIsInFlightWhileALongItemRuns) {
   Lists lists = {std::vector<double>(10000, 1)};
   lists[0][0] = 100;
   const std::vector<Piece> pieces = Cut(lists, 10, 10);
-  EXPECT_GE(pieces[0].domains.total(), 1900);
-  EXPECT_GE(pieces[1].domains.total(), 2000);
+  EXPECT_GE(pieces[0].domains.total(), 1800);
+  EXPECT_GE(pieces[1].domains.total(), 1900);
   EXPECT_EQ(pieces[2].domains.total(), 20);
 }
 
