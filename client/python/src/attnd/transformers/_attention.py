@@ -8,24 +8,26 @@ import torch
 from torch import Tensor
 
 import attnd
-from attnd.torch import default_client, without_gradient
-from attnd.transformers._cache import Update, token_rows
+from attnd.torch._checks import check_tensor
+from attnd.torch._modes import autocast, without_gradient
+from attnd.torch._process import default_client
+from attnd.transformers._arguments import check_arguments
+from attnd.transformers._cache import token_rows
 from attnd.transformers._masks import Mask, Rules, from_tensor
+from attnd.transformers._stand_ins import CHANGES_CACHED, Cached, Update
+from attnd.transformers._store import Store
 
-#: The client of each module of an attached model, for calls without a `RemoteCache`.
-clients: weakref.WeakKeyDictionary[torch.nn.Module, attnd.Client] = weakref.WeakKeyDictionary()
-# A module's sinks, with what tells whether they have changed. Reading them waits for their GPU.
-_sinks: weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, tuple[float, ...]]] = (
-    weakref.WeakKeyDictionary()
-)
+#: The store of each module of an attached model, for calls without a `RemoteCache`.
+stores: weakref.WeakKeyDictionary[torch.nn.Module, Store] = weakref.WeakKeyDictionary()
 
 
+@torch.compiler.disable  # type: ignore[misc]
 def attention(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor | None,
+    attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -34,26 +36,33 @@ def attention(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
     refuse_dropout(dropout)
-    for name in ("position_bias", "head_mask", "indices"):
-        if rest.get(name) is not None:
-            raise attnd.Unsupported(f"the model's attention uses {name}, which attnd does not have")
-    update = Update.of(key)
+    check_tensor("Q", query)
+    update = _update_of(key, value)
     batch, _, queries, _ = query.shape
-    keys = key.shape[2] + (update.position if update else 0)
+    keys = key.shape[2]
     mask = mask_of(module, attention_mask, rest, batch, queries, keys)
-    if mask.keys != keys or (update and update.values is not value):
-        raise attnd.Unsupported(
-            f"attention was given {keys} keys for a mask of {mask.keys}, or other values than were "
-            "cached: the model changes K or V after caching them"
-        )
-    options = options_of(
-        mask.rules, scaling, softcap, () if s_aux is None else _read(module, s_aux)
-    )
+    if mask.keys != keys:
+        raise attnd.Unsupported(f"attention was given {keys} keys for a mask of {mask.keys}")
+    sinks = () if s_aux is None else tuple(s_aux.flatten().tolist())
+    options = options_of(mask.rules, scaling, softcap, sinks)
     if update:
-        out = update.cache.attend(update, query, key, mask, options)
+        key, value = update.keys, update.values
+        out = update.cache.attend(update, autocast(query), mask, options)
     else:
-        out = _stateless(clients.get(module) or default_client(), query, key, value, mask, options)
-    return without_gradient(out, query, key, value), None
+        out = _stateless(module, autocast(query), autocast(key), autocast(value), mask, options)
+    return without_gradient(out, query, key, value, s_aux), None
+
+
+def _update_of(key: Tensor, value: Tensor) -> Update | None:
+    """Gives None if K and V are here, and not on the server."""
+    if isinstance(key, Cached) and isinstance(value, Cached):
+        if key.new is key.update.keys and value.new is key.update.values:
+            return key.update
+    elif not isinstance(key, Cached) and not isinstance(value, Cached):
+        check_tensor("K", key)
+        check_tensor("V", value)
+        return None
+    raise attnd.Unsupported(f"attention was given other K or V than were cached: {CHANGES_CACHED}")
 
 
 def refuse_dropout(dropout: float) -> None:
@@ -63,17 +72,18 @@ def refuse_dropout(dropout: float) -> None:
 
 def mask_of(
     module: torch.nn.Module,
-    given: Mask | Tensor | None,
+    given: Tensor | None,
     arguments: dict[str, Any],
     batch: int,
     queries: int,
     keys: int,
 ) -> Mask:
-    if isinstance(given, Mask):
-        return given
     if given is None:
-        return Mask(_own_rules(module, arguments), keys - queries, 0, keys)
-    return from_tensor(given, batch, queries, keys)
+        mask = Mask(_own_rules(module, arguments), keys - queries, 0, keys)
+    else:
+        mask = from_tensor(given, batch, queries, keys)
+    check_arguments(arguments, mask.dense is not None)
+    return mask
 
 
 def _own_rules(module: torch.nn.Module, arguments: dict[str, Any]) -> Rules:
@@ -93,18 +103,17 @@ def options_of(
     return attnd.AttentionOptions(**vars(rules), scale=scale, softcap=softcap, sinks=sinks)
 
 
-def _read(module: torch.nn.Module, sinks: Tensor) -> tuple[float, ...]:
-    if not isinstance(sinks, torch.nn.Parameter):
-        return tuple(sinks.flatten().tolist())
-    version = sinks.data_ptr(), sinks.is_inference() or sinks._version
-    known = _sinks.get(module)
-    if known is None or known[0] != version:
-        known = _sinks[module] = version, tuple(sinks.flatten().tolist())
-    return known[1]
+def _store_of(module: torch.nn.Module) -> Store | None:
+    """A module that joined an attached model later is known by its configuration."""
+    store, config = stores.get(module), getattr(module, "config", None)
+    if store is None and config is not None:
+        relatives = (s for m, s in list(stores.items()) if vars(m).get("config") is config)
+        store = next(relatives, None)
+    return store
 
 
 def _stateless(
-    client: attnd.Client,
+    module: torch.nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -123,7 +132,7 @@ def _stateless(
         )
         for row, padding in enumerate(mask.leading_padding(batch))
     ]
-    result = client.attend(
-        token_rows(q), token_rows(k), token_rows(v), options, sequences=sequences
-    )
+    store = _store_of(module)
+    attend = store.attend if store else default_client().attend
+    result = attend(token_rows(q), token_rows(k), token_rows(v), options, sequences=sequences)
     return result.out.view(batch, queries, heads, v.shape[3])

@@ -1,14 +1,15 @@
 """A cache whose K and V live only on the server.
 
 transformers gives K and V to the cache and then to the attention function, which is not given the
-cache. So `update` only marks the new K, and attention appends and attends in one round trip.
+cache. So `update` only returns stand-ins that carry the new K and V, and attention appends and
+attends in one round trip.
 """
 
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -17,25 +18,16 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 import attnd
+from attnd.transformers._layout import Heads, Layout
 from attnd.transformers._masks import Mask
-from attnd.transformers._store import AnyPool, Heads, Store
+from attnd.transformers._stand_ins import CHANGES_CACHED, Update, as_stored
+from attnd.transformers._store import AnyPool, Store
 
-_MARK = "_attnd_update"
-
-
-@dataclass(eq=False)
-class Update:
-    """The mark on a layer's new K."""
-
-    cache: "RemoteCache"
-    layer: int
-    position: int
-    values: Tensor
-    stored: bool = False  # Layers that share this one's K and V attend to it again.
-
-    @staticmethod
-    def of(key: Tensor) -> "Update | None":
-        return getattr(key, _MARK, None)
+UNATTENDED = f"the K and V given to the cache never reached attnd's attention: {CHANGES_CACHED}"
+_IN_TURN = (
+    "each layer that the model used when it was attached must write once in each pass, in order, "
+    "so attach again after changing the layers"
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +39,7 @@ class _Plan:
     rows: Tensor | None
 
 
-class _Layer(CacheLayerMixin):
+class CountingLayer(CacheLayerMixin):
     """Counts tokens."""
 
     is_croppable = True
@@ -79,9 +71,15 @@ class RemoteCache(Cache):
     Left padding is not stored. The sequences are released on `close`, or when this is dropped.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._layers = [_Layer() for _ in store.windows]
-        super().__init__(layers=list(self._layers))
+    def __init__(self, store: Store, layout: Layout | None = None) -> None:
+        self._layout = layout or store.layout()
+        layers = [CountingLayer() for _ in range(self._layout.depth)]
+        super().__init__(layers=list(layers))
+        # These are numbered as in the pool.
+        self._layers = [layers[layer.index] for layer in self._layout.cached]
+        self._numbers = {layer.index: number for number, layer in enumerate(self._layout.cached)}
+        self._next = 0  # The layer that the forward pass in progress must write next.
+        self._heads: Heads | None = None
         self._store = store
         self._pool: AnyPool | None = None
         self._handles: list[int] = []  # Changed in place, for the finalizer.
@@ -89,7 +87,7 @@ class RemoteCache(Cache):
         self._plans: dict[Mask, _Plan] = {}  # Of the forward pass in progress.
         self._unattended = False
         self._torn = False  # Whether a step has failed, so that layers may differ on the server.
-        weakref.finalize(self, store.garbage.extend, self._handles)
+        weakref.finalize(self, store.discard, self._handles)
 
     def __enter__(self) -> Self:
         return self
@@ -99,10 +97,10 @@ class RemoteCache(Cache):
 
     def __deepcopy__(self, _: object) -> "RemoteCache":
         """Forks the sequences, so a shared prompt is stored once."""
-        copy = RemoteCache(self._store)
+        copy = RemoteCache(self._store, self._layout)
         if self._pool is not None:
             self._realign()
-            copy._pool = self._pool
+            copy._pool, copy._heads = self._pool, self._heads
             copy._handles += self._pool.fork(self._handles)
             copy._padding = self._padding.copy()
             copy._set_length(self.get_seq_length())
@@ -111,31 +109,38 @@ class RemoteCache(Cache):
     def __copy__(self) -> "RemoteCache":
         return self.__deepcopy__(None)
 
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        raise attnd.Unsupported("this cache's K and V are on the server, so it cannot be pickled")
+
     @property
     def batch_size(self) -> int:
         return len(self._handles) or -1
 
+    @torch.compiler.disable  # type: ignore[misc]
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        if self._unattended:
-            self._unattended = False
-            raise attnd.Unsupported(
-                "the last K and V given to this cache never reached attnd's attention: the model "
-                "uses another attn_implementation, or changes them after caching them"
-            )
-        if layer_idx == 0:
-            self.begin(len(key_states), Heads.of(key_states, value_states))
+        unattended, self._unattended = self._unattended, False
+        if unattended and self._numbers.get(layer_idx) != 0:
+            raise attnd.Unsupported(UNATTENDED)
+        k, v = as_stored(key_states, value_states)
+        _, layer = self.enter(layer_idx, len(k), Heads.of(k, v))
         self._unattended = True
-        position = self._layers[layer_idx].length
-        setattr(key_states, _MARK, Update(self, layer_idx, position, value_states))
-        return key_states, value_states
+        return Update(self, layer, self._layers[layer].length, k, v).stand_ins(key_states, value_states)
 
     def extend(self, layers: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Appends each layer's K and V [batch, heads, tokens, D], computed elsewhere."""
-        for index, (layer, (k, v)) in enumerate(zip(self._layers, layers, strict=True)):
+        given = list(layers)
+        if len(given) != self._layout.depth:
+            raise attnd.InvalidArgument(
+                f"layers has {len(given)} pairs, but the cache has {self._layout.depth} layers"
+            )
+        stored = [as_stored(*given[layer.index]) for layer in self._layout.cached]
+        if len(counts := {k.shape[2] for k, _ in stored}) > 1:
+            raise attnd.InvalidArgument(f"the layers have {sorted(counts)} tokens, but must agree")
+        for cached, layer, (k, v) in zip(self._layout.cached, self._layers, stored, strict=True):
+            pool, index = self.enter(cached.index, len(k), Heads.of(k, v))
             if index == 0:
-                pool = self.begin(len(k), Heads.of(k, v))
                 rows = zip(self._handles, self._padding, strict=True)
                 batch = pool.batch(
                     attnd.StepSequence(
@@ -166,9 +171,10 @@ class RemoteCache(Cache):
         self._select([row for row in range(len(self._handles)) for _ in range(repeats)])
 
     def reset(self) -> None:
-        self._store.garbage.extend(self._handles)
+        self._store.discard(self._handles)
         self._handles.clear()
-        self._pool = None
+        self._pool = self._heads = None
+        self._next = 0
         self._unattended = self._torn = False
         self._set_length(0)
 
@@ -179,7 +185,7 @@ class RemoteCache(Cache):
             self._store.collect()
 
     def attend(
-        self, update: Update, q: Tensor, k: Tensor, mask: Mask, options: attnd.AttentionOptions
+        self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions
     ) -> Tensor:
         """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
         self._unattended = False
@@ -188,7 +194,7 @@ class RemoteCache(Cache):
             new_k, new_v = (None, None) if update.stored else rows[1:]
             return pool.step(batch, update.layer, rows[0], new_k, new_v, options).out
 
-        tensors = [*map(token_rows, (q, k, update.values))]
+        tensors = [*map(token_rows, (q, update.keys, update.values))]
         out = self.step(update.layer, update.position, q.shape[2], mask, tensors, send)
         update.stored = True
         return out
@@ -208,6 +214,7 @@ class RemoteCache(Cache):
         Gives its result as [batch, tokens, ...]. `positions` are the pass's `position_ids`.
         """
         assert self._pool is not None
+        mask = self._within_window(layer, position, mask)
         plan = self._plans.get(mask)
         if plan is None:
             plan = self._make_plan(self._pool, mask, position, tokens, tensors[0].device, positions)
@@ -218,8 +225,8 @@ class RemoteCache(Cache):
         try:
             out = send(self._pool, plan.batch, tensors)
         except attnd.ResourceExhausted as error:
-            store = self._store
-            sizes = f"max_tokens={store.max_tokens}, window_tokens={store.window_tokens}"
+            options = self._store.options
+            sizes = f"max_tokens={options.max_tokens}, window_tokens={options.window_tokens}"
             error.add_note(f"The pool was sized by attach({sizes}).")
             raise
         self._torn = False
@@ -237,10 +244,49 @@ class RemoteCache(Cache):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
 
-    def begin(self, rows: int, heads: Heads) -> AnyPool:
+    def enter(self, index: int, rows: int, heads: Heads) -> tuple[AnyPool, int]:
+        """Starts the model's layer `index`. Gives the pool, and the layer's number in it."""
+        number = self._numbers.get(index)
+        if number == 0:
+            self._begin(rows, heads)
+        if number != self._next or self._pool is None:
+            raise attnd.Unsupported(f"layer {index} wrote to the cache out of turn: {_IN_TURN}")
+        if heads != self._heads:
+            raise attnd.Unsupported(
+                f"layer {index} has {heads}, but this cache holds {self._heads}"
+            )
+        self._next = (number + 1) % len(self._layers)
+        return self._pool, number
+
+    def finish(self) -> None:
+        """Refuses a forward pass that returned without storing every layer's K and V."""
+        if self._unattended:
+            raise attnd.Unsupported(UNATTENDED)
+        if self._next:
+            index = self._layout.cached[self._next].index
+            raise attnd.Unsupported(f"layer {index} did not write to the cache: {_IN_TURN}")
+
+    def _within_window(self, number: int, position: int, mask: Mask) -> Mask:
+        """A model may leave its window to its cache, and not state it in the mask."""
+        layer = self._layout.cached[number]
+        if layer.window is None or mask.rules.stay_within(layer.window):
+            return mask
+        if self._store.window_of(layer) is not None and not mask.stays_within(layer.window):
+            raise attnd.Unsupported(
+                f"the mask of layer {layer.index} reaches past its window of {layer.window + 1} "
+                "tokens, which the pool frees: attach without window_tokens"
+            )
+        if position <= layer.window:
+            return mask
+        return mask.hiding_before(position - layer.window, len(self._handles))
+
+    def _begin(self, rows: int, heads: Heads) -> None:
         """Starts a forward pass."""
+        self._realign()
+        self._next = 0
         if self._pool is None:
-            self._pool, handles = self._store.create(rows, heads)
+            self._pool, handles = self._store.create(rows, self._layout, heads)
+            self._heads = heads
             self._handles += handles
             self._padding = [0] * len(handles)
         if rows != len(self._handles):
@@ -248,12 +294,11 @@ class RemoteCache(Cache):
                 f"the batch has {rows} rows, but the cache has {len(self._handles)}"
             )
         self._store.collect()
-        self._realign()
         self._plans.clear()
-        return self._pool
 
     def _realign(self) -> None:
         """Undoes a forward pass that reached only some of the layers."""
+        self._store.owner.check()
         length = self.get_seq_length()
         if self._torn or self._layers[0].length != length:
             self._truncate(length)
@@ -281,7 +326,7 @@ class RemoteCache(Cache):
             children = self._pool.fork(handles[index] for index in repeats)
             for index, child in zip(repeats, children, strict=True):
                 handles[index] = child
-        self._store.garbage.extend(h for h in self._handles if h not in first_use)
+        self._store.discard([handle for handle in self._handles if handle not in first_use])
         self._handles[:] = handles
         self._padding = [self._padding[row] for row in rows]
 

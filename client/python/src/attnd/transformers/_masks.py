@@ -1,8 +1,10 @@
 """Turns transformers' mask into rules, once a forward pass, instead of a [queries, keys] tensor."""
 
+import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,18 @@ from numpy.typing import NDArray
 from transformers import masking_utils
 
 import attnd
-from attnd.torch import visible_keys
+from attnd.torch._checks import check_tensor
+from attnd.torch._sdpa import visible_keys
+from attnd.transformers._stand_ins import MaskTensor
 
 Flags = NDArray[np.bool_]
 
 NO_STATIC_CACHE = "attnd cannot use a static cache: leave the cache to attach()"
+# A mask with any other argument is left to transformers, and sent as a dense pattern.
+_KNOWN_ARGUMENTS = frozenset({
+    "allow_is_bidirectional_skip", "allow_is_causal_skip", "allow_torch_fix", "batch_size", "config",
+    "device", "dtype", "local_size", "q_length", "use_vmap",
+})
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,11 @@ class Rules:
     causal: bool = False
     window_left: int | None = None
     chunk: int | None = None
+
+    def stay_within(self, window: int) -> bool:
+        """Whether no query sees more than `window` tokens before its own."""
+        by_window = self.window_left is not None and self.window_left <= window
+        return by_window or (self.chunk is not None and self.chunk - 1 <= window)
 
 
 @dataclass(eq=False)
@@ -40,6 +54,28 @@ class Mask:
     real: Flags | None = None
     #: [batch, queries, keys], for a pattern that no rule describes.
     dense: Flags | None = None
+    _narrowed: dict[int, "Mask"] = field(default_factory=dict, init=False)
+
+    def hiding_before(self, token: int, batch: int) -> "Mask":
+        """The same mask, for a layer whose cache would have dropped the earlier tokens."""
+        if token not in self._narrowed:
+            kept = np.arange(self.keys) >= token
+            real = np.broadcast_to(kept, (batch, self.keys))
+            self._narrowed[token] = (
+                dataclasses.replace(self, real=real if self.real is None else real & self.real)
+                if self.dense is None
+                else dataclasses.replace(self, dense=self.dense & kept)
+            )
+        return self._narrowed[token]
+
+    def stays_within(self, window: int) -> bool:
+        """Whether no query sees more than `window` tokens before its own, by whatever means."""
+        if self.rules.stay_within(window) or self.keys - 1 <= window:
+            return True
+        if self.dense is None:
+            return False
+        queries = self.first_query + np.arange(self.dense.shape[1])
+        return not (self.dense & (queries[:, None] - np.arange(self.keys) > window)).any()
 
     def hides_the_same(self, other: "Mask") -> bool:
         """Apart from the rules."""
@@ -97,6 +133,7 @@ def _rules(function: Callable[..., Any]) -> dict[str, Any] | None:
     return rules
 
 
+@torch.compiler.disable  # type: ignore[misc]
 def describe(
     *,
     kv_length: int,
@@ -105,36 +142,49 @@ def describe(
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: torch.Tensor | None = None,
     **rest: Any,
-) -> Mask:
+) -> MaskTensor:
     """The function that `AttentionMaskInterface` calls. Without one, padding would be attended."""
     if isinstance(q_offset, torch.Tensor):
         raise attnd.Unsupported(NO_STATIC_CACHE)
     real = None
     if attention_mask is not None:
+        check_tensor("attention_mask", attention_mask)
         given = attention_mask.cpu().numpy()[:, : kv_offset + kv_length].astype(bool)
         real = np.pad(given, ((0, 0), (0, kv_offset + kv_length - given.shape[1])))
-    rules = _rules(mask_function)
+    rules = _rules(mask_function) if rest.keys() <= _KNOWN_ARGUMENTS else None
     mask = Mask(Rules(**rules or {}), q_offset, kv_offset, kv_length)
     mask.real = None if real is None or real.all() else real
+    arguments = rest | {
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function,
+        "attention_mask": attention_mask,
+        "allow_is_causal_skip": False,
+        "allow_is_bidirectional_skip": False,
+    }
     if rules is None:
-        dense: Any = masking_utils.sdpa_mask(
-            kv_length=kv_length,
-            q_offset=q_offset,
-            kv_offset=kv_offset,
-            mask_function=mask_function,
-            attention_mask=attention_mask,
-            **rest | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
-        )
+        dense: Any = masking_utils.sdpa_mask(**arguments)
         mask.dense = dense[:, 0].cpu().numpy()
-    return mask
+    shape = rest["batch_size"], 1, rest["q_length"], kv_length
+    tensor = MaskTensor.shaped(shape, rest.get("dtype", torch.float32), rest.get("device", "cpu"))
+    tensor.mask, tensor.make = mask, functools.partial(masking_utils.eager_mask, **arguments)
+    return tensor
 
 
-def from_tensor(mask: torch.Tensor, batch: int, queries: int, keys: int) -> Mask:
-    """For a [batch, 1, queries, keys] mask that the model's caller has made."""
-    if mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[3] < keys:
+def from_tensor(mask: object, batch: int, queries: int, keys: int) -> Mask:
+    """For what `describe` gave, or a [batch, 1, queries, keys] mask that something else made."""
+    if isinstance(mask, MaskTensor):
+        if mask.elements is None:
+            return mask.mask
+        mask = mask.elements
+    if not isinstance(mask, torch.Tensor):
+        raise attnd.Unsupported(f"the attention mask is a {type(mask).__name__}, and not a tensor")
+    check_tensor("the attention mask", mask)
+    if mask.dim() != 4 or (mask.shape[1] != 1 and mask.stride(1) != 0) or mask.shape[3] < keys:
         raise attnd.Unsupported(
-            f"the attention mask has shape {list(mask.shape)}, but attnd needs "
-            f"[{batch}, 1, {queries}, {keys}]"
+            f"the attention mask has shape {list(mask.shape)}, but attnd needs one for all heads, "
+            f"of [{batch}, 1, {queries}, {keys}]"
         )
     dense = visible_keys(mask[:, 0, :, :keys]).expand(batch, queries, keys)
     return Mask(Rules(), keys - queries, 0, keys, dense=dense.numpy())

@@ -1,76 +1,117 @@
 """The pool that all caches of one model share."""
 
 import collections
+import contextlib
+import queue
 import threading
 import weakref
-from dataclasses import dataclass, field
-from typing import Literal
-
-import torch
-from transformers import PreTrainedConfig
-from transformers.cache_utils import get_layer_types_and_kwargs
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
 
 import attnd
+from attnd.torch._process import Owner
+from attnd.transformers._layout import CachedLayer, Heads, Layout
 
 _PAGE_SIZE = 16
 # How far before its last step a cache whose windowed layers free their pages can be cropped.
 _REWIND_TOKENS = 128
-_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_RANGE_TOKENS = 4096
 
 AnyPool = attnd.Pool | attnd.ShardedPool
 
 
-def layer_windows(config: PreTrainedConfig) -> list[int | None]:
-    """For each layer that has a cache, how many tokens before its own a query sees at the most."""
-    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
-        raise attnd.Unsupported("attnd's cache is for decoder-only models")
-    text = config.get_text_config(decoder=True)
-    kinds, _ = get_layer_types_and_kwargs(text)
-    if unknown := set(kinds) - set(_LAYER_TYPES):
-        raise attnd.Unsupported(f"the model has {sorted(unknown)} layers, which attnd cannot cache")
-    return [text.sliding_window - 1 if kind == "sliding_attention" else None for kind in kinds]
-
-
 @dataclass(frozen=True)
-class Heads:
-    """The K and V of every layer."""
+class PoolOptions:
+    """The arguments of `attach` that describe the pool."""
 
-    dtype: torch.dtype
-    count: int
-    key_dim: int
-    value_dim: int
-
-    @staticmethod
-    def of(k: torch.Tensor, v: torch.Tensor) -> "Heads":
-        return Heads(k.dtype, k.shape[1], k.shape[3], v.shape[3])
-
-
-@dataclass(eq=False)
-class Store:
-    client: attnd.Client
-    windows: list[int | None]
     max_tokens: int
     window_tokens: int | None
     cache_dtype: Literal["fp8"] | None
     device: str
-    shard: Literal["heads", "keys"] | None = None
-    range_tokens: int = 0
-    fused: bool = False
-    pool: AnyPool | None = None
-    #: Sequences of caches that were dropped. A finalizer must not wait for the server.
-    garbage: collections.deque[int] = field(default_factory=collections.deque)
-    #: Pools on draining servers. Each is freed with the last cache that has it.
-    _retired: weakref.WeakSet[AnyPool] = field(default_factory=weakref.WeakSet)
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    shard: Literal["heads", "keys"] | None
+    range_tokens: int | None
+    fused: bool
 
-    def create(self, count: int, heads: Heads) -> tuple[AnyPool, list[int]]:
+    def __post_init__(self) -> None:
+        for name in ("max_tokens", "window_tokens", "range_tokens"):
+            if (tokens := getattr(self, name)) is not None and tokens < 1:
+                raise attnd.InvalidArgument(f"{name} is {tokens}, but must be at least 1")
+        if self.cache_dtype not in (None, "fp8"):
+            raise attnd.Unsupported(
+                f"cache_dtype is {self.cache_dtype!r}, but must be 'fp8', or None for the model's "
+                "type: attach has no scales for int8, and converts to no other type"
+            )
+        if self.shard not in (None, "heads", "keys"):
+            raise attnd.InvalidArgument(
+                f"shard is {self.shard!r}, but must be 'heads', 'keys' or None"
+            )
+        if self.range_tokens is not None and self.shard is None:
+            raise attnd.InvalidArgument("range_tokens is set, but needs shard='keys'")
+        if self.shard and self.fused:
+            raise attnd.Unsupported("a sharded cache takes no fused layers")
+
+
+class Store:
+    """Makes and releases sequences. Threads may share it.
+
+    Args:
+        layout: Describes the model as it is when called.
+    """
+
+    def __init__(
+        self, client: attnd.Client, options: PoolOptions, layout: Callable[[], Layout], owns_client: bool
+    ) -> None:
+        self.client = client
+        self._owns_client = owns_client
+        self.options = options
+        self.layout = layout
+        self.device = options.device
+        self.owner = Owner("this attachment", "close it here, and attach with a new client")
+        self.pool: AnyPool | None = None
+        self._shape: tuple[Layout, Heads] | None = None  # Of the pool.
+        self._closed = False
+        #: Pools on draining servers, or for what the model was. Each is freed with its last cache.
+        self._retired: weakref.WeakSet[AnyPool] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        #: Sequences to release. A finalizer may interrupt any call, so it leaves them to a thread.
+        self._garbage: collections.deque[int] = collections.deque()
+        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._stop = weakref.finalize(self, self._wake.put, False)
+        arguments = weakref.ref(self), self._wake
+        threading.Thread(target=_release, args=arguments, name="attnd-release", daemon=True).start()
+
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        raise attnd.Unsupported(
+            "an attached model holds a connection, so it cannot be copied or pickled: close the "
+            "attachment first, or use save_pretrained()"
+        )
+
+    def check_server(self) -> None:
+        """A wrong address or device fails here, and not in the middle of the model."""
+        names = [device.name for device in self.client.status().devices]
+        if self.device and self.device not in names:
+            raise attnd.InvalidArgument(
+                f"device is {self.device!r}, but the server has {', '.join(names)}"
+            )
+
+    def attend(self, *args: Any, **kwargs: Any) -> Any:
+        """A call that uses no cache."""
+        self.owner.check()
+        return self.client.attend(*args, **kwargs, placement=attnd.Placement(device=self.device))
+
+    def create(self, count: int, layout: Layout, heads: Heads) -> tuple[AnyPool, list[int]]:
         """Makes sequences, and first the pool if there is none.
 
         A new cache holds nothing yet, so it can start again on a server that has restarted, or on
         another one.
         """
+        if self._closed:
+            raise attnd.FailedPrecondition("this cache's attachment is closed")
         with self._lock:
-            if self.pool is not None:
+            if self.pool is not None and self._shape != (layout, heads):
+                self._retired.add(self.pool)
+            elif self.pool is not None:
                 try:
                     self._collect()
                     return self.pool, self.pool.create_sequences(count)
@@ -79,25 +120,33 @@ class Store:
                 except attnd.Draining:
                     # Fused layers' weights move with the pool, and its live caches need them.
                     if (
-                        self.fused
+                        self.options.fused
                         and isinstance(self.pool, attnd.Pool)
                         and self.pool.inspect().sequences
                     ):
                         raise
                     self._retired.add(self.pool)
             self.pool = None
-            self.pool = self._create_pool(self._groups(heads), self.cache_dtype or heads.dtype)
+            dtype = self.options.cache_dtype or heads.dtype
+            self.pool = self._create_pool(self._groups(layout, heads), dtype)
+            self._shape = layout, heads
             return self.pool, self.pool.create_sequences(count)
 
+    def discard(self, sequences: Iterable[int]) -> None:
+        """Has them released soon. It takes no lock and does not wait, so a finalizer may call it."""
+        self._garbage.extend(sequences)
+        if self._garbage:
+            self._wake.put(True)
+
     def collect(self) -> None:
-        """Releases the garbage."""
-        if self.garbage:
+        """Returns once what was discarded has been released."""
+        if self._garbage and self.owner.is_current:
             with self._lock:
                 self._collect()
 
     def _collect(self) -> None:
         """A pool passes over the handles that are not its own."""
-        if not (handles := list(self.garbage.copy())):
+        if not (handles := list(self._garbage.copy())):
             return
         for pool in list(self._retired):
             try:
@@ -107,32 +156,45 @@ class Store:
         if self.pool is not None:
             self.pool.release(handles)
         for _ in handles:
-            self.garbage.popleft()
+            self._garbage.popleft()
 
     def close(self) -> None:
-        for pool in list(self._retired):
-            pool.close()
-        if self.pool is not None:
-            self.pool.close()
-        self.pool = None
-        self.garbage.clear()
+        self._closed = True
+        self._stop()
+        if not self.owner.is_current:
+            return
+        with self._lock:
+            for pool in list(self._retired):
+                pool.close()
+            if self.pool is not None:
+                self.pool.close()
+            self.pool = None
+            self._garbage.clear()
+        if self._owns_client:
+            self.client.close()
 
     def _create_pool(self, groups: list[attnd.LayerGroup], dtype: object) -> AnyPool:
-        if self.shard is None:
+        if self.options.shard is None:
             return self.client.create_pool(groups, dtype, device=self.device)
         servers = self.client.servers()
-        if self.shard == "heads":
+        if self.options.shard == "heads":
             return attnd.shard_by_heads(
                 servers[: groups[0].kv_heads], groups, dtype, device=self.device
             )
-        return attnd.shard_by_keys(servers, groups, dtype, self.range_tokens, device=self.device)
+        tokens = self.options.range_tokens or _RANGE_TOKENS
+        return attnd.shard_by_keys(servers, groups, dtype, tokens, device=self.device)
 
-    def _groups(self, heads: Heads) -> list[attnd.LayerGroup]:
+    def window_of(self, layer: CachedLayer) -> int | None:
+        """The window outside which the pool frees the layer's pages."""
         # Freeing pages would limit crop(), and gains nothing unless the group is smaller.
-        windows = [None if self.window_tokens is None else window for window in self.windows]
+        return layer.window if layer.slides and self.options.window_tokens is not None else None
+
+    def _groups(self, layout: Layout, heads: Heads) -> list[attnd.LayerGroup]:
+        options = self.options
+        windows = [self.window_of(layer) for layer in layout.cached]
         groups = []
         for window in dict.fromkeys(windows):
-            tokens = self.max_tokens if window is None else self.window_tokens or 0
+            tokens = options.max_tokens if window is None else options.window_tokens or 0
             groups.append(
                 attnd.LayerGroup(
                     layers=[layer for layer, its in enumerate(windows) if its == window],
@@ -146,3 +208,12 @@ class Store:
                 )
             )
         return groups
+
+
+def _release(store: "weakref.ref[Store]", wake: "queue.SimpleQueue[bool]") -> None:
+    """The thread's work. What it fails to release, the store's next use tries again."""
+    while wake.get():
+        if (live := store()) is not None:
+            with contextlib.suppress(attnd.Error):
+                live.collect()
+        del live

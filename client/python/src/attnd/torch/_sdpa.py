@@ -1,109 +1,21 @@
-"""Drop-ins for `torch.nn.Linear` and `torch.nn.functional.scaled_dot_product_attention`."""
+"""The drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
-import functools
 import math
-from typing import Any, Literal
+import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import attnd
-from attnd.v1 import attnd_pb2 as pb
-
-_PRECISIONS = {"exact": pb.PRECISION_EXACT, "fp8": pb.PRECISION_FP8, "int8": pb.PRECISION_INT8}
-
-
-@functools.cache
-def default_client() -> attnd.Client:
-    """The client of calls that name none. It connects to $ATTND_SERVER, or 127.0.0.1:50051."""
-    return attnd.Client()
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(_: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        return result.clone()
-
-    @staticmethod
-    def backward(*_: Any) -> Any:
-        raise attnd.Unsupported("attnd computes no gradients")
-
-
-def without_gradient(result: Tensor, *inputs: Tensor) -> Tensor:
-    """Makes a backward pass through `result` fail, where it would silently skip `inputs`."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        result = _NoBackward.apply(result, *inputs)  # type: ignore[no-untyped-call]
-    return result
-
-
-class Linear(torch.nn.Module):
-    """A `torch.nn.Linear` whose weight and bias are on the server, and not among its parameters.
-
-    They are uploaded once, and freed when the module is closed or dropped. A backward pass through
-    it raises `attnd.Unsupported`.
-
-    Args:
-        linear: What to copy. It is not kept.
-        device: The server's name for the device to use.
-        precision: The coarsest arithmetic to permit.
-    """
-
-    def __init__(
-        self,
-        linear: torch.nn.Linear,
-        *,
-        client: attnd.Client | None = None,
-        device: str = "",
-        precision: Literal["exact", "fp8", "int8"] = "exact",
-    ) -> None:
-        super().__init__()
-        if precision not in _PRECISIONS:
-            raise attnd.InvalidArgument(
-                f"precision is {precision!r}, but must be 'exact', 'fp8' or 'int8'"
-            )
-        self._options = attnd.ProjectionOptions(precision=_PRECISIONS[precision])
-        check_plain("linear", linear, torch.nn.Linear)
-        self.in_features, self.out_features = linear.in_features, linear.out_features
-        self._dtype = linear.weight.dtype
-        self._client = client or default_client()
-        self.resident = self._client.upload_weight(linear.weight, linear.bias, device=device)
-
-    def forward(self, input: Tensor) -> Tensor:
-        x, dtype = input.detach(), input.dtype
-        if torch.is_autocast_enabled(x.device.type):
-            x, dtype = x.to(self._dtype), torch.get_autocast_dtype(x.device.type)
-        y = self._client.project(x, self.resident, None, self._options).out
-        return without_gradient(y.to(dtype), input)
-
-    def close(self) -> None:
-        self.resident.close()
-
-    def extra_repr(self) -> str:
-        spec = self.resident.spec
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={spec.bias}, server_device={spec.device}"
-
-
-def check_plain(name: str, module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
-    """Refuses a module that would compute anything but what `kind` does with its parameters."""
-    problem = None
-    if not isinstance(module, kind) or type(module).forward is not kind.forward:
-        problem = f"has type {type(module).__name__}"
-    elif is_patched(module) or module._forward_hooks or module._forward_pre_hooks:
-        problem = "has hooks or a forward of its own"
-    elif any(p.is_meta or type(p.data) is not Tensor for p in module.parameters()):
-        problem = "has quantised, sharded or absent parameters"
-    if problem:
-        raise attnd.Unsupported(f"{name} {problem}, but attnd needs a plain {kind.__name__}")
-
-
-def is_patched(module: torch.nn.Module) -> bool:
-    """Whether `forward` was replaced, other than by accelerate, which only moves tensors."""
-    return "forward" in vars(module) and not hasattr(module, "_hf_hook")
+from attnd.torch._checks import check_tensor
+from attnd.torch._modes import autocast, without_gradient
+from attnd.torch._process import default_client
 
 
 def visible_keys(mask: Tensor) -> Tensor:
     """The boolean form, on the CPU, of a boolean or an additive mask."""
+    check_tensor("the mask", mask)
     mask = mask.detach().cpu()
     if mask.dtype == torch.bool:
         return mask
@@ -118,6 +30,7 @@ def visible_keys(mask: Tensor) -> Tensor:
     return visible
 
 
+@torch.compiler.disable  # type: ignore[misc]
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -136,6 +49,8 @@ def scaled_dot_product_attention(
     """
     if dropout_p != 0:
         raise attnd.Unsupported(f"dropout_p is {dropout_p}, but attnd has no dropout")
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor)
     if min(query.dim(), key.dim(), value.dim()) < 2:
         raise attnd.InvalidArgument("query, key and value must each be [..., tokens, head size]")
     if key.shape[-2] != value.shape[-2]:
@@ -143,13 +58,21 @@ def scaled_dot_product_attention(
             f"value has {value.shape[-2]} tokens, but must have key's {key.shape[-2]}"
         )
     rank = max(query.dim(), key.dim(), value.dim())
-    q, k, v = _broadcast(query, key, value, enable_gqa)
+    q, k, v = _broadcast(autocast(query), autocast(key), autocast(value), enable_gqa)
     shape = (*q.shape[:-1], v.shape[-1])
     queries, keys = q.shape[-2], k.shape[-2]
 
+    first = 0 if is_causal else None  # The first query's position.
+    if _is_causal_bias(attn_mask):
+        if is_causal:
+            raise attnd.InvalidArgument("attn_mask is a causal bias, so is_causal must be False")
+        first = _first_position(attn_mask, queries, keys)
+        attn_mask, is_causal = None, True
+
     masks: list[Tensor | None] = [None] * math.prod(shape[:-3])
     if attn_mask is not None:
-        mask = _mask(attn_mask, (*q.shape[:-1], keys), is_causal)
+        check_tensor("attn_mask", attn_mask)
+        mask = _mask(autocast(attn_mask), (*q.shape[:-1], keys), is_causal)
         if mask.shape[-3] > 1 and mask.stride(-3) != 0:
             # A sequence's heads share its mask, so each head becomes a sequence.
             k, v = (_with_heads(t, q.shape[-3]).unsqueeze(-3) for t in (k, v))
@@ -159,7 +82,6 @@ def scaled_dot_product_attention(
     if math.prod(shape) == 0:
         out = q.new_empty(shape)
     else:
-        first = 0 if is_causal else None
         q, k, v = (t.detach().transpose(-2, -3).flatten(0, -3) for t in (q, k, v))
         rows = (client or default_client()).attend(
             q,
@@ -169,7 +91,26 @@ def scaled_dot_product_attention(
             sequences=[attnd.Sequence(queries, keys, first, mask=mask) for mask in masks],
         )
         out = rows.out.unflatten(0, (len(masks), queries)).transpose(1, 2).reshape(shape)
-    return without_gradient(out.reshape(shape[-rank:]), query, key, value)
+    return without_gradient(out.reshape(shape[-rank:]), query, key, value, attn_mask)
+
+
+def _is_causal_bias(mask: object) -> bool:
+    # Importing this module takes seconds, and whoever has made such a mask has imported it.
+    biases = sys.modules.get("torch.nn.attention.bias")
+    return biases is not None and type(mask) is biases.CausalBias
+
+
+def _first_position(bias: Any, queries: int, keys: int) -> int:
+    """For `causal_upper_left` and `causal_lower_right`, whose storage is not a mask."""
+    sizes = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant.name == "UPPER_LEFT" or sizes[0] == sizes[1]:
+        return 0
+    if bias.variant.name != "LOWER_RIGHT" or sizes != (queries, keys):
+        raise attnd.InvalidArgument(
+            f"attn_mask is a {bias.variant.name} bias for {sizes[0]} queries and {sizes[1]} keys, "
+            f"but there are {queries} and {keys}"
+        )
+    return keys - queries
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -1,0 +1,71 @@
+"""The tensors and modules whose meaning attnd knows. It refuses all others."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as all_modules
+
+import attnd
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def check_tensor(name: str, tensor: object) -> None:
+    """Refuses a tensor that means more, or less, than the elements in its storage."""
+    if not isinstance(tensor, Tensor):
+        raise attnd.InvalidArgument(f"{name} is a {type(tensor).__name__}, but must be a tensor")
+    if problem := _problem_of(tensor):
+        raise attnd.Unsupported(f"{name} {problem}, but attnd needs a plain, dense tensor")
+
+
+def _problem_of(tensor: Tensor) -> str | None:
+    if type(tensor) not in _PLAIN_TYPES:
+        return f"is a {type(tensor).__name__}"
+    if tensor.is_nested:
+        return "is nested"
+    if tensor.layout is not torch.strided:
+        return f"has layout {tensor.layout}"
+    if tensor.is_meta:
+        return "is on the meta device"
+    if tensor.is_quantized:
+        return "is quantised"
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return "is under a torch.func transform"
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        return "has a forward-mode gradient"
+    if torch._C._is_tracing():
+        return "is being traced, which would record the result as a constant"
+    return None
+
+
+def check_module(name: str, module: Any, kind: type[torch.nn.Module]) -> None:
+    """Refuses a module that would compute anything but what `kind` does with its parameters."""
+    problem = None
+    if not isinstance(module, kind) or type(module).forward is not kind.forward:
+        problem = f"has type {type(module).__name__} from {type(module).__module__}"
+    elif has_hooks(module):
+        problem = "has hooks or a forward of its own"
+    elif all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+        problem = "has hooks that were registered for all modules"
+    elif module._parameters.get("weight") is None or vars(module).get("bias") is not None or "bias" in module._buffers:
+        problem = "has a weight or a bias that is not its own parameter"
+    elif any(p is not None and _problem_of(p) for p in module._parameters.values()):
+        problem = "has quantised, sharded or absent parameters"
+    if problem:
+        raise attnd.Unsupported(f"{name} {problem}, but attnd needs a plain {kind.__name__}")
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or is_patched(module)
+
+
+def is_patched(module: torch.nn.Module) -> bool:
+    """Whether `forward` was replaced, other than by accelerate's hook that only moves tensors."""
+    forward = vars(module).get("forward")
+    if forward is None or getattr(forward, "__func__", None) is type(module).forward:
+        return False
+    hook = type(vars(module).get("_hf_hook")).__name__
+    source = getattr(getattr(forward, "func", None), "__module__", None)
+    return (hook, source) != ("AlignDevicesHook", "accelerate.hooks")

@@ -1,0 +1,146 @@
+"""The drop-in for `torch.nn.Linear`."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+import attnd
+from attnd.torch._checks import check_module, check_tensor
+from attnd.torch._modes import autocast_type, for_weights, without_gradient
+from attnd.torch._process import Owner, default_client
+from attnd.torch._versions import version_of
+from attnd.v1 import attnd_pb2 as pb
+
+_PRECISIONS = {"exact": pb.PRECISION_EXACT, "fp8": pb.PRECISION_FP8, "int8": pb.PRECISION_INT8}
+
+
+class WithoutWeights(torch.nn.Module):
+    """A module whose weights may exist only on the server. It then cannot be saved or loaded."""
+
+    dropped = True
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self.dropped:
+            raise attnd.FailedPrecondition(
+                f"drop_weights=True removed {prefix}weight, so a state_dict would lack it"
+            )
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        if self.dropped and any(key.startswith(prefix) for key in state_dict):
+            raise attnd.FailedPrecondition(
+                f"drop_weights=True removed {prefix}weight, so it cannot be loaded"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class Linear(WithoutWeights):
+    """A `torch.nn.Linear` that is computed on the server.
+
+    It shares `linear`'s weight and bias, as buffers, and uploads them again when they have changed
+    or the server has restarted. The server's copy is freed when the module is closed or dropped. A
+    backward pass through it raises `attnd.Unsupported`.
+
+    Args:
+        device: The server's name for the device to use.
+        precision: The coarsest arithmetic to permit.
+        drop_weights: Keeps no weight or bias here. The module then cannot be saved, loaded or cast,
+            and does not outlive a restart of the server.
+    """
+
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        linear: torch.nn.Linear,
+        *,
+        client: attnd.Client | None = None,
+        device: str = "",
+        precision: Literal["exact", "fp8", "int8"] = "exact",
+        drop_weights: bool = False,
+    ) -> None:
+        super().__init__()
+        if precision not in _PRECISIONS:
+            raise attnd.InvalidArgument(
+                f"precision is {precision!r}, but must be 'exact', 'fp8' or 'int8'"
+            )
+        check_module("linear", linear, torch.nn.Linear)
+        self._options = attnd.ProjectionOptions(precision=_PRECISIONS[precision])
+        self._owner = Owner("this Linear", "make it after the fork")
+        self._client, self._device = client or default_client(), device
+        self._closed = False
+        self.dropped = drop_weights
+        self.register_buffer("weight", linear.weight)
+        self.register_buffer("bias", linear.bias)
+        self._upload()
+        if drop_weights:
+            self.weight = self.bias = None
+            self._uploaded = self._versions()
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Tensor:
+        self._owner.check()
+        check_tensor("input", input)
+        if self._closed:
+            raise attnd.CacheLost("cache lost: this Linear is closed")
+        if self._versions() != self._uploaded:
+            self._upload()
+        x = for_weights("input", input, self._dtype)
+        try:
+            y = self._client.project(x, self.resident, None, self._options).out
+        except attnd.CacheLost:
+            if self.dropped:
+                raise
+            self._upload()
+            y = self._client.project(x, self.resident, None, self._options).out
+        return without_gradient(y.to(autocast_type(input)), input)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._owner.is_current:
+            self.resident.close()
+
+    def extra_repr(self) -> str:
+        spec = self.resident.spec
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={spec.bias}, server_device={spec.device}"
+
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        raise attnd.Unsupported(
+            "attnd's Linear holds a connection, so it cannot be copied or pickled: use state_dict()"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Casts and moves shared parameters in place, as PyTorch does, so that ties are kept."""
+        for tensor in self._buffers.values():
+            if isinstance(tensor, torch.nn.Parameter):
+                changed = fn(tensor.detach())
+                if torch._has_compatible_shallow_copy_type(tensor, changed):
+                    tensor.data = changed
+        with torch.no_grad():
+            super()._apply(fn, recurse)
+        return self
+
+    def _versions(self) -> object:
+        for name, tensor in (("weight", self.weight), ("bias", self.bias)):
+            if tensor is not None:
+                check_tensor(name, tensor)
+        return version_of(self.weight), version_of(self.bias)
+
+    def _upload(self) -> None:
+        if self.weight is None:
+            raise attnd.FailedPrecondition("this Linear has changed, but has no weight to upload")
+        versions = self._versions()
+        self._uploaded: object = None
+        if hasattr(self, "resident"):
+            self.resident.close()
+        # It sends copies, since reading through NumPy would keep PyTorch from reporting writes.
+        bias = None if self.bias is None else self.bias.detach().clone()
+        self.resident: attnd.Weight = self._client.upload_weight(
+            self.weight.detach().clone(), bias, device=self._device
+        )
+        self.out_features, self.in_features = self.weight.shape
+        self._dtype, self._uploaded = self.weight.dtype, versions

@@ -1,0 +1,109 @@
+"""Hands a model the remote cache wherever it would make one of its own."""
+
+import contextlib
+import functools
+import inspect
+from typing import Any, NoReturn, Self
+
+import torch
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache
+
+import attnd
+from attnd.transformers import _attention, _masks
+from attnd.transformers._arguments import CACHE_ARGUMENT, CACHE_NAMES, cache_name, given_cache
+from attnd.transformers._cache import RemoteCache
+from attnd.transformers._registration import using_attnd
+from attnd.transformers._store import AnyPool, Store
+
+_PREPARE = "_prepare_cache_for_generation"
+
+
+class Attachment:
+    """What `attach` returns. The model keeps it alive, and is as before once it is closed.
+
+    Args:
+        undo: What to close with it. It adds its own changes of the model.
+    """
+
+    def __init__(self, model: PreTrainedModel, store: Store, undo: contextlib.ExitStack) -> None:
+        self._model = model
+        self._store = store
+        undo.enter_context(using_attnd(model))
+        for module in (modules := list(model.modules())):
+            _attention.stores[module] = store
+            undo.callback(_attention.stores.pop, module, None)
+        # A caller may skip the outer model's hooks, as PEFT does, or call an inner model itself.
+        for part in {model, model.base_model, model.get_decoder()}.intersection(modules):
+            parameters = [*inspect.signature(part.forward).parameters]
+            before = functools.partial(self._before_forward, parameters)
+            undo.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
+            undo.enter_context(part.register_forward_hook(self._after_forward, with_kwargs=True))
+        setattr(model, _PREPARE, self._before_generate)
+        undo.callback(delattr, model, _PREPARE)
+        self._undo = undo.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        self._store.__reduce_ex__(_)
+
+    @property
+    def pool(self) -> AnyPool | None:
+        """It is created by the first forward pass."""
+        return self._store.pool
+
+    def new_cache(self) -> RemoteCache:
+        """An empty cache to pass to the model, as for the turns of a conversation."""
+        return RemoteCache(self._store)
+
+    def close(self) -> None:
+        """In a forked child it restores the model, and leaves the server to the parent."""
+        self._undo.close()
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def _after_forward(
+        self, part: object, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
+    ) -> None:
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, RemoteCache):
+                argument.finish()
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def _before_forward(
+        self,
+        parameters: list[str],
+        part: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """Supplies the cache where the model would make one of its own."""
+        given = dict(zip(parameters, args, strict=False)) | kwargs
+        name = cache_name(parameters)
+        if name is None or given_cache(given) is not None:
+            return None
+        use_cache = given.get("use_cache")
+        if use_cache is None:
+            use_cache = getattr(self._model.config.get_text_config(decoder=True), "use_cache", False)
+        others = {key: value for key, value in given.items() if key not in CACHE_NAMES}
+        return ((), others | {name: self.new_cache()}) if use_cache else None
+
+    def _before_generate(
+        self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        given = given_cache(model_kwargs)
+        if given is None and config.use_cache is not False:
+            if config.cache_implementation not in (None, "dynamic", "hybrid"):
+                raise attnd.Unsupported(
+                    f"cache_implementation is {config.cache_implementation!r}, but an attached "
+                    "model keeps its cache on attnd"
+                )
+            model_kwargs[CACHE_ARGUMENT] = self.new_cache()
+        elif isinstance(given, Cache) and given.is_compileable:
+            raise attnd.Unsupported(_masks.NO_STATIC_CACHE)
+        else:
+            getattr(type(self._model), _PREPARE)(self._model, config, model_kwargs, *args, **kwargs)

@@ -1,0 +1,127 @@
+"""Finds out how a model uses its cache, so that `attach` refuses at once what it cannot serve.
+
+The model runs on three tokens, with a cache that records what it is given and attends to nothing.
+The checks are those of every later pass, and the server takes no part.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache
+
+import attnd
+from attnd.transformers._arguments import cache_name
+from attnd.transformers._cache import UNATTENDED, CountingLayer
+from attnd.transformers._layout import Heads, Layout
+from attnd.transformers._masks import Mask
+from attnd.transformers._registration import using_attnd
+from attnd.transformers._stand_ins import Update, as_stored
+
+_PASSES = (2, 1)  # The tokens of a prefill, and of a decode step.
+
+
+class _Recorder(Cache):
+    def __init__(self, depth: int) -> None:
+        self._layers = [CountingLayer() for _ in range(depth)]
+        super().__init__(layers=list(self._layers))
+        #: Those of the pass in progress.
+        self.updates: list[Update] = []
+        self.length = 0
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        self.updates.append(
+            Update(self, layer_idx, self.length, *as_stored(key_states, value_states))
+        )
+        return self.updates[-1].stand_ins(key_states, value_states)
+
+    def attend(
+        self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions
+    ) -> Tensor:
+        update.stored = True
+        return q.new_zeros(q.shape[0], q.shape[2], q.shape[1], update.values.shape[3])
+
+    def advance(self, tokens: int) -> None:
+        self.updates, self.length = [], self.length + tokens
+        for layer in self._layers:
+            layer.length = self.length
+
+
+def unused_layers(model: PreTrainedModel) -> set[int]:
+    """The layers that do not write to the cache. Raises `attnd.Unsupported` if it cannot be moved."""
+    layout = Layout.of(model.config)
+    name = cache_name(inspect.signature(model.forward).parameters)
+    if name is None:
+        if model.can_generate():
+            raise attnd.Unsupported(f"{type(model).__name__} takes no KV cache")
+        return set()
+    with _evaluating(model):
+        try:
+            with using_attnd(model):
+                used = _record(model, name, layout)
+        except attnd.Error:
+            raise
+        except Exception as error:
+            if not _runs_locally(model):
+                return set()  # It needs more than tokens, and is left to the checks of each pass.
+            raise attnd.Unsupported(
+                f"{type(model).__name__} needs more of its cache or mask than attnd's have: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+    return set(range(layout.depth)) - set(used)
+
+
+def _record(model: PreTrainedModel, name: str, layout: Layout) -> list[int]:
+    recorder, orders = _Recorder(layout.depth), []
+    for tokens in _PASSES:
+        model(**_inputs(model, recorder.length, tokens), **{name: recorder})
+        updates = recorder.updates
+        if not all(update.stored for update in updates):
+            raise attnd.Unsupported(UNATTENDED)
+        if any(update.keys.shape[2] != tokens for update in updates):
+            raise attnd.Unsupported("the model caches other tokens than it is given")
+        if len(shapes := {str(Heads.of(update.keys, update.values)) for update in updates}) > 1:
+            raise attnd.Unsupported(
+                f"the model's layers have {' or '.join(sorted(shapes))}, but attach needs one shape"
+            )
+        orders.append([update.layer for update in updates])
+        recorder.advance(tokens)
+    in_turn = [layer.index for layer in layout.cached if layer.index in orders[0]]
+    if any(order != in_turn for order in orders):
+        raise attnd.Unsupported(
+            f"the model writes to layers {orders[-1]} of its cache, but attnd needs each layer of "
+            "its configuration once, in order"
+        )
+    return in_turn
+
+
+def _inputs(model: PreTrainedModel, before: int, tokens: int) -> dict[str, Any]:
+    ones = torch.ones(1, before + tokens, dtype=torch.long, device=model.device)
+    return {"input_ids": ones[:, before:], "attention_mask": ones, "use_cache": True}
+
+
+def _runs_locally(model: PreTrainedModel) -> bool:
+    try:
+        model(**_inputs(model, 0, _PASSES[0]))
+    except Exception:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _evaluating(model: PreTrainedModel) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True

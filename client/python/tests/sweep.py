@@ -1,0 +1,116 @@
+"""Compares every causal-LM architecture of transformers, on attnd, with its local run.
+
+Each must match or raise `attnd.Unsupported`, under `attach` and under `attn_implementation="attnd"`.
+"""
+
+import argparse
+import collections
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from architectures import NAMES, build, shrunk_config
+from models import WINDOW, generate, left_padded
+from support import Server, serve
+
+import attnd
+from attnd.transformers import CACHE_ARGUMENT, RemoteCache, attach
+
+# Padded rows longer and shorter than the windows, and a row for which a model may make no mask.
+_BATCHES = [left_padded(3 * WINDOW + 1, WINDOW + 3, 5), left_padded(2 * WINDOW + 3)]
+_NEW_TOKENS = 5
+_TOLERANCE = 1e-4  # Of each position's logits, relative to their norm.
+
+
+class Outcome(NamedTuple):
+    verdict: str  # "matches", "refused", "not run" or "FAILED".
+    detail: str = ""
+
+
+def check(name: str, server: Server) -> dict[str, Outcome]:
+    """The outcome of each way to use attnd. $ATTND_SERVER must name `server`."""
+    try:
+        config = shrunk_config(name)
+        model = build(config, "eager")
+        expected, _ = _run(model)
+    except Exception as error:
+        return dict.fromkeys(("attach", "alone"), Outcome("not run", _describe(error)))
+
+    def attached() -> Outcome:
+        with attach(model, server.address):
+            try:
+                logits, cache = _run(model)
+            except attnd.Unsupported as error:
+                return Outcome("FAILED", f"attach accepted it, and then: {error}")
+            if not isinstance(cache, RemoteCache) or not server.metric("attnd_sequences"):
+                return Outcome("FAILED", "its cache is not on the server")
+        return _compare(logits, expected)
+
+    def alone() -> Outcome:
+        calls = server.metric("attnd_calls_total", "Attend")
+        logits, _ = _run(build(config, "attnd"))
+        if server.metric("attnd_calls_total", "Attend") == calls:
+            return Outcome("FAILED", "it never called the server")
+        return _compare(logits, expected)
+
+    return {"attach": _outcome(attached), "alone": _outcome(alone)}
+
+
+@torch.no_grad()
+def _run(model: Any) -> tuple[torch.Tensor, Any]:
+    """The logits of every real token, in prefill and in decode, and the last cache."""
+    logits = []
+    for inputs in _BATCHES:
+        prefill = model(**inputs, use_cache=False).logits
+        logits.append(prefill[inputs["attention_mask"].bool()])
+        output = generate(model, inputs, _NEW_TOKENS, use_cache=True, pad_token_id=0)
+        logits += output.logits
+    if not (joined := torch.cat(logits)).isfinite().all():
+        raise ArithmeticError("its logits are not finite")
+    return joined, output.get(CACHE_ARGUMENT)
+
+
+def _compare(logits: torch.Tensor, expected: torch.Tensor) -> Outcome:
+    error = float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    return Outcome("matches" if error <= _TOLERANCE else "FAILED", f"error {error:.0e}")
+
+
+def _outcome(attempt: Callable[[], Outcome]) -> Outcome:
+    try:
+        return attempt()
+    except attnd.Unsupported as error:
+        return Outcome("refused", str(error))
+    except Exception as error:
+        return Outcome("FAILED", _describe(error))
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES, help="model types; the default is all")
+    names = parser.parse_args().names
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"transformers {transformers.__version__} has no {', '.join(sorted(unknown))}")
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    with serve() as server:
+        os.environ["ATTND_SERVER"] = server.address
+        for name in names:
+            for way, (verdict, detail) in check(name, server).items():
+                counts[way][verdict] += 1
+                print(f"{name:28} {way:7} {verdict:8} {detail}", flush=True)
+    for way, count in counts.items():
+        print(f"transformers {transformers.__version__}, {way}: {dict(sorted(count.items()))}")
+    return int(any(count["FAILED"] for count in counts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
