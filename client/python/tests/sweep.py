@@ -5,6 +5,7 @@ Each must match or raise `attnd.Unsupported`, under `attach` and under `attn_imp
 
 import argparse
 import collections
+import functools
 import os
 import sys
 import warnings
@@ -33,50 +34,95 @@ class Outcome(NamedTuple):
 
 def check(name: str, server: Server) -> dict[str, Outcome]:
     """The outcome of each way to use attnd. $ATTND_SERVER must name `server`."""
+    run = functools.partial(_run, decode=_OWN_DECODE.get(name, _generate))
     try:
         config = shrunk_config(name)
-        model = build(config, "eager")
-        expected, _ = _run(model)
+        model = build(name, config, "eager")
+        eager, _ = run(model)
     except Exception as error:
         return dict.fromkeys(("attach", "alone"), Outcome("not run", _describe(error)))
+
+    def compare(logits: torch.Tensor) -> Outcome:
+        error, local = _error(logits, eager), "eager"
+        # eager and sdpa differ for padding, which sees no key. A recurrent layer carries that on.
+        if not error <= _TOLERANCE and model._supports_sdpa:
+            sdpa = build(name, config, "sdpa")
+            if _agree_without_padding(sdpa, model):
+                error, local = _error(logits, run(sdpa)[0]), "sdpa"
+        verdict = "matches" if error <= _TOLERANCE else "FAILED"
+        return Outcome(verdict, f"error {error:.0e} against {local}")
 
     def attached() -> Outcome:
         with attach(model, server.address):
             try:
-                logits, cache = _run(model)
+                logits, cache = run(model)
             except attnd.Unsupported as error:
                 return Outcome("FAILED", f"attach accepted it, and then: {error}")
             if not isinstance(cache, RemoteCache) or not server.metric("attnd_sequences"):
                 return Outcome("FAILED", "its cache is not on the server")
-        return _compare(logits, expected)
+        return compare(logits)
 
     def alone() -> Outcome:
         calls = server.metric("attnd_calls_total", "Attend")
-        logits, _ = _run(build(config, "attnd"))
+        logits, _ = run(build(name, config, "attnd"))
         if server.metric("attnd_calls_total", "Attend") == calls:
             return Outcome("FAILED", "it never called the server")
-        return _compare(logits, expected)
+        return compare(logits)
 
     return {"attach": _outcome(attached), "alone": _outcome(alone)}
 
 
+Decoded = tuple[list[torch.Tensor], Any]  # The logits of each step, and the cache.
+
+
+def _generate(model: Any, inputs: Any) -> Decoded:
+    output = generate(model, inputs, _NEW_TOKENS, use_cache=True, pad_token_id=0)
+    return list(output.logits), output.get(CACHE_ARGUMENT)
+
+
+def _step(model: Any, inputs: Any, use_cache: bool = True) -> Decoded:
+    """Feeds the last tokens of the prompt one at a time."""
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    logits, cache, start = [], None, 0
+    for stop in range(ids.shape[1] - _NEW_TOKENS + 1, ids.shape[1] + 1):
+        given = {"attention_mask": mask[:, :stop], CACHE_ARGUMENT: cache, "use_cache": use_cache}
+        output = model(ids[:, start:stop], **given)
+        logits.append(output.logits[:, -1])
+        if use_cache:
+            cache, start = output[CACHE_ARGUMENT], stop
+    return logits, cache
+
+
+# MusicGen's generate() gives no logits, and BLT's cache fails in transformers itself.
+_OWN_DECODE: dict[str, Callable[[Any, Any], Decoded]] = {
+    "blt": functools.partial(_step, use_cache=False),
+    "musicgen": _step,
+    "musicgen_melody": _step,
+}
+
+
 @torch.no_grad()
-def _run(model: Any) -> tuple[torch.Tensor, Any]:
+def _run(model: Any, decode: Callable[[Any, Any], Decoded]) -> tuple[torch.Tensor, Any]:
     """The logits of every real token, in prefill and in decode, and the last cache."""
     logits = []
     for inputs in _BATCHES:
         prefill = model(**inputs, use_cache=False).logits
-        logits.append(prefill[inputs["attention_mask"].bool()])
-        output = generate(model, inputs, _NEW_TOKENS, use_cache=True, pad_token_id=0)
-        logits += output.logits
+        steps, cache = decode(model, inputs)
+        logits += prefill[inputs["attention_mask"].bool()], *steps
     if not (joined := torch.cat(logits)).isfinite().all():
         raise ArithmeticError("its logits are not finite")
-    return joined, output.get(CACHE_ARGUMENT)
+    return joined, cache
 
 
-def _compare(logits: torch.Tensor, expected: torch.Tensor) -> Outcome:
-    error = float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    return Outcome("matches" if error <= _TOLERANCE else "FAILED", f"error {error:.0e}")
+def _error(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+@torch.no_grad()
+def _agree_without_padding(sdpa: Any, eager: Any) -> bool:
+    """Whether sdpa follows all of the model's rules, so that it is as good a reference."""
+    logits = (model(**_BATCHES[1], use_cache=False).logits for model in (sdpa, eager))
+    return _error(*logits) <= _TOLERANCE
 
 
 def _outcome(attempt: Callable[[], Outcome]) -> Outcome:

@@ -1,5 +1,6 @@
 """The drop-in for `torch.nn.Linear`."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, Self
 
@@ -72,6 +73,7 @@ class Linear(WithoutWeights):
         self._owner = Owner("this Linear", "make it after the fork")
         self._client, self._device = client or default_client(), device
         self._closed = False
+        self._lock = threading.Lock()
         self.dropped = drop_weights
         self.register_buffer("weight", linear.weight)
         self.register_buffer("bias", linear.bias)
@@ -86,15 +88,19 @@ class Linear(WithoutWeights):
         check_tensor("input", input)
         if self._closed:
             raise attnd.CacheLost("cache lost: this Linear is closed")
-        if self._versions() != self._uploaded:
-            self._upload()
+        with self._lock:
+            if self._versions() != self._uploaded:
+                self._upload()
+            resident = self.resident
         x = for_weights("input", input, self._dtype)
         try:
-            y = self._client.project(x, self.resident, None, self._options).out
+            y = self._client.project(x, resident, None, self._options).out
         except attnd.CacheLost:
             if self.dropped:
                 raise
-            self._upload()
+            with self._lock:
+                if self.resident is resident:
+                    self._upload()
             y = self._client.project(x, self.resident, None, self._options).out
         return without_gradient(y.to(autocast_type(input)), input)
 

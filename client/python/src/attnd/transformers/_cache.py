@@ -208,10 +208,12 @@ class RemoteCache(Cache):
         tensors: list[Tensor],
         send: Callable[[AnyPool, attnd.Batch, list[Tensor]], Tensor],
         positions: NDArray[np.int64] | None = None,
+        fill: Tensor | None = None,
     ) -> Tensor:
         """Has `send` step with the rows of `tensors` [batch * tokens, ...] that are stored.
 
-        Gives its result as [batch, tokens, ...]. `positions` are the pass's `position_ids`.
+        Gives its result as [batch, tokens, ...], with `fill` or zeros for left padding. `positions`
+        are the pass's `position_ids`.
         """
         assert self._pool is not None
         mask = self._within_window(layer, position, mask)
@@ -234,12 +236,15 @@ class RemoteCache(Cache):
         batch = len(self._handles)
         if plan.rows is not None:
             padded = out.new_zeros(batch * tokens, *out.shape[1:])
+            if fill is not None:
+                padded.copy_(fill)
             out = padded.index_copy_(0, plan.rows.to(out.device), out)
         return out.view(batch, tokens, *out.shape[1:])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The tokens that every layer has, which leaves out those of a pass that failed."""
-        return self._layers[-1].length
+        # Layer 0 is the default, and so stands for the whole cache.
+        return self._layers[-1].length if layer_idx == 0 or layer_idx in self._numbers else 0
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0

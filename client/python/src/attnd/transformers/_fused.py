@@ -122,7 +122,7 @@ class FusedLayers:
             weights = layer.rotated_by(shared.table)
             return pool.fused_step(batch, number, rows[0], weights, options).out
 
-        def send_first(pool: AnyPool, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
+        def send_anew(pool: AnyPool, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
             """A new cache holds nothing yet, so it can start again on a server that restarted."""
             try:
                 return send(pool, batch, rows)
@@ -135,8 +135,8 @@ class FusedLayers:
             shared.table = None
             return send(pool, batch, rows)
 
-        sender = send_first if number == position == 0 else send
-        out = cache.step(number, position, tokens, mask, [hidden], sender, shared.positions)
+        sender = send_anew if position == 0 else send
+        out = cache.step(number, position, tokens, mask, [hidden], sender, shared.positions, layer.out_bias)
         parameters = module.parameters() if torch.is_grad_enabled() else ()
         out = out.to(autocast_type(hidden_states))
         return without_gradient(out, hidden_states, *parameters), None

@@ -48,14 +48,20 @@ class _Recorder(Cache):
         return q.new_zeros(q.shape[0], q.shape[2], q.shape[1], update.values.shape[3])
 
     def advance(self, tokens: int) -> None:
-        self.updates, self.length = [], self.length + tokens
-        for layer in self._layers:
-            layer.length = self.length
+        self.length += tokens
+        for index, layer in enumerate(self._layers):
+            if index == 0 or any(update.layer == index for update in self.updates):
+                layer.length = self.length
+        self.updates = []
 
 
 def unused_layers(model: PreTrainedModel) -> set[int]:
     """The layers that do not write to the cache. Raises `attnd.Unsupported` if it cannot be moved."""
     layout = Layout.of(model.config)
+    if getattr(model, "_is_stateful", False):
+        raise attnd.Unsupported(
+            f"{type(model).__name__} keeps a recurrent state, which attnd cannot cache"
+        )
     name = cache_name(inspect.signature(model.forward).parameters)
     if name is None:
         if model.can_generate():

@@ -1,6 +1,7 @@
 """The server's copy of one attention module, which follows the module as it changes."""
 
 import dataclasses
+import threading
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ class ResidentLayer:
     """`name` is the module's, for errors."""
 
     heads: Heads  # In the type of the weights.
+    #: What the layer gives for a token that sees no key.
+    out_bias: Tensor | None
 
     def __init__(self, name: str, module: Any, store: Store) -> None:
         self._name = name
@@ -26,6 +29,7 @@ class ResidentLayer:
         self._weights: list[attnd.Weight] = []
         self._layer: attnd.FusedLayer
         self._uploaded: object = None
+        self._lock = threading.Lock()
         self.dropped = False
 
     def refresh(self) -> None:
@@ -39,10 +43,11 @@ class ResidentLayer:
             return
         parts = check_parts(self._name, self._module)
         state = self._module.head_dim, [_state_of(part) for part in parts.values()]
-        if state != self._uploaded:
-            self.close()
-            self._upload(parts)
-            self._uploaded = state
+        with self._lock:
+            if state != self._uploaded:
+                self.close()
+                self._upload(parts)
+                self._uploaded = state
 
     def rotated_by(self, table: attnd.Weight) -> attnd.FusedLayer:
         if self._layer.rotary is not table:
@@ -63,6 +68,8 @@ class ResidentLayer:
     def _upload(self, parts: dict[str, Any]) -> None:
         dim, k = self._module.head_dim, parts["k_proj"].weight
         self.heads = Heads(k.dtype, len(k) // dim, dim, dim)
+        bias = parts["o_proj"].bias
+        self.out_bias = None if bias is None else bias.detach().clone()
         self._layer = attnd.FusedLayer(
             self._upload_weight(parts["q_proj"], parts["k_proj"], parts["v_proj"]),
             self._upload_weight(parts["o_proj"]),

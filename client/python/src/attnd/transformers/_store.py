@@ -110,7 +110,7 @@ class Store:
             raise attnd.FailedPrecondition("this cache's attachment is closed")
         with self._lock:
             if self.pool is not None and self._shape != (layout, heads):
-                self._retired.add(self.pool)
+                self._retire(self.pool)
             elif self.pool is not None:
                 try:
                     self._collect()
@@ -119,11 +119,7 @@ class Store:
                     self.pool.close()
                 except attnd.Draining:
                     # Fused layers' weights move with the pool, and its live caches need them.
-                    if (
-                        self.options.fused
-                        and isinstance(self.pool, attnd.Pool)
-                        and self.pool.inspect().sequences
-                    ):
+                    if self.options.fused and _has_sequences(self.pool):
                         raise
                     self._retired.add(self.pool)
             self.pool = None
@@ -131,6 +127,15 @@ class Store:
             self.pool = self._create_pool(self._groups(layout, heads), dtype)
             self._shape = layout, heads
             return self.pool, self.pool.create_sequences(count)
+
+    def _retire(self, pool: AnyPool) -> None:
+        """If no cache has the pool, its memory is free for the next one when this returns."""
+        self._retired.add(pool)
+        with contextlib.suppress(attnd.CacheLost):
+            self._collect()
+            if _has_sequences(pool):
+                return
+        pool.close()
 
     def discard(self, sequences: Iterable[int]) -> None:
         """Has them released soon. It takes no lock and does not wait, so a finalizer may call it."""
@@ -208,6 +213,11 @@ class Store:
                 )
             )
         return groups
+
+
+def _has_sequences(pool: AnyPool) -> bool:
+    shards = pool.shards if isinstance(pool, attnd.ShardedPool) else [pool]
+    return any(shard.inspect().sequences for shard in shards)
 
 
 def _release(store: "weakref.ref[Store]", wake: "queue.SimpleQueue[bool]") -> None:

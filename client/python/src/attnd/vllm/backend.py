@@ -17,6 +17,14 @@ from vllm.v1.attention.backend import (
 
 import attnd
 
+# The fields of vLLM's metadata that the builder reads, or that have no bearing on attention.
+_KNOWN_METADATA = frozenset({
+    "block_table_tensor", "causal", "is_prefilling", "logits_indices_padded", "max_logits_per_req",
+    "max_query_len", "max_seq_len", "num_actual_tokens", "num_logits_indices", "num_reqs",
+    "positions", "query_start_loc", "query_start_loc_cpu", "req_idx", "seq_lens",
+    "seq_lens_cpu_upper_bound", "slot_mapping",
+})
+
 
 @dataclass(frozen=True)
 class Place:
@@ -25,6 +33,8 @@ class Place:
     pool: attnd.Pool
     group: int
     layer: int
+    #: The scales of K and V that an fp8 pool was made with.
+    scales: tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,10 @@ class Metadata:
     batch: attnd.Batch
     tokens: int  # Without the rows that pad a batch to a captured size.
     causal: bool
+
+
+def scales_of(layer: Any) -> tuple[float, float]:
+    return layer._k_scale_float, layer._v_scale_float
 
 
 class AttndBuilder(AttentionMetadataBuilder[Metadata]):
@@ -57,6 +71,10 @@ class AttndBuilder(AttentionMetadataBuilder[Metadata]):
         common = common_attn_metadata
         if not isinstance(common.causal, bool) or common.mm_req_doc_ranges:
             raise attnd.Unsupported("attnd's back end cannot mix causal and other attention")
+        for name, value in vars(common).items():
+            unset = value is None or (isinstance(value, dict) and not value)
+            if not (unset or name in _KNOWN_METADATA or name.startswith("_")):
+                raise attnd.Unsupported(f"attnd's back end does not know how to honour {name}")
         count = common.num_reqs
         queries = common.query_start_loc_cpu[: count + 1].diff().tolist()
         lengths = common.seq_lens[:count].tolist()
@@ -88,7 +106,10 @@ class AttndImpl(AttentionImpl[Metadata]):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
+        **others: Any,
     ) -> None:
+        if given := [name for name, value in others.items() if value is not None]:
+            raise attnd.Unsupported(f"attnd's back end does not know how to honour {given[0]}")
         if attn_type != AttentionType.DECODER:
             raise attnd.Unsupported(f"attnd's back end has decoder attention, but not {attn_type}")
         if kv_sharing_target_layer_name is not None:
@@ -102,10 +123,8 @@ class AttndImpl(AttentionImpl[Metadata]):
         self.sinks = sinks
         self._alibi_slopes = alibi_slopes
         self._softcap = logits_soft_cap or None
-        self._options: dict[bool, attnd.AttentionOptions] = {}
-
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        self._options.clear()  # They hold the sinks.
+        self._options: attnd.AttentionOptions | None = None
+        self._options_for: object = None
 
     def forward(
         self,
@@ -125,21 +144,28 @@ class AttndImpl(AttentionImpl[Metadata]):
             return output.zero_()
         if query.is_cuda and torch.cuda.is_current_stream_capturing():
             raise attnd.Unsupported("a call to attnd cannot be captured: use piecewise CUDA graphs")
-        tokens, causal = attn_metadata.tokens, attn_metadata.causal
-        if causal not in self._options:
-            self._options[causal] = self._make_options(causal)
+        if self.place.scales not in (None, scales_of(layer)):
+            raise attnd.FailedPrecondition(
+                f"the K and V scales of {layer.layer_name} have changed since its pool was made: "
+                "restart vLLM"
+            )
+        tokens = attn_metadata.tokens
+        # Loading weights changes the sinks in place.
+        state = attn_metadata.causal, None if self.sinks is None else self.sinks.tolist()
+        if state != self._options_for:
+            self._options, self._options_for = self._make_options(*state), state
         self.place.pool.step(
             attn_metadata.batch,
             self.place.layer,
             query[:tokens],
             key[:tokens],
             value[:tokens],
-            self._options[causal],
+            self._options,
             out=output[:tokens],
         )
         return output
 
-    def _make_options(self, causal: bool) -> attnd.AttentionOptions:
+    def _make_options(self, causal: bool, sinks: list[float] | None) -> attnd.AttentionOptions:
         window = None if self.sliding_window is None else self.sliding_window - 1
         return attnd.AttentionOptions(
             scale=self.scale,
@@ -148,7 +174,7 @@ class AttndImpl(AttentionImpl[Metadata]):
             window_right=None if causal else window,
             softcap=self._softcap,
             alibi_slopes=self._alibi_slopes,
-            sinks=None if self.sinks is None else self.sinks.tolist(),
+            sinks=sinks,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
 
