@@ -15,32 +15,64 @@ _MOST_PARAMETERS = 100_000_000
 
 # A size, and the names that it goes by. A field is set only if its default is an integer.
 _SIZES = [
-    (VOCABULARY, """vocab_size unpadded_vocab_size vocab_size_per_layer_input
-        encoder_hash_byte_group_vocab"""),
-    (64, """hidden_size d_model n_embd n_embed emb_dim embedding_size embedding_dim lru_width
+    (
+        VOCABULARY,
+        """vocab_size unpadded_vocab_size vocab_size_per_layer_input
+        encoder_hash_byte_group_vocab""",
+    ),
+    (
+        64,
+        """hidden_size d_model n_embd n_embed emb_dim embedding_size embedding_dim lru_width
         word_embed_proj_dim input_embedding_size output_embedding_size hidden_size_global
-        adapter_in_dim adapter_out_dim adapter_input_size downsample_hidden_size"""),
-    (32, """intermediate_size intermediate_size_mlp moe_intermediate_size ffn_dim ffn_hidden_size
+        adapter_in_dim adapter_out_dim adapter_input_size downsample_hidden_size""",
+    ),
+    (
+        32,
+        """intermediate_size intermediate_size_mlp moe_intermediate_size ffn_dim ffn_hidden_size
         d_inner dff d_ff n_inner decoder_ffn_dim encoder_ffn_dim shared_intermediate_size dim_ff
         shared_expert_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size
         dense_intermediate_size prefix_dense_intermediate_size q_lora_rank kv_lora_rank o_lora_rank
-        global_head_dim shared_experts_intermediate_size"""),
-    (16, """head_dim d_head dim_head kv_channels v_head_dim index_head_dim linear_key_head_dim
+        global_head_dim shared_experts_intermediate_size""",
+    ),
+    (
+        16,
+        """head_dim d_head dim_head kv_channels v_head_dim index_head_dim linear_key_head_dim
         swa_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input mamba_d_state
-        state_size ssm_state_size mamba_chunk_size chunk_size mamba_d_head"""),
-    (8, """qk_rope_head_dim qk_nope_head_dim rotary_dim laurel_rank num_experts num_local_experts
-        n_routed_experts moe_num_experts zero_expert_num mamba_n_heads"""),
-    (4, """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
+        state_size ssm_state_size mamba_chunk_size chunk_size mamba_d_head""",
+    ),
+    (
+        8,
+        """qk_rope_head_dim qk_nope_head_dim rotary_dim laurel_rank num_experts num_local_experts
+        n_routed_experts moe_num_experts zero_expert_num mamba_n_heads""",
+    ),
+    (
+        4,
+        """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads index_n_heads linear_num_value_heads linear_num_key_heads
-        linear_num_heads swa_num_attention_heads"""),
-    (2, """num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_topk moe_k
-        top_k_experts index_topk_blocks o_groups index_num_heads max_window_layers"""),
+        linear_num_heads swa_num_attention_heads""",
+    ),
+    (
+        2,
+        """num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_topk moe_k
+        top_k_experts index_topk_blocks o_groups index_num_heads max_window_layers""",
+    ),
     (1, "n_group topk_group n_groups first_k_dense_replace"),
-    (WINDOW, """sliding_window sliding_window_size attention_chunk_size window_size
-        attention_window_size index_topk keep_window_size local_attention_window_len"""),
+    (
+        WINDOW,
+        """sliding_window sliding_window_size attention_chunk_size window_size
+        attention_window_size index_topk keep_window_size local_attention_window_len""",
+    ),
 ]
 _SIZE_OF = {name: size for size, names in _SIZES for name in names.split()}
-_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
+_DEPTHS = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "depth",
+)
 
 # What is off by default.
 _OPTIONAL = {"is_decoder": True, "sliding_window": WINDOW, "use_sliding_window": True}
@@ -50,13 +82,21 @@ _HYBRID = ["linear_attention", "full_attention"] * 2
 _ROPE: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e4}
 _CHANGES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "falcon_h1": {"mamba_d_ssm": 128},
-    "gemma3n_text": {"num_kv_shared_layers": 2, "num_hidden_layers": 7, "layer_types": None, "intermediate_size": 32, "activation_sparsity_pattern": None},
+    "gemma3n_text": {
+        "num_kv_shared_layers": 2,
+        "num_hidden_layers": 7,
+        "layer_types": None,
+        "intermediate_size": 32,
+        "activation_sparsity_pattern": None,
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "hunyuan_v1_dense": {"head_dim": 16},
@@ -64,12 +104,22 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "kolibri1_1": {"index_layers": [4]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2, "index_block_size": 4, "index_n_heads": 2},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "minimax_m3_sparse"] * 2,
+        "index_block_size": 4,
+        "index_n_heads": 2,
+    },
     "ministral": {"head_dim": 16},
     "musicgen_decoder": {"num_codebooks": 1},
     "musicgen_melody_decoder": {"num_codebooks": 1},
     "nemotron": {"num_key_value_heads": 2},
-    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
     "reformer": {"axial_pos_embds_dim": (32, 32), "attn_layers": ["local"] * 2},
     "xlstm": {"hidden_size": 256, "embedding_dim": 256, "num_blocks": 4},
     "xmod": {"default_language": "en_XX"},

@@ -1,11 +1,12 @@
 """Compares every causal-LM architecture of transformers, on attnd, with its local run.
 
-Each must match or raise `attnd.Unsupported`, under `attach` and under `attn_implementation="attnd"`.
+Each must match or raise `attnd.Unsupported`, under `attach` and with `attn_implementation="attnd"`.
 """
 
 import argparse
 import collections
 import functools
+import logging
 import os
 import sys
 import warnings
@@ -104,7 +105,7 @@ _OWN_DECODE: dict[str, Callable[[Any, Any], Decoded]] = {
 @torch.no_grad()
 def _run(model: Any, decode: Callable[[Any, Any], Decoded]) -> tuple[torch.Tensor, Any]:
     """The logits of every real token, in prefill and in decode, and the last cache."""
-    logits = []
+    logits: list[torch.Tensor] = []
     for inputs in _BATCHES:
         prefill = model(**inputs, use_cache=False).logits
         steps, cache = decode(model, inputs)
@@ -145,7 +146,7 @@ def main() -> int:
     if unknown := set(names) - set(NAMES):
         parser.error(f"transformers {transformers.__version__} has no {', '.join(sorted(unknown))}")
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     with serve() as server:
         os.environ["ATTND_SERVER"] = server.address

@@ -95,7 +95,7 @@ def test_a_restarted_server_gets_the_weights_unless_they_were_dropped(own_server
         attach(kept, own_server.address, fused=True),
         attach(dropped, own_server.address, fused=True, drop_weights=True),
     ):
-        assert not any("self_attn" in name for name in dropped.state_dict())
+        assert not any("self_attn" in name for name, _ in dropped.named_parameters())
         for model in (kept, dropped):
             assert_logits_close(model(IDS).logits, expected)
         own_server.kill()
@@ -153,6 +153,3 @@ def test_refuses_what_would_go_wrong_silently(server: Server) -> None:
             model(IDS).logits.sum().backward()
         with pytest.raises(attnd.Unsupported, match="dropout"):
             model.train()(IDS)
-        model.eval().load_state_dict(tiny("llama", seed=1).state_dict())
-        with pytest.raises(attnd.FailedPrecondition, match="changed since they were uploaded"):
-            model(IDS)

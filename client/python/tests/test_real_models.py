@@ -1,19 +1,16 @@
 """Real weights, which are downloaded from Hugging Face."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import pytest
 import torch
 from models import assert_logits_close, assert_same, generate
-from support import Server
+from support import ROOT, Server
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from attnd.transformers import attach
+from attnd.transformers import CACHE_ARGUMENT, attach
 
-# GPT-2 amplifies rounding, and less on these two texts than on most.
 TEXTS = ["Paris, the capital of France, is", "In 1969,"]
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,54 +23,60 @@ def load(name: str, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype), tokenizer
 
 
-# In f32, GPT-2's other layers move its logits by more than 1e-3, differently on each processor.
-# In float64 they do not, and the difference from the local run is attnd's error alone.
-@pytest.fixture(scope="module", params=[GPT2, SMOL])
-def loaded(request: pytest.FixtureRequest) -> tuple[Any, Any]:
-    return load(request.param, torch.float64 if request.param == GPT2 else torch.float32)
-
-
-@contextlib.contextmanager
-def attending_in_f32(model: Any, server: Server) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if model.dtype == torch.float64:
-            for block in model.transformer.h:
-                qkv, out = block.attn.c_attn, block.attn.c_proj
-                stack.enter_context(qkv.register_forward_hook(lambda _, __, y: y.float()))
-                stack.enter_context(out.register_forward_pre_hook(lambda _, x: x[0].double()))
-        stack.enter_context(attach(model, server.address, max_tokens=512))
-        yield
+@pytest.fixture(scope="module")
+def smol() -> tuple[Any, Any]:
+    return load(SMOL)
 
 
 @SEARCHES
-def test_same_tokens_and_logits(server: Server, loaded: Any, rows: int, beams: int) -> None:
-    model, tokenizer = loaded
+def test_same_tokens_and_logits(server: Server, smol: Any, rows: int, beams: int) -> None:
+    model, tokenizer = smol
     inputs = tokenizer(TEXTS[:rows], padding=True, return_tensors="pt")
     expected = generate(model, inputs, 64, num_beams=beams)
-    with attending_in_f32(model, server):
+    with attach(model, server.address, max_tokens=512):
         assert_same(generate(model, inputs, 64, num_beams=beams), expected)
 
 
 @torch.no_grad()
-def test_same_logits_of_the_prompt(server: Server, loaded: Any) -> None:
-    model, tokenizer = loaded
+def test_same_logits_of_the_prompt(server: Server, smol: Any) -> None:
+    model, tokenizer = smol
     inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
     real = inputs["attention_mask"].bool()
     expected = model(**inputs).logits
-    with attending_in_f32(model, server):
+    with attach(model, server.address, max_tokens=512):
         assert_logits_close(model(**inputs).logits[real], expected[real])
 
 
-@SEARCHES
-def test_same_tokens_of_gpt2_in_f32(server: Server, rows: int, beams: int) -> None:
+@torch.no_grad()
+def test_gpt2_is_as_near_to_float64_as_with_local_attention(server: Server) -> None:
+    """GPT-2 amplifies rounding by a factor that depends on the text, so no fixed bound holds."""
     model, tokenizer = load(GPT2)
-    inputs = tokenizer(TEXTS[:rows], padding=True, return_tensors="pt")
-    expected = generate(model, inputs, 64, num_beams=beams)
-    with attach(model, server.address, max_tokens=512):
-        output = generate(model, inputs, 64, num_beams=beams)
-    assert output.sequences.tolist() == expected.sequences.tolist()
-    # Most of the rounding shifts all of a step's logits alike, which the softmax removes.
-    assert_logits_close(*(torch.stack(run.logits).log_softmax(-1) for run in (output, expected)))
+    assert model.config._attn_implementation == "sdpa"
+    # The prompts are consecutive pieces of the licence, and then as many of random tokens.
+    words = " ".join((ROOT / "LICENSE").read_text().split())
+    text = tokenizer(words, truncation=True, max_length=384, return_tensors="pt").input_ids
+    noise = torch.randint(len(tokenizer), text.shape, generator=torch.Generator().manual_seed(0))
+    prompts = torch.cat([text, noise]).view(32, 24)
+
+    def logits() -> torch.Tensor:
+        """Those at the end of a prefill, and of each decode step after it."""
+        cache, steps = None, []
+        for ids in prompts.split([16, *[1] * 8], dim=1):
+            output = model(ids, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
+            cache = output[CACHE_ARGUMENT]
+            steps.append(output.logits)
+        return torch.cat(steps, dim=1).double()
+
+    local = logits()
+    with attach(model, server.address, max_tokens=1024):
+        remote = logits()
+    exact = model.double()(prompts, logits_to_keep=9).logits
+    ours, theirs = ((run - exact).square().mean((1, 2)).sqrt() for run in (remote, local))
+    ratios = [float(summary(ours) / summary(theirs)) for summary in (torch.median, torch.max)]
+    print("attnd's error over sdpa's: {:.2f} at the median, {:.2f} at the worst".format(*ratios))
+    # Both are f32 rounding. The worst of 32 draws from a long tail varies more than their median.
+    assert ratios[0] <= 2
+    assert ratios[1] <= 4
 
 
 @torch.no_grad()

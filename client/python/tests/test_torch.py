@@ -1,10 +1,13 @@
 """The drop-in for scaled_dot_product_attention, against PyTorch's own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pytest
 import torch
-from support import assert_close, normal
+from support import Server, assert_close, normal
+from tensors import UNUSUAL
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
 import attnd
@@ -87,3 +90,70 @@ def test_refuses_a_backward_pass(client: attnd.Client) -> None:
     out = ours(q, q, q, client=client) + q
     with pytest.raises(attnd.Unsupported, match="gradients"):
         out.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 7), (7, 3), (5, 5), (1, 9)])
+def test_causal_biases(client: attnd.Client, bias: Any, queries: int, keys: int) -> None:
+    shapes = ((2, 4, tokens, 16) for tokens in (queries, keys, keys))
+    q, k, v = map(torch.from_numpy, normal(3, *shapes))
+    mask = bias(queries, keys)
+    assert_close(ours(q, k, v, mask, client=client), theirs(q, k, v, mask))
+    with pytest.raises(attnd.InvalidArgument, match="is_causal"):
+        ours(q, k, v, mask, is_causal=True, client=client)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", UNUSUAL)
+@pytest.mark.parametrize("name", ["query", "key", "value", "attn_mask"])
+def test_refuses_tensors_that_are_not_plain(server: Server, kind: str, name: str) -> None:
+    tensors: dict[str, Any] = {n: torch.zeros(4, 4) for n in ("query", "key", "value", "attn_mask")}
+    tensors[name] = UNUSUAL[kind](tensors[name])
+    refusal = pytest.raises(attnd.Unsupported, match=f"{name} .*{kind}")
+    with attnd.Client(server.address) as client, refusal:
+        ours(**tensors, client=client)
+
+
+def with_tangent(function: Callable[..., torch.Tensor], x: torch.Tensor) -> None:
+    with torch.autograd.forward_ad.dual_level():
+        function(torch.autograd.forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("transform", "words"),
+    [
+        (lambda function, x: torch.vmap(function)(x), "torch.func"),
+        (lambda function, x: torch.jit.trace(function, x), "traced"),
+        (with_tangent, "forward-mode"),
+    ],
+)
+def test_refuses_transforms(client: attnd.Client, transform: Any, words: str) -> None:
+    with pytest.raises(attnd.Unsupported, match=words):
+        transform(lambda x: ours(x, x, x, client=client), torch.ones(Q))
+
+
+@pytest.mark.parametrize("types", ["fff", "bff", "fbh"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(client: attnd.Client, types: str, dtype: torch.dtype) -> None:
+    named = {"f": torch.float32, "b": torch.bfloat16, "h": torch.float16}
+    arrays = normal(4, Q, KV, KV)
+    q, k, v = (torch.from_numpy(t).to(named[name]) for t, name in zip(arrays, types, strict=True))
+    mask = additive(flags(5, 9), LOWEST)
+    with torch.autocast("cpu", dtype):
+        out = ours(q, k, v, mask, client=client)
+        assert out.dtype == theirs(q, k, v, mask).dtype == dtype
+    q, k, v = (t.to(dtype).double() for t in (q, k, v))
+    assert_close(out, theirs(q, k, v, mask.double()))
+
+
+def test_the_default_client_follows_its_variable(
+    server: Server, own_server: Server, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    q = torch.ones(Q)
+    for named in (server, own_server):
+        monkeypatch.setenv("ATTND_SERVER", named.address)
+        before = named.metric("attnd_calls_total", "Attend")
+        ours(q, q, q)
+        assert named.metric("attnd_calls_total", "Attend") == before + 1

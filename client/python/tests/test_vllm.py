@@ -38,15 +38,21 @@ VARIABLES = {
 }
 
 
-def run(folder: Path, server: Server | None, prompts: Any, **engine: Any) -> Any:
+def start(folder: Path, server: Server | None, prompts: Any, **engine: Any) -> Any:
     result = folder / "result.json"
     job = {"engine": ENGINE | engine, "prompts": prompts, "tokens": 64, "result": str(result)}
     variables = VARIABLES | {"ATTND_VLLM_SERVER": server.address if server else ""}
     if "skip_tokenizer_init" in engine:  # Tiny models spend their time starting processes.
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     command = [sys.executable, str(Path(__file__).with_name("vllm_run.py")), json.dumps(job)]
-    subprocess.run(command, env=os.environ | variables, check=True)
-    return json.loads(result.read_text())
+    options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.run(command, env=os.environ | variables, check=False, **options)
+
+
+def run(folder: Path, server: Server | None, prompts: Any, **engine: Any) -> Any:
+    done = start(folder, server, prompts, **engine)
+    assert done.returncode == 0, done.stdout
+    return json.loads((folder / "result.json").read_text())
 
 
 def compare(folder: Path, server: Server, prompts: Any, ranks: int = 1, **engine: Any) -> None:
@@ -82,3 +88,21 @@ def test_a_pool_for_each_rank(tmp_path: Path, server: Server) -> None:
 
 def test_a_compiled_model(tmp_path: Path, server: Server) -> None:
     compare(tmp_path, server, TOKEN_PROMPTS, enforce_eager=False, **saved(tmp_path, "llama"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"kv_cache_dtype": "fp8", "kv_cache_dtype_skip_layers": ["0"]}, "types auto and fp8"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "int8_per_token_head"),
+        ({"attention_backend": "FLEX_ATTENTION"}, "back end is FLEX_ATTENTION"),
+        ({"disable_hybrid_kv_cache_manager": False}, "hybrid KV cache manager is turned on"),
+    ],
+    ids=["types by layer", "int8", "back end", "hybrid manager"],
+)
+def test_refuses_settings_that_it_would_not_apply(
+    tmp_path: Path, server: Server, settings: dict[str, Any], words: str
+) -> None:
+    done = start(tmp_path, server, TOKEN_PROMPTS, **saved(tmp_path, "llama") | settings)
+    assert done.returncode != 0
+    assert words in "".join(done.stdout.splitlines()[-12:])

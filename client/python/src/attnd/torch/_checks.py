@@ -49,7 +49,11 @@ def check_module(name: str, module: Any, kind: type[torch.nn.Module]) -> None:
         problem = "has hooks or a forward of its own"
     elif all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         problem = "has hooks that were registered for all modules"
-    elif module._parameters.get("weight") is None or vars(module).get("bias") is not None or "bias" in module._buffers:
+    elif (
+        module._parameters.get("weight") is None
+        or vars(module).get("bias") is not None
+        or "bias" in module._buffers
+    ):
         problem = "has a weight or a bias that is not its own parameter"
     elif any(p is not None and _problem_of(p) for p in module._parameters.values()):
         problem = "has quantised, sharded or absent parameters"

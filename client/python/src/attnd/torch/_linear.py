@@ -73,6 +73,7 @@ class Linear(WithoutWeights):
         self._owner = Owner("this Linear", "make it after the fork")
         self._client, self._device = client or default_client(), device
         self._closed = False
+        self._uploaded: object = None
         self._lock = threading.Lock()
         self.dropped = drop_weights
         self.register_buffer("weight", linear.weight)
@@ -127,7 +128,7 @@ class Linear(WithoutWeights):
                 if torch._has_compatible_shallow_copy_type(tensor, changed):
                     tensor.data = changed
         with torch.no_grad():
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _versions(self) -> object:
@@ -140,7 +141,7 @@ class Linear(WithoutWeights):
         if self.weight is None:
             raise attnd.FailedPrecondition("this Linear has changed, but has no weight to upload")
         versions = self._versions()
-        self._uploaded: object = None
+        self._uploaded = None
         if hasattr(self, "resident"):
             self.resident.close()
         # It sends copies, since reading through NumPy would keep PyTorch from reporting writes.

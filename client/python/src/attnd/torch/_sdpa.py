@@ -1,11 +1,10 @@
 """The drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
-import sys
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 
 import attnd
 from attnd.torch._checks import check_tensor
@@ -63,7 +62,7 @@ def scaled_dot_product_attention(
     queries, keys = q.shape[-2], k.shape[-2]
 
     first = 0 if is_causal else None  # The first query's position.
-    if _is_causal_bias(attn_mask):
+    if type(attn_mask) is CausalBias:
         if is_causal:
             raise attnd.InvalidArgument("attn_mask is a causal bias, so is_causal must be False")
         first = _first_position(attn_mask, queries, keys)
@@ -94,13 +93,7 @@ def scaled_dot_product_attention(
     return without_gradient(out.reshape(shape[-rank:]), query, key, value, attn_mask)
 
 
-def _is_causal_bias(mask: object) -> bool:
-    # Importing this module takes seconds, and whoever has made such a mask has imported it.
-    biases = sys.modules.get("torch.nn.attention.bias")
-    return biases is not None and type(mask) is biases.CausalBias
-
-
-def _first_position(bias: Any, queries: int, keys: int) -> int:
+def _first_position(bias: CausalBias, queries: int, keys: int) -> int:
     """For `causal_upper_left` and `causal_lower_right`, whose storage is not a mask."""
     sizes = bias.seq_len_q, bias.seq_len_kv
     if bias.variant.name == "UPPER_LEFT" or sizes[0] == sizes[1]:

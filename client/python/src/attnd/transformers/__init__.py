@@ -73,7 +73,9 @@ def attach(
     )
     if fused:
         attentions, rotary = find_layers(inner)
-        unused = set(range(Layout.of(inner.config).depth)) - {a.layer_idx for a in attentions.values()}
+        unused = set(range(Layout.of(inner.config).depth)) - {
+            a.layer_idx for a in attentions.values()
+        }
     else:
         unused = unused_layers(inner)
     layout = functools.partial(Layout.of, inner.config, unused)

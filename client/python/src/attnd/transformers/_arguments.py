@@ -15,9 +15,21 @@ CACHE_NAMES = ("cache", "past_key_values")
 _RULES = {"is_causal", "sliding_window"}
 # What has been applied before attention, or is for the layers after it.
 _NOT_FOR_ATTENTION = {
-    "cache_position", "deterministic", "labels", "logits_to_keep", "mm_token_type_ids",
-    "num_items_in_batch", "output_hidden_states", "output_router_logits", "position_ids",
-    "position_embeddings", "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache",
+    "cache_position",
+    "deterministic",
+    "labels",
+    "logits_to_keep",
+    "mm_token_type_ids",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "position_embeddings",
+    "return_dict",
+    "seq_idx",
+    "shift_labels",
+    "token_type_ids",
+    "use_cache",
 }
 # The bounds of packed sequences, for flash attention. Other kinds find them in the mask.
 _PACKING = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}

@@ -88,7 +88,9 @@ class Attachment:
             return None
         use_cache = given.get("use_cache")
         if use_cache is None:
-            use_cache = getattr(self._model.config.get_text_config(decoder=True), "use_cache", False)
+            use_cache = getattr(
+                self._model.config.get_text_config(decoder=True), "use_cache", False
+            )
         others = {key: value for key, value in given.items() if key not in CACHE_NAMES}
         return ((), others | {name: self.new_cache()}) if use_cache else None
 

@@ -1,5 +1,6 @@
 """The function that `AttentionInterface` calls."""
 
+import dataclasses
 import functools
 import weakref
 from typing import Any
@@ -56,7 +57,7 @@ def attention(
 def _update_of(key: Tensor, value: Tensor) -> Update | None:
     """Gives None if K and V are here, and not on the server."""
     if isinstance(key, Cached) and isinstance(value, Cached):
-        if key.new is key.update.keys and value.new is key.update.values:
+        if key.carried is key.update.keys and value.carried is key.update.values:
             return key.update
     elif not isinstance(key, Cached) and not isinstance(value, Cached):
         check_tensor("K", key)
@@ -122,6 +123,10 @@ def _stateless(
 ) -> Tensor:
     """With no cache, or with one of transformers' own, all of K and V travel with the call."""
     batch, heads, queries, _ = q.shape
+    if mask.even is not None and mask.dense is not None and not options.sinks:
+        # A query of zeros gives every key the same score.
+        q = q.masked_fill(torch.from_numpy(mask.even.any(2)).to(q.device)[:, None, :, None], 0)
+        mask = dataclasses.replace(mask, dense=mask.dense | mask.even)
     sequences = [
         attnd.Sequence(
             queries,

@@ -126,20 +126,18 @@ class RemoteCache(Cache):
         k, v = as_stored(key_states, value_states)
         _, layer = self.enter(layer_idx, len(k), Heads.of(k, v))
         self._unattended = True
-        return Update(self, layer, self._layers[layer].length, k, v).stand_ins(key_states, value_states)
+        return Update(self, layer, self._layers[layer].length, k, v).stand_ins(
+            key_states, value_states
+        )
 
     def extend(self, layers: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Appends each layer's K and V [batch, heads, tokens, D], computed elsewhere."""
-        given = list(layers)
-        if len(given) != self._layout.depth:
-            raise attnd.InvalidArgument(
-                f"layers has {len(given)} pairs, but the cache has {self._layout.depth} layers"
-            )
-        stored = [as_stored(*given[layer.index]) for layer in self._layout.cached]
-        if len(counts := {k.shape[2] for k, _ in stored}) > 1:
-            raise attnd.InvalidArgument(f"the layers have {sorted(counts)} tokens, but must agree")
-        for cached, layer, (k, v) in zip(self._layout.cached, self._layers, stored, strict=True):
-            pool, index = self.enter(cached.index, len(k), Heads.of(k, v))
+        for number, tensors in zip(range(self._layout.depth), layers, strict=True):
+            if number not in self._numbers:
+                continue
+            k, v = as_stored(*tensors)
+            pool, index = self.enter(number, len(k), Heads.of(k, v))
+            layer = self._layers[index]
             if index == 0:
                 rows = zip(self._handles, self._padding, strict=True)
                 batch = pool.batch(
@@ -348,6 +346,11 @@ class RemoteCache(Cache):
             raise attnd.InvalidArgument(
                 f"the mask is for {mask.keys} tokens, but the cache has {position} and is given "
                 f"{tokens} more"
+            )
+        if mask.spreads_a_real_token():
+            raise attnd.Unsupported(
+                "a row of the attention mask hides every key with a finite value, which in PyTorch "
+                "hides none: use -inf or a boolean mask"
             )
         leading_padding = mask.leading_padding(len(self._handles))
         if mask.rules.chunk is not None and any(

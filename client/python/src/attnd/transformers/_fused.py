@@ -136,7 +136,9 @@ class FusedLayers:
             return send(pool, batch, rows)
 
         sender = send_anew if position == 0 else send
-        out = cache.step(number, position, tokens, mask, [hidden], sender, shared.positions, layer.out_bias)
+        out = cache.step(
+            number, position, tokens, mask, [hidden], sender, shared.positions, layer.out_bias
+        )
         parameters = module.parameters() if torch.is_grad_enabled() else ()
         out = out.to(autocast_type(hidden_states))
         return without_gradient(out, hidden_states, *parameters), None

@@ -21,10 +21,20 @@ Flags = NDArray[np.bool_]
 
 NO_STATIC_CACHE = "attnd cannot use a static cache: leave the cache to attach()"
 # A mask with any other argument is left to transformers, and sent as a dense pattern.
-_KNOWN_ARGUMENTS = frozenset({
-    "allow_is_bidirectional_skip", "allow_is_causal_skip", "allow_torch_fix", "batch_size", "config",
-    "device", "dtype", "local_size", "q_length", "use_vmap",
-})
+_KNOWN_ARGUMENTS = frozenset(
+    {
+        "allow_is_bidirectional_skip",
+        "allow_is_causal_skip",
+        "allow_torch_fix",
+        "batch_size",
+        "config",
+        "device",
+        "dtype",
+        "local_size",
+        "q_length",
+        "use_vmap",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ class Mask:
     real: Flags | None = None
     #: [batch, queries, keys], for a pattern that no rule describes.
     dense: Flags | None = None
+    #: [batch, queries, keys]. A row that hides every key by a finite value weighs these evenly.
+    even: Flags | None = None
     _narrowed: dict[int, "Mask"] = field(default_factory=dict, init=False)
 
     def hiding_before(self, token: int, batch: int) -> "Mask":
@@ -76,6 +88,13 @@ class Mask:
             return False
         queries = self.first_query + np.arange(self.dense.shape[1])
         return not (self.dense & (queries[:, None] - np.arange(self.keys) > window)).any()
+
+    def spreads_a_real_token(self) -> bool:
+        """Whether a query with even weights is not padding, since another query sees its key."""
+        if self.even is None or self.dense is None:
+            return False
+        seen = self.dense[:, :, self.first_query :].any(1)
+        return bool((self.even.any(2) & seen).any())
 
     def hides_the_same(self, other: "Mask") -> bool:
         """Apart from the rules."""
@@ -186,5 +205,10 @@ def from_tensor(mask: object, batch: int, queries: int, keys: int) -> Mask:
             f"the attention mask has shape {list(mask.shape)}, but attnd needs one for all heads, "
             f"of [{batch}, 1, {queries}, {keys}]"
         )
-    dense = visible_keys(mask[:, 0, :, :keys]).expand(batch, queries, keys)
-    return Mask(Rules(), keys - queries, 0, keys, dense=dense.numpy())
+    given = mask[:, 0, :, :keys].detach().cpu()
+    visible = visible_keys(given)
+    result = Mask(Rules(), keys - queries, 0, keys)
+    result.dense = visible.expand(batch, queries, keys).numpy()
+    if given.is_floating_point() and (blind := ~visible.any(2, keepdim=True)).any():
+        result.even = (blind & given.isfinite()).expand(batch, queries, keys).numpy()
+    return result

@@ -56,7 +56,7 @@ class _Recorder(Cache):
 
 
 def unused_layers(model: PreTrainedModel) -> set[int]:
-    """The layers that do not write to the cache. Raises `attnd.Unsupported` if it cannot be moved."""
+    """The layers that do not write to the cache. It refuses a cache that cannot be moved."""
     layout = Layout.of(model.config)
     if getattr(model, "_is_stateful", False):
         raise attnd.Unsupported(
@@ -68,19 +68,19 @@ def unused_layers(model: PreTrainedModel) -> set[int]:
             raise attnd.Unsupported(f"{type(model).__name__} takes no KV cache")
         return set()
     with _evaluating(model):
-        try:
-            with using_attnd(model):
-                used = _record(model, name, layout)
-        except attnd.Error:
-            raise
-        except Exception as error:
-            if not _runs_locally(model):
-                return set()  # It needs more than tokens, and is left to the checks of each pass.
-            raise attnd.Unsupported(
-                f"{type(model).__name__} needs more of its cache or mask than attnd's have: "
-                f"{type(error).__name__}: {error}"
-            ) from error
-    return set(range(layout.depth)) - set(used)
+        with using_attnd(model):
+            try:
+                return set(range(layout.depth)) - set(_record(model, name, layout))
+            except Exception as error:
+                failure = error
+        if not _runs_locally(model, name):
+            return set()  # It needs more than tokens, and is left to the checks of each pass.
+    if isinstance(failure, attnd.Unsupported):
+        raise failure
+    raise attnd.Unsupported(
+        f"{type(model).__name__} needs more of its cache or mask than attnd's have: "
+        f"{type(failure).__name__}: {failure}"
+    ) from failure
 
 
 def _record(model: PreTrainedModel, name: str, layout: Layout) -> list[int]:
@@ -109,12 +109,18 @@ def _record(model: PreTrainedModel, name: str, layout: Layout) -> list[int]:
 
 def _inputs(model: PreTrainedModel, before: int, tokens: int) -> dict[str, Any]:
     ones = torch.ones(1, before + tokens, dtype=torch.long, device=model.device)
-    return {"input_ids": ones[:, before:], "attention_mask": ones, "use_cache": True}
+    inputs = {"input_ids": ones[:, before:], "attention_mask": ones, "use_cache": True}
+    if "position_ids" in inspect.signature(model.forward).parameters:
+        # A model that is given none may derive them from what it remembers of its last images.
+        inputs["position_ids"] = ones.cumsum(1)[:, before:] - 1
+    return inputs
 
 
-def _runs_locally(model: PreTrainedModel) -> bool:
+def _runs_locally(model: PreTrainedModel, name: str) -> bool:
     try:
-        model(**_inputs(model, 0, _PASSES[0]))
+        cache = model(**_inputs(model, 0, _PASSES[0]), return_dict=True).get(name)
+        if cache is not None:
+            model(**_inputs(model, *_PASSES), **{name: cache})
     except Exception:
         return False
     return True

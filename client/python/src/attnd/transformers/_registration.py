@@ -13,7 +13,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 import attnd
 from attnd.transformers import _attention, _masks
@@ -55,13 +60,9 @@ def _precede(name: str, check: Callable[..., None]) -> None:
     setattr(PreTrainedModel, name, checked)
 
 
-def _before_building(model: Any, requested_attention: object, *_: Any, **__: Any) -> None:
-    """Older models look their attention's class up in a table of implementations."""
-    if requested_attention != NAME:
-        return
-    for value in vars(sys.modules.get(type(model).__module__, object)).values():
-        if isinstance(value, dict) and isinstance(value.get("eager"), type) and NAME not in value:
-            raise _own_attention(model)
+def _before_building(model: Any, requested_attention: object, is_init_check: bool = False) -> None:
+    if requested_attention == NAME and is_init_check:
+        _check_has_no_table(model)
 
 
 def _after_building(model: Any) -> None:
@@ -71,21 +72,29 @@ def _after_building(model: Any) -> None:
 
 
 def _before_switching(model: Any, attn_implementation: object, *_: Any, **__: Any) -> None:
-    if attn_implementation == NAME:
+    if attn_implementation == NAME and not _is_part(model):
         _check_uses_interface(model)
+        _check_has_no_table(model)
         if model.config._attn_implementation != NAME and not model._can_set_attn_implementation():
             raise _own_attention(model)
 
 
 def _is_part(model: PreTrainedModel) -> bool:
-    """Whether another model's constructor is building it."""
+    """Whether a larger model is building it, or passing an implementation on to it."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "__init__":
+        if frame.f_code.co_name in ("__init__", "set_attn_implementation"):
             builder = frame.f_locals.get("self")
             if isinstance(builder, PreTrainedModel) and builder is not model:
                 return True
     return False
+
+
+def _check_has_no_table(model: PreTrainedModel) -> None:
+    """Older models look their attention's class up in a table of implementations."""
+    for value in vars(sys.modules.get(type(model).__module__, object)).values():
+        if isinstance(value, dict) and isinstance(value.get("eager"), type) and NAME not in value:
+            raise _own_attention(model)
 
 
 def _check_uses_interface(model: PreTrainedModel) -> None:
@@ -93,7 +102,6 @@ def _check_uses_interface(model: PreTrainedModel) -> None:
         raise _own_attention(model)
 
 
-@functools.cache
 def _calls_interface(kind: type[torch.nn.Module]) -> bool:
     """Whether a method of the class names an `AttentionInterface`."""
     for base in kind.__mro__:

@@ -105,5 +105,7 @@ def _state_of(part: Any) -> object:
 
 
 def _bias_of(linear: Any) -> Tensor:
-    bias: Tensor = linear.weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias
+    bias: Tensor = (
+        linear.weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias
+    )
     return bias.detach()

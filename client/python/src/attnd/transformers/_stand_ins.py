@@ -33,7 +33,7 @@ class _StandIn(Tensor):
     def shaped(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
 
     @classmethod
@@ -103,13 +103,14 @@ class Cached(_StandIn):
     """All of a layer's K or V, which only the server has."""
 
     update: Update
-    new: Tensor
+    #: The new tokens' K or V.
+    carried: Tensor
 
     @classmethod
     def of(cls, update: Update, new: Tensor, dtype: torch.dtype) -> Self:
         batch, heads, tokens, dim = new.shape
         cached = cls.shaped((batch, heads, update.position + tokens, dim), dtype, new.device)
-        cached.update, cached.new = update, new
+        cached.update, cached.carried = update, new
         return cached
 
     @classmethod

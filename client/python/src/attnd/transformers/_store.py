@@ -60,7 +60,11 @@ class Store:
     """
 
     def __init__(
-        self, client: attnd.Client, options: PoolOptions, layout: Callable[[], Layout], owns_client: bool
+        self,
+        client: attnd.Client,
+        options: PoolOptions,
+        layout: Callable[[], Layout],
+        owns_client: bool,
     ) -> None:
         self.client = client
         self._owns_client = owns_client
@@ -138,7 +142,7 @@ class Store:
         pool.close()
 
     def discard(self, sequences: Iterable[int]) -> None:
-        """Has them released soon. It takes no lock and does not wait, so a finalizer may call it."""
+        """Has them released soon. It never blocks, so a finalizer may call it."""
         self._garbage.extend(sequences)
         if self._garbage:
             self._wake.put(True)

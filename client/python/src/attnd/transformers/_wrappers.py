@@ -5,7 +5,7 @@ from transformers import PreTrainedModel
 
 import attnd
 
-# PEFT's kinds of prompt learning that add to the inputs. The others bring a local cache of their own.
+# PEFT's kinds of prompt learning that add to the inputs. The others bring their own cache.
 _INPUT_PROMPTS = ("CPT", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PROMPT_TUNING")
 
 

@@ -18,12 +18,27 @@ from vllm.v1.attention.backend import (
 import attnd
 
 # The fields of vLLM's metadata that the builder reads, or that have no bearing on attention.
-_KNOWN_METADATA = frozenset({
-    "block_table_tensor", "causal", "is_prefilling", "logits_indices_padded", "max_logits_per_req",
-    "max_query_len", "max_seq_len", "num_actual_tokens", "num_logits_indices", "num_reqs",
-    "positions", "query_start_loc", "query_start_loc_cpu", "req_idx", "seq_lens",
-    "seq_lens_cpu_upper_bound", "slot_mapping",
-})
+_KNOWN_METADATA = frozenset(
+    {
+        "block_table_tensor",
+        "causal",
+        "is_prefilling",
+        "logits_indices_padded",
+        "max_logits_per_req",
+        "max_query_len",
+        "max_seq_len",
+        "num_actual_tokens",
+        "num_logits_indices",
+        "num_reqs",
+        "positions",
+        "query_start_loc",
+        "query_start_loc_cpu",
+        "req_idx",
+        "seq_lens",
+        "seq_lens_cpu_upper_bound",
+        "slot_mapping",
+    }
+)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,13 @@ from typing import Any
 
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import ChunkedLocalAttentionSpec, FullAttentionSpec, KVCacheConfig, SlidingWindowSpec, UniformTypeKVCacheSpecs
+from vllm.v1.kv_cache_interface import (
+    ChunkedLocalAttentionSpec,
+    FullAttentionSpec,
+    KVCacheConfig,
+    SlidingWindowSpec,
+    UniformTypeKVCacheSpecs,
+)
 
 import attnd
 from attnd.vllm._ranks import Rank
@@ -71,7 +77,7 @@ class AttndWorker(Worker):
                     spec = spec.kv_cache_specs[name]
                 if not _is_ours(layer) or type(spec) not in _PLAIN_SPECS:
                     raise attnd.Unsupported(
-                        f"{name} keeps a kind of cache that attnd cannot hold: {type(spec).__name__}"
+                        f"{name} keeps a cache that attnd cannot hold: {type(spec).__name__}"
                     )
                 key = index, spec.num_kv_heads, spec.head_size, spec.head_size_v
                 group = groups.setdefault(key, _group(spec, config.num_blocks))
