@@ -199,3 +199,22 @@ def test_the_cache_of_a_closed_attachment_makes_no_pool() -> None:
             cache = remote.new_cache()
         with attach(model, client), pytest.raises(attnd.FailedPrecondition, match="is closed"):
             model(IDS, past_key_values=cache)
+
+
+def test_calls_without_a_cache_go_to_the_attached_server(
+    server: Server, own_server: Server
+) -> None:
+    """Here they come from an encoder that runs inside the model, and from a layer added later."""
+
+    def encode(_: object, args: Any) -> None:
+        model.encoder(IDS, use_cache=False)
+
+    model = tiny("llama")
+    model.encoder = tiny("llama").model
+    model.lm_head.register_forward_pre_hook(encode)
+    calls = server.metric("attnd_calls_total", "Attend")
+    with attach(model, own_server.address):
+        model.model.layers[1] = type(model.model.layers[1])(model.config, 1).eval()
+        model(IDS, use_cache=False)
+    assert own_server.metric("attnd_calls_total", "Attend") == 8
+    assert server.metric("attnd_calls_total", "Attend") == calls

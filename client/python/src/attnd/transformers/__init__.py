@@ -64,7 +64,7 @@ def attach(
             default is 4096.
     """
     inner = unwrap(model)
-    if any(module in _attention.stores for module in inner.modules()):
+    if _attention.is_routed(inner):
         raise attnd.FailedPrecondition("the model is attached already: close that attachment first")
     if drop_weights and not fused:
         raise attnd.InvalidArgument("drop_weights is set, but needs fused=True")

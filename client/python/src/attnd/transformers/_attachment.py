@@ -30,11 +30,9 @@ class Attachment:
         self._model = model
         self._store = store
         undo.enter_context(using_attnd(model))
-        for module in (modules := list(model.modules())):
-            _attention.stores[module] = store
-            undo.callback(_attention.stores.pop, module, None)
+        undo.enter_context(_attention.routing(model, store.attend))
         # A caller may skip the outer model's hooks, as PEFT does, or call an inner model itself.
-        for part in {model, model.base_model, model.get_decoder()}.intersection(modules):
+        for part in {model, model.base_model, model.get_decoder()}.intersection(model.modules()):
             parameters = [*inspect.signature(part.forward).parameters]
             before = functools.partial(self._before_forward, parameters)
             undo.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))

@@ -1,8 +1,10 @@
 """The function that `AttentionInterface` calls."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,10 +18,26 @@ from attnd.transformers._arguments import check_arguments
 from attnd.transformers._cache import token_rows
 from attnd.transformers._masks import Mask, Rules, from_tensor
 from attnd.transformers._stand_ins import CHANGES_CACHED, Cached, Update
-from attnd.transformers._store import Store
 
-#: The store of each module of an attached model, for calls without a `RemoteCache`.
-stores: weakref.WeakKeyDictionary[torch.nn.Module, Store] = weakref.WeakKeyDictionary()
+#: Takes the arguments of `Client.attend`, and gives its `out`.
+Attend = Callable[..., Tensor]
+# Where each module of an attached model sends its calls that have no `RemoteCache`.
+_routes: weakref.WeakKeyDictionary[torch.nn.Module, Attend] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def routing(model: torch.nn.Module, attend: Attend) -> Iterator[None]:
+    modules = list(model.modules())
+    _routes.update(dict.fromkeys(modules, attend))
+    try:
+        yield
+    finally:
+        for module in modules:
+            _routes.pop(module, None)
+
+
+def is_routed(model: torch.nn.Module) -> bool:
+    return any(module in _routes for module in model.modules())
 
 
 @torch.compiler.disable  # type: ignore[misc]
@@ -104,13 +122,17 @@ def options_of(
     return attnd.AttentionOptions(**vars(rules), scale=scale, softcap=softcap, sinks=sinks)
 
 
-def _store_of(module: torch.nn.Module) -> Store | None:
+def _route_of(module: torch.nn.Module) -> Attend:
     """A module that joined an attached model later is known by its configuration."""
-    store, config = stores.get(module), getattr(module, "config", None)
-    if store is None and config is not None:
-        relatives = (s for m, s in list(stores.items()) if vars(m).get("config") is config)
-        store = next(relatives, None)
-    return store
+    route, config = _routes.get(module), getattr(module, "config", None)
+    if route is None and config is not None:
+        relatives = (r for m, r in list(_routes.items()) if vars(m).get("config") is config)
+        route = next(relatives, None)
+    return route or _attend_by_default
+
+
+def _attend_by_default(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return default_client().attend(q, *args, **kwargs).out
 
 
 def _stateless(
@@ -137,7 +159,5 @@ def _stateless(
         )
         for row, padding in enumerate(mask.leading_padding(batch))
     ]
-    store = _store_of(module)
-    attend = store.attend if store else default_client().attend
-    result = attend(token_rows(q), token_rows(k), token_rows(v), options, sequences=sequences)
-    return result.out.view(batch, queries, heads, v.shape[3])
+    out = _route_of(module)(*map(token_rows, (q, k, v)), options, sequences=sequences)
+    return out.view(batch, queries, heads, v.shape[3])

@@ -118,7 +118,7 @@ class RemoteCache(Cache):
 
     @torch.compiler.disable  # type: ignore[misc]
     def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         unattended, self._unattended = self._unattended, False
         if unattended and self._numbers.get(layer_idx) != 0:

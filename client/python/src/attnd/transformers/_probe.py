@@ -16,6 +16,7 @@ from transformers.cache_utils import Cache
 
 import attnd
 from attnd.transformers._arguments import cache_name
+from attnd.transformers._attention import routing
 from attnd.transformers._cache import UNATTENDED, CountingLayer
 from attnd.transformers._layout import Heads, Layout
 from attnd.transformers._masks import Mask
@@ -68,7 +69,7 @@ def unused_layers(model: PreTrainedModel) -> set[int]:
             raise attnd.Unsupported(f"{type(model).__name__} takes no KV cache")
         return set()
     with _evaluating(model):
-        with using_attnd(model):
+        with using_attnd(model), routing(model, _attend_to_nothing):
             try:
                 return set(range(layout.depth)) - set(_record(model, name, layout))
             except Exception as error:
@@ -105,6 +106,11 @@ def _record(model: PreTrainedModel, name: str, layout: Layout) -> list[int]:
             "its configuration once, in order"
         )
     return in_turn
+
+
+def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
+    """For attention that has no cache."""
+    return q.new_zeros(*q.shape[:2], v.shape[2])
 
 
 def _inputs(model: PreTrainedModel, before: int, tokens: int) -> dict[str, Any]:

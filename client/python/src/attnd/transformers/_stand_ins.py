@@ -33,7 +33,7 @@ class _StandIn(Tensor):
     def shaped(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
 
     @classmethod
