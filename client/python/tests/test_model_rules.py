@@ -211,6 +211,7 @@ def test_calls_without_a_cache_go_to_the_attached_server(
 
     model = tiny("llama")
     model.encoder = tiny("llama").model
+    model.encoder.set_attn_implementation("attnd")
     model.lm_head.register_forward_pre_hook(encode)
     calls = server.metric("attnd_calls_total", "Attend")
     with attach(model, own_server.address):

@@ -132,7 +132,8 @@ def _route_of(module: torch.nn.Module) -> Attend:
 
 
 def _attend_by_default(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return default_client().attend(q, *args, **kwargs).out
+    out: Tensor = default_client().attend(q, *args, **kwargs).out
+    return out
 
 
 def _stateless(
@@ -159,5 +160,5 @@ def _stateless(
         )
         for row, padding in enumerate(mask.leading_padding(batch))
     ]
-    out = _route_of(module)(*map(token_rows, (q, k, v)), options, sequences=sequences)
+    out: Tensor = _route_of(module)(*map(token_rows, (q, k, v)), options, sequences=sequences)
     return out.view(batch, queries, heads, v.shape[3])
