@@ -1,6 +1,8 @@
 #include "server/rpc/batch_requests.h"
 
+#include <array>
 #include <limits>
+#include <utility>
 
 #include "server/rpc/pool_requests.h"
 #include "server/rpc/projection_requests.h"
@@ -11,6 +13,11 @@ namespace {
 
 constexpr int64_t kBytesPerSequence = 2 * sizeof(Sequence);
 constexpr int64_t kBytesPerGroup = sizeof(store::CallerTables) + sizeof(store::KnownSharing);
+
+constexpr std::array kPhases = {std::pair{store::Phase::kWhole, v1::STEP_PHASE_WHOLE},
+                                std::pair{store::Phase::kCheck, v1::STEP_PHASE_CHECK},
+                                std::pair{store::Phase::kReserve, v1::STEP_PHASE_RESERVE},
+                                std::pair{store::Phase::kPart, v1::STEP_PHASE_PART}};
 
 int64_t IndexAt(const void* data, int element_bytes, int64_t index) {
   if (element_bytes == 4) return static_cast<const int32_t*>(data)[index];
@@ -125,12 +132,17 @@ absl::Status ReadSlots(const Field& field, const v1::Tensor& wire, const store::
 absl::Status ReadPositions(const v1::Tensor& wire, Operands& operands, store::Batch& batch) {
   const Field field = "batch.positions";
   ATTND_ASSIGN(const int element, ReadEnum(field.Dot("dtype"), wire.dtype(), kIndexTypes));
-  ATTND_TRY(CheckShape(field, wire, element, {Exactly("the batch's queries", batch.queries())}));
-  ATTND_TRY(batch.charge.Add(batch.queries() * int64_t{sizeof(int32_t)}));
+  if (batch.announces()) {
+    ATTND_TRY(CheckShape(field, wire, element, {{"tokens", 0, kMaxTokens}}));
+  } else {
+    ATTND_TRY(CheckShape(field, wire, element, {Exactly("the batch's queries", batch.queries())}));
+  }
+  const int64_t count = wire.shape(0);
+  ATTND_TRY(batch.charge.Add(count * int64_t{sizeof(int32_t)}));
   ATTND_ASSIGN(const void* const data, operands.OnHost(field, wire));
   batch.positions.given = true;
-  batch.positions.rows.reserve(batch.queries());
-  for (int32_t i = 0; i < batch.queries(); ++i) batch.positions.Add(IndexAt(data, element, i));
+  batch.positions.rows.reserve(count);
+  for (int64_t i = 0; i < count; ++i) batch.positions.Add(IndexAt(data, element, i));
   return absl::OkStatus();
 }
 
@@ -172,6 +184,21 @@ absl::Status FindSequences(const v1::StepBatch& wire, store::Store& store,
   return CheckDistinct("batch.sequences", "sequence", std::move(handles));
 }
 
+// Leaves the batch no tokens, and keeps what is needed to check the step that it announces.
+void SetTokensAside(store::Batch& batch) {
+  batch.announced = std::exchange(batch.sequences, {});
+  batch.appended = 0;
+  for (store::CallerTables& tables : batch.caller_tables) {
+    if (tables.slots) tables.slots->clear();
+  }
+  for (const Sequence& sequence : batch.announced) {
+    if (batch.positions.given || sequence.queries == 0) continue;
+    batch.positions.Add(sequence.query_position);
+    batch.positions.Add(sequence.query_position + sequence.queries - 1);
+  }
+  batch.positions.rows.clear();
+}
+
 // The type of the hidden states, or else of q, or else of k.
 absl::StatusOr<DType> ReadType(const v1::StepRequest& request, DType pool) {
   const auto read = [pool](const Field& field, const v1::Tensor& tensor) -> absl::StatusOr<DType> {
@@ -207,7 +234,7 @@ absl::Status CheckParts(const v1::StepRequest& request) {
 absl::Status CheckBlockTable(const engine::StepCall& call, const char* user) {
   const store::Batch& batch = *call.batch;
   const int32_t group = call.spec.layer->group;
-  const Sequence last = batch.sequences.empty() ? Sequence() : batch.sequences.back();
+  const Sequence last = batch.described().empty() ? Sequence() : batch.described().back();
   if (batch.caller_tables.empty() || batch.caller_tables[group].table != nullptr ||
       last.key_row + last.keys == 0) {
     return absl::OkStatus();
@@ -248,9 +275,9 @@ absl::Status CheckFusable(const engine::StepCall& call) {
   const int32_t group = call.spec.layer->group;
   if (call.problem.v_in_k) return Invalid("fused is set, but group ", group, " has v_in_k");
   for (size_t i = 0; i < batch.appends.size(); ++i) {
-    if (batch.appends[i].count == batch.sequences[i].queries) continue;
+    if (batch.appends[i].count == batch.described()[i].queries) continue;
     return Invalid("batch.sequences[", i, "].appended is ", batch.appends[i].count,
-                   ", but a fused step appends as many as its ", batch.sequences[i].queries,
+                   ", but a fused step appends as many as its ", batch.described()[i].queries,
                    " queries");
   }
   ATTND_ASSIGN(const int64_t slots, CountNewTokens(call, "fused"));
@@ -282,6 +309,7 @@ absl::StatusOr<std::unique_ptr<PlacedBatch>> ReadBatch(v1::StepBatch& wire, stor
   auto placed = std::make_unique<PlacedBatch>(store.batch_bytes(operands.caller()));
   store::Batch& batch = placed->batch;
   ATTND_TRY(CheckCount("batch.sequences", wire.sequences_size(), 0, kMaxSequences));
+  ATTND_ASSIGN(batch.phase, ReadEnum("batch.phase", wire.phase(), kPhases));
   ATTND_ASSIGN(placed->placement, ReadPlacement(wire.placement()));
   ATTND_ASSIGN(batch.selection, store.FindPool(operands.caller(), wire.pool()));
   const store::PoolSpec& spec = batch.selection.pool->spec;
@@ -297,6 +325,7 @@ absl::StatusOr<std::unique_ptr<PlacedBatch>> ReadBatch(v1::StepBatch& wire, stor
   batch.sharing.resize(spec.groups.size());
   ATTND_TRY(spec.server_pages ? FindSequences(wire, store, operands.caller(), batch)
                               : ReadTables(wire, operands, batch));
+  if (batch.announces()) SetTokensAside(batch);
   return placed;
 }
 

@@ -59,6 +59,12 @@ absl::StatusOr<store::GroupSpec> ReadGroup(const Field& field, const v1::LayerGr
                ReadScales(field.Dot("key_scales"), wire.key_scales(), group, unscaled));
   ATTND_ASSIGN(group.value_scales, ReadScales(field.Dot("value_scales"), wire.value_scales(), group,
                                               group.v_in_k ? "v_in_k is set" : unscaled));
+  const bool scaled = !group.key_scales.empty() && (group.v_in_k || !group.value_scales.empty());
+  if (dtype == DType::kInt8 && !scaled) {
+    return Invalid(field.Dot(group.key_scales.empty() ? "key_scales" : "value_scales").str(),
+                   " is empty, but an int8 pool needs scales, or it would round every element to a "
+                   "whole number: give each head its largest magnitude / 127");
+  }
   return group;
 }
 

@@ -203,8 +203,13 @@ absl::Status TruncateSequences(StateCall& call, const v1::TruncateSequencesReque
                                     {request.sequences().begin(), request.sequences().end()}));
   ATTND_ASSIGN(store::Selection found, FindSequences(call, "sequences", request.sequences()));
   ATTND_ASSIGN(const store::WriteOrder order, ReadOrder(request.order(), *found.pool));
+  const store::Layer* only = nullptr;
+  if (request.has_layer()) {
+    ATTND_ASSIGN(only, found.pool->layout.Find(request.layer()));
+  }
   return call.InTurn(std::move(found), std::nullopt, nullptr, [=, &call, &request]() -> Bytes {
-    ATTND_TRY(Truncate(call.visit(), std::span(request.lengths().data(), count), order.number));
+    ATTND_TRY(
+        Truncate(call.visit(), std::span(request.lengths().data(), count), order.number, only));
     return Empty();
   });
 }

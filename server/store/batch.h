@@ -62,6 +62,9 @@ struct Positions {
   int64_t highest = 0;
 };
 
+// As StepPhase in attnd.proto.
+enum class Phase : uint8_t { kWhole, kCheck, kReserve, kPart };
+
 struct Batch {
   explicit Batch(const Budget& budget) : charge(budget) {}
 
@@ -69,9 +72,15 @@ struct Batch {
     return sequences.empty() ? 0 : sequences.back().query_row + sequences.back().queries;
   }
 
+  // Whether it describes a step that is still to come, so that its own steps have no tokens.
+  bool announces() const { return phase == Phase::kCheck || phase == Phase::kReserve; }
+  const std::vector<Sequence>& described() const { return announces() ? announced : sequences; }
+
   Charge charge;
+  Phase phase = Phase::kWhole;
   Selection selection;
   std::vector<Sequence> sequences;  // With all their keys. One with no queries has none.
+  std::vector<Sequence> announced;  // In place of those, if it announces a step.
   std::vector<uint8_t> masks;
   Positions positions;
   std::vector<KnownSharing> sharing;  // For each group.

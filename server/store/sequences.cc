@@ -1,6 +1,7 @@
 #include "server/store/sequences.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/api/status_macros.h"
 
@@ -19,32 +20,40 @@ absl::StatusOr<Sequences> MakeEmpty(const std::shared_ptr<Pool>& pool, int64_t c
   return made;
 }
 
-absl::Status CheckTruncate(const StoredSequence& sequence, size_t index, int64_t length) {
+absl::Status CheckTruncate(const StoredSequence& sequence, size_t index, int64_t length,
+                           const Layer* only) {
   const Pool& pool = *sequence.pool;
   for (const Layer& layer : pool.layout.layers) {
-    if (sequence.lengths[layer.index] >= length) continue;
+    if (sequence.lengths[layer.index] >= length || (only != nullptr && only != &layer)) continue;
     return Unmet("lengths[", index, "] is ", length, ", but layer ", layer.number, " has only ",
                  sequence.lengths[layer.index], " tokens");
   }
-  for (size_t group = 0; group < pool.spec.groups.size() && length > 0; ++group) {
+  if (length == 0 && only == nullptr) return absl::OkStatus();
+  for (size_t group = 0; group < pool.spec.groups.size(); ++group) {
+    if (only != nullptr && std::cmp_not_equal(only->group, group)) continue;
     const GroupSpec& spec = pool.spec.groups[group];
     const int64_t freed = int64_t{sequence.tables[group].freed} * spec.page_size;
     const int64_t least = freed + spec.window_left.value_or(0);
     if (freed == 0 || length >= least) continue;
-    return Unmet("lengths[", index, "] is ", length, ", but must be 0 or at least ", least,
-                 ", as group ", group, " has freed the first ", freed, " tokens");
+    return Unmet("lengths[", index, "] is ", length, ", but must be ",
+                 only == nullptr ? "0 or " : "", "at least ", least, ", as group ", group,
+                 " has freed the first ", freed, " tokens");
   }
   return absl::OkStatus();
 }
 
-void Cut(StoredSequence& sequence, int32_t length) {
+void Cut(StoredSequence& sequence, int32_t length, const Layer* only) {
   Pool& pool = *sequence.pool;
-  std::ranges::fill(sequence.lengths, length);
+  std::vector<int32_t> longest(sequence.tables.size());
+  for (const Layer& layer : pool.layout.layers) {
+    if (only == nullptr || only == &layer) sequence.lengths[layer.index] = length;
+    longest[layer.group] = std::max(longest[layer.group], sequence.lengths[layer.index]);
+  }
   for (size_t group = 0; group < sequence.tables.size(); ++group) {
     Table& table = sequence.tables[group];
-    if (length == 0) table.freed = 0;
-    pool.DropEntries(group, table, CeilDiv(length, pool.spec.groups[group].page_size) - table.freed,
-                     std::ssize(table.pages));
+    if (longest[group] == 0) table.freed = 0;
+    const int32_t kept = CeilDiv(longest[group], pool.spec.groups[group].page_size);
+    pool.DropEntries(group, table, kept - table.freed, std::ssize(table.pages));
     ++table.version;
   }
 }
@@ -81,17 +90,20 @@ absl::StatusOr<Sequences> Fork(const Visit& visit) {
   return children;
 }
 
-absl::Status Truncate(const Visit& visit, std::span<const int64_t> lengths, uint64_t number) {
+absl::Status Truncate(const Visit& visit, std::span<const int64_t> lengths, uint64_t number,
+                      const Layer* only) {
   const Sequences& sequences = visit.sequences();
-  const auto id_of = [&](size_t i) { return IdOfWrite(number, WriteKind::kTruncate, lengths[i]); };
+  const auto id_of = [&](size_t i) {
+    return IdOfWrite(number, WriteKind::kTruncate, lengths[i], only);
+  };
   // A retry finds the lengths that it asks for, so it cuts nothing.
   for (size_t i = 0; i < sequences.size(); ++i) {
     ATTND_TRY(sequences[i]->IsRetry(id_of(i), "sequence", sequences[i]->handle).status());
-    ATTND_TRY(CheckTruncate(*sequences[i], i, lengths[i]));
+    ATTND_TRY(CheckTruncate(*sequences[i], i, lengths[i], only));
   }
   const std::lock_guard lock(visit.pool().mutex);
   for (size_t i = 0; i < sequences.size(); ++i) {
-    Cut(*sequences[i], static_cast<int32_t>(lengths[i]));
+    Cut(*sequences[i], static_cast<int32_t>(lengths[i]), only);
     sequences[i]->last = id_of(i);
   }
   return absl::OkStatus();

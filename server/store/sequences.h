@@ -13,8 +13,9 @@ absl::StatusOr<Sequences> MakeSequences(const std::shared_ptr<Pool>& pool, int64
 // One child for each of the visit's sequences. Like the next two, it needs the visit's turn.
 absl::StatusOr<Sequences> Fork(const Visit& visit);
 
-// Cuts all of the visit's sequences, or none.
-absl::Status Truncate(const Visit& visit, std::span<const int64_t> lengths, uint64_t number);
+// Cuts all of the visit's sequences, or none. It cuts every layer, unless it is given `only` one.
+absl::Status Truncate(const Visit& visit, std::span<const int64_t> lengths, uint64_t number,
+                      const Layer* only = nullptr);
 
 struct SequenceSummary {
   std::vector<int64_t> lengths;  // By rising layer number.

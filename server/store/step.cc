@@ -73,7 +73,7 @@ absl::Status Step::Reserve(Problem& problem, Tensors& tensors) {
   if (spec_.attends) ATTND_TRY(ChargeTables());
   if (!writes_.empty()) {
     ATTND_TRY(TakePages());
-    ListSlots();
+    if (!batch_.announces()) ListSlots();
     tensors.slots = slots_;
   }
   if (spec_.attends) LendTables(problem, tensors);
@@ -82,7 +82,7 @@ absl::Status Step::Reserve(Problem& problem, Tensors& tensors) {
 
 absl::Status Step::ReserveInCallersPool(Problem& problem, Tensors& tensors) {
   CallerTables& tables = batch_.caller_tables[group_];
-  if (spec_.appends && tables.slots) {
+  if (spec_.appends && tables.slots && !batch_.announces()) {
     const WriteId id =
         IdOfWrite(spec_.order.number, WriteKind::kStep, spec_.layer->number, tables.slots_digest);
     ATTND_ASSIGN(const bool retry, visit_.writer().IsRetry(id, "writer", spec_.order.writer));
@@ -92,9 +92,10 @@ absl::Status Step::ReserveInCallersPool(Problem& problem, Tensors& tensors) {
     }
   }
   for (size_t i = 0; i < problem.sequences.size(); ++i) {
-    Sequence& sequence = problem.sequences[i];
-    sequence.first_page = static_cast<int32_t>(i) * tables.width;
-    const KeyRange keys = VisibleKeys(problem, sequence);
+    problem.sequences[i].first_page = static_cast<int32_t>(i) * tables.width;
+  }
+  for (size_t i = 0; spec_.attends && i < batch_.described().size(); ++i) {
+    const KeyRange keys = VisibleKeys(problem, batch_.described()[i]);
     if (keys.size() == 0) continue;
     const KeyRange entries{keys.begin / shape_.page_size, CeilDiv(keys.end, shape_.page_size)};
     KeyRange& checked = tables.checked[i];
@@ -111,8 +112,9 @@ absl::Status Step::CheckSequence(size_t index, const Problem& problem) {
   const Append append = batch_.appends[index];
   const Layer& layer = *spec_.layer;
   const int32_t length = stored.lengths[layer.index];
+  const WriteKind kind = batch_.announces() ? WriteKind::kReserve : WriteKind::kStep;
   const WriteId id =
-      IdOfWrite(spec_.order.number, WriteKind::kStep, layer.number, append.position, append.count);
+      IdOfWrite(spec_.order.number, kind, layer.number, append.position, append.count);
   bool retry = false;
   if (spec_.appends && append.count > 0) {
     ATTND_ASSIGN(retry, stored.IsRetry(id, "sequence", stored.handle));
@@ -129,7 +131,7 @@ absl::Status Step::CheckSequence(size_t index, const Problem& problem) {
   }
   const int64_t freed = int64_t{stored.tables[group_].freed} * shape_.page_size;
   if (freed == 0 || !spec_.attends) return absl::OkStatus();
-  const KeyRange keys = VisibleKeys(problem, problem.sequences[index]);
+  const KeyRange keys = VisibleKeys(problem, batch_.described()[index]);
   if (keys.size() == 0 || keys.begin >= freed) return absl::OkStatus();
   return Unmet("batch.sequences[", index, "] sees key ", keys.begin, ", but group ", group_,
                " has freed the first ", freed);
@@ -137,7 +139,8 @@ absl::Status Step::CheckSequence(size_t index, const Problem& problem) {
 
 // Only a step that also attends frees pages: one that does not may be followed by its queries.
 int32_t Step::CountExpired(size_t index) const {
-  const Sequence& sequence = batch_.sequences[index];
+  const Sequence& sequence = batch_.described()[index];
+  if (batch_.phase == Phase::kPart) return 0;
   if (!shape_.window_left || !spec_.attends || sequence.queries == 0) return 0;
   const std::span lengths(
       visit_.sequences()[index]->lengths.data() + spec_.layer->index - spec_.layer->rank,
@@ -190,6 +193,7 @@ absl::Status Step::TakePages() {
     return Exhausted("the pool is full: the step needs ", needed, " pages of group ", group_,
                      ", but ", available, " of its ", shape_.pages, " are free");
   }
+  if (batch_.phase == Phase::kCheck) return absl::OkStatus();
   changes_.reserve(needed);
   ATTND_TRY(pool.charge.Add(needed * kBytesPerEntry));
 
@@ -263,11 +267,13 @@ void Step::LendTables(Problem& problem, Tensors& tensors) {
 absl::Status Step::CopySharedPages() const { return CopyPages(visit_, group_, sources_, targets_); }
 
 void Step::Commit() {
+  if (batch_.phase == Phase::kCheck) return;
   if (callers_write_) visit_.writer().last = *callers_write_;
   for (const Write& write : writes_) {
     StoredSequence& sequence = *visit_.sequences()[write.sequence];
-    sequence.lengths[spec_.layer->index] = batch_.appends[write.sequence].end();
     sequence.last = write.id;
+    if (batch_.announces()) continue;
+    sequence.lengths[spec_.layer->index] = batch_.appends[write.sequence].end();
   }
   changes_.clear();
   if (sources_.empty()) return;

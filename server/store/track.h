@@ -17,7 +17,7 @@ struct WriteOrder {
   uint64_t writer = 0;
 };
 
-enum class WriteKind : uint8_t { kStep, kTruncate, kWritePages, kCopyPages };
+enum class WriteKind : uint8_t { kStep, kReserve, kTruncate, kWritePages, kCopyPages };
 
 // A write's number, and a digest of where it writes, which tells a retry from a reused number.
 struct WriteId {

@@ -75,7 +75,7 @@ std::vector<std::string> Stateful() {
              ReleaseWeights weights: 3;)",
           R"(CreatePool lease: 1 request_id: 1 spec {owner: PAGE_OWNER_CALLER #INT8
            groups {layers: [0, 9] kv_heads: 1 key_dim: 5 value_dim: 3 page_size: 4 pages: 6
-                   key_scales: [0.5, 2]}};
+                   key_scales: [0.5, 2] value_scales: [1, 1]}};
          WritePages pool: 3 pages: [1, 0] k {#INT8 shape: [8, 1, 5]} v {#INT8 shape: [8, 1, 3]}
            order {number: 1};
          CopyPages pool: 3 sources: 1 targets: 2 order {number: 2};

@@ -28,6 +28,10 @@ PRECISION_INT8: Precision
 STATIONARY_AUTO: Stationary
 STATIONARY_INPUT: Stationary
 STATIONARY_WEIGHT: Stationary
+STEP_PHASE_CHECK: StepPhase
+STEP_PHASE_PART: StepPhase
+STEP_PHASE_RESERVE: StepPhase
+STEP_PHASE_WHOLE: StepPhase
 
 class AttendRequest(_message.Message):
     __slots__ = ["k", "options", "placement", "q", "regions", "sequences", "v", "v_dim_in_k"]
@@ -822,18 +826,20 @@ class Setting(_message.Message):
     def __init__(self, kernel: _Optional[str] = ..., tile_rows: _Optional[int] = ..., split_keys: _Optional[int] = ..., mapping: _Optional[_Union[Mapping, str]] = ..., stationary: _Optional[_Union[Stationary, str]] = ...) -> None: ...
 
 class StepBatch(_message.Message):
-    __slots__ = ["placement", "pool", "positions", "sequences", "tables"]
+    __slots__ = ["phase", "placement", "pool", "positions", "sequences", "tables"]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    phase: StepPhase
     placement: Placement
     pool: int
     positions: Tensor
     sequences: _containers.RepeatedCompositeFieldContainer[StepSequence]
     tables: _containers.RepeatedCompositeFieldContainer[GroupTables]
-    def __init__(self, pool: _Optional[int] = ..., sequences: _Optional[_Iterable[_Union[StepSequence, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[GroupTables, _Mapping]]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., positions: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    def __init__(self, pool: _Optional[int] = ..., sequences: _Optional[_Iterable[_Union[StepSequence, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[GroupTables, _Mapping]]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., positions: _Optional[_Union[Tensor, _Mapping]] = ..., phase: _Optional[_Union[StepPhase, str]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ["batch", "fused", "k", "layer", "options", "order", "q", "regions", "v", "want_lse"]
@@ -908,14 +914,16 @@ class Topology(_message.Message):
     def __init__(self, domain_kind: _Optional[str] = ..., domains: _Optional[_Iterable[_Union[CacheDomain, _Mapping]]] = ...) -> None: ...
 
 class TruncateSequencesRequest(_message.Message):
-    __slots__ = ["lengths", "order", "sequences"]
+    __slots__ = ["layer", "lengths", "order", "sequences"]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    layer: int
     lengths: _containers.RepeatedScalarFieldContainer[int]
     order: WriteOrder
     sequences: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequences: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ..., order: _Optional[_Union[WriteOrder, _Mapping]] = ...) -> None: ...
+    def __init__(self, sequences: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ..., order: _Optional[_Union[WriteOrder, _Mapping]] = ..., layer: _Optional[int] = ...) -> None: ...
 
 class TruncateSequencesResponse(_message.Message):
     __slots__ = []
@@ -1050,4 +1058,7 @@ class Stationary(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
 
 class PageOwner(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class StepPhase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
