@@ -2,12 +2,12 @@ add_library(attnd_client STATIC
   cpp/client.cc cpp/connection.cc cpp/guards.cc cpp/lease.cc cpp/merge.cc cpp/parts.cc cpp/pool.cc
   cpp/project.cc cpp/region.cc cpp/region_socket.cc cpp/secrets.cc cpp/sequence.cc cpp/servers.cc
   cpp/sharded_pool.cc cpp/sharding.cc cpp/split.cc cpp/split_step.cc cpp/step.cc cpp/target.cc
-  cpp/raw_stream.cc cpp/tensor.cc cpp/transport.cc cpp/weight.cc cpp/wire.cc)
+  cpp/fork.cc cpp/raw_stream.cc cpp/tensor.cc cpp/transport.cc cpp/weight.cc cpp/wire.cc)
 set_target_properties(attnd_client PROPERTIES EXPORT_NAME client)
 target_include_directories(attnd_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/cpp>)
 target_compile_features(attnd_client PUBLIC cxx_std_20)
 target_link_libraries(attnd_client PUBLIC attnd_proto absl::statusor absl::time
-  PRIVATE absl::cord absl::random_random ZLIB::ZLIB)
+  PRIVATE absl::cord absl::random_random ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 add_library(attnd_cli STATIC
   cli/attend.cc cli/attend_paged.cc cli/bench_decode.cc cli/bench_prefill.cc cli/command.cc

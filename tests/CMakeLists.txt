@@ -56,7 +56,7 @@ target_link_libraries(service_test PRIVATE attnd_health_proto)
 attnd_test(client_test
   client/attnctl_test.cc client/failure_test.cc client/fixture.cc client/proxy.cc
   client/region_test.cc client/servers_test.cc client/sharding_test.cc client/state_test.cc
-  client/tune_test.cc)
+  client/process_test.cc client/tune_test.cc)
 target_link_libraries(client_test PRIVATE attnd_cli)
 
 attnd_test(cache_test

@@ -11,14 +11,17 @@
 namespace attnd::cli {
 namespace {
 
+constexpr int64_t kMostHeads = 1 << 16;
+
 // Each head's largest finite value becomes the type's largest.
 void ChooseScales(const v1::Tensor& tensor, v1::DataType stored,
                   google::protobuf::RepeatedField<float>& scales) {
-  if (client::ElementSize(stored) != 1 || tensor.data().empty()) return;
+  if (client::ElementSize(stored) != 1) return;
   const int64_t heads = tensor.shape(1);
   const int64_t dim = tensor.shape(2);
+  if (tensor.data().empty() && heads > kMostHeads) return;  // The server refuses it.
   std::vector<float> largest(heads);
-  for (int64_t row = 0; row < tensor.shape(0) * heads; ++row) {
+  for (int64_t row = 0; dim > 0 && row < tensor.shape(0) * heads; ++row) {
     for (const float value : client::ToFloats(tensor, row * dim, dim)) {
       if (std::isfinite(value))
         largest[row % heads] = std::max(largest[row % heads], std::abs(value));

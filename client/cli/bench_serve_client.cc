@@ -231,7 +231,7 @@ class SimulatedClient {
       ++tally.errors[absl::StatusCodeToString(error.code())];
       tally.last_error = error;
     });
-    if (!late && !absl::IsResourceExhausted(error)) Check(error);
+    if (!late && !absl::IsResourceExhausted(error) && !client::IsBusy(error)) Check(error);
     if (options_.rate == 0) client::Pause(absl::Milliseconds(Between(1, 20)), load_.call.stop);
   }
 

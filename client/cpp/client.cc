@@ -1,7 +1,6 @@
 #include "attnd/client.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "absl/strings/match.h"
 #include "client/cpp/servers.h"
@@ -80,13 +79,6 @@ bool IsCacheLost(const absl::Status& status) {
 bool IsBusy(const absl::Status& status) { return Has(Mark::kBusy, status); }
 
 bool IsDraining(const absl::Status& status) { return Has(Mark::kDraining, status); }
-
-// One counter for the process makes numbers rise for every sequence and writer, whichever client,
-// thread or stream writes.
-uint64_t NextWriteNumber() {
-  static std::atomic<uint64_t> last = 0;
-  return ++last;
-}
 
 Client::Client(const std::string& address, Credentials credentials) {
   Target target(address);

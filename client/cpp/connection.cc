@@ -2,14 +2,16 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <random>
 
 #include "absl/random/random.h"
+#include "absl/strings/cord.h"
 
 namespace attnd::client {
 namespace {
 
 // The code stays UNAVAILABLE, since what refused may have been a relay, and a write is in doubt.
-absl::Status LastWord(const absl::Status& status, const Budget& budget) {
+absl::Status FinalError(const absl::Status& status, const Budget& budget) {
   if (!Has(Mark::kGone, status)) return status;
   return {status.code(), absl::StrCat(budget.on_state ? "cache lost: " : "", status.message())};
 }
@@ -21,7 +23,18 @@ bool IsInDoubt(const absl::Status& status) {
          absl::IsUnavailable(status) || absl::IsInternal(status) || absl::IsUnknown(status);
 }
 
-uint64_t RandomId() { return absl::Uniform<uint64_t>(absl::BitGen(), 1U, UINT64_MAX); }
+absl::Status WithNote(const absl::Status& error, const std::string& note) {
+  absl::Status noted(error.code(), absl::StrCat(error.message(), " (", note, ")"));
+  error.ForEachPayload(
+      [&](absl::string_view name, const absl::Cord& value) { noted.SetPayload(name, value); });
+  return noted;
+}
+
+// Not from Abseil's generators, which would give forked processes the same numbers.
+uint64_t RandomId() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>(1)(source);
+}
 
 void Pause(absl::Duration duration, const std::stop_token& stop) {
   std::mutex mutex;
@@ -33,17 +46,24 @@ void Pause(absl::Duration duration, const std::stop_token& stop) {
 absl::Status Retry(const Budget& budget, absl::FunctionRef<absl::Status()> attempt) {
   const absl::Time start = absl::Now();
   absl::Time lost_at = absl::InfiniteFuture();
+  absl::Status failure;
   for (int count = 0;; ++count) {
     absl::Status status = attempt();
-    const bool lost = absl::IsUnavailable(status);
+    const bool lost = absl::IsUnavailable(status) && !IsBusy(status);
     if (status.ok() || (!lost && !IsBusy(status))) return status;
     if (budget.on_state && IsDraining(status)) return status;
+    // A full queue at the end is no refusal if an earlier attempt may have landed.
+    if (absl::IsUnavailable(status) || !budget.on_state || !absl::IsUnavailable(failure)) {
+      failure = status;
+    }
     const absl::Time now = absl::Now();
     lost_at = lost ? std::min(lost_at, now) : absl::InfiniteFuture();
     const absl::Time end = lost ? lost_at + budget.reconnect_for : start + budget.retry_for;
     const absl::Duration pause = absl::Milliseconds(2 << std::min(count, lost ? 5 : 8)) *
                                  absl::Uniform(absl::BitGen(), 0.5, 1.5);
-    if (now + pause >= std::min(end, budget.deadline)) return LastWord(status, budget);
+    if (now + pause >= std::min(end, budget.deadline)) {
+      return lost ? FinalError(status, budget) : failure;
+    }
     Pause(pause, budget.stop);
   }
 }

@@ -23,6 +23,9 @@ namespace attnd::client {
 // Whether the server may have carried out a failed call, or may do so yet.
 bool IsInDoubt(const absl::Status& status);
 
+// The same error, with `note` after its message.
+absl::Status WithNote(const absl::Status& error, const std::string& note);
+
 // Never 0.
 uint64_t RandomId();
 
@@ -39,7 +42,6 @@ class Connection {
 
   Transport& transport() { return transport_; }
   RegionTable& regions() { return regions_; }
-  Writers& writers() { return writers_; }
 
   // One attempt.
   absl::Status Send(const char* method, const Encoder& request, Message& response,
@@ -75,7 +77,6 @@ class Connection {
  private:
   Transport transport_;
   RegionTable regions_;
-  Writers writers_;
   std::mutex mutex_;
   std::optional<PartLimits> limits_;
   std::map<uint64_t, int64_t> outputs_;

@@ -5,6 +5,50 @@
 #include "client/cpp/connection.h"
 
 namespace attnd::client {
+namespace {
+
+// The writes of one process, whichever client, thread or stream makes them.
+struct WriteLog {
+  const Origin origin;
+  // Its random start keeps another process's write from passing for a retry of one of ours.
+  std::atomic<uint64_t> last_number = RandomId() >> 32;
+  std::mutex mutex;
+  std::vector<uint64_t> idle_writers;  // They are reused, since the server remembers them.
+  std::multimap<uint64_t, v1::WriteOrder> fences;  // The empty writes that are due, by pool.
+};
+
+WriteLog& Log() {
+  static std::atomic<WriteLog*> current = new WriteLog;
+  WriteLog* log = current;
+  if (!log->origin.inherited()) return *log;
+  auto fresh = std::make_unique<WriteLog>();
+  return current.compare_exchange_strong(log, fresh.get()) ? *fresh.release() : *log;
+}
+
+absl::Status SendFences(WriteLog& log, Connection& connection, uint64_t pool,
+                        const Budget& budget) {
+  std::unique_lock lock(log.mutex);
+  while (log.fences.contains(pool)) {
+    // It stays listed meanwhile, so that other threads' writes wait for it too.
+    v1::CopyPagesRequest nothing;
+    nothing.set_pool(pool);
+    *nothing.mutable_order() = log.fences.find(pool)->second;
+    lock.unlock();
+    absl::Status status =
+        connection.Call<v1::CopyPagesResponse>("CopyPages", nothing, budget).status();
+    // FAILED_PRECONDITION means that the pool is not a caller's, which the write will say better.
+    if (!status.ok() && !absl::IsAborted(status) && !absl::IsFailedPrecondition(status))
+      return status;
+    lock.lock();
+    const auto sent = [&](const auto& entry) {
+      return entry.second.number() == nothing.order().number();
+    };
+    if (std::erase_if(log.fences, sent) > 0) log.idle_writers.push_back(nothing.order().writer());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::Status Generations::Reach(uint64_t generation, Connection& connection, const Budget& budget) {
   uint64_t known = fenced;
@@ -91,45 +135,37 @@ void RegionGuard::Encode(int number, const v1::Tensor& tensor, Encoder& encoder)
   }
 }
 
-absl::Status Writers::Write(Connection& connection, uint64_t pool, const Budget& budget,
-                            absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write) {
-  if (absl::Status status = EndDoubts(connection, pool, budget); !status.ok()) return status;
+absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& budget,
+                          absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write) {
+  WriteLog& log = Log();
+  if (absl::Status status = SendFences(log, connection, pool, budget); !status.ok()) return status;
   v1::WriteOrder order;
   {
-    const std::lock_guard lock(mutex_);
-    order.set_writer(idle_.empty() ? RandomId() : idle_.back());
-    if (!idle_.empty()) idle_.pop_back();
+    const std::lock_guard lock(log.mutex);
+    order.set_writer(log.idle_writers.empty() ? RandomId() : log.idle_writers.back());
+    if (!log.idle_writers.empty()) log.idle_writers.pop_back();
   }
   order.set_number(NextWriteNumber());
   absl::Status status = write(order);
 
-  const std::lock_guard lock(mutex_);
-  if (IsInDoubt(status)) {
-    order.set_number(NextWriteNumber());
-    v1::CopyPagesRequest& nothing = doubts_[order.number()];
-    nothing.set_pool(pool);
-    *nothing.mutable_order() = order;
+  const std::lock_guard lock(log.mutex);
+  // Even a refusal may follow an attempt that is still on its way.
+  if (status.ok() || absl::IsNotFound(status)) {
+    log.idle_writers.push_back(order.writer());
   } else {
-    idle_.push_back(order.writer());
+    order.set_number(NextWriteNumber());
+    log.fences.emplace(pool, order);
   }
   return status;
 }
 
-absl::Status Writers::EndDoubts(Connection& connection, uint64_t pool, const Budget& budget) {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    const auto doubt =
-        std::ranges::find(doubts_, pool, [](const auto& entry) { return entry.second.pool(); });
-    if (doubt == doubts_.end()) return absl::OkStatus();
-    // It stays listed meanwhile, so that other threads' writes wait for it too.
-    const v1::CopyPagesRequest nothing = doubt->second;
-    lock.unlock();
-    absl::Status status =
-        connection.Call<v1::CopyPagesResponse>("CopyPages", nothing, budget).status();
-    if (IsInDoubt(status) || IsBusy(status)) return status;
-    lock.lock();
-    if (doubts_.erase(nothing.order().number()) > 0) idle_.push_back(nothing.order().writer());
-  }
+uint64_t NextWriteNumber() { return ++Log().last_number; }
+
+void OutnumberWrites(uint64_t seen) {
+  std::atomic<uint64_t>& last = Log().last_number;
+  // A number near the end of the range would make the counter wrap, and fail every other write.
+  if (seen > UINT64_MAX / 2) return;
+  for (uint64_t known = last; known < seen && !last.compare_exchange_weak(known, seen);) continue;
 }
 
 }  // namespace attnd::client

@@ -69,21 +69,13 @@ class RegionGuard {
   std::vector<Use> uses_;
 };
 
-// Lends writer ids for callers' pools, each to one write at a time. They are reused, since the
-// server remembers them.
-class Writers {
- public:
-  // Runs `write` with a fresh number. If an earlier write to the pool ended in doubt, its writer is
-  // first moved on by an empty write, so that it cannot land after this one.
-  absl::Status Write(Connection& connection, uint64_t pool, const Budget& budget,
-                     absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write);
+// Runs `write` on a caller's pool, with a writer of its own and a fresh number. If an earlier write
+// of this process to the pool failed, its writer is first moved on by an empty write, so that it
+// cannot land after this one.
+absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& budget,
+                          absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write);
 
- private:
-  absl::Status EndDoubts(Connection& connection, uint64_t pool, const Budget& budget);
-
-  std::mutex mutex_;
-  std::vector<uint64_t> idle_;
-  std::map<uint64_t, v1::CopyPagesRequest> doubts_;  // The empty writes, by their numbers.
-};
+// Makes further write numbers of this process higher than `seen`.
+void OutnumberWrites(uint64_t seen);
 
 }  // namespace attnd::client

@@ -9,13 +9,14 @@
 namespace attnd::client {
 
 absl::Status LeaseState::status() const {
+  if (origin().inherited()) return origin().Check();
   const std::lock_guard lock(mutex_);
-  return status_;
+  return ended_.ok() ? refused_ : ended_;
 }
 
 void LeaseState::End(absl::Status why) {
   const std::lock_guard lock(mutex_);
-  status_.Update(std::move(why));
+  ended_.Update(std::move(why));
 }
 
 void LeaseState::Keep(const std::stop_token& stop) {
@@ -28,9 +29,11 @@ void LeaseState::Keep(const std::stop_token& stop) {
   for (Pause(period, stop); !stop.stop_requested(); Pause(period, stop)) {
     const auto renewed = connection().Call<v1::Lease>("RenewLease", request, Budget(options));
     const absl::Status& status = renewed.status();
-    // What refuses connections may be a relay that comes back in time.
-    if (IsCacheLost(status) && (absl::IsNotFound(status) || absl::Now() > expiry)) {
-      return End(status);
+    if (IsCacheLost(status) && absl::IsNotFound(status)) return End(status);
+    {
+      // What refuses connections may be a relay that comes back, so the renewals go on.
+      const std::lock_guard lock(mutex_);
+      refused_ = IsCacheLost(status) && absl::Now() > expiry ? status : absl::OkStatus();
     }
     if (!status.ok()) continue;
     expiry = absl::Now() + ttl_;
@@ -47,7 +50,7 @@ absl::Status LeaseState::Close(const CallOptions& options) {
 
 absl::Status LeaseState::Free(Leased::Kind kind, uint64_t handle,
                               const CallOptions& options) const {
-  if (kind == Leased::Kind::kBorrowed || !status().ok()) return absl::OkStatus();
+  if (kind == Leased::Kind::kBorrowed || absl::IsNotFound(status())) return absl::OkStatus();
   const Budget budget(options);
   if (kind == Leased::Kind::kPool) {
     v1::DeletePoolRequest request;
@@ -114,7 +117,6 @@ absl::StatusOr<Lease> Lease::Open(const Client& client, absl::Duration ttl,
     return server.connection()->Send("OpenLease", encoder, lease, budget);
   });
   if (!status.ok()) return status;
-  server.connection()->transport().NoteLease(ttl);
   return Lease(std::make_shared<LeaseState>(server, lease));
 }
 
@@ -130,7 +132,12 @@ Lease& Lease::operator=(Lease&& other) noexcept {
 }
 
 Lease::~Lease() {
-  if (renewer_.joinable()) Close(kBriefly).IgnoreError();
+  if (!renewer_.joinable()) return;
+  if (state_->origin().inherited()) {
+    Abandon(std::move(renewer_));
+  } else {
+    Close(kBriefly).IgnoreError();
+  }
 }
 
 uint64_t Lease::handle() const { return state_->handle(); }
@@ -140,6 +147,7 @@ const Client& Lease::client() const { return state_->client(); }
 absl::Status Lease::status() const { return state_->status(); }
 
 absl::Status Lease::Close(const CallOptions& options) {
+  if (absl::Status status = state_->origin().Check(); !status.ok()) return status;
   renewer_ = {};
   return state_->Close(options);
 }
@@ -163,7 +171,7 @@ Leased& Leased::operator=(Leased&& other) noexcept {
 }
 
 Leased::~Leased() {
-  if (lease_ == nullptr) return;
+  if (lease_ == nullptr || lease_->origin().inherited()) return;
   lease_->Drop(kind_, handle_);
   lease_->connection().LetGo(handle_);
 }

@@ -25,9 +25,11 @@ class LeaseState {
   Connection& connection() const { return *client_.connection(); }
   uint64_t handle() const { return handle_; }
   const std::string& region_key() const { return region_key_; }
+  const Origin& origin() const { return connection().transport().endpoint().origin; }
   absl::Status status() const;
 
-  // Renews the lease, and frees what destructors could not, until it is stopped or lost.
+  // Renews the lease, and frees what destructors could not, until it is stopped or the server says
+  // that it is lost.
   void Keep(const std::stop_token& stop);
   absl::Status Close(const CallOptions& options);
 
@@ -45,7 +47,8 @@ class LeaseState {
   const absl::Duration ttl_;
   const std::string region_key_;
   mutable std::mutex mutex_;
-  absl::Status status_;
+  absl::Status ended_;
+  absl::Status refused_;  // While nothing has listened for a whole lease.
   std::deque<std::pair<Leased::Kind, uint64_t>> dropped_;
 };
 

@@ -41,7 +41,15 @@ int64_t PageBytes(const v1::PoolSpec& spec, int64_t layer) {
          (group.key_dim() + (group.v_in_k() ? 0 : group.value_dim()));
 }
 
-// The server sees only one run at a time, so it cannot check this across runs.
+// The server sees only one run at a time, so it could not refuse these before the first has landed.
+absl::Status CheckRange(const char* name, Pages pages, const v1::LayerGroup& group) {
+  for (size_t i = 0; i < pages.size() && group.pages() > 0; ++i) {
+    if (pages[i] >= 0 && pages[i] < group.pages()) continue;
+    return Refuse(name, "[", i, "] is ", pages[i], ", but must be 0 to ", group.pages() - 1);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckTargets(const char* name, Pages targets, Pages sources = {}) {
   std::vector<int64_t> sorted(targets.begin(), targets.end());
   std::ranges::sort(sorted);
@@ -115,7 +123,7 @@ absl::Status Pool::WritePages(int64_t layer, Pages pages, const v1::Tensor& k, c
   const Budget budget(options);
   Connection& connection = lease()->connection();
   const auto write = [&](Range run, const v1::Tensor& keys, const v1::Tensor& values) {
-    return connection.writers().Write(connection, handle(), budget, [&](const auto& order) {
+    return WriteInOrder(connection, handle(), budget, [&](const auto& order) {
       v1::WritePagesRequest request;
       request.set_pool(handle());
       request.set_layer(layer);
@@ -134,7 +142,9 @@ absl::Status Pool::WritePages(int64_t layer, Pages pages, const v1::Tensor& k, c
   };
   const int64_t count = std::ssize(pages);
   if (k.has_slice() || v.has_slice()) return write({0, count}, k, v);
-  if (absl::Status status = CheckTargets("pages", pages); !status.ok()) return status;
+  absl::Status status = CheckTargets("pages", pages);
+  status.Update(CheckRange("pages", pages, GroupOf(spec_, layer)));
+  if (!status.ok()) return status;
 
   const int64_t page_size = GroupOf(spec_, layer).page_size();
   const bool has_v = v.ByteSizeLong() > 0;
@@ -155,7 +165,12 @@ absl::Status Pool::CopyPages(int64_t group, Pages sources, Pages targets,
   if (sources.size() != targets.size()) {
     return Refuse("targets has ", targets.size(), " pages, but sources has ", sources.size());
   }
-  if (absl::Status status = CheckTargets("targets", targets, sources); !status.ok()) return status;
+  absl::Status status = CheckTargets("targets", targets, sources);
+  if (group >= 0 && group < spec_.groups_size()) {
+    status.Update(CheckRange("sources", sources, spec_.groups(static_cast<int>(group))));
+    status.Update(CheckRange("targets", targets, spec_.groups(static_cast<int>(group))));
+  }
+  if (!status.ok()) return status;
   const Budget budget(options);
   Connection& connection = lease()->connection();
   v1::CopyPagesRequest request;
@@ -164,7 +179,7 @@ absl::Status Pool::CopyPages(int64_t group, Pages sources, Pages targets,
   return InRuns(connection, std::ssize(sources), kNumberBytes, budget, [&](Range run) {
     Assign(*request.mutable_sources(), sources, run);
     Assign(*request.mutable_targets(), targets, run);
-    return connection.writers().Write(connection, handle(), budget, [&](const auto& order) {
+    return WriteInOrder(connection, handle(), budget, [&](const auto& order) {
       *request.mutable_order() = order;
       return connection.Call<v1::CopyPagesResponse>("CopyPages", request, budget).status();
     });

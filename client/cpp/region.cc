@@ -56,6 +56,7 @@ v1::Tensor Region::TensorAt(int64_t offset, v1::DataType dtype,
 bool Region::busy() const { return generations_->fenced < generations_->wanted; }
 
 absl::Status Region::Settle(const CallOptions& options) const {
+  if (absl::Status status = lease()->origin().Check(); !status.ok()) return status;
   return generations_->Reach(generations_->wanted, lease()->connection(), Budget(options));
 }
 

@@ -12,6 +12,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "client/cpp/fork.h"
+
 namespace attnd::client {
 namespace {
 
@@ -97,7 +99,11 @@ absl::StatusOr<SharedMemory> ShareMemory(const std::string& path,
                        " bytes of shared memory");
   }
   SharedMemory shared;
-  shared.memory.reset(static_cast<char*>(mapped), [size](char* start) { munmap(start, size); });
+  shared.memory.reset(static_cast<char*>(mapped), [size](char* start) {
+    StopPrivatizing(start);
+    munmap(start, size);
+  });
+  if (absl::Status status = PrivatizeOnFork(mapped, size, file.number); !status.ok()) return status;
 
   absl::Status status = Retry(budget, [&] {
     const Descriptor peer(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));

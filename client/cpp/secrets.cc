@@ -4,9 +4,12 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <memory>
 #include <system_error>
+
+#include <unistd.h>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -66,6 +69,20 @@ absl::StatusOr<std::string> CleanToken(absl::string_view text, const std::string
   return std::string(text);
 }
 
+// Kubernetes sets some for each Service whose name starts with attnd-client.
+std::string UnknownVariable() {
+  constexpr std::array kKnown = {"CA", "CERT", "KEY", "SERVER_NAME", "TOKEN", "TOKEN_FILE"};
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string name(*entry, std::strcspn(*entry, "="));
+    absl::string_view rest = name;
+    if (absl::ConsumePrefix(&rest, "ATTND_CLIENT_") && std::ranges::count(kKnown, rest) == 0 &&
+        !name.ends_with("_SERVICE_HOST") && !absl::StrContains(name + "_", "_PORT_")) {
+      return name;
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 Credentials Credentials::FromEnvironment() {
@@ -78,7 +95,8 @@ Credentials Credentials::FromEnvironment() {
           .key = variable("ATTND_CLIENT_KEY"),
           .server_name = variable("ATTND_CLIENT_SERVER_NAME"),
           .token = variable("ATTND_CLIENT_TOKEN"),
-          .token_file = variable("ATTND_CLIENT_TOKEN_FILE")};
+          .token_file = variable("ATTND_CLIENT_TOKEN_FILE"),
+          .unknown_variable = UnknownVariable()};
 }
 
 bool Secrets::tls() const {
@@ -103,6 +121,11 @@ absl::StatusOr<Pems> Secrets::ReadPems() const {
 }
 
 absl::StatusOr<std::string> Secrets::Token() {
+  if (!given_.unknown_variable.empty()) {
+    return Unusable(given_.unknown_variable,
+                    " is set, but the client has only ATTND_CLIENT_CA, _CERT, _KEY, _SERVER_NAME, "
+                    "_TOKEN and _TOKEN_FILE");
+  }
   if (given_.token_file.empty()) {
     return given_.token.empty() ? std::string() : CleanToken(given_.token, "the token");
   }

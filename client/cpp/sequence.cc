@@ -96,6 +96,7 @@ absl::StatusOr<v1::InspectSequencesResponse> Sequence::InspectAll(const Client& 
   absl::Status status = CallOn(client, sequences, "InspectSequences", request, response, options);
   if (status.ok()) status = CheckCount(response.sequences_size(), std::ssize(sequences));
   if (!status.ok()) return status;
+  for (const v1::SequenceState& state : response.sequences()) OutnumberWrites(state.write_number());
   return response;
 }
 

@@ -53,6 +53,7 @@ ServerSet::Server ServerSet::Any() {
   lock.lock();
   if (any_ == nullptr || (!addresses.empty() && addresses != any_addresses_)) {
     Endpoint endpoint = EndpointOf(target_, target_.text, secrets_);
+    endpoint.origin = origin_;
     endpoint.balanced = target_.custom || AreSeveralServers(addresses);
     any_ = std::make_shared<Connection>(std::move(endpoint));
     any_addresses_ = std::move(addresses);
@@ -60,20 +61,28 @@ ServerSet::Server ServerSet::Any() {
   return any_;
 }
 
-std::vector<std::string> ServerSet::Addresses(const Budget& budget) {
+absl::StatusOr<std::vector<std::string>> ServerSet::Addresses(const Budget& budget) {
+  if (absl::Status status = origin_.Check(); !status.ok()) return status;
   std::vector<std::string> addresses = target_.Addresses();
+  absl::Status failure = absl::UnavailableError(
+      absl::StrCat("attnd at ", target_.text, " is unavailable: its name cannot be resolved"));
   // What only gRPC can resolve shows in who answers, as its balancer goes round.
   for (size_t repeats = 0; target_.custom && repeats < addresses.size() + 8; ++repeats) {
     v1::GetStatusResponse status;
     std::string peer;
-    if (!Any()->transport().Send("GetStatus", {}, status, budget, &peer).ok()) break;
+    if (absl::Status sent = Any()->transport().Send("GetStatus", {}, status, budget, &peer);
+        !sent.ok()) {
+      failure = std::move(sent);
+      break;
+    }
     if (std::ranges::count(addresses, peer) > 0) continue;
     addresses.insert(std::ranges::upper_bound(addresses, peer), peer);
     repeats = 0;
   }
-  // gRPC then says what is wrong, or has a proxy that can resolve the name.
-  if (addresses.empty()) addresses.push_back(target_.text);
-  return addresses;
+  if (!addresses.empty()) return addresses;
+  // State must stay with one address, unless only a proxy can resolve the name.
+  if (target_.UsesProxy()) return std::vector{target_.text};
+  return failure;
 }
 
 ServerSet::Server ServerSet::At(const std::string& address) {
@@ -96,7 +105,9 @@ ServerSet::Server ServerSet::Identify(const Server& server, uint64_t epoch) {
 
 absl::StatusOr<std::vector<ServerSet::Server>> ServerSet::Find(Want want, const Budget& budget,
                                                                absl::Status* silent) {
-  const std::vector<std::string> addresses = Addresses(budget);
+  const absl::StatusOr<std::vector<std::string>> listed = Addresses(budget);
+  if (!listed.ok()) return listed.status();
+  const std::vector<std::string>& addresses = *listed;
   std::unique_lock lock(mutex_);
   std::erase_if(known_, [&](const auto& entry) {
     return entry.second.server.use_count() == 1 && std::ranges::count(addresses, entry.first) == 0;

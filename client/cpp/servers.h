@@ -44,11 +44,13 @@ class ServerSet {
     uint64_t epoch = 0;
   };
 
-  std::vector<std::string> Addresses(const Budget& budget);
+  // There is at least one.
+  absl::StatusOr<std::vector<std::string>> Addresses(const Budget& budget);
   Server At(const std::string& address);
   // One server may have several addresses, and keeps the first by which it was known.
   Server Identify(const Server& server, uint64_t epoch);
 
+  const Origin origin_;
   const Target target_;
   const std::shared_ptr<Secrets> secrets_;
   std::mutex mutex_;

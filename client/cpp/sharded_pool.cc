@@ -4,9 +4,9 @@
 #include <future>
 #include <iterator>
 #include <map>
+#include <set>
 #include <utility>
 
-#include "absl/strings/cord.h"
 #include "attnd/sequence.h"
 #include "attnd/step_stream.h"
 #include "client/cpp/connection.h"
@@ -32,13 +32,6 @@ absl::Status Worst(const std::vector<absl::Status>& results) {
   return *std::ranges::max_element(results, {}, [](const absl::Status& status) {
     return IsCacheLost(status) ? 3 : IsInDoubt(status) ? 2 : status.ok() ? 0 : 1;
   });
-}
-
-absl::Status WithNote(const absl::Status& error, const std::string& note) {
-  absl::Status noted(error.code(), absl::StrCat(error.message(), " (", note, ")"));
-  error.ForEachPayload(
-      [&](absl::string_view name, const absl::Cord& value) { noted.SetPayload(name, value); });
-  return noted;
 }
 
 }  // namespace
@@ -80,6 +73,7 @@ class ShardedPool::State {
 
   absl::StatusOr<std::vector<uint64_t>> Fork(Handles parents, const CallOptions& options) {
     if (absl::Status status = CheckKnown(parents); !status.ok()) return status;
+    forked_ = true;
     return Make(
         [&](size_t shard) {
           return Sequence::ForkAll(leases_[shard], On(shard, parents), options);
@@ -156,15 +150,16 @@ class ShardedPool::State {
     for (size_t shard = 0; shard < dealt_.size(); ++shard) {
       if (dealt_[shard].used) used.push_back(shard);
     }
+    const Budget budget(options);
+    if (absl::Status status = CheckFirst(request, used, budget); !status.ok()) return status;
     std::vector<v1::StepResponse> parts(used.size());
     const std::vector<absl::Status> results = Together(used.size(), [&](size_t index) {
       const size_t shard = used[index];
       v1::StepRequest part = sharding_.PartOf(request, dealt_, shard);
       if (!streams_have_batch_) *part.mutable_batch() = dealt_[shard].batch;
-      absl::StatusOr<v1::StepResponse> response = streams_[shard].Step(part, options);
+      absl::StatusOr<v1::StepResponse> response = streams_[shard].Step(part, budget.Left());
       if (response.ok()) parts[index].Swap(&*response);
-      if (response.ok() || IsInDoubt(response.status())) return response.status();
-      return WithNote(response.status(), "in the shard at " + leases_[shard].client().address());
+      return InShard(shard, response.status());
     });
     streams_have_batch_ = true;
     absl::Status status = Worst(results);
@@ -174,7 +169,7 @@ class ShardedPool::State {
     // A step with its own number can be sent again, which an undo would forbid.
     bool level = !IsInDoubt(status);
     for (size_t index = 0; level && index < used.size(); ++index) {
-      if (results[index].ok()) level = !request.has_order() && UndoOn(used[index]);
+      if (results[index].ok()) level = !request.has_order() && UndoOn(used[index], request.layer());
     }
     if (level) return status;
     return WithNote(status,
@@ -240,6 +235,7 @@ class ShardedPool::State {
     if (request.has_batch()) {
       batch_ = request.batch();
       dealt_.clear();
+      checked_.clear();
     }
     if (!batch_) return Refuse("batch is missing, and the pool has had none yet");
     if (absl::Status status = sharding_.CheckStep(request, *batch_); !status.ok()) return status;
@@ -268,12 +264,42 @@ class ShardedPool::State {
     return absl::OkStatus();
   }
 
-  bool UndoOn(size_t shard) const {
+  absl::Status InShard(size_t shard, const absl::Status& status) const {
+    if (status.ok() || IsInDoubt(status)) return status;
+    return WithNote(status, "in the shard at " + leases_[shard].client().address());
+  }
+
+  // An undo cannot bring back pages that left a window, or share a page again. By key range one
+  // server may be full while another is not, so all are asked before a group's first step.
+  absl::Status CheckFirst(const v1::StepRequest& request, const std::vector<size_t>& used,
+                          const Budget& budget) {
+    const v1::LayerGroup& group = GroupOf(sharding_.spec, request.layer());
+    if (!sharding_.by_keys() || used.size() < 2 || !request.has_k() || request.has_order() ||
+        !(forked_ || group.has_window_left()) || checked_.contains(&group)) {
+      return absl::OkStatus();
+    }
+    streams_have_batch_ = false;
+    absl::Status status = Worst(Together(used.size(), [&](size_t index) {
+      const size_t shard = used[index];
+      const v1::StepBatch& batch = dealt_[shard].batch;
+      const auto limits = leases_[shard].client().connection()->LimitsFor(
+          [&](PartLimits tried) { return batch.sequences_size() <= tried.sequences; }, budget);
+      if (!limits.ok()) return limits.status();
+      const auto send = [&](const auto& part) { return streams_[shard].Step(part, budget.Left()); };
+      GrownSequences unused;
+      return InShard(shard, Announce({sharding_.PartOf(request, dealt_, shard), batch},
+                                     v1::STEP_PHASE_CHECK, *limits, send, unused));
+    }));
+    if (status.ok()) checked_.insert(&group);
+    return status;
+  }
+
+  bool UndoOn(size_t shard, int64_t layer) const {
     GrownSequences grown;
     for (const v1::StepSequence& sequence : dealt_[shard].batch.sequences()) {
       if (AppendedBy(sequence) > 0) grown.emplace(sequence.sequence(), sequence.position());
     }
-    return grown.empty() || Undo(leases_[shard].client(), grown);
+    return Undo(*leases_[shard].client().connection(), layer, grown);
   }
 
   Sharding sharding_;
@@ -282,6 +308,8 @@ class ShardedPool::State {
   std::vector<ShardBatch> dealt_;
   std::optional<int64_t> masked_chunk_;
   bool streams_have_batch_ = false;
+  bool forked_ = false;
+  std::set<const v1::LayerGroup*> checked_;  // For this batch.
   // The leases end before what they own, which then needs no calls to free it.
   std::map<uint64_t, Spread> sequences_;
   std::vector<Pool> pools_;

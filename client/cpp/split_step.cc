@@ -1,10 +1,13 @@
 #include "client/cpp/split_step.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <utility>
 #include <vector>
 
 #include "attnd/tensor.h"
+#include "client/cpp/wire.h"
 
 namespace attnd::client {
 namespace {
@@ -113,14 +116,77 @@ struct StepSizes {
   int64_t query = 0;
 };
 
+// What the parts of a step have in common.
+v1::StepRequest NewPart(const WholeStep& step, v1::StepPhase phase) {
+  v1::StepRequest part = SettingsOf(step.request);
+  if (step.request.has_fused()) *part.mutable_fused() = SettingsOf(step.request.fused());
+  part.mutable_batch()->set_pool(step.batch.pool());
+  *part.mutable_batch()->mutable_placement() = step.batch.placement();
+  part.mutable_batch()->set_phase(phase);
+  return part;
+}
+
+void AddKeyRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& part) {
+  *part.mutable_k() = RowsOf(whole.k(), rows);
+  if (whole.has_v()) *part.mutable_v() = RowsOf(whole.v(), rows);
+}
+
+void AddQueryRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& part) {
+  *(whole.has_fused() ? part.mutable_fused()->mutable_hidden() : part.mutable_q()) =
+      RowsOf(QueriesOf(whole), rows);
+}
+
+// Empty unless the tensor is of i32 or i64.
+std::vector<int64_t> SortedIndices(const v1::Tensor& tensor) {
+  std::vector<int64_t> values;
+  const auto read = [&]<typename T>(T value) {
+    for (size_t at = 0; at + sizeof(T) <= tensor.data().size(); at += sizeof(T)) {
+      std::memcpy(&value, &tensor.data()[at], sizeof(T));
+      values.push_back(value);
+    }
+  };
+  if (tensor.dtype() == v1::DATA_TYPE_I32) read(int32_t{});
+  if (tensor.dtype() == v1::DATA_TYPE_I64) read(int64_t{});
+  std::ranges::sort(values);
+  return values;
+}
+
+// What the server would refuse in the whole step, but is shown only in pieces or too late.
+absl::Status CheckAcrossParts(const v1::StepBatch& batch) {
+  std::vector<uint64_t> handles;
+  for (int i = 0; i < batch.sequences_size() && batch.tables().empty(); ++i) {
+    const v1::StepSequence& sequence = batch.sequences(i);
+    const int64_t keys = Moved(sequence.position(), AppendedBy(sequence));
+    if (sequence.has_mask() &&
+        (sequence.mask().dtype() != v1::DATA_TYPE_BOOL || sequence.mask().shape(1) > keys)) {
+      return Refuse("batch.sequences[", i, "].mask must be boolean [queries, at most ", keys, "]");
+    }
+    handles.push_back(sequence.sequence());
+  }
+  std::ranges::sort(handles);
+  if (const auto twice = std::ranges::adjacent_find(handles);
+      twice != handles.end() && *twice != 0) {
+    return Refuse("batch.sequences names sequence ", *twice, " twice");
+  }
+  for (int i = 0; i < batch.tables_size(); ++i) {
+    std::vector<int64_t> slots = SortedIndices(batch.tables(i).slots());
+    std::erase(slots, -1);
+    if (const auto twice = std::ranges::adjacent_find(slots); twice != slots.end()) {
+      return Refuse("batch.tables[", i, "].slots names slot ", *twice, " twice");
+    }
+  }
+  return absl::OkStatus();
+}
+
 class StepSplitter {
  public:
   StepSplitter(const WholeStep& step, PartLimits limits, SendStep send, GrownSequences& grown)
-      : request_(step.request),
+      : step_(step),
+        request_(step.request),
         batch_(step.batch),
         rows_(step.request, step.batch),
         sizes_(step, limits),
-        max_sequences_(limits.sequences),
+        limits_(limits),
         send_(send),
         grown_(grown) {
     for (const v1::StepSequence& sequence : batch_.sequences()) {
@@ -130,27 +196,45 @@ class StepSplitter {
   }
 
   absl::StatusOr<v1::StepResponse> Run() {
-    if (request_.has_k() && !rows_.owns_keys()) {
-      if (absl::Status status = FillSlots(); !status.ok()) return status;
-      if (!request_.has_q()) return std::move(response_);
-    }
-    if (request_.has_fused()) {
-      absl::Status status = batch_.tables().empty() ? CheckCausal() : SendSequences();
-      if (!status.ok()) return status;
-      // A fused step cannot only append, so a first round has filled a caller's slots.
-      response_.clear_out();
-    }
-    if (absl::Status status = SendSequences(); !status.ok()) return status;
+    absl::Status status = request_.has_k() || request_.has_fused() ? Prepare() : absl::OkStatus();
+    // A fused step cannot only append, so a first round fills a caller's slots.
+    if (status.ok() && request_.has_fused() && !batch_.tables().empty()) status = SendAll();
+    response_.clear_out();
+    if (status.ok()) status = SendAll();
+    if (!status.ok()) return status;
     return std::move(response_);
   }
 
  private:
+  // Meets the step's refusals before anything is stored.
+  absl::Status Prepare() {
+    absl::Status status = CheckAcrossParts(batch_);
+    if (status.ok() && batch_.tables().empty()) {
+      if (request_.has_fused()) status = CheckCausal();
+      if (status.ok()) status = Announce(step_, v1::STEP_PHASE_RESERVE, limits_, send_, grown_);
+    } else if (status.ok()) {
+      phase_ = v1::STEP_PHASE_CHECK;
+      status = SendAll();
+      phase_ = v1::STEP_PHASE_PART;
+    }
+    return status;
+  }
+
+  absl::Status SendAll() {
+    if (request_.has_k() && !rows_.owns_keys()) {
+      if (absl::Status status = FillSlots(); !status.ok() || !request_.has_q()) return status;
+    }
+    return SendSequences();
+  }
+
+  bool checking() const { return phase_ == v1::STEP_PHASE_CHECK; }
+
   absl::Status SendSequences() {
     const int count = batch_.sequences_size();
     for (int first = 0, end = 0; first < count; first = end) {
       int64_t bytes = BytesOf(first);
       const bool too_large = bytes > sizes_.room;
-      for (end = first + 1; end < count && end - first < max_sequences_; ++end) {
+      for (end = first + 1; end < count && end - first < limits_.sequences; ++end) {
         bytes += BytesOf(end);
         if (bytes > sizes_.room) break;
       }
@@ -189,23 +273,13 @@ class StepSplitter {
     return std::max<int64_t>(1, (sizes_.room - taken) / std::max<int64_t>(1, bytes));
   }
 
-  v1::StepRequest NewPart() const {
-    v1::StepRequest part = SettingsOf(request_);
-    part.mutable_batch()->set_pool(batch_.pool());
-    *part.mutable_batch()->mutable_placement() = batch_.placement();
-    return part;
-  }
-
   void AddKeys(Range keys, v1::StepRequest& part) const {
-    *part.mutable_k() = RowsOf(request_.k(), keys);
-    if (request_.has_v()) *part.mutable_v() = RowsOf(request_.v(), keys);
+    AddKeyRows(request_, checking() ? Range() : keys, part);
   }
 
   void AddQueries(Range queries, Range sequences, v1::StepRequest& part) const {
     const bool fused = request_.has_fused();
-    if (fused) *part.mutable_fused() = SettingsOf(request_.fused());
-    *(fused ? part.mutable_fused()->mutable_hidden() : part.mutable_q()) =
-        RowsOf(QueriesOf(request_), queries);
+    AddQueryRows(request_, checking() ? Range() : queries, part);
     if (fused && batch_.has_positions()) {
       *part.mutable_batch()->mutable_positions() = RowsOf(batch_.positions(), queries);
     }
@@ -224,7 +298,7 @@ class StepSplitter {
     Range keys;
     do {
       keys = {keys.end, std::min(count, keys.end + Most(sizes_.key, 0))};
-      v1::StepRequest part = NewPart();
+      v1::StepRequest part = NewPart(step_, phase_);
       AddKeys(keys, part);
       for (const v1::GroupTables& whole : batch_.tables()) {
         v1::GroupTables& tables = *part.mutable_batch()->add_tables();
@@ -237,30 +311,28 @@ class StepSplitter {
   }
 
   absl::Status SendWhole(int first, int end) {
-    v1::StepRequest part = NewPart();
+    v1::StepRequest part = NewPart(step_, phase_);
     for (int i = first; i < end; ++i) *part.mutable_batch()->add_sequences() = batch_.sequences(i);
     if (rows_.owns_keys()) AddKeys({key_rows_[first], key_rows_[end]}, part);
     if (Attends(request_)) AddQueries({query_rows_[first], query_rows_[end]}, {first, end}, part);
     return Send(std::move(part));
   }
 
-  // The last key goes with the first queries. Only a step with both frees a windowed group's pages,
-  // and this one frees those that the whole step would have.
+  // All keys are stored before any query attends.
   absl::Status SendByTokens(int index) {
     const v1::StepSequence& whole = batch_.sequences(index);
     const int64_t queries = rows_.Queries(whole);
     const int64_t keys = rows_.Keys(whole);
     if (queries == 0 && keys == 0) return SendWhole(index, index + 1);
-    const int64_t early = queries > 0 ? std::max<int64_t>(0, keys - 1) : keys;
     absl::Status status;
-    for (Range run; status.ok() && run.end < early;) {
-      run = {run.end, std::min(early, run.end + Most(sizes_.key, sizes_.sequence))};
+    for (Range run; status.ok() && run.end < keys;) {
+      run = {run.end, std::min(keys, run.end + Most(sizes_.key, sizes_.sequence))};
       status = SendPiece(index, {}, run);
     }
-    const int64_t most = Most(sizes_.query + RowBytes(whole.mask()), sizes_.sequence + sizes_.key);
+    const int64_t most = Most(sizes_.query + RowBytes(whole.mask()), sizes_.sequence);
     for (Range run; status.ok() && run.end < queries;) {
       run = {run.end, std::min(queries, run.end + most)};
-      status = SendPiece(index, run, {run.begin == 0 ? early : keys, keys});
+      status = SendPiece(index, run, {});
     }
     return status;
   }
@@ -268,7 +340,7 @@ class StepSplitter {
   // The ranges count from the sequence's own first rows.
   absl::Status SendPiece(int index, Range queries, Range keys) {
     const v1::StepSequence& whole = batch_.sequences(index);
-    v1::StepRequest part = NewPart();
+    v1::StepRequest part = NewPart(step_, phase_);
     v1::StepSequence& piece = *part.mutable_batch()->add_sequences();
     piece.set_queries(queries.size());
     piece.set_keys(whole.keys());
@@ -306,26 +378,24 @@ class StepSplitter {
     if (!part.has_q()) part.clear_want_lse();
     const absl::StatusOr<v1::StepResponse> result = send_(part);
     if (!result.ok()) return result.status();
-    for (const v1::StepSequence& sequence : part.batch().sequences()) {
-      const bool grew = part.has_fused() ? batch_.tables().empty() && sequence.queries() > 0
-                                         : rows_.Keys(sequence) > 0;
-      if (grew) grown_.emplace(sequence.sequence(), sequence.position());
-    }
+    if (checking()) return absl::OkStatus();
     if (result->has_out()) AppendRows(result->out(), *response_.mutable_out());
     if (result->has_lse()) AppendRows(result->lse(), *response_.mutable_lse());
     AddTimes(result->execution(), *response_.mutable_execution());
     return absl::OkStatus();
   }
 
+  const WholeStep& step_;
   const v1::StepRequest& request_;
   const v1::StepBatch& batch_;
   const Rows rows_;
   const StepSizes sizes_;
-  const int64_t max_sequences_;
+  const PartLimits limits_;
   const SendStep send_;
   GrownSequences& grown_;
   std::vector<int64_t> query_rows_ = {0};  // Where each sequence starts, and the last one ends.
   std::vector<int64_t> key_rows_ = {0};
+  v1::StepPhase phase_ = v1::STEP_PHASE_PART;
   v1::StepResponse response_;
 };
 
@@ -380,6 +450,33 @@ absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits l
                   " bytes");
   }
   return StepSplitter(step, limits, send, grown).Run();
+}
+
+absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits limits, SendStep send,
+                      GrownSequences& grown) {
+  const v1::StepRequest& request = step.request;
+  v1::StepRequest outline = NewPart(step, phase);
+  if (request.has_k()) AddKeyRows(request, {}, outline);
+  if (Attends(request)) AddQueryRows(request, {}, outline);
+  v1::StepBatch& batch = *outline.mutable_batch();
+  if (step.batch.has_positions()) {
+    const std::vector<int64_t> rows = SortedIndices(step.batch.positions());
+    *batch.mutable_positions() = rows.empty()
+                                     ? HeaderOf(step.batch.positions())
+                                     : FromInts({2}, std::array{rows.front(), rows.back()});
+  }
+  const int64_t most = std::max<int64_t>(
+      1, std::min(limits.sequences, RoomIn(limits, request.options()) / kSequenceBytes));
+  for (int next = 0; next < step.batch.sequences_size(); batch.clear_sequences()) {
+    while (next < step.batch.sequences_size() && batch.sequences_size() < most) {
+      (*batch.add_sequences() = step.batch.sequences(next++)).clear_mask();
+    }
+    if (absl::Status status = send(outline).status(); !status.ok()) return status;
+    for (const v1::StepSequence& sequence : batch.sequences()) {
+      if (AppendedBy(sequence) > 0) grown.emplace(sequence.sequence(), sequence.position());
+    }
+  }
+  return absl::OkStatus();
 }
 
 v1::StepRequest SettingsOf(const v1::StepRequest& request) {

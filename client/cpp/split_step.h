@@ -28,15 +28,19 @@ bool Fits(const WholeStep& step, PartLimits limits);
 
 using SendStep = absl::FunctionRef<absl::StatusOr<v1::StepResponse>(const v1::StepRequest&)>;
 
-// The lengths that sequences of the server's pool had before a part appended to them, by handle.
+// The lengths that sequences of the server's pool had before a step took pages for them, by handle.
 using GrownSequences = std::map<uint64_t, int64_t>;
 
 // Each part has a batch and no `order`. `grown` says what to undo after a failure.
 absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits limits,
                                              SendStep send, GrownSequences& grown);
 
-// Cuts the sequences back if it safely can, and returns whether it did.
-bool Undo(const Client& client, const GrownSequences& grown);
+// Gives a step in the server's pool a CHECK or a RESERVE, in as few messages as the limits allow.
+absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits limits, SendStep send,
+                      GrownSequences& grown);
+
+// Cuts one layer of the sequences back, and returns whether it did.
+bool Undo(Connection& connection, int64_t layer, const GrownSequences& grown);
 
 // The fields that a step's parts have in common: all but its batch, tensors, order and `fused`.
 v1::StepRequest SettingsOf(const v1::StepRequest& request);

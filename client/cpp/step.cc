@@ -1,10 +1,7 @@
 // Client::Step and StepStream, which differ only in what carries a message.
-#include <algorithm>
 #include <map>
 #include <utility>
-#include <vector>
 
-#include "attnd/sequence.h"
 #include "attnd/step_stream.h"
 #include "client/cpp/servers.h"
 #include "client/cpp/split_step.h"
@@ -43,10 +40,13 @@ class Stepper {
  public:
   // With no `stream`, it uses the unary RPC.
   Stepper(const Client& client, RawStepStream* stream, const Budget& budget)
-      : client_(client), connection_(*client.connection()), stream_(stream), budget_(budget) {}
+      : connection_(*client.connection()), stream_(stream), budget_(budget) {}
 
   absl::StatusOr<v1::StepResponse> Run(const v1::StepRequest& request, HeldBatch& held) {
-    if (request.has_order() || UsesRegions(request, held.batch)) return Number(request, held);
+    if (request.has_order() || held.batch.phase() != v1::STEP_PHASE_WHOLE ||
+        UsesRegions(request, held.batch)) {
+      return Number(request, held);
+    }
     const WholeStep step = {
         request, held.batch,
         request.has_fused() ? connection_.OutputsOf(request.fused().out_weight()) : std::nullopt};
@@ -56,20 +56,24 @@ class Stepper {
     if (fits(*limits)) return Number(request, held);
 
     held.sent = false;
+    bool changed = false;
     const auto send = [&](const v1::StepRequest& part) {
       HeldBatch own = {part.batch()};
-      return Number(part, own);
+      absl::StatusOr<v1::StepResponse> response = Number(part, own);
+      changed |= response.ok() && (part.has_k() || part.has_fused()) &&
+                 part.batch().phase() != v1::STEP_PHASE_CHECK;
+      return response;
     };
     GrownSequences grown;
     absl::StatusOr<v1::StepResponse> result = StepInParts(step, *limits, send, grown);
-    if (result.ok() || grown.empty() || IsCacheLost(result.status())) return result;
-    // A part that is in doubt may have reached sequences that `grown` lacks.
-    if (Undo(client_, grown) && !IsInDoubt(result.status())) return result;
-    return absl::Status(
-        result.status().code(),
-        absl::StrCat(result.status().message(),
-                     " (the step was split, and parts of it may stand: truncate its "
-                     "sequences to their positions)"));
+    if (result.ok() || !changed) return result;
+    if (!held.batch.tables().empty()) {
+      return WithNote(result.status(), "the step was split, and some of its slots are written");
+    }
+    if (!IsInDoubt(result.status()) && Undo(connection_, request.layer(), grown)) return result;
+    return WithNote(
+        result.status(),
+        "the step was split, and parts of it may stand: truncate its sequences to their positions");
   }
 
  private:
@@ -89,7 +93,7 @@ class Stepper {
       order.set_number(NextWriteNumber());
       status = send(order);
     } else {
-      status = connection_.writers().Write(connection_, held.batch.pool(), budget_, send);
+      status = WriteInOrder(connection_, held.batch.pool(), budget_, send);
     }
     if (!status.ok()) return status;
     return response;
@@ -126,7 +130,6 @@ class Stepper {
     });
   }
 
-  const Client& client_;
   Connection& connection_;
   RawStepStream* const stream_;
   const Budget budget_;
@@ -134,21 +137,20 @@ class Stepper {
 
 }  // namespace
 
-// Truncating cuts every layer, so it undoes one only if the others are still at the old length.
-bool Undo(const Client& client, const GrownSequences& grown) {
-  std::vector<uint64_t> handles;
-  std::vector<int64_t> lengths;
-  for (const auto& [handle, length] : grown) {
-    handles.push_back(handle);
-    lengths.push_back(length);
+bool Undo(Connection& connection, int64_t layer, const GrownSequences& grown) {
+  const Budget budget({.timeout = absl::Seconds(5)});
+  for (auto next = grown.begin(); next != grown.end();) {
+    v1::TruncateSequencesRequest request;
+    request.set_layer(layer);
+    request.mutable_order()->set_number(NextWriteNumber());
+    for (; next != grown.end() && request.sequences_size() < kAlwaysFits.sequences; ++next) {
+      request.add_sequences(next->first);
+      request.add_lengths(next->second);
+    }
+    v1::TruncateSequencesResponse response;
+    if (!connection.Call("TruncateSequences", request, response, budget).ok()) return false;
   }
-  const auto states = Sequence::InspectAll(client, handles, kBriefly);
-  if (!states.ok()) return false;
-  for (int i = 0; i < states->sequences_size(); ++i) {
-    const auto& layers = states->sequences(i).lengths();
-    if (std::ranges::count(layers, lengths[i]) < layers.size() - 1) return false;
-  }
-  return Sequence::TruncateAll(client, handles, lengths, kBriefly).ok();
+  return true;
 }
 
 absl::StatusOr<v1::StepResponse> Client::Step(const v1::StepRequest& request,

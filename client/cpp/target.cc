@@ -70,6 +70,15 @@ bool Target::BypassesProxies() const {
          });
 }
 
+bool Target::UsesProxy() const {
+  const auto is_set = [](const char* name) {
+    const char* value = std::getenv(name);
+    return value != nullptr && *value != '\0';
+  };
+  return (is_set("grpc_proxy") || is_set("https_proxy") || is_set("http_proxy")) &&
+         !BypassesProxies();
+}
+
 bool AreSeveralServers(const std::vector<std::string>& addresses) {
   const auto ipv6 = std::ranges::count_if(
       addresses, [](const std::string& address) { return address.starts_with('['); });

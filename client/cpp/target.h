@@ -19,6 +19,8 @@ struct Target {
   // gRPC would hand a proxy a whole list as one address, and would look in no_proxy for a server's
   // own address where the user has put the target's name.
   bool BypassesProxies() const;
+  // Whether gRPC would reach it through an HTTP proxy.
+  bool UsesProxy() const;
 
   std::string text;
   std::string host;  // Of a list, the first.

@@ -99,16 +99,20 @@ bool Has(Mark mark, const absl::Status& status) {
   return status.GetPayload(NameOf(mark)).has_value();
 }
 
-void Transport::NoteLease(absl::Duration ttl) {
-  const std::lock_guard lock(mutex_);
-  longest_ttl_ = std::max(longest_ttl_, ttl);
+Transport::~Transport() {
+  if (channel_ == nullptr) return;
+  if (endpoint_.origin.inherited()) {
+    Abandon(std::move(channel_));
+    return;
+  }
+  const GrpcSection section;
+  channel_ = nullptr;
 }
 
-bool Transport::NoteReach(bool reached) {
-  const std::lock_guard lock(mutex_);
-  const absl::Time now = absl::Now();
-  out_of_reach_since_ = reached ? absl::InfiniteFuture() : std::min(out_of_reach_since_, now);
-  return longest_ttl_ > absl::ZeroDuration() && now - out_of_reach_since_ > longest_ttl_;
+absl::Status Transport::CheckProcess() const {
+  absl::Status status = endpoint_.origin.Check();
+  status.Update(CheckGrpcUsable());
+  return status;
 }
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> Transport::Prepare(grpc::ClientContext& context,
@@ -119,10 +123,11 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Transport::Prepare(grpc::ClientCo
 
   std::unique_lock lock(mutex_);
   // A connection that fails may need certificates that have been renewed since.
-  if (channel_ == nullptr || out_of_reach_since_ != absl::InfiniteFuture()) {
+  if (channel_ == nullptr || out_of_reach_) {
     absl::StatusOr<Pems> pems = endpoint_.secrets->ReadPems();
     if (!pems.ok() && channel_ == nullptr) return pems.status();
-    if (pems.ok() && (channel_ == nullptr || *pems != pems_)) {
+    // A fork loses the timer by which a channel reconnects.
+    if (pems.ok() && (channel_ == nullptr || *pems != pems_ || IsForkedChild())) {
       pems_ = *std::move(pems);
       channel_ = OpenChannel(endpoint_, pems_);
     }
@@ -145,23 +150,34 @@ absl::Status Transport::ErrorOf(const grpc::Status& status, const grpc::ClientCo
   if (has(Mark::kDraining)) {
     return Marked(Mark::kDraining, {code, absl::StrCat(who, " is draining: ", message)});
   }
+  // The server is there, and has turned the stream away, so the call is tried again as a busy one.
+  const bool turned_away = code == absl::StatusCode::kUnavailable ||
+                           code == absl::StatusCode::kResourceExhausted ||
+                           code == absl::StatusCode::kCancelled;
+  if (turned_away &&
+      (absl::StrContains(message, "RST_STREAM") || absl::StrContains(message, "GOAWAY"))) {
+    return Marked(Mark::kBusy,
+                  absl::UnavailableError(absl::StrCat(who, " is unavailable: ", message)));
+  }
   if (code == absl::StatusCode::kUnavailable) {
     const absl::Status error(code, absl::StrCat(who, " is unavailable: ", message,
                                                 HintFor(message, *endpoint_.secrets)));
-    const bool gone = NoteReach(false) || absl::StrContains(message, "Connection refused");
-    return gone ? Marked(Mark::kGone, error) : error;
+    out_of_reach_ = true;
+    return absl::StrContains(message, "Connection refused") ? Marked(Mark::kGone, error) : error;
   }
   // A server that shuts down ends or cancels its streams.
   if (status.ok() || code == absl::StatusCode::kCancelled) {
     return absl::UnavailableError(
         absl::StrCat(who, " is unavailable: ", status.ok() ? "it ended the stream" : message));
   }
-  if (code != absl::StatusCode::kDeadlineExceeded) NoteReach(true);
+  if (code != absl::StatusCode::kDeadlineExceeded) out_of_reach_ = false;
   return has(Mark::kBusy) ? Marked(Mark::kBusy, {code, message}) : absl::Status(code, message);
 }
 
 absl::Status Transport::Send(const char* method, Pieces request, Message& response,
                              const Budget& budget, std::string* peer) {
+  if (absl::Status status = CheckProcess(); !status.ok()) return status;
+  const GrpcSection section;
   grpc::ByteBuffer sent;
   if (absl::Status status = Borrow(request, sent); !status.ok()) return status;
   const std::string path = absl::StrCat(kService, method);
@@ -178,14 +194,17 @@ absl::Status Transport::Send(const char* method, Pieces request, Message& respon
   call->Finish(&answer, &status, &status);
   void* tag = nullptr;
   bool ok = false;
-  queue.Next(&tag, &ok);
+  while (queue.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + GrpcSection::kSlice)) ==
+         grpc::CompletionQueue::TIMEOUT) {
+    const GrpcSection::Break for_forks;
+  }
   // gRPC lets a call succeed without its message, which would decode as an empty answer.
   if (status.ok() && !answer.Valid()) {
     status = {absl::Now() >= budget.deadline ? grpc::DEADLINE_EXCEEDED : grpc::CANCELLED,
               "the call ended without its answer"};
   }
   if (!status.ok()) return ErrorOf(status, context, budget.stop);
-  NoteReach(true);
+  out_of_reach_ = false;
   if (peer != nullptr) {
     *peer = absl::StrReplaceAll(context.peer(),
                                 {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});

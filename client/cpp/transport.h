@@ -1,6 +1,8 @@
-// Single attempts at calls. Of the library, only transport.cc and raw_stream.cc see gRPC.
+// Single attempts at calls. Of the library, only transport.cc and raw_stream.cc make
+// them through gRPC.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -10,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/cpp/budget.h"
+#include "client/cpp/fork.h"
 #include "client/cpp/secrets.h"
 #include "client/cpp/wire.h"
 
@@ -25,7 +28,7 @@ namespace attnd::client {
 enum class Mark : uint8_t {
   kBusy,
   kDraining,
-  kGone,  // Nothing listens, or the server has been out of reach for longer than a lease lasts.
+  kGone,  // Nothing listens.
 };
 absl::Status Marked(Mark mark, absl::Status error);
 bool Has(Mark mark, const absl::Status& status);
@@ -36,12 +39,14 @@ struct Endpoint {
   std::shared_ptr<Secrets> secrets;
   bool balanced = false;  // Calls take turns among those of its servers that are healthy.
   bool direct = false;    // It ignores HTTP proxies.
+  Origin origin;
 };
 
 // Thread-safe.
 class Transport {
  public:
   explicit Transport(Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
+  ~Transport();
 
   const Endpoint& endpoint() const { return endpoint_; }
   const std::string& address() const { return endpoint_.address; }
@@ -50,9 +55,10 @@ class Transport {
   absl::Status Send(const char* method, Pieces request, Message& response, const Budget& budget,
                     std::string* peer = nullptr);
 
-  void NoteLease(absl::Duration ttl);
+  // Whether this process may make calls.
+  absl::Status CheckProcess() const;
 
-  // The rest are for streams too. This adds the token to `context`.
+  // The rest are for streams too, and need a GrpcSection. This adds the token to `context`.
   absl::StatusOr<std::shared_ptr<grpc::Channel>> Prepare(grpc::ClientContext& context,
                                                          absl::Time deadline);
   // For a call that ended without an answer.
@@ -60,15 +66,11 @@ class Transport {
                        const std::stop_token& stop);
 
  private:
-  // Returns whether the server's leases must have expired by now.
-  bool NoteReach(bool reached);
-
   const Endpoint endpoint_;
   std::mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_;
   Pems pems_;  // Those of the channel.
-  absl::Time out_of_reach_since_ = absl::InfiniteFuture();
-  absl::Duration longest_ttl_;
+  std::atomic<bool> out_of_reach_ = false;
 };
 
 }  // namespace attnd::client

@@ -104,6 +104,65 @@ TEST_F(Failures, ALateWriteCannotOverwriteANewerOne) {
   EXPECT_THAT(client::ToFloats(ValueOf(pool.ReadPages(0, page)).v()), ElementsAre(2));
 }
 
+TEST_F(Failures, NorCanItIfAnotherClientOfTheProcessWritesNext) {
+  const Pool pool = ValueOf(Pool::Create(direct_.lease, TinySpec(v1::PAGE_OWNER_CALLER, 1)));
+  const std::vector<int64_t> page = {0};
+  client::StepStream stream(client_);
+  Strand(stream, SlotStep(pool, 1));
+  ASSERT_OK(pool.WritePages(0, page, Column({2}), Column({2})));
+  const auto calls = [&] {
+    return MetricValue(direct_.server.Get("/metrics").body,
+                       R"(attnd_calls_total{method="StepStream"})");
+  };
+  const double before = calls();
+  proxy_.DeliverHeld();
+  EXPECT_TRUE(Eventually([&] { return calls() > before; }));
+  EXPECT_THAT(client::ToFloats(ValueOf(pool.ReadPages(0, page)).v()), ElementsAre(2));
+}
+
+TEST_F(Failures, ACallThatIsTurnedAwayIsSentAgain) {
+  const Pool pool = ValueOf(Pool::Create(direct_.lease, TinySpec(v1::PAGE_OWNER_SERVER, 1000, 50)));
+  const auto reset = [](char code) { return Http2Frame(3, 0, 1, {0, 0, 0, code}); };
+  const auto header = [](const std::string& name, const std::string& value) {
+    return std::string{0, static_cast<char>(name.size())} + name + static_cast<char>(value.size()) +
+           value;
+  };
+  const std::string busy = header(":status", "200") + header("content-type", "application/grpc") +
+                           header("grpc-status", "8") + header("attnd-busy", "1");
+  for (const std::string& frames :
+       {reset(7), reset(8), reset(11), Http2Frame(7, 0, 0, std::string(8, 0)),
+        Http2Frame(1, 5, 1, busy) + reset(0)}) {
+    for (const bool streamed : {false, true}) {
+      const client::Sequence sequence = OneSequence(direct_.lease, pool);
+      // It is larger than the window, and its number keeps the client from asking for limits.
+      v1::StepRequest step = MeanStep(pool, sequence, 0, std::vector<float>(40'000, 2));
+      step.mutable_order()->set_number(client::NextWriteNumber());
+      const client::Client fresh(proxy_.address());
+      proxy_.AnswerNext(frames);
+      const auto response =
+          streamed ? client::StepStream(fresh).Step(step, kPatient) : fresh.Step(step, kPatient);
+      ASSERT_OK(response.status());
+      EXPECT_FLOAT_EQ(OnlyValue(response), 2);
+    }
+  }
+}
+
+TEST(GracefulRestart, LosesTheCacheOfAnIdleStream) {
+  ServerProcess old({"--device", "cpu", "--shutdown-grace-seconds", "0.1"});
+  const ServerProcess successor;
+  Proxy proxy(old.address());
+  const client::Client client(proxy.address());
+  const Lease lease = ValueOf(Lease::Open(client));
+  const Pool pool = ValueOf(Pool::Create(lease, TinySpec(v1::PAGE_OWNER_CALLER)));
+  client::StepStream stream(client);
+  ASSERT_OK(stream.Step(SlotStep(pool, 1)).status());
+  old.Signal(SIGTERM);
+  old.Wait();
+  proxy.Retarget(successor.address());
+  const absl::Status lost = stream.Step(SlotStep(pool, 1), kPatient).status();
+  EXPECT_TRUE(IsCacheLost(lost)) << lost;
+}
+
 TEST_F(Failures, ALateCallCannotTouchASettledRegion) {
   const Pool pool = ValueOf(Pool::Create(lease_, TinySpec(v1::PAGE_OWNER_CALLER)));
   const auto region = ValueOf(client::HostRegion::Create(lease_, 4096));

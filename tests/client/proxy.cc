@@ -30,6 +30,11 @@ void Send(int socket, const std::string& bytes) {
 
 }  // namespace
 
+std::string Http2Frame(char type, char flags, char stream, const std::string& payload) {
+  return std::string{0, 0, static_cast<char>(payload.size()), type, flags, 0, 0, 0, stream} +
+         payload;
+}
+
 Proxy::Proxy(const std::string& server_address)
     : listener_(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
   sockaddr_in address = Loopback(0);
@@ -61,6 +66,11 @@ Proxy::~Proxy() {
 void Proxy::Retarget(const std::string& server_address) {
   const std::lock_guard lock(mutex_);
   server_port_ = std::stoi(server_address.substr(server_address.rfind(':') + 1));
+}
+
+void Proxy::AnswerNext(std::string frames) {
+  const std::lock_guard lock(mutex_);
+  next_answer_ = std::move(frames) + Http2Frame(7, 0, 0, {0, 0, 0, 1, 0, 0, 0, 0});
 }
 
 void Proxy::DropAnswers() {
@@ -101,6 +111,11 @@ void Proxy::Accept() {
   if (client < 0) return;
   Link& link = links_.emplace_back();
   link.client = client;
+  link.answer = std::exchange(next_answer_, "");
+  if (!link.answer.empty()) {
+    link.holds_requests = link.drops_answers = true;
+    Send(client, Http2Frame(4, 0, 0, ""));
+  }
   link.server = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   const sockaddr_in address = Loopback(server_port_);
   if (connect(link.server, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
@@ -111,6 +126,9 @@ void Proxy::Accept() {
 bool Proxy::Relay(Link& link) {
   std::string answers;
   if (!Receive(link.client, link.held) || !Receive(link.server, answers)) return false;
+  if (link.held.find("application/grpc") != std::string::npos) {
+    Send(link.client, std::exchange(link.answer, ""));
+  }
   if (!link.holds_requests) Send(link.server, std::exchange(link.held, ""));
   if (!link.drops_answers) Send(link.client, answers);
   return true;

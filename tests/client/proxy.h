@@ -9,6 +9,8 @@
 
 namespace attnd::test {
 
+std::string Http2Frame(char type, char flags, char stream, const std::string& payload);
+
 // Relays loopback connections. Each fault applies to those that are open at the time.
 class Proxy {
  public:
@@ -18,6 +20,10 @@ class Proxy {
   std::string address() const { return "127.0.0.1:" + std::to_string(port_); }
   // Where new connections go.
   void Retarget(const std::string& server_address);
+
+  // The next connection is not relayed: these HTTP/2 frames answer its first call, and it goes
+  // away.
+  void AnswerNext(std::string frames);
 
   void DropAnswers();
   void HoldRequests();
@@ -34,6 +40,7 @@ class Proxy {
     bool drops_answers = false;
     bool holds_requests = false;
     std::string held;
+    std::string answer;
   };
 
   void Accept();
@@ -45,6 +52,7 @@ class Proxy {
   std::mutex mutex_;
   uint16_t server_port_ = 0;
   std::vector<Link> links_;
+  std::string next_answer_;
   std::jthread thread_;
 };
 

@@ -1,17 +1,34 @@
 // Targets of several servers, draining, and credentials.
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <future>
 #include <optional>
 #include <set>
 
+#include <dlfcn.h>
 #include <gmock/gmock.h>
+#include <netdb.h>
 
+#include "absl/time/clock.h"
 #include "attnd/region.h"
 #include "client/cpp/target.h"
 #include "tests/client/fixture.h"
 #include "tests/client/proxy.h"
 #include "tests/support/certificates.h"
+
+namespace {
+std::atomic<int> lookups_to_fail = 0;
+}  // namespace
+
+// Stands in front of the C library's, for the client.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" int getaddrinfo(const char* host, const char* port, const addrinfo* hints,
+                           addrinfo** found) {
+  if (lookups_to_fail > 0 && lookups_to_fail-- > 0) return EAI_AGAIN;
+  return reinterpret_cast<decltype(&getaddrinfo)>(dlsym(RTLD_NEXT, "getaddrinfo"))(host, port,
+                                                                                   hints, found);
+}
 
 namespace attnd::test {
 namespace {
@@ -157,19 +174,46 @@ TEST(SeveralServers, AreReachedWithoutTheProxyThatTheirNameIsExemptFrom) {
   }
 }
 
-TEST(UnreachableServer, HasLostTheCacheOnceItsLeaseMustHaveExpired) {
+TEST(UnreachableServer, KeepsACacheThroughAnOutageLongerThanItsLease) {
   const ServerProcess server;
   Proxy proxy(server.address());
   const Client client(proxy.address());
-  const Cache cache(client, absl::Seconds(4));
+  const Client other(server.address());
+  const Cache cache(client, absl::Seconds(2));
   ServerProcess dead;
   dead.Signal(SIGKILL);
   dead.Wait();
   proxy.Retarget(dead.address());  // It then accepts connections, and closes them.
   proxy.Cut();
-  EXPECT_FALSE(IsCacheLost(client.Step(cache.Next(), kOnce).status()));
-  EXPECT_TRUE(Eventually([&] { return IsCacheLost(cache.lease.status()); }));
-  EXPECT_TRUE(IsCacheLost(client.Step(cache.Next(), kOnce).status()));
+  // Another client's calls keep the lease alive meanwhile.
+  for (const absl::Time end = absl::Now() + absl::Seconds(3); absl::Now() < end;) {
+    ASSERT_FALSE(IsCacheLost(cache.pool.Inspect(kOnce).status()));
+    ASSERT_OK(other.Step(MeanStep(cache.pool, cache.sequence, 1, {})).status());
+  }
+  proxy.Retarget(server.address());
+  const auto renewals = [&] {
+    return MetricValue(server.Get("/metrics").body, R"(attnd_calls_total{method="RenewLease"})");
+  };
+  const double before = renewals();
+  EXPECT_TRUE(Eventually([&] { return renewals() > before; }));
+  EXPECT_OK(cache.lease.status());
+  EXPECT_EQ(OnlyValue(client.Step(cache.Next())), 3);
+}
+
+TEST(Lease, StaysWithOneAddressThoughALookupFailedAsItOpened) {
+  const ServerProcess server;
+  const Client client("localhost" + server.address().substr(server.address().rfind(':')));
+  lookups_to_fail = 1;
+  EXPECT_EQ(ValueOf(Lease::Open(client)).client().address(), server.address());
+  EXPECT_LE(lookups_to_fail, 0);
+}
+
+TEST(Variables, ThatMeanNothingAreRefused) {
+  const ServerProcess server;
+  Process status("attnctl", {"--server", server.address(), "status"},
+                 {"ATTND_CLIENT_PORT=tcp://127.0.0.1:1", "ATTND_CLIENT_CAFILE=ca.crt"});
+  EXPECT_EQ(status.Wait(), 1);
+  EXPECT_THAT(status.err(), HasSubstr("ATTND_CLIENT_CAFILE is set"));
 }
 
 TEST(UnreachableServer, MayStillHoldAnotherClientsHandle) {

@@ -117,6 +117,7 @@ TEST_F(Sharding, EachHeadKeepsItsScales) {
   spec.set_dtype(v1::DATA_TYPE_INT8);
   spec.mutable_groups(0)->set_kv_heads(4);
   for (const float scale : {1, 1, 1, 1, 1, 2, 4, 8}) {
+    spec.mutable_groups(0)->add_key_scales(1);
     spec.mutable_groups(0)->add_value_scales(scale);
   }
   ShardedPool pool = ValueOf(ShardedPool::ByHeads(clients_, spec));
@@ -155,6 +156,26 @@ TEST_F(Sharding, AStepThatOneServerRefusesChangesNothing) {
   EXPECT_TRUE(absl::IsFailedPrecondition(pool.Step(Append(one, 2, {1})).status()));  // A gap.
   EXPECT_THAT(Lengths(pool, one), ElementsAre(0, 0));
   EXPECT_FLOAT_EQ(OnlyValue(pool.Step(Append(one, 0, {1, 2, 6}))), 3);
+}
+
+TEST_F(Sharding, AStepThatOneServerRefusesFreesNoWindowAndIgnoresOtherLayers) {
+  for (const bool windowed : {false, true}) {
+    v1::PoolSpec spec = TinySpec(v1::PAGE_OWNER_SERVER, 1, 6, 2);
+    if (windowed) spec.mutable_groups(0)->set_window_left(1);
+    ShardedPool pool = ValueOf(ShardedPool::ByKeys(clients_, spec, 6));
+    const uint64_t one = ValueOf(pool.CreateSequences(1))[0];
+    const auto step = [&](int layer, int position, int tokens) {
+      v1::StepRequest request = Append(one, position, std::vector<float>(tokens));
+      request.set_layer(layer);
+      request.mutable_batch()->mutable_sequences(0)->set_query_position(position);
+      return pool.Step(request).status();
+    };
+    ASSERT_OK(step(0, 0, windowed ? 4 : 5));
+    ASSERT_OK(step(1, 0, 4));
+    EXPECT_TRUE(absl::IsResourceExhausted(step(1, 4, 20)));
+    EXPECT_THAT(Lengths(pool, one), ElementsAre(windowed ? 4 : 5, 4));
+    EXPECT_THAT(ValueOf(pool.shards()[0].Inspect()).free_pages(), ElementsAre(windowed ? 2 : 1));
+  }
 }
 
 TEST_F(Sharding, ATruncateThatOneWindowRefusesChangesNothing) {

@@ -112,7 +112,7 @@ TEST(Requests, HaveTheFieldsThatTheClientKnows) {
   EXPECT_EQ(v1::StepRequest::descriptor()->field_count(), 10);
   EXPECT_EQ(v1::FusedStep::descriptor()->field_count(), 10);
   EXPECT_EQ(v1::ProjectRequest::descriptor()->field_count(), 6);
-  EXPECT_EQ(v1::StepBatch::descriptor()->field_count(), 5);
+  EXPECT_EQ(v1::StepBatch::descriptor()->field_count(), 6);
   EXPECT_EQ(v1::StepSequence::descriptor()->field_count(), 7);
 }
 
@@ -206,7 +206,7 @@ TEST(LargeSteps, Of513TokensAnd32HeadsWorkWholeAndSplit) {
   }
 }
 
-TEST(LargeSteps, ThatFailPartWayAreUndoneOrSaySo) {
+TEST(LargeSteps, ThatAreRefusedChangeNothing) {
   const Service service(kSmallMessages);
   const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kServers, 1000, 250, 2)));
   const client::Sequence sequence = OneSequence(service.lease, pool);
@@ -224,13 +224,50 @@ TEST(LargeSteps, ThatFailPartWayAreUndoneOrSaySo) {
   EXPECT_THAT(LengthsOf(sequence), ElementsAre(5, 5));
 
   ASSERT_OK(step(0, 5, 1));
-  EXPECT_THAT(step(1, 5, 300'000).message(), HasSubstr("truncate"));
-  EXPECT_EQ(LengthsOf(sequence)[0], 6);
+  EXPECT_TRUE(absl::IsResourceExhausted(step(1, 5, 300'000)));
+  EXPECT_THAT(LengthsOf(sequence), ElementsAre(6, 5));
+  EXPECT_THAT(ValueOf(pool.Inspect()).free_pages(), ElementsAre(249));
 }
 
-TEST(LargeSteps, StillFreeAWindowsPages) {
+TEST(LargeSteps, ThatAreRefusedLateAreUndone) {
+  const Service service({"--max-sequences", "256"});
+  const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(kServers, 1, 280, 2)));
+  const auto sequences = ValueOf(client::Sequence::Create(service.lease, pool, 300));
+  v1::StepRequest step = MeanStep(pool, sequences[0], 0, {1});
+  ASSERT_OK(service.client.Step(step).status());
+  step.set_layer(1);
+  for (const client::Sequence& sequence : std::span(sequences).subspan(1)) {
+    v1::StepSequence& added = *step.mutable_batch()->add_sequences();
+    added.set_sequence(sequence.handle());
+    added.set_appended(1);
+  }
+  *step.mutable_k() = *step.mutable_v() = Column(std::vector<float>(300));
+  EXPECT_THAT(service.client.Step(step).status().message(), HasSubstr("the pool is full"));
+  EXPECT_THAT(LengthsOf(sequences[0]), ElementsAre(1, 0));
+  EXPECT_THAT(ValueOf(pool.Inspect()).free_pages(), ElementsAre(279));
+}
+
+TEST(LargeSteps, ThatAreRefusedWriteNothingToACallersPool) {
   const Service service(kSmallMessages);
-  v1::PoolSpec spec = TinySpec(kServers, 1000, 410);
+  const Prefill prefill(service.lease, Sample(MakeProblem(DType::kF32, 64, {{1, 4000}}), 0),
+                        kCallers, 4000);
+  Pages slots(4000);
+  std::iota(slots.begin(), slots.end(), 0);
+  for (const int64_t last : {0, 1 << 20}) {
+    slots.back() = last;
+    v1::StepRequest step = prefill.step;
+    *step.mutable_batch()->mutable_tables(0)->mutable_slots() = client::FromInts({4000}, slots);
+    EXPECT_TRUE(absl::IsInvalidArgument(service.client.Step(step).status()));
+  }
+  v1::StepRequest step = prefill.step;
+  step.clear_k();
+  step.clear_v();
+  EXPECT_THAT(client::ToFloats(ValueOf(service.client.Step(step)).out()), testing::Each(0));
+}
+
+TEST(LargeSteps, NeedNoMoreOfAWindowsPagesThanWholeOnes) {
+  const Service service(kSmallMessages);
+  v1::PoolSpec spec = TinySpec(kServers, 1000, 201);
   spec.mutable_groups(0)->set_window_left(9);
   const Pool pool = ValueOf(Pool::Create(service.lease, spec));
   const client::Sequence sequence = OneSequence(service.lease, pool);

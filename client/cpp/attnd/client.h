@@ -27,10 +27,11 @@ struct CallOptions {
 
 // Whether a handle was released, outlived its lease, or is from before a restart. What it named has
 // to be built again. A call on state that ends as UNAVAILABLE is "cache lost" too, if nothing
-// listens at its server's address, or that has been out of reach for longer than its leases last.
+// listens at its server's address.
 bool IsCacheLost(const absl::Status& status);
 
-// Whether the server's queue was full, so that the same call can succeed later.
+// Whether the server's queue was full or it reset the call's stream, so that the same call can
+// succeed later.
 bool IsBusy(const absl::Status& status);
 
 // Whether the server is about to stop, and so refused a new lease, pool or root sequence.
@@ -45,6 +46,9 @@ class ServerSet;
 // Thread-safe, and cheap to copy: copies share their connections. Every call blocks. Errors carry
 // the server's gRPC code and message. A call is sent again, as CallOptions allow, while the server
 // is busy or unreachable, and takes effect once.
+//
+// In a forked child, an inherited client and all that was made through it give FAILED_PRECONDITION,
+// and destroying them frees nothing of the parent's. The child can make clients of its own.
 class Client {
  public:
   // Connects at the first call. `address` is a gRPC target, such as "127.0.0.1:50051",
@@ -81,10 +85,9 @@ class Client {
   // NextWriteNumber() beforehand, and send the same request again.
   //
   // A step too large for one message is split by sequence, then by tokens, unless it uses a region
-  // or has its own `order`. If a later part fails, a caller's pool keeps the slots written so far.
-  // The server's sequences are cut back to where they were, provided that it still answers and that
-  // no other layer is ahead of the batch's positions. Otherwise the error says to truncate them.
-  // In the server's pool, a fused step's sequence can be split by tokens only if it is causal.
+  // or has its own `order`. It is checked as a whole first, so it frees the same pages and a
+  // refusal changes nothing. In the server's pool, a fused step's sequence can be split by tokens
+  // only if it is causal.
   absl::StatusOr<v1::StepResponse> Step(const v1::StepRequest& request,
                                         const CallOptions& options = {}) const;
 

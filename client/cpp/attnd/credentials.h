@@ -23,6 +23,9 @@ struct Credentials {
   // A bearer token, or a file that holds one. Without TLS it travels in the clear.
   std::string token;
   std::string token_file;
+
+  // An ATTND_CLIENT_* variable that means nothing. It may be a misspelt one, so calls are refused.
+  std::string unknown_variable;
 };
 
 }  // namespace attnd::client

@@ -32,8 +32,8 @@ class Lease {
   // A client of the lease's server alone.
   const Client& client() const;
 
-  // OK until a renewal finds the lease gone, its server has been out of reach for `ttl`, or it is
-  // closed. Then "cache lost".
+  // "cache lost" once a renewal finds the lease gone or it is closed, and for as long as nothing
+  // has listened at its server's address for `ttl`. Renewals go on through any outage.
   absl::Status status() const;
 
   // Frees all that it owns. Objects that outlive it get "cache lost".

@@ -18,10 +18,11 @@ using Pieces = std::span<const std::string_view>;
 
 struct StreamOptions {
   // How long to poll for a response before sleeping, which spends a core to save a wake-up. After a
-  // step that took longer than this, the next one sleeps at once.
+  // step that took longer than this, the next one sleeps at once, and so do all for a while when
+  // the core is contended.
   absl::Duration poll_for = absl::Milliseconds(1);
-  // If set, the waiting thread calls it ten times a second, and true cancels the step. It lets an
-  // interpreter see its signals.
+  // If set, the waiting thread calls it twenty times a second, and true cancels the step. It lets
+  // an interpreter see its signals.
   std::function<bool()> interrupted;
 };
 

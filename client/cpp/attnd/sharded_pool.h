@@ -36,7 +36,7 @@ class ShardedPool {
 
   // As StepStream::Step, without `fused` or regions. batch.pool is not read. `execution` is that of
   // the slowest server, among those whose arithmetic was coarse if any was. A step that only some
-  // servers took is undone if another refused it and no other layer is ahead. Otherwise its error
+  // servers took is undone if another refused it. If one did not answer, the error
   // says to truncate.
   absl::StatusOr<v1::StepResponse> Step(const v1::StepRequest& request,
                                         const CallOptions& options = {});
