@@ -1,9 +1,25 @@
-"""A loopback relay in front of a test server, which loses what it is told to."""
+"""A loopback relay in front of a test server, which loses, delays or answers what it is told to."""
 
 import contextlib
 import socket
 import threading
 from collections.abc import Iterator
+
+
+def frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
+    return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+
+def _answer(link: socket.socket, frames: bytes) -> None:
+    """Never opens its window, so a large request is still being sent."""
+    with link, contextlib.suppress(OSError):
+        link.sendall(frame(4, 0, 0, b""))
+        seen = b""
+        while b"application/grpc" not in seen and len(seen) < 4096 and (data := link.recv(1 << 16)):
+            seen += data
+        link.sendall(frames + frame(7, 0, 0, (1).to_bytes(4) + bytes(4)))
+        while link.recv(1 << 16):
+            pass
 
 
 class Relay:
@@ -15,6 +31,11 @@ class Relay:
         self.once = True
         #: The most bytes that it passes on at once.
         self.piece = 1 << 16
+        #: Each new connection takes one of these, as the HTTP/2 frames that answer its first call.
+        self.answers: list[bytes] = []
+        #: The next request that holds these bytes, and all behind it, waits for `deliver`.
+        self.hold: bytes | None = None
+        self.holding, self.deliver = threading.Event(), threading.Event()
         self._listener = listener
         self._target = target
 
@@ -23,6 +44,10 @@ class Relay:
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
+                if self.answers:
+                    arguments = near, self.answers.pop()
+                    threading.Thread(target=_answer, args=arguments, daemon=True).start()
+                    continue
                 far = socket.create_connection((host, int(port)))
                 for ends in ((near, far, False), (far, near, True)):
                     threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
@@ -34,6 +59,12 @@ class Relay:
                 if replies and self.lose is not None and self.lose in data:
                     self.lose = None if self.once else self.lose
                     break
+                if not replies and self.hold is not None and self.hold in data:
+                    self.hold = None
+                    self.holding.set()
+                    self.deliver.wait()
+                    sink.sendall(data)
+                    return  # The server is not told that the client has given up.
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)
 

@@ -1,4 +1,4 @@
-"""TLS, mutual TLS and tokens, on grpcio's channel and on the step stream."""
+"""TLS, mutual TLS and tokens, on unary calls and on the step stream."""
 
 import asyncio
 from pathlib import Path

@@ -1,18 +1,32 @@
 """Lost replies, missed deadlines, full queues and servers that stop."""
 
 import asyncio
+import gc
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import hpack
 import numpy as np
 import pytest
-from relay import relay
-from support import CAUSAL, Server, assert_matches, group, normal, reference, serve, step, tokens
+from relay import frame, relay
+from support import (
+    CAUSAL,
+    Server,
+    assert_matches,
+    eventually,
+    group,
+    normal,
+    reference,
+    serve,
+    step,
+    tokens,
+)
 
 import attnd
 from attnd import StepSequence
+from attnd.v1 import attnd_pb2 as pb
 
 
 def test_a_lost_reply_is_retried_and_lands_once(server: Server, regions: bool) -> None:
@@ -56,6 +70,112 @@ def test_a_late_step_cannot_land_after_a_truncate(own_server: Server, regions: b
         step(pool, one, [q, k, v], 4, 5)
         step(pool, one, [q, k, v], 5, 6)
         assert own_server.metric("attnd_calls_total", "FenceRegion") == regions
+
+
+@pytest.mark.parametrize("same_client", [True, False], ids=["one client", "two clients"])
+def test_a_write_in_doubt_cannot_land_after_the_next(own_server: Server, same_client: bool) -> None:
+    _, k, v = tokens(10, 12)
+    with (
+        relay(own_server.address) as link,
+        attnd.Client(link.address) as client,
+        attnd.Client(own_server.address) as other,
+        ThreadPoolExecutor() as threads,
+    ):
+        pool = client.create_pool([group()], "f32", owner="caller")
+        second = pool if same_client else other.open_pool(pool.handle)
+        pool.write_pages(0, [0, 1, 2], k, v)
+        link.hold = b"\x1a\x01\x00\x22\x01\x02"  # From page 0 to page 2.
+        late = threads.submit(pool.copy_pages, [0], [2], timeout=1)
+        assert link.holding.wait(60)
+        with own_server.frozen():  # Another thread's write then ends after it.
+            beside = threads.submit(second.copy_pages, [0], [3])
+            assert isinstance(late.exception(), attnd.DeadlineExceeded)
+        beside.result()
+        second.copy_pages([1], [2])
+        calls = own_server.metric("attnd_calls_total", "CopyPages")
+        link.deliver.set()
+        eventually(lambda: own_server.metric("attnd_calls_total", "CopyPages") > calls)
+        np.testing.assert_array_equal(other.open_pool(pool.handle).read_pages(0, [2])[0], k[4:8])
+
+
+def test_another_clients_write_does_not_pass_for_a_retry(server: Server) -> None:
+    with attnd.Client(server.address) as client, client.create_pool([group()], "f32") as pool:
+        (one,) = pool.create_sequences(1)
+        step(pool, one, tokens(11, 3), 0, 3)
+        with pytest.raises((attnd.Aborted, attnd.FailedPrecondition)):
+            step(client.open_pool(pool.handle), one, tokens(12, 3), 0, 3)
+
+
+_BUSY = {":status": 200, "content-type": "application/grpc", "grpc-status": 8, "attnd-busy": 1}
+_TURNED_AWAY = {
+    "REFUSED_STREAM": frame(3, 0, 1, (7).to_bytes(4)),
+    "CANCEL": frame(3, 0, 1, (8).to_bytes(4)),
+    "ENHANCE_YOUR_CALM": frame(3, 0, 1, (11).to_bytes(4)),
+    "GOAWAY": frame(7, 0, 0, bytes(8)),
+    "early busy": frame(1, 5, 1, hpack.Encoder().encode(_BUSY)) + frame(3, 0, 1, bytes(4)),
+}
+
+
+@pytest.mark.parametrize("answer", _TURNED_AWAY)
+def test_a_call_that_is_turned_away_is_sent_again(server: Server, answer: str) -> None:
+    tensors, frames = tokens(13, 200, 128), _TURNED_AWAY[answer]
+
+    async def attend() -> None:
+        async with attnd.aio.Client(link.address, regions=False, reconnect_seconds=0) as client:
+            assert_matches(await client.attend(*tensors), [reference(*tensors)])
+
+    with relay(server.address) as link:
+        link.answers = [frames] * 2
+        asyncio.run(attend())
+        assert not link.answers
+        with attnd.Client(link.address, regions=False, reconnect_seconds=0) as client:
+            pool = client.create_pool([group(dim=128)], "f32")
+            (one,) = pool.create_sequences(1)
+            link.answers = [frames] * 2
+            step(pool, one, tensors, 0, 200)
+            assert not link.answers
+
+
+def test_a_step_after_a_graceful_restart_has_lost_its_cache() -> None:
+    with serve("--shutdown-grace-seconds", "0.1") as server, attnd.Client(server.address) as client:
+        pool, tensors = client.create_pool([group()], "f32"), tokens(14, 2)
+        (one,) = pool.create_sequences(1)
+        step(pool, one, tensors, 0, 1)
+        server.process.send_signal(signal.SIGTERM)
+        server.process.wait()
+        server.start()
+        with pytest.raises(attnd.CacheLost):
+            step(pool, one, tensors, 1, 2)
+
+
+def test_what_is_dropped_is_freed_without_a_collection_or_another_call(own_server: Server) -> None:
+    tensors = tokens(15, 2)
+
+    def held() -> tuple[int, int]:
+        device = observer.status().devices[0]
+        return device.pool_bytes, device.weight_bytes
+
+    with (
+        relay(own_server.address) as link,
+        attnd.Client(link.address, reconnect_seconds=60) as client,
+        attnd.Client(own_server.address) as observer,
+    ):
+        pool, weight = client.create_pool([group()], "f32"), client.upload_weight(tensors[0][0])
+        handle = pool.handle
+        gc.disable()
+        try:
+            pool.buffers(0, *tensors)
+            eventually(lambda: own_server.metric("attnd_calls_total", "UnregisterRegion") == 1)
+            with pool.create_sequences(1) as (one,):
+                link.lose = b"cpu"  # The exception of a retry must not keep the pool.
+                step(pool, one, tensors, 0, 2)
+                link.hold = pb.ReleaseSequencesRequest(sequences=[one]).SerializeToString()
+            eventually(lambda: observer.open_pool(handle).inspect().sequences == 0)
+            del pool, weight
+            eventually(lambda: held() == (0, 0))
+        finally:
+            gc.enable()
+            link.deliver.set()
 
 
 def test_a_cancelled_task_leaves_the_pool_usable(own_server: Server, regions: bool) -> None:

@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import pytest
 from relay import relay
@@ -149,31 +148,25 @@ def test_a_name_with_one_server_shares_memory(own_server: Server) -> None:
     assert own_server.received("Attend") < 1000
 
 
-def test_a_silent_server_has_lost_the_cache_once_its_lease_must_have_expired(
-    own_server: Server,
-) -> None:
-    with attnd.Client(own_server.address, lease_seconds=4) as client:
-        pool = client.create_pool([group()], "f32")
-        connection = pool._inner._connection
-        with own_server.frozen():
-            eventually(lambda: type(connection.on_state(attnd.Unavailable())) is attnd.ServerLost)
-
-
-def test_an_unreachable_server_has_lost_the_cache_once_its_lease_must_have_expired(
-    server: Server,
-) -> None:
-    def outcome() -> Any:
-        with pytest.raises(attnd.Unavailable) as raised:
-            step(pool, one, TENSORS, 2, 3)
-        return raised.type
-
-    with relay(server.address) as link:
-        client = attnd.Client(link.address, lease_seconds=4, reconnect_seconds=0, regions=False)
+def test_a_cache_outlasts_an_outage_longer_than_its_lease(server: Server) -> None:
+    """Another client's calls keep the lease alive meanwhile."""
+    with relay(server.address) as link, attnd.Client(server.address) as other:
+        client = attnd.Client(link.address, lease_seconds=2, reconnect_seconds=0, regions=False)
         with client:
             pool, one = start_cache(client)
+            same = other.open_pool(pool.handle)
             link.lose, link.once = b"", False
-            assert outcome() is attnd.Unavailable
-            eventually(lambda: outcome() is attnd.ServerLost)
+            end = time.monotonic() + 3
+            while time.monotonic() < end:
+                with pytest.raises(attnd.Unavailable) as raised:
+                    pool.inspect()
+                assert not isinstance(raised.value, attnd.CacheLost)
+                same.inspect()
+                time.sleep(0.1)
+            link.lose = None
+            renewals = server.metric("attnd_calls_total", "RenewLease")
+            step(pool, one, TENSORS, 2, 3)
+            eventually(lambda: server.metric("attnd_calls_total", "RenewLease") > renewals)
 
 
 def test_an_unreachable_server_may_still_hold_another_clients_handle(

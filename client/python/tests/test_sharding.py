@@ -138,7 +138,9 @@ def test_a_step_too_large_for_its_shards_messages(servers: list[attnd.Client]) -
 
 
 def test_a_callers_pool_by_heads_keeps_each_heads_scales(servers: list[attnd.Client]) -> None:
-    groups = [group(2, dim=1, kv_heads=4, value_scales=[1, 1, 1, 1, 1, 2, 4, 8])]
+    groups = [
+        group(2, dim=1, kv_heads=4, key_scales=[1] * 8, value_scales=[1, 1, 1, 1, 1, 2, 4, 8])
+    ]
     with attnd.shard_by_heads(servers, groups, "int8", owner="caller") as pool:
         tables = attnd.Tables(np.array([[3]]), np.array([12]))
         large = np.full((1, 4, 1), 5000, np.float32)

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from attnd import _tensors, errors
-from attnd._attend import check_rows, halves, mask_message
+from attnd._attend import SEQUENCE_BYTES, check_rows, halves, mask_message
 from attnd._connection import Limits
 from attnd._payload import field_prefix
 from attnd._tensors import BOOL, I32, I64, Tensor
@@ -117,6 +119,22 @@ class Batch:
         other.encode()
         return other
 
+    def in_phase(self, phase: pb.StepPhase) -> "Batch":
+        other = self.renamed(self.pool, [])
+        other.message.phase = phase
+        other.encode()
+        return other
+
+    def outlines(self, limits: Limits) -> Iterator["Batch"]:
+        """What a CHECK or a RESERVE in the server's pool needs, in as few messages as can be."""
+        message, extremes = self.message, None
+        sequences = [dataclasses.replace(s, mask=None) for s in self.sequences()]
+        if message.positions.data:
+            rows = _tensors.from_message(message.positions, _INDICES)
+            extremes = np.array([rows.min(), rows.max()])
+        for run in runs(self.count, min(limits.sequences, limits.bytes // SEQUENCE_BYTES)):
+            yield Batch(self.pool, sequences[run], {}, message.placement, extremes)
+
     def encode(self) -> None:
         """Brings `field` up to date with `message`."""
         data = self.message.SerializeToString()
@@ -153,6 +171,11 @@ class Cutter:
     def of_sequences(self, queries: int, rows: int) -> Iterator[Piece]:
         """For the server's pool, given the rows of q and k."""
         sequences = self._sequences(queries)
+        check_sequences(sequences)
+        if self.batch.message.tables:
+            raise errors.InvalidArgument(
+                "tables must be empty, as the pool's pages are the server's"
+            )
         if len({s.sequence for s in sequences}) < len(sequences):
             raise errors.InvalidArgument("the batch names a sequence twice, but may name it once")
         if self.row_bytes:
@@ -165,7 +188,7 @@ class Cutter:
         tables = self._tables()
         slots = table = None
         if self.row_bytes:
-            slots = unpack("slots", tables.slots, rows)
+            slots = self._slots(rows)
         if self.query_bytes:
             table = unpack("block_table", tables.block_table, len(sequences))
         if slots is not None:
@@ -173,6 +196,13 @@ class Cutter:
                 yield Piece(self._batch([], Tables(slots=slots[piece])), None, piece)
         if table is not None:
             yield from dataclasses.replace(self, row_bytes=0)._cut(sequences, table, 0, 0)
+
+    def _slots(self, rows: int) -> Any:
+        slots = unpack("slots", self._tables().slots, rows)
+        named, counts = np.unique(slots[slots != -1], return_counts=True)
+        if counts.max(initial=0) > 1:
+            raise errors.InvalidArgument(f"slots names slot {named[counts.argmax()]} twice")
+        return slots
 
     def _tables(self) -> pb.GroupTables:
         return next((t for t in self.batch.message.tables if t.group == self.group), _NO_TABLES)
@@ -240,6 +270,21 @@ class Cutter:
 
 def appended_by(sequence: StepSequence) -> int:
     return sequence.queries if sequence.appended is None else sequence.appended
+
+
+def check_sequences(sequences: list[StepSequence]) -> None:
+    for index, s in enumerate(sequences):
+        counts = {"queries": s.queries, "position": s.position, "appended": appended_by(s)}
+        for name, value in counts.items():
+            if value < 0:
+                raise errors.InvalidArgument(
+                    f"sequences[{index}].{name} is {value}, but must be 0 or more"
+                )
+        if s.mask is not None and s.mask.shape[1] > (keys := s.position + appended_by(s)):
+            raise errors.InvalidArgument(
+                f"sequences[{index}].mask has shape {list(s.mask.shape)}, but must be "
+                f"[{s.queries}, at most {keys}]"
+            )
 
 
 def runs(count: int, most: int) -> Iterator[slice]:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from attnd import _client, _pool, _sharded_pool, _steps, _weights
-from attnd._io import BlockingIo, run
-from attnd._settings import Arguments
+from attnd._io import BlockingIo, Io, run
+from attnd._settings import Arguments, Settings
 from attnd._tensors import T
 
 P = ParamSpec("P")
 R = TypeVar("R")
 W = TypeVar("W")
+
+_POLL_SECONDS = 0.001
 
 
 def _blocking(
@@ -139,7 +141,9 @@ class ShardedPool(_Closing):
 
 
 class _BlockingCore(_client.Client):
-    _io = BlockingIo
+    @staticmethod
+    def _io(settings: Settings) -> Io:
+        return BlockingIo(_POLL_SECONDS if settings.poll_seconds is None else settings.poll_seconds)
 
 
 def _blocking_clients(cores: list[_client.Client]) -> "list[Client]":

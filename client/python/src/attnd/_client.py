@@ -4,14 +4,14 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, ClassVar, Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from google.protobuf.message import Message
 
 from attnd import _attend, _project, _tensors, errors
 from attnd._attend import Part, Sequence
-from attnd._connection import Connection, Limits, M, request_id
-from attnd._io import AsyncIo, BlockingIo
+from attnd._connection import Connection, Limits, M, on_lost_state, request_id
+from attnd._io import AsyncIo, Io
 from attnd._lanes import Lane, Lanes, Transfer
 from attnd._lease import Lease
 from attnd._payload import Result
@@ -51,16 +51,20 @@ class Client:
         token_file: A file that holds one, and may be replaced while the client runs.
     """
 
-    _io: ClassVar[type[AsyncIo | BlockingIo]] = AsyncIo
-
     def __init__(self, address: str | None = None, **arguments: Unpack[Arguments]) -> None:
         target = Target.parse(address)
         self._start(target, Settings.of(target, arguments))
 
+    @staticmethod
+    def _io(settings: Settings) -> Io:
+        if settings.poll_seconds:
+            raise errors.InvalidArgument("poll_seconds is set, but an asyncio client never polls")
+        return AsyncIo()
+
     def _start(self, target: Target, settings: Settings) -> None:
         #: As it was given, or the server's own if the client is from `servers`.
         self.address = target.text
-        self._servers = Servers(self._io, target, settings)
+        self._servers = Servers(self._io(settings), target, settings)
         self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
         self._lanes: dict[str, Lanes] = {}  # Of attend and project, by address.
         self._uploads = Uploads(self._servers)
@@ -82,7 +86,7 @@ class Client:
         for each in owned:
             await each.close()
         await self._uploads.close()
-        await self._servers.close()
+        self._servers.close()
 
     async def servers(self, *, draining: bool = False, timeout: float | None = None) -> list[Self]:
         """A client of each server that answers now, in the order of their addresses.
@@ -262,7 +266,7 @@ class Client:
             try:
                 result = await self._stateless(connection, call, deadline)
             except errors.Unavailable as error:
-                raise connection.on_state(error) from None
+                raise on_lost_state(error) from None
             weight.address = weight.address or connection.settings.address
             return result
 

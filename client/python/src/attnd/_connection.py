@@ -1,6 +1,5 @@
 """Deadlines, retries and the server's limits."""
 
-import contextlib
 import itertools
 import random
 import time
@@ -11,8 +10,9 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from attnd import errors
+from attnd._channel import Balancer, Channel
 from attnd._io import Io
-from attnd._settings import Settings
+from attnd._settings import Settings, check_seconds
 from attnd.v1 import attnd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -21,7 +21,7 @@ R = TypeVar("R")
 # An upper bound on what a message holds besides its tensors, sequences and options.
 _OVERHEAD_BYTES = 4 << 10
 _FAREWELL_SECONDS = 2.0
-# gRPC overflows on deadlines that are much further off.
+# The header grpc-timeout cannot say much more.
 _LONGEST_SECONDS = 1e8
 _STATELESS = {
     "Attend",
@@ -56,18 +56,28 @@ def request_id() -> int:
     return random.SystemRandom().randrange(1, 1 << 64)
 
 
+def on_lost_state(error: errors.Error) -> errors.Error:
+    """What an error means for a call on state, which is lost with its server."""
+    gone = type(error) is errors.Unavailable and errors.is_refusal(error)
+    return errors.ServerLost(f"cache lost: {error}") if gone else error
+
+
 class Connection:
     def __init__(self, io: Io, settings: Settings) -> None:
         self.io = io
         self.settings = settings
+        self.channel = (Balancer if settings.balanced else Channel)(io, settings)
         self.closed = False
         self._status: pb.GetStatusResponse | None = None
         self._jitter = random.Random()
 
     def deadline(self, timeout: float | None) -> float:
         """Every public call starts here."""
+        self.settings.check_process()
         if self.closed:
             raise errors.FailedPrecondition("the client is closed")
+        if timeout is not None:
+            check_seconds("timeout", timeout)
         seconds = self.settings.timeout if timeout is None else timeout
         return time.monotonic() + min(seconds, _LONGEST_SECONDS)
 
@@ -80,19 +90,25 @@ class Connection:
         stateless one that a draining server refuses may find another server, or its successor.
         """
         address = self.settings.address
-        lost_at = None
+        lost_at, kind, cause = None, errors.Error, ""
+        # It keeps no exception, whose traceback would hold the caller's state until a collection.
         for count in itertools.count():
             try:
                 return await attempt()
             except errors.Busy as error:
-                failure: errors.Error = error
+                # A full queue at the end is no refusal if an earlier attempt may have landed.
+                if not (on_state and issubclass(kind, errors.Unavailable)):
+                    kind, cause = errors.Busy, str(error)
                 lost_at, give_up = None, deadline
             except errors.ResourceExhausted:
                 self._status = None  # The server may have restarted with other limits.
                 raise
+            except errors.TurnedAway as error:
+                kind, cause = self._unavailable(error)
+                lost_at, give_up = None, deadline
             except errors.Unavailable as error:
-                failure = self._unavailable(error)
-                if on_state and isinstance(error, errors.Draining):
+                kind, cause = self._unavailable(error)
+                if on_state and kind is errors.Draining:
                     break
                 self._status = None
                 lost_at = lost_at or time.monotonic()
@@ -105,37 +121,32 @@ class Connection:
             if time.monotonic() + pause >= give_up or self.closed:
                 break
             await self.io.sleep(pause)
-        raise self.on_state(failure) if on_state else failure
+        raise on_lost_state(kind(cause)) if on_state else kind(cause)
 
-    def on_state(self, error: errors.Error) -> errors.Error:
-        """What an error means for a call on state, which is lost with its server."""
-        if type(error) is not errors.Unavailable:
-            return error
-        expired = self.settings.reach.seconds_lost() > self.settings.lease_seconds
-        gone = expired or errors.is_refusal(error)
-        return errors.ServerLost(f"cache lost: {error}") if gone else error
-
-    def _unavailable(self, error: errors.Unavailable) -> errors.Unavailable:
+    def _unavailable(self, error: errors.Unavailable) -> tuple[type[errors.Error], str]:
         cause = str(error).removeprefix("cache lost: ")
         kind = errors.Draining if isinstance(error, errors.Draining) else errors.Unavailable
         if cause.startswith("attnd at "):  # A call within the call has said it.
-            return kind(cause)
+            return kind, cause
         state, hint = kind.__name__.lower(), self.settings.secrets.hint(cause)
-        return kind(f"attnd at {self.settings.address} is {state}: {cause}{hint}")
+        return kind, f"attnd at {self.settings.address} is {state}: {cause}{hint}"
 
     async def call(self, method: str, request: Message, response: type[M], deadline: float) -> M:
         data = request.SerializeToString()
         on_state = method not in _STATELESS
-        answer = await self.retry(lambda: self.io.call(method, data, deadline), deadline, on_state)
+        answer = await self.retry(
+            lambda: self.channel.call(method, data, deadline), deadline, on_state
+        )
         return response.FromString(answer)
 
     async def farewell(self, method: str, request: Message) -> bool:
-        """Tries once to free something, which the end of its lease frees in any case."""
+        """Tries once to free something. Returns false if it is worth trying again."""
         deadline = time.monotonic() + _FAREWELL_SECONDS
-        with contextlib.suppress(errors.Error):
-            await self.io.call(method, request.SerializeToString(), deadline)
-            return True
-        return False
+        try:
+            await self.channel.call(method, request.SerializeToString(), deadline)
+        except errors.Error as error:
+            return isinstance(error, errors.InvalidArgument | errors.FailedPrecondition)
+        return True
 
     async def status(self, deadline: float, fresh: bool = False) -> pb.GetStatusResponse:
         status = self._status

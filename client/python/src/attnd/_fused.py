@@ -21,7 +21,6 @@ class FusedCutter(Cutter):
     causal: bool
 
     def pieces(self, tokens: int, callers: bool) -> list[Piece]:
-        """A fused step cannot only append, so in a caller's pool the pieces go round twice."""
         message = self.batch.message
         for index, s in enumerate(message.sequences):
             if s.HasField("appended") and s.appended != s.queries:
@@ -34,7 +33,7 @@ class FusedCutter(Cutter):
         if message.HasField("positions"):
             positions = unpack("positions", message.positions, tokens)
         if callers:
-            slots = unpack("slots", self._tables().slots, tokens)
+            slots = self._slots(tokens)
         pieces = list((self.of_tables if callers else self.of_sequences)(tokens, 0))
         for piece in pieces:
             part = piece.batch.message
@@ -47,7 +46,7 @@ class FusedCutter(Cutter):
                     pb.GroupTables(slots=indices("slots", slots[piece.queries], 1))
                 )
             piece.batch.encode()
-        return pieces[1:] + pieces if callers else pieces
+        return pieces
 
     def _cut_one(
         self, whole: StepSequence, tables: Tables | None, query: int, row: int

@@ -7,51 +7,32 @@ All else is written once, as coroutines that wait through an `Io`. `BlockingIo` 
 import asyncio
 import contextlib
 import contextvars
-import json
 import os
 import socket
 import struct
 import time
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from typing import Any, Protocol, TypeVar
 
-import grpc
-
 from attnd import errors
-from attnd._settings import Settings
 from attnd._target import host_and_port
 
 R = TypeVar("R")
 Bytes = bytes | bytearray | memoryview
+Turn = contextlib.AbstractAsyncContextManager[None]
 
-SERVICE = "/attnd.v1.Attnd/"
-
-_CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    # The step stream connects directly, and both must reach the same server.
-    ("grpc.enable_http_proxy", 0),
-    # A channel that has lost its server fails calls until its back-off ends, so it is replaced by
-    # one that shares nothing with it.
-    ("grpc.use_local_subchannel_pool", 1),
-]
-_BALANCING = {
-    "loadBalancingConfig": [{"round_robin": {}}],
-    "healthCheckConfig": {"serviceName": SERVICE.strip("/")},
-}
-_BALANCED_OPTIONS = [
-    ("grpc.service_config", json.dumps(_BALANCING)),
-    ("grpc.max_reconnect_backoff_ms", 2000),
-    # A machine that vanishes would otherwise keep its turn until TCP gives up. With keepalive on,
-    # its timeout bounds how long sent bytes may go unacknowledged. A server refuses pings that are
-    # under five minutes apart.
-    ("grpc.keepalive_time_ms", 360_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-]
 # How often a blocked socket looks at the clock, as a struct timeval. Python's own timeouts would
 # add a system call to each send and receive.
 _TICK = struct.pack("ll", 0, 20_000)
 _CONNECT_SECONDS = 10.0
+# Each call in progress takes a socket, and a program may start any number of tasks.
+_MOST_CALLS = 64
+# A yield that lasts this long has given another thread a time slice, so the core is contended.
+_LONG_YIELD_SECONDS = 0.0005
+# Polling then stops for this many times the time lost, which bounds its cost.
+_BACK_OFF = 200
+_LONGEST_BACK_OFF_SECONDS = 2.0
 
 #: Whether `BlockingIo.together` is running the coroutine, which may then await `end_turn`.
 taking_turns = contextvars.ContextVar("taking_turns", default=False)
@@ -80,39 +61,11 @@ class Carrier(Protocol):
 
 
 class Io(Carrier, Protocol):
-    async def call(self, method: str, request: bytes, deadline: float) -> bytes: ...
-    async def connect(self, deadline: float) -> socket.socket: ...
+    def turn(self, deadline: float) -> Turn: ...
+    async def connect(self, address: str, deadline: float) -> socket.socket: ...
     async def together(self, calls: list[Coroutine[Any, Any, R]]) -> list[R | errors.Error]: ...
     async def sleep(self, seconds: float) -> None: ...
     async def offload(self, work: Callable[[], R]) -> R: ...
-    async def close(self) -> None: ...
-
-
-def _open_channel(library: Any, settings: Settings) -> Any:
-    options = [*_CHANNEL_OPTIONS, ("grpc.default_authority", settings.authority)]
-    options += _BALANCED_OPTIONS if settings.balanced else []
-    if (tls := settings.secrets.tls()) is None:
-        return library.insecure_channel(settings.address, options)
-    return library.secure_channel(settings.address, tls.channel, options)
-
-
-def _fail(io: "BlockingIo | AsyncIo", error: grpc.RpcError) -> errors.Error:
-    call: Any = error
-    trailers = [key for key, _ in call.trailing_metadata() or ()]
-    failure = errors.from_status(call.code().value[0], call.details() or "", trailers=trailers)
-    if type(failure) is errors.Unavailable:
-        io._channel = None  # Not closed, as other calls may still be using it.
-        io._settings.reach.note(False)
-    return failure
-
-
-def _answered(settings: Settings, response: object, deadline: float) -> bytes:
-    """gRPC lets a call succeed without its message, when it is cut off between the two."""
-    if not isinstance(response, bytes):
-        kind = errors.DeadlineExceeded if time.monotonic() >= deadline else errors.Unavailable
-        raise kind("the call ended without its answer")
-    settings.reach.note(True)
-    return response
 
 
 def _open_socket(address: str, deadline: float) -> socket.socket:
@@ -123,23 +76,15 @@ def _open_socket(address: str, deadline: float) -> socket.socket:
 
 
 class BlockingIo:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._poll_seconds = settings.poll_seconds
-        self._channel: grpc.Channel | None = None
+    def __init__(self, poll_seconds: float = 0) -> None:
+        self._poll_seconds = poll_seconds
+        self._poll_again_at = 0.0
 
-    async def call(self, method: str, request: bytes, deadline: float) -> bytes:
-        channel = self._channel = self._channel or _open_channel(grpc, self._settings)
-        metadata = self._settings.secrets.metadata()
-        call: Any = channel.unary_unary(SERVICE + method)
-        try:
-            response = call(request, timeout=deadline - time.monotonic(), metadata=metadata)
-        except grpc.RpcError as error:
-            raise _fail(self, error) from None
-        return _answered(self._settings, response, deadline)
+    def turn(self, deadline: float) -> Turn:
+        return contextlib.nullcontext()
 
     async def together(self, calls: list[Coroutine[Any, Any, R]]) -> list[R | errors.Error]:
-        """Each step is sent before any answer is awaited, all on the calling thread.
+        """Each call is sent before any answer is awaited, all on the calling thread.
 
         Other threads would have neither the caller's CUDA stream nor its inference mode.
         """
@@ -160,8 +105,8 @@ class BlockingIo:
                 call.close()
         return [results[index] for index in range(len(calls))]
 
-    async def connect(self, deadline: float) -> socket.socket:
-        link = _open_socket(self._settings.address, deadline)
+    async def connect(self, address: str, deadline: float) -> socket.socket:
+        link = _open_socket(address, deadline)
         link.setblocking(True)
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TICK)
         link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TICK)
@@ -185,10 +130,14 @@ class BlockingIo:
         # Waking a thread that has gone to sleep can take as long as the kernel.
         poll_until = time.monotonic() + self._poll_seconds
         while (now := time.monotonic()) < deadline:
+            polling = self._poll_again_at <= now < poll_until
             try:
-                return link.recv_into(into, 0, socket.MSG_DONTWAIT if now < poll_until else 0)
+                return link.recv_into(into, 0, socket.MSG_DONTWAIT if polling else 0)
             except BlockingIOError:
-                os.sched_yield()
+                if polling:
+                    os.sched_yield()
+                    if (lost := time.monotonic() - now) > _LONG_YIELD_SECONDS:
+                        self._poll_again_at = now + min(lost * _BACK_OFF, _LONGEST_BACK_OFF_SECONDS)
         raise TimeoutError
 
     async def sleep(self, seconds: float) -> None:
@@ -197,26 +146,22 @@ class BlockingIo:
     async def offload(self, work: Callable[[], R]) -> R:
         return work()
 
-    async def close(self) -> None:
-        channel, self._channel = self._channel, None
-        if channel is not None:
-            channel.close()
-
 
 class AsyncIo:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._channel: grpc.aio.Channel | None = None  # It belongs to the loop of the first call.
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(_MOST_CALLS)
 
-    async def call(self, method: str, request: bytes, deadline: float) -> bytes:
-        channel = self._channel = self._channel or _open_channel(grpc.aio, self._settings)
-        metadata = self._settings.secrets.metadata()
-        call: Any = channel.unary_unary(SERVICE + method)
+    @contextlib.asynccontextmanager
+    async def turn(self, deadline: float) -> AsyncIterator[None]:
         try:
-            response = await call(request, timeout=deadline - time.monotonic(), metadata=metadata)
-        except grpc.RpcError as error:
-            raise _fail(self, error) from None
-        return _answered(self._settings, response, deadline)
+            async with asyncio.timeout(deadline - time.monotonic()):
+                await self._turns.acquire()
+        except TimeoutError:
+            raise errors.DeadlineExceeded("no answer") from None
+        try:
+            yield
+        finally:
+            self._turns.release()
 
     async def together(self, calls: list[Coroutine[Any, Any, R]]) -> list[R | errors.Error]:
         async def outcome(call: Coroutine[Any, Any, R]) -> R | errors.Error:
@@ -227,8 +172,8 @@ class AsyncIo:
 
         return await asyncio.gather(*map(outcome, calls))
 
-    async def connect(self, deadline: float) -> socket.socket:
-        link = await asyncio.to_thread(_open_socket, self._settings.address, deadline)
+    async def connect(self, address: str, deadline: float) -> socket.socket:
+        link = await asyncio.to_thread(_open_socket, address, deadline)
         link.setblocking(False)
         return link
 
@@ -248,11 +193,6 @@ class AsyncIo:
 
     async def offload(self, work: Callable[[], R]) -> R:
         return await asyncio.to_thread(work)
-
-    async def close(self) -> None:
-        channel, self._channel = self._channel, None
-        if channel is not None:
-            await channel.close(None)
 
 
 def cut(parts: list[Bytes], size: int) -> tuple[list[Bytes], list[Bytes]]:

@@ -10,7 +10,7 @@ from attnd._io import Bytes
 from attnd._lease import Lease
 from attnd._payload import Payload, Result
 from attnd._regions import Regions, shared_gpu
-from attnd._stream import Stream
+from attnd._stream import SERVICE, Stream
 from attnd.v1 import attnd_pb2 as pb
 
 Send = Callable[[list[Bytes]], Awaitable[memoryview]]
@@ -41,7 +41,7 @@ class Lane:
 
         async def send(fields: list[Bytes]) -> memoryview:
             whole = b"".join([request, *fields])
-            return memoryview(await self._connection.io.call(method, whole, transfer.deadline))
+            return memoryview(await self._connection.channel.call(method, whole, transfer.deadline))
 
         return await self._connection.retry(
             lambda: self._try(send, transfer), transfer.deadline, on_state=False
@@ -58,8 +58,9 @@ class Lane:
             except BaseException as error:
                 reused = bool(self._batch)
                 self.close()
-                if reused and isinstance(error, errors.Unauthenticated):
-                    raise errors.Unavailable(str(error)) from None  # There may be a newer token.
+                # There may be a newer token by now, or a successor to a server that has stopped.
+                if reused and isinstance(error, errors.Unauthenticated | errors.Draining):
+                    raise errors.TurnedAway(str(error)) from None
                 raise
             self._batch = batch
             return answer
@@ -75,6 +76,7 @@ class Lane:
 
     async def _open_stream(self, deadline: float) -> Stream:
         self._stream = await Stream.open(self._connection.io, self._connection.settings, deadline)
+        self._stream.begin(SERVICE + "StepStream")
         return self._stream
 
     async def _try(self, send: Send, transfer: Transfer) -> Result[Any]:
@@ -103,7 +105,7 @@ class Lanes:
     """As many lanes as there have been callers at once, whose regions belong to one lease.
 
     The lane that was used last is taken first. So calls that follow each other share a stream and
-    its batch, and on a caller's pool a late write cannot land after the one that followed it.
+    its batch.
     """
 
     def __init__(

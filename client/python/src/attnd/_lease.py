@@ -1,11 +1,15 @@
 """A lease that stays alive for as long as its owner does."""
 
 import atexit
+import collections
 import contextlib
+import os
 import queue
 import threading
 import time
 import weakref
+
+from google.protobuf.message import Message
 
 from attnd import errors
 from attnd._connection import Connection
@@ -13,11 +17,14 @@ from attnd._io import BlockingIo, run
 from attnd._settings import Settings
 from attnd.v1 import attnd_pb2 as pb
 
-# A keeper's orders: the handle of a weight to release, or None to stop. Finalizers give them, and
+# A keeper's orders: a call that frees something, or None to stop. Finalizers give them, and
 # may interrupt any thread anywhere, which only this kind of queue allows.
-Orders = queue.SimpleQueue[int | None]
+Orders = queue.SimpleQueue[tuple[str, Message] | None]
+
+_LONGEST_PERIOD_SECONDS = 15.0
 
 _keepers: dict[threading.Thread, Orders] = {}
+os.register_at_fork(after_in_child=_keepers.clear)
 
 
 class Lease:
@@ -36,7 +43,7 @@ class Lease:
         )
         _keepers[keeper] = orders
         self._stop = weakref.finalize(self, orders.put, None)
-        #: Has the thread release a weight, and does not wait.
+        #: Has the thread make a call that frees something, and does not wait.
         self.discard = orders.put
         keeper.start()
 
@@ -53,36 +60,40 @@ class Lease:
             return False
         return True
 
+    async def free(self, method: str, request: Message) -> None:
+        """Raises nothing. If the server does not answer now, the thread tries again."""
+        if not await self.connection.farewell(method, request):
+            self.discard((method, request))
+
     async def close(self) -> None:
         self._stop()
         await self.connection.farewell("CloseLease", pb.CloseLeaseRequest(lease=self.handle))
 
 
 def _keep(settings: Settings, lease: pb.Lease, orders: Orders) -> None:
-    connection = Connection(BlockingIo(settings), settings)
-    period = lease.ttl_seconds / 4
+    connection = Connection(BlockingIo(), settings)
+    period = min(lease.ttl_seconds / 4, _LONGEST_PERIOD_SECONDS)
     renewal = pb.RenewLeaseRequest(lease=lease.lease).SerializeToString()
     due = time.monotonic() + period
-    unreleased: list[int] = []
+    unfreed: collections.deque[tuple[str, Message]] = collections.deque()
+    failing = False
     while True:
         with contextlib.suppress(queue.Empty):
-            if (weight := orders.get(timeout=max(due - time.monotonic(), 0))) is None:
+            wait = 0 if unfreed and not failing else max(due - time.monotonic(), 0)
+            if (order := orders.get(timeout=wait)) is None:
                 break
-            unreleased.append(weight)
+            unfreed.append(order)
         if time.monotonic() >= due:
-            # Whoever uses the lease next is told if it was lost.
+            due, failing = time.monotonic() + period, False
+            # It goes on through any outage. Whoever uses the lease next is told if it was lost.
             with contextlib.suppress(errors.Error):
-                try:
-                    run(connection.io.call("RenewLease", renewal, time.monotonic() + period))
-                except errors.DeadlineExceeded:
-                    settings.reach.note(False)  # A machine that vanishes closes no connection.
-            due = time.monotonic() + period
-        if unreleased and orders.empty():
-            request = pb.ReleaseWeightsRequest(weights=unreleased)
-            if run(connection.farewell("ReleaseWeights", request)):
-                unreleased.clear()
+                run(connection.channel.call("RenewLease", renewal, due))
+        if unfreed and not failing and orders.empty():
+            failing = not run(connection.farewell(*unfreed[0]))
+            if not failing:
+                unfreed.popleft()
     run(connection.farewell("CloseLease", pb.CloseLeaseRequest(lease=lease.lease)))
-    run(connection.io.close())
+    connection.channel.close()
     del _keepers[threading.current_thread()]
 
 

@@ -148,6 +148,8 @@ class Payload:
                 f"out is {out.dtype} {list(out.shape)}, but must be {form.dtype} "
                 f"{list(form.shape)} and {_place(form)}"
             )
+        if not _tensors.is_writable(out):
+            raise errors.InvalidArgument("out is read-only, expanded or needs gradients")
 
     def encode(self, tensors: list[Any]) -> list[Bytes]:
         """The request's tensor fields. Their elements are not copied, as protobuf would."""

@@ -57,7 +57,7 @@ class Pool:
         #: Of its server.
         self.address = connection.settings.address
         self._connection = connection
-        self._lease = lease.handle
+        self._lease = lease
         self._lanes = Lanes(connection, status, lease)
         self._steps = Steps(self._lanes, pool)
         self._type = next(kind for kind in CACHE_TYPES if kind.code == pool.spec.dtype)
@@ -174,7 +174,7 @@ class Pool:
     async def create_sequences(self, count: int, *, timeout: float | None = None) -> Sequences:
         """Makes empty sequences in the server's pool."""
         request = pb.CreateSequencesRequest(
-            lease=self._lease, pool=self.handle, count=count, request_id=request_id()
+            lease=self._lease.handle, pool=self.handle, count=count, request_id=request_id()
         )
         response = await self._call("CreateSequences", request, pb.SequenceHandles, timeout)
         return Sequences(self, response.sequences)
@@ -182,7 +182,7 @@ class Pool:
     async def fork(self, parents: Iterable[int], *, timeout: float | None = None) -> Sequences:
         """Makes one child of each parent. They share pages until one of them writes there."""
         request = pb.ForkSequencesRequest(
-            lease=self._lease, parents=parents, request_id=request_id()
+            lease=self._lease.handle, parents=parents, request_id=request_id()
         )
         response = await self._call("ForkSequences", request, pb.SequenceHandles, timeout)
         return Sequences(self, response.sequences)
@@ -191,7 +191,7 @@ class Pool:
         self, sequences: Iterable[int], lengths: Iterable[int], *, timeout: float | None = None
     ) -> None:
         """Shortens sequences in every layer. That also undoes a step that failed midway."""
-        order = pb.WriteOrder(number=self._steps.number())
+        order = pb.WriteOrder(number=self._steps.writes.number())
         request = pb.TruncateSequencesRequest(sequences=sequences, lengths=lengths, order=order)
         await self._call("TruncateSequences", request, pb.TruncateSequencesResponse, timeout)
 
@@ -203,7 +203,8 @@ class Pool:
         response = await self._call(
             "InspectSequences", request, pb.InspectSequencesResponse, timeout
         )
-        self._steps.outnumber(max((state.write_number for state in response.sequences), default=0))
+        seen = max((state.write_number for state in response.sequences), default=0)
+        self._steps.writes.outnumber(seen)
         return list(response.sequences)
 
     async def release(self, sequences: Iterable[int], *, timeout: float | None = None) -> None:
@@ -248,6 +249,10 @@ class Pool:
         pages, group = list(pages), self._steps.group(layer)
         if len(set(pages)) < len(pages):
             raise errors.InvalidArgument("pages names a page twice, but may name it once")
+        if stray := [page for page in pages if not 0 <= page < group.pages]:
+            raise errors.InvalidArgument(
+                f"pages names page {stray[0]}, but each must be 0 to {group.pages - 1}"
+            )
         tensors = keys_and_values(k, v)
         kinds = self._type, dataclasses.replace(self._type, library_name=self._type.bits.name)
         for name, tensor in tensors.items():
@@ -300,7 +305,7 @@ class Pool:
         """Releases without errors, which would hide the one that ended a `with` block."""
         if not self._lanes.closed:
             request = pb.ReleaseSequencesRequest(sequences=sequences)
-            await self._connection.farewell("ReleaseSequences", request)
+            await self._lease.free("ReleaseSequences", request)
 
     async def _write(
         self,
@@ -309,9 +314,15 @@ class Pool:
         response: type[Message],
         deadline: float,
     ) -> None:
+        writes = self._steps.writes
+        await writes.settle(deadline)
         lane = self._lanes.take()
         try:
-            request.order.number, request.order.writer = self._steps.number(), lane.writer
+            request.order.number, request.order.writer = writes.number(), lane.writer
             await self._connection.call(method, request, response, deadline)
+        except BaseException:
+            if self.spec.owner == pb.PAGE_OWNER_CALLER:
+                writes.failed(lane.writer)
+            raise
         finally:
             self._lanes.give(lane)

@@ -8,6 +8,8 @@ import mmap
 import os
 import socket
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,22 @@ _MOST_LAYOUTS = 64
 _SOCKET_SECONDS = 5.0
 # Linux's. Builds of Python for old C libraries, such as conda's, lack these and os.memfd_create.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
+_MAP_FIXED = 0x10
+
+# The host regions of this process, each with its address and its file.
+_mappings: weakref.WeakKeyDictionary[mmap.mmap, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+
+def _privatize() -> None:
+    """In a forked process, writing to inherited buffers must not reach the parent's."""
+    for memory, (address, file) in list(_mappings.items()):
+        place, size = ctypes.c_void_p(address), ctypes.c_size_t(len(memory))
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        ctypes.CDLL(None).mmap(place, size, access, flags, file, ctypes.c_long(0))
+    _mappings.clear()
+
+
+os.register_at_fork(after_in_child=_privatize)
 
 
 @dataclass
@@ -72,7 +90,7 @@ class Region:
         for payload, layout in self._layouts.items():
             layout.fields = payload.encode_slices(self.handle, self._generation)
         request = pb.FenceRegionRequest(region=self.handle, generation=self._generation)
-        await connection.io.call("FenceRegion", request.SerializeToString(), deadline)
+        await connection.channel.call("FenceRegion", request.SerializeToString(), deadline)
         self.busy = False
 
     def _lay_out(self, payload: Payload) -> Layout:
@@ -97,8 +115,16 @@ def _ordinary_tensors(device: Any) -> Any:
     return contextlib.nullcontext() if device is None else _tensors.torch().inference_mode(False)
 
 
+def _discard(regions: dict[str, Region | None], discard: Callable[[Any], None]) -> None:
+    for region in filter(None, regions.values()):
+        discard(("UnregisterRegion", pb.UnregisterRegionRequest(region=region.handle)))
+
+
 class Regions:
-    """The regions of one caller: one on the host, and one on each GPU that it shares."""
+    """The regions of one caller: one on the host, and one on each GPU that it shares.
+
+    They are freed when it is closed or dropped.
+    """
 
     def __init__(self, connection: Connection, status: pb.GetStatusResponse, lease: Lease) -> None:
         self._connection = connection
@@ -107,6 +133,7 @@ class Regions:
         self._key = lease.region_key
         # By the server's name for a GPU, or "" for the host. None is one that cannot be had.
         self._regions: dict[str, Region | None] = {}
+        weakref.finalize(self, _discard, self._regions, lease.discard)
 
     async def find(self, payload: Payload, gpu: str, deadline: float) -> Region | None:
         """A free region that holds `payload`: on `gpu` if one is named, or else on the host."""
@@ -145,7 +172,7 @@ class Regions:
         except (errors.Error, OSError) as error:
             # Only a server that is alive and knows the lease has refused for good.
             renewal = pb.RenewLeaseRequest(lease=self._lease).SerializeToString()
-            await self._connection.io.call("RenewLease", renewal, deadline)
+            await self._connection.channel.call("RenewLease", renewal, deadline)
             # A socket that is not there only means that the server is on another machine.
             level = logging.DEBUG if isinstance(error, FileNotFoundError) else logging.WARNING
             _log.log(level, "attnd shares no memory on %s: %s", gpu or "the host", error)
@@ -191,6 +218,9 @@ def _register(path: str, request: pb.RegisterRegionRequest, deadline: float) -> 
                 os.ftruncate(file.fileno(), request.size)
                 fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_SHRINK)
                 memory = mmap.mmap(file.fileno(), request.size)
+                array, kept = np.frombuffer(memory, np.uint8), os.dup(file.fileno())
+                weakref.finalize(memory, os.close, kept).atexit = False
+                _mappings[memory] = array.ctypes.data, kept
                 socket.send_fds(link, [request.SerializeToString()], [file.fileno()])
             reply = pb.RegionSocketReply.FromString(link.recv(1 << 16))
         except TimeoutError:
@@ -199,7 +229,7 @@ def _register(path: str, request: pb.RegisterRegionRequest, deadline: float) -> 
             raise errors.DeadlineExceeded("no answer") from None
     if reply.code or not reply.HasField("region"):
         raise errors.from_status(reply.code, reply.message or "the region socket was closed")
-    return Region(reply.region.region, np.frombuffer(memory, np.uint8))
+    return Region(reply.region.region, array)
 
 
 def shared_gpu(status: pb.GetStatusResponse, device: Any, wanted: str) -> str:

@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import grpc
-
 from attnd import errors
 
 NAMES = ("ca", "cert", "key", "server_name", "token", "token_file")
@@ -19,6 +17,18 @@ _MOST_FILE_BYTES = 1 << 20
 # gRPC servers take 8 KiB of headers in all.
 _TOKEN = re.compile(rb"[!-~]{1,4096}")
 _TOKEN_SECONDS = 1.0
+_VARIABLES = [f"ATTND_CLIENT_{name.upper()}" for name in NAMES]
+# Kubernetes sets these for each Service whose name starts with attnd-client.
+_SERVICE_LINK = re.compile(r"_SERVICE_HOST$|_PORT(_|$)")
+
+
+def _check_variables() -> None:
+    for name in os.environ:
+        if name.startswith("ATTND_CLIENT_") and not (
+            name in _VARIABLES or _SERVICE_LINK.search(name)
+        ):
+            known = ", ".join(_VARIABLES)
+            raise errors.InvalidArgument(f"{name} is set, but the client has only {known}")
 
 
 def _read(kind: str, path: str) -> bytes:
@@ -53,10 +63,7 @@ def _clean_token(data: bytes, source: str) -> str:
 
 @dataclass(frozen=True)
 class Tls:
-    """The same certificates, for grpcio and for the step stream."""
-
     pems: tuple[bytes | None, ...] = field(repr=False)
-    channel: grpc.ChannelCredentials
     context: ssl.SSLContext
 
 
@@ -65,6 +72,7 @@ class Secrets:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """An argument that is None or absent comes from its variable."""
+        _check_variables()
         given = {name: arguments.get(name) for name in NAMES}
         if given["token"] is not None or given["token_file"] is not None:
             given |= {name: given[name] or "" for name in ("token", "token_file")}
@@ -113,13 +121,12 @@ class Secrets:
         """What may lie behind a failure. A server says nothing to a peer that it cannot read."""
         if "WRONG_VERSION_NUMBER" in error:
             return " (it does not use TLS)"
-        if re.search("not in peer certificate|[Hh]ostname|address mismatch", error):
+        if re.search("[Hh]ostname|address mismatch", error):
             return " (give a name that its certificate has, as ATTND_CLIENT_SERVER_NAME does)"
         if "CERTIFICATE_VERIFY_FAILED" in error:
             signer = f"the CA {self.ca}" if self.ca else "an authority of this system"
             return f" (its certificate has expired, or is not signed by {signer})"
-        closed = re.search("Socket closed|reset by peer|Broken pipe|End of TCP|ALERT", error)
-        if not closed or not re.search("failed to connect|all backends failing", error):
+        if "the handshake failed" not in error:
             return ""
         if self._tls is None:
             return " (if it uses TLS, give its CA, as ATTND_CLIENT_CA does)"
@@ -128,7 +135,6 @@ class Secrets:
         return " (it may not use TLS)"
 
     def _load(self) -> Tls:
-        # grpcio would otherwise trust a list of its own.
         ca = self.ca or ssl.get_default_verify_paths().cafile or ""
         pems = (
             _read_pem("CA file", ca, "CERTIFICATE"),
@@ -154,4 +160,4 @@ class Secrets:
                 context.load_cert_chain(self.cert, self._key)
         except OSError as error:
             raise errors.InvalidArgument(f"cannot use {files}: {error}") from None
-        return Tls(pems, grpc.ssl_channel_credentials(*pems), context)
+        return Tls(pems, context)

@@ -1,7 +1,7 @@
 """Which of a target's servers a call goes to.
 
-Stateless calls go through gRPC's resolver and balancer. State needs a connection to its server's
-own address, which outlasts that server's place in DNS.
+Stateless calls go to each healthy server in turn. State needs a connection to its server's own
+address, which outlasts that server's place in DNS.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from attnd import errors
+from attnd._channel import PROBE_SECONDS
 from attnd._connection import Connection, request_id
 from attnd._io import Io
 from attnd._settings import Settings
@@ -23,14 +24,11 @@ R = TypeVar("R")
 Use = Callable[[Connection, pb.GetStatusResponse], Awaitable[R]]
 Found = tuple[Connection, pb.GetStatusResponse]
 
-# gRPC resolves a name again only when a connection ends, so it would never see a new server.
 _LOOKUP_SECONDS = 30.0
-# How long a server that says nothing may keep a client from the next one.
-_PROBE_SECONDS = 5.0
 
 
 class Servers:
-    def __init__(self, io: Callable[[Settings], Io], target: Target, settings: Settings) -> None:
+    def __init__(self, io: Io, target: Target, settings: Settings) -> None:
         self.settings = settings
         #: Whether the target is one IP address.
         self.fixed = not target.is_name and len(target.listed) == 1
@@ -42,7 +40,7 @@ class Servers:
         self._by_address: weakref.WeakValueDictionary[str, Connection]
         self._by_address = weakref.WeakValueDictionary()
         self._listed: list[Connection] = []  # Others last as long as their state does.
-        self._any = self._open(settings.at(target.listed[0] if self.fixed else target.text))
+        self._any = self._open(settings.at(target.listed[0]))
         self._any_addresses: list[str] = []
         self._lookup_due = 0.0
         self._turns = itertools.count(request_id())
@@ -54,9 +52,9 @@ class Servers:
         for connection in list(self._opened):
             connection.closed = True
 
-    async def close(self) -> None:
+    def close(self) -> None:
         for connection in list(self._opened):
-            await connection.io.close()
+            connection.channel.close()
 
     def at(self, address: str) -> Connection:
         if self.fixed:
@@ -70,11 +68,12 @@ class Servers:
             return self._any
         if self._any_addresses:  # They serve on if the lookup is slow, or fails.
             self._lookup_due = time.monotonic() + _LOOKUP_SECONDS
-        with contextlib.suppress(errors.Unavailable):  # gRPC then says what is wrong.
+        with contextlib.suppress(errors.Unavailable):  # The call then says what is wrong.
             addresses = await self._addresses()
-            several = are_several_servers(addresses)
-            if addresses != self._any_addresses and (several or self._any_addresses):
-                self._any = self._open(self.settings.at(self._target.text, balanced=several))
+            balanced = tuple(addresses) if are_several_servers(addresses) else ()
+            if addresses != self._any_addresses and (balanced or self._any_addresses):
+                name = self._target.text if balanced else self._target.listed[0]
+                self._any = self._open(self.settings.at(name, balanced))
             self._any_addresses = addresses
             self._lookup_due = time.monotonic() + _LOOKUP_SECONDS
         return self._any
@@ -155,7 +154,7 @@ class Servers:
         return list(found.values()), [e for e in failures if several and not errors.is_refusal(e)]
 
     def _open(self, settings: Settings) -> Connection:
-        connection = Connection(self._io(settings), settings)
+        connection = Connection(self._io, settings)
         self._opened.add(connection)
         return connection
 
@@ -170,10 +169,10 @@ class Servers:
     async def _probe(
         self, address: str, among: list[str], deadline: float, draining: bool
     ) -> pb.GetStatusResponse:
-        patience = _PROBE_SECONDS if are_several_servers(among) else float("inf")
+        patience = PROBE_SECONDS if are_several_servers(among) else float("inf")
         until = min(deadline, time.monotonic() + patience)
         try:
-            answer = await self.at(address).io.call("GetStatus", b"", until)
+            answer = await self.at(address).channel.call("GetStatus", b"", until)
         except errors.DeadlineExceeded:
             if until == deadline:
                 raise

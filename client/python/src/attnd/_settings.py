@@ -1,12 +1,13 @@
 """The arguments of `Client`, and what its connections to one address share."""
 
 import dataclasses
+import math
+import numbers
 import os
-import time
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from attnd import _secrets
+from attnd import _secrets, errors
 from attnd._secrets import Secrets
 from attnd._target import Target, host_and_port, join
 
@@ -25,18 +26,9 @@ class Arguments(TypedDict, total=False):
     token_file: str | os.PathLike[str] | None
 
 
-class Reach:
-    """For how long a server has been out of reach, as callers and renewals have found."""
-
-    def __init__(self) -> None:
-        self._lost_at: float | None = None
-
-    def note(self, reached: bool) -> None:
-        self._lost_at = None if reached else self._lost_at or time.monotonic()
-
-    def seconds_lost(self) -> float:
-        lost_at = self._lost_at
-        return 0 if lost_at is None else time.monotonic() - lost_at
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value):
+        raise errors.InvalidArgument(f"{name} is {value!r}, but must be a number of seconds")
 
 
 @dataclass(frozen=True)
@@ -48,22 +40,42 @@ class Settings:
     timeout: float = 120
     reconnect_seconds: float = 2
     lease_seconds: float = 60
-    poll_seconds: float = 0.001
+    poll_seconds: float | None = None
     regions: bool = True
-    #: Whether calls take turns among those of the address's servers that are healthy.
-    balanced: bool = False
-    reach: Reach = field(default_factory=Reach)
+    #: The addresses among which calls take turns, if there are several.
+    balanced: tuple[str, ...] = ()
+    #: Whether it is one of those.
+    among_several: bool = False
+    #: The process that made the client.
+    pid: int = field(default_factory=os.getpid)
 
     @staticmethod
     def of(target: Target, arguments: Arguments) -> "Settings":
+        rest: dict[str, Any] = {k: v for k, v in arguments.items() if k not in _secrets.NAMES}
+        for name, value in rest.items():
+            if name not in Arguments.__annotations__:
+                raise TypeError(f"Client got an unexpected keyword argument {name!r}")
+            if name != "regions":
+                check_seconds(name, value)
+                if value < 0:
+                    raise errors.InvalidArgument(f"{name} is {value}, but must not be negative")
+            elif value not in (False, True):
+                raise errors.InvalidArgument(f"regions is {value!r}, but must be True or False")
         secrets = Secrets(arguments)
         host, port = host_and_port(target.listed[0])
-        rest: dict[str, Any] = {k: v for k, v in arguments.items() if k not in _secrets.NAMES}
         return Settings(target.text, join(secrets.server_name or host, port), secrets, **rest)
 
-    def at(self, address: str, balanced: bool = False) -> "Settings":
+    def at(self, address: str, balanced: tuple[str, ...] = ()) -> "Settings":
         """A region belongs to one server, so balanced calls use none."""
-        regions = self.regions and not balanced
+        regions, among = self.regions and not balanced, bool(self.balanced)
         return dataclasses.replace(
-            self, address=address, balanced=balanced, regions=regions, reach=Reach()
+            self, address=address, balanced=balanced, among_several=among, regions=regions
         )
+
+    def check_process(self) -> None:
+        """A forked process shares its parent's sockets, regions and write numbers."""
+        if self.pid != os.getpid():
+            raise errors.FailedPrecondition(
+                f"the client belongs to process {self.pid}: a forked process must make a client "
+                "of its own"
+            )

@@ -2,25 +2,24 @@
 
 import contextlib
 import itertools
+import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
 from attnd import _tensors, errors
 from attnd._attend import check_rows, merge
-from attnd._batch import Batch, StepSequence, Tables, appended_by
+from attnd._batch import Batch, StepSequence, Tables, check_sequences
 from attnd._client import Client
 from attnd._payload import Result, describe
 from attnd._pool import Pool, Sequences
-from attnd._sharding import ByHeads, ByKeys, Part, check_sequences, check_tensors, join_executions
+from attnd._sharding import ByHeads, ByKeys, Part, check_tensors, join_executions
 from attnd._steps import keys_and_values
 from attnd._tensors import CacheType, T
 from attnd.v1 import attnd_pb2 as pb
 
 R = TypeVar("R")
-
-_UNDO_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,8 @@ class _Dealt:
     shard: int
     batch: Batch
     rows: Any = None
+    #: The layers of the groups that have passed a check.
+    checked: set[int] = field(default_factory=set)
 
 
 async def shard_by_heads(
@@ -113,6 +114,7 @@ class ShardedPool:
         self._kv_heads = {layer: group.kv_heads for group in groups for layer in group.layers}
         self._windowed = any(group.HasField("window_left") for group in groups)
         self._io = pools[0]._connection.io
+        self._forked = False
         self._sequences: dict[int, _Spread] = {}
         self._turns = itertools.count()
         self._dealt: weakref.WeakKeyDictionary[Batch, dict[int | None, list[_Dealt]]]
@@ -152,9 +154,10 @@ class ShardedPool:
     ) -> Result[T]:
         """Runs on its servers at once. `execution` is that of the slowest, coarse ones first.
 
-        A step that only some servers took is undone if another refused it and no other layer is
-        ahead. Otherwise its error has a note that says to truncate.
+        A step that only some servers took is undone if another refused it. If one did not answer,
+        the error has a note that says to truncate.
         """
+        left = self._clock(timeout)
         tensors = {"q": q} | keys_and_values(k, v)
         width = self.shards[0]._steps.group(layer).value_dim
         payload = describe(pb.StepRequest, tensors, width, want_lse)
@@ -162,6 +165,7 @@ class ShardedPool:
             payload.check_out(out)
         whole = payload.outputs["out"].empty() if out is None else out
         dealt, parts = self._parts(batch, layer, tensors, options or pb.AttentionOptions())
+        await self._check(dealt, parts, layer, left())
         merged = isinstance(self._sharding, ByKeys) and len(parts) > 1
         calls = [
             self.shards[own.shard].step(
@@ -171,11 +175,11 @@ class ShardedPool:
                 options=part.options,
                 want_lse=want_lse or merged,
                 out=None if merged else whole if part.heads is None else whole[:, part.heads],
-                timeout=timeout,
+                timeout=left(),
             )
             for own, part in zip(dealt, parts, strict=True)
         ]
-        results = await self._write(dealt, calls, k is not None)
+        results = await self._write(dealt, calls, layer, k is not None)
         lse = payload.outputs["lse"].empty() if want_lse else None
         if merged:
             total = merge(results)
@@ -189,21 +193,22 @@ class ShardedPool:
     async def append(
         self, batch: Batch, layer: int, k: T, v: T | None = None, *, timeout: float | None = None
     ) -> None:
-        tensors = keys_and_values(k, v)
+        left, tensors = self._clock(timeout), keys_and_values(k, v)
         describe(pb.StepRequest, tensors, self.shards[0]._steps.group(layer).value_dim, False)
         dealt, parts = self._parts(batch, layer, tensors, pb.AttentionOptions())
+        await self._check(dealt, parts, layer, left())
         calls = [
-            self.shards[own.shard].append(own.batch, layer, **part.tensors, timeout=timeout)
+            self.shards[own.shard].append(own.batch, layer, **part.tensors, timeout=left())
             for own, part in zip(dealt, parts, strict=True)
         ]
-        await self._write(dealt, calls, True)
+        await self._write(dealt, calls, layer, True)
 
     async def create_sequences(self, count: int, *, timeout: float | None = None) -> Sequences:
         firsts = (turn % len(self.shards) for turn in self._turns)
         return await self._make(lambda _, p: p.create_sequences(count, timeout=timeout), firsts)
 
     async def fork(self, parents: Iterable[int], *, timeout: float | None = None) -> Sequences:
-        spreads = self._find(parents)
+        spreads, self._forked = self._find(parents), True
         return await self._make(
             lambda shard, pool: pool.fork(_on(shard, spreads), timeout=timeout),
             (spread.first for spread in spreads),
@@ -212,13 +217,13 @@ class ShardedPool:
     async def truncate(
         self, sequences: Iterable[int], lengths: Iterable[int], *, timeout: float | None = None
     ) -> None:
-        sequences, lengths = list(sequences), list(lengths)
+        left, sequences, lengths = self._clock(timeout), list(sequences), list(lengths)
         if len(lengths) != len(sequences):
             raise errors.InvalidArgument(
                 f"lengths has {len(lengths)} entries, but sequences has {len(sequences)}"
             )
         # Each server sees only its own part, so none can refuse for all of them.
-        states = await self.inspect_sequences(sequences, timeout=timeout)
+        states = await self.inspect_sequences(sequences, timeout=left())
         for index, (length, state) in enumerate(zip(lengths, states, strict=True)):
             if length < 0:
                 raise errors.InvalidArgument(f"lengths[{index}] is {length}, but must be 0 or more")
@@ -228,9 +233,9 @@ class ShardedPool:
                 )
         if self._windowed and isinstance(self._sharding, ByKeys):
             # One shard may have freed keys that a length needs, which forks find out at no risk.
-            async with await self.fork(sequences, timeout=timeout) as trial:
-                await self._cut(trial, lengths, timeout)
-        await self._cut(sequences, lengths, timeout)
+            async with await self.fork(sequences, timeout=left()) as trial:
+                await self._cut(trial, lengths, left())
+        await self._cut(sequences, lengths, left())
 
     async def inspect_sequences(
         self, sequences: Iterable[int], *, timeout: float | None = None
@@ -263,6 +268,11 @@ class ShardedPool:
     async def _forget(self, sequences: list[int]) -> None:
         spreads = [spread for n in sequences if (spread := self._sequences.pop(n, None))]
         await self._on_each(lambda shard, pool: pool._forget(_on(shard, spreads)))
+
+    def _clock(self, timeout: float | None) -> Callable[[], float]:
+        """Gives the seconds that are left of one call."""
+        deadline = self.shards[0]._deadline(timeout)
+        return lambda: deadline - time.monotonic()
 
     def _find(self, sequences: Iterable[int]) -> list[_Spread]:
         try:
@@ -328,8 +338,29 @@ class ShardedPool:
                 )
         return dealt
 
+    async def _check(
+        self, dealt: list[_Dealt], parts: list[Part], layer: int, timeout: float
+    ) -> None:
+        """An undo cannot bring back pages that left a window, or share a page again.
+
+        By key range one server may be full while another is not, so all are asked before a group's
+        first step.
+        """
+        if isinstance(self._sharding, ByHeads) or len(dealt) < 2 or "k" not in parts[0].tensors:
+            return
+        group = self.shards[0]._steps.group(layer)
+        if layer in dealt[0].checked or not (self._forked or group.HasField("window_left")):
+            return
+        deadline, calls = time.monotonic() + timeout, []
+        for own, part in zip(dealt, parts, strict=True):
+            request = pb.StepRequest(layer=layer, options=part.options)
+            steps = self.shards[own.shard]._steps
+            calls.append(steps.check(own.batch, request, part.tensors, deadline))
+        await self._write(dealt, calls, layer, False)
+        dealt[0].checked.update(group.layers)
+
     async def _write(
-        self, dealt: list[_Dealt], calls: list[Coroutine[Any, Any, R]], appends: bool
+        self, dealt: list[_Dealt], calls: list[Coroutine[Any, Any, R]], layer: int, appends: bool
     ) -> list[R]:
         results = await self._io.together(calls)
         try:
@@ -343,39 +374,21 @@ class ShardedPool:
                     for d, r in zip(dealt, results, strict=True)
                     if not isinstance(r, errors.Error)
                 )
-                if _in_doubt(error) or not all([await self._undo(own) for own in took]):
+                if errors.is_in_doubt(error) or not all([await self._undo(d, layer) for d in took]):
                     error.add_note("Some shards may hold the step: truncate to its positions.")
             raise
 
-    async def _undo(self, own: _Dealt) -> bool:
-        """Truncating cuts every layer, so it undoes one only if the others are not ahead."""
-        pool = self.shards[own.shard]
-        grown = {s.sequence: s.position for s in own.batch.sequences() if appended_by(s)}
-        if not grown:
-            return True
-        with contextlib.suppress(errors.Error):
-            states = await pool.inspect_sequences(grown, timeout=_UNDO_SECONDS)
-            pairs = zip(states, grown.values(), strict=True)
-            if all(sum(n != length for n in state.lengths) <= 1 for state, length in pairs):
-                await pool.truncate(grown, grown.values(), timeout=_UNDO_SECONDS)
-                return True
-        return False
+    async def _undo(self, own: _Dealt, layer: int) -> bool:
+        steps = self.shards[own.shard]._steps
+        return await steps.undo(list(own.batch.outlines(steps.limits)), layer)
 
 
 def _on(shard: int, spreads: Iterable[_Spread]) -> list[int]:
     return [spread.handles[shard] for spread in spreads]
 
 
-def _in_doubt(error: errors.Error) -> bool:
-    """Whether the server may have carried out a failed call, or may do so yet."""
-    return (
-        isinstance(error, errors.Unavailable | errors.DeadlineExceeded)
-        or type(error) is errors.Error
-    )
-
-
 def _values(results: list[R | errors.Error]) -> list[R]:
     """Raises the worst error: a lost cache, and then a call that may yet land."""
     if failures := [result for result in results if isinstance(result, errors.Error)]:
-        raise max(failures, key=lambda e: (isinstance(e, errors.CacheLost), _in_doubt(e)))
+        raise max(failures, key=lambda e: (isinstance(e, errors.CacheLost), errors.is_in_doubt(e)))
     return [result for result in results if not isinstance(result, errors.Error)]

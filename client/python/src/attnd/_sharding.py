@@ -185,21 +185,6 @@ def check_tensors(tensors: dict[str, Any], options: pb.AttentionOptions, kv_head
         check_heads(tensors["q"].shape[1], kv_heads, options)
 
 
-def check_sequences(sequences: list[StepSequence]) -> None:
-    for index, s in enumerate(sequences):
-        counts = {"queries": s.queries, "position": s.position, "appended": appended_by(s)}
-        for name, value in counts.items():
-            if value < 0:
-                raise errors.InvalidArgument(
-                    f"sequences[{index}].{name} is {value}, but must be 0 or more"
-                )
-        if s.mask is not None and s.mask.shape[1] > (keys := s.position + appended_by(s)):
-            raise errors.InvalidArgument(
-                f"sequences[{index}].mask has shape {list(s.mask.shape)}, but must be "
-                f"[{s.queries}, at most {keys}]"
-            )
-
-
 def _chunk_mask(given: Any, queries: int, block: Sequence, chunk: int) -> Any:
     """Hides other chunks too. A window of the chunk's length hides the keys before the mask."""
     assert block.query_position is not None

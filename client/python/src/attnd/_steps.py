@@ -1,18 +1,22 @@
-"""Sends a pool's steps, whole or in pieces, and numbers its writes."""
+"""Sends a pool's steps, whole or in pieces."""
 
-import itertools
+import contextlib
 import operator
+import time
 import weakref
 from typing import Any, Generic, Self, TypeVar
 
 from attnd import _tensors, errors
-from attnd._batch import Batch, Cutter
+from attnd._batch import Batch, Cutter, Piece, appended_by
 from attnd._connection import Limits
 from attnd._fused import TOKEN_BYTES, FusedCutter
 from attnd._lanes import Lane, Lanes, Transfer
 from attnd._payload import Result, add_times, describe, describe_product
 from attnd._tensors import T, Tensor
+from attnd._writes import Writes
 from attnd.v1 import attnd_pb2 as pb
+
+_UNDO_SECONDS = 5.0
 
 
 def keys_and_values(k: Tensor | None, v: Tensor | None) -> dict[str, Any]:
@@ -82,19 +86,10 @@ class Steps:
         self._callers = pool.spec.owner == pb.PAGE_OWNER_CALLER
         self._groups = list(pool.spec.groups)
         self._group_of = {n: i for i, group in enumerate(self._groups) for n in group.layers}
-        self._numbers = itertools.count(1)
-        self._taken_over = 0  # The highest write number that another client has used.
+        self.writes = Writes(lanes.connection, pool.pool)
         # By the id of their `out`.
         self._buffers: weakref.WeakValueDictionary[int, Shared[Any]]
         self._buffers = weakref.WeakValueDictionary()
-
-    def number(self) -> int:
-        return self._taken_over + next(self._numbers)
-
-    def outnumber(self, seen: int) -> None:
-        """Makes further write numbers higher than `seen`."""
-        if seen >= self.number():
-            self._taken_over = max(self._taken_over, seen)
 
     def group(self, layer: int) -> pb.LayerGroup:
         try:
@@ -143,10 +138,40 @@ class Steps:
         try:
             if fits and batch.count <= self.limits.sequences:
                 return await self._send(lane, batch, request, transfer)
-            cut = self._cut_fused if "hidden" in tensors else self._cut
-            return await cut(lane, batch, request, transfer, room)
+            return await self._split(
+                lane, batch, request, transfer, Limits(room, self.limits.sequences)
+            )
         finally:
             self._lanes.give(lane)
+
+    async def check(
+        self, batch: Batch, request: pb.StepRequest, tensors: dict[str, Any], deadline: float
+    ) -> None:
+        """Raises what a plain step in the server's pool would, and changes nothing."""
+        width, lane = self.group(request.layer).value_dim, self._lanes.take()
+        try:
+            for outline in batch.outlines(self.limits):
+                checked = outline.in_phase(pb.STEP_PHASE_CHECK)
+                await self._announce(lane, checked, request, tensors, width, deadline)
+        finally:
+            self._lanes.give(lane)
+
+    async def undo(self, batches: list[Batch], layer: int) -> bool:
+        """Cuts one layer back to the positions of batches that the server took, if it can."""
+        deadline = time.monotonic() + _UNDO_SECONDS
+        with contextlib.suppress(errors.Error):
+            for batch in batches:
+                grown = {s.sequence: s.position for s in batch.sequences() if appended_by(s)}
+                request = pb.TruncateSequencesRequest(
+                    sequences=grown, lengths=grown.values(), layer=layer
+                )
+                request.order.number = self.writes.number()
+                if grown:
+                    await self._lanes.connection.call(
+                        "TruncateSequences", request, pb.TruncateSequencesResponse, deadline
+                    )
+            return True
+        return False
 
     def _transfer(
         self, tensors: dict[str, Any], width: int, want_lse: bool, out: Any, deadline: float
@@ -163,63 +188,108 @@ class Steps:
     async def _send(
         self, lane: Lane, batch: Batch, request: pb.StepRequest, transfer: Transfer
     ) -> Result[Any]:
-        if "k" in transfer.payload.inputs or "hidden" in transfer.payload.inputs:
-            order = request.order
-            order.number = self.number()
-            if self._callers:
-                order.writer = lane.writer
-        return await lane.step(batch.field, request.SerializeToString(), transfer)
+        writes = "k" in transfer.payload.inputs or "hidden" in transfer.payload.inputs
+        if writes and self._callers:
+            await self.writes.settle(transfer.deadline)
+            request.order.writer = lane.writer
+        if writes:
+            request.order.number = self.writes.number()
+        try:
+            return await lane.step(batch.field, request.SerializeToString(), transfer)
+        except BaseException:
+            if writes and self._callers:
+                self.writes.failed(lane.writer)
+            raise
 
-    async def _cut(
-        self, lane: Lane, batch: Batch, request: pb.StepRequest, whole: Transfer, room: int
+    async def _announce(
+        self,
+        lane: Lane,
+        batch: Batch,
+        request: pb.StepRequest,
+        tensors: dict[str, Any],
+        width: int,
+        deadline: float,
+    ) -> None:
+        empty = {name: tensor[:0] for name, tensor in tensors.items()}
+        transfer = self._transfer(empty, width, request.want_lse, None, deadline)
+        await self._send(lane, batch, request, transfer)
+
+    async def _split(
+        self, lane: Lane, batch: Batch, request: pb.StepRequest, whole: Transfer, limits: Limits
     ) -> Result[Any]:
-        payload = whole.payload
+        """Meets the step's refusals before anything is stored, and undoes it after a late one."""
+        payload, deadline = whole.payload, whole.deadline
         tensors = dict(zip(payload.inputs, whole.tensors, strict=True))
-        cutter = Cutter(
-            batch,
-            self._group_of[request.layer],
-            Limits(room, self.limits.sequences),
-            query_bytes=max(payload.row_bytes("q"), payload.row_bytes("out", "lse")),
-            row_bytes=payload.row_bytes("k", "v"),
-        )
-        counts = (tensors[name].shape[0] if name in tensors else 0 for name in "qk")
-        out = payload.outputs["out"].empty() if whole.out is None and "q" in tensors else whole.out
-        lse = payload.outputs["lse"].empty() if request.want_lse else None
-        value_dim, execution = self.group(request.layer).value_dim, pb.Execution()
-        for piece in (cutter.of_tables if self._callers else cutter.of_sequences)(*counts):
-            rows = {"q": piece.queries, "k": piece.rows, "v": piece.rows}
-            some = {name: t[rows[name]] for name, t in tensors.items() if rows[name] is not None}
-            part, place = pb.StepRequest(layer=request.layer), None
-            if piece.queries is not None:
-                part.CopyFrom(request)
-                place = out[piece.queries]
-            transfer = self._transfer(some, value_dim, part.want_lse, place, whole.deadline)
-            result = await self._send(lane, piece.batch, part, transfer)
-            if part.want_lse and lse is not None:
-                _tensors.assign(lse[piece.queries], result.lse)
-            add_times(execution, result.execution)
-        return Result(out, lse, execution)
-
-    async def _cut_fused(
-        self, lane: Lane, batch: Batch, request: pb.StepRequest, whole: Transfer, room: int
-    ) -> Result[Any]:
-        payload, options, (hidden,) = whole.payload, request.options, whole.tensors
-        tokens, width = payload.outputs["out"].shape
-        cutter = FusedCutter(
-            batch,
-            self._group_of[request.layer],
-            Limits(room, self.limits.sequences),
-            query_bytes=max(payload.row_bytes("hidden") + TOKEN_BYTES, payload.row_bytes("out")),
-            row_bytes=0,
-            causal=options.causal
-            or (options.HasField("window_right") and not options.window_right),
-        )
-        # Not `whole.out`, which may be the hidden states that a second round reads again.
-        out, execution = payload.outputs["out"].empty(), pb.Execution()
-        for piece in cutter.pieces(tokens, self._callers):
-            some = {"hidden": hidden[piece.queries]}
-            transfer = self._transfer(some, width, False, out[piece.queries], whole.deadline)
-            add_times(execution, (await self._send(lane, piece.batch, request, transfer)).execution)
+        pieces = self._cut(batch, request, whole, limits)
+        # Not `whole.out`, which may be an input that a later piece reads.
+        outputs = {name: form.empty() for name, form in payload.outputs.items()}
+        width = outputs["out"].shape[-1] if outputs else 0
+        writes = "k" in tensors or "hidden" in tensors
+        reserved: list[Batch] = []
+        execution, stored = pb.Execution(), False
+        try:
+            if writes and self._callers:
+                for piece in pieces:
+                    checked = piece.batch.in_phase(pb.STEP_PHASE_CHECK)
+                    await self._announce(
+                        lane, checked, *_share(piece, request, tensors), width, deadline
+                    )
+                if "hidden" in tensors:  # It cannot only append, so a first round fills the slots.
+                    pieces = pieces[1:] + pieces
+            elif writes:
+                for outline in batch.outlines(limits):
+                    reserve = outline.in_phase(pb.STEP_PHASE_RESERVE)
+                    await self._announce(lane, reserve, request, tensors, width, deadline)
+                    reserved.append(outline)
+            for piece in pieces:
+                part, some = _share(piece, request, tensors)
+                place = None if piece.queries is None else outputs["out"][piece.queries]
+                transfer = self._transfer(some, width, part.want_lse, place, deadline)
+                sent = piece.batch.in_phase(pb.STEP_PHASE_PART)
+                result, stored = await self._send(lane, sent, part, transfer), writes
+                if part.want_lse:
+                    _tensors.assign(outputs["lse"][piece.queries], result.lse)
+                add_times(execution, result.execution)
+        except errors.Error as error:
+            if reserved and (
+                errors.is_in_doubt(error) or not await self.undo(reserved, request.layer)
+            ):
+                error.add_note(
+                    "The step was split, and parts may stand: truncate to its positions."
+                )
+            elif stored and self._callers:
+                error.add_note("The step was split, and some of its slots are written.")
+            raise
         if whole.out is not None:
-            _tensors.assign(whole.out, out)
-        return Result(out if whole.out is None else whole.out, None, execution)
+            _tensors.assign(whole.out, outputs["out"])
+        out = outputs.get("out") if whole.out is None else whole.out
+        return Result(out, outputs.get("lse"), execution)
+
+    def _cut(
+        self, batch: Batch, request: pb.StepRequest, whole: Transfer, limits: Limits
+    ) -> list[Piece]:
+        payload, options, group = whole.payload, request.options, self._group_of[request.layer]
+        rows = {name: form.shape[0] for name, form in payload.inputs.items()}
+        if "hidden" in rows:
+            each = max(payload.row_bytes("hidden") + TOKEN_BYTES, payload.row_bytes("out"))
+            causal = options.causal or (
+                options.HasField("window_right") and not options.window_right
+            )
+            fused = FusedCutter(batch, group, limits, each, 0, causal)
+            return fused.pieces(rows["hidden"], self._callers)
+        each = max(payload.row_bytes("q"), payload.row_bytes("out", "lse"))
+        cutter = Cutter(batch, group, limits, each, payload.row_bytes("k", "v"))
+        cut = cutter.of_tables if self._callers else cutter.of_sequences
+        return list(cut(rows.get("q", 0), rows.get("k", 0)))
+
+
+def _share(
+    piece: Piece, request: pb.StepRequest, tensors: dict[str, Any]
+) -> tuple[pb.StepRequest, dict[str, Any]]:
+    """A piece's settings, and its rows of the step's tensors."""
+    rows = {"hidden": piece.queries, "q": piece.queries, "k": piece.rows, "v": piece.rows}
+    part = pb.StepRequest(layer=request.layer)
+    if piece.queries is not None:
+        part.CopyFrom(request)
+        part.ClearField("order")
+    return part, {name: t[rows[name]] for name, t in tensors.items() if rows[name] is not None}

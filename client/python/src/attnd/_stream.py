@@ -1,4 +1,4 @@
-"""The fast path of a step: one gRPC stream, spoken directly on a socket of its own.
+"""gRPC, spoken directly on a socket: one unary call after another, or one stream of steps.
 
 grpcio hands each streamed message between threads, which costs several times a decode kernel. One
 stream whose requests and responses alternate needs little of HTTP/2 (RFC 9113), so here a step is
@@ -6,23 +6,33 @@ one send and one receive on the calling thread, and tensors are sent from where 
 """
 
 import contextlib
+import math
+import os
+import select
 import socket
 import struct
+import time
 from urllib.parse import unquote
 
 import hpack
+import numpy as np
 
 from attnd import errors
-from attnd._io import SERVICE, Bytes, Carrier, Io, cut, end_turn, taking_turns
+from attnd._io import Bytes, Carrier, Io, cut, end_turn, taking_turns
 from attnd._settings import Settings
 from attnd._target import host_and_port
 from attnd._tls import TlsSession
 
+SERVICE = "/attnd.v1.Attnd/"
+
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 # Frame types, flags and settings.
-_DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _WINDOW_UPDATE, _CONTINUATION = 0, 1, 3, 4, 6, 8, 9
+_DATA, _HEADERS, _RST_STREAM, _SETTINGS = 0, 1, 3, 4
+_PING, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = 6, 7, 8, 9
 _END_STREAM, _ACK, _END_HEADERS, _PADDED, _PRIORITY = 0x1, 0x1, 0x4, 0x8, 0x20
 _ENABLE_PUSH, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE = 2, 4, 5
+# The resets of a server that is there, and may take the call later.
+_PASSING = {7: "REFUSED_STREAM", 8: "CANCEL", 11: "ENHANCE_YOUR_CALM"}
 
 _FRAME = struct.Struct(">IBI")  # Length << 8 | type, flags, stream.
 _SETTING = struct.Struct(">HI")
@@ -33,6 +43,9 @@ _DEFAULT_WINDOW = 65535
 _DEFAULT_FRAME = 16384
 _OUR_WINDOW = 2**31 - 1
 _OUR_FRAME = 1 << 20
+_LAST_STREAM = 2**31 - 1
+# How long sent bytes may go unacknowledged before a balanced call tries another server.
+_UNACKNOWLEDGED_MS = 10_000
 
 
 def _frame(kind: int, flags: int, stream: int, payload: Bytes) -> bytes:
@@ -43,23 +56,19 @@ def _window_update(stream: int, size: int) -> bytes:
     return _frame(_WINDOW_UPDATE, 0, stream, size.to_bytes(4))
 
 
-def _opening(settings: Settings, scheme: str) -> bytes:
+def _opening() -> bytes:
     ours = {_ENABLE_PUSH: 0, _INITIAL_WINDOW_SIZE: _OUR_WINDOW, _MAX_FRAME_SIZE: _OUR_FRAME}
-    headers = {
-        ":method": "POST",
-        ":scheme": scheme,
-        ":path": SERVICE + "StepStream",
-        ":authority": settings.authority,
-        "content-type": "application/grpc",
-        "te": "trailers",
-        **dict(settings.secrets.metadata()),
-    }
     return (
         _PREFACE
         + _frame(_SETTINGS, 0, _CONNECTION, b"".join(_SETTING.pack(*s) for s in ours.items()))
         + _window_update(_CONNECTION, _OUR_WINDOW - _DEFAULT_WINDOW)
-        + _frame(_HEADERS, _END_HEADERS, _STREAM, hpack.Encoder().encode(headers.items()))
     )
+
+
+def _timeout(deadline: float) -> str:
+    """As the header grpc-timeout has it, in at most eight digits."""
+    seconds = max(deadline - time.monotonic(), 1e-3)
+    return f"{math.ceil(seconds * 1e3)}m" if seconds < 1e4 else f"{math.ceil(seconds / 60)}M"
 
 
 def _unpadded(flags: int, payload: memoryview) -> memoryview:
@@ -67,20 +76,23 @@ def _unpadded(flags: int, payload: memoryview) -> memoryview:
 
 
 class Stream:
-    """A StepStream call. It serves one caller at a time, and is spent after any error."""
+    """A connection with one call at a time. It serves one caller, and is spent after any error."""
 
-    def __init__(self, io: Carrier, link: socket.socket, opening: bytes) -> None:
+    def __init__(self, io: Carrier, link: socket.socket, settings: Settings) -> None:
         self._io = io
         self._link = link
-        self._outbox = opening  # Leaves with the next send.
-        self._inbox = memoryview(bytearray(2 * _OUR_FRAME))
+        self._settings = settings
+        self._scheme = "https" if isinstance(io, TlsSession) else "http"
+        self._outbox = _opening()  # Leaves with the next send.
+        self._inbox = np.empty(2 * _OUR_FRAME, np.uint8).data  # Its pages come as they are used.
         self._start = self._filled = 0  # The part of the inbox that is not handled yet.
         self._pieces: list[Bytes] = []  # Of the response so far.
         self._received = 0
-        self._unacknowledged = 0
+        self._unacknowledged = [0, 0]
         self._decoder = hpack.Decoder()
         self._header_block = b""
-        self._ended = False
+        self._id = -1  # Of the current call's stream.
+        self._greeted = self._going_away = self._ended = self._succeeded = False
         # What the server lets us send.
         self._frame_size = _DEFAULT_FRAME
         self._initial_window = _DEFAULT_WINDOW
@@ -88,38 +100,89 @@ class Stream:
 
     @staticmethod
     async def open(io: Io, settings: Settings, deadline: float) -> "Stream":
+        stage = ""
         try:
-            link = await io.connect(deadline)
+            link = await io.connect(settings.address, deadline)
+            if settings.among_several and hasattr(socket, "TCP_USER_TIMEOUT"):
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
             if (tls := settings.secrets.tls()) is None:
-                return Stream(io, link, _opening(settings, "http"))
+                return Stream(io, link, settings)
+            stage = "the handshake failed: "
             with contextlib.ExitStack() as on_failure:
                 on_failure.enter_context(link)
                 session = TlsSession(io, tls.context, host_and_port(settings.authority)[0])
                 await session.shake_hands(link, deadline)
                 on_failure.pop_all()
-            return Stream(session, link, _opening(settings, "https"))
+            return Stream(session, link, settings)
         except OSError as error:
-            raise errors.Unavailable(str(error) or "it does not answer") from None
+            if time.monotonic() >= deadline:
+                raise errors.DeadlineExceeded("no answer") from None
+            raise errors.Unavailable(stage + (str(error) or "it does not answer")) from None
 
     def close(self) -> None:
-        """Also cancels a step in progress."""
+        """Also cancels a call in progress, even if a forked process has the socket too."""
+        with contextlib.suppress(OSError):
+            if self._settings.pid == os.getpid():
+                self._link.shutdown(socket.SHUT_RDWR)
         self._link.close()
 
-    async def exchange(self, parts: list[Bytes], deadline: float) -> memoryview:
+    def __del__(self) -> None:
+        self._link.close()
+
+    def reusable(self) -> bool:
+        """Whether it can take another call, as far as can be told without sending one."""
+        poll = select.poll()
+        poll.register(self._link, getattr(select, "POLLRDHUP", select.POLLHUP))
+        return not (self._going_away or self._id == _LAST_STREAM or poll.poll(0))
+
+    def begin(self, path: str, deadline: float | None = None) -> None:
+        """Starts a call, whose headers leave with its first message."""
+        headers = {
+            ":method": "POST",
+            ":scheme": self._scheme,
+            ":path": path,
+            ":authority": self._settings.authority,
+            "content-type": "application/grpc",
+            "te": "trailers",
+            **({} if deadline is None else {"grpc-timeout": _timeout(deadline)}),
+            **dict(self._settings.secrets.metadata()),
+        }
+        block = hpack.Encoder().encode([(*each, True) for each in headers.items()], huffman=False)
+        self._id += 2
+        self._outbox += _frame(_HEADERS, _END_HEADERS, self._id, block)
+        self._windows[_STREAM], self._unacknowledged[_STREAM] = self._initial_window, 0
+        self._ended = self._succeeded = False
+
+    async def call(self, path: str, request: bytes, deadline: float) -> bytes:
+        self.begin(path, deadline)
+        return bytes(await self.exchange([request], deadline, last=True))
+
+    async def exchange(self, parts: list[Bytes], deadline: float, last: bool = False) -> memoryview:
         """Sends the request that `parts` make up. The response is valid until the next one."""
         try:
-            await self._send(parts, deadline)
+            try:
+                await self._send(parts, deadline, last)
+            except (BrokenPipeError, ConnectionResetError) as error:
+                if isinstance(error, errors.Error):
+                    raise
+                last = True  # The server may have said why before it closed the connection.
+                self._outbox = b""
             if taking_turns.get():
                 await end_turn()
+            while last and not self._succeeded:
+                await self._read(deadline)
             return await self._receive(deadline)
-        except errors.Error:
-            raise
-        except TimeoutError:
-            raise errors.DeadlineExceeded("no answer") from None
         except (OSError, hpack.HPACKError) as error:
-            raise errors.Unavailable(str(error)) from None
+            if isinstance(error, errors.Draining | errors.DeadlineExceeded):
+                raise
+            if time.monotonic() >= deadline:
+                raise errors.DeadlineExceeded("no answer") from None
+            if isinstance(error, errors.TurnedAway):
+                raise
+            stage = "" if self._greeted else "the handshake failed: "
+            raise errors.Unavailable(f"{stage}{error}") from None
 
-    async def _send(self, parts: list[Bytes], deadline: float) -> None:
+    async def _send(self, parts: list[Bytes], deadline: float, last: bool) -> None:
         size = sum(map(len, parts))
         parts = [_MESSAGE.pack(0, size), *parts]
         left = _MESSAGE.size + size
@@ -132,7 +195,8 @@ class Stream:
             self._windows[_CONNECTION] -= size
             self._windows[_STREAM] -= size
             payload, parts = cut(parts, size) if left else (parts, [])
-            header = self._outbox + _FRAME.pack(size << 8 | _DATA, 0, _STREAM)
+            flags = _END_STREAM if last and not left else 0
+            header = self._outbox + _FRAME.pack(size << 8 | _DATA, flags, self._id)
             self._outbox = b""
             await self._io.send(self._link, [header, *payload], deadline)
 
@@ -154,9 +218,12 @@ class Stream:
 
     async def _read(self, deadline: float) -> None:
         """Waits for more bytes, and handles the frames that are then whole."""
+        if self._succeeded:
+            raise errors.Unavailable("the server ended the call without its answer")
         if self._outbox:
             outbox, self._outbox = self._outbox, b""
-            await self._io.send(self._link, [outbox], deadline)
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                await self._io.send(self._link, [outbox], deadline)
         inbox, start, filled = self._inbox, self._start, self._filled
         if len(inbox) - start < _FRAME.size + _OUR_FRAME or not self._pieces:
             # Goes back to the inbox's start, where pieces of the response may lie.
@@ -180,15 +247,16 @@ class Stream:
         self._start, self._filled = start, filled
 
     def _handle(self, kind: int, flags: int, stream: int, payload: memoryview) -> None:
-        # GOAWAY needs no handling: the stream then ends with a status, or the socket closes.
+        if stream not in (_CONNECTION, self._id) or (stream and self._succeeded):
+            return  # It is about a call that has ended.
         if kind == _DATA:
             self._pieces.append(piece := _unpadded(flags, payload))
             self._received += len(piece)
-            self._unacknowledged += len(payload)
-            if self._unacknowledged > _OUR_WINDOW // 2:
-                self._outbox += _window_update(_CONNECTION, self._unacknowledged)
-                self._outbox += _window_update(_STREAM, self._unacknowledged)
-                self._unacknowledged = 0
+            for index, number in enumerate((_CONNECTION, self._id)):
+                self._unacknowledged[index] += len(payload)
+                if self._unacknowledged[index] > _OUR_WINDOW // 2:
+                    self._outbox += _window_update(number, self._unacknowledged[index])
+                    self._unacknowledged[index] = 0
         elif kind == _WINDOW_UPDATE:
             self._windows[_STREAM if stream else _CONNECTION] += int.from_bytes(payload)
         elif kind == _PING and not flags & _ACK:
@@ -198,9 +266,16 @@ class Stream:
         elif kind in (_HEADERS, _CONTINUATION):
             self._take_headers(flags, payload)
         elif kind == _RST_STREAM:
-            raise errors.Unavailable(f"the stream was reset with code {int.from_bytes(payload)}")
+            if (code := int.from_bytes(payload)) in _PASSING:
+                raise errors.TurnedAway(f"the stream was reset with {_PASSING[code]}")
+            raise errors.Unavailable(f"the stream was reset with code {code}")
+        elif kind == _GOAWAY:
+            self._going_away = True
+            if int.from_bytes(payload[:4]) < self._id:
+                raise errors.TurnedAway("the connection takes no more calls")
 
     def _apply(self, settings: memoryview) -> None:
+        self._greeted = True
         for name, value in _SETTING.iter_unpack(settings):
             if name == _MAX_FRAME_SIZE:
                 self._frame_size = value
@@ -216,11 +291,14 @@ class Stream:
             return
         block, self._header_block = self._header_block, b""
         headers = {name: value for name, value in self._decoder.decode(block, raw=True)}
+        if (http := headers.get(b":status", b"200")) != b"200" and b"grpc-status" not in headers:
+            kind = errors.Unavailable if http in (b"429", b"502", b"503", b"504") else errors.Error
+            raise kind(f"the answer has HTTP status {http.decode('latin-1')}, and is not gRPC's")
         if not self._ended:
             return
-        code = int(headers.get(b"grpc-status", 0))
-        if code == 0:
-            raise errors.Unavailable("the server ended the stream")
+        if (code := int(headers.get(b"grpc-status", 2))) == 0:
+            self._succeeded = True
+            return
         message = unquote(headers.get(b"grpc-message", b""))
         raise errors.from_status(
             code, message, trailers=[name.decode("latin-1") for name in headers]

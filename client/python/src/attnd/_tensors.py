@@ -5,7 +5,9 @@ PyTorch is imported only once a caller has passed one of its tensors.
 
 import ctypes
 import functools
+import inspect
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -127,9 +129,7 @@ class Form:
         return ctypes.c_ubyte * self.size
 
     def _bytes_of(self, tensor: Any) -> memoryview:
-        if not (address := tensor.data_ptr()):
-            raise errors.InvalidArgument(f"a {type(tensor).__name__} has no elements of its own")
-        return memoryview(self._array.from_address(address)).cast("B")
+        return memoryview(self._array.from_address(tensor.data_ptr())).cast("B")
 
 
 Signature = tuple[Any, tuple[int, ...], Any]
@@ -137,12 +137,39 @@ Signature = tuple[Any, tuple[int, ...], Any]
 
 def signature(tensor: Any) -> Signature:
     """What a tensor's form depends on. It is cheap, so that forms can be cached by it."""
+    if _library(type(tensor)) is np:
+        return tensor.dtype, tensor.shape, None
     try:
-        return tensor.dtype, tensor.shape, None if isinstance(tensor, np.ndarray) else tensor.device
-    except AttributeError:
+        if tensor.layout is torch().strided and (tensor.data_ptr() or 0 in tensor.shape):
+            return tensor.dtype, tensor.shape, tensor.device
+    except RuntimeError:
+        pass
+    raise errors.InvalidArgument(
+        "the tensor has no dense elements of its own, as a sparse, nested, meta or vmapped one"
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _library(kind: type[Any]) -> Any:
+    """A subclass that overrides its library's operations may mean other than its memory says."""
+    if issubclass(kind, np.ndarray):
+        hooks = "__array_ufunc__", "__array_function__", "__array_finalize__", "__getitem__"
+        library, plain = np, [np.ndarray, np.memmap]
+    elif "torch" in sys.modules and issubclass(kind, torch().Tensor):
+        hooks = "__torch_function__", "__torch_dispatch__", "data_ptr", "__getitem__"
+        library, plain = torch(), [torch().Tensor, torch().nn.Parameter]
+    else:
         raise errors.InvalidArgument(
-            f"expected a NumPy array or a PyTorch tensor, but got a {type(tensor).__name__}"
-        ) from None
+            f"expected a NumPy array or a PyTorch tensor, but got a {kind.__name__}"
+        )
+    for hook in hooks:
+        found = inspect.getattr_static(kind, hook)
+        if not any(found is inspect.getattr_static(base, hook) for base in plain):
+            raise errors.InvalidArgument(
+                f"a {kind.__name__} has its own {hook}, so its memory may not be its value: pass a "
+                "plain array or tensor"
+            )
+    return library
 
 
 def form_of(name: str, tensor: Signature, rank: int, allowed: tuple[DataType, ...]) -> Form:
@@ -175,6 +202,20 @@ def from_message(message: pb.Tensor, allowed: tuple[DataType, ...]) -> NDArray[A
     return np.frombuffer(message.data, bits).reshape(tuple(message.shape))
 
 
+def is_writable(tensor: Any) -> bool:
+    """Whether `assign` can give each element a value of its own."""
+    if isinstance(tensor, np.ndarray):
+        allowed, strides = tensor.flags.writeable, tensor.strides
+    else:
+        recorded = tensor.requires_grad and torch().is_grad_enabled()
+        frozen = tensor.is_inference() and not torch().is_inference_mode_enabled()
+        allowed, strides = not (recorded or frozen), tensor.stride()
+    repeats = 0 in strides and 0 not in tensor.shape
+    return allowed and not (
+        repeats and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
+    )
+
+
 def assign(target: Any, source: Any) -> None:
     if target is source:
         return
@@ -185,7 +226,8 @@ def assign(target: Any, source: Any) -> None:
 
 
 def to_f64(tensor: Any) -> NDArray[np.float64]:
-    host = tensor if isinstance(tensor, np.ndarray) else tensor.cpu().double().numpy()
+    on_host = signature(tensor)[2] is None
+    host = tensor if on_host else tensor.detach().cpu().double().resolve_neg().numpy()
     return np.asarray(host, np.float64)
 
 

@@ -43,7 +43,8 @@ class Weight(WeightHandle):
         super().__init__(begun.weight, begun.spec, lease.connection.settings.address)
         self._connection = lease.connection
         self._lease = lease  # Which lasts for as long as something holds it.
-        self._discard = weakref.finalize(self, lease.discard, begun.weight)
+        self._release = "ReleaseWeights", pb.ReleaseWeightsRequest(weights=[begun.weight])
+        self._discard = weakref.finalize(self, lease.discard, self._release)
 
     async def __aenter__(self) -> Self:
         return self
@@ -55,8 +56,7 @@ class Weight(WeightHandle):
         """If the server does not answer now, the lease's thread frees it later."""
         if not self._discard.alive or self._connection.closed:
             return
-        request = pb.ReleaseWeightsRequest(weights=[self.handle])
-        if await self._connection.farewell("ReleaseWeights", request):
+        if await self._connection.farewell(*self._release):
             self._discard.detach()
         else:
             self._discard()
@@ -183,7 +183,7 @@ class Uploads:
                 chunk = data[run].data
                 header = pb.UploadChunkRequest(weight=handle, offset=offset).SerializeToString()
                 request = b"".join([header, field_prefix(_DATA_FIELD, len(chunk)), chunk])
-                send = functools.partial(connection.io.call, "UploadChunk", request, deadline)
+                send = functools.partial(connection.channel.call, "UploadChunk", request, deadline)
                 await connection.retry(send, deadline)
                 offset, checksum = offset + len(chunk), zlib.crc32(chunk, checksum)
         return checksum

@@ -62,9 +62,13 @@ class Draining(Unavailable):
 
 
 class ServerLost(CacheLost, Unavailable):
-    """Nothing listens at the cache's server, or it has been out of reach for a whole lease."""
+    """Nothing listens at the cache's server."""
 
     code = StatusCode.UNAVAILABLE
+
+
+class TurnedAway(Unavailable):
+    """The server has reset the call's stream, and is still there. The client tries again."""
 
 
 class Unauthenticated(Error):
@@ -86,6 +90,11 @@ _CLASSES = {kind.code: kind for kind in Error.__subclasses__()}
 def is_refusal(error: Error) -> bool:
     """Whether nothing listens at the address."""
     return "Connection refused" in str(error)
+
+
+def is_in_doubt(error: Error) -> bool:
+    """Whether the server may have carried out a failed call, or may do so yet."""
+    return isinstance(error, Unavailable | DeadlineExceeded) or type(error) is Error
 
 
 def from_status(

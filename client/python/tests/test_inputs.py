@@ -1,0 +1,90 @@
+"""Settings and tensors are honoured or refused, and never misread."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from support import Server, assert_close, group, reference, tokens
+from torch.nn.attention.bias import causal_lower_right
+
+import attnd
+from attnd import StepSequence
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"regions": "false"},
+        {"timeout": float("nan")},
+        {"timeout": None},
+        {"reconnect_seconds": -1},
+        {"poll_seconds": "0"},
+        {"balanced": True},
+    ],
+    ids=str,
+)
+def test_refuses_an_argument_that_it_cannot_apply(arguments: dict[str, Any]) -> None:
+    for kind in (attnd.Client, attnd.aio.Client):
+        with pytest.raises((attnd.InvalidArgument, TypeError), match=next(iter(arguments))):
+            kind(**arguments)
+
+
+def test_refuses_a_setting_that_would_have_no_effect(monkeypatch: pytest.MonkeyPatch) -> None:
+    with pytest.raises(attnd.InvalidArgument, match="poll_seconds"):
+        attnd.aio.Client(poll_seconds=0.01)
+    monkeypatch.setenv("ATTND_CLIENT_PORT_80_TCP", "Kubernetes sets such variables")
+    attnd.Client()
+    monkeypatch.setenv("ATTND_CLIENT_CAFILE", "ca.crt")
+    with pytest.raises(attnd.InvalidArgument, match="ATTND_CLIENT_CAFILE"):
+        attnd.Client()
+
+
+def test_an_int8_pool_needs_scales(server: Server) -> None:
+    with attnd.Client(server.address) as client:
+        for scales, missing in [({}, "key_scales"), ({"key_scales": [1, 1]}, "value_scales")]:
+            with pytest.raises(attnd.InvalidArgument, match=f"{missing} is empty, but an int8"):
+                client.create_pool([group(**scales)], "int8")
+        client.create_pool([group(key_scales=[1, 1], v_in_k=True)], "int8")
+
+
+def test_refuses_a_tensor_whose_memory_is_not_its_value(client: attnd.Client) -> None:
+    q, k, v = tokens(0, 3)
+    tq, tk, tv = map(torch.from_numpy, (q, k, v))
+    with warnings.catch_warnings(action="ignore"):
+        nested = torch.nested.nested_tensor([tv[0], tv[1]])
+    for odd in (np.ma.masked_greater(v, 0), v.astype(">f4")):
+        with pytest.raises(attnd.InvalidArgument):
+            client.attend(q, k, odd)
+        with pytest.raises(attnd.InvalidArgument):
+            client.upload_weight(odd[0])
+    for odd in (tv.to_sparse(), tv.to("meta"), nested, tv.to_mkldnn()):
+        with pytest.raises(attnd.InvalidArgument):
+            client.attend(tq, tk, odd)
+    with pytest.raises(attnd.InvalidArgument):
+        torch.vmap(lambda each: client.attend(each, tk, tv).out)(tq[None])
+    for mask in (np.ma.masked_all((3, 3), bool), causal_lower_right(3, 3)):
+        with pytest.raises(attnd.InvalidArgument, match=type(mask).__name__):
+            client.attend(q, k, v, sequences=[attnd.Sequence(3, 3, mask=mask)])
+
+
+def test_honours_a_tensor_whose_memory_is(client: attnd.Client) -> None:
+    class Tagged(torch.Tensor):
+        pass
+
+    q, k, v = map(torch.from_numpy, tokens(1, 3))
+    negated = torch.complex(v, -v).conj().imag
+    assert negated.is_neg()
+    result = client.attend(q.as_subclass(Tagged), torch.nn.Parameter(k), negated)
+    assert_close(result.out, reference(q, k, v)[0])
+
+
+def test_an_out_that_cannot_be_written_is_refused_before_the_step(client: attnd.Client) -> None:
+    q, k, v = tokens(2, 2)
+    pool = client.create_pool([group()], "f32")
+    (one,) = pool.create_sequences(1)
+    batch = pool.batch([StepSequence(2, sequence=one)])
+    with pytest.raises(attnd.InvalidArgument, match="read-only"):
+        pool.step(batch, 0, q, k, v, out=np.broadcast_to(q[0], q.shape))
+    assert pool.inspect_sequences([one])[0].lengths == [0]
