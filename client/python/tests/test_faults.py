@@ -106,7 +106,12 @@ def test_another_clients_write_does_not_pass_for_a_retry(server: Server) -> None
             step(client.open_pool(pool.handle), one, tokens(12, 3), 0, 3)
 
 
-_BUSY = {":status": 200, "content-type": "application/grpc", "grpc-status": 8, "attnd-busy": 1}
+_BUSY = [
+    (":status", "200"),
+    ("content-type", "application/grpc"),
+    ("grpc-status", "8"),
+    ("attnd-busy", "1"),
+]
 _TURNED_AWAY = {
     "REFUSED_STREAM": frame(3, 0, 1, (7).to_bytes(4)),
     "CANCEL": frame(3, 0, 1, (8).to_bytes(4)),

@@ -43,9 +43,9 @@ def test_refuses_a_setting_that_would_have_no_effect(monkeypatch: pytest.MonkeyP
 
 def test_an_int8_pool_needs_scales(server: Server) -> None:
     with attnd.Client(server.address) as client:
-        for scales, missing in [({}, "key_scales"), ({"key_scales": [1, 1]}, "value_scales")]:
+        for scales, missing in [([], "key_scales"), ([1, 1], "value_scales")]:
             with pytest.raises(attnd.InvalidArgument, match=f"{missing} is empty, but an int8"):
-                client.create_pool([group(**scales)], "int8")
+                client.create_pool([group(key_scales=scales)], "int8")
         client.create_pool([group(key_scales=[1, 1], v_in_k=True)], "int8")
 
 
@@ -64,7 +64,7 @@ def test_refuses_a_tensor_whose_memory_is_not_its_value(client: attnd.Client) ->
             client.attend(tq, tk, odd)
     with pytest.raises(attnd.InvalidArgument):
         torch.vmap(lambda each: client.attend(each, tk, tv).out)(tq[None])
-    for mask in (np.ma.masked_all((3, 3), bool), causal_lower_right(3, 3)):
+    for mask in (np.ma.array(np.ones((3, 3), bool), mask=True), causal_lower_right(3, 3)):
         with pytest.raises(attnd.InvalidArgument, match=type(mask).__name__):
             client.attend(q, k, v, sequences=[attnd.Sequence(3, 3, mask=mask)])
 

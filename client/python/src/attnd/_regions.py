@@ -219,7 +219,7 @@ def _register(path: str, request: pb.RegisterRegionRequest, deadline: float) -> 
                 fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_SHRINK)
                 memory = mmap.mmap(file.fileno(), request.size)
                 array, kept = np.frombuffer(memory, np.uint8), os.dup(file.fileno())
-                weakref.finalize(memory, os.close, kept).atexit = False
+                weakref.finalize(memory, os.close, kept)
                 _mappings[memory] = array.ctypes.data, kept
                 socket.send_fds(link, [request.SerializeToString()], [file.fileno()])
             reply = pb.RegionSocketReply.FromString(link.recv(1 << 16))

@@ -137,7 +137,8 @@ Signature = tuple[Any, tuple[int, ...], Any]
 
 def signature(tensor: Any) -> Signature:
     """What a tensor's form depends on. It is cheap, so that forms can be cached by it."""
-    if _library(type(tensor)) is np:
+    kind: Any = type(tensor)
+    if _library(kind) is np:
         return tensor.dtype, tensor.shape, None
     try:
         if tensor.layout is torch().strided and (tensor.data_ptr() or 0 in tensor.shape):
