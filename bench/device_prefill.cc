@@ -4,7 +4,7 @@
 #include <cstring>
 #include <random>
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/reference/attention.h"
 #include "kernels/reference/sample.h"
 #include "kernels/reference/values.h"

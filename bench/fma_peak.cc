@@ -2,9 +2,9 @@
 #include <atomic>
 #include <cstdint>
 
-#include "kernels/api/host_device.h"
-#include "kernels/cpu/host.h"
-#include "kernels/cpu/thread_pool.h"
+#include "kernels/base/host_device.h"
+#include "kernels/cpu/host/host.h"
+#include "kernels/cpu/host/thread_pool.h"
 
 namespace attnd::bench {
 namespace {

@@ -6,10 +6,10 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "server/engine/devices.h"
-#include "server/scheduler/projection_traffic.h"
-#include "server/scheduler/scheduler.h"
-#include "server/scheduler/shared_keys.h"
+#include "server/engine/devices/devices.h"
+#include "server/scheduler/attention/scheduler.h"
+#include "server/scheduler/attention/shared_keys.h"
+#include "server/scheduler/models/projection_traffic.h"
 
 namespace attnd::bench {
 

@@ -9,10 +9,10 @@
 
 #include "absl/strings/str_format.h"
 #include "bench/device_prefill.h"
-#include "kernels/api/status_macros.h"
-#include "server/engine/devices.h"
-#include "server/scheduler/cache_model.h"
-#include "server/scheduler/scheduler.h"
+#include "kernels/base/status_macros.h"
+#include "server/engine/devices/devices.h"
+#include "server/scheduler/attention/scheduler.h"
+#include "server/scheduler/models/cache_model.h"
 
 namespace attnd::bench {
 namespace {

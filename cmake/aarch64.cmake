@@ -1,5 +1,5 @@
 # A toolchain file for 64-bit Arm Linux. `scripts/build --arm` uses it, and makes the sysroot that it
-# names by default. The baseline is Armv8.0: only the files of kernels/a64fx are compiled for SVE.
+# names by default. The baseline is Armv8.0: only the files of kernels/cpu/a64fx are compiled for SVE.
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)

@@ -3,7 +3,7 @@
 set(ATTND_HIP_HOST module.cc xcds.cc)
 set(ATTND_HIP_KERNELS decode.hip general.hip merge.hip prefill.hip probe.hip projection.hip)
 list(TRANSFORM ATTND_HIP_HOST PREPEND ${PROJECT_SOURCE_DIR}/kernels/mi300x/)
-list(TRANSFORM ATTND_HIP_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/mi300x/)
+list(TRANSFORM ATTND_HIP_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/mi300x/kernels/)
 
 set(ATTND_HIP_TOOLS ${PROJECT_BINARY_DIR}/tools/hip CACHE PATH
   "Where scripts/test unpacks enough of HIP to compile and link the module without ROCm")

@@ -7,25 +7,25 @@ add_library(attnd_reference STATIC
 target_link_libraries(attnd_reference PUBLIC attnd_api absl::str_format)
 
 add_library(attnd_cpu STATIC
-  cpu/cache_events.cc cpu/cgroups.cc cpu/counters.cc cpu/home_memory.cc
-  cpu/backend.cc cpu/cpu_limit.cc cpu/decode_kernel.cc cpu/device.cc cpu/heads.cc cpu/host.cc
-  cpu/item_rows.cc cpu/memory.cc cpu/packed_operands.cc cpu/partials.cc cpu/portable.cc
-  cpu/projection_kernel.cc cpu/shared_packing.cc cpu/store.cc cpu/thread_pool.cc
-  cpu/tiled_kernel.cc cpu/dot_inputs.cc cpu/dot_kernel.cc cpu/dot_projection.cc
-  cpu/packed_steps.cc cpu/shared_steps.cc cpu/workspace.cc
-  a64fx/detect.cc x86/micro_kernels.cc)
+  cpu/host/cache_events.cc cpu/host/cgroups.cc cpu/host/counters.cc cpu/host/home_memory.cc
+  cpu/backend.cc cpu/host/cpu_limit.cc cpu/attention/decode_kernel.cc cpu/device.cc cpu/attention/heads.cc cpu/host/host.cc
+  cpu/attention/item_rows.cc cpu/host/memory.cc cpu/projection/packed_operands.cc cpu/attention/partials.cc cpu/simd/vector/portable.cc
+  cpu/projection/projection_kernel.cc cpu/projection/shared_packing.cc cpu/attention/store.cc cpu/host/thread_pool.cc
+  cpu/attention/tiled_kernel.cc cpu/projection/dot_inputs.cc cpu/attention/dot_kernel.cc cpu/projection/dot_projection.cc
+  cpu/attention/packed_steps.cc cpu/attention/shared_steps.cc cpu/host/workspace.cc
+  cpu/a64fx/detect.cc cpu/x86/micro_kernels.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)
 target_compile_options(attnd_cpu PRIVATE -ffp-contract=fast)
 # GCC limits inlining by the size of a unit, so vector loops have one to themselves. The modelled
 # server links its own list of kernels in place of the second file's.
-set_source_files_properties(cpu/portable.cc x86/micro_kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(cpu/simd/vector/portable.cc cpu/x86/micro_kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(attnd_cpu PRIVATE x86/amx.cc x86/avx2.cc x86/avx512.cc x86/vnni.cc)
+  target_sources(attnd_cpu PRIVATE cpu/x86/amx.cc cpu/x86/avx2.cc cpu/x86/avx512.cc cpu/x86/vnni.cc)
   set(dot_vectors -mavx512f -mavx512bw -mavx512dq -mfma)
-  set_source_files_properties(x86/amx.cc PROPERTIES COMPILE_OPTIONS "${dot_vectors};-mavx512bf16")
-  set_source_files_properties(x86/vnni.cc PROPERTIES COMPILE_OPTIONS "${dot_vectors};-mavx512vnni")
-  set_source_files_properties(x86/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(x86/avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mfma")
+  set_source_files_properties(cpu/x86/amx.cc PROPERTIES COMPILE_OPTIONS "${dot_vectors};-mavx512bf16")
+  set_source_files_properties(cpu/x86/vnni.cc PROPERTIES COMPILE_OPTIONS "${dot_vectors};-mavx512vnni")
+  set_source_files_properties(cpu/x86/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(cpu/x86/avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mfma")
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   set(ATTND_SVE_OPTIONS -march=armv8.2-a+sve -mtune=a64fx)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
@@ -33,11 +33,11 @@ elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
     # pipes, would bring them together.
     list(APPEND ATTND_SVE_OPTIONS -fno-tree-ter -fno-schedule-insns -fno-schedule-insns2)
   endif()
-  set(sve a64fx/sve_decode.cc a64fx/sve_elements.cc a64fx/sve_kernels.cc a64fx/sve_prefill.cc
-    a64fx/sve_products.cc a64fx/sve_softmax.cc)
-  target_sources(attnd_cpu PRIVATE ${sve} a64fx/sdot.cc)
+  set(sve cpu/a64fx/sve_decode.cc cpu/a64fx/sve_elements.cc cpu/a64fx/sve_kernels.cc cpu/a64fx/sve_prefill.cc
+    cpu/a64fx/sve_products.cc cpu/a64fx/sve_softmax.cc)
+  target_sources(attnd_cpu PRIVATE ${sve} cpu/a64fx/sdot.cc)
   set_source_files_properties(${sve} PROPERTIES COMPILE_OPTIONS "${ATTND_SVE_OPTIONS}")
-  set_source_files_properties(a64fx/sdot.cc PROPERTIES
+  set_source_files_properties(cpu/a64fx/sdot.cc PROPERTIES
     COMPILE_OPTIONS "${ATTND_SVE_OPTIONS};-msve-vector-bits=512")
 endif()
 
@@ -45,14 +45,14 @@ include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 # Builds whichever GPU modules this machine can.
 add_custom_target(attnd_modules)
 if(ATTND_HAS_CUDA)
-  add_library(attnd_cuda_general OBJECT blackwell/describe.cu cuda/decode.cu cuda/general.cu
-    cuda/merge.cu cuda/project.cu cuda/project_few.cu cuda/widen.cu ${ATTND_GPU_KERNELS})
+  add_library(attnd_cuda_general OBJECT nvidia/blackwell/describe.cu nvidia/ampere/decode.cu nvidia/ampere/general.cu
+    nvidia/common/merge.cu nvidia/ampere/project.cu nvidia/ampere/project_few.cu nvidia/common/widen.cu ${ATTND_GPU_KERNELS})
   set_target_properties(attnd_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF UNITY_BUILD OFF)
   target_compile_options(attnd_cuda_general PRIVATE ${ATTND_CUDA_PORTABLE_CODE})
 
   add_library(attnd_hopper OBJECT
-    hopper/fp8.cu hopper/latent.cu hopper/pack.cu hopper/prefill.cu hopper/project.cu
-    hopper/project_split.cu hopper/tensor_map.cc hopper/wide.cu)
+    nvidia/hopper/prefill/fp8.cu nvidia/hopper/latent.cu nvidia/hopper/prefill/pack.cu nvidia/hopper/prefill/prefill.cu nvidia/hopper/project.cu
+    nvidia/hopper/project_split.cu nvidia/common/tensor_map.cc nvidia/hopper/wide.cu)
   set_target_properties(attnd_hopper PROPERTIES CUDA_ARCHITECTURES "90a-real" UNITY_BUILD OFF)
   # Exact division calls a subroutine, and a call serialises the products that are in flight.
   target_compile_options(attnd_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--use_fast_math>)
@@ -63,22 +63,22 @@ if(ATTND_HAS_CUDA)
   endif()
 
   # The runtime is linked statically, and finds the driver when it is first used.
-  attnd_gpu_module(attnd_cuda blackwell/image.cc blackwell/kernels.cc cuda/module.cc)
+  attnd_gpu_module(attnd_cuda nvidia/blackwell/image.cc nvidia/blackwell/kernels.cc nvidia/module.cc)
   include(${PROJECT_SOURCE_DIR}/cmake/tile.cmake)
-  attnd_embed_tile(attnd_cuda blackwell/attention.cu blackwell/image.cc)
+  attnd_embed_tile(attnd_cuda nvidia/blackwell/attention.cu nvidia/blackwell/image.cc)
   if(ATTND_CUDNN AND ATTND_CUDNN_INCLUDE)
-    target_sources(attnd_cuda PRIVATE cudnn/graph.cc cudnn/kernel.cc cudnn/library.cc)
-    target_sources(attnd_cuda_general PRIVATE cudnn/passes.cu)
+    target_sources(attnd_cuda PRIVATE nvidia/cudnn/graph.cc nvidia/cudnn/kernel.cc nvidia/cudnn/library.cc)
+    target_sources(attnd_cuda_general PRIVATE nvidia/cudnn/passes.cu)
     target_include_directories(attnd_cuda SYSTEM PRIVATE ${ATTND_CUDNN_INCLUDE})
-    set_property(SOURCE cuda/module.cc APPEND PROPERTY COMPILE_DEFINITIONS ATTND_HAS_CUDNN)
+    set_property(SOURCE nvidia/module.cc APPEND PROPERTY COMPILE_DEFINITIONS ATTND_HAS_CUDNN)
     target_link_libraries(attnd_cuda PRIVATE ${CMAKE_DL_LIBS})
   endif()
   if(ATTND_CUPTI_INCLUDE)
-    add_library(attnd_cupti STATIC cuda/counters.cc cuda/cupti.cc cuda/pm_sampler.cc)
+    add_library(attnd_cupti STATIC nvidia/counters/counters.cc nvidia/counters/cupti.cc nvidia/counters/pm_sampler.cc)
     target_include_directories(attnd_cupti SYSTEM PUBLIC ${ATTND_CUPTI_INCLUDE})
     target_link_libraries(attnd_cupti PUBLIC attnd_api CUDA::toolkit ${CMAKE_DL_LIBS})
     target_link_libraries(attnd_cuda PRIVATE attnd_cupti)
-    set_property(SOURCE cuda/module.cc APPEND PROPERTY COMPILE_DEFINITIONS ATTND_HAS_CUPTI)
+    set_property(SOURCE nvidia/module.cc APPEND PROPERTY COMPILE_DEFINITIONS ATTND_HAS_CUPTI)
   endif()
   target_link_libraries(attnd_cuda PRIVATE attnd_cuda_general attnd_hopper CUDA::cudart_static)
   install(TARGETS attnd_cuda LIBRARY DESTINATION lib/attnd COMPONENT server)

@@ -9,11 +9,11 @@
 #include <spdlog/spdlog.h>
 
 #include "absl/strings/str_join.h"
-#include "kernels/api/status_macros.h"
-#include "server/engine/devices.h"
-#include "server/engine/host_memory.h"
+#include "kernels/base/status_macros.h"
+#include "server/engine/devices/devices.h"
+#include "server/engine/devices/host_memory.h"
 #include "server/options.h"
-#include "server/rpc/tuning.h"
+#include "server/rpc/convert/tuning_file.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/log.h"
 

@@ -15,7 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "server/base/text_file.h"
 
 namespace attnd {

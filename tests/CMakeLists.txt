@@ -38,7 +38,7 @@ function(attnd_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/key_parts_test.cc
+attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/split_k_test.cc
   unit/cpu_counters_test.cc unit/homes_test.cc unit/memory_test.cc
   unit/call_order_test.cc unit/error_bounds_test.cc unit/pieces_test.cc unit/spin_test.cc
   unit/turn_queue_test.cc unit/workspace_test.cc

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/api/host_device.h"
+#include "kernels/base/host_device.h"
 
 namespace attnd {
 

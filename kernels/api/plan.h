@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/api/host_device.h"
 #include "kernels/api/visibility.h"
+#include "kernels/base/host_device.h"
 
 namespace attnd {
 

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "kernels/api/host_device.h"
 #include "kernels/api/problem.h"
+#include "kernels/base/host_device.h"
 
 namespace attnd {
 

@@ -1,11 +1,11 @@
 #include "kernels/cpu/backend.h"
 
-#include "kernels/api/status_macros.h"
-#include "kernels/cpu/cpu_limit.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/cpu/attention/kernel.h"
 #include "kernels/cpu/device.h"
-#include "kernels/cpu/host.h"
-#include "kernels/cpu/kernel.h"
-#include "kernels/cpu/projection_kernel.h"
+#include "kernels/cpu/host/cpu_limit.h"
+#include "kernels/cpu/host/host.h"
+#include "kernels/cpu/projection/projection_kernel.h"
 
 namespace attnd::cpu {
 

@@ -4,8 +4,8 @@
 #include <span>
 
 #include "kernels/api/backend.h"
-#include "kernels/cpu/dot_kernels.h"
-#include "kernels/cpu/micro_kernels.h"
+#include "kernels/cpu/simd/dot_kernels.h"
+#include "kernels/cpu/simd/micro_kernels.h"
 
 namespace attnd::cpu {
 

@@ -6,17 +6,17 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/api/elements.h"
-#include "kernels/api/status_macros.h"
-#include "kernels/cpu/counters.h"
-#include "kernels/cpu/heads.h"
-#include "kernels/cpu/home_memory.h"
-#include "kernels/cpu/kernel.h"
-#include "kernels/cpu/memory.h"
-#include "kernels/cpu/projection_kernel.h"
-#include "kernels/cpu/store.h"
-#include "kernels/cpu/thread_pool.h"
-#include "kernels/cpu/token_range.h"
-#include "kernels/cpu/workspace.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/cpu/attention/heads.h"
+#include "kernels/cpu/attention/kernel.h"
+#include "kernels/cpu/attention/store.h"
+#include "kernels/cpu/host/counters.h"
+#include "kernels/cpu/host/home_memory.h"
+#include "kernels/cpu/host/memory.h"
+#include "kernels/cpu/host/thread_pool.h"
+#include "kernels/cpu/host/workspace.h"
+#include "kernels/cpu/projection/projection_kernel.h"
+#include "kernels/cpu/projection/token_range.h"
 
 namespace attnd::cpu {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "kernels/api/backend.h"
-#include "kernels/cpu/host.h"
-#include "kernels/cpu/micro_kernels.h"
+#include "kernels/cpu/host/host.h"
+#include "kernels/cpu/simd/micro_kernels.h"
 
 namespace attnd::cpu {
 

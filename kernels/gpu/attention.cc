@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/api/status_macros.h"
-#include "kernels/gpu/merge.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/gpu/kernels/merge.h"
 
 namespace attnd::gpu {
 namespace {

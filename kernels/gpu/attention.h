@@ -6,8 +6,8 @@
 
 #include "kernels/api/backend.h"
 #include "kernels/gpu/call.h"
-#include "kernels/gpu/launch.h"
-#include "kernels/gpu/pages.h"
+#include "kernels/gpu/kernels/launch.h"
+#include "kernels/gpu/kernels/pages.h"
 
 namespace attnd::gpu {
 

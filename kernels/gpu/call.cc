@@ -1,7 +1,7 @@
 #include "kernels/gpu/call.h"
 
 #include "absl/cleanup/cleanup.h"
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace attnd::gpu {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "kernels/api/backend.h"
-#include "kernels/gpu/lane.h"
+#include "kernels/gpu/stream_context.h"
 #include "kernels/gpu/table_cache.h"
 
 namespace attnd::gpu {

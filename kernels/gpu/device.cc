@@ -5,7 +5,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/memory.h"
 #include "kernels/gpu/products.h"

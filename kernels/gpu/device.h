@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "kernels/api/backend.h"
-#include "kernels/gpu/launch.h"
-#include "kernels/gpu/projection.h"
+#include "kernels/gpu/kernels/launch.h"
+#include "kernels/gpu/kernels/projection.h"
 
 namespace attnd::gpu {
 

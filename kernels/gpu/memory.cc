@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/gpu/resources.h"
 
 namespace attnd::gpu {

@@ -1,9 +1,9 @@
 #include "kernels/gpu/products.h"
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/gpu/attention.h"
+#include "kernels/gpu/kernels/split_heads.h"
 #include "kernels/gpu/rows.h"
-#include "kernels/gpu/split_heads.h"
 #include "kernels/gpu/weight.h"
 
 namespace attnd::gpu {

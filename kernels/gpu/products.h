@@ -5,7 +5,7 @@
 
 #include "kernels/api/backend.h"
 #include "kernels/gpu/call.h"
-#include "kernels/gpu/projection.h"
+#include "kernels/gpu/kernels/projection.h"
 
 namespace attnd::gpu {
 

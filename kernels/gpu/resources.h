@@ -6,8 +6,8 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/api/status_macros.h"
-#include "kernels/gpu/vendor.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/gpu/kernels/vendor.h"
 
 namespace attnd::gpu {
 

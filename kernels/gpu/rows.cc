@@ -4,7 +4,7 @@
 #include <cstring>
 #include <vector>
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace attnd::gpu {
 namespace {

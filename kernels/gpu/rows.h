@@ -4,7 +4,7 @@
 #include <span>
 
 #include "kernels/gpu/call.h"
-#include "kernels/gpu/pages.h"
+#include "kernels/gpu/kernels/pages.h"
 
 namespace attnd::gpu {
 

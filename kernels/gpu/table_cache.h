@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "kernels/api/problem.h"
-#include "kernels/gpu/lane.h"
-#include "kernels/gpu/pieces.h"
+#include "kernels/gpu/kernels/pieces.h"
+#include "kernels/gpu/stream_context.h"
 
 namespace attnd::gpu {
 

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "kernels/api/elements.h"
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/gpu/memory.h"
 
 namespace attnd::gpu {

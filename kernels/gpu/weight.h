@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "kernels/api/backend.h"
-#include "kernels/gpu/packed_weight.h"
+#include "kernels/gpu/kernels/packed_weight.h"
 #include "kernels/gpu/resources.h"
 
 namespace attnd::gpu {

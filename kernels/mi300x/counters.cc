@@ -18,8 +18,8 @@
 #include <rocprofiler-sdk/registration.h>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/api/status_macros.h"
-#include "kernels/gpu/domains.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/gpu/kernels/domains.h"
 
 namespace attnd::mi300x {
 namespace {

@@ -10,8 +10,8 @@
 #include "kernels/gpu/device.h"
 #include "kernels/gpu/resources.h"
 #include "kernels/mi300x/counters.h"
-#include "kernels/mi300x/kernels.h"
-#include "kernels/mi300x/probe.h"
+#include "kernels/mi300x/kernels/kernels.h"
+#include "kernels/mi300x/kernels/probe.h"
 #include "kernels/mi300x/xcds.h"
 
 namespace attnd::mi300x {

@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "kernels/gpu/domains.h"
+#include "kernels/gpu/kernels/domains.h"
 
 namespace attnd::mi300x {
 namespace {

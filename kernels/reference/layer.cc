@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/api/elements.h"
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/reference/attention.h"
 #include "kernels/reference/run.h"
 #include "kernels/reference/sample.h"

@@ -11,7 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/api/elements.h"
 #include "kernels/api/plan.h"
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace attnd::reference {
 namespace {

@@ -1,6 +1,6 @@
 #include "kernels/reference/run.h"
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace attnd::reference {
 

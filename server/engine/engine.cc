@@ -4,13 +4,13 @@
 
 #include <spdlog/spdlog.h>
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "server/base/errors.h"
-#include "server/engine/estimate.h"
-#include "server/engine/host_memory.h"
-#include "server/engine/no_throw.h"
-#include "server/engine/watched_device.h"
-#include "server/scheduler/presets.h"
+#include "server/base/no_throw.h"
+#include "server/engine/devices/host_memory.h"
+#include "server/engine/devices/watched_device.h"
+#include "server/engine/queue/estimate.h"
+#include "server/scheduler/models/presets.h"
 
 namespace attnd::engine {
 namespace {

@@ -8,13 +8,13 @@
 #include <vector>
 
 #include "server/base/task_queue.h"
-#include "server/engine/admission.h"
-#include "server/engine/fault.h"
-#include "server/engine/memory_plan.h"
-#include "server/engine/signal_watcher.h"
-#include "server/engine/tuner.h"
-#include "server/engine/worker.h"
-#include "server/scheduler/explain.h"
+#include "server/engine/devices/fault.h"
+#include "server/engine/devices/memory_plan.h"
+#include "server/engine/devices/worker.h"
+#include "server/engine/queue/admission.h"
+#include "server/engine/queue/signal_watcher.h"
+#include "server/engine/tuning/tuner.h"
+#include "server/scheduler/models/explain.h"
 #include "server/store/store.h"
 
 namespace attnd::engine {

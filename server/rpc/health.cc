@@ -1,9 +1,9 @@
 #include "server/rpc/health.h"
 
 #include "grpc/health/v1/health.pb.h"
+#include "server/rpc/convert/wire.h"
 #include "server/rpc/service.h"
 #include "server/rpc/small_handler.h"
-#include "server/rpc/wire.h"
 
 namespace attnd::rpc {
 namespace {

@@ -3,9 +3,9 @@
 #include <google/protobuf/descriptor.pb.h>
 
 #include "grpc/reflection/v1alpha/reflection.pb.h"
+#include "server/rpc/convert/wire.h"
 #include "server/rpc/service.h"
 #include "server/rpc/small_handler.h"
-#include "server/rpc/wire.h"
 
 namespace attnd::rpc {
 namespace {

@@ -11,9 +11,9 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "server/rpc/checks.h"
-#include "server/rpc/responses.h"
-#include "server/rpc/wire.h"
+#include "server/rpc/convert/checks.h"
+#include "server/rpc/convert/responses.h"
+#include "server/rpc/convert/wire.h"
 
 namespace attnd::rpc {
 namespace {

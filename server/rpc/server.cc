@@ -6,7 +6,7 @@
 #include <spdlog/spdlog.h>
 
 #include "absl/random/random.h"
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "server/rpc/service.h"
 #include "server/rpc/transport/transport.h"
 

@@ -2,15 +2,15 @@
 
 #include <spdlog/spdlog.h>
 
-#include "server/engine/no_throw.h"
-#include "server/rpc/attend_calls.h"
-#include "server/rpc/batch_requests.h"
-#include "server/rpc/projection_calls.h"
-#include "server/rpc/state_calls.h"
-#include "server/rpc/status_call.h"
-#include "server/rpc/step_calls.h"
+#include "server/base/no_throw.h"
+#include "server/rpc/convert/batch_requests.h"
+#include "server/rpc/handlers/attend_calls.h"
+#include "server/rpc/handlers/projection_calls.h"
+#include "server/rpc/handlers/state_calls.h"
+#include "server/rpc/handlers/status_call.h"
+#include "server/rpc/handlers/step_calls.h"
+#include "server/rpc/handlers/tune_call.h"
 #include "server/rpc/transport/server_call.h"
-#include "server/rpc/tune_call.h"
 
 namespace attnd::rpc {
 namespace {

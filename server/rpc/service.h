@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/container/node_hash_map.h"
-#include "server/rpc/call.h"
+#include "server/rpc/handlers/call.h"
 #include "server/rpc/stream_slots.h"
 #include "server/telemetry/metrics.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/base/errors.h"
-#include "server/rpc/limits.h"
+#include "server/rpc/convert/limits.h"
 #include "server/rpc/transport/server_call.h"
 
 namespace attnd::rpc {

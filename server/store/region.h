@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "kernels/api/backend.h"
-#include "server/store/lease.h"
-#include "server/store/quota.h"
+#include "server/store/leases/lease.h"
+#include "server/store/leases/quota.h"
 
 namespace attnd::store {
 

@@ -9,7 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "server/base/pause.h"
-#include "server/store/sequences.h"
+#include "server/store/kv/sequences.h"
 
 namespace attnd::store {
 namespace {

@@ -13,10 +13,10 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "server/base/task_queue.h"
-#include "server/store/holdings.h"
+#include "server/store/kv/sequence_lock.h"
+#include "server/store/leases/handle_table.h"
+#include "server/store/leases/request_log.h"
 #include "server/store/region.h"
-#include "server/store/request_log.h"
-#include "server/store/visit.h"
 #include "server/store/weight.h"
 
 namespace attnd::store {

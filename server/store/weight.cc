@@ -4,7 +4,7 @@
 
 #include <zlib.h>
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace attnd::store {
 

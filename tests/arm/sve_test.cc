@@ -6,11 +6,11 @@
 #include <gtest/gtest.h>
 #include <sys/prctl.h>
 
-#include "kernels/a64fx/detect.h"
+#include "kernels/cpu/a64fx/detect.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/reference/run.h"
-#include "server/scheduler/projection_plan.h"
-#include "server/scheduler/scheduler.h"
+#include "server/scheduler/attention/scheduler.h"
+#include "server/scheduler/projection/projection_plan.h"
 
 namespace attnd::a64fx {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <immintrin.h>
 
-#include "kernels/api/host_device.h"
+#include "kernels/base/host_device.h"
 
 // Some compilers make macros of these.
 #undef _mm512_cmp_ps_mask

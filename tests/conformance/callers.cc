@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace attnd::test {
 namespace {

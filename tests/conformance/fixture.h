@@ -14,7 +14,7 @@
 #include <gtest/gtest.h>
 
 #include "kernels/api/backend.h"
-#include "server/scheduler/scheduler.h"
+#include "server/scheduler/attention/scheduler.h"
 #include "tests/support/samples.h"
 
 namespace attnd::test {

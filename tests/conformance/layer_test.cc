@@ -6,8 +6,8 @@
 #include <list>
 
 #include "kernels/api/elements.h"
-#include "kernels/api/status_macros.h"
-#include "server/scheduler/projection_plan.h"
+#include "kernels/base/status_macros.h"
+#include "server/scheduler/projection/projection_plan.h"
 #include "tests/conformance/brief_turn.h"
 #include "tests/conformance/callers.h"
 #include "tests/conformance/fixture.h"

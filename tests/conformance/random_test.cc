@@ -6,7 +6,7 @@
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
 #include "kernels/api/elements.h"
-#include "server/rpc/enums.h"
+#include "server/rpc/convert/enums.h"
 #include "tests/conformance/fixture.h"
 
 namespace attnd::test {

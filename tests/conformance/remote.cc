@@ -7,7 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "attnd/client.h"
-#include "server/rpc/enums.h"
+#include "server/rpc/convert/enums.h"
 
 namespace attnd::test {
 namespace {

@@ -1,5 +1,5 @@
 // Decoding sequences that hold the same pages.
-#include "server/scheduler/shared_keys.h"
+#include "server/scheduler/attention/shared_keys.h"
 
 #include <numeric>
 

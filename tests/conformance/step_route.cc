@@ -6,8 +6,8 @@
 #include "attnd/pool.h"
 #include "attnd/tensor.h"
 #include "kernels/api/plan.h"
-#include "kernels/api/status_macros.h"
-#include "server/rpc/enums.h"
+#include "kernels/base/status_macros.h"
+#include "server/rpc/convert/enums.h"
 
 namespace attnd::test {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "tests/conformance/avx512_model.h"
 // The kernels come after the model of their intrinsics.
-#include "kernels/cpu/vector_products.h"
-#include "kernels/x86/amx.h"
-#include "kernels/x86/vnni.h"
+#include "kernels/cpu/simd/vector/vector_products.h"
+#include "kernels/cpu/x86/amx.h"
+#include "kernels/cpu/x86/vnni.h"
 
 namespace attnd::test {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "kernels/cpu/dot_kernels.h"
+#include "kernels/cpu/simd/dot_kernels.h"
 
 namespace attnd::test {
 

@@ -1,5 +1,5 @@
 // The L2 counters with a stand-in for CUPTI, and the part of the real one that needs no GPU.
-#include "kernels/cuda/counters.h"
+#include "kernels/nvidia/counters/counters.h"
 
 #include <cmath>
 

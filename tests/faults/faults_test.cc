@@ -6,8 +6,8 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include "attnd/tensor.h"
-#include "server/engine/devices.h"
-#include "server/engine/watched_device.h"
+#include "server/engine/devices/devices.h"
+#include "server/engine/devices/watched_device.h"
 #include "tests/faults/mishaps.h"
 #include "tests/service/forwarding_device.h"
 #include "tests/service/rig.h"

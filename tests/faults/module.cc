@@ -6,7 +6,7 @@
 
 #include <unistd.h>
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/cpu/backend.h"
 #include "tests/faults/mishaps.h"
 #include "tests/service/forwarding_device.h"

@@ -10,7 +10,7 @@
 
 #include <google/protobuf/message.h>
 
-#include "server/rpc/call.h"
+#include "server/rpc/handlers/call.h"
 
 namespace attnd::fuzz {
 

@@ -2,8 +2,8 @@
 
 #include <future>
 
-#include "server/engine/self_check.h"
-#include "server/rpc/batch_requests.h"
+#include "server/engine/devices/self_check.h"
+#include "server/rpc/convert/batch_requests.h"
 #include "tests/fuzz/device.h"
 
 // These take the place of the checks at start, which are far too slow in this build.

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "server/rpc/call.h"
+#include "server/rpc/handlers/call.h"
 
 namespace attnd::fuzz {
 

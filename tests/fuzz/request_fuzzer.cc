@@ -1,7 +1,7 @@
 // Sends bytes to every unary method, and runs the calls that are accepted.
 #include <algorithm>
 
-#include "server/rpc/requests.h"
+#include "server/rpc/convert/requests.h"
 #include "tests/fuzz/calls.h"
 #include "tests/fuzz/device.h"
 #include "tests/fuzz/local_server.h"

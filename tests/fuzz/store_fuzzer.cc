@@ -7,8 +7,8 @@
 
 #include <fuzzer/FuzzedDataProvider.h>
 
-#include "server/rpc/batch_requests.h"
-#include "server/store/sequences.h"
+#include "server/rpc/convert/batch_requests.h"
+#include "server/store/kv/sequences.h"
 #include "tests/fuzz/device.h"
 #include "tests/fuzz/target.h"
 

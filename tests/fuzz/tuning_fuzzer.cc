@@ -3,7 +3,7 @@
 
 #include "absl/strings/match.h"
 #include "kernels/reference/run.h"
-#include "server/rpc/tuning.h"
+#include "server/rpc/convert/tuning_file.h"
 #include "tests/fuzz/device.h"
 #include "tests/fuzz/target.h"
 

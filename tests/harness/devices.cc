@@ -1,8 +1,8 @@
-// Takes the place of server/engine/devices.cc in the harness's one binary. The module is linked in,
-// so there is no library that a server could load.
-#include "server/engine/devices.h"
+// Takes the place of server/engine/devices/devices.cc in the harness's one binary. The module is
+// linked in, so there is no library that a server could load.
+#include "server/engine/devices/devices.h"
 
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 extern "C" const attnd::Module attnd_module;
 

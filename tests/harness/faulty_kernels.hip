@@ -1,6 +1,6 @@
 #include "kernels/gpu/resources.h"
-#include "kernels/mi300x/mfma.h"
-#include "kernels/mi300x/portable.h"
+#include "kernels/mi300x/common/mfma.h"
+#include "kernels/mi300x/common/portable.h"
 #include "tests/harness/faulty_kernels.h"
 
 namespace attnd::harness {

@@ -8,9 +8,9 @@
 
 #include "absl/strings/numbers.h"
 #include "kernels/reference/run.h"
-#include "server/engine/devices.h"
-#include "server/engine/self_check.h"
-#include "server/scheduler/projection_plan.h"
+#include "server/engine/devices/devices.h"
+#include "server/engine/devices/self_check.h"
+#include "server/scheduler/projection/projection_plan.h"
 #include "tests/conformance/fixture.h"
 #include "tests/harness/controls.h"
 #include "tests/harness/faulty_kernels.h"

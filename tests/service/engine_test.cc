@@ -5,7 +5,7 @@
 
 #include <gmock/gmock.h>
 
-#include "server/engine/devices.h"
+#include "server/engine/devices/devices.h"
 #include "server/rpc/server.h"
 #include "tests/service/forwarding_device.h"
 #include "tests/support/process.h"

@@ -2,7 +2,7 @@
 #include <google/protobuf/util/json_util.h>
 
 #include "attnd/tensor.h"
-#include "server/rpc/tuning.h"
+#include "server/rpc/convert/tuning_file.h"
 #include "tests/service/rig.h"
 
 namespace attnd::test {

@@ -4,7 +4,7 @@
 
 #include "attnd/tensor.h"
 #include "kernels/api/elements.h"
-#include "server/rpc/enums.h"
+#include "server/rpc/convert/enums.h"
 #include "tests/service/rig.h"
 #include "tests/support/machine.h"
 

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "kernels/api/elements.h"
-#include "kernels/api/status_macros.h"
-#include "server/engine/devices.h"
+#include "kernels/base/status_macros.h"
+#include "server/engine/devices/devices.h"
 #include "tests/service/forwarding_device.h"
 
 namespace attnd::test {

@@ -1,7 +1,7 @@
 // Leases, and sequences in the server's pages: order, retries, windows, streams and shutdown.
 #include <csignal>
 
-#include "server/engine/host_memory.h"
+#include "server/engine/devices/host_memory.h"
 #include "tests/service/rig.h"
 
 namespace attnd::test {

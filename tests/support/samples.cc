@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "attnd/tensor.h"
-#include "kernels/api/status_macros.h"
-#include "server/rpc/enums.h"
+#include "kernels/base/status_macros.h"
+#include "server/rpc/convert/enums.h"
 
 namespace attnd::test {
 

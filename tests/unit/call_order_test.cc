@@ -1,5 +1,5 @@
 // The policy that shares a device, on a simulated one.
-#include "server/scheduler/call_order.h"
+#include "server/scheduler/fairness/call_order.h"
 
 #include <algorithm>
 #include <array>

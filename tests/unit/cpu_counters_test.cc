@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "kernels/cpu/counters.h"
+#include "kernels/cpu/host/counters.h"
 #include "tests/support/samples.h"
 
 namespace attnd::cpu {

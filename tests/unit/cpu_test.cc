@@ -6,9 +6,9 @@
 #include <sched.h>
 
 #include "kernels/api/plan.h"
-#include "kernels/cpu/cpu_limit.h"
-#include "kernels/cpu/host.h"
-#include "kernels/cpu/thread_pool.h"
+#include "kernels/cpu/host/cpu_limit.h"
+#include "kernels/cpu/host/host.h"
+#include "kernels/cpu/host/thread_pool.h"
 #include "tests/support/machine.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"

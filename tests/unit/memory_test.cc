@@ -4,8 +4,8 @@
 #include <gmock/gmock.h>
 
 #include "server/base/errors.h"
-#include "server/engine/admission.h"
-#include "server/engine/memory_plan.h"
+#include "server/engine/devices/memory_plan.h"
+#include "server/engine/queue/admission.h"
 
 namespace attnd::engine {
 namespace {

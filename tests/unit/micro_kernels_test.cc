@@ -1,5 +1,5 @@
 // Each instruction set's conversions and exponential against scalar code. It also runs on Arm.
-#include "kernels/x86/micro_kernels.h"
+#include "kernels/cpu/x86/micro_kernels.h"
 
 #include <bit>
 #include <cmath>
@@ -7,8 +7,8 @@
 
 #include <gtest/gtest.h>
 
-#include "kernels/a64fx/detect.h"
 #include "kernels/api/elements.h"
+#include "kernels/cpu/a64fx/detect.h"
 
 namespace attnd::cpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/gpu/pieces.h"
+#include "kernels/gpu/kernels/pieces.h"
 
 #include <numeric>
 

@@ -1,4 +1,4 @@
-#include "server/scheduler/projection_plan.h"
+#include "server/scheduler/projection/projection_plan.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 
 #include <gtest/gtest.h>
 
-#include "server/scheduler/projection_traffic.h"
+#include "server/scheduler/models/projection_traffic.h"
 
 namespace attnd::scheduler {
 namespace {

@@ -1,14 +1,14 @@
-#include "server/scheduler/scheduler.h"
+#include "server/scheduler/attention/scheduler.h"
 
 #include <algorithm>
 #include <set>
 
 #include <gtest/gtest.h>
 
-#include "server/scheduler/cache_model.h"
-#include "server/scheduler/explain.h"
-#include "server/scheduler/presets.h"
-#include "server/scheduler/tile_cache.h"
+#include "server/scheduler/models/cache_model.h"
+#include "server/scheduler/models/explain.h"
+#include "server/scheduler/models/presets.h"
+#include "server/scheduler/models/tile_cache.h"
 #include "tests/support/samples.h"
 
 namespace attnd::scheduler {

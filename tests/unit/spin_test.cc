@@ -1,4 +1,4 @@
-#include "kernels/api/spin.h"
+#include "kernels/base/spin.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "server/engine/turn_queue.h"
+#include "server/engine/queue/turn_queue.h"
 
 #include <array>
 #include <random>

@@ -1,14 +1,14 @@
 // A CPU device's working memory keeps to its limit, and the limit changes no result.
-#include "kernels/cpu/workspace.h"
+#include "kernels/cpu/host/workspace.h"
 
 #include <array>
 
 #include <gtest/gtest.h>
 
 #include "kernels/reference/run.h"
-#include "server/engine/devices.h"
-#include "server/scheduler/projection_plan.h"
-#include "server/scheduler/scheduler.h"
+#include "server/engine/devices/devices.h"
+#include "server/scheduler/attention/scheduler.h"
+#include "server/scheduler/projection/projection_plan.h"
 #include "tests/support/samples.h"
 
 namespace attnd::cpu {

@@ -14,7 +14,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "kernels/api/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "server/base/errors.h"
 #include "server/base/text_file.h"
 

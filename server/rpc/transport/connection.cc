@@ -5,8 +5,8 @@
 
 #include <spdlog/spdlog.h>
 
-#include "kernels/api/status_macros.h"
-#include "server/engine/no_throw.h"
+#include "kernels/base/status_macros.h"
+#include "server/base/no_throw.h"
 #include "server/rpc/transport/listener.h"
 
 namespace attnd::rpc {

@@ -13,7 +13,7 @@
 #include <sys/epoll.h>
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/api/spin.h"
+#include "kernels/base/spin.h"
 #include "server/base/descriptor.h"
 
 namespace attnd::rpc {

@@ -9,8 +9,8 @@
 #include <sys/socket.h>
 
 #include "server/base/errors.h"
+#include "server/base/no_throw.h"
 #include "server/base/pause.h"
-#include "server/engine/no_throw.h"
 
 namespace attnd::rpc {
 namespace {

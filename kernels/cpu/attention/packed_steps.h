@@ -1,0 +1,82 @@
+// A head's K and V in the form that dot products read, a step of keys at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/attention/item_rows.h"
+#include "kernels/cpu/simd/dot_kernels.h"
+#include "kernels/cpu/simd/scratch.h"
+
+namespace attnd::cpu {
+
+// Step i has a sequence's keys from i * step_keys on: their scales, K's panels, and then V's.
+struct StepLayout {
+  StepLayout(const DotKernels& dot, const Problem& problem)
+      : keys(dot.step_keys),
+        key_floats(RoundUp(problem.key_dim, kGranule)),
+        value_floats(RoundUp(problem.value_dim, kGranule)),
+        key_groups(RoundUp(CeilDiv(problem.key_dim, dot.group_size()), dot.tile_groups)),
+        key_bytes(int64_t{key_groups} * kGroupBytes),
+        value_panel_bytes(int64_t{keys} * dot.element_bytes() * dot.tile_columns),
+        values_at(keys_at() + keys * key_bytes),
+        bytes(values_at + value_floats / dot.tile_columns * value_panel_bytes) {}
+
+  int64_t keys_at() const { return int64_t{3} * keys * SizeOf(DType::kF32); }
+  // From the step's key `first` on.
+  KeyScales ScalesOf(char* step, int32_t first) const {
+    float* const scales = reinterpret_cast<float*>(step) + first;
+    return {.key = scales, .centred = scales + keys, .value = scales + keys + keys};
+  }
+  // The keys of step `index` that lie in `range`.
+  KeyRange KeysOf(int32_t index, KeyRange range) const {
+    return KeyRange{index * keys, (index + 1) * keys}.Within(range);
+  }
+
+  int32_t keys;
+  int32_t key_floats;  // A row's elements, padded.
+  int32_t value_floats;
+  int32_t key_groups;
+  int64_t key_bytes;  // Of one key.
+  int64_t value_panel_bytes;
+  int64_t values_at;
+  int64_t bytes;
+};
+
+inline KeyRange WholeGranules(KeyRange keys) {
+  return {keys.begin / kGranule * kGranule, RoundUp(keys.end, kGranule)};
+}
+
+// One worker's means of packing. Borrows all that it is given.
+class StepPacker {
+ public:
+  StepPacker(const MicroKernels& micro, const DotKernels& dot, const Problem& problem,
+             const StepLayout& layout)
+      : micro_(micro), dot_(dot), problem_(problem), layout_(layout) {}
+
+  void TakeMemory(Scratch& scratch);
+
+  // Call first for each item. In int8 it finds a centre for the head's keys. Those of real models
+  // share a large part, which would otherwise take up most of their codes' range. It depends on the
+  // sequence alone, so all items agree on it.
+  void Begin(const ItemRows& source);
+  // Packs a row of the item, and gives its product with the centre.
+  PackedRow PackQuery(const ItemRows& source, int32_t row, char* to, float& with_centre) const;
+  // Packs `keys`, which lie in one step, and zeros for the rest of their granules.
+  void PackStep(const ItemRows& source, KeyRange keys, char* step) const;
+
+ private:
+  // These take a granule's rows, of which those that are null are zeros.
+  void PackKeys(const char* const* rows, int32_t first, char* step) const;
+  void PackValues(const char* const* rows, int32_t first, char* step) const;
+  void Widen(const char* const* row, int32_t dim, float* to) const;
+
+  const MicroKernels& micro_;
+  const DotKernels& dot_;
+  const Problem& problem_;
+  const StepLayout& layout_;
+  float* centre_ = nullptr;
+  float* floats_ = nullptr;  // A group of rows.
+  char* packed_ = nullptr;   // kDotLanes rows.
+};
+
+}  // namespace attnd::cpu

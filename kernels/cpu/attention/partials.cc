@@ -1,0 +1,63 @@
+#include "kernels/cpu/attention/partials.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "kernels/api/rules/softmax.h"
+
+namespace attnd::cpu {
+namespace {
+
+constexpr int kMax = 0;
+constexpr int kSum = 1;
+constexpr int kOutput = 2;
+
+}  // namespace
+
+Partials::Partials(const Plan& plan, int32_t value_dim)
+    : value_dim_(value_dim), sets_(plan.places) {}
+
+Partials::~Partials() {
+  for (const PartSet& set : sets_) delete[] set.floats.load();
+}
+
+float* Partials::RowAt(const WorkItem& item, int32_t part, int32_t row) const {
+  return sets_[item.first_place].floats +
+         (int64_t{part} * item.rows() + row) * (kOutput + value_dim_);
+}
+
+void Partials::Keep(const WorkItem& item, int32_t row, const RowState& state) {
+  if (std::atomic<float*>& floats = sets_[item.first_place].floats; floats == nullptr) {
+    auto* const made = new float[int64_t{item.parts} * item.rows() * (kOutput + value_dim_)];
+    if (float* none = nullptr; !floats.compare_exchange_strong(none, made)) delete[] made;
+  }
+  float* kept = RowAt(item, item.part, row);
+  kept[kMax] = state.max;
+  kept[kSum] = state.sum;
+  for (int32_t d = 0; d < value_dim_; ++d) kept[kOutput + d] = state.output[d];
+}
+
+void Partials::End(const ItemRows& rows) {
+  const WorkItem& item = rows.item();
+  PartSet& set = sets_[item.first_place];
+  if (set.ended.fetch_add(1, std::memory_order_acq_rel) + 1 < item.parts) return;
+  std::array<float, kMaxHeadDim> output;
+  for (int32_t row = 0; row < item.rows(); ++row) {
+    RowState whole{.max = kNoScore, .sum = 0, .output = output.data()};
+    for (int32_t part = 0; part < item.parts; ++part) {
+      whole.max = std::max(whole.max, RowAt(item, part, row)[kMax]);
+    }
+    std::fill_n(output.begin(), value_dim_, 0.0F);
+    for (int32_t part = 0; part < item.parts; ++part) {
+      const float* kept = RowAt(item, part, row);
+      const float weight = kept[kMax] == kNoScore ? 0 : std::exp(kept[kMax] - whole.max);
+      whole.sum += weight * kept[kSum];
+      for (int32_t d = 0; d < value_dim_; ++d) output[d] += weight * kept[kOutput + d];
+    }
+    rows.Finish(row, whole);
+  }
+  delete[] set.floats.exchange(nullptr);
+}
+
+}  // namespace attnd::cpu

@@ -1,0 +1,215 @@
+// Computes items of many rows with an online softmax. A tile of K and V is copied once into
+// contiguous floats, where it stays in L2 while every panel of the item passes over it.
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <span>
+
+#include "kernels/cpu/attention/kernel.h"
+#include "kernels/cpu/simd/prefetch.h"
+#include "kernels/cpu/simd/scratch.h"
+
+namespace attnd::cpu {
+namespace {
+
+// A whole number of panels and strips in every form.
+constexpr int32_t kTileKeys = 96;
+constexpr int64_t kMostPanels = 8;
+// What an item's Q and output may take of a core's L2.
+constexpr int64_t kItemBytes = 384 << 10;
+
+// Rows are transposed into a panel and out of it this many at a time.
+constexpr int kQuad = 4;
+using Quad = float __attribute__((vector_size(kQuad * sizeof(float))));
+using QuadRows = std::array<float, size_t{kQuad} * kMaxHeadDim>;
+
+ATTND_SHARED void TransposeQuad(const float* from, int64_t from_pitch, float* to,
+                                int64_t to_pitch) {
+  std::array<Quad, kQuad> rows;
+  for (int i = 0; i < kQuad; ++i) std::memcpy(&rows[i], from + i * from_pitch, sizeof(Quad));
+  for (int round = 0; round < 2; ++round) {
+    rows = {__builtin_shufflevector(rows[0], rows[2], 0, 4, 1, 5),
+            __builtin_shufflevector(rows[0], rows[2], 2, 6, 3, 7),
+            __builtin_shufflevector(rows[1], rows[3], 0, 4, 1, 5),
+            __builtin_shufflevector(rows[1], rows[3], 2, 6, 3, 7)};
+  }
+  for (int i = 0; i < kQuad; ++i) std::memcpy(to + i * to_pitch, &rows[i], sizeof(Quad));
+}
+
+// Where a tile's rows of K and V lie.
+struct TileRows {
+  KeyRange keys;
+  std::array<const char*, kTileKeys> k;
+  std::array<const char*, kTileKeys> v;
+};
+
+class TiledDriver {
+ public:
+  TiledDriver(const MicroKernels& micro, const PassRun& run, Worker& worker)
+      : micro_(micro),
+        problem_(run.problem),
+        panel_rows_(micro.panel_vectors * micro.lanes),
+        key_pitch_(Scratch::PitchFor(problem_.key_dim)),
+        value_pitch_(Scratch::PitchFor(problem_.value_dim)),
+        output_lines_(RoundUp(RoundUp(problem_.value_dim, micro.strip), kQuad)),
+        panels_(CeilDiv(run.tiling.rows, panel_rows_)) {
+    Scratch::Divide(worker.scratch(), [&](Scratch& scratch) {
+      const int64_t tile_lines = kTileKeys + micro.strip;
+      keys_ = scratch.Take(tile_lines * key_pitch_);
+      values_ = scratch.Take(kTileKeys * value_pitch_);
+      float* scores = scratch.Take(tile_lines * panel_rows_);
+      for (RowPanel& rows : panels_) {
+        rows.panel.line_keys = 1;
+        rows.panel.queries = scratch.Take(int64_t{RoundUp(problem_.key_dim, kQuad)} * panel_rows_);
+        rows.panel.scores = scores;
+        rows.panel.output = scratch.Take(output_lines_ * panel_rows_);
+        scratch.TakeLines(rows.panel, panel_rows_);
+      }
+    });
+  }
+
+  void Start(const ItemRows& source) {
+    const WorkItem& item = source.item();
+    active_ = std::span(panels_).first(CeilDiv(item.rows(), panel_rows_));
+    int32_t first = 0;
+    for (RowPanel& rows : active_) {
+      rows.first = first;
+      rows.count = std::min(panel_rows_, item.rows() - first);
+      first += rows.count;
+      Begin(source, rows);
+    }
+    Locate(source, item.keys.begin);
+  }
+
+  bool Step(const ItemRows& source) {
+    const KeyRange tile = next_.keys;
+    if (tile.size() <= 0) return false;
+    LoadTile();
+    Locate(source, tile.end);
+    for (const RowPanel& rows : active_) Absorb(source, rows, tile);
+    return true;
+  }
+
+  void End(const ItemRows& source) {
+    for (const RowPanel& rows : active_) Finish(source, rows);
+  }
+
+ private:
+  void Begin(const ItemRows& source, RowPanel& rows) {
+    Panel& panel = rows.panel;
+    panel.vectors = CeilDiv(rows.count, micro_.lanes);
+    const int width = rows.width = panel.vectors * micro_.lanes;
+    source.Begin(rows);
+    const int dim = problem_.key_dim;
+    for (int lane = 0; lane < width; lane += kQuad) {
+      for (int i = 0; i < kQuad; ++i) {
+        source.WidenQuery(rows.first + std::min(lane + i, rows.count - 1), &quad_[i * kMaxHeadDim]);
+      }
+      for (int d = 0; d < dim; d += kQuad) {
+        TransposeQuad(&quad_[d], kMaxHeadDim, panel.queries + d * width + lane, width);
+      }
+    }
+    std::fill_n(panel.output, output_lines_ * width, 0.0F);
+  }
+
+  void Locate(const ItemRows& source, int32_t first) {
+    next_.keys = {first, std::min(first + kTileKeys, source.item().keys.end)};
+    source.Locate(next_.keys, next_.k.data(), next_.v.data());
+  }
+
+  void LoadTile() const {
+    const int32_t count = next_.keys.size();
+    for (int32_t i = 0; i < count; ++i) {
+      if (i + kRowsAhead < count) {
+        PrefetchRow(next_.k[i + kRowsAhead], BytesOf(problem_.key_dim));
+        PrefetchRow(next_.v[i + kRowsAhead], BytesOf(problem_.value_dim));
+      }
+      micro_.widen(problem_.kv_dtype(), next_.k[i], problem_.key_dim, keys_ + i * key_pitch_);
+      micro_.widen(problem_.kv_dtype(), next_.v[i], problem_.value_dim, values_ + i * value_pitch_);
+    }
+  }
+
+  int BytesOf(int32_t dim) const { return dim * SizeOf(problem_.kv_dtype()); }
+
+  void Absorb(const ItemRows& source, const RowPanel& rows, KeyRange tile) const {
+    const KeyRange keys = rows.any.Within(tile);
+    const int count = keys.size();
+    if (count == 0) return;
+    const int32_t skipped = keys.begin - tile.begin;
+    // Each panel asks memory for its share of the next tile.
+    const int32_t all_rows = source.item().rows();
+    const int32_t first = next_.keys.size() * rows.first / all_rows;
+    const int32_t share = next_.keys.size() * (rows.first + rows.count) / all_rows - first;
+    micro_.score(rows.panel,
+                 {keys_ + skipped * key_pitch_,
+                  key_pitch_,
+                  count,
+                  problem_.key_dim,
+                  {next_.k.data() + first, share, BytesOf(problem_.key_dim)}},
+                 source.score_scale());
+    source.Weigh(rows, keys);
+    micro_.accumulate(rows.panel, {values_ + skipped * value_pitch_,
+                                   value_pitch_,
+                                   count,
+                                   problem_.value_dim,
+                                   {next_.v.data() + first, share, BytesOf(problem_.value_dim)}});
+  }
+
+  void Finish(const ItemRows& source, const RowPanel& rows) {
+    const Panel& panel = rows.panel;
+    for (int lane = 0; lane < rows.count; ++lane) {
+      for (int d = 0; lane % kQuad == 0 && d < problem_.value_dim; d += kQuad) {
+        TransposeQuad(panel.output + d * rows.width + lane, rows.width, &quad_[d], kMaxHeadDim);
+      }
+      source.Finish(rows.first + lane,
+                    {panel.max[lane], panel.sum[lane], &quad_[lane % kQuad * kMaxHeadDim]});
+    }
+  }
+
+  const MicroKernels& micro_;
+  const Problem& problem_;
+  const int32_t panel_rows_;
+  const int64_t key_pitch_;
+  const int64_t value_pitch_;
+  const int64_t output_lines_;
+
+  float* keys_ = nullptr;
+  float* values_ = nullptr;
+  std::vector<RowPanel> panels_;
+  std::span<RowPanel> active_;  // Those that the item fills.
+  TileRows next_;
+  QuadRows quad_ = {};
+};
+
+class TiledKernel final : public CpuKernel {
+ public:
+  TiledKernel(int32_t workers, const MicroKernels& micro) : workers_(workers), micro_(micro) {}
+
+  std::string name() const override { return micro_.name; }
+
+  Tiling TilingFor(const Problem& problem) const override {
+    const int32_t panel_rows = micro_.panel_vectors * micro_.lanes;
+    const int64_t row_bytes = int64_t{sizeof(float)} * (problem.key_dim + problem.value_dim);
+    const int64_t most = std::min(kItemBytes / row_bytes, kMostPanels * panel_rows);
+    return {.rows = ItemHeight(problem, workers_, most, panel_rows),
+            .keys = kTileKeys,
+            .row_step = micro_.lanes,
+            .fold_heads = true};
+  }
+
+  void Work(PassRun& run, Worker& worker) const override {
+    Drive<TiledDriver>(micro_, run, worker);
+  }
+
+ private:
+  int32_t workers_;
+  MicroKernels micro_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> MakeTiledKernel(const MicroKernels& micro, int32_t workers) {
+  return std::make_unique<TiledKernel>(workers, micro);
+}
+
+}  // namespace attnd::cpu

@@ -1,0 +1,41 @@
+#include "kernels/cpu/x86/micro_kernels.h"
+
+#ifdef __x86_64__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace attnd::x86 {
+
+std::vector<cpu::MicroKernels> SupportedMicroKernels() {
+  std::vector<cpu::MicroKernels> supported;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+    supported.push_back(Avx512MicroKernels());
+  }
+  // Every processor with AVX2 has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    supported.push_back(Avx2MicroKernels());
+  }
+#endif
+  return supported;
+}
+
+std::vector<cpu::DotKernels> SupportedDotKernels() {
+  std::vector<cpu::DotKernels> supported;
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq")) return supported;
+  // Linux 5.16 and later grant the tiles on request. Without that, their first use is SIGILL.
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  if (__builtin_cpu_supports("amx-int8") && __builtin_cpu_supports("amx-bf16") &&
+      __builtin_cpu_supports("avx512bf16") &&
+      syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+    supported = {AmxInt8Kernels(), AmxBf16Kernels()};
+  }
+  if (__builtin_cpu_supports("avx512vnni")) supported.push_back(VnniKernels());
+#endif
+  return supported;
+}
+
+}  // namespace attnd::x86

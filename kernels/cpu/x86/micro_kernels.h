@@ -1,0 +1,23 @@
+// The x86 forms of the CPU's kernels.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cpu/simd/dot_kernels.h"
+#include "kernels/cpu/simd/micro_kernels.h"
+
+namespace attnd::x86 {
+
+// Those that this processor runs, fastest first. Empty on other architectures.
+std::vector<cpu::MicroKernels> SupportedMicroKernels();
+// Likewise. It asks the system to let this process use AMX.
+std::vector<cpu::DotKernels> SupportedDotKernels();
+
+// Each is built with its own instruction set, so call it only where that is present.
+cpu::MicroKernels Avx512MicroKernels();
+cpu::MicroKernels Avx2MicroKernels();
+cpu::DotKernels AmxInt8Kernels();
+cpu::DotKernels AmxBf16Kernels();
+cpu::DotKernels VnniKernels();
+
+}  // namespace attnd::x86

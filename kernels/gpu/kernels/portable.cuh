@@ -1,0 +1,24 @@
+// What the kernels in this folder, which both vendors compile, need of each:
+//
+//   Half, BFloat                  Two bytes, which a static_cast widens, or rounds to from a float.
+//   Quantize(type, value)         A float as an fp8 or int8 cache holds it.
+//   LetNextStart, AwaitPrevious   Dependent launch, or nothing.
+//   LaunchInTurn<Kernel>(blocks, threads, stream, parameters...)
+//   LaunchOverlapped<Kernel>      The same for a kernel that calls AwaitPrevious.
+//   __grid_constant__
+#pragma once
+
+#include <cstdint>
+
+#if defined(__HIP__) || defined(__HIP_PLATFORM_AMD__)
+#include "kernels/mi300x/common/portable.h"
+#else
+#include "kernels/nvidia/common/portable.cuh"
+#endif
+
+namespace attnd::gpu {
+
+// HIP counts a grid's threads in 32 bits.
+inline constexpr int64_t kMostBlocks = 1 << 24;
+
+}  // namespace attnd::gpu

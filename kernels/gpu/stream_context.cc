@@ -1,0 +1,161 @@
+#include "kernels/gpu/stream_context.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/api/plan.h"
+#include "kernels/base/spin.h"
+#include "kernels/base/status_macros.h"
+
+namespace attnd::gpu {
+
+Error Await(const Event& event) {
+  // Waking takes well under a hundredth of this.
+  constexpr std::chrono::milliseconds kLongestSpin(20);
+  Error error = kSuccess;
+  const auto ended = [&] {
+    error = ATTND_GPU(EventQuery)(event.get());
+    if (error != ATTND_GPU(ErrorNotReady)) return true;
+    Forget(error);
+    return false;
+  };
+  if (ThisThreadsSpinner().Until(ended, kLongestSpin)) return error;
+  return ATTND_GPU(EventSynchronize)(event.get());
+}
+
+absl::StatusOr<std::unique_ptr<Lane>> Lane::Open(bool urgent, bool poison) {
+  auto lane = std::make_unique<Lane>();
+  lane->poison_ = poison;
+  lane->urgent_ = urgent;
+  ATTND_GPU_CHECK(Create(lane->stream_, urgent));
+  ATTND_GPU_CHECK(Create(lane->window_, kWindowBytes));
+  ATTND_GPU_CHECK(Create(lane->arena_, kArenaBytes));
+  ATTND_GPU_CHECK(Create(lane->tickets_, kTicketCounts * sizeof(uint32_t)));
+  for (Event* event : {&lane->began, &lane->uploaded, &lane->launched}) {
+    ATTND_GPU_CHECK(Create(*event));
+  }
+  ATTND_GPU_CHECK(Create(lane->finished, true));
+  for (Event& event : lane->piece_ended) ATTND_GPU_CHECK(Create(event, true));
+  for (Chunk& chunk : lane->chunks_) {
+    ATTND_GPU_CHECK(Create(chunk.memory, kChunkBytes));
+    ATTND_GPU_CHECK(Create(chunk.copied, true));
+  }
+  return lane;
+}
+
+absl::StatusOr<void*> Lane::Allocate(int64_t bytes) {
+  const int64_t size = std::max<int64_t>(bytes, 1);
+  void* memory = static_cast<char*>(arena_.get()) + arena_used_;
+  // A memory checker sees the bounds of separate allocations only.
+  if (!poison_ && size <= kArenaBytes - arena_used_) {
+    arena_used_ += RoundUp<int64_t>(size, 256);
+    return memory;
+  }
+  ATTND_GPU_TRY(MallocAsync(&memory, size, stream()));
+  allocations_.push_back(memory);
+  if (poison_) ATTND_GPU_TRY(MemsetAsync(memory, 0xff, size, stream()));
+  return memory;
+}
+
+void* Lane::AllocateInWindow(int64_t bytes) {
+  void* memory = static_cast<char*>(window_.get()) + window_used_;
+  window_used_ += RoundUp(bytes, kWindowAlignment);
+  if (poison_) std::memset(memory, 0xff, bytes);
+  return memory;
+}
+
+absl::Status Lane::CopyIn(void* device, const void* host, int64_t bytes,
+                          const std::stop_token& stop) {
+  return Send(device, bytes, stop, [&](char* piece, int64_t offset, int64_t size) {
+    std::memcpy(piece, static_cast<const char*>(host) + offset, size);
+  });
+}
+
+absl::Status Lane::Send(void* device, int64_t bytes, const std::stop_token& stop,
+                        absl::FunctionRef<void(char*, int64_t, int64_t)> fill) {
+  for (int64_t offset = 0; offset < bytes; offset += kChunkBytes) {
+    if (stop.stop_requested()) return absl::CancelledError("stopped while copying the inputs");
+    const int64_t size = std::min(kChunkBytes, bytes - offset);
+    const Chunk& chunk = chunks_[next_chunk_++ % chunks_.size()];
+    ATTND_GPU_CHECK(Await(chunk.copied));
+    fill(static_cast<char*>(chunk.memory.get()), offset, size);
+    ATTND_GPU_TRY(MemcpyAsync(static_cast<char*>(device) + offset, chunk.memory.get(), size,
+                              ATTND_GPU(MemcpyHostToDevice), stream()));
+    ATTND_GPU_TRY(EventRecord(chunk.copied.get(), stream()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<void*> Lane::Upload(const void* host, int64_t bytes, const std::stop_token& stop) {
+  ATTND_ASSIGN(void* device, Allocate(bytes));
+  ATTND_TRY(CopyIn(device, host, bytes, stop));
+  return device;
+}
+
+// They are copied in, as a memset would wait for a multiprocessor.
+absl::Status Lane::FillTickets(uint32_t count) {
+  std::array<uint32_t, kTicketCounts> counts{};
+  counts.fill(count);
+  return CopyIn(tickets_.get(), counts.data(), sizeof(counts), {});
+}
+
+absl::StatusOr<uint32_t*> Lane::TakeTickets() {
+  if (tickets_taken_ == kTicketCounts) return absl::InternalError("a call has too many launches");
+  if (tickets_taken_ == 0 && tickets_used_) {
+    ATTND_TRY(FillTickets(0));
+    tickets_used_ = false;
+  }
+  uint32_t* counts = static_cast<uint32_t*>(tickets_.get()) + tickets_taken_;
+  tickets_taken_ += kMaxDomains;
+  return counts;
+}
+
+void Lane::CancelTickets() {
+  UseTickets();
+  FillTickets(kCancelled).IgnoreError();
+}
+
+absl::Status Lane::Download(void* host, const void* device, int64_t bytes,
+                            const std::stop_token& stop) {
+  return Receive(device, bytes, stop, [&](const char* piece, int64_t offset, int64_t size) {
+    std::memcpy(static_cast<char*>(host) + offset, piece, size);
+  });
+}
+
+absl::Status Lane::Receive(const void* device, int64_t bytes, const std::stop_token& stop,
+                           absl::FunctionRef<void(const char*, int64_t, int64_t)> drain) {
+  const int64_t pieces = CeilDiv(bytes, kChunkBytes);
+  const auto size_of = [&](int64_t piece) {
+    return std::min(kChunkBytes, bytes - piece * kChunkBytes);
+  };
+  int64_t requested = 0;
+  for (int64_t piece = 0; piece < pieces; ++piece) {
+    if (stop.stop_requested()) return absl::CancelledError("stopped while copying the outputs");
+    for (; requested < std::min(pieces, piece + std::ssize(chunks_)); ++requested) {
+      const Chunk& chunk = chunks_[requested % chunks_.size()];
+      ATTND_GPU_TRY(MemcpyAsync(chunk.memory.get(),
+                                static_cast<const char*>(device) + requested * kChunkBytes,
+                                size_of(requested), ATTND_GPU(MemcpyDeviceToHost), stream()));
+      ATTND_GPU_TRY(EventRecord(chunk.copied.get(), stream()));
+    }
+    const Chunk& chunk = chunks_[piece % chunks_.size()];
+    ATTND_GPU_CHECK(Await(chunk.copied));
+    drain(static_cast<const char*>(chunk.memory.get()), piece * kChunkBytes, size_of(piece));
+  }
+  return absl::OkStatus();
+}
+
+Error Lane::Drain() {
+  const Error error = ATTND_GPU(EventRecord)(finished.get(), stream());
+  return error == kSuccess ? Await(finished) : error;
+}
+
+void Lane::Reset() {
+  for (void* memory : allocations_) Forget(ATTND_GPU(FreeAsync)(memory, stream()));
+  allocations_.clear();
+  arena_used_ = 0;
+  window_used_ = 0;
+  tickets_taken_ = 0;
+}
+
+}  // namespace attnd::gpu

@@ -1,0 +1,35 @@
+// AMD's side of kernels/gpu/kernels/portable.cuh.
+#pragma once
+
+#include "kernels/mi300x/common/elements.h"
+
+#ifndef __grid_constant__
+#define __grid_constant__
+#endif
+
+namespace attnd::gpu {
+
+using mi300x::BFloat;
+using mi300x::Half;
+using mi300x::Quantize;
+
+// A stream's kernels do not overlap.
+ATTND_DEVICE void LetNextStart() {}
+ATTND_DEVICE void AwaitPrevious() {}
+
+template <auto Kernel, typename... Parameters>
+hipError_t LaunchInTurn(uint32_t blocks, int threads, hipStream_t stream,
+                        const Parameters&... parameters) {
+  // An earlier call's error may still be the thread's last.
+  static_cast<void>(hipGetLastError());
+  hipLaunchKernelGGL(Kernel, dim3(blocks), dim3(threads), 0, stream, parameters...);
+  return hipGetLastError();
+}
+
+template <auto Kernel, typename... Parameters>
+hipError_t LaunchOverlapped(uint32_t blocks, int threads, hipStream_t stream,
+                            const Parameters&... parameters) {
+  return LaunchInTurn<Kernel>(blocks, threads, stream, parameters...);
+}
+
+}  // namespace attnd::gpu

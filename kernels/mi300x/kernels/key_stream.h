@@ -1,0 +1,128 @@
+// Brings an item's K and V to LDS through registers, a tile ahead of their use.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/gpu/kernels/launch.h"
+#include "kernels/mi300x/kernels/key_tiles.h"
+
+namespace attnd::mi300x {
+
+// A wave can wait only for its loads in the order of their issue, and the compiler can count only
+// those that are always issued. So none is conditional: keys past the item's last repeat that one,
+// where their weights are 0, and columns past a head's last chunk repeat that one, where q is 0.
+// No slot outside the item is read. Page numbers are loaded one tile before the keys that they
+// locate.
+template <typename Tiles, bool Quantized>
+class KeyStream {
+ public:
+  // The item has keys.
+  ATTND_DEVICE KeyStream(const gpu::Arguments& arguments, const Sequence& sequence,
+                         const WorkItem& item)
+      : arguments_(arguments),
+        sequence_(sequence),
+        item_(item),
+        cache_(arguments.caches[sequence.cache]),
+        key_(item.keys.begin + Tiles::FirstKey() + threadIdx.x % 4) {
+    LookUp();
+    FetchKeys();
+    FetchValues();
+  }
+
+  // These two alternate. Each stores one tile, and starts to load the next.
+  ATTND_DEVICE void StageKeys(Tiles& tiles) {
+    tiles.PutKeys({Widened(keys_[0]), Widened(keys_[1]), Widened(keys_[2]), Widened(keys_[3])});
+    FetchKeys();
+  }
+
+  ATTND_DEVICE void StageValues(Tiles& tiles) {
+    tiles.PutValues(
+        {Widened(values_[0]), Widened(values_[1]), Widened(values_[2]), Widened(values_[3])});
+    FetchValues();
+  }
+
+ private:
+  using T = typename Tiles::Element;
+  using Run = std::conditional_t<Quantized, Codes<T>, Chunk>;
+  static constexpr uint32_t kElementBytes = Quantized ? 1 : sizeof(T);
+
+  ATTND_DEVICE bool paged() const { return arguments_.layout.page_size > 0; }
+
+  // Four neighbouring lanes need the same four keys, and each locates one. Contiguous K/V counts as
+  // one endless page, whose number is loaded from anywhere and not used.
+  ATTND_DEVICE void LookUp() {
+    const KeyLayout& layout = arguments_.layout;
+    const int32_t* pages =
+        paged() ? layout.pages + sequence_.first_page : &arguments_.sequences->first_page;
+    const uint32_t page_size = paged() ? layout.page_size : UINT32_MAX;
+    const uint32_t key = min(key_, item_.keys.end - 1);
+    key_ += Tiles::kKeys;
+    token_ = key % page_size;
+    page_ = Load<uint32_t>(pages + key / page_size);
+  }
+
+  ATTND_DEVICE void FetchKeys() {
+    // Contiguous K/V lies as pages of one token do.
+    KeyLayout layout = arguments_.layout;
+    layout.page_size = max(layout.page_size, 1);
+    const uint32_t row = sequence_.key_row + token_;
+    vector_ = layout.VectorAt(paged() ? page_ : row, paged() ? token_ : 0, item_.kv_head);
+    Fetch(keys_, cache_.k, arguments_.key_dim, arguments_.key_dim);
+    LookUp();
+    KeepOrder();
+  }
+
+  ATTND_DEVICE void FetchValues() {
+    Fetch(values_, cache_.v, arguments_.value_dim, arguments_.value_stride);
+  }
+
+  ATTND_DEVICE void Fetch(Run (&runs)[4], const void* tensor, int dim, uint32_t stride) const {
+    const auto* column = static_cast<const char*>(tensor) +
+                         min(Tiles::FirstColumn(), dim - kInChunk<T>) * kElementBytes;
+    const int64_t offset = vector_ * (stride * kElementBytes);
+    runs[0] = Load<Run>(column + FromQuadLane<0>(offset));
+    runs[1] = Load<Run>(column + FromQuadLane<1>(offset));
+    runs[2] = Load<Run>(column + FromQuadLane<2>(offset));
+    runs[3] = Load<Run>(column + FromQuadLane<3>(offset));
+  }
+
+  ATTND_DEVICE Chunk Widened(Run run) const {
+    if constexpr (Quantized) {
+      return Widen<T>(arguments_.kv_dtype, run);
+    } else {
+      return run;
+    }
+  }
+
+  const gpu::Arguments& arguments_;
+  const Sequence& sequence_;
+  const WorkItem& item_;
+  const CacheLayer cache_;
+  int32_t key_;  // The next to look up.
+  uint32_t page_ = 0;
+  uint32_t token_ = 0;
+  int64_t vector_ = 0;
+  Run keys_[4];
+  Run values_[4];
+};
+
+inline bool CanStream(const Problem& problem) {
+  const auto fits = [](int32_t dim) { return dim <= 256 && dim % kInChunk<Half> == 0; };
+  return problem.dtype != DType::kF32 && fits(problem.key_dim) && fits(problem.value_dim);
+}
+
+// Returns body.operator()<Tiles, Quantized>() with the narrowest tiles that hold the heads.
+template <typename Body>
+auto WithStream(const Problem& problem, Body body) {
+  return WithHalfType(problem.dtype, [&]<typename T>(T) {
+    const auto with = [&]<int Dim>() {
+      return problem.quantized ? body.template operator()<KeyTiles<T, Dim>, true>()
+                               : body.template operator()<KeyTiles<T, Dim>, false>();
+    };
+    const int32_t dim = std::max(problem.key_dim, problem.value_dim);
+    if (dim <= 64) return with.template operator()<64>();
+    return dim <= 128 ? with.template operator()<128>() : with.template operator()<256>();
+  });
+}
+
+}  // namespace attnd::mi300x

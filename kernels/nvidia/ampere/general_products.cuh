@@ -1,0 +1,90 @@
+// A warp's two products in the general kernel: 16 rows by 64 keys, from tiles in shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/nvidia/common/ptx/mma.cuh"
+
+namespace attnd::cuda {
+
+// 64 rows of 256 bytes. The padding spreads the eight rows of an ldmatrix over all banks.
+struct alignas(16) Tile {
+  static constexpr int kRows = 64;
+  static constexpr int kBytes = 256;
+  char rows[kRows][kBytes + 16];
+};
+
+using Scores = Fragment<Tile::kRows>;
+template <typename T>
+using Output = Fragment<Tile::kBytes / sizeof(T)>;
+
+// scores += queries[first_row, +16) keys^T, over the first `bytes` of each row.
+template <typename T>
+__device__ __forceinline__ void AddScores(Scores& scores, const Tile& queries, int first_row,
+                                          const Tile& keys, int bytes) {
+  const int lane = LaneIndex();
+  for (int offset = 0; offset < bytes; offset += kStepBytes) {
+    uint32_t a[4];
+    LoadMatrices<false>(a, &queries.rows[first_row + lane % 16][offset + lane / 16 * 16]);
+#pragma unroll
+    for (int key = 0; key < Tile::kRows; key += 16) {
+      uint32_t b[4];
+      LoadMatrices<false>(b,
+                          &keys.rows[key + lane / 16 * 8 + lane % 8][offset + lane / 8 % 2 * 16]);
+      Mma<T>(&scores.values[key / 2], a, b[0], b[1]);
+      Mma<T>(&scores.values[key / 2 + 4], a, b[2], b[3]);
+    }
+  }
+}
+
+// sums += weights values, for the kStepBytes of columns at `offset`.
+template <typename T>
+__device__ __forceinline__ void WeighValues(float* sums, const Scores& weights, const Tile& values,
+                                            int offset) {
+  const int lane = LaneIndex();
+  if constexpr (sizeof(T) == 2) {
+#pragma unroll
+    for (int key = 0; key < Tile::kRows; key += 16) {
+      const float* w = &weights.values[key / 2];
+      const uint32_t a[4] = {Pack<T>(w[0], w[1]), Pack<T>(w[2], w[3]), Pack<T>(w[4], w[5]),
+                             Pack<T>(w[6], w[7])};
+      uint32_t b[4];
+      LoadMatrices<true>(b, &values.rows[key + lane % 16][offset + lane / 16 * 16]);
+      Mma<T>(sums, a, b[0], b[1]);
+      Mma<T>(sums + 4, a, b[2], b[3]);
+    }
+  } else {
+    // A thread holds the weights of keys 2t and 2t + 1, where the instruction expects t and t + 4.
+    // The order of a sum is free, so the values are read to match.
+#pragma unroll
+    for (int key = 0; key < Tile::kRows; key += 8) {
+      const float* w = &weights.values[key / 2];
+      const uint32_t a[4] = {__float_as_uint(w[0]), __float_as_uint(w[2]), __float_as_uint(w[1]),
+                             __float_as_uint(w[3])};
+      const auto value = [&](int row) {
+        return reinterpret_cast<const uint32_t*>(&values.rows[row][offset])[lane / 4];
+      };
+      Mma<T>(sums, a, value(key + lane % 4 * 2), value(key + lane % 4 * 2 + 1));
+    }
+  }
+}
+
+// output = output * decay + weights values, over the first `bytes` of each value.
+template <typename T>
+__device__ __forceinline__ void AddValues(Output<T>& output, const float (&decay)[2],
+                                          const Scores& weights, const Tile& values, int bytes) {
+  constexpr int kSums = kStepBytes / sizeof(T) / 2;
+#pragma unroll
+  for (int step = 0; step < Tile::kBytes / kStepBytes; ++step) {
+    if (step * kStepBytes >= bytes) break;
+    float sums[kSums] = {};
+    WeighValues<T>(sums, weights, values, step * kStepBytes);
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      float& total = output.values[step * kSums + i];
+      total = fmaf(total, decay[i / 2 % 2], sums[i]);
+    }
+  }
+}
+
+}  // namespace attnd::cuda

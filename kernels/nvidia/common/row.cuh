@@ -1,0 +1,94 @@
+// The online softmax of one row, for the kernels that take every score modifier.
+#pragma once
+
+#include "kernels/nvidia/common/launch.h"
+#include "kernels/nvidia/common/ptx/fragment.cuh"
+#include "kernels/nvidia/common/ptx/tanh.cuh"
+
+namespace attnd::cuda {
+
+// What turns q.k of the stored keys into a score.
+__device__ __forceinline__ float ScaleOf(const Arguments& arguments, const WorkItem& item) {
+  return arguments.scale * (arguments.key_scales ? arguments.key_scales[item.kv_head] : 1);
+}
+
+// Where row `index` of an item with no members lies in q, out and lse, counted in vectors.
+__device__ __forceinline__ int64_t QueryVectorOf(const Arguments& arguments,
+                                                 const Sequence& sequence, const WorkItem& item,
+                                                 int index) {
+  return int64_t{sequence.query_row + item.QueryOf(index)} * arguments.q_heads + item.HeadOf(index);
+}
+
+// Rows past the item's end repeat its last one.
+struct Row {
+  __device__ __forceinline__ Row(const Arguments& arguments, const Sequence& sequence,
+                                 const WorkItem& item, int index)
+      : query(item.QueryOf(min(index, item.rows() - 1))),
+        head(item.HeadOf(min(index, item.rows() - 1))),
+        keys(arguments.visibility.KeysOf(sequence, query)),
+        origin(AlibiOriginOf(sequence, query, keys)),
+        slope(arguments.alibi_slopes ? arguments.alibi_slopes[head] : 0) {
+    keys = keys.Within(item.keys);
+  }
+
+  // As QueryVectorOf, without its divisions.
+  __device__ __forceinline__ int64_t Vector(const Arguments& arguments,
+                                            const Sequence& sequence) const {
+    return int64_t{sequence.query_row + query} * arguments.q_heads + head;
+  }
+
+  // Applies softcap, ALiBi and visibility to this row of scaled scores, which start at `key`.
+  // `ForF32` takes the library's tanh, which needs a build without fast math.
+  template <bool ForF32 = false, int Keys>
+  __device__ __forceinline__ void Modify(const Arguments& arguments, const Sequence& sequence,
+                                         Fragment<Keys>& scores, int row, int32_t key) const {
+    if (__builtin_expect(arguments.softcap != 0 || arguments.alibi_slopes, 0)) {
+#pragma unroll
+      for (int slot = 0; slot < Fragment<Keys>::kSlots; ++slot) {
+        const auto distance = static_cast<float>(abs(key + ColumnOf(slot) - origin.key));
+        scores.at(row, slot) = ModifyScore(scores.at(row, slot), arguments.softcap, slope, distance,
+                                           [](float x) { return ForF32 ? tanhf(x) : Tanh(x); });
+      }
+    }
+    if (__builtin_expect(key < keys.begin || key + Keys > min(keys.end, FirstMaskedKey(sequence)),
+                         0)) {
+      scores.Hide(row, key, keys, sequence, arguments.masks, query);
+    }
+  }
+
+  // Turns this row of `scores` into weights, and returns the factor by which earlier ones decay.
+  template <int Keys>
+  __device__ __forceinline__ float Absorb(Fragment<Keys>& scores, int row) {
+    const float new_max = fmaxf(max, scores.RowMax(row));
+    const float reference = new_max == kNoScore ? 0 : new_max;
+    const float decay = Exp2((max - reference) * kLog2E);
+    float tile_sum = 0;
+#pragma unroll
+    for (int slot = 0; slot < Fragment<Keys>::kSlots; ++slot) {
+      scores.at(row, slot) = Exp2((scores.at(row, slot) - reference) * kLog2E);
+      tile_sum += scores.at(row, slot);
+    }
+    max = new_max;
+    sum = fmaf(sum, decay, tile_sum);
+    return decay;
+  }
+
+  // `state` is the maximum and the sum over all of the row's keys. The factor has V's scale in it.
+  __device__ __forceinline__ RowResult Finish(const Arguments& arguments, const WorkItem& item,
+                                              float2 state) const {
+    RowResult result = FinishRow(state.x - slope * origin.gap, state.y,
+                                 arguments.sinks ? arguments.sinks[head] : kNoScore);
+    if (arguments.value_scales) result.factor *= arguments.value_scales[item.kv_head];
+    return result;
+  }
+
+  int32_t query;
+  int32_t head;
+  KeyRange keys;
+  AlibiOrigin origin;
+  float slope;
+  float max = kNoScore;
+  float sum = 0;  // Of this thread's slots.
+};
+
+}  // namespace attnd::cuda

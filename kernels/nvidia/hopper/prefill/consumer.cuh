@@ -1,0 +1,286 @@
+// A warpgroup of the prefill kernel: 64 rows of every job that its block takes.
+#pragma once
+
+#include "kernels/nvidia/hopper/prefill/modifiers.cuh"
+#include "kernels/nvidia/hopper/prefill/online_softmax.cuh"
+#include "kernels/nvidia/hopper/prefill/warp_rows.cuh"
+#include "kernels/nvidia/hopper/wgmma.cuh"
+
+namespace attnd::hopper {
+
+template <typename S>
+class Consumer {
+ public:
+  // `warp` counts the consumers' warps from 0.
+  __device__ __forceinline__ Consumer(Pipeline<S>& pipeline, const cuda::Arguments& arguments,
+                                      const CUtensorMap& out, int warp)
+      : pipeline_(pipeline),
+        arguments_(arguments),
+        out_(out),
+        warp_(warp),
+        turns_(warp / 4),
+        softmax_(S::kModified ? 1 : arguments.scale) {
+    ClearOutput();
+  }
+
+  // Each step issues one tile's scores together with the previous tile's values, and computes the
+  // softmax while the second product runs. Where there is room for two jobs' Q, the steps run on
+  // from one job into the next.
+  __device__ __forceinline__ void Run() {
+    volatile Carried carried;
+    int32_t tiles = AwaitJob(0);
+    if (S::kRoomy) Start(0, tiles);
+    for (uint32_t job = 0;; ++job) {
+      if (!S::kRoomy) Start(job, tiles);
+#pragma unroll 1
+      for (int32_t tile = 1; tile < tiles; ++tile) {
+        IssueScores(job);
+        IssueValues(tile > 1);
+        turns_.Pass();
+        AbsorbScores<1, true>(job, tile == tiles - 1);
+        AwaitValues();
+        softmax_.Rescale(output_);
+        PackWeights<true>();
+        if (tiles > kTilesPerSum && (tile % kTilesPerSum == 0 || tile == tiles - 1)) {
+          Carry(carried, tile == kTilesPerSum, tile == tiles - 1);
+        }
+      }
+      const bool add = tiles > 1;
+      if (!S::kRoomy) Drain(job, add);
+      tiles = AwaitJob(job + 1);
+      if (tiles == 0) {
+        if (S::kRoomy) Drain(job, add);
+        break;
+      }
+      if (S::kRoomy) RunOn(job, add, tiles);
+    }
+    turns_.End();
+    if (cuda::LaneIndex() == 0) AwaitStores();
+  }
+
+ private:
+  using T = typename S::T;
+  using Weights = uint32_t[S::kKeys / 4];
+
+  // Whether there are registers for the next weights, beside the scores and the present ones.
+  static constexpr bool kPacksAhead = S::kConsumers == 2;
+
+  // Tensor cores truncate as they add, which shrinks a sum by about 1e-9 of itself for each key. So
+  // every 64K keys the output moves to a total in local memory, and starts again from zero.
+  static constexpr int32_t kTilesPerSum = 512;
+  struct Carried {
+    float total[2][Fragment<S::kValueDim>::kSlots];
+    float reference[2];
+  };
+
+  // The job's last Carry leaves the whole total in the output.
+  __device__ __forceinline__ void Carry(volatile Carried& carried, bool first, bool last) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float decay = first ? 0 : softmax_.DecaySince(row, carried.reference[row]);
+      carried.reference[row] = softmax_.reference(row);
+#pragma unroll
+      for (int slot = 0; slot < output_.kSlots; ++slot) {
+        float total = output_.at(row, slot);
+        if (!first) total = fmaf(carried.total[row][slot], decay, total);
+        carried.total[row][slot] = total;
+        output_.at(row, slot) = last ? total : 0;
+      }
+    }
+  }
+
+  // With `= {}` or a range-based loop, nvcc 13.0 moves the whole object to local memory.
+  __device__ __forceinline__ void ClearOutput() {
+#pragma unroll
+    for (int i = 0; i < 2 * output_.kSlots; ++i) output_.values[i] = 0;
+  }
+
+  // Returns the job's number of tiles.
+  __device__ __forceinline__ int32_t AwaitJob(uint32_t job) {
+    return cuda::Uniform(pipeline_.AwaitJob(job).tiles);
+  }
+
+  // A job's first step, by itself.
+  __device__ __forceinline__ void Start(uint32_t job, int32_t tiles) {
+    AwaitQueries(job);
+    IssueScores(job);
+    turns_.Pass();
+    Begin(job);
+    AbsorbScores<0>(job, tiles == 1);
+    PackWeights();
+  }
+
+  // A job's last step, by itself.
+  __device__ __forceinline__ void Drain(uint32_t job, bool add) {
+    IssueValues(add);
+    const float2 factors = Finish(job);
+    AwaitValues();
+    Store(job, factors);
+  }
+
+  // A job's last step, and the first of the next, which has `tiles`.
+  __device__ __forceinline__ void RunOn(uint32_t job, bool add, int32_t tiles) {
+    AwaitQueries(job + 1);
+    IssueScores(job + 1);
+    IssueValues(add);
+    turns_.Pass();
+    const float2 factors = Finish(job);
+    Begin(job + 1);
+    AbsorbScores<1>(job + 1, tiles == 1);
+    AwaitValues();
+    PackWeights();
+    Store(job, factors);
+  }
+
+  __device__ __forceinline__ void AwaitQueries(uint32_t job) {
+    pipeline_.query_ring.AwaitFull(job);
+  }
+
+  __device__ __forceinline__ void Begin(uint32_t job) {
+    key_ = pipeline_.jobs[job % 2].first_key;
+    interior_ = rows().Interior(job);
+    softmax_.Reset();
+  }
+
+  __device__ __forceinline__ void IssueScores(uint32_t job) {
+    const Descriptor queries(pipeline_.QueryChunk(job, warp_ / 4 * kGroupRows, 0), 0);
+    const Descriptor keys(pipeline_.keys[pipeline_.key_ring.StageOf(step_)], 0);
+    pipeline_.key_ring.AwaitFull(step_);
+    turns_.Take();
+    BeginProducts();
+    MultiplyScores<T, S::kKeyDim, S::kRows>(scores_, queries, keys);
+    CommitProducts();
+  }
+
+  // A job's first tile overwrites the output; the others add to it.
+  __device__ __forceinline__ void IssueValues(bool add) {
+    const Descriptor values(pipeline_.values[pipeline_.value_ring.StageOf(step_ - 1)],
+                            S::kKeys * kPieceRowBytes);
+    pipeline_.value_ring.AwaitFull(step_ - 1);
+    Pin(output_);
+    BeginProducts();
+#pragma unroll
+    for (int key = 0; key < S::kKeys; key += 16) {
+      Multiply<T, kByRow>(output_, &weights_[key / 4], values.At(key * kPieceRowBytes),
+                          add || key > 0);
+    }
+    CommitProducts();
+  }
+
+  // With two buffers of Q, a job's is free when the job is. `Later` tiles follow the job's first.
+  template <int Pending, bool Later = false>
+  __device__ __forceinline__ void AbsorbScores(uint32_t job, bool last) {
+    constexpr bool kTries = Later && (S::kModified || kPacksAhead);
+    const auto& own = pipeline_.jobs[job % 2];
+    const GentleCap cap = kTries && S::kModified ? own.cap : GentleCap();
+    const bool usual = kTries && __all_sync(cuda::kWholeWarp, LooksUsual(cap));
+    AwaitProducts<Pending>(scores_);
+    if (cuda::LaneIndex() == 0) {
+      pipeline_.key_ring.Release(step_);
+      if (!S::kRoomy && last) pipeline_.query_ring.Release(job);
+    }
+    if (!usual || !TryUsual(cap)) {
+      if (kTries) CopyScores();
+      rows().Hide(job, key_, interior_, scores_);
+      if constexpr (S::kModified) {
+        AbsorbModified(arguments_, own, warp_, key_, scores_, softmax_);
+      } else {
+        softmax_.Absorb(scores_);
+      }
+      if (Later && kPacksAhead) Pack(next_weights_);
+    }
+    if (!(Later && kPacksAhead)) Pin(scores_);
+    key_ += S::kKeys;
+  }
+
+  // The usual tile hides no key and moves no reference, and has a short way through the softmax.
+  __device__ __forceinline__ bool LooksUsual(const GentleCap& cap) const {
+    if (key_ < interior_.begin || key_ + S::kKeys > interior_.end) return false;
+    if (!S::kModified || cap.absent()) return softmax_.HasSmallReferences();
+    return cap.usable() && cap.Suits(fminf(softmax_.reference(0), softmax_.reference(1)));
+  }
+
+  __device__ __forceinline__ bool TryUsual(const GentleCap& cap) {
+    const auto with = [&](auto exponent, float ceiling) {
+      return kPacksAhead ? softmax_.Try(scores_, exponent, ceiling, next_weights_)
+                         : softmax_.Try(scores_, exponent, ceiling);
+    };
+    if (!S::kModified) return with(softmax_.plain(), INFINITY);
+    return cap.usable() ? with(cap, cap.reach()) : with(Linear{cap.scale_log2()}, INFINITY);
+  }
+
+  // ptxas wants the scores in other registers for the general way. Left to itself, it copies them
+  // before the ways part.
+  __device__ __forceinline__ void CopyScores() {
+#pragma unroll
+    for (int i = 0; i < S::kKeys / 2; ++i) {
+      asm volatile("add.ftz.f32 %0, %0, 0f00000000;" : "+f"(scores_.values[i]));
+    }
+  }
+
+  __device__ __forceinline__ void AwaitValues() {
+    // This wait has ended already. It is here as a branch: without one, ptxas lifts the wait below
+    // above the exponentials, and they no longer overlap the product.
+    pipeline_.value_ring.AwaitFull(step_ - 1);
+    AwaitProducts<0>(output_);
+    if (cuda::LaneIndex() == 0) pipeline_.value_ring.Release(step_ - 1);
+  }
+
+  __device__ __forceinline__ void Pack(Weights& weights) {
+#pragma unroll
+    for (int i = 0; i < S::kKeys / 4; ++i) {
+      weights[i] = cuda::Pack<T>(scores_.values[2 * i], scores_.values[2 * i + 1]);
+      asm volatile("" : "+r"(weights[i])::"memory");
+    }
+  }
+
+  // Ends a step. A plain copy would have ptxas pack into the registers that a product is reading.
+  template <bool Later = false>
+  __device__ __forceinline__ void PackWeights() {
+    if constexpr (Later && kPacksAhead) {
+#pragma unroll
+      for (int i = 0; i < S::kKeys / 4; ++i) {
+        asm volatile("mov.b32 %0, %1;" : "=r"(weights_[i]) : "r"(next_weights_[i]) : "memory");
+      }
+    } else {
+      Pack(weights_);
+    }
+    ++step_;
+  }
+
+  __device__ __forceinline__ float2 Finish(uint32_t index) {
+    const auto& job = pipeline_.jobs[index % 2];
+    float2 states[2] = {softmax_.State(0), softmax_.State(1)};
+    if constexpr (S::kModified) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) states[row].x -= job.slope * OriginOf(job, warp_, row).gap;
+    }
+    const float2 factors = rows().Finish(index, states);
+    if (!S::kModified) return factors;
+    return {factors.x * job.value_scale, factors.y * job.value_scale};
+  }
+
+  __device__ __forceinline__ void Store(uint32_t job, float2 factors) {
+    if (cuda::Uniform(pipeline_.jobs[job % 2].item.keys.size()) == 0) ClearOutput();
+    rows().Store(job, out_, output_, factors);
+  }
+
+  __device__ __forceinline__ WarpRows<S> rows() const { return {pipeline_, arguments_, warp_}; }
+
+  Pipeline<S>& pipeline_;
+  const cuda::Arguments& arguments_;
+  const CUtensorMap& out_;
+  const int warp_;
+  const Turns<S::kConsumers> turns_;
+
+  uint32_t step_ = 0;  // Counts tiles over all jobs.
+  int32_t key_;        // The first key of the next tile of scores.
+  KeyRange interior_;  // The keys that all of this warp's rows see.
+  OnlineSoftmax<T> softmax_;
+  Fragment<S::kKeys> scores_;
+  Weights next_weights_;
+  Weights weights_;
+  Fragment<S::kValueDim> output_;
+};
+
+}  // namespace attnd::hopper

@@ -1,0 +1,60 @@
+// Scale, softcap and ALiBi for the prefill kernel.
+#pragma once
+
+#include "kernels/nvidia/common/ptx/tanh.cuh"
+#include "kernels/nvidia/hopper/prefill/online_softmax.cuh"
+#include "kernels/nvidia/hopper/prefill/warp_rows.cuh"
+
+namespace attnd::hopper {
+
+template <int Rows>
+__device__ __forceinline__ AlibiOrigin OriginOf(const Job<Rows>& job, int warp, int row) {
+  return AlibiOriginOf(job.sequence, QueryOf(job, warp, row), job.row_keys[RowInJob(warp, row)]);
+}
+
+// Turns q.k into scores, and leaves hidden ones so. The tile starts at `key`.
+template <int Rows, int Keys>
+__device__ __forceinline__ void ModifyScores(const cuda::Arguments& arguments, const Job<Rows>& job,
+                                             int warp, int32_t key, cuda::Fragment<Keys>& scores) {
+  const float scale = job.scale;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) scores.Scale(row, scale);
+  if (arguments.softcap != 0) {
+#pragma unroll
+    for (int i = 0; i < Keys / 2; ++i) {
+      const float capped = arguments.softcap * cuda::Tanh(scores.values[i] / arguments.softcap);
+      if (scores.values[i] != kNoScore) scores.values[i] = capped;
+    }
+  }
+  if (!arguments.alibi_slopes) return;
+  const float slope = job.slope;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const auto first = static_cast<float>(key + cuda::ColumnOf(0) - OriginOf(job, warp, row).key);
+#pragma unroll
+    for (int slot = 0; slot < Keys / 4; ++slot) {
+      scores.at(row, slot) -= slope * fabsf(first + (slot / 2 * 8 + slot % 2));
+    }
+  }
+}
+
+// `softmax` has a scale of 1.
+template <int Rows, int Keys, typename T>
+__device__ __forceinline__ void AbsorbModified(const cuda::Arguments& arguments,
+                                               const Job<Rows>& job, int warp, int32_t key,
+                                               cuda::Fragment<Keys>& scores,
+                                               OnlineSoftmax<T>& softmax) {
+  const GentleCap cap = job.cap;
+  if (cap.usable()) {
+    float dots[2];
+    RowMaxima(scores).Find(dots);
+    const float tops[2] = {cap.ScoreOf(dots[0]), cap.ScoreOf(dots[1])};
+    const bool serves =
+        cap.Serves(tops[0], softmax.reference(0)) & cap.Serves(tops[1], softmax.reference(1));
+    if (__all_sync(cuda::kWholeWarp, serves)) return softmax.Absorb(scores, tops, cap);
+  }
+  ModifyScores(arguments, job, warp, key, scores);
+  softmax.Absorb(scores);
+}
+
+}  // namespace attnd::hopper

@@ -1,0 +1,65 @@
+#include "server/engine/devices/plan_cache.h"
+
+#include <algorithm>
+#include <span>
+#include <tuple>
+
+namespace attnd::engine {
+namespace {
+
+constexpr size_t kMostPlans = 16;
+// Of them all. The kernel of a larger plan takes far longer than planning it again.
+constexpr int64_t kMostPlanBytes = 8 << 20;
+
+auto ShapeOf(const Problem& p) {
+  return std::tie(p.dtype, p.q_heads, p.kv_heads, p.key_dim, p.value_dim, p.v_in_k, p.rules,
+                  p.batch_invariant, p.page_size, p.quantized, p.sequences, p.shared);
+}
+
+}  // namespace
+
+int64_t Planned::bytes() const {
+  return static_cast<int64_t>((plan.size() + plan.merges.size()) * sizeof(WorkItem) +
+                              std::span(plan.members).size_bytes() +
+                              std::span(shape.sequences).size_bytes());
+}
+
+Problem Covered(Problem problem, scheduler::Cover cover) {
+  for (Sequence& sequence : problem.sequences) {
+    if (!scheduler::Covers(cover, sequence)) sequence.queries = 0;
+  }
+  return problem;
+}
+
+std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& tiling,
+                                        scheduler::Mapping mapping, scheduler::Cover cover) {
+  std::unique_lock lock(mutex_);
+  const auto found = std::ranges::find_if(plans_, [&](const std::shared_ptr<Planned>& planned) {
+    return planned->mapping == mapping && planned->cover == cover &&
+           planned->plan.tiling == tiling && ShapeOf(planned->shape) == ShapeOf(problem);
+  });
+  if (found != plans_.end()) {
+    plans_.splice(plans_.begin(), plans_, found);
+    return plans_.front();
+  }
+  lock.unlock();
+
+  auto planned = std::make_shared<Planned>();
+  planned->shape = problem;
+  planned->mapping = mapping;
+  planned->cover = cover;
+  planned->plan = scheduler::MakePlan(problem, topology_, tiling, mapping, cover);
+  planned->flops = FlopsOf(Covered(problem, cover));
+  if (planned->bytes() <= kMostPlanBytes) {
+    lock.lock();
+    plans_.push_front(planned);
+    bytes_ += planned->bytes();
+    while (plans_.size() > kMostPlans || bytes_ > kMostPlanBytes) {
+      bytes_ -= plans_.back()->bytes();
+      plans_.pop_back();
+    }
+  }
+  return planned;
+}
+
+}  // namespace attnd::engine

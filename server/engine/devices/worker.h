@@ -1,0 +1,87 @@
+// One device: its checked kernels, and the queues of calls that wait for it.
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "kernels/api/backend.h"
+#include "server/base/task_queue.h"
+#include "server/engine/devices/plan_cache.h"
+#include "server/engine/devices/projector.h"
+#include "server/engine/devices/traffic_meter.h"
+#include "server/engine/queue/decode_queue.h"
+#include "server/engine/queue/job.h"
+#include "server/engine/queue/turn_queue.h"
+#include "server/telemetry/metrics.h"
+
+namespace attnd::engine {
+
+// All methods are thread-safe.
+class Worker {
+ public:
+  // Checks every kernel against the reference.
+  Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics);
+
+  const DeviceInfo& device() const { return backend_->device; }
+  const std::shared_ptr<Device>& runtime() const { return backend_->runtime; }
+  bool is_gpu() const { return device().is_gpu(); }
+  const std::vector<CheckedKernel>& kernels() const { return kernels_; }
+  Projector& projector() { return projector_; }
+  const Projector& projector() const { return projector_; }
+  TrafficMeter& traffic() { return traffic_; }
+  const TrafficMeter& traffic() const { return traffic_; }
+  // Fused steps are served only when this is OK.
+  const absl::Status& layer_check() const { return layer_check_; }
+  int load() const { return urgent_.load() + long_calls_.load(); }
+
+  // Takes the classes that were tuned on this kind of device. Call it before any other thread does.
+  void Adopt(std::span<const TunedClass> classes);
+  int64_t tuned_classes() const { return std::ssize(tuned_) + projector_.tuned_classes(); }
+  // For the sequences that `cover` takes, or null.
+  const Setting* TunedFor(const Problem& problem, scheduler::Cover cover) const;
+
+  // A short call takes the urgent lane, and passes the long ones, which take turns. Blocks only
+  // with Thread::kAny, and then for a call that is estimated at a millisecond or two.
+  void Submit(const Route& route, DeviceCall call, Thread thread);
+  void FlushStopped();
+
+  // The thread that reads, writes and copies this device's pages.
+  TaskQueue& mover() { return mover_; }
+  // The threads that make Run calls which are not urgent.
+  TurnQueue& long_calls() { return long_calls_; }
+
+ private:
+  void SubmitLong(Job job);
+  void LaunchLong(uint64_t serial, Turn* turn);
+  // `control` has no stop token.
+  void Launch(std::span<Job> jobs, const RunControl& control);
+  absl::StatusOr<Report> RunAlone(const Job& job, RunControl control);
+  absl::StatusOr<Report> RunTogether(std::span<const Job> jobs, const RunControl& control);
+  // `layer` is null unless the call is fused.
+  absl::StatusOr<Report> Attend(const Problem& problem, const Tensors& tensors, const Route& route,
+                                const Products* layer, const RunControl& control);
+  absl::StatusOr<Report> Project(const Products& product, const RunControl& control);
+  void Conclude(Job& job, absl::StatusOr<Report> result, Clock::time_point start) const;
+
+  std::shared_ptr<const Backend> backend_;
+  std::vector<CheckedKernel> kernels_;
+  Projector projector_;
+  absl::Status layer_check_;
+  std::map<std::string, Setting> tuned_;
+  const telemetry::DeviceMetrics metrics_;
+  PlanCache plans_;
+  TrafficMeter traffic_;
+  std::mutex long_mutex_;     // Guards the next two.
+  std::list<Job> long_jobs_;  // Each has a task in long_calls_.
+  uint64_t last_serial_ = 0;
+  // Last, so that their tasks end before the rest is destroyed.
+  TurnQueue long_calls_;
+  UrgentLane urgent_;
+  TaskQueue mover_{1};
+};
+
+}  // namespace attnd::engine

@@ -1,0 +1,126 @@
+#include "server/engine/queue/estimate.h"
+
+#include <algorithm>
+
+#include "server/engine/devices/projector.h"
+#include "server/scheduler/models/explain.h"
+
+namespace attnd::engine {
+namespace {
+
+// Between pageable host memory and a GPU.
+constexpr double kCopyBytesPerSecond = 1e10;
+// Covers slow types and options, a device that urgent calls or other programs share, and a low
+// clock.
+constexpr double kMargin = 100;
+// Tiles pad what is smaller than this, so it may take as long.
+constexpr int32_t kPaddedSize = 64;
+// On a CPU, the softmax costs as much as the products of a head of this size.
+constexpr int32_t kSoftmaxSize = 16;
+// For each key of a sequence that one worker reads alone, while the rest of the device idles.
+constexpr Seconds kSerialKey(1e-6);
+// Some ten settings, of six runs or more.
+constexpr int kRunsToTune = 60;
+constexpr Seconds kPlanningItem(200e-9);
+constexpr Seconds kReplayingRead(20e-9);
+
+Seconds Computing(const DeviceInfo& device, double flops, int64_t read_bytes) {
+  return Seconds(std::max(flops / device.flops_per_second,
+                          static_cast<double>(read_bytes) / device.bytes_per_second));
+}
+
+// The keys that a block of queries reads, on average. Under a window that is few of them.
+int64_t MeanKeysRead(const Visibility& visibility, const Sequence& sequence) {
+  constexpr int32_t kBlock = 256;
+  constexpr int64_t kSamples = 8;
+  if (sequence.queries <= kBlock) return visibility.KeysOf(sequence, 0, sequence.queries).size();
+  int64_t total = 0;
+  for (int64_t i = 0; i < kSamples; ++i) {
+    const auto first = static_cast<int32_t>((sequence.queries - kBlock) * i / (kSamples - 1));
+    total += visibility.KeysOf(sequence, first, kBlock).size();
+  }
+  return total / kSamples;
+}
+
+// `from_above` takes each query to see all that any query of its sequence sees.
+Seconds Attending(const DeviceInfo& device, const Problem& problem, bool from_above = false) {
+  const int32_t least_dim = from_above || device.is_gpu() ? kPaddedSize : kSoftmaxSize;
+  const Visibility visibility(problem.rules);
+  int64_t keys = 0;
+  int64_t pairs = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    if (sequence.queries == 0) continue;
+    const int64_t seen = visibility.KeysOf(sequence, 0, sequence.queries).size();
+    keys += seen;
+    pairs += (from_above ? seen : MeanKeysRead(visibility, sequence)) * sequence.queries;
+  }
+  const int32_t dims =
+      std::max(problem.key_dim, least_dim) + std::max(problem.value_dim, least_dim);
+  const double flops = 2.0 * dims * problem.q_heads * static_cast<double>(pairs);
+  return Computing(device, flops, keys * problem.kv_heads * scheduler::BytesPerKey(problem));
+}
+
+}  // namespace
+
+TimeEstimate Estimate(const DeviceInfo& device, const DeviceCall& call) {
+  const auto moving = [&](int64_t bytes, Memory memory) {
+    const bool copied = device.is_gpu() && memory == Memory::kHost;
+    return Seconds(static_cast<double>(bytes) /
+                   (copied ? kCopyBytesPerSecond : device.bytes_per_second));
+  };
+  TimeEstimate time;
+  if (call.problem != nullptr) time.whole = Attending(device, *call.problem);
+  if (call.products == nullptr) {
+    const TensorBytes bytes = BytesOf(*call.problem, std::ssize(call.tensors.slots));
+    time.whole += moving(bytes.q + bytes.k + bytes.v + bytes.outputs(), call.tensors.memory);
+    return time;
+  }
+  const auto& products = call.products->calls;
+  for (const ProductCall& product : products) {
+    const Projection& projection = product.planned->projection;
+    const Seconds alone = Computing(device, projection.flops(), WeightBytes(projection));
+    time.whole += alone;
+    time.shareable += alone - Computing(device, projection.flops(), 0);
+  }
+  time.whole += moving(InputBytes(products.front().planned->projection) +
+                           OutputBytes(products.back().planned->projection),
+                       call.products->rows.front().memory);
+  return time;
+}
+
+Seconds EstimateTuning(const DeviceInfo& device, const Problem& problem) {
+  return kRunsToTune * Attending(device, problem);
+}
+
+Seconds EstimateTuning(const DeviceInfo& device, const Projection& projection) {
+  return kRunsToTune * Computing(device, projection.flops(), WeightBytes(projection));
+}
+
+Seconds EstimateExplaining(const Problem& problem, const Tiling& tiling, int64_t items) {
+  int32_t longest = 0;
+  for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
+  const int64_t reads = std::min(items * CeilDiv(longest, tiling.keys), scheduler::kExplainedReads);
+  return scheduler::kMappings.size() * (items * kPlanningItem + reads * kReplayingRead);
+}
+
+Seconds Allowance(const DeviceInfo& device, const Problem& problem, int64_t appended) {
+  const TensorBytes bytes = BytesOf(problem, appended);
+  int32_t longest = 0;
+  for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
+  return kMargin * Attending(device, problem, true) + longest * kSerialKey +
+         AllowanceToMove(bytes.q + bytes.k + bytes.v + bytes.masks + bytes.outputs());
+}
+
+Seconds Allowance(const DeviceInfo& device, const Projection& projection) {
+  Projection padded = projection;
+  padded.inputs = std::max(projection.inputs, kPaddedSize);
+  padded.outputs = std::max(projection.outputs, kPaddedSize);
+  return kMargin * Computing(device, padded.flops(), WeightBytes(padded)) +
+         AllowanceToMove(InputBytes(projection) + OutputBytes(projection));
+}
+
+Seconds AllowanceToMove(int64_t bytes) {
+  return Seconds(kMargin * static_cast<double>(bytes) / kCopyBytesPerSecond);
+}
+
+}  // namespace attnd::engine

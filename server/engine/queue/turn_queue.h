@@ -1,0 +1,71 @@
+// Runs a device's long calls, each on a thread of its own, and gives them turns to compute in the
+// order that scheduler::CallOrder decides. It also accounts for the short calls that pass them.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "server/engine/queue/job.h"
+#include "server/scheduler/fairness/call_order.h"
+
+namespace attnd::engine {
+
+// Every task runs exactly once; the destructor waits for that. All methods are thread-safe.
+class TurnQueue {
+ public:
+  // A task whose stop has been requested must return quickly. It may then get a null turn.
+  using Task = std::function<void(Turn* turn)>;
+
+  explicit TurnQueue(int lanes);
+  ~TurnQueue();
+
+  void Post(IdentityKey identity, Seconds estimate, std::stop_token stop, Task task);
+  // Runs the queued tasks that have been stopped, on this thread, so that they let go of their
+  // memory at once.
+  void FlushStopped();
+  // Tasks queued or started.
+  int load() const;
+
+  // One launch of short calls at a time lies between these. BeginShort refuses an identity that is
+  // ahead of the long call which is computing. The jobs divide the time by their estimates.
+  bool BeginShort(IdentityKey identity);
+  void EndShort(std::span<const Job> jobs);
+  scheduler::FairShare share() const;
+
+ private:
+  class Call;
+
+  void Work(const std::stop_token& closing);
+  bool Take(Call& call, const std::stop_token& stop);
+  bool Expired();
+  void Release(Call& call);
+
+  // These need mutex_.
+  // Charges the running call for the time until now, and returns that moment.
+  Clock::time_point Settle();
+  // Gives a quantum to the call that should have it. The running one, if any, has to be that.
+  void Grant(Call* call, Clock::time_point now);
+  void GrantNext(Clock::time_point now);
+  // Sees to it that a thread takes the next call that should start.
+  void Dispatch();
+
+  mutable std::mutex mutex_;
+  scheduler::CallOrder order_;
+  Call* running_ = nullptr;
+  Clock::time_point settled_;
+  // When the running call next has to justify its turn. A call that is alone never does.
+  std::atomic<Clock::time_point> review_ = Clock::time_point::max();
+  std::optional<Clock::time_point> short_began_;
+  int idle_threads_ = 0;
+  std::condition_variable_any startable_;
+  std::condition_variable emptied_;
+  std::vector<std::jthread> threads_;  // Last, so that they end before the rest is destroyed.
+};
+
+}  // namespace attnd::engine

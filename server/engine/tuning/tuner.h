@@ -1,0 +1,37 @@
+// Times the ways to run a batch or a product, on random data that it makes on the device.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "server/engine/queue/job.h"
+#include "server/engine/tuning/tuning.h"
+
+namespace attnd::engine {
+
+struct Candidate {
+  Setting setting;
+  Seconds kernel{};
+};
+
+struct TuneResult {
+  TunedClass best;
+  std::vector<Candidate> candidates;  // The default first.
+};
+
+// The memory that Tune takes. A projection's footprint.h comes on top.
+int64_t BytesToTune(const Problem& problem);
+int64_t BytesToTune(const Projection& projection);
+
+// Blocks. `problem` has no masks, and all its sequences are in `cover`. `kernels` take it, and the
+// first is the default. Kernel, tile, cut and mapping are chosen in turn.
+absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
+                                std::span<const CheckedKernel* const> kernels, Problem problem,
+                                scheduler::Cover cover, const RunControl& control);
+
+// The same for a product, whose kernel and order are chosen in turn.
+absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
+                                std::span<const CheckedProjectionKernel* const> kernels,
+                                const Projection& projection, const RunControl& control);
+
+}  // namespace attnd::engine

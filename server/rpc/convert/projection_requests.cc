@@ -1,0 +1,294 @@
+#include "server/rpc/convert/projection_requests.h"
+
+#include <cmath>
+
+#include "server/rpc/convert/requests.h"
+
+namespace attnd::rpc {
+namespace {
+
+using store::StoredWeight;
+using store::WeightSpec;
+
+constexpr int32_t kDefaultTile = 128;
+constexpr int64_t kMostTile = 1 << 12;
+constexpr int64_t kMostCacheBytes = int64_t{1} << 50;
+
+absl::StatusOr<const StoredWeight*> FindFinished(const char* field, store::Handle handle,
+                                                 bool table, Operands& operands) {
+  if (handle == 0) return Invalid(field, " is missing");
+  ATTND_ASSIGN(const StoredWeight* const weight, operands.WeightOf(handle));
+  if (weight->spec.table != table) {
+    return Invalid(field, " is ", handle, ", which is ",
+                   table ? "a weight, but must be a table" : "a table, but must be a weight");
+  }
+  if (!weight->finished()) return Unmet(field, " is ", handle, ", whose upload is not finished");
+  return weight;
+}
+
+Projection ProjectionOf(const WeightSpec& weight, int32_t tokens, bool batch_invariant) {
+  return {weight.dtype, std::max(tokens, 1), weight.columns(), weight.rows(), batch_invariant};
+}
+
+absl::StatusOr<WeightSpec> ReadInlineWeight(const v1::ProjectRequest& request, Operands& operands,
+                                            engine::ProductCall& product) {
+  const v1::Tensor& weight = request.inline_weight();
+  ATTND_ASSIGN(const DType dtype, ReadEnum("inline_weight.dtype", weight.dtype(), kDTypes));
+  ATTND_TRY(CheckShape("inline_weight", weight, SizeOf(dtype),
+                       {{"outputs", 1, kMaxFeatures}, {"inputs", 1, kMaxFeatures}}));
+  ATTND_ASSIGN(product.inline_weight, operands.OnHost("inline_weight", weight));
+  if (request.has_bias()) {
+    ATTND_TRY(CheckType("bias", request.bias(), weight.dtype(), "the weight's"));
+    ATTND_TRY(
+        CheckShape("bias", request.bias(), SizeOf(dtype), {Exactly("outputs", weight.shape(0))}));
+    ATTND_ASSIGN(product.inline_bias, operands.OnHost("bias", request.bias()));
+  }
+  return WeightSpec{.dtype = dtype,
+                    .shape = {weight.shape().begin(), weight.shape().end()},
+                    .device = request.options().device()};
+}
+
+absl::StatusOr<WeightSpec> ReadResidentWeight(const v1::ProjectRequest& request, Operands& operands,
+                                              engine::ProductCall& product) {
+  if (request.has_bias()) {
+    return Invalid("bias is set, but only inline_weight takes one: a resident weight has its own");
+  }
+  ATTND_ASSIGN(const StoredWeight* const weight,
+               FindFinished("weight", request.weight(), false, operands));
+  const std::string& device = request.options().device();
+  if (!device.empty() && device != weight->spec.device) {
+    return Invalid("options.device is \"", device, "\", but the weight is on ",
+                   weight->spec.device);
+  }
+  product.weight = weight->packed();
+  return weight->spec;
+}
+
+// Reads a fused step's weights and tables against the layer that it runs on.
+class FusedReader {
+ public:
+  FusedReader(const v1::FusedStep& wire, Operands& operands, engine::StepCall& call)
+      : wire_(wire), operands_(operands), batch_(*call.batch), problem_(call.problem) {}
+
+  absl::StatusOr<const StoredWeight*> Find(const char* field, store::Handle handle, bool table) {
+    ATTND_ASSIGN(const StoredWeight* const weight, FindFinished(field, handle, table, operands_));
+    const WeightSpec& spec = weight->spec;
+    const std::string& device = batch_.selection.pool->spec.device;
+    if (spec.device != device) {
+      return Invalid(field, " is on ", spec.device, ", but the pool is on ", device);
+    }
+    if (!table && spec.dtype != problem_.dtype) {
+      return Invalid(field, " is ", std::string(NameOf(spec.dtype)), ", but fused.hidden is ",
+                     std::string(NameOf(problem_.dtype)));
+    }
+    return weight;
+  }
+
+  absl::Status CountHeads(const WeightSpec& qkv, const WeightSpec& out) {
+    const int64_t keys_and_values =
+        int64_t{problem_.kv_heads} * (problem_.key_dim + problem_.value_dim);
+    const int64_t heads = (qkv.rows() - keys_and_values) / problem_.key_dim;
+    if (heads < 1 || heads > kMaxHeads || heads % problem_.kv_heads != 0 ||
+        heads * problem_.key_dim + keys_and_values != qkv.rows()) {
+      return Invalid("fused.qkv_weight has ", qkv.rows(), " outputs, but must have Hq * ",
+                     problem_.key_dim, " + ", keys_and_values, ", where Hq is a multiple of ",
+                     problem_.kv_heads, " from 1 to ", kMaxHeads);
+    }
+    if (out.columns() != heads * problem_.value_dim) {
+      return Invalid("fused.out_weight has ", out.columns(), " inputs, but ", heads,
+                     " heads of size ", problem_.value_dim, " make ", heads * problem_.value_dim);
+    }
+    problem_.q_heads = static_cast<int32_t>(heads);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<HeadRules> ReadHeadRules() {
+    HeadRules rules{.norm_epsilon = wire_.norm_epsilon(), .interleaved = wire_.interleaved()};
+    ATTND_ASSIGN(rules.q_norm, ReadNorm("fused.q_norm", wire_.q_norm()));
+    ATTND_ASSIGN(rules.k_norm, ReadNorm("fused.k_norm", wire_.k_norm()));
+    const bool norms = wire_.q_norm() != 0 || wire_.k_norm() != 0;
+    if (norms ? !std::isfinite(rules.norm_epsilon) || rules.norm_epsilon < 0
+              : rules.norm_epsilon != 0) {
+      return Invalid("fused.norm_epsilon is ", rules.norm_epsilon, ", but must be ",
+                     norms ? "finite and not negative" : "0, as there is no norm");
+    }
+    if (wire_.rotary() != 0) {
+      ATTND_TRY(ReadRotary(rules));
+    } else if (rules.interleaved) {
+      return Invalid("fused.interleaved is set, but fused.rotary is missing");
+    }
+    return rules;
+  }
+
+ private:
+  static std::string ShapeOf(const WeightSpec& spec) {
+    return absl::StrCat("[", absl::StrJoin(spec.shape, ", "), "]");
+  }
+
+  absl::StatusOr<const float*> ReadNorm(const char* field, store::Handle handle) {
+    if (handle == 0) return nullptr;
+    ATTND_ASSIGN(const StoredWeight* const table, Find(field, handle, true));
+    const WeightSpec& spec = table->spec;
+    if (spec.shape.size() == 1 && spec.columns() == problem_.key_dim) return table->table();
+    return Invalid(field, " has shape ", ShapeOf(spec), ", but must have [", problem_.key_dim, "]");
+  }
+
+  absl::Status ReadRotary(HeadRules& rules) {
+    ATTND_ASSIGN(const StoredWeight* const table, Find("fused.rotary", wire_.rotary(), true));
+    const WeightSpec& spec = table->spec;
+    if (spec.shape.size() != 2 || spec.columns() % 2 != 0 || spec.columns() > problem_.key_dim) {
+      return Invalid("fused.rotary has shape ", ShapeOf(spec),
+                     ", but must have [positions, R], with R even and at most ", problem_.key_dim);
+    }
+    const store::Positions& positions = batch_.positions;
+    if (positions.lowest < 0 || positions.highest >= spec.rows()) {
+      return Invalid(positions.given ? "batch.positions has" : "batch.sequences has a query at",
+                     " position ", positions.lowest < 0 ? positions.lowest : positions.highest,
+                     ", but fused.rotary has positions 0 to ", spec.rows() - 1);
+    }
+    rules.rotary = table->table();
+    rules.rotary_dim = spec.columns();
+    return absl::OkStatus();
+  }
+
+  const v1::FusedStep& wire_;
+  Operands& operands_;
+  const store::Batch& batch_;
+  Problem& problem_;
+};
+
+absl::Status ListQueryPositions(store::Batch& batch) {
+  if (std::ssize(batch.positions.rows) == batch.queries()) return absl::OkStatus();
+  ATTND_TRY(batch.charge.Add(batch.queries() * int64_t{sizeof(int32_t)}));
+  batch.positions.rows.reserve(batch.queries());
+  for (const Sequence& sequence : batch.sequences) {
+    for (int32_t query = 0; query < sequence.queries; ++query) {
+      batch.positions.Add(sequence.query_position + query);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<WeightSpec> ReadWeightSpec(const v1::WeightSpec& wire) {
+  WeightSpec spec{.bias = wire.bias(), .table = wire.table(), .device = wire.device()};
+  ATTND_ASSIGN(spec.dtype, ReadEnum("spec.dtype", wire.dtype(), kDTypes));
+  if (spec.table && spec.dtype != DType::kF32) {
+    return Invalid("spec.dtype is ", EnumName(wire.dtype()), ", but a table's must be ",
+                   EnumName(v1::DATA_TYPE_F32));
+  }
+  if (spec.table && spec.bias) return Invalid("spec.bias is set, but a table has none");
+  const Field shape = "spec.shape";
+  ATTND_TRY(CheckCount(shape, wire.shape_size(), spec.table ? 1 : 2, 2));
+  for (int i = 0; i < wire.shape_size(); ++i) {
+    ATTND_TRY(InRange(shape[i], wire.shape(i), 1, kMaxFeatures));
+    spec.shape.push_back(static_cast<int32_t>(wire.shape(i)));
+  }
+  return spec;
+}
+
+absl::StatusOr<ProjectInputs> ReadProject(const v1::ProjectRequest& request, Operands& operands) {
+  if (!request.has_x()) return Invalid("x is missing");
+  if (request.regions().has_lse()) return Invalid("regions.lse is set, but a projection has none");
+  ProjectInputs inputs;
+  ATTND_ASSIGN(inputs.wish, ReadWish(request.options()));
+  ATTND_ASSIGN(const WeightSpec weight,
+               request.has_inline_weight() ? ReadInlineWeight(request, operands, inputs.product)
+                                           : ReadResidentWeight(request, operands, inputs.product));
+  const v1::Tensor& x = request.x();
+  ATTND_TRY(CheckType("x", x, ToWire(kDTypes, weight.dtype), "the weight's"));
+  ATTND_TRY(
+      CheckShape("x", x, SizeOf(weight.dtype),
+                 {{"tokens", 0, kMaxTokens}, Exactly("the weight's inputs", weight.columns())}));
+  ATTND_ASSIGN(inputs.rows.x, operands.Input("x", x));
+  inputs.rows.tokens = static_cast<int32_t>(x.shape(0));
+  inputs.rows.memory = operands.memory();
+  inputs.projection = ProjectionOf(weight, inputs.rows.tokens, request.options().batch_invariant());
+  ATTND_ASSIGN(inputs.projection.precision,
+               ReadEnum("options.precision", request.options().precision(), kPrecisions));
+  inputs.device = weight.device.empty() ? operands.gpu() : weight.device;
+  ATTND_TRY(operands.CheckDevice(
+      request.has_inline_weight() ? "options.device" : "the weight's device", inputs.device));
+  return inputs;
+}
+
+absl::StatusOr<Projection> ReadProjection(const std::string& field,
+                                          const v1::ExplainProjectionRequest& wire) {
+  ATTND_ASSIGN(const DType dtype, ReadEnum((field + "dtype").c_str(), wire.dtype(), kDTypes));
+  ATTND_TRY(InRange((field + "tokens").c_str(), wire.tokens(), 1, kMaxTokens));
+  ATTND_TRY(InRange((field + "inputs").c_str(), wire.inputs(), 1, kMaxFeatures));
+  ATTND_TRY(InRange((field + "outputs").c_str(), wire.outputs(), 1, kMaxFeatures));
+  if (wire.topology().empty() && (wire.tile() != 0 || wire.has_cache_bytes())) {
+    return Invalid(field, "tile or ", field, "cache_bytes is set, but they need a topology");
+  }
+  ATTND_ASSIGN(const Precision precision, ReadEnum((field + "options.precision").c_str(),
+                                                   wire.options().precision(), kPrecisions));
+  return Projection{.dtype = dtype,
+                    .tokens = static_cast<int32_t>(wire.tokens()),
+                    .inputs = static_cast<int32_t>(wire.inputs()),
+                    .outputs = static_cast<int32_t>(wire.outputs()),
+                    .batch_invariant = wire.options().batch_invariant(),
+                    .precision = precision};
+}
+
+absl::StatusOr<engine::ProductWish> ReadWish(const v1::ProjectionOptions& options) {
+  ATTND_ASSIGN(const auto order, ReadEnum("options.stationary", options.stationary(), kOrders));
+  return engine::ProductWish{options.kernel(), order};
+}
+
+absl::StatusOr<engine::ImaginedDevice> ReadImaginedDevice(
+    const v1::ExplainProjectionRequest& request) {
+  const v1::ProjectionOptions& options = request.options();
+  if (!options.device().empty() || !options.kernel().empty() || options.batch_invariant() ||
+      options.precision() != v1::PRECISION_EXACT) {
+    return Invalid("topology is set, so of the options only options.stationary may be");
+  }
+  ATTND_TRY(InRange("tile", request.tile(), 0, kMostTile));
+  ATTND_TRY(InRange("cache_bytes", request.cache_bytes(), 0, kMostCacheBytes));
+  engine::ImaginedDevice device{request.topology(), request.tile() == 0
+                                                        ? kDefaultTile
+                                                        : static_cast<int32_t>(request.tile())};
+  if (request.has_cache_bytes()) device.cache_bytes = request.cache_bytes();
+  return device;
+}
+
+absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engine,
+                           Operands& operands, engine::StepCall& call) {
+  const v1::FusedStep& wire = request.fused();
+  store::Batch& batch = *call.batch;
+  FusedReader reader(wire, operands, call);
+  ATTND_ASSIGN(const StoredWeight* const qkv,
+               reader.Find("fused.qkv_weight", wire.qkv_weight(), false));
+  ATTND_ASSIGN(const StoredWeight* const out,
+               reader.Find("fused.out_weight", wire.out_weight(), false));
+  ATTND_TRY(reader.CountHeads(qkv->spec, out->spec));
+  ATTND_TRY(ReadOptions(request.options(), call.problem));
+  ATTND_TRY(CheckShape("fused.hidden", wire.hidden(), SizeOf(call.problem.dtype),
+                       {Exactly("the batch's queries", batch.queries()),
+                        Exactly("qkv_weight's inputs", qkv->spec.columns())}));
+  engine::Products& layer = call.layer.emplace();
+  TokenRows& rows = layer.rows.emplace_back(TokenRows{.tokens = batch.queries()});
+  ATTND_ASSIGN(rows.x, operands.Input("fused.hidden", wire.hidden()));
+  rows.memory = operands.memory();
+  ATTND_TRY(ListQueryPositions(batch));
+  layer.positions = batch.positions.rows;
+  ATTND_ASSIGN(layer.heads, reader.ReadHeadRules());
+
+  engine::ProductWish wish{.kernel = wire.projection_kernel(), .field = "fused.projection_kernel"};
+  ATTND_ASSIGN(wish.order, ReadEnum("fused.stationary", wire.stationary(), kOrders));
+  ATTND_ASSIGN(engine::Worker* const worker, engine.FindWorker("pool", qkv->spec.device));
+  if (!worker->layer_check().ok()) {
+    return absl::UnimplementedError(absl::StrCat("fused layers failed their check at start: ",
+                                                 worker->layer_check().message()));
+  }
+  for (const StoredWeight* weight : {qkv, out}) {
+    const Projection projection =
+        ProjectionOf(weight->spec, rows.tokens, call.problem.batch_invariant);
+    ATTND_ASSIGN(auto planned, worker->projector().Choose(projection, wish));
+    layer.calls.push_back({std::move(planned), weight->packed()});
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,35 @@
+// The door for weights, projections and the fused part of a step.
+#pragma once
+
+#include "server/engine/step/step_run.h"
+#include "server/rpc/convert/operands.h"
+
+namespace attnd::rpc {
+
+absl::StatusOr<store::WeightSpec> ReadWeightSpec(const v1::WeightSpec& wire);
+
+// A Project call, but for its y.
+struct ProjectInputs {
+  Projection projection;  // It has one token if the call has none.
+  engine::ProductCall product;
+  TokenRows rows;
+  engine::ProductWish wish;
+  std::string device;  // Empty leaves the choice to the engine.
+};
+
+absl::StatusOr<ProjectInputs> ReadProject(const v1::ProjectRequest& request, Operands& operands);
+
+// `field` is the message's path with a final dot, or empty for a request.
+absl::StatusOr<Projection> ReadProjection(const std::string& field,
+                                          const v1::ExplainProjectionRequest& wire);
+absl::StatusOr<engine::ProductWish> ReadWish(const v1::ProjectionOptions& options);
+absl::StatusOr<engine::ImaginedDevice> ReadImaginedDevice(
+    const v1::ExplainProjectionRequest& request);
+
+// Sets the call's `layer` but for its y, and its problem's query heads and options. The call must
+// have its batch, its layer, and the rest of its problem. The layer's products have one token if
+// the step has none.
+absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engine,
+                           Operands& operands, engine::StepCall& call);
+
+}  // namespace attnd::rpc

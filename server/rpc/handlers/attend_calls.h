@@ -1,0 +1,12 @@
+// The handlers of Attend and ExplainPlan.
+#pragma once
+
+#include <vector>
+
+#include "server/rpc/handlers/call.h"
+
+namespace attnd::rpc {
+
+std::vector<Method> AttendMethods();
+
+}  // namespace attnd::rpc

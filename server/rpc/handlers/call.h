@@ -1,0 +1,99 @@
+// What the calls of attnd.v1.Attnd have in common, whatever carries them.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <stop_token>
+
+#include <google/protobuf/message.h>
+
+#include "absl/strings/cord.h"
+#include "server/engine/engine.h"
+#include "server/rpc/auth/authenticator.h"
+#include "server/rpc/convert/limits.h"
+#include "server/rpc/transport/handler.h"
+
+namespace attnd::rpc {
+
+struct PlacedBatch;
+
+// What the calls of one server share.
+struct Services {
+  engine::Engine& engine;
+  const Authenticator& authenticator;
+  uint64_t epoch;
+  std::string region_socket;
+  bool gpu_regions;
+  Limits limits;
+
+  int64_t max_message_bytes() const { return engine.memory().message_bytes; }
+  absl::Status CheckRequestSize(int64_t bytes) const;
+  // That a response with this many bytes of tensors or lists fits a message.
+  absl::Status CheckResponseSize(int64_t bytes) const;
+};
+
+// One request that has been admitted. All that it refers to outlives its Call.
+struct Exchange {
+  store::Identity& caller;
+  RequestBytes& request;
+  engine::Admission::Reservation& reservation;
+  // The last batch that the stream has described, or null.
+  std::unique_ptr<PlacedBatch>& batch;
+  // Requested when the client cancels or goes away, and when the deadline passes.
+  std::stop_token stop;
+  // It may destroy the Call, but not before Start has returned.
+  std::function<void(absl::StatusOr<absl::Cord>)> reply;
+};
+
+class Call {
+ public:
+  Call(const Services& services, Exchange exchange)
+      : services_(services), exchange_(std::move(exchange)) {}
+  virtual ~Call() = default;
+
+  void Start();
+
+ protected:
+  // Either returns an error, or sees to it that Reply is called, now or later. It blocks
+  // for no longer than a short call takes.
+  virtual absl::Status Handle() = 0;
+
+  // It frees the request's bytes.
+  absl::Status Parse(google::protobuf::Message& request) const;
+  // Counts more bytes than the request's against the queue, until the call is done.
+  absl::Status Admit(int64_t bytes) const { return reservation().Add(bytes); }
+  // The call may be deleted before this returns.
+  void Reply(absl::StatusOr<absl::Cord> response);
+
+  const Services& services() const { return services_; }
+  store::Identity& caller() const { return exchange_.caller; }
+  engine::Admission::Reservation& reservation() const { return exchange_.reservation; }
+  std::unique_ptr<PlacedBatch>& stream_batch() const { return exchange_.batch; }
+  std::stop_token stop_token() const { return exchange_.stop; }
+
+ private:
+  const Services& services_;
+  Exchange exchange_;
+};
+
+struct Method {
+  const char* name;
+  std::unique_ptr<Call> (*make)(const Services&, Exchange);
+  // One that is not queued answers at once and reserves nothing, so it works when the queue is full
+  // or draining.
+  bool queued = true;
+  CallKind kind = CallKind::kUnary;
+};
+
+template <typename Type>
+Method MethodOf(const char* name, bool queued = true) {
+  return {name,
+          [](const Services& services, Exchange exchange) -> std::unique_ptr<Call> {
+            return std::make_unique<Type>(services, std::move(exchange));
+          },
+          queued};
+}
+
+}  // namespace attnd::rpc

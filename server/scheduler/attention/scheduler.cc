@@ -1,0 +1,277 @@
+#include "server/scheduler/attention/scheduler.h"
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "kernels/api/rules/head_homes.h"
+#include "server/scheduler/attention/split_k.h"
+
+namespace attnd::scheduler {
+namespace {
+
+struct Entry {
+  WorkItem item;
+  int64_t cost = 0;
+  int32_t block = 0;  // Its query block's rank in its head, longest first.
+};
+
+// Some of a device's domains, and their lists in a plan.
+struct Domains {
+  std::span<const CacheDomain> caches;
+  std::span<std::vector<WorkItem>> items;
+};
+
+// Contiguous K/V lies wherever the caller put it.
+int32_t HomesOf(const Problem& problem, const Topology& topology) {
+  return problem.paged() ? topology.homes() : 1;
+}
+
+int32_t HeadsPerItem(const Problem& problem, const Tiling& tiling) {
+  return tiling.fold_heads ? std::min(problem.group_size(), tiling.rows) : 1;
+}
+
+void SortLongestFirst(std::span<Entry> entries) {
+  std::ranges::stable_sort(entries, std::greater(), &Entry::cost);
+}
+
+void SortBlockFirst(std::span<Entry> entries) {
+  std::ranges::stable_sort(entries, std::less(), &Entry::block);
+}
+
+// A sequence's query blocks, longest first. They are the same for all of its heads.
+std::vector<Entry> QueryBlocks(const Problem& problem, const Tiling& tiling, int32_t index) {
+  const Sequence& sequence = problem.sequences[index];
+  const Visibility visibility(problem.rules);
+  const int32_t heads = HeadsPerItem(problem, tiling);
+  const int32_t step = tiling.rows / heads;
+  std::vector<Entry> blocks;
+  for (int32_t first = 0; first < sequence.queries; first += step) {
+    const int32_t queries = std::min(step, sequence.queries - first);
+    const WorkItem item{.sequence = index,
+                        .heads = heads,
+                        .first_query = first,
+                        .queries = queries,
+                        .keys = visibility.KeysOf(sequence, first, queries)};
+    blocks.push_back({.item = item, .cost = CostOf(item, tiling)});
+  }
+  SortLongestFirst(blocks);
+  return blocks;
+}
+
+std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, Cover cover) {
+  const int32_t group = problem.group_size();
+  const int32_t heads = HeadsPerItem(problem, tiling);
+  std::vector<Entry> entries;
+  entries.reserve(CountItems(problem, tiling, cover));
+  for (int32_t index = 0; index < std::ssize(problem.sequences); ++index) {
+    if (!Covers(cover, problem.sequences[index])) continue;
+    const std::vector<Entry> blocks = QueryBlocks(problem, tiling, index);
+    for (int32_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
+      for (int32_t block = 0; block < std::ssize(blocks); ++block) {
+        for (int32_t first = 0; first < group; first += heads) {
+          WorkItem item = blocks[block].item;
+          item.kv_head = kv_head;
+          item.first_head = kv_head * group + first;
+          item.heads = std::min(heads, group - first);
+          entries.push_back({item, CostOf(item, tiling), block});
+        }
+      }
+    }
+  }
+  return entries;
+}
+
+bool IsDecoding(const Sequence& sequence) { return sequence.queries <= kMaxDecodeQueries; }
+
+void CutEachAlone(const Problem& problem, std::vector<Entry>& entries, Plan& plan) {
+  std::vector<Entry> cut;
+  std::vector<WorkItem> parts;
+  for (const Entry& entry : entries) {
+    parts.clear();
+    if (IsDecoding(problem.sequences[entry.item.sequence])) {
+      CutAlone(entry.item, parts, plan);
+    } else {
+      parts.push_back(entry.item);
+    }
+    for (const WorkItem& part : parts)
+      cut.push_back({part, CostOf(part, plan.tiling), entry.block});
+  }
+  entries = std::move(cut);
+}
+
+// A part counts as a block of its head.
+void Balance(const Problem& problem, const Topology& topology, std::vector<Entry>& entries,
+             Plan& plan) {
+  std::vector<WorkItem> items(entries.size());
+  std::ranges::transform(entries, items.begin(), &Entry::item);
+  entries.clear();
+  const int32_t workers = topology.workers() * plan.tiling.items_per_worker;
+  const int32_t homes = HomesOf(problem, topology);
+  for (const WorkItem& part : CutToBalance(problem, std::move(items), workers, homes, plan)) {
+    entries.push_back({part, CostOf(part, plan.tiling), part.part});
+  }
+}
+
+// Gives each entry to the domain with the least cost for each worker. With equal costs that is
+// round-robin, which is how a GPU deals out workgroups.
+void Deal(std::span<const Entry> entries, const Domains& domains) {
+  std::vector<double> load(domains.caches.size());
+  for (const Entry& entry : entries) {
+    const auto domain = std::ranges::min_element(load) - load.begin();
+    load[domain] += static_cast<double>(entry.cost) / domains.caches[domain].workers;
+    domains.items[domain].push_back(entry.item);
+  }
+}
+
+// Cuts the entries into one range for each domain by cost. A cut may fall inside a head, so that no
+// domain idles when heads are few or uneven.
+std::vector<std::span<Entry>> Cut(std::span<Entry> entries, std::span<const CacheDomain> domains) {
+  int32_t workers = 0;
+  for (const CacheDomain& domain : domains) workers += domain.workers;
+  double total = 0;
+  for (const Entry& entry : entries) total += static_cast<double>(entry.cost);
+  std::vector<std::span<Entry>> ranges;
+  double target = 0;
+  double taken = 0;
+  for (const CacheDomain& domain : domains) {
+    target += total * domain.workers / workers;
+    size_t count = 0;
+    for (; count < entries.size(); ++count) {
+      const auto cost = static_cast<double>(entries[count].cost);
+      if (taken + cost / 2 > target && &domain != &domains.back()) break;
+      taken += cost;
+    }
+    ranges.push_back(entries.first(count));
+    entries = entries.subspan(count);
+  }
+  return ranges;
+}
+
+// Groups are formed from the end, so that the last one, which decides how evenly the workers
+// finish, is a full one. K/V gets a third of the cache: Q and the output pass through it too, and
+// the two halves of an NVIDIA L2 each keep a copy of a line that both read.
+void SortWithinCacheGroups(std::span<Entry> entries, const Problem& problem, int64_t cache_bytes) {
+  size_t group_end = entries.size();
+  int64_t bytes = 0;
+  for (size_t end = entries.size(); end > 0;) {
+    const WorkItem last = entries[end - 1].item;
+    KeyRange keys = last.keys;
+    size_t begin = end;
+    for (; begin > 0; --begin) {
+      const WorkItem& item = entries[begin - 1].item;
+      if (item.sequence != last.sequence || item.kv_head != last.kv_head) break;
+      keys = {std::min(keys.begin, item.keys.begin), std::max(keys.end, item.keys.end)};
+    }
+    const int64_t head_bytes = keys.size() * BytesPerKey(problem);
+    if (bytes + head_bytes > cache_bytes / 3) {
+      SortLongestFirst(entries.subspan(end, group_end - end));
+      group_end = end;
+      bytes = 0;
+    }
+    bytes += head_bytes;
+    end = begin;
+  }
+  SortLongestFirst(entries.first(group_end));
+}
+
+// Gives each domain a range of the entries, in the order of a mapping under which it owns heads.
+void Own(std::span<Entry> entries, const Problem& problem, Mapping mapping,
+         const Domains& domains) {
+  const std::vector<std::span<Entry>> ranges = Cut(entries, domains.caches);
+  for (size_t domain = 0; domain < ranges.size(); ++domain) {
+    if (mapping == Mapping::kSwizzledBlockFirst) SortBlockFirst(ranges[domain]);
+    if (mapping == Mapping::kAuto) {
+      SortWithinCacheGroups(ranges[domain], problem, domains.caches[domain].cache_bytes);
+    }
+    std::vector<WorkItem>& items = domains.items[domain];
+    items.reserve(items.size() + ranges[domain].size());
+    for (const Entry& entry : ranges[domain]) items.push_back(entry.item);
+  }
+}
+
+// Calls place(entries, domains) for each range of heads, with the domains whose memory holds them.
+template <typename Place>
+void InHomes(std::span<Entry> entries, int32_t kv_heads, int32_t homes, const Domains& all,
+             const Place& place) {
+  if (homes == 1) return place(entries, all);
+  const auto first_of = [&](int32_t home) {
+    return std::ranges::lower_bound(all.caches, home, {}, &CacheDomain::home) - all.caches.begin();
+  };
+  for (const HeadRange& heads : DivideHeads(kv_heads, homes)) {
+    const auto rest = std::ranges::stable_partition(
+        entries, [&](const Entry& entry) { return heads.Contains(entry.item.kv_head); });
+    const size_t first = first_of(heads.homes.first);
+    const size_t count = first_of(heads.homes.first + heads.homes.count) - first;
+    place(entries.first(entries.size() - rest.size()),
+          {all.caches.subspan(first, count), all.items.subspan(first, count)});
+    entries = entries.last(rest.size());
+  }
+}
+
+}  // namespace
+
+bool Covers(Cover cover, const Sequence& sequence) {
+  return sequence.queries > 0 &&
+         (cover == Cover::kAll || IsDecoding(sequence) == (cover == Cover::kDecode));
+}
+
+int64_t CountItems(const Problem& problem, const Tiling& tiling, Cover cover) {
+  const int32_t heads = HeadsPerItem(problem, tiling);
+  int64_t blocks = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    if (!Covers(cover, sequence)) continue;
+    const bool cut = tiling.split_keys > 0 && problem.batch_invariant && IsDecoding(sequence);
+    blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
+              (cut ? MostPartsAlone(sequence.keys, tiling) : 1);
+  }
+  return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
+}
+
+int64_t CostOf(const WorkItem& item, const Tiling& tiling) {
+  return int64_t{RoundUp(item.rows(), tiling.row_step)} *
+         (CeilDiv(item.keys.size(), tiling.keys) + 1);
+}
+
+int64_t BytesPerKey(const Problem& problem) {
+  return int64_t{problem.key_dim + (problem.v_in_k ? 0 : problem.value_dim)} *
+         SizeOf(problem.kv_dtype());
+}
+
+Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
+              Mapping mapping, Cover cover) {
+  std::vector<Entry> entries = ListHeadFirst(problem, tiling, cover);
+  Plan plan{.tiling = tiling};
+  plan.domains.resize(topology.domains.size());
+  const Domains all{topology.domains, plan.domains};
+  const int32_t homes = HomesOf(problem, topology);
+  const auto decoding = [&](const Entry& entry) {
+    return IsDecoding(problem.sequences[entry.item.sequence]);
+  };
+  if (tiling.split_keys > 0 && problem.batch_invariant) {
+    CutEachAlone(problem, entries, plan);
+  } else if (tiling.split_keys > 0 && std::ranges::all_of(entries, decoding)) {
+    Balance(problem, topology, entries, plan);
+    if (mapping == Mapping::kAuto) {
+      // Decode reads each key once, so only the order in which workers come free matters.
+      InHomes(entries, problem.kv_heads, homes, all, Deal);
+      return plan;
+    }
+    std::ranges::stable_sort(entries, std::less(), [](const Entry& entry) {
+      return std::pair(entry.item.sequence, entry.item.kv_head);
+    });
+  }
+
+  if (mapping == Mapping::kBlockFirst || mapping == Mapping::kHeadFirst) {
+    if (mapping == Mapping::kBlockFirst) SortBlockFirst(entries);
+    Deal(entries, all);
+    return plan;
+  }
+
+  InHomes(entries, problem.kv_heads, homes, all, [&](std::span<Entry> own, const Domains& domains) {
+    Own(own, problem, mapping, domains);
+  });
+  return plan;
+}
+
+}  // namespace attnd::scheduler

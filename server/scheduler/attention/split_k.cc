@@ -1,0 +1,126 @@
+#include "server/scheduler/attention/split_k.h"
+
+#include <algorithm>
+#include <iterator>
+#include <queue>
+#include <span>
+
+#include "kernels/api/rules/head_homes.h"
+#include "server/scheduler/attention/scheduler.h"
+#include "server/scheduler/attention/shared_keys.h"
+
+namespace attnd::scheduler {
+namespace {
+
+// A worker may take this part more than its share. Decode is bound by memory, so the last workers
+// speed up as the others end, while every cut costs a merge.
+constexpr int64_t kOverrunDivisor = 8;
+
+// With no batch to look at, parts must be few enough for a full one and enough for a lone sequence.
+constexpr int32_t kAloneFactor = 4;
+constexpr int32_t kMostAlone = 64;
+
+// Gives places to an item's parts, and to `shared` more after them.
+void Number(std::span<WorkItem> parts, int32_t shared, Plan& plan) {
+  const int32_t count = static_cast<int32_t>(parts.size()) + shared;
+  if (count == 1) return;
+  int32_t index = 0;
+  for (WorkItem& part : parts) {
+    part.part = index++;
+    part.parts = count;
+    part.first_place = plan.places;
+  }
+  plan.merges.push_back(parts.front());
+  plan.places += count;
+  plan.place_rows = std::max(plan.place_rows, parts.front().rows());
+}
+
+// Leaves the parts of an item together, with `part` counting them.
+std::vector<WorkItem> Cut(std::vector<WorkItem> items, int32_t workers, const Tiling& tiling) {
+  const auto cost = [&](const WorkItem& item) { return CostOf(item, tiling); };
+  if (!std::ranges::is_sorted(items, std::greater(), cost)) {
+    std::ranges::stable_sort(items, std::greater(), cost);
+  }
+  int64_t total = 0;
+  for (const WorkItem& item : items) total += cost(item);
+  const int64_t share = CeilDiv<int64_t>(total, workers);
+  const int32_t least_keys = RoundUp(tiling.split_keys, tiling.keys);
+
+  std::priority_queue loads(std::greater<>{}, std::vector<int64_t>(workers));
+  std::vector<WorkItem> parts;
+  parts.reserve(items.size() + workers);
+  for (WorkItem rest : items) {
+    const int64_t step_cost = RoundUp(rest.rows(), tiling.row_step);
+    do {
+      const int64_t load = loads.top();
+      WorkItem& part = parts.emplace_back(rest);
+      if (load + cost(rest) > share + share / kOverrunDivisor) {
+        const int64_t keys =
+            std::max<int64_t>(CeilDiv(share - load, step_cost) * tiling.keys, least_keys);
+        if (rest.keys.size() - keys >= least_keys) {
+          part.keys.end = part.keys.begin + static_cast<int32_t>(keys);
+        }
+      }
+      rest.keys.begin = part.keys.end;
+      ++rest.part;
+      loads.pop();
+      loads.push(load + cost(part));
+    } while (rest.keys.size() > 0);
+  }
+  return parts;
+}
+
+// A home with few workers is cut for as many as the average, since others will come to help it.
+std::vector<WorkItem> CutInHomes(std::vector<WorkItem> items, int32_t kv_heads, int32_t workers,
+                                 int32_t homes, const Tiling& tiling) {
+  if (homes == 1) return Cut(std::move(items), workers, tiling);
+  std::vector<WorkItem> parts;
+  for (const HeadRange& heads : DivideHeads(kv_heads, homes)) {
+    std::vector<WorkItem> own;
+    std::ranges::copy_if(items, std::back_inserter(own),
+                         [&](const WorkItem& item) { return heads.Contains(item.kv_head); });
+    own = Cut(std::move(own), CeilDiv(workers * heads.homes.count, homes), tiling);
+    parts.insert(parts.end(), own.begin(), own.end());
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::vector<WorkItem> CutToBalance(const Problem& problem, std::vector<WorkItem> items,
+                                   int32_t workers, int32_t homes, Plan& plan) {
+  Sharing sharing(problem, plan.tiling, items);
+  std::vector<WorkItem> parts =
+      CutInHomes(std::move(items), problem.kv_heads, workers, homes, plan.tiling);
+  sharing.Count(parts);
+  for (auto first = parts.begin(); first != parts.end();) {
+    const auto end =
+        std::find_if(first + 1, parts.end(), [](const WorkItem& item) { return item.part == 0; });
+    if (first->first_member < 0) {
+      const auto own = static_cast<int32_t>(end - first);
+      Number({first, end}, sharing.TakePlaces(*first, plan.places + own), plan);
+    }
+    first = end;
+  }
+  sharing.ListMembers(parts, plan);
+  return parts;
+}
+
+int32_t MostPartsAlone(int32_t keys, const Tiling& tiling) {
+  return std::clamp(keys / (kAloneFactor * tiling.split_keys), 1, kMostAlone);
+}
+
+void CutAlone(const WorkItem& item, std::vector<WorkItem>& parts, Plan& plan) {
+  const int32_t size = item.keys.size();
+  const int32_t step = RoundUp(CeilDiv(size, MostPartsAlone(size, plan.tiling)), plan.tiling.keys);
+  const size_t first = parts.size();
+  int32_t begin = item.keys.begin;
+  do {
+    const int32_t end = begin + std::min(step, item.keys.end - begin);
+    parts.emplace_back(item).keys = {begin, end};
+    begin = end;
+  } while (begin < item.keys.end);
+  Number(std::span(parts).subspan(first), 0, plan);
+}
+
+}  // namespace attnd::scheduler

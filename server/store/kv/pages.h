@@ -1,0 +1,27 @@
+// Moves whole pages. On the host they are [token, head, D]. These block, and trust page numbers.
+#pragma once
+
+#include <span>
+
+#include "server/store/kv/sequence_lock.h"
+
+namespace attnd::store {
+
+using PageList = std::span<const int32_t>;
+
+// The host memory that a read or a write of pages of this size uses for itself.
+int64_t StagingBytes(const PageBytes& page, int64_t pages);
+
+// `v` is not used when V lies in K.
+absl::Status ReadPages(const Visit& visit, const Layer& layer, PageList pages, void* k, void* v);
+absl::Status WritePages(const Visit& visit, const Layer& layer, PageList pages, const void* k,
+                        const void* v);
+
+// In every layer of the group.
+absl::Status CopyPages(const Visit& visit, int32_t group, PageList sources, PageList targets);
+
+// Runs `write` unless it repeats the last write of the visit's writer, whose name is `writer`.
+absl::Status WriteOnce(const Visit& visit, uint64_t writer, const WriteId& id,
+                       const std::function<absl::Status()>& write);
+
+}  // namespace attnd::store

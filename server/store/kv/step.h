@@ -1,0 +1,78 @@
+// One layer's step as the store sees it: reserve, and once the device has run it, commit.
+#pragma once
+
+#include <vector>
+
+#include "server/store/kv/batch.h"
+
+namespace attnd::store {
+
+struct StepSpec {
+  const Layer* layer = nullptr;
+  bool attends = false;  // It has q.
+  bool appends = false;  // It has k, with a row for each of the batch's slots or appended tokens.
+  WriteOrder order;
+};
+
+// Gives `problem`, which has its type, heads and options, the layer's pages, scales and window and
+// the batch's sequences.
+void Describe(const Batch& batch, const StepSpec& spec, Problem& problem);
+
+// Needs the visit's turn for as long as it lives. Destroying it undoes what is not committed.
+class Step {
+ public:
+  Step(const Visit& visit, Batch& batch, const StepSpec& spec);
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+  ~Step();
+
+  // Checks the step against the state, takes the pages that it needs, and points the described
+  // problem and its tensors at them. On an error nothing has changed.
+  absl::Status Reserve(Problem& problem, Tensors& tensors);
+
+  // Shared pages that the step writes to must be copied before it runs. The copy blocks.
+  bool needs_copies() const { return !sources_.empty(); }
+  absl::Status CopySharedPages() const;
+
+  void Commit();
+
+ private:
+  // A sequence that the step appends to.
+  struct Write {
+    size_t sequence;
+    WriteId id;
+    int32_t expired;  // Leading pages of its table that have now left the window.
+  };
+  // A table entry that was given a new page. `old_page` is the shared one that it had, or -1.
+  struct Change {
+    Table* table;
+    int32_t index;
+    int32_t old_page;
+  };
+
+  absl::Status ReserveInCallersPool(Problem& problem, Tensors& tensors);
+  absl::Status CheckSequence(size_t index, const Problem& problem);
+  int32_t CountExpired(size_t index) const;
+  absl::Status ChargeTables();
+  absl::Status TakePages();
+  void ListSlots();
+  void LendTables(Problem& problem, Tensors& tensors);
+
+  Table& TableOf(size_t sequence) const { return visit_.sequences()[sequence]->tables[group_]; }
+
+  const Visit& visit_;
+  Batch& batch_;
+  const StepSpec spec_;
+  const int32_t group_;
+  const GroupSpec& shape_;
+  const CacheLayer cache_;
+
+  std::optional<WriteId> callers_write_;
+  std::vector<Write> writes_;
+  std::vector<Change> changes_;
+  std::vector<int32_t> sources_;
+  std::vector<int32_t> targets_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace attnd::store

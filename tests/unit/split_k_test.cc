@@ -1,0 +1,143 @@
+#include <algorithm>
+#include <map>
+#include <queue>
+#include <tuple>
+
+#include <gtest/gtest.h>
+
+#include "server/scheduler/attention/scheduler.h"
+#include "tests/support/samples.h"
+
+namespace attnd::scheduler {
+namespace {
+
+using test::Lengths;
+using test::MakeProblem;
+
+constexpr Tiling kDecodeTiling{.rows = 64,
+                               .keys = 64,
+                               .row_step = 64,
+                               .fold_heads = true,
+                               .split_keys = 128,
+                               .items_per_worker = 2};
+
+Topology Gpu() { return {"L2", {{132, 50 << 20}}}; }
+
+// The parts of each block of rows, in their order.
+auto PartsOf(const Plan& plan) {
+  std::map<std::tuple<int32_t, int32_t, int32_t>, std::vector<WorkItem>> blocks;
+  for (const auto& items : plan.domains) {
+    for (const WorkItem& item : items) {
+      blocks[{item.sequence, item.first_head, item.first_query}].push_back(item);
+    }
+  }
+  for (auto& [rows, parts] : blocks) std::ranges::sort(parts, std::less(), &WorkItem::part);
+  return blocks;
+}
+
+void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Cover cover) {
+  std::vector<int> uses(plan.places);
+  int64_t rows = 0;
+  for (const auto& [block, parts] : PartsOf(plan)) {
+    const WorkItem& first = parts.front();
+    const Sequence& sequence = problem.sequences[first.sequence];
+    KeyRange left = Visibility(problem.rules).KeysOf(sequence, first.first_query, first.queries);
+    rows += first.rows();
+    for (int32_t index = 0; index < std::ssize(parts); ++index) {
+      const WorkItem& part = parts[index];
+      ASSERT_EQ(std::tuple(part.part, part.parts, part.first_place, part.keys.begin),
+                std::tuple(index, std::ssize(parts), first.first_place, left.begin));
+      left.begin = part.keys.end;
+      if (part.parts == 1) continue;
+      ASSERT_GT(part.keys.size(), 0);
+      ASSERT_LE(part.rows(), plan.place_rows);
+      ASSERT_LE(sequence.queries, kMaxDecodeQueries);
+      ++uses.at(part.first_place + index);
+    }
+    ASSERT_EQ(left.size(), 0);
+  }
+  for (const Sequence& sequence : problem.sequences) {
+    if (Covers(cover, sequence)) rows -= sequence.queries * problem.q_heads;
+  }
+  EXPECT_EQ(rows, 0);
+  int32_t merged = 0;
+  for (const WorkItem& merge : plan.merges) {
+    EXPECT_EQ(merge.first_place, merged);
+    merged += merge.parts;
+  }
+  EXPECT_EQ(merged, plan.places);
+  EXPECT_EQ(std::ranges::count(uses, 1), plan.places);
+}
+
+// The last worker's end over the mean, when each takes the next item as it comes free.
+double Unevenness(const Plan& plan) {
+  std::priority_queue ends(std::greater<>{}, std::vector<int64_t>(264));
+  int64_t last = 0;
+  int64_t total = 0;
+  for (const WorkItem& item : plan.domains.front()) {
+    const int64_t end = ends.top() + CostOf(item, kDecodeTiling);
+    ends.pop();
+    ends.push(end);
+    last = std::max(last, end);
+    total += CostOf(item, kDecodeTiling);
+  }
+  return static_cast<double>(last) * 264 / static_cast<double>(total);
+}
+
+TEST(KeyParts, JoinUpInRandomBatches) {
+  std::mt19937 random(3);
+  int cut = 0;
+  for (int round = 0; round < 150; ++round) {
+    Lengths lengths(1 + random() % 5);
+    for (auto& [queries, keys] : lengths) {
+      queries = static_cast<int32_t>(random() % 11);
+      keys = static_cast<int32_t>(random() % (1 << random() % 16));
+    }
+    Problem problem = MakeProblem(DType::kF16, 8, lengths, round % 2 == 0 ? 6 : 80, 2);
+    problem.rules.causal = true;
+    if (round % 5 == 0) problem.rules.window_left = random() % 3000;
+    problem.batch_invariant = round % 3 == 0;
+    for (const Topology& topology : {Gpu(), Topology{"L3", {{1, 0}, {5, 1 << 20}}}}) {
+      for (const Cover cover : {Cover::kAll, Cover::kDecode, Cover::kPrefill}) {
+        const Plan plan =
+            MakePlan(problem, topology, kDecodeTiling, kMappings[round / 3 % 5], cover);
+        ExpectPartsJoinUp(problem, plan, cover);
+        cut += plan.places > 0 ? 1 : 0;
+      }
+    }
+  }
+  EXPECT_GT(cut, 200);
+}
+
+TEST(KeyParts, EvenOutTheWorkers) {
+  Lengths skewed(63, {1, 512});
+  skewed.emplace_back(1, 1 << 17);
+  std::vector<Lengths> batches = {skewed, {{1, 1 << 17}}};
+  for (int batch = 8; batch < 100; ++batch) batches.emplace_back(batch, std::pair{1, 4096});
+  for (const Lengths& lengths : batches) {
+    const Problem problem = MakeProblem(DType::kBF16, 128, lengths, 32, 8);
+    EXPECT_LT(Unevenness(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto)), 1.2)
+        << lengths.size();
+  }
+}
+
+TEST(KeyParts, AreNotMadeWhereWholeItemsFit) {
+  const Problem problem = MakeProblem(DType::kBF16, 128, Lengths(64, {1, 4096}), 32, 8);
+  EXPECT_EQ(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto).places, 0);
+}
+
+TEST(KeyParts, IgnoreTheBatchWhenInvariant) {
+  const auto ends = [](const Lengths& lengths) {
+    Problem problem = MakeProblem(DType::kBF16, 64, lengths, 7, 1);
+    problem.batch_invariant = true;
+    auto blocks = PartsOf(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto));
+    std::vector<int32_t> keys;
+    for (const WorkItem& part : blocks[{0, 0, 0}]) keys.push_back(part.keys.end);
+    return keys;
+  };
+  EXPECT_GT(ends({{1, 19802}}).size(), 1);
+  EXPECT_EQ(ends({{1, 19802}}), ends({{1, 19802}, {9, 300}, {2, 900000}}));
+}
+
+}  // namespace
+}  // namespace attnd::scheduler
