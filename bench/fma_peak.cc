@@ -51,7 +51,7 @@ int64_t OnWidest() {
 // Its threads are seated as a device's are. Null on failure.
 extern "C" cpu::ThreadPool* attnd_bench_fma_open(int threads) {
   const absl::StatusOr<cpu::Host> host = cpu::DescribeHost(threads, std::nullopt);
-  return host.ok() && OnWidest() > 0 ? new cpu::ThreadPool(host->seats) : nullptr;
+  return host.ok() && OnWidest() > 0 ? new cpu::ThreadPool(host->slots) : nullptr;
 }
 
 // Does at least `flops`, which the threads share as they go.

@@ -51,7 +51,7 @@ struct ProductRequest {
 // A planned projection.
 struct ProductJob {
   const Backend* backend = nullptr;
-  Product product;
+  BoundProjection product;
   ProjectionPlan plan;
   TokenRows rows;
   std::string description;  // In JSON.
@@ -98,7 +98,7 @@ void Describe(const Request& request, Job& job) {
   }
 }
 
-std::string Describe(const Product& product, const scheduler::ProjectionLayout& layout,
+std::string Describe(const BoundProjection& product, const scheduler::ProjectionLayout& layout,
                      std::span<const TileShape> offer) {
   const auto name = [](std::string* out, const TileShape& shape) {
     absl::StrAppendFormat(out, R"("%dx%d/%d")", shape.tokens, shape.outputs, shape.workers);

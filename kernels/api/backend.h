@@ -72,7 +72,7 @@ class Weight {
 };
 
 // A kernel and a weight of the device, and a plan made with one of the kernel's shapes.
-struct Product {
+struct BoundProjection {
   Projection projection;
   const ProjectionKernel* kernel;
   const ProjectionPlan* plan;
@@ -82,10 +82,10 @@ struct Product {
 // What surrounds attention in a fused layer. Its tokens are the problem's query rows, of which
 // there is at least one, and each has a slot.
 struct FusedLayer {
-  Product qkv;  // A token's outputs are all its heads of q, then of k, then of v.
+  BoundProjection qkv;  // A token's outputs are all its heads of q, then of k, then of v.
   HeadRules heads;
   std::span<const int32_t> positions;  // On the host: each token's row of HeadRules::rotary.
-  Product out;                         // Its inputs are a token's attention outputs.
+  BoundProjection out;                 // Its inputs are a token's attention outputs.
   std::span<const TokenRows> rows;     // x goes into `qkv`, and y comes from `out`.
 };
 
@@ -155,7 +155,7 @@ class Device {
                                           const RunControl& control) = 0;
 
   // The product's tokens are those of `rows`, in turn. It stops and fails as Run does.
-  virtual absl::StatusOr<KernelTimes> Project(const Product& product,
+  virtual absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
                                               std::span<const TokenRows> rows,
                                               const RunControl& control) = 0;
 
@@ -217,7 +217,7 @@ struct DeviceInfo {
   Topology topology;
   // How many Run calls at once keep the device busy. On a GPU, some copy while another computes.
   // It takes one urgent call beside these, and further calls that have a Turn.
-  int32_t lanes = 1;
+  int32_t concurrent_calls = 1;
   std::string uuid;  // Of a GPU: 32 hexadecimal digits.
   // Rough rates, which tell a short call from a long one.
   double flops_per_second = 1e11;

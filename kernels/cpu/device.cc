@@ -51,7 +51,7 @@ class CpuDevice final : public Device {
         memory_(host.homes),
         workspace_(options.scratch_bytes),
         counters_(host, EventsToCount(host, options)),
-        pool_(host.seats, [this](size_t seat) { counters_.CountThisThread(seat); }) {}
+        pool_(host.slots, [this](size_t slot) { counters_.CountThisThread(slot); }) {}
 
   const HomeMemory& memory() const { return memory_; }
 
@@ -62,7 +62,8 @@ class CpuDevice final : public Device {
                  [&](Preemption& call) { return StoreAndAttend(problem, tensors, passes, call); });
   }
 
-  absl::StatusOr<KernelTimes> Project(const Product& product, std::span<const TokenRows> rows,
+  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
+                                      std::span<const TokenRows> rows,
                                       const RunControl& control) override {
     return Timed(control, [&](Preemption& call) { return Multiply(product, rows, call); });
   }
@@ -161,7 +162,8 @@ class CpuDevice final : public Device {
   }
 
   // x is packed in at most half of the workspace's room, which leaves some for calls that pass.
-  absl::Status Multiply(const Product& product, std::span<const TokenRows> rows, Preemption& call) {
+  absl::Status Multiply(const BoundProjection& product, std::span<const TokenRows> rows,
+                        Preemption& call) {
     const int32_t tokens = product.projection.tokens;
     const int32_t tile_tokens = product.plan->shape.tokens;
     const int64_t token_bytes = PackedInputs::BytesOf(product.projection) / tokens;
@@ -176,7 +178,7 @@ class CpuDevice final : public Device {
     return absl::OkStatus();
   }
 
-  absl::Status MultiplyAtOnce(const Product& product, std::span<const TokenRows> rows,
+  absl::Status MultiplyAtOnce(const BoundProjection& product, std::span<const TokenRows> rows,
                               Preemption& call) {
     const Projection& projection = product.projection;
     const auto& kernel = static_cast<const CpuProjectionKernel&>(*product.kernel);

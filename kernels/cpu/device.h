@@ -19,7 +19,7 @@ struct CoreRates {
   double bytes_per_second = 8e9;
 };
 
-// Starts a worker on each seat. It stores tokens and packs operands with `micro`, and runs only
+// Starts a worker on each slot. It stores tokens and packs operands with `micro`, and runs only
 // CpuKernels and CpuProjectionKernels. None of those may have wider vectors than `micro`.
 // What the system refuses it is added to `warnings`.
 std::shared_ptr<Device> MakeDevice(const Host& host, const MicroKernels& micro,

@@ -31,7 +31,7 @@ uint32_t BlocksForSlices(const Plan& plan, const Piece& piece, int64_t resident,
 Attention::Attention(const Call& call, const Problem& problem, const Tensors& tensors,
                      std::span<const Pass> passes)
     : gpu_(call.gpu),
-      lane_(call.lane),
+      context_(call.context),
       tables_(call.tables),
       problem_(problem),
       tensors_(tensors),
@@ -56,29 +56,30 @@ Attention::Staging Attention::ChooseStaging() const {
   if (tensors_.memory == Memory::kDevice) return Staging::kInPlace;
   const auto reads_once = [](const Pass& pass) { return pass.kernel->for_decode(); };
   const int64_t bytes =
-      bytes_.q + bytes_.k + bytes_.v + bytes_.outputs() + 5 * Lane::kWindowAlignment;
-  return bytes <= Lane::kWindowBytes && std::ranges::all_of(passes_, reads_once) ? Staging::kWindow
-                                                                                 : Staging::kCopies;
+      bytes_.q + bytes_.k + bytes_.v + bytes_.outputs() + 5 * StreamContext::kWindowAlignment;
+  return bytes <= StreamContext::kWindowBytes && std::ranges::all_of(passes_, reads_once)
+             ? Staging::kWindow
+             : Staging::kCopies;
 }
 
 absl::StatusOr<void*> Attention::StageInput(const void* input, int64_t bytes) {
   if (staging_ == Staging::kInPlace) return const_cast<void*>(input);
-  if (staging_ == Staging::kCopies) return lane_.Upload(input, bytes, stop_);
-  void* staged = lane_.AllocateInWindow(bytes);
+  if (staging_ == Staging::kCopies) return context_.Upload(input, bytes, stop_);
+  void* staged = context_.AllocateInWindow(bytes);
   if (bytes > 0) std::memcpy(staged, input, bytes);
   return staged;
 }
 
 // Kernels write every output, wanted or not.
 absl::StatusOr<void*> Attention::StageOutput(void* output, int64_t bytes) {
-  if (output == nullptr || staging_ == Staging::kCopies) return lane_.Allocate(bytes);
+  if (output == nullptr || staging_ == Staging::kCopies) return context_.Allocate(bytes);
   if (staging_ == Staging::kInPlace) return output;
-  return lane_.AllocateInWindow(bytes);
+  return context_.AllocateInWindow(bytes);
 }
 
 absl::Status Attention::FetchOutput(void* output, const void* staged, int64_t bytes) {
   if (output == nullptr || staging_ == Staging::kInPlace) return absl::OkStatus();
-  if (staging_ == Staging::kCopies) return lane_.Download(output, staged, bytes, stop_);
+  if (staging_ == Staging::kCopies) return context_.Download(output, staged, bytes, stop_);
   std::memcpy(output, staged, bytes);
   return absl::OkStatus();
 }
@@ -100,7 +101,7 @@ absl::Status Attention::StageTensors() {
     arguments_.caches[0] = {k, v};
   }
   if (bytes_.masks == 0) return absl::OkStatus();
-  ATTND_ASSIGN(void* masks, lane_.Upload(tensors_.masks, bytes_.masks, stop_));
+  ATTND_ASSIGN(void* masks, context_.Upload(tensors_.masks, bytes_.masks, stop_));
   arguments_.masks = static_cast<uint8_t*>(masks);
   return absl::OkStatus();
 }
@@ -136,16 +137,16 @@ absl::StatusOr<Attention::Launch> Attention::PrepareLaunch(const Pass& pass) {
   Launch launch{&spec, &plan, arguments_};
   Arguments& arguments = launch.arguments;
   ATTND_TRY(tables_.Get(std::span(plan.members), arguments.members));
-  arguments.cancellable = !lane_.urgent();
-  ATTND_ASSIGN(arguments.tickets, lane_.TakeTickets());
-  if (spec.slice_steps > 0) lane_.UseTickets();
+  arguments.cancellable = !context_.urgent();
+  ATTND_ASSIGN(arguments.tickets, context_.TakeTickets());
+  if (spec.slice_steps > 0) context_.UseTickets();
   if (plan.places > 0) {
     const int64_t rows = int64_t{plan.places} * plan.place_rows;
-    ATTND_ASSIGN(void* states, lane_.Allocate(rows * int64_t{sizeof(float2)}));
+    ATTND_ASSIGN(void* states, context_.Allocate(rows * int64_t{sizeof(float2)}));
     ATTND_ASSIGN(void* outputs,
-                 lane_.Allocate(rows * PlacePitch(arguments) * int64_t{sizeof(float)}));
-    arguments.places = {static_cast<float2*>(states), static_cast<float*>(outputs),
-                        plan.place_rows};
+                 context_.Allocate(rows * PlacePitch(arguments) * int64_t{sizeof(float)}));
+    arguments.partials = {static_cast<float2*>(states), static_cast<float*>(outputs),
+                          plan.place_rows};
     launch.most_parts = std::ranges::max(plan.merges, std::less(), &WorkItem::parts).parts;
     ATTND_TRY(tables_.Get(std::span(plan.merges), launch.merges));
   }
@@ -179,7 +180,8 @@ absl::Status Attention::PrepareGrids(Launch& launch) {
   uint32_t* own_tickets = nullptr;
   if (spec.slice_steps > 0 && pieces.size() > 1) {
     const std::vector<uint32_t> zeros(pieces.size() * kMaxDomains);
-    ATTND_ASSIGN(void* uploaded, lane_.Upload(zeros.data(), std::span(zeros).size_bytes(), stop_));
+    ATTND_ASSIGN(void* uploaded,
+                 context_.Upload(zeros.data(), std::span(zeros).size_bytes(), stop_));
     own_tickets = static_cast<uint32_t*>(uploaded);
   }
   std::array<void*, 2> scratch{};  // For the pieces that are in flight.
@@ -188,7 +190,7 @@ absl::Status Attention::PrepareGrids(Launch& launch) {
     for (const Piece& piece : pieces) most_items = std::max(most_items, piece.domains.total());
     const Scratch wanted = spec.prepare(problem_, most_items);
     if (!wanted.failure.empty()) return absl::InternalError(wanted.failure);
-    ATTND_ASSIGN(scratch[i], lane_.Allocate(wanted.bytes));
+    ATTND_ASSIGN(scratch[i], context_.Allocate(wanted.bytes));
   }
   for (size_t i = 0; i < pieces.size(); ++i) {
     const Piece& piece = pieces[i];
@@ -229,7 +231,7 @@ absl::Status Attention::MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Pac
   packed.count = tiles.size();
   ATTND_TRY(tables_.Get<Packed::Tile>(tiles, packed.tiles));
   ATTND_TRY(tables_.Get<int32_t>(offsets, packed.tile_offsets));
-  ATTND_ASSIGN(void* data, lane_.Allocate(tile_bytes * packed.count));
+  ATTND_ASSIGN(void* data, context_.Allocate(tile_bytes * packed.count));
   packed.data = static_cast<char*>(data);
   return absl::OkStatus();
 }

@@ -74,7 +74,7 @@ class Attention final : public Work {
   absl::Status MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Packed& packed);
 
   const Gpu& gpu_;
-  Lane& lane_;
+  StreamContext& context_;
   TableCache& tables_;
   const Problem& problem_;
   const Tensors& tensors_;

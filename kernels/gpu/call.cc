@@ -14,33 +14,34 @@ absl::StatusOr<Seconds> Between(const Event& from, const Event& to) {
   return Seconds(milliseconds / 1e3);
 }
 
-absl::Status Enqueue(const Lane& lane, Work& work, Launcher& launcher) {
-  ATTND_GPU_TRY(EventRecord(lane.launched.get(), launcher.stream()));
+absl::Status Enqueue(const StreamContext& context, Work& work, Launcher& launcher) {
+  ATTND_GPU_TRY(EventRecord(context.launched.get(), launcher.stream()));
   ATTND_TRY(work.Enqueue(launcher));
-  ATTND_GPU_TRY(EventRecord(lane.finished.get(), launcher.stream()));
+  ATTND_GPU_TRY(EventRecord(context.finished.get(), launcher.stream()));
   return absl::OkStatus();
 }
 
 // Returns the time that went to other calls.
 absl::StatusOr<Seconds> Compute(const Call& call, Work& work) {
-  Lane& lane = call.lane;
+  StreamContext& context = call.context;
   const absl::Cleanup release = [&] {
     if (call.turn != nullptr) call.turn->Release();
   };
   Launcher launcher(call);
   ATTND_TRY(launcher.Begin());
-  if (absl::Status enqueued = Enqueue(lane, work, launcher); !enqueued.ok()) {
+  if (absl::Status enqueued = Enqueue(context, work, launcher); !enqueued.ok()) {
     ATTND_TRY(launcher.Abandon());
     return enqueued;
   }
   launcher.End();
 
-  // Runs on the thread that asks to stop, while this one leaves the lane alone. An urgent call is
-  // short, and is left to end.
+  // Runs on the thread that asks to stop, while this one leaves the stream context alone. An urgent
+  // call is short, and is left to end.
   const std::stop_callback use_up_tickets(call.stop, [&] {
-    if (!lane.urgent() && ATTND_GPU(SetDevice)(call.gpu.index) == kSuccess) lane.CancelTickets();
+    if (!context.urgent() && ATTND_GPU(SetDevice)(call.gpu.index) == kSuccess)
+      context.CancelTickets();
   });
-  ATTND_TRY(call.gpu.NoteWait(Await(lane.finished)));
+  ATTND_TRY(call.gpu.NoteWait(Await(context.finished)));
   if (call.stop.stop_requested()) return absl::CancelledError("stopped during the kernel");
   return launcher.paused();
 }
@@ -49,13 +50,13 @@ absl::StatusOr<Seconds> Compute(const Call& call, Work& work) {
 
 Launcher::Launcher(const Call& call)
     : call_(call),
-      stream_(call.lane.urgent() ? call.lane.stream() : call.gpu.compute.get()),
+      stream_(call.context.urgent() ? call.context.stream() : call.gpu.compute.get()),
       lock_(call.gpu.compute_mutex, std::defer_lock) {}
 
 absl::Status Launcher::Begin() {
-  if (call_.lane.urgent()) return absl::OkStatus();
+  if (call_.context.urgent()) return absl::OkStatus();
   ATTND_TRY(TakeTurn());
-  ATTND_GPU_TRY(StreamWaitEvent(stream_, call_.lane.uploaded.get(), 0));
+  ATTND_GPU_TRY(StreamWaitEvent(stream_, call_.context.uploaded.get(), 0));
   return absl::OkStatus();
 }
 
@@ -64,7 +65,7 @@ void Launcher::End() {
 }
 
 absl::Status Launcher::Abandon() {
-  if (!lock_ && !call_.lane.urgent()) return absl::OkStatus();
+  if (!lock_ && !call_.context.urgent()) return absl::OkStatus();
   return call_.gpu.NoteWait(ATTND_GPU(StreamSynchronize)(stream_));
 }
 
@@ -78,7 +79,7 @@ absl::Status Launcher::TakeTurn() {
 }
 
 absl::Status Launcher::MakeWayFor(size_t piece) {
-  const std::array<Event, 2>& ended = call_.lane.piece_ended;
+  const std::array<Event, 2>& ended = call_.context.piece_ended;
   if (piece >= 2) ATTND_TRY(call_.gpu.NoteWait(Await(ended[piece % 2])));
   if (call_.stop.stop_requested()) return absl::CancelledError("stopped between pieces");
   if (piece == 0 || !call_.turn->Expired()) return absl::OkStatus();
@@ -91,7 +92,7 @@ absl::Status Launcher::MakeWayFor(size_t piece) {
 
 absl::Status Launcher::InPieces(size_t count, bool overlap, Launch launch) {
   if (count == 1) return launch(0, stream_);
-  const std::array<Event, 2>& ended = call_.lane.piece_ended;
+  const std::array<Event, 2>& ended = call_.context.piece_ended;
   const std::array streams = {stream_, overlap ? call_.gpu.overlap.get() : stream_};
   const auto follow = [&](StreamHandle later, StreamHandle earlier) -> absl::Status {
     ATTND_GPU_TRY(EventRecord(ended[1].get(), earlier));
@@ -114,22 +115,22 @@ absl::Status Launcher::InPieces(size_t count, bool overlap, Launch launch) {
 }
 
 absl::StatusOr<KernelTimes> Execute(const Call& call, Work& work) {
-  const Lane& lane = call.lane;
-  // Copies through the lane end after this thread has issued them, so only the device can time
-  // them.
-  const bool device_timed = !lane.urgent() || work.CopiesIn();
-  if (device_timed) ATTND_GPU_TRY(EventRecord(lane.began.get(), lane.stream()));
+  const StreamContext& context = call.context;
+  // Copies through the stream context end after this thread has issued them, so only the device can
+  // time them.
+  const bool device_timed = !context.urgent() || work.CopiesIn();
+  if (device_timed) ATTND_GPU_TRY(EventRecord(context.began.get(), context.stream()));
   const Clock::time_point began = Clock::now();
   ATTND_TRY(work.Prepare());
   KernelTimes times{.copy = Clock::now() - began};
-  if (device_timed) ATTND_GPU_TRY(EventRecord(lane.uploaded.get(), lane.stream()));
+  if (device_timed) ATTND_GPU_TRY(EventRecord(context.uploaded.get(), context.stream()));
 
   ATTND_ASSIGN(const Seconds paused, Compute(call, work));
   if (device_timed) {
-    ATTND_ASSIGN(times.copy, Between(lane.began, lane.uploaded));
-    ATTND_ASSIGN(times.wait, Between(lane.uploaded, lane.launched));
+    ATTND_ASSIGN(times.copy, Between(context.began, context.uploaded));
+    ATTND_ASSIGN(times.wait, Between(context.uploaded, context.launched));
   }
-  ATTND_ASSIGN(times.kernel, Between(lane.launched, lane.finished));
+  ATTND_ASSIGN(times.kernel, Between(context.launched, context.finished));
   times.wait += paused;
   times.kernel -= paused;
 

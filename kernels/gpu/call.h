@@ -35,7 +35,7 @@ struct Gpu {
 // What a call borrows.
 struct Call {
   Gpu& gpu;
-  Lane& lane;
+  StreamContext& context;
   TableCache& tables;
   const std::stop_token& stop;
   Turn* turn;     // May be null.
@@ -80,9 +80,9 @@ class Work {
  public:
   virtual ~Work() = default;
 
-  // Whether Prepare will copy tensors through the lane's chunks.
+  // Whether Prepare will copy tensors through the stream context's chunks.
   virtual bool CopiesIn() const = 0;
-  // Puts all that the kernels need within their reach, in the lane's stream order.
+  // Puts all that the kernels need within their reach, in the stream context's stream order.
   virtual absl::Status Prepare() = 0;
   // Launches the kernels, and waits only between the pieces of one.
   virtual absl::Status Enqueue(Launcher& launcher) = 0;

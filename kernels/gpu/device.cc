@@ -15,77 +15,80 @@ namespace attnd::gpu {
 namespace {
 
 // One call can copy in, a second compute and a third copy out.
-constexpr int kLanes = 3;
-// The tables that a lane keeps, on the GPU and on the host. Spare lanes may be many.
+constexpr int kLongCalls = 3;
+// The tables that a stream context keeps, on the GPU and on the host. Spare stream contexts may be
+// many.
 constexpr int64_t kTableBytes = int64_t{32} << 20;
 constexpr int64_t kSpareTableBytes = int64_t{1} << 20;
 
-struct Seat {
-  explicit Seat(std::unique_ptr<Lane> opened) : lane(std::move(opened)), tables(*lane) {}
+struct StreamSlot {
+  explicit StreamSlot(std::unique_ptr<StreamContext> opened)
+      : context(std::move(opened)), tables(*context) {}
 
-  std::unique_ptr<Lane> lane;
+  std::unique_ptr<StreamContext> context;
   TableCache tables;
   bool spare = false;  // Opened for a call that passes others.
 };
 
-// Lanes of one kind. Thread-safe.
-class Seats {
+// Stream contexts of one kind. Thread-safe.
+class StreamPool {
  public:
   absl::Status Open(int count, bool urgent, bool poison) {
     poison_ = poison;
     for (int i = 0; i < count; ++i) {
-      ATTND_ASSIGN(std::unique_ptr<Lane> lane, Lane::Open(urgent, poison));
-      idle_.push_back(std::make_unique<Seat>(std::move(lane)));
+      ATTND_ASSIGN(std::unique_ptr<StreamContext> context, StreamContext::Open(urgent, poison));
+      idle_.push_back(std::make_unique<StreamSlot>(std::move(context)));
     }
     return absl::OkStatus();
   }
 
-  // Waits for a free seat on GPU `device`, and returns body(seat). The calls that hold the
-  // seats may be waiting for one that has a Turn, so that one gets a spare seat, memory permitting.
+  // Waits for a free slot on GPU `device`, and returns body(slot). The calls that hold the
+  // slots may be waiting for one that has a Turn, so that one gets a spare slot, memory permitting.
   template <typename Body>
-  auto Use(int device, Body body, bool has_turn = false) -> decltype(body(std::declval<Seat&>())) {
+  auto Use(int device, Body body, bool has_turn = false)
+      -> decltype(body(std::declval<StreamSlot&>())) {
     ATTND_GPU_TRY(SetDevice(device));
-    std::unique_ptr<Seat> seat = has_turn ? TakeOrOpen() : Take();
+    std::unique_ptr<StreamSlot> slot = has_turn ? TakeOrOpen() : Take();
     const absl::Cleanup give_back = [&] {
-      seat->lane->Reset();
-      seat->tables.Trim(seat->spare ? kSpareTableBytes : kTableBytes);
+      slot->context->Reset();
+      slot->tables.Trim(slot->spare ? kSpareTableBytes : kTableBytes);
       const absl::MutexLock lock(&mutex_);
-      const auto place = seat->spare ? idle_.begin() : idle_.end();
-      idle_.insert(place, std::move(seat));
+      const auto place = slot->spare ? idle_.begin() : idle_.end();
+      idle_.insert(place, std::move(slot));
     };
-    return body(*seat);
+    return body(*slot);
   }
 
  private:
-  std::unique_ptr<Seat> Take() {
-    const auto has_seat = [this] { return !idle_.empty(); };
-    const absl::MutexLock lock(&mutex_, absl::Condition(&has_seat));
+  std::unique_ptr<StreamSlot> Take() {
+    const auto has_slot = [this] { return !idle_.empty(); };
+    const absl::MutexLock lock(&mutex_, absl::Condition(&has_slot));
     return Pop();
   }
 
-  std::unique_ptr<Seat> TakeOrOpen() {
+  std::unique_ptr<StreamSlot> TakeOrOpen() {
     if (const absl::MutexLock lock(&mutex_); !idle_.empty()) return Pop();
-    absl::StatusOr<std::unique_ptr<Lane>> lane = Lane::Open(false, poison_);
-    if (!lane.ok()) return Take();
-    auto seat = std::make_unique<Seat>(*std::move(lane));
-    seat->spare = true;
-    return seat;
+    absl::StatusOr<std::unique_ptr<StreamContext>> context = StreamContext::Open(false, poison_);
+    if (!context.ok()) return Take();
+    auto slot = std::make_unique<StreamSlot>(*std::move(context));
+    slot->spare = true;
+    return slot;
   }
 
-  std::unique_ptr<Seat> Pop() {
-    std::unique_ptr<Seat> seat = std::move(idle_.back());
+  std::unique_ptr<StreamSlot> Pop() {
+    std::unique_ptr<StreamSlot> slot = std::move(idle_.back());
     idle_.pop_back();
-    return seat;
+    return slot;
   }
 
   bool poison_ = false;
   absl::Mutex mutex_;
-  std::vector<std::unique_ptr<Seat>> idle_;
+  std::vector<std::unique_ptr<StreamSlot>> idle_;
 };
 
-absl::StatusOr<Blocks> UploadList(Lane& lane, std::span<void* const> blocks) {
+absl::StatusOr<Blocks> UploadList(StreamContext& context, std::span<void* const> blocks) {
   ATTND_ASSIGN(void* list,
-               lane.Upload(static_cast<const void*>(blocks.data()), blocks.size_bytes(), {}));
+               context.Upload(static_cast<const void*>(blocks.data()), blocks.size_bytes(), {}));
   return Blocks{.list = static_cast<void**>(list)};
 }
 
@@ -109,7 +112,7 @@ class GpuDevice final : public Device {
     ATTND_GPU_CHECK(Create(gpu_.compute));
     ATTND_GPU_CHECK(Create(gpu_.overlap));
     ATTND_ASSIGN(weights_, WeightMemory::Open(gpu_.index));
-    ATTND_TRY(ordinary_.Open(kLanes, false, options.poison_buffers));
+    ATTND_TRY(ordinary_.Open(kLongCalls, false, options.poison_buffers));
     ATTND_TRY(urgent_.Open(1, true, options.poison_buffers));
     // A step may be waiting for its page to be copied, beside a large transfer.
     return movers_.Open(2, true, options.poison_buffers);
@@ -118,42 +121,44 @@ class GpuDevice final : public Device {
   absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
                                   std::span<const Pass> passes,
                                   const RunControl& control) override {
-    return OnLane(control, [&](const Call& call) {
+    return OnStream(control, [&](const Call& call) {
       Attention attention(call, problem, tensors, passes);
       return Execute(call, attention);
     });
   }
 
-  absl::StatusOr<KernelTimes> Project(const Product& product, std::span<const TokenRows> rows,
+  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
+                                      std::span<const TokenRows> rows,
                                       const RunControl& control) override {
-    return OnLane(control, [&](const Call& call) { return ExecuteProduct(call, product, rows); });
+    return OnStream(control, [&](const Call& call) { return ExecuteProduct(call, product, rows); });
   }
 
   absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
                                        std::span<const Pass> passes, const FusedLayer& layer,
                                        const RunControl& control) override {
-    return OnLane(control, [&](const Call& call) {
+    return OnStream(control, [&](const Call& call) {
       return ExecuteLayer(call, problem, tensors, passes, layer);
     });
   }
 
-  // The lane is given up between pieces, so that a step's page copy does not wait for all of them.
+  // The stream context is given up between pieces, so that a step's page copy does not wait for all
+  // of them.
   absl::StatusOr<std::unique_ptr<Weight>> Pack(DType dtype, int32_t outputs, int32_t inputs,
                                                const void* weight, const void* bias) override {
     constexpr int64_t kPieceBytes = int64_t{8} << 20;
     const WeightSource source{dtype, outputs, inputs, weight, bias};
     std::unique_ptr<DeviceWeight> packed;
     for (int64_t begin = 0; begin < source.bytes(); begin += kPieceBytes) {
-      ATTND_TRY(movers_.Use(gpu_.index, [&](Seat& seat) -> absl::Status {
-        Lane& lane = *seat.lane;
+      ATTND_TRY(movers_.Use(gpu_.index, [&](StreamSlot& slot) -> absl::Status {
+        StreamContext& context = *slot.context;
         if (packed == nullptr) {
-          ATTND_ASSIGN(void* data, weights_->Allocate(source.bytes(), lane.stream()));
+          ATTND_ASSIGN(void* data, weights_->Allocate(source.bytes(), context.stream()));
           packed = std::make_unique<DeviceWeight>(weights_, data, source);
         }
-        absl::Status sent = lane.Send(
+        absl::Status sent = context.Send(
             packed->data() + begin, std::min(kPieceBytes, source.bytes() - begin), {},
             [&](char* to, int64_t offset, int64_t size) { source.Read(to, begin + offset, size); });
-        ATTND_GPU_CHECK(lane.Drain());
+        ATTND_GPU_CHECK(context.Drain());
         return sent;
       }));
     }
@@ -169,27 +174,31 @@ class GpuDevice final : public Device {
   }
 
   absl::Status Gather(void* host, std::span<void* const> sources, int64_t bytes) override {
-    return InPieces(sources, bytes, [&](Lane& lane, Blocks list, int64_t first, int64_t count) {
-      ATTND_ASSIGN(void* packed, lane.Allocate(count * bytes));
-      ATTND_TRY(CopyAndWait(lane, {.first = packed}, list, count, bytes));
-      return lane.Download(static_cast<char*>(host) + first * bytes, packed, count * bytes, {});
-    });
+    return InPieces(sources, bytes,
+                    [&](StreamContext& context, Blocks list, int64_t first, int64_t count) {
+                      ATTND_ASSIGN(void* packed, context.Allocate(count * bytes));
+                      ATTND_TRY(CopyAndWait(context, {.first = packed}, list, count, bytes));
+                      return context.Download(static_cast<char*>(host) + first * bytes, packed,
+                                              count * bytes, {});
+                    });
   }
 
   absl::Status Scatter(std::span<void* const> targets, const void* host, int64_t bytes) override {
-    return InPieces(targets, bytes, [&](Lane& lane, Blocks list, int64_t first, int64_t count) {
-      ATTND_ASSIGN(void* packed,
-                   lane.Upload(static_cast<const char*>(host) + first * bytes, count * bytes, {}));
-      return CopyAndWait(lane, list, {.first = packed}, count, bytes);
-    });
+    return InPieces(
+        targets, bytes, [&](StreamContext& context, Blocks list, int64_t first, int64_t count) {
+          ATTND_ASSIGN(void* packed, context.Upload(static_cast<const char*>(host) + first * bytes,
+                                                    count * bytes, {}));
+          return CopyAndWait(context, list, {.first = packed}, count, bytes);
+        });
   }
 
   absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
                     int64_t bytes) override {
-    return InPieces(targets, bytes, [&](Lane& lane, Blocks list, int64_t first, int64_t count) {
-      ATTND_ASSIGN(const Blocks from, UploadList(lane, sources.subspan(first, count)));
-      return CopyAndWait(lane, list, from, count, bytes);
-    });
+    return InPieces(
+        targets, bytes, [&](StreamContext& context, Blocks list, int64_t first, int64_t count) {
+          ATTND_ASSIGN(const Blocks from, UploadList(context, sources.subspan(first, count)));
+          return CopyAndWait(context, list, from, count, bytes);
+        });
   }
 
   absl::StatusOr<std::unique_ptr<Buffer>> OpenMemory(std::string_view handle, int64_t offset,
@@ -217,40 +226,41 @@ class GpuDevice final : public Device {
 
  private:
   template <typename Body>
-  absl::StatusOr<KernelTimes> OnLane(const RunControl& control, Body body) {
-    auto& seats = control.urgent ? urgent_ : ordinary_;
+  absl::StatusOr<KernelTimes> OnStream(const RunControl& control, Body body) {
+    auto& slots = control.urgent ? urgent_ : ordinary_;
     Turn* const turn = control.urgent ? nullptr : control.turn;
     const Seconds piece = turn == nullptr ? Seconds() : control.piece;
-    const auto on_seat = [&](Seat& seat) -> absl::StatusOr<KernelTimes> {
-      auto times = body(Call{gpu_, *seat.lane, seat.tables, control.stop, turn, piece});
+    const auto on_slot = [&](StreamSlot& slot) -> absl::StatusOr<KernelTimes> {
+      auto times = body(Call{gpu_, *slot.context, slot.tables, control.stop, turn, piece});
       // What the call did get would stay in the pool, and leave the driver none for other needs.
       if (absl::IsResourceExhausted(times.status())) {
-        seat.lane->Reset();
-        ATTND_GPU_CHECK(seat.lane->Drain());
+        slot.context->Reset();
+        ATTND_GPU_CHECK(slot.context->Drain());
         ATTND_TRY(TrimPool(gpu_.index));
       }
       return times;
     };
-    return seats.Use(gpu_.index, on_seat, turn != nullptr);
+    return slots.Use(gpu_.index, on_slot, turn != nullptr);
   }
 
-  absl::Status CopyAndWait(Lane& lane, Blocks targets, Blocks sources, int64_t count,
+  absl::Status CopyAndWait(StreamContext& context, Blocks targets, Blocks sources, int64_t count,
                            int64_t bytes) {
     if (count * bytes == 0) return absl::OkStatus();
-    ATTND_GPU_CHECK(LaunchCopy(targets, sources, count, bytes, lane.stream()));
-    return gpu_.NoteWait(lane.Drain());
+    ATTND_GPU_CHECK(LaunchCopy(targets, sources, count, bytes, context.stream()));
+    return gpu_.NoteWait(context.Drain());
   }
 
-  // Calls move(lane, list, first, count) on pieces of `blocks`. They fit the lane's own memory, so
-  // that pages can be read off a GPU that pools have filled, and other work can pass between them.
+  // Calls move(context, list, first, count) on pieces of `blocks`. They fit the stream
+  // context's own memory, so that pages can be read off a GPU that pools have filled, and other
+  // work can pass between them.
   template <typename Move>
   absl::Status InPieces(std::span<void* const> blocks, int64_t bytes, Move move) {
-    const int64_t step = std::max<int64_t>(1, Lane::kArenaBytes * 3 / 4 / (bytes + 16));
+    const int64_t step = std::max<int64_t>(1, StreamContext::kArenaBytes * 3 / 4 / (bytes + 16));
     for (int64_t first = 0; first < std::ssize(blocks); first += step) {
       const int64_t count = std::min(step, std::ssize(blocks) - first);
-      ATTND_TRY(movers_.Use(gpu_.index, [&](Seat& seat) -> absl::Status {
-        ATTND_ASSIGN(const Blocks list, UploadList(*seat.lane, blocks.subspan(first, count)));
-        return move(*seat.lane, list, first, count);
+      ATTND_TRY(movers_.Use(gpu_.index, [&](StreamSlot& slot) -> absl::Status {
+        ATTND_ASSIGN(const Blocks list, UploadList(*slot.context, blocks.subspan(first, count)));
+        return move(*slot.context, list, first, count);
       }));
     }
     return absl::OkStatus();
@@ -259,9 +269,9 @@ class GpuDevice final : public Device {
   Gpu gpu_;
   decltype(Description::read_counters) read_counters_;
   std::shared_ptr<WeightMemory> weights_;
-  Seats ordinary_;
-  Seats urgent_;
-  Seats movers_;
+  StreamPool ordinary_;
+  StreamPool urgent_;
+  StreamPool movers_;
 };
 
 }  // namespace
@@ -271,7 +281,7 @@ Backend Offer(const Description& gpu) {
   backend.device.model = gpu.properties.name;
   backend.device.memory_bytes = static_cast<int64_t>(gpu.properties.totalGlobalMem);
   backend.device.integrated = gpu.properties.integrated != 0;
-  backend.device.lanes = kLanes;
+  backend.device.concurrent_calls = kLongCalls;
   for (const KernelSpec& spec : gpu.kernels) {
     if (!spec.runs_on(gpu.properties)) continue;
     backend.kernels.push_back(std::make_unique<DeviceKernel>(spec));

@@ -1,4 +1,4 @@
-// The host side of a GPU: its lanes, and the Device that the engine sees.
+// The host side of a GPU: its stream contexts, and the Device that the engine sees.
 #pragma once
 
 #include <functional>
@@ -14,8 +14,8 @@ namespace attnd::gpu {
 struct Description {
   int index = 0;
   DeviceProperties properties{};
-  // Its topology has up to kMaxDomains equal domains. The model, memory and lanes are left to
-  // OpenDevice.
+  // Its topology has up to kMaxDomains equal domains. The model, memory and stream contexts are
+  // left to OpenDevice.
   DeviceInfo info;
   std::vector<KernelSpec> kernels;  // Fastest first.
   std::vector<ProjectionSpec> projection_kernels;

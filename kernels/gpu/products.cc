@@ -12,7 +12,8 @@ namespace {
 // One product of dense operands.
 class ProductLaunch {
  public:
-  ProductLaunch(const Call& call, const Product& product) : call_(call), product_(product) {}
+  ProductLaunch(const Call& call, const BoundProjection& product)
+      : call_(call), product_(product) {}
 
   int64_t x_row_bytes() const { return RowBytes(product_.projection.inputs); }
   int64_t y_row_bytes() const { return RowBytes(product_.projection.outputs); }
@@ -27,8 +28,8 @@ class ProductLaunch {
                   .tokens = projection.tokens,
                   .inputs = projection.inputs,
                   .outputs = projection.outputs};
-    if (!call_.lane.urgent()) {
-      ATTND_ASSIGN(arguments_.cancel, call_.lane.TakeTickets());
+    if (!call_.context.urgent()) {
+      ATTND_ASSIGN(arguments_.cancel, call_.context.TakeTickets());
     }
     const ProjectionPlan& plan = *product_.plan;
     const Seconds tile(2.0 * plan.shape.tokens * plan.shape.outputs * projection.inputs /
@@ -58,14 +59,14 @@ class ProductLaunch {
   int64_t RowBytes(int64_t elements) const { return elements * SizeOf(product_.projection.dtype); }
 
   const Call& call_;
-  const Product& product_;
+  const BoundProjection& product_;
   ProjectionArguments arguments_{};
   std::vector<Piece> pieces_;
 };
 
 class LoneProduct final : public Work {
  public:
-  LoneProduct(const Call& call, const Product& product, std::span<const TokenRows> rows)
+  LoneProduct(const Call& call, const BoundProjection& product, std::span<const TokenRows> rows)
       : product_(call, product),
         rows_(call, rows, product_.x_row_bytes(), product_.y_row_bytes()) {}
 
@@ -90,7 +91,7 @@ class LoneProduct final : public Work {
   DenseRows rows_;
 };
 
-// All that lies between x and y is in the lane's device memory.
+// All that lies between x and y is in the stream context's device memory.
 class Layer final : public Work {
  public:
   Layer(const Call& call, const Problem& problem, Tensors tensors, std::span<const Pass> passes,
@@ -113,15 +114,15 @@ class Layer final : public Work {
   bool CopiesIn() const override { return rows_.CopiesIn(); }
 
   absl::Status Prepare() override {
-    Lane& lane = call_.lane;
+    StreamContext& context = call_.context;
     const TensorBytes& bytes = attention_.bytes();
     ATTND_TRY(rows_.Prepare());
-    ATTND_ASSIGN(void* qkv, lane.Allocate(bytes.q + bytes.k + bytes.v));
+    ATTND_ASSIGN(void* qkv, context.Allocate(bytes.q + bytes.k + bytes.v));
     split_.qkv = qkv;
-    ATTND_ASSIGN(tensors_.q = split_.q, lane.Allocate(bytes.q));
-    ATTND_ASSIGN(tensors_.k = split_.k, lane.Allocate(bytes.k));
-    ATTND_ASSIGN(tensors_.v = split_.v, lane.Allocate(bytes.v));
-    ATTND_ASSIGN(tensors_.out, lane.Allocate(bytes.out));
+    ATTND_ASSIGN(tensors_.q = split_.q, context.Allocate(bytes.q));
+    ATTND_ASSIGN(tensors_.k = split_.k, context.Allocate(bytes.k));
+    ATTND_ASSIGN(tensors_.v = split_.v, context.Allocate(bytes.v));
+    ATTND_ASSIGN(tensors_.out, context.Allocate(bytes.out));
     if (layer_.heads.rotary != nullptr) {
       ATTND_TRY(call_.tables.Get(layer_.positions, split_.positions));
     }
@@ -136,7 +137,7 @@ class Layer final : public Work {
     ATTND_TRY(rows_.EnqueueGather(stream));
     // A cancelled product leaves another call's values in q, and attention's first blocks run even
     // so. Only a y that is written in place could show what they make of them.
-    if (!call_.lane.urgent() && layer_.rows.front().memory == Memory::kDevice) {
+    if (!call_.context.urgent() && layer_.rows.front().memory == Memory::kDevice) {
       const TensorBytes& bytes = attention_.bytes();
       ATTND_GPU_TRY(
           MemsetAsync(const_cast<void*>(split_.qkv), 0, bytes.q + bytes.k + bytes.v, stream));
@@ -144,7 +145,7 @@ class Layer final : public Work {
     ATTND_TRY(qkv_.Enqueue(launcher));
     ATTND_GPU_CHECK(LaunchSplitHeads(split_, stream));
     // Cancelled attention leaves rows unwritten, and another call's must not reach y from there.
-    if (!call_.lane.urgent()) {
+    if (!call_.context.urgent()) {
       ATTND_GPU_TRY(MemsetAsync(tensors_.out, 0, attention_.bytes().out, stream));
     }
     ATTND_TRY(attention_.Enqueue(launcher));
@@ -172,7 +173,7 @@ class Layer final : public Work {
 
 }  // namespace
 
-absl::StatusOr<KernelTimes> ExecuteProduct(const Call& call, const Product& product,
+absl::StatusOr<KernelTimes> ExecuteProduct(const Call& call, const BoundProjection& product,
                                            std::span<const TokenRows> rows) {
   LoneProduct work(call, product, rows);
   return Execute(call, work);

@@ -28,7 +28,7 @@ class DeviceProjectionKernel final : public ProjectionKernel {
 
 // These serve Device::Project and Device::RunLayer. Every product has a DeviceProjectionKernel and
 // a DeviceWeight.
-absl::StatusOr<KernelTimes> ExecuteProduct(const Call& call, const Product& product,
+absl::StatusOr<KernelTimes> ExecuteProduct(const Call& call, const BoundProjection& product,
                                            std::span<const TokenRows> rows);
 absl::StatusOr<KernelTimes> ExecuteLayer(const Call& call, const Problem& problem,
                                          const Tensors& tensors, std::span<const Pass> passes,

@@ -21,10 +21,10 @@ DenseRows::DenseRows(const Call& call, std::span<const TokenRows> rows, int64_t 
     tokens_ += caller.tokens;
     if (caller.memory == Memory::kHost) host_tokens_ += caller.tokens;
   }
-  int64_t room = Lane::kWindowBytes;
+  int64_t room = StreamContext::kWindowBytes;
   for (Operand* operand : {&x_, &y_}) {
     operand->in_window = StageBytes(*operand) <= room;
-    if (operand->in_window) room -= RoundUp(StageBytes(*operand), Lane::kWindowAlignment);
+    if (operand->in_window) room -= RoundUp(StageBytes(*operand), StreamContext::kWindowAlignment);
   }
 }
 
@@ -46,15 +46,15 @@ absl::Status DenseRows::Place(Operand& operand, bool usable_in_window) {
     operand.dense = operand.of(rows_.front());
     return absl::OkStatus();
   }
-  Lane& lane = call_.lane;
-  ATTND_ASSIGN(void* stage, operand.in_window ? lane.AllocateInWindow(StageBytes(operand))
-                                              : lane.Allocate(StageBytes(operand)));
+  StreamContext& context = call_.context;
+  ATTND_ASSIGN(void* stage, operand.in_window ? context.AllocateInWindow(StageBytes(operand))
+                                              : context.Allocate(StageBytes(operand)));
   operand.stage = static_cast<char*>(stage);
   if (host_tokens_ == tokens_ && (usable_in_window || !operand.in_window)) {
     operand.dense = stage;
     return absl::OkStatus();
   }
-  ATTND_ASSIGN(operand.dense, lane.Allocate(tokens_ * operand.row_bytes));
+  ATTND_ASSIGN(operand.dense, context.Allocate(tokens_ * operand.row_bytes));
   if (host_tokens_ == tokens_) {
     operand.apart.first = stage;
     return absl::OkStatus();
@@ -80,7 +80,7 @@ absl::Status DenseRows::Prepare() {
       std::memcpy(piece + offset, run, bytes);
     });
   };
-  if (!x_.in_window) return call_.lane.Send(x_.stage, StageBytes(x_), call_.stop, fill);
+  if (!x_.in_window) return call_.context.Send(x_.stage, StageBytes(x_), call_.stop, fill);
   fill(x_.stage, 0, StageBytes(x_));
   return absl::OkStatus();
 }
@@ -103,7 +103,7 @@ absl::Status DenseRows::Fetch() const {
       std::memcpy(run, piece + offset, bytes);
     });
   };
-  if (!y_.in_window) return call_.lane.Receive(y_.stage, StageBytes(y_), call_.stop, drain);
+  if (!y_.in_window) return call_.context.Receive(y_.stage, StageBytes(y_), call_.stop, drain);
   drain(y_.stage, 0, StageBytes(y_));
   return absl::OkStatus();
 }

@@ -9,9 +9,9 @@
 namespace attnd::gpu {
 
 // A lone caller's rows on the device are used in place. Otherwise the rows that are on the host lie
-// end to end in a stage, which is in the lane's window if it fits. One kernel then moves rows
-// between the dense tensor and the stage or the callers' own device memory, unless the stage can be
-// the dense tensor. x is read many times, so it cannot be used from the window.
+// end to end in a stage, which is in the stream context's window if it fits. One kernel then moves
+// rows between the dense tensor and the stage or the callers' own device memory, unless the stage
+// can be the dense tensor. x is read many times, so it cannot be used from the window.
 class DenseRows {
  public:
   // Borrows `call` and `rows`. It must be the call's only user of the window.

@@ -23,27 +23,27 @@ Error Await(const Event& event) {
   return ATTND_GPU(EventSynchronize)(event.get());
 }
 
-absl::StatusOr<std::unique_ptr<Lane>> Lane::Open(bool urgent, bool poison) {
-  auto lane = std::make_unique<Lane>();
-  lane->poison_ = poison;
-  lane->urgent_ = urgent;
-  ATTND_GPU_CHECK(Create(lane->stream_, urgent));
-  ATTND_GPU_CHECK(Create(lane->window_, kWindowBytes));
-  ATTND_GPU_CHECK(Create(lane->arena_, kArenaBytes));
-  ATTND_GPU_CHECK(Create(lane->tickets_, kTicketCounts * sizeof(uint32_t)));
-  for (Event* event : {&lane->began, &lane->uploaded, &lane->launched}) {
+absl::StatusOr<std::unique_ptr<StreamContext>> StreamContext::Open(bool urgent, bool poison) {
+  auto context = std::make_unique<StreamContext>();
+  context->poison_ = poison;
+  context->urgent_ = urgent;
+  ATTND_GPU_CHECK(Create(context->stream_, urgent));
+  ATTND_GPU_CHECK(Create(context->window_, kWindowBytes));
+  ATTND_GPU_CHECK(Create(context->arena_, kArenaBytes));
+  ATTND_GPU_CHECK(Create(context->tickets_, kTicketCounts * sizeof(uint32_t)));
+  for (Event* event : {&context->began, &context->uploaded, &context->launched}) {
     ATTND_GPU_CHECK(Create(*event));
   }
-  ATTND_GPU_CHECK(Create(lane->finished, true));
-  for (Event& event : lane->piece_ended) ATTND_GPU_CHECK(Create(event, true));
-  for (Chunk& chunk : lane->chunks_) {
+  ATTND_GPU_CHECK(Create(context->finished, true));
+  for (Event& event : context->piece_ended) ATTND_GPU_CHECK(Create(event, true));
+  for (Chunk& chunk : context->chunks_) {
     ATTND_GPU_CHECK(Create(chunk.memory, kChunkBytes));
     ATTND_GPU_CHECK(Create(chunk.copied, true));
   }
-  return lane;
+  return context;
 }
 
-absl::StatusOr<void*> Lane::Allocate(int64_t bytes) {
+absl::StatusOr<void*> StreamContext::Allocate(int64_t bytes) {
   const int64_t size = std::max<int64_t>(bytes, 1);
   void* memory = static_cast<char*>(arena_.get()) + arena_used_;
   // A memory checker sees the bounds of separate allocations only.
@@ -57,22 +57,22 @@ absl::StatusOr<void*> Lane::Allocate(int64_t bytes) {
   return memory;
 }
 
-void* Lane::AllocateInWindow(int64_t bytes) {
+void* StreamContext::AllocateInWindow(int64_t bytes) {
   void* memory = static_cast<char*>(window_.get()) + window_used_;
   window_used_ += RoundUp(bytes, kWindowAlignment);
   if (poison_) std::memset(memory, 0xff, bytes);
   return memory;
 }
 
-absl::Status Lane::CopyIn(void* device, const void* host, int64_t bytes,
-                          const std::stop_token& stop) {
+absl::Status StreamContext::CopyIn(void* device, const void* host, int64_t bytes,
+                                   const std::stop_token& stop) {
   return Send(device, bytes, stop, [&](char* piece, int64_t offset, int64_t size) {
     std::memcpy(piece, static_cast<const char*>(host) + offset, size);
   });
 }
 
-absl::Status Lane::Send(void* device, int64_t bytes, const std::stop_token& stop,
-                        absl::FunctionRef<void(char*, int64_t, int64_t)> fill) {
+absl::Status StreamContext::Send(void* device, int64_t bytes, const std::stop_token& stop,
+                                 absl::FunctionRef<void(char*, int64_t, int64_t)> fill) {
   for (int64_t offset = 0; offset < bytes; offset += kChunkBytes) {
     if (stop.stop_requested()) return absl::CancelledError("stopped while copying the inputs");
     const int64_t size = std::min(kChunkBytes, bytes - offset);
@@ -86,20 +86,21 @@ absl::Status Lane::Send(void* device, int64_t bytes, const std::stop_token& stop
   return absl::OkStatus();
 }
 
-absl::StatusOr<void*> Lane::Upload(const void* host, int64_t bytes, const std::stop_token& stop) {
+absl::StatusOr<void*> StreamContext::Upload(const void* host, int64_t bytes,
+                                            const std::stop_token& stop) {
   ATTND_ASSIGN(void* device, Allocate(bytes));
   ATTND_TRY(CopyIn(device, host, bytes, stop));
   return device;
 }
 
 // They are copied in, as a memset would wait for a multiprocessor.
-absl::Status Lane::FillTickets(uint32_t count) {
+absl::Status StreamContext::FillTickets(uint32_t count) {
   std::array<uint32_t, kTicketCounts> counts{};
   counts.fill(count);
   return CopyIn(tickets_.get(), counts.data(), sizeof(counts), {});
 }
 
-absl::StatusOr<uint32_t*> Lane::TakeTickets() {
+absl::StatusOr<uint32_t*> StreamContext::TakeTickets() {
   if (tickets_taken_ == kTicketCounts) return absl::InternalError("a call has too many launches");
   if (tickets_taken_ == 0 && tickets_used_) {
     ATTND_TRY(FillTickets(0));
@@ -110,20 +111,20 @@ absl::StatusOr<uint32_t*> Lane::TakeTickets() {
   return counts;
 }
 
-void Lane::CancelTickets() {
+void StreamContext::CancelTickets() {
   UseTickets();
   FillTickets(kCancelled).IgnoreError();
 }
 
-absl::Status Lane::Download(void* host, const void* device, int64_t bytes,
-                            const std::stop_token& stop) {
+absl::Status StreamContext::Download(void* host, const void* device, int64_t bytes,
+                                     const std::stop_token& stop) {
   return Receive(device, bytes, stop, [&](const char* piece, int64_t offset, int64_t size) {
     std::memcpy(static_cast<char*>(host) + offset, piece, size);
   });
 }
 
-absl::Status Lane::Receive(const void* device, int64_t bytes, const std::stop_token& stop,
-                           absl::FunctionRef<void(const char*, int64_t, int64_t)> drain) {
+absl::Status StreamContext::Receive(const void* device, int64_t bytes, const std::stop_token& stop,
+                                    absl::FunctionRef<void(const char*, int64_t, int64_t)> drain) {
   const int64_t pieces = CeilDiv(bytes, kChunkBytes);
   const auto size_of = [&](int64_t piece) {
     return std::min(kChunkBytes, bytes - piece * kChunkBytes);
@@ -145,12 +146,12 @@ absl::Status Lane::Receive(const void* device, int64_t bytes, const std::stop_to
   return absl::OkStatus();
 }
 
-Error Lane::Drain() {
+Error StreamContext::Drain() {
   const Error error = ATTND_GPU(EventRecord)(finished.get(), stream());
   return error == kSuccess ? Await(finished) : error;
 }
 
-void Lane::Reset() {
+void StreamContext::Reset() {
   for (void* memory : allocations_) Forget(ATTND_GPU(FreeAsync)(memory, stream()));
   allocations_.clear();
   arena_used_ = 0;

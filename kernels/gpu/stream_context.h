@@ -20,9 +20,9 @@ Error Await(const Event& event);
 
 // Copies pass through a ring of pinned chunks, so that the host fills or drains one chunk while the
 // copy engine moves another. Not thread-safe.
-class Lane {
+class StreamContext {
  public:
-  static absl::StatusOr<std::unique_ptr<Lane>> Open(bool urgent, bool poison);
+  static absl::StatusOr<std::unique_ptr<StreamContext>> Open(bool urgent, bool poison);
 
   bool urgent() const { return urgent_; }
   StreamHandle stream() const { return stream_.get(); }

@@ -38,10 +38,10 @@ absl::StatusOr<const void*> TableCache::Get(std::string_view bytes, const PageTa
   // It joins the others only once it is whole.
   std::list<Entry> added(1, {std::string(table != nullptr ? "" : bytes), table, std::ssize(bytes)});
   void*& copy = added.front().copy;
-  ATTND_GPU_TRY(MallocAsync(&copy, bytes.size(), lane_.stream()));
-  absl::Status copied = lane_.CopyIn(copy, bytes.data(), std::ssize(bytes), {});
+  ATTND_GPU_TRY(MallocAsync(&copy, bytes.size(), context_.stream()));
+  absl::Status copied = context_.CopyIn(copy, bytes.data(), std::ssize(bytes), {});
   if (!copied.ok()) {
-    Forget(ATTND_GPU(FreeAsync)(copy, lane_.stream()));
+    Forget(ATTND_GPU(FreeAsync)(copy, context_.stream()));
     return copied;
   }
   entries_.splice(entries_.begin(), added);
@@ -54,7 +54,7 @@ void TableCache::Trim(int64_t most_bytes) {
 }
 
 void TableCache::DropLast() {
-  Forget(ATTND_GPU(FreeAsync)(entries_.back().copy, lane_.stream()));
+  Forget(ATTND_GPU(FreeAsync)(entries_.back().copy, context_.stream()));
   bytes_ -= entries_.back().bytes;
   entries_.pop_back();
 }

@@ -15,11 +15,11 @@
 
 namespace attnd::gpu {
 
-// For one lane. A copy is complete in that lane's stream order, and lasts until Trim. An empty
-// table gives null. Not thread-safe.
+// For one stream context. A copy is complete in that stream context's stream order, and lasts until
+// Trim. An empty table gives null. Not thread-safe.
 class TableCache {
  public:
-  explicit TableCache(Lane& lane) : lane_(lane) {}
+  explicit TableCache(StreamContext& context) : context_(context) {}
   TableCache(const TableCache&) = delete;
   TableCache& operator=(const TableCache&) = delete;
   ~TableCache();
@@ -64,7 +64,7 @@ class TableCache {
   absl::StatusOr<const void*> Get(std::string_view bytes, const PageTable& table);
   void DropLast();
 
-  Lane& lane_;
+  StreamContext& context_;
   std::list<Entry> entries_;  // The most recently used first.
   int64_t bytes_ = 0;
 };

@@ -69,8 +69,8 @@ void WeightSource::Read(char* to, int64_t begin, int64_t size) const {
 absl::StatusOr<std::shared_ptr<WeightMemory>> WeightMemory::Open(int device) {
   auto memory = std::make_shared<WeightMemory>();
   memory->device_ = device;
-  // HIP has four hardware queues for each priority. Kernels and their lanes take the ordinary ones,
-  // and a fifth stream would make two of them wait for each other.
+  // HIP has four hardware queues for each priority. Kernels and their stream contexts take the
+  // ordinary ones, and a fifth stream would make two of them wait for each other.
   ATTND_GPU_CHECK(Create(memory->stream_, /*urgent=*/true));
   return memory;
 }

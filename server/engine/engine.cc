@@ -15,8 +15,8 @@
 namespace attnd::engine {
 namespace {
 
-using scheduler::Cover;
 using scheduler::Mapping;
+using scheduler::Phase;
 
 absl::StatusOr<const scheduler::Preset*> FindPreset(const std::string& name) {
   std::vector<std::string> names;
@@ -50,14 +50,14 @@ bool Fits(const CheckedKernel& checked, const Problem& problem) {
          checked.kernel->Supports(problem);
 }
 
-bool Suits(const CheckedKernel& checked, Cover cover) {
-  return cover == Cover::kDecode || !checked.kernel->for_decode();
+bool Suits(const CheckedKernel& checked, Phase phase) {
+  return phase == Phase::kDecode || !checked.kernel->for_decode();
 }
 
-const CheckedKernel* FastestFit(const Worker& worker, const Problem& problem, Cover cover,
+const CheckedKernel* FastestFit(const Worker& worker, const Problem& problem, Phase phase,
                                 const std::string& name) {
   for (const CheckedKernel& checked : worker.kernels()) {
-    const bool wanted = name.empty() ? Suits(checked, cover) : checked.name == name;
+    const bool wanted = name.empty() ? Suits(checked, phase) : checked.name == name;
     if (wanted && Fits(checked, problem)) return &checked;
   }
   return nullptr;
@@ -68,22 +68,22 @@ const CheckedKernel* FastestFit(const Worker& worker, const Problem& problem, Co
 std::optional<Route> RouteOn(const Worker& worker, const Problem& problem,
                              const Placement& placement) {
   Route route{.mapping = placement.mapping};
-  for (size_t pass = 0; pass < kCovers.size(); ++pass) {
-    const auto covered = [&](const Sequence& each) {
-      return scheduler::Covers(kCovers[pass], each);
+  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
+    const auto in_phase = [&](const Sequence& each) {
+      return scheduler::InPhase(kPhases[pass], each);
     };
     const bool needed =
-        problem.query_rows() == 0 ? pass == 0 : std::ranges::any_of(problem.sequences, covered);
+        problem.query_rows() == 0 ? pass == 0 : std::ranges::any_of(problem.sequences, in_phase);
     if (!needed) continue;
     if (const Setting* tuned =
-            placement.kernel.empty() ? worker.TunedFor(problem, kCovers[pass]) : nullptr) {
-      route.kernels[pass] = FastestFit(worker, problem, kCovers[pass], tuned->kernel);
+            placement.kernel.empty() ? worker.TunedFor(problem, kPhases[pass]) : nullptr) {
+      route.kernels[pass] = FastestFit(worker, problem, kPhases[pass], tuned->kernel);
       if (route.kernels[pass] != nullptr) {
         route.tuned[pass] = tuned;
         continue;
       }
     }
-    route.kernels[pass] = FastestFit(worker, problem, kCovers[pass], placement.kernel);
+    route.kernels[pass] = FastestFit(worker, problem, kPhases[pass], placement.kernel);
     if (route.kernels[pass] == nullptr) return std::nullopt;
   }
   return route;
@@ -157,7 +157,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
     // The rest of a GPU is for the tensors of calls.
     const int64_t share = device.uses_host_memory() ? host.limit / 2 : device.memory_bytes / 10 * 9;
     const auto limit = [share](int64_t option) { return option > 0 ? option : share; };
-    engine->store_.AddSite(
+    engine->store_.AddDevice(
         device, worker->runtime(),
         {limit(options.memory.pool_bytes), limit(options.memory.weight_bytes),
          std::max(share, options.memory.pool_bytes + options.memory.weight_bytes)});
@@ -240,13 +240,13 @@ absl::StatusOr<Explanation> Engine::Target(Problem& problem, const std::string& 
   if (preset.empty()) {
     ATTND_ASSIGN(const Choice choice, Choose(problem, placement));
     // Of a mixed batch's two passes, the mapping matters to the prefill.
-    const size_t pass = choice.route.kernels.back() == nullptr ? 0 : kCovers.size() - 1;
+    const size_t pass = choice.route.kernels.back() == nullptr ? 0 : kPhases.size() - 1;
     const CheckedKernel& kernel = *choice.route.kernels[pass];
     Explanation target{.device = choice.worker->device().name,
                        .kernel = kernel.name,
                        .topology = choice.worker->device().topology,
                        .tiling = choice.route.TilingFor(problem, pass)};
-    problem = Covered(std::move(problem), kCovers[pass]);
+    problem = OnlyPhase(std::move(problem), kPhases[pass]);
     return target;
   }
   if (!placement.device.empty() || !placement.kernel.empty()) {
@@ -260,7 +260,7 @@ absl::Status Engine::Explain(Problem problem, const std::string& preset, const P
                              const Requester& requester, const std::stop_token& stop,
                              std::function<void(absl::StatusOr<Explanation>)> done) {
   ATTND_ASSIGN(const Explanation target, Target(problem, preset, placement));
-  ATTND_ASSIGN(const int64_t items, CheckPlanSize(problem, target.tiling, Cover::kAll));
+  ATTND_ASSIGN(const int64_t items, CheckPlanSize(problem, target.tiling, Phase::kAll));
   ATTND_TRY(AdmitPlans(items, requester));
   const Seconds estimate = EstimateExplaining(problem, target.tiling, items);
   auto explain = [problem = std::move(problem), target,
@@ -284,10 +284,10 @@ absl::Status Engine::Explain(Problem problem, const std::string& preset, const P
 
 absl::Status Engine::Tune(Problem problem, const std::string& device, const Requester& requester,
                           const std::stop_token& stop, TuneDone done) {
-  const Cover cover =
-      problem.sequences.front().queries <= kMaxDecodeQueries ? Cover::kDecode : Cover::kPrefill;
+  const Phase phase =
+      problem.sequences.front().queries <= kMaxDecodeQueries ? Phase::kDecode : Phase::kPrefill;
   for (const Sequence& sequence : problem.sequences) {
-    if (scheduler::Covers(cover, sequence) && sequence.mask_keys == 0) continue;
+    if (scheduler::InPhase(phase, sequence) && sequence.mask_keys == 0) continue;
     return Invalid("batch.sequences[", &sequence - problem.sequences.data(), "] has ",
                    sequence.queries,
                    " queries, but all must have 1 to 8 or all more, and none a mask");
@@ -296,17 +296,17 @@ absl::Status Engine::Tune(Problem problem, const std::string& device, const Requ
   Worker* const worker = named.front().get();
   std::vector<const CheckedKernel*> kernels;
   for (const CheckedKernel& checked : worker->kernels()) {
-    if (Suits(checked, cover) && Fits(checked, problem)) kernels.push_back(&checked);
+    if (Suits(checked, phase) && Fits(checked, problem)) kernels.push_back(&checked);
   }
   if (kernels.empty()) return OnlyDisabledKernels();
   // Each setting of a stage has a plan: one for each kernel or mapping, or a few for the tiles.
   const Tiling tiling = kernels.front()->kernel->TilingFor(problem);
-  ATTND_ASSIGN(const int64_t items, CheckPlanSize(problem, tiling, cover));
+  ATTND_ASSIGN(const int64_t items, CheckPlanSize(problem, tiling, phase));
   ATTND_TRY(AdmitPlans(items * std::max(std::ssize(kernels), std::ssize(scheduler::kMappings)),
                        requester));
   const Seconds estimate = EstimateTuning(worker->device(), problem);
   auto tune = [=, problem = std::move(problem)](const RunControl& control) {
-    return engine::Tune(*worker->runtime(), worker->device(), kernels, problem, cover, control);
+    return engine::Tune(*worker->runtime(), worker->device(), kernels, problem, phase, control);
   };
   PostTuning(*worker, std::move(tune), estimate, requester.identity, stop, std::move(done));
   return absl::OkStatus();
@@ -335,17 +335,17 @@ void Engine::FlushStopped() {
 }
 
 telemetry::StateRecord Engine::DescribeState() {
-  store::Census census = store_.TakeCensus();
-  telemetry::StateRecord state{.leases = census.leases, .regions = census.regions};
-  for (const store::Site& site : store_.sites()) {
-    telemetry::DeviceRecord record{.device = site.info.name,
-                                   .pool_bytes = site.pool_bytes.used(),
-                                   .pool_limit_bytes = site.pool_bytes.limit(),
-                                   .weights = census.weights[site.info.name],
-                                   .weight_bytes = site.weight_bytes.used(),
-                                   .weight_limit_bytes = site.weight_bytes.limit()};
-    for (const auto& pool : census.pools) {
-      if (pool->spec.device != site.info.name) continue;
+  store::StoreStats stats = store_.Stats();
+  telemetry::StateRecord state{.leases = stats.leases, .regions = stats.regions};
+  for (const store::DeviceQuota& target : store_.device_quotas()) {
+    telemetry::DeviceRecord record{.device = target.info.name,
+                                   .pool_bytes = target.pool_bytes.used(),
+                                   .pool_limit_bytes = target.pool_bytes.limit(),
+                                   .weights = stats.weights[target.info.name],
+                                   .weight_bytes = target.weight_bytes.used(),
+                                   .weight_limit_bytes = target.weight_bytes.limit()};
+    for (const auto& pool : stats.pools) {
+      if (pool->spec.device != target.info.name) continue;
       const store::PoolUse use = store::UseOf(*pool);
       ++record.pools;
       record.sequences += use.sequences;

@@ -82,7 +82,7 @@ class Engine {
   Engine(const HostMemory& host, const EngineOptions& options, telemetry::Metrics& metrics);
   ~Engine();
 
-  // Parallel to the store's sites.
+  // Parallel to the store's devices.
   const std::vector<std::unique_ptr<Worker>>& workers() const { return workers_; }
   // Errors call the name `field`.
   absl::StatusOr<Worker*> FindWorker(const char* field, const std::string& name) const;

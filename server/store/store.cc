@@ -43,11 +43,11 @@ absl::StatusOr<typename Map::mapped_type> Find(const Map& map, const Identity& c
 
 // Takes an object and renews its lease, or returns null.
 template <typename T>
-std::shared_ptr<T> Remove(Holdings<T>& holdings, const Identity& caller, Handle handle) {
-  const auto found = FindOwn(holdings.all(), caller, handle);
-  if (found == holdings.all().end()) return nullptr;
+std::shared_ptr<T> Remove(HandleTable<T>& table, const Identity& caller, Handle handle) {
+  const auto found = FindOwn(table.all(), caller, handle);
+  if (found == table.all().end()) return nullptr;
   found->second->lease->Renew();
-  return holdings.Take(handle);
+  return table.Take(handle);
 }
 
 int64_t RecordBytes(const PoolSpec& spec) {
@@ -62,7 +62,8 @@ int64_t RecordBytes(const PoolSpec& spec) {
 
 }  // namespace
 
-Site::Site(DeviceInfo info, std::shared_ptr<Device> device, const SiteLimits& limits, Quota* whole)
+DeviceQuota::DeviceQuota(DeviceInfo info, std::shared_ptr<Device> device,
+                         const DeviceLimits& limits, Quota* whole)
     : info(std::move(info)),
       device(std::move(device)),
       pool_bytes(limits.pool_bytes, "bytes of pools on " + this->info.name + " (--max-pool-bytes)",
@@ -78,13 +79,13 @@ Store::Store(int64_t host_memory, int64_t kept_on_host, const HandleLimits& hand
       host_region_bytes_(host_memory / 4, "bytes of host regions", &kept_on_host_),
       reaper_([this](const std::stop_token& closing) { Reap(closing); }) {}
 
-void Store::AddSite(const DeviceInfo& info, std::shared_ptr<Device> device,
-                    const SiteLimits& limits) {
+void Store::AddDevice(const DeviceInfo& info, std::shared_ptr<Device> device,
+                      const DeviceLimits& limits) {
   Quota& whole = !info.uses_host_memory()
                      ? kept_on_gpus_.emplace_back(
                            limits.gpu_bytes, "bytes of pools and weights together on " + info.name)
                      : kept_on_host_;
-  sites_.emplace_back(info, std::move(device), limits, &whole);
+  device_quotas_.emplace_back(info, std::move(device), limits, &whole);
 }
 
 Identity& Store::IdentityNamed(const std::string& name) {
@@ -124,23 +125,23 @@ std::shared_ptr<T> Store::FreedByHousekeeper(std::unique_ptr<T> object) {
 template <typename T>
 absl::StatusOr<std::vector<Handle>> Store::Enter(const Request& request, const CountLimit& limit,
                                                  std::span<const std::shared_ptr<T>> objects,
-                                                 Holdings<T>& holdings,
+                                                 HandleTable<T>& table,
                                                  const absl::Status& allowed) {
   ATTND_ASSIGN(const auto tenant, Find(tenants_, request.caller, "lease", request.lease));
   tenant->lease->Renew();
   ATTND_ASSIGN(std::vector<Handle> handles, tenant->requests.Find(request));
   if (!handles.empty()) return handles;
   ATTND_TRY(allowed);
-  ATTND_TRY(limit.Check(holdings.all().size(), objects.size()));
+  ATTND_TRY(limit.Check(table.all().size(), objects.size()));
   handles.reserve(objects.size());
   for (const std::shared_ptr<T>& object : objects) {
     object->lease = tenant->lease;
-    object->handle = DrawHandle(holdings.all());
-    holdings.Add(object);
+    object->handle = DrawHandle(table.all());
+    table.Add(object);
     handles.push_back(object->handle);
   }
   if (absl::Status added = tenant->requests.Add(request, handles, record_bytes_); !added.ok()) {
-    for (const Handle handle : handles) holdings.Take(handle);
+    for (const Handle handle : handles) table.Take(handle);
     return added;
   }
   return handles;
@@ -183,50 +184,54 @@ absl::StatusOr<std::vector<Handle>> Store::Recall(const Request& request) {
   return tenant->requests.Find(request);
 }
 
-absl::StatusOr<Handle> Store::OnSomeSite(const std::string& name, Quota Site::* quota,
-                                         const std::function<absl::StatusOr<Handle>(Site&)>& make) {
-  const DeviceInfo& first = sites_.front().info;
+absl::StatusOr<Handle> Store::OnSomeDevice(
+    const std::string& name, Quota DeviceQuota::* quota,
+    const std::function<absl::StatusOr<Handle>(DeviceQuota&)>& make) {
+  const DeviceInfo& first = device_quotas_.front().info;
   std::vector<std::tuple<bool, int64_t, size_t>> ranked;
-  for (size_t i = 0; i < sites_.size(); ++i) {
-    const DeviceInfo& info = sites_[i].info;
+  for (size_t i = 0; i < device_quotas_.size(); ++i) {
+    const DeviceInfo& info = device_quotas_[i].info;
     if (name.empty() ? info.is_gpu() != first.is_gpu() : info.name != name) continue;
-    ranked.emplace_back(info.model != first.model, (sites_[i].*quota).used(), i);
+    ranked.emplace_back(info.model != first.model, (device_quotas_[i].*quota).used(), i);
   }
   std::ranges::sort(ranked);
   absl::Status refusal;
   for (const auto& [other_model, used, index] : ranked) {
-    absl::StatusOr<Handle> made = make(sites_[index]);
+    absl::StatusOr<Handle> made = make(device_quotas_[index]);
     if (!absl::IsResourceExhausted(made.status())) return made;
     refusal.Update(made.status());
   }
   ATTND_TRY(refusal);
-  const auto name_of = [](std::string* out, const Site& site) { *out += site.info.name; };
+  const auto name_of = [](std::string* out, const DeviceQuota& target) {
+    *out += target.info.name;
+  };
   return Invalid("spec.device is \"", name,
-                 "\", but must be one of: ", absl::StrJoin(sites_, ", ", name_of));
+                 "\", but must be one of: ", absl::StrJoin(device_quotas_, ", ", name_of));
 }
 
 absl::StatusOr<Handle> Store::CreatePool(const Request& request, const PoolSpec& spec) {
   ATTND_ASSIGN(const std::vector<Handle> earlier, Recall(request));
   if (!earlier.empty()) return earlier.front();
   ATTND_TRY(CheckNotDraining());
-  return OnSomeSite(spec.device, &Site::pool_bytes,
-                    [&](Site& site) { return CreatePoolOn(site, request, spec); });
+  return OnSomeDevice(spec.device, &DeviceQuota::pool_bytes,
+                      [&](DeviceQuota& target) { return CreatePoolOn(target, request, spec); });
 }
 
-absl::StatusOr<Handle> Store::CreatePoolOn(Site& site, const Request& request, PoolSpec spec) {
-  spec.device = site.info.name;
-  ATTND_ASSIGN(Layout layout, Layout::Of(spec, site.info.topology.homes()));
+absl::StatusOr<Handle> Store::CreatePoolOn(DeviceQuota& target, const Request& request,
+                                           PoolSpec spec) {
+  spec.device = target.info.name;
+  ATTND_ASSIGN(Layout layout, Layout::Of(spec, target.info.topology.homes()));
   auto memory =
-      std::make_unique<PoolMemory>(PoolMemory{Charge(request.caller.Within(site.pool_bytes))});
+      std::make_unique<PoolMemory>(PoolMemory{Charge(request.caller.Within(target.pool_bytes))});
   ATTND_TRY(memory->charge.Add(layout.bytes));
-  const auto pool = std::make_shared<Pool>(std::move(spec), std::move(layout), site.device,
+  const auto pool = std::make_shared<Pool>(std::move(spec), std::move(layout), target.device,
                                            request.caller.Within(record_bytes_));
   ATTND_TRY(pool->charge.Add(RecordBytes(pool->spec)));
   for (const GroupSpec& group : pool->spec.groups) {
     if (pool->spec.server_pages) pool->pages.emplace_back(group.pages);
   }
   ATTND_ASSIGN(memory->buffer,
-               site.device->AllocateInHomes(pool->layout.bytes, pool->layout.segments));
+               target.device->AllocateInHomes(pool->layout.bytes, pool->layout.segments));
   pool->memory = FreedByHousekeeper(std::move(memory));
   const std::lock_guard lock(mutex_);
   ATTND_ASSIGN(const auto handles,
@@ -307,15 +312,16 @@ absl::StatusOr<Handle> Store::BeginUpload(const Request& request, const WeightSp
                                           Clock::duration idle) {
   ATTND_ASSIGN(const std::vector<Handle> earlier, Recall(request));
   if (!earlier.empty()) return earlier.front();
-  return OnSomeSite(spec.device, &Site::weight_bytes,
-                    [&](Site& site) { return BeginUploadOn(site, request, spec, idle); });
+  return OnSomeDevice(spec.device, &DeviceQuota::weight_bytes, [&](DeviceQuota& target) {
+    return BeginUploadOn(target, request, spec, idle);
+  });
 }
 
-absl::StatusOr<Handle> Store::BeginUploadOn(Site& site, const Request& request, WeightSpec spec,
-                                            Clock::duration idle) {
-  spec.device = site.info.name;
-  ATTND_ASSIGN(auto begun, StoredWeight::Begin(std::move(spec), site.device, request.caller, idle,
-                                               site.weight_bytes, kept_on_host_));
+absl::StatusOr<Handle> Store::BeginUploadOn(DeviceQuota& target, const Request& request,
+                                            WeightSpec spec, Clock::duration idle) {
+  spec.device = target.info.name;
+  ATTND_ASSIGN(auto begun, StoredWeight::Begin(std::move(spec), target.device, request.caller, idle,
+                                               target.weight_bytes, kept_on_host_));
   const auto weight = FreedByHousekeeper(std::move(begun));
   const std::lock_guard lock(mutex_);
   ATTND_ASSIGN(const auto handles,
@@ -364,19 +370,19 @@ void Store::UnregisterRegion(const Identity& caller, Handle handle) {
   Remove(regions_, caller, handle);
 }
 
-Census Store::TakeCensus() {
+StoreStats Store::Stats() {
   const std::lock_guard lock(mutex_);
-  Census census{.leases = std::ssize(tenants_), .regions = std::ssize(regions_.all())};
-  for (const auto& [handle, pool] : pools_.all()) census.pools.push_back(pool);
-  for (const auto& [handle, weight] : weights_.all()) ++census.weights[weight->spec.device];
-  return census;
+  StoreStats stats{.leases = std::ssize(tenants_), .regions = std::ssize(regions_.all())};
+  for (const auto& [handle, pool] : pools_.all()) stats.pools.push_back(pool);
+  for (const auto& [handle, weight] : weights_.all()) ++stats.weights[weight->spec.device];
+  return stats;
 }
 
 void Store::Evict(std::unique_lock<std::mutex> lock, const std::vector<Handle>& leases,
-                  Holdings<Pool>::Objects pools) {
+                  HandleTable<Pool>::Objects pools) {
   std::vector<std::shared_ptr<Tenant>> tenants;
-  Holdings<Region>::Objects regions;
-  Holdings<StoredWeight>::Objects weights;
+  HandleTable<Region>::Objects regions;
+  HandleTable<StoredWeight>::Objects weights;
   Sequences sequences;
   for (const Handle handle : leases) {
     const Lease* const lease = tenants.emplace_back(tenants_.extract(handle).mapped())->lease.get();

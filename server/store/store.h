@@ -30,16 +30,17 @@ struct HandleLimits {
   int64_t regions = 1 << 12;
 };
 
-struct SiteLimits {
+struct DeviceLimits {
   int64_t pool_bytes = 0;
   int64_t weight_bytes = 0;
   int64_t gpu_bytes = 0;  // Of both together, on a GPU.
 };
 
 // A device that pools and weights may be put on.
-struct Site {
+struct DeviceQuota {
   // Both count against `whole`.
-  Site(DeviceInfo info, std::shared_ptr<Device> device, const SiteLimits& limits, Quota* whole);
+  DeviceQuota(DeviceInfo info, std::shared_ptr<Device> device, const DeviceLimits& limits,
+              Quota* whole);
 
   const DeviceInfo info;
   const std::shared_ptr<Device> device;
@@ -49,16 +50,16 @@ struct Site {
 
 enum class Lineage : uint8_t { kRoot, kFork };
 
-struct Census {
+struct StoreStats {
   int64_t leases = 0;
   int64_t regions = 0;
   std::vector<std::shared_ptr<Pool>> pools;
   absl::flat_hash_map<std::string, int64_t> weights;  // By device.
 };
 
-// All methods but AddSite are thread-safe. Those that find state renew its leases, and give "cache
-// lost" for a handle that they do not know or that is not the caller's. Those that free state
-// ignore such a handle.
+// All methods but AddDevice are thread-safe. Those that find state renew its leases, and give
+// "cache lost" for a handle that they do not know or that is not the caller's. Those that free
+// state ignore such a handle.
 class Store {
  public:
   // Its own records, batch descriptions and host regions each get a share of `host_memory`.
@@ -67,8 +68,9 @@ class Store {
 
   const HandleLimits& handle_limits() const { return handle_limits_; }
 
-  void AddSite(const DeviceInfo& info, std::shared_ptr<Device> device, const SiteLimits& limits);
-  const std::deque<Site>& sites() const { return sites_; }
+  void AddDevice(const DeviceInfo& info, std::shared_ptr<Device> device,
+                 const DeviceLimits& limits);
+  const std::deque<DeviceQuota>& device_quotas() const { return device_quotas_; }
 
   // One thread, on which device memory is freed and regions are unmapped. CreatePool and
   // BeginUpload belong there too, to find the room that earlier calls have given up.
@@ -126,7 +128,7 @@ class Store {
   absl::StatusOr<std::shared_ptr<Region>> FindRegion(const Identity& caller, Handle handle);
   void UnregisterRegion(const Identity& caller, Handle handle);
 
-  Census TakeCensus();
+  StoreStats Stats();
 
  private:
   struct Tenant {
@@ -144,24 +146,25 @@ class Store {
   absl::Status CheckNotDraining() const;
   template <typename T>
   std::shared_ptr<T> FreedByHousekeeper(std::unique_ptr<T> object);
-  // Draws handles for the objects and enters them in `holdings`, unless the request is a retry. Any
+  // Draws handles for the objects and enters them in `table`, unless the request is a retry. Any
   // other is refused unless it is `allowed`. Needs the mutex.
   template <typename T>
   absl::StatusOr<std::vector<Handle>> Enter(const Request& request, const CountLimit& limit,
                                             std::span<const std::shared_ptr<T>> objects,
-                                            Holdings<T>& holdings,
+                                            HandleTable<T>& table,
                                             const absl::Status& allowed = {});
-  // What `make` gives on the named site. With no name, it takes the site of the first one's model
-  // that has used the least of that quota. If there is no room, the others of that model are tried,
-  // and then any other GPU for a GPU.
-  absl::StatusOr<Handle> OnSomeSite(const std::string& name, Quota Site::* quota,
-                                    const std::function<absl::StatusOr<Handle>(Site&)>& make);
-  absl::StatusOr<Handle> CreatePoolOn(Site& site, const Request& request, PoolSpec spec);
-  absl::StatusOr<Handle> BeginUploadOn(Site& site, const Request& request, WeightSpec spec,
+  // What `make` gives on the named device. With no name, it takes the device of the first one's
+  // model that has used the least of that quota. If there is no room, the others of that model are
+  // tried, and then any other GPU for a GPU.
+  absl::StatusOr<Handle> OnSomeDevice(
+      const std::string& name, Quota DeviceQuota::* quota,
+      const std::function<absl::StatusOr<Handle>(DeviceQuota&)>& make);
+  absl::StatusOr<Handle> CreatePoolOn(DeviceQuota& target, const Request& request, PoolSpec spec);
+  absl::StatusOr<Handle> BeginUploadOn(DeviceQuota& target, const Request& request, WeightSpec spec,
                                        Clock::duration idle);
   // Ends these leases and pools, with all that is theirs. It unlocks the mutex.
   void Evict(std::unique_lock<std::mutex> lock, const std::vector<Handle>& leases,
-             Holdings<Pool>::Objects pools);
+             HandleTable<Pool>::Objects pools);
   void Reap(const std::stop_token& closing);
   // `lost` is time in which no client could have renewed.
   void EndExpired(Clock::time_point now, Clock::duration lost);
@@ -171,7 +174,7 @@ class Store {
   absl::node_hash_map<std::string, Identity> identities_;
   Quota kept_on_host_;
   std::deque<Quota> kept_on_gpus_;
-  std::deque<Site> sites_;
+  std::deque<DeviceQuota> device_quotas_;
   Quota record_bytes_;
   Quota batch_bytes_;
   Quota host_region_bytes_;
@@ -181,10 +184,10 @@ class Store {
   std::mutex mutex_;                    // Never taken under a pool's.
   std::atomic<bool> draining_ = false;  // Set under the mutex.
   absl::flat_hash_map<Handle, std::shared_ptr<Tenant>> tenants_;
-  Holdings<Pool> pools_;
-  Holdings<StoredSequence> sequences_;
-  Holdings<StoredWeight> weights_;
-  Holdings<Region> regions_;
+  HandleTable<Pool> pools_;
+  HandleTable<StoredSequence> sequences_;
+  HandleTable<StoredWeight> weights_;
+  HandleTable<Region> regions_;
   std::atomic<bool> unreachable_ = false;
   std::jthread reaper_;
 };

@@ -11,7 +11,7 @@ namespace attnd::test {
 namespace {
 
 using reference::UsePages;
-using scheduler::Cover;
+using scheduler::Phase;
 using Bytes = std::vector<uint8_t>;
 
 // Runs once for each device.
@@ -189,7 +189,7 @@ TEST_P(OnDevice, PagesPast32Bits) {
     tensors.caches = {&cache, 1};
     tensors.pages = std::make_shared<const std::vector<int32_t>>(std::vector{0, kGap, 2 * kGap});
     tensors.slots = slots;
-    const Plan plan = PlanFor(problem, Cover::kAll, kernel.get());
+    const Plan plan = PlanFor(problem, Phase::kAll, kernel.get());
     const Pass pass{kernel.get(), &plan};
     ASSERT_OK(device().Run(problem, tensors, {&pass, 1}, {}).status());
     ExpectRows(sample, {1, 7, 9});
@@ -214,8 +214,8 @@ TEST_P(Passes, MixedBatch) {
       }
       const Kernel* decode = target->for_decode() ? target : other;
       const Kernel* prefill = target->for_decode() ? other : target;
-      const Plan first = PlanFor(sample.problem, Cover::kDecode, decode);
-      const Plan second = PlanFor(sample.problem, Cover::kPrefill, prefill);
+      const Plan first = PlanFor(sample.problem, Phase::kDecode, decode);
+      const Plan second = PlanFor(sample.problem, Phase::kPrefill, prefill);
       sample.appended = 9;
       ASSERT_OK(RunPasses(sample, std::array{Pass{decode, &first}, Pass{prefill, &second}}));
       EXPECT_OK(reference::Compare(sample, 3));
@@ -317,7 +317,7 @@ TEST_P(Passes, UrgentRunsDuringALongOne) {
   if (!Supports(prefill)) return;
   Sample step(decode, 1);
   step.appended = 1;
-  const Plan step_plan = PlanFor(decode, Cover::kAll, quick);
+  const Plan step_plan = PlanFor(decode, Phase::kAll, quick);
   const std::array step_passes = {Pass{quick, &step_plan}};
   ASSERT_OK(RunPasses(step, step_passes, {.urgent = true}));
   ASSERT_OK(reference::Compare(step));

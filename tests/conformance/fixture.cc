@@ -186,10 +186,10 @@ absl::Status Conformance::RunDirectly(const Problem& problem, const Tensors& ten
   return target.backend->runtime->Run(problem, tensors, {&pass, 1}, {stop}).status();
 }
 
-Plan Conformance::PlanFor(const Problem& problem, scheduler::Cover cover, const Kernel* kernel) {
+Plan Conformance::PlanFor(const Problem& problem, scheduler::Phase phase, const Kernel* kernel) {
   if (kernel == nullptr) kernel = GetParam().kernel;
   return scheduler::MakePlan(problem, GetParam().backend->device.topology,
-                             kernel->TilingFor(problem), scheduler::Mapping::kAuto, cover);
+                             kernel->TilingFor(problem), scheduler::Mapping::kAuto, phase);
 }
 
 absl::Status Conformance::RunPasses(Sample& sample, std::span<const Pass> passes,

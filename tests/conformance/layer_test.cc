@@ -17,7 +17,7 @@ namespace {
 
 using reference::LayerOptions;
 using reference::LayerSample;
-using scheduler::Cover;
+using scheduler::Phase;
 
 // Few enough tokens for any kernel that is meant for few.
 const Lengths kDecode = {{1, 300}, {1, 1}, {0, 5}, {2, 47}};
@@ -59,13 +59,13 @@ class Layers : public Conformance {
     const Problem& problem = sample.problem;
     std::list<Plan> plans;
     std::vector<Pass> passes;
-    for (const Cover cover : {Cover::kDecode, Cover::kPrefill}) {
+    for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
       const Kernel* kernel = std::ranges::find_if(backend().kernels, [&](const auto& each) {
                                return each->precision() == Precision::kExact &&
-                                      (cover == Cover::kDecode || !each->for_decode()) &&
+                                      (phase == Phase::kDecode || !each->for_decode()) &&
                                       each->Supports(problem);
                              })->get();
-      const Plan& plan = plans.emplace_back(PlanFor(problem, cover, kernel));
+      const Plan& plan = plans.emplace_back(PlanFor(problem, phase, kernel));
       if (plan.size() > 0) passes.push_back({kernel, &plan});
     }
     const ProjectionKernel* kernel = GetParam().projection;

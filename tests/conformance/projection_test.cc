@@ -143,7 +143,7 @@ class Products : public Projections {
     const Projection& projection = sample.projection;
     ATTND_ASSIGN(Callers callers, Callers::Make(device(), memories, sample.x, projection.tokens,
                                                 projection.outputs * SizeOf(projection.dtype)));
-    const Product product{projection, &kernel(), &plan, &weight};
+    const BoundProjection product{projection, &kernel(), &plan, &weight};
     ATTND_TRY(device().Project(product, callers.rows(), control).status());
     ATTND_ASSIGN(sample.y, callers.Collect());
     return absl::OkStatus();

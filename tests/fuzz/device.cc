@@ -54,8 +54,9 @@ Backend OpenCpu() {
 
 void RequireEmpty(store::Store& store, const store::Identity& caller) {
   const auto held = [&] {
-    const store::Site& site = store.sites().front();
-    return caller.bytes.used() != 0 || site.pool_bytes.used() != 0 || site.weight_bytes.used() != 0;
+    const store::DeviceQuota& target = store.device_quotas().front();
+    return caller.bytes.used() != 0 || target.pool_bytes.used() != 0 ||
+           target.weight_bytes.used() != 0;
   };
   // Memory is freed on the store's own threads.
   const auto end = store::Clock::now() + std::chrono::seconds(20);
@@ -63,9 +64,9 @@ void RequireEmpty(store::Store& store, const store::Identity& caller) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   Require(!held(), "every byte is given back");
-  const store::Census census = store.TakeCensus();
-  Require(census.leases == 0 && census.regions == 0 && census.pools.empty() &&
-              census.weights.empty() && !store.InUse(),
+  const store::StoreStats stats = store.Stats();
+  Require(stats.leases == 0 && stats.regions == 0 && stats.pools.empty() && stats.weights.empty() &&
+              !store.InUse(),
           "nothing outlives its lease");
 }
 

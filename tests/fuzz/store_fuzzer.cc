@@ -34,7 +34,7 @@ struct Call {
   store::StepSpec spec;
   Problem problem;
   Tensors tensors;
-  std::unique_ptr<store::Visit> visit;
+  std::unique_ptr<store::SequenceLock> held;
   std::unique_ptr<store::Step> step;  // While it is open.
 };
 
@@ -179,8 +179,8 @@ class Session {
   }
 
   void LineUp(std::unique_ptr<Call> call) {
-    call->visit = std::make_unique<store::Visit>(call->selection);
-    const auto now = call->visit->Enter(std::nullopt, [&turn = call->has_turn] { turn = true; });
+    call->held = std::make_unique<store::SequenceLock>(call->selection);
+    const auto now = call->held->Enter(std::nullopt, [&turn = call->has_turn] { turn = true; });
     if (!now.ok()) return;
     call->has_turn = *now;
     calls_.push_back(std::move(call));
@@ -235,7 +235,7 @@ class Session {
     InTurn(parents, [this, parents, name = Name("Fork")](Call& call) {
       std::vector<Model> models(parents.size());
       for (size_t i = 0; i < parents.size(); ++i) models[i] = models_.at(parents[i]);
-      ATTND_ASSIGN(const store::Sequences children, store::Fork(*call.visit));
+      ATTND_ASSIGN(const store::Sequences children, store::Fork(*call.held));
       return Add(name, children, store::Lineage::kFork, models);
     });
   }
@@ -249,7 +249,7 @@ class Session {
       lengths[i] = Near(std::max(static_cast<int>(least) - Upto(4), 0));
     }
     InTurn(handles, [this, handles, lengths, number = NextNumber()](Call& call) {
-      ATTND_TRY(store::Truncate(*call.visit, lengths, number));
+      ATTND_TRY(store::Truncate(*call.held, lengths, number));
       for (size_t i = 0; i < handles.size(); ++i) {
         Model& model = models_.at(handles[i]);
         Require(number >= std::exchange(model.number, number), "a late truncate is refused");
@@ -303,7 +303,7 @@ class Session {
     call->problem.rules.causal = true;
     store::Describe(call->placed->batch, spec, call->problem);
     call->work = [](Call& self) {
-      auto step = std::make_unique<store::Step>(*self.visit, self.placed->batch, self.spec);
+      auto step = std::make_unique<store::Step>(*self.held, self.placed->batch, self.spec);
       ATTND_TRY(step->Reserve(self.problem, self.tensors));
       self.step = std::move(step);
       return absl::OkStatus();
@@ -392,7 +392,7 @@ store::Store& OpenStore() {
   constexpr int64_t kBytes = 1 << 30;
   auto& store = *new store::Store(kBytes, kBytes);
   const Backend cpu = OpenCpu();
-  store.AddSite(cpu.device, cpu.runtime, {kBytes, kBytes});
+  store.AddDevice(cpu.device, cpu.runtime, {kBytes, kBytes});
   return store;
 }
 

@@ -130,7 +130,7 @@ class Passing : public TwoIdentities {
                          Ones({outputs, inputs}).data());
   }
 
-  v1::ProjectRequest Product(int64_t tokens, int64_t size) const {
+  v1::ProjectRequest BoundProjection(int64_t tokens, int64_t size) const {
     v1::ProjectRequest request;
     request.set_weight(Weight(size, size));
     *request.mutable_x() = Ones({tokens, size});
@@ -161,7 +161,7 @@ TEST_F(Passing, EveryKindOfCallPassesSeveralLongPrefills) {
   ExpectToPass("Attend", Prefill(kShort));
   ExpectToPass("Step", PlainStep(kShort));
   ExpectToPass("Step", FusedStep(kShort));
-  ExpectToPass("Project", Product(512, 1024));
+  ExpectToPass("Project", BoundProjection(512, 1024));
 }
 
 TEST_F(Passing, AShortPrefillPassesAMediumOneThatHasPassedALongOne) {
@@ -184,7 +184,7 @@ TEST_F(Passing, APrefillPassesALongFusedStep) {
 TEST_F(Passing, APrefillPassesALongProjection) {
   if (device_ != "cpu") GTEST_SKIP() << "no projection that fits a message is long on a GPU";
   // Such a request takes a while to parse. Once one waits, the other is on the device.
-  for (const auto& request : {Product(4096, 4096), Product(4096, 4096)}) {
+  for (const auto& request : {BoundProjection(4096, 4096), BoundProjection(4096, 4096)}) {
     alices_.Send(alice_, "Project", request);
   }
   ASSERT_TRUE(Eventually([&] { return Metric(R"(attnd_queue_depth{device="cpu"})") == 1; }));

@@ -12,7 +12,8 @@ class ForwardingDevice : public Device {
  public:
   explicit ForwardingDevice(std::shared_ptr<Device> real) : real_(std::move(real)) {}
 
-  absl::StatusOr<KernelTimes> Project(const Product& product, std::span<const TokenRows> rows,
+  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
+                                      std::span<const TokenRows> rows,
                                       const RunControl& control) override {
     return real_->Project(product, rows, control);
   }

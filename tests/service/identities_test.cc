@@ -128,12 +128,12 @@ class Identities : public testing::Test {
 };
 
 TEST(UsesOfState, HasEveryRpcThatTakesAHandle) {
-  std::vector<std::string> covered = {"GetStatus", "ExplainPlan", "ExplainProjection", "Tune",
-                                      "OpenLease"};
-  for (const auto& use : UsesOfState()) covered.push_back(use.first);
+  std::vector<std::string> in_phase = {"GetStatus", "ExplainPlan", "ExplainProjection", "Tune",
+                                       "OpenLease"};
+  for (const auto& use : UsesOfState()) in_phase.push_back(use.first);
   const auto* service = v1::Tensor::descriptor()->file()->FindServiceByName("Attnd");
   for (int i = 0; i < service->method_count(); ++i) {
-    EXPECT_THAT(covered, testing::Contains(service->method(i)->name()));
+    EXPECT_THAT(in_phase, testing::Contains(service->method(i)->name()));
   }
 }
 

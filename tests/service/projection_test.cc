@@ -230,7 +230,7 @@ class SharedProducts : public Projections, public testing::WithParamInterface<bo
   // Reading the weight then takes some 0.4 s, which is what calls in one product share.
   static void SetRates(DeviceInfo& info, DeviceControls& /*controls*/) {
     if (GetParam()) info.bytes_per_second = 1e5;
-    info.lanes = 1;
+    info.concurrent_calls = 1;
   }
 };
 

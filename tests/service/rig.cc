@@ -38,7 +38,7 @@ absl::Status Injected(std::atomic<int>& failures, Code code = Code::kUnknown) {
   return {code, "the test made the device fail"};
 }
 
-void Spoil(const Product& product, std::span<const TokenRows> rows) {
+void Spoil(const BoundProjection& product, std::span<const TokenRows> rows) {
   StoreElement(product.projection.dtype, rows.front().y, 0, 9.0F);
 }
 
@@ -60,7 +60,8 @@ class HeldDevice final : public ForwardingDevice {
     return Controlled(control, [&] { return real().Run(problem, on_host, passes, control); });
   }
 
-  absl::StatusOr<KernelTimes> Project(const Product& product, std::span<const TokenRows> rows,
+  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
+                                      std::span<const TokenRows> rows,
                                       const RunControl& control) override {
     auto times = Controlled(control, [&] { return real().Project(product, rows, control); });
     if (product.kernel->name() == controls_.wrong_projection_kernel) Spoil(product, rows);

@@ -22,7 +22,7 @@ constexpr IdentityKey kCarol = "carol";
 // A device whose calls take exactly their estimates.
 class Simulation {
  public:
-  explicit Simulation(int lanes = 1) : order_(lanes) {}
+  explicit Simulation(int concurrent_calls = 1) : order_(concurrent_calls) {}
 
   const LongCall& Add(IdentityKey identity, double seconds) {
     order_.Add(calls_.emplace_back(LongCall{identity, Seconds(seconds)}));
@@ -82,8 +82,8 @@ class Simulation {
 constexpr double kSlack = 3 * kQuantum.count();
 
 TEST(CallOrder, EachCallPassesTheLongerOnesBeforeIt) {
-  for (const int lanes : {1, 3}) {
-    Simulation device(lanes);
+  for (const int concurrent_calls : {1, 3}) {
+    Simulation device(concurrent_calls);
     for (int i = 0; i < 50; ++i) device.Add(kAlice, 23);
     device.RunFor(1);
     const LongCall& medium = device.Add(kAlice, 2);
@@ -93,7 +93,7 @@ TEST(CallOrder, EachCallPassesTheLongerOnesBeforeIt) {
   }
 }
 
-TEST(CallOrder, CallsOfOneSizeEndInOrderAndStartOnlyToFillTheLanes) {
+TEST(CallOrder, CallsOfOneSizeEndInOrderAndStartOnlyToKeepTheDeviceBusy) {
   Simulation device(3);
   std::vector<const LongCall*> calls;
   for (const double seconds : {1.5, 1.0, 1.9, 1.0, 1.2})

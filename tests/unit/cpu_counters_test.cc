@@ -49,7 +49,7 @@ TEST(Tally, ScalesEachIntervalByItsOwnShareOfTheCounters) {
 }
 
 Host TwoDomains() {
-  return {.topology = {"L3", {{2}, {1}}}, .seats = {{.domain = 0}, {.domain = 1}, {.domain = 0}}};
+  return {.topology = {"L3", {{2}, {1}}}, .slots = {{.domain = 0}, {.domain = 1}, {.domain = 0}}};
 }
 
 void FaultPagesIn(size_t pages) {
@@ -60,14 +60,14 @@ void FaultPagesIn(size_t pages) {
   munmap(memory, bytes);
 }
 
-// Starts a thread for each seat, which faults in so many pages.
+// Starts a thread for each slot, which faults in so many pages.
 absl::StatusOr<std::vector<CacheCounts>> CountFaults(const std::vector<CacheEvent>& events,
                                                      const std::vector<size_t>& pages) {
   Counters counters(TwoDomains(), events);
-  for (size_t seat = 0; seat < pages.size(); ++seat) {
+  for (size_t slot = 0; slot < pages.size(); ++slot) {
     std::jthread([&] {
-      counters.CountThisThread(seat);
-      FaultPagesIn(pages[seat]);
+      counters.CountThisThread(slot);
+      FaultPagesIn(pages[slot]);
     }).join();
   }
   FaultPagesIn(2000);  // Not a worker's.
@@ -102,7 +102,7 @@ TEST_F(PerfEvents, CountEachDomainsOwnWorkers) {
 
 TEST_F(PerfEvents, NeverFall) {
   Counters counters(
-      {.topology = {"L3", {{1}}}, .seats = {{}}},
+      {.topology = {"L3", {{1}}}, .slots = {{}}},
       std::vector<CacheEvent>{{PERF_TYPE_SOFTWARE, PERF_COUNT_SW_TASK_CLOCK, 1, 0},
                               {PERF_TYPE_SOFTWARE, PERF_COUNT_SW_PAGE_FAULTS, -1'000'000, 0}});
   counters.CountThisThread(0);

@@ -47,7 +47,7 @@ TEST(Host, SeatsOneWorkerOnEachCoreOfEachL3) {
   ASSERT_EQ(host.topology.domains.size(), 4);
   EXPECT_EQ(host.topology.domains[3].workers, 3);
   EXPECT_EQ(host.topology.domains[3].cache_bytes, 32 << 20);
-  EXPECT_EQ(host.seats[1].cpus, (std::vector{6, 7}));
+  EXPECT_EQ(host.slots[1].cpus, (std::vector{6, 7}));
 }
 
 TEST(Host, KeepsWithinTheCpuLimit) {
@@ -55,7 +55,7 @@ TEST(Host, KeepsWithinTheCpuLimit) {
   const Host host = Synthetic(machine, 0, 2.9);
   EXPECT_EQ(host.topology.workers(), 2);
   EXPECT_EQ(host.topology.domains.size(), 2);
-  EXPECT_EQ(host.seats[1].cpus, (std::vector{3, 4, 5}));
+  EXPECT_EQ(host.slots[1].cpus, (std::vector{3, 4, 5}));
   EXPECT_EQ(Synthetic(machine, 0, 0.1).topology.workers(), 1);
   EXPECT_EQ(Synthetic(machine, 20, 2).topology.workers(), 20);
 }
@@ -94,7 +94,7 @@ TEST(ThreadPool, PinsItsWorkersAndSurvivesAFailedAllocation) {
 
 // The only worker is inside a task that ends only after the urgent ones have.
 TEST(ThreadPool, UrgentTasksPassALongOneInOtherScratch) {
-  ThreadPool pool({Seat{0, {sched_getcpu()}}});
+  ThreadPool pool({CoreSlot{0, {sched_getcpu()}}});
   std::latch started(1);
   std::atomic<int> passed = 0;
   const auto patient = [&](Worker& worker) {

@@ -69,12 +69,12 @@ void ExpectFourCmgs(const Host& host, int first_cpu, int first_node) {
               std::tuple(12, 8 << 20, cmg, first_node + cmg));
   }
   std::set<int> taken;
-  for (const Seat& seat : host.seats) {
-    ASSERT_EQ(seat.cpus.size(), 1);
-    EXPECT_GE(seat.cpus[0], first_cpu);
-    EXPECT_EQ((seat.cpus[0] - first_cpu) / 12, seat.domain);
-    EXPECT_EQ(seat.home, seat.domain);
-    taken.insert(seat.cpus[0]);
+  for (const CoreSlot& slot : host.slots) {
+    ASSERT_EQ(slot.cpus.size(), 1);
+    EXPECT_GE(slot.cpus[0], first_cpu);
+    EXPECT_EQ((slot.cpus[0] - first_cpu) / 12, slot.domain);
+    EXPECT_EQ(slot.home, slot.domain);
+    taken.insert(slot.cpus[0]);
   }
   EXPECT_EQ(taken.size(), 48);
 }
@@ -218,7 +218,7 @@ TEST(Homes, AWorkerHelpsItsOwnHomeFirst) {
 }
 
 TEST(Homes, AFewWorkersAreWokenInEachHome) {
-  ThreadPool pool(Synthetic(kTwoSockets).seats);
+  ThreadPool pool(Synthetic(kTwoSockets).slots);
   const auto homes_of_two = [&] {
     std::mutex mutex;
     std::set<std::pair<size_t, size_t>> homes;

@@ -35,7 +35,7 @@ auto PartsOf(const Plan& plan) {
   return blocks;
 }
 
-void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Cover cover) {
+void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Phase phase) {
   std::vector<int> uses(plan.places);
   int64_t rows = 0;
   for (const auto& [block, parts] : PartsOf(plan)) {
@@ -57,7 +57,7 @@ void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Cover cover) {
     ASSERT_EQ(left.size(), 0);
   }
   for (const Sequence& sequence : problem.sequences) {
-    if (Covers(cover, sequence)) rows -= sequence.queries * problem.q_heads;
+    if (InPhase(phase, sequence)) rows -= sequence.queries * problem.q_heads;
   }
   EXPECT_EQ(rows, 0);
   int32_t merged = 0;
@@ -98,10 +98,10 @@ TEST(KeyParts, JoinUpInRandomBatches) {
     if (round % 5 == 0) problem.rules.window_left = random() % 3000;
     problem.batch_invariant = round % 3 == 0;
     for (const Topology& topology : {Gpu(), Topology{"L3", {{1, 0}, {5, 1 << 20}}}}) {
-      for (const Cover cover : {Cover::kAll, Cover::kDecode, Cover::kPrefill}) {
+      for (const Phase phase : {Phase::kAll, Phase::kDecode, Phase::kPrefill}) {
         const Plan plan =
-            MakePlan(problem, topology, kDecodeTiling, kMappings[round / 3 % 5], cover);
-        ExpectPartsJoinUp(problem, plan, cover);
+            MakePlan(problem, topology, kDecodeTiling, kMappings[round / 3 % 5], phase);
+        ExpectPartsJoinUp(problem, plan, phase);
         cut += plan.places > 0 ? 1 : 0;
       }
     }

@@ -144,15 +144,15 @@ Counters::Counters(const Host& host, absl::StatusOr<std::vector<CacheEvent>> eve
     : events_(std::move(events)),
       refusal_(events_.status()),
       counts_(host.topology.domains.size()) {
-  for (const Seat& seat : host.seats) threads_.push_back(std::make_unique<Thread>(seat.domain));
+  for (const CoreSlot& slot : host.slots) threads_.push_back(std::make_unique<Thread>(slot.domain));
   if (events_.ok()) MakeRoomForFiles(events_->size() * threads_.size());
 }
 
 Counters::~Counters() = default;
 
-void Counters::CountThisThread(size_t seat) {
+void Counters::CountThisThread(size_t slot) {
   if (!events_.ok()) return;
-  const absl::Status opened = threads_[seat]->Open(*events_);
+  const absl::Status opened = threads_[slot]->Open(*events_);
   const std::lock_guard lock(mutex_);
   refusal_.Update(opened);
 }

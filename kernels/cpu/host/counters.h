@@ -48,7 +48,7 @@ class Counters {
   ~Counters();
 
   // Each worker calls this once, before any Read. It counts what the thread does in user space.
-  void CountThisThread(size_t seat);
+  void CountThisThread(size_t slot);
 
   // As Device::ReadCounters.
   absl::StatusOr<std::vector<CacheCounts>> Read();
@@ -59,7 +59,7 @@ class Counters {
   const absl::StatusOr<std::vector<CacheEvent>> events_;
   std::mutex mutex_;
   absl::Status refusal_;
-  std::vector<std::unique_ptr<Thread>> threads_;  // By seat.
+  std::vector<std::unique_ptr<Thread>> threads_;  // By slot.
   std::vector<CacheCounts> counts_;               // As last given.
 };
 

@@ -217,7 +217,7 @@ absl::StatusOr<Host> DescribeHost(int threads, std::optional<double> cpu_limit, 
     // With cores to spare the machine is probably shared, and every tenant would pick the same
     // first cores. A worker then keeps to its domain, and the kernel finds it a free core there.
     const std::vector<int> own = CpusOf(threads < core_count ? DomainOf(core) : core);
-    host.seats.push_back({number, own, domain.home});
+    host.slots.push_back({number, own, domain.home});
     std::ranges::copy(own, std::back_inserter(host.homes[domain.home].cpus));
   }
   if (host.homes.size() == 1) host.homes.clear();

@@ -14,7 +14,7 @@ namespace attnd::cpu {
 // The processors whose cache events are known.
 enum class Processor : uint8_t { kOther, kA64fx, kIntel, kZen3OrLater };
 
-struct Seat {
+struct CoreSlot {
   int domain = 0;
   std::vector<int> cpus;  // The logical CPUs that the worker is pinned to.
   int home = 0;
@@ -30,7 +30,7 @@ struct Host {
   Processor processor = Processor::kOther;
   int64_t memory_bytes = 0;
   Topology topology;  // Only the domains that have a worker.
-  std::vector<Seat> seats;
+  std::vector<CoreSlot> slots;
   std::vector<NumaNode> homes;  // Empty unless the topology has several.
 };
 

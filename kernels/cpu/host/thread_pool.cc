@@ -14,15 +14,15 @@ namespace {
 // flood of urgent calls therefore slows a long one at most ninefold.
 constexpr int kUrgentShare = 8;
 
-Domain DomainOf(const Seat& seat, const std::vector<Seat>& seats) {
-  size_t first = seat.domain;
-  size_t last = seat.domain;
-  for (const Seat& other : seats) {
-    if (other.home != seat.home) continue;
+Domain DomainOf(const CoreSlot& slot, const std::vector<CoreSlot>& slots) {
+  size_t first = slot.domain;
+  size_t last = slot.domain;
+  for (const CoreSlot& other : slots) {
+    if (other.home != slot.home) continue;
     first = std::min<size_t>(first, other.domain);
     last = std::max<size_t>(last, other.domain);
   }
-  return {static_cast<size_t>(seat.domain), first, last - first + 1};
+  return {static_cast<size_t>(slot.domain), first, last - first + 1};
 }
 
 absl::Status Attempt(const ThreadPool::Task& task, Worker& worker) {
@@ -46,17 +46,17 @@ void Worker::MakeWay() {
   deaf_until_ = end + (end - start) / kUrgentShare;
 }
 
-ThreadPool::ThreadPool(const std::vector<Seat>& seats, const std::function<void(size_t)>& start)
-    : homes_(std::ranges::max(seats, {}, &Seat::home).home + 1) {
-  const auto started = std::make_shared<std::latch>(std::ssize(seats));
-  for (size_t index = 0; index < seats.size(); ++index) {
-    const Domain domain = DomainOf(seats[index], seats);
-    threads_.emplace_back([this, start, started, index, domain, seat = seats[index]] {
-      PinThisThread(seat.cpus);
+ThreadPool::ThreadPool(const std::vector<CoreSlot>& slots, const std::function<void(size_t)>& start)
+    : homes_(std::ranges::max(slots, {}, &CoreSlot::home).home + 1) {
+  const auto started = std::make_shared<std::latch>(std::ssize(slots));
+  for (size_t index = 0; index < slots.size(); ++index) {
+    const Domain domain = DomainOf(slots[index], slots);
+    threads_.emplace_back([this, start, started, index, domain, slot = slots[index]] {
+      PinThisThread(slot.cpus);
       pthread_setname_np(pthread_self(), "attnd-worker");
       if (start) start(index);
       started->count_down();
-      Serve(domain, homes_[seat.home]);
+      Serve(domain, homes_[slot.home]);
     });
   }
   started->wait();
@@ -88,15 +88,15 @@ void ThreadPool::Wake(int64_t workers, std::unique_lock<std::mutex>& lock) {
 }
 
 absl::Status ThreadPool::Run(const Task& task, int64_t workers, bool urgent) {
-  Lane& lane = urgent ? urgent_ : long_;
-  const std::lock_guard turn(lane.turn);
+  WorkQueue& queue = urgent ? urgent_ : long_;
+  const std::lock_guard turn(queue.turn);
   std::unique_lock lock(mutex_);
-  lane.task = &task;
-  lane.open = true;
+  queue.task = &task;
+  queue.open = true;
   Wake(std::max<int64_t>(workers, 1), lock);
   lock.lock();
-  lane.ended.wait(lock, [&] { return !lane.open && lane.running == 0; });
-  return std::exchange(lane.status, absl::OkStatus());
+  queue.ended.wait(lock, [&] { return !queue.open && queue.running == 0; });
+  return std::exchange(queue.status, absl::OkStatus());
 }
 
 absl::Status ThreadPool::RunHere(const Task& task) {
@@ -104,15 +104,15 @@ absl::Status ThreadPool::RunHere(const Task& task) {
   return Attempt(task, worker);
 }
 
-void ThreadPool::Join(Lane& lane, Worker& worker, std::unique_lock<std::mutex>& lock) {
-  if (!lane.open) return;
-  ++lane.running;
+void ThreadPool::Join(WorkQueue& queue, Worker& worker, std::unique_lock<std::mutex>& lock) {
+  if (!queue.open) return;
+  ++queue.running;
   lock.unlock();
-  const absl::Status status = Attempt(*lane.task, worker);
+  const absl::Status status = Attempt(*queue.task, worker);
   lock.lock();
-  lane.open = false;
-  lane.status.Update(status);
-  if (--lane.running == 0) lane.ended.notify_one();
+  queue.open = false;
+  queue.status.Update(status);
+  if (--queue.running == 0) queue.ended.notify_one();
 }
 
 void ThreadPool::Serve(const Domain& domain, Sleepers& home) {

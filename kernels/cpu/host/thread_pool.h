@@ -57,8 +57,8 @@ class ThreadPool {
   // other starts it.
   using Task = std::function<void(Worker&)>;
 
-  // Each worker, once pinned, first calls `start` with its seat's index. This waits for them.
-  explicit ThreadPool(const std::vector<Seat>& seats,
+  // Each worker, once pinned, first calls `start` with its slot's index. This waits for them.
+  explicit ThreadPool(const std::vector<CoreSlot>& slots,
                       const std::function<void(size_t)>& start = nullptr);
   ~ThreadPool();
 
@@ -74,7 +74,7 @@ class ThreadPool {
   friend class Worker;
 
   // One call at a time. `open` changes under mutex_, like all but `turn`.
-  struct Lane {
+  struct WorkQueue {
     std::mutex turn;
     std::condition_variable ended;
     std::atomic<bool> open = false;  // Whether workers may still join.
@@ -92,13 +92,13 @@ class ThreadPool {
   // Releases `lock`, and wakes up to `workers` of those that were asleep while it was held.
   void Wake(int64_t workers, std::unique_lock<std::mutex>& lock);
   void Serve(const Domain& domain, Sleepers& home);
-  // Runs the lane's task if it is open, with `lock` released meanwhile.
-  static void Join(Lane& lane, Worker& worker, std::unique_lock<std::mutex>& lock);
+  // Runs the queue's task if it is open, with `lock` released meanwhile.
+  static void Join(WorkQueue& queue, Worker& worker, std::unique_lock<std::mutex>& lock);
 
   std::mutex mutex_;
   std::vector<Sleepers> homes_;
-  Lane long_;
-  Lane urgent_;
+  WorkQueue long_;
+  WorkQueue urgent_;
   bool closing_ = false;
   std::vector<std::jthread> threads_;  // Last, so that they end before the rest is destroyed.
 };

@@ -253,8 +253,8 @@ class DrivenKernel final : public CpuProjectionKernel {
 
 }  // namespace
 
-ProductRun::ProductRun(const Product& product, std::span<const TokenRows> rows, float* memory,
-                       std::stop_token stop)
+ProductRun::ProductRun(const BoundProjection& product, std::span<const TokenRows> rows,
+                       float* memory, std::stop_token stop)
     : projection(product.projection),
       shape(product.plan->shape),
       weight(static_cast<const PackedWeight&>(*product.weight)),

@@ -17,7 +17,7 @@ namespace attnd::cpu {
 // One run of one product, shared by its workers.
 struct ProductRun {
   // `memory` is for the packed inputs.
-  ProductRun(const Product& product, std::span<const TokenRows> rows, float* memory,
+  ProductRun(const BoundProjection& product, std::span<const TokenRows> rows, float* memory,
              std::stop_token stop);
 
   // Gives tiles to `driver` until none is left, its Run returns false, or a pause.

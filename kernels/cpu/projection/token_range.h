@@ -14,7 +14,8 @@ namespace attnd::cpu {
 // tiles, so each tile is computed as it is in the whole, and gives the same bits.
 class TokenRange {
  public:
-  TokenRange(const Product& whole, std::span<const TokenRows> rows, int32_t first, int32_t count)
+  TokenRange(const BoundProjection& whole, std::span<const TokenRows> rows, int32_t first,
+             int32_t count)
       : plan_{.shape = whole.plan->shape}, product_(whole) {
     product_.projection.tokens = count;
     product_.plan = &plan_;
@@ -40,12 +41,12 @@ class TokenRange {
   TokenRange(const TokenRange&) = delete;
   TokenRange& operator=(const TokenRange&) = delete;
 
-  const Product& product() const { return product_; }
+  const BoundProjection& product() const { return product_; }
   std::span<const TokenRows> rows() const { return rows_; }
 
  private:
   ProjectionPlan plan_;
-  Product product_;
+  BoundProjection product_;
   std::vector<TokenRows> rows_;
 };
 

@@ -15,7 +15,7 @@
 namespace attnd::gpu {
 
 // The partial results of rows whose keys are cut.
-struct Places {
+struct SplitPartials {
   float2* states;  // [places, rows]: the maximum score, and the sum of weights.
   float* outputs;  // [places, rows, PlacePitch]
   int32_t rows;
@@ -53,7 +53,7 @@ struct Arguments {
   int64_t page_table_bytes;
   const WorkItem* items;  // All lists: see `domains`.
   const Member* members;
-  Places places;
+  SplitPartials partials;
   Packed packed;
   // The first `resident` blocks of each domain start with the item of their rank in its list. Every
   // other item is number resident + tickets[domain]++. A block ends once it has done `slice_steps`,
@@ -78,7 +78,7 @@ struct Arguments {
   void* scratch;  // What the kernel asked for, aligned to 256 bytes.
 };
 
-// The floats of a row in Places::outputs, which kernels move four at a time.
+// The floats of a row in SplitPartials::outputs, which kernels move four at a time.
 ATTND_SHARED int PlacePitch(const Arguments& arguments) { return RoundUp(arguments.value_dim, 4); }
 
 // What an item counts for in a block's slice.

@@ -12,7 +12,7 @@ constexpr int kColumns = 16;
 constexpr int kGroupLanes = 16;
 
 ATTND_SHARED int64_t UnitsOfMerge(const gpu::Arguments& arguments) {
-  return int64_t{arguments.places.rows} * CeilDiv(arguments.value_dim, kColumns);
+  return int64_t{arguments.partials.rows} * CeilDiv(arguments.value_dim, kColumns);
 }
 
 template <typename Combine>
@@ -25,11 +25,11 @@ ATTND_DEVICE float OverGroup(float value, int parts, Combine combine) {
 
 template <typename T>
 ATTND_DEVICE void MergeColumns(const Row& row, int column) {
-  const gpu::Places& places = row.arguments.places;
+  const gpu::SplitPartials& partials = row.arguments.partials;
   const int parts = row.item.parts;
   const int pitch = gpu::PlacePitch(row.arguments);
   const auto total_of = [&](int part) {
-    return BitCast<Total>(Load<HalfChunk>(places.states + row.place(part)));
+    return BitCast<Total>(Load<HalfChunk>(partials.states + row.place(part)));
   };
   float top = kNoScore;
 #pragma unroll 4
@@ -46,7 +46,7 @@ ATTND_DEVICE void MergeColumns(const Row& row, int column) {
     const float factor = total.FactorFor(top);
     sum += factor * total.sum;
     values +=
-        factor * Load<Floats>(places.outputs + row.place(part) * pitch + min(column, pitch - 4));
+        factor * Load<Floats>(partials.outputs + row.place(part) * pitch + min(column, pitch - 4));
   }
   const auto plus = [](float a, float b) { return a + b; };
   sum = OverGroup(sum, parts, plus);

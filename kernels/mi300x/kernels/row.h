@@ -55,9 +55,9 @@ struct Row {
     return arguments.alibi_slopes ? Load<float>(arguments.alibi_slopes + head) : 0;
   }
 
-  // Counts rows in Places.
+  // Counts rows in SplitPartials.
   ATTND_DEVICE int64_t place(int part) const {
-    const int64_t rows = arguments.places.rows;
+    const int64_t rows = arguments.partials.rows;
     return shared() ? member().place * rows + member().row + index % item.heads
                     : (item.first_place + part) * rows + index;
   }
@@ -85,8 +85,8 @@ struct Row {
     if (item.parts == 1 && !shared()) return WriteWhole<T, Ragged>(total, leads, for_each_four);
     if (!present) return;
     const int64_t own = place(item.part);
-    if (leads) Store(arguments.places.states + own, BitCast<HalfChunk>(total));
-    float* output = arguments.places.outputs + own * gpu::PlacePitch(arguments);
+    if (leads) Store(arguments.partials.states + own, BitCast<HalfChunk>(total));
+    float* output = arguments.partials.outputs + own * gpu::PlacePitch(arguments);
     for_each_four([&](int column, Floats values) {
       StoreColumns<false>(output, column, gpu::PlacePitch(arguments), values);
     });

@@ -137,10 +137,10 @@ __device__ __forceinline__ void WritePlace(const Arguments& arguments, const Wor
   int64_t place = PlaceOf(arguments, item, item.part, row);
   if (item.first_member >= 0) {
     const Member member = arguments.members[item.first_member + item.QueryOf(row)];
-    place = int64_t{member.place} * arguments.places.rows + member.row + row % item.heads;
+    place = int64_t{member.place} * arguments.partials.rows + member.row + row % item.heads;
   }
-  if (column == 0) arguments.places.states[place] = partial.state;
-  *reinterpret_cast<float4*>(arguments.places.outputs + place * PlacePitch(arguments) + column) =
+  if (column == 0) arguments.partials.states[place] = partial.state;
+  *reinterpret_cast<float4*>(arguments.partials.outputs + place * PlacePitch(arguments) + column) =
       partial.output;
 }
 

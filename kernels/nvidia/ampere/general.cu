@@ -170,9 +170,9 @@ class Slice {
     const bool leads = first_column_ == 0 && LaneIndex() % 4 == 0;
     if (item_.parts > 1) {
       const int64_t place = PlaceOf(arguments_, item_, item_.part, in_item);
-      if (leads) arguments_.places.states[place] = state;
-      return StoreColumns(arguments_.places.outputs + place * PlacePitch(arguments_), output, index,
-                          1);
+      if (leads) arguments_.partials.states[place] = state;
+      return StoreColumns(arguments_.partials.outputs + place * PlacePitch(arguments_), output,
+                          index, 1);
     }
     const RowResult result = row.Finish(arguments_, item_, state);
     const int64_t vector = row.Vector(arguments_, sequence_);

@@ -53,7 +53,7 @@ cudaError_t Launch(const Arguments& arguments, const WorkItem* merges, uint32_t 
                    int32_t most_parts, cudaStream_t stream) {
   const cudaError_t error = AllowSharedMemory<MergeParts>(0);
   if (error != cudaSuccess) return error;
-  const int units = arguments.places.rows * CeilDiv(arguments.value_dim, kColumns);
+  const int units = arguments.partials.rows * CeilDiv(arguments.value_dim, kColumns);
   const dim3 blocks(count, CeilDiv(units * WarpsForUnit(most_parts), kWarps));
   return LaunchEarly<MergeParts>(blocks, 32 * kWarps, 0, stream, arguments, merges);
 }

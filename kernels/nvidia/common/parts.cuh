@@ -44,10 +44,10 @@ __device__ __forceinline__ Partial Merge(int count, Load load) {
   return total;
 }
 
-// Counts rows in Places.
+// Counts rows in SplitPartials.
 __device__ __forceinline__ int64_t PlaceOf(const Arguments& arguments, const WorkItem& item,
                                            int part, int row) {
-  return int64_t{item.first_place + part} * arguments.places.rows + row;
+  return int64_t{item.first_place + part} * arguments.partials.rows + row;
 }
 
 // Writes a row of `output`, as far as `columns`, to the item's place from column `first` on.
@@ -55,7 +55,7 @@ template <int Columns>
 __device__ __forceinline__ void StorePart(const Arguments& arguments, const WorkItem& item,
                                           int index, int first, int columns,
                                           Fragment<Columns>& output, int row) {
-  float* place = arguments.places.outputs + first +
+  float* place = arguments.partials.outputs + first +
                  PlaceOf(arguments, item, item.part, index) * PlacePitch(arguments);
 #pragma unroll
   for (int slot = 0; slot < output.kSlots; slot += 2) {
@@ -70,9 +70,9 @@ template <int Batch>
 __device__ __forceinline__ Partial MergePlaces(const Arguments& arguments, const WorkItem& item,
                                                int row, int column, int first, int count) {
   const int64_t place = PlaceOf(arguments, item, first, row);
-  const float2* states = arguments.places.states + place;
-  const float* outputs = arguments.places.outputs + place * PlacePitch(arguments) + column;
-  const int step = arguments.places.rows;
+  const float2* states = arguments.partials.states + place;
+  const float* outputs = arguments.partials.outputs + place * PlacePitch(arguments) + column;
+  const int step = arguments.partials.rows;
   return Merge<Batch>(count, [&](int part) {
     const float* output = outputs + part * step * PlacePitch(arguments);
     return Partial{__ldcg(states + part * step), __ldcg(reinterpret_cast<const float4*>(output))};

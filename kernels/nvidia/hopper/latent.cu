@@ -232,7 +232,7 @@ class Warp {
     const float2 state = {row.max, cuda::QuadSum(row.sum)};
     if (item_.parts > 1) {
       if (has_state)
-        arguments_.places.states[cuda::PlaceOf(arguments_, item_, item_.part, index)] = state;
+        arguments_.partials.states[cuda::PlaceOf(arguments_, item_, item_.part, index)] = state;
       return cuda::StorePart(arguments_, item_, index, warp() * kColumns, columns, output_, i);
     }
     const RowResult result = row.Finish(arguments_, item_, state);

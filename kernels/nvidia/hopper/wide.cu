@@ -90,7 +90,7 @@ __device__ __forceinline__ void Score(const Rows<S>& own) {
     const int index = own.InItem(row);
     if (lane % 4 != 0 || index >= item.rows()) continue;
     if (item.parts > 1) {
-      arguments.places.states[cuda::PlaceOf(arguments, item, item.part, index)] = state;
+      arguments.partials.states[cuda::PlaceOf(arguments, item, item.part, index)] = state;
     } else {
       const RowResult result = rows[row].Finish(arguments, item, state);
       arguments.lse[cuda::QueryVectorOf(arguments, sequence, item, index)] = result.lse;

@@ -24,18 +24,18 @@ int64_t Planned::bytes() const {
                               std::span(shape.sequences).size_bytes());
 }
 
-Problem Covered(Problem problem, scheduler::Cover cover) {
+Problem OnlyPhase(Problem problem, scheduler::Phase phase) {
   for (Sequence& sequence : problem.sequences) {
-    if (!scheduler::Covers(cover, sequence)) sequence.queries = 0;
+    if (!scheduler::InPhase(phase, sequence)) sequence.queries = 0;
   }
   return problem;
 }
 
 std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& tiling,
-                                        scheduler::Mapping mapping, scheduler::Cover cover) {
+                                        scheduler::Mapping mapping, scheduler::Phase phase) {
   std::unique_lock lock(mutex_);
   const auto found = std::ranges::find_if(plans_, [&](const std::shared_ptr<Planned>& planned) {
-    return planned->mapping == mapping && planned->cover == cover &&
+    return planned->mapping == mapping && planned->phase == phase &&
            planned->plan.tiling == tiling && ShapeOf(planned->shape) == ShapeOf(problem);
   });
   if (found != plans_.end()) {
@@ -47,9 +47,9 @@ std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& ti
   auto planned = std::make_shared<Planned>();
   planned->shape = problem;
   planned->mapping = mapping;
-  planned->cover = cover;
-  planned->plan = scheduler::MakePlan(problem, topology_, tiling, mapping, cover);
-  planned->flops = FlopsOf(Covered(problem, cover));
+  planned->phase = phase;
+  planned->plan = scheduler::MakePlan(problem, topology_, tiling, mapping, phase);
+  planned->flops = FlopsOf(OnlyPhase(problem, phase));
   if (planned->bytes() <= kMostPlanBytes) {
     lock.lock();
     plans_.push_front(planned);

@@ -16,7 +16,7 @@ namespace attnd::engine {
 struct Planned {
   Problem shape;  // Only what the plan and its traffic depend on is meaningful.
   scheduler::Mapping mapping = scheduler::Mapping::kAuto;
-  scheduler::Cover cover = scheduler::Cover::kAll;
+  scheduler::Phase phase = scheduler::Phase::kAll;
   Plan plan;
   double flops = 0;
   // Written once by the traffic meter, which then sets `modelled`.
@@ -28,8 +28,8 @@ struct Planned {
   int64_t bytes() const;
 };
 
-// `problem` without the queries of the sequences that `cover` leaves out.
-Problem Covered(Problem problem, scheduler::Cover cover);
+// `problem` without the queries of the sequences that `phase` leaves out.
+Problem OnlyPhase(Problem problem, scheduler::Phase phase);
 
 // For one device. Thread-safe.
 class PlanCache {
@@ -38,7 +38,7 @@ class PlanCache {
 
   std::shared_ptr<Planned> Get(const Problem& problem, const Tiling& tiling,
                                scheduler::Mapping mapping,
-                               scheduler::Cover cover = scheduler::Cover::kAll);
+                               scheduler::Phase phase = scheduler::Phase::kAll);
 
  private:
   const Topology& topology_;

@@ -38,7 +38,7 @@ PlannedProduct::PlannedProduct(const Projection& projection, ProductWish wish,
                                          order)),
       traffic(scheduler::CompareSchemes(projection, topology, layout.shape)) {}
 
-Product PlannedProduct::With(const Weight* weight) const {
+BoundProjection PlannedProduct::With(const Weight* weight) const {
   const std::lock_guard lock(mutex_);
   if (!plan_) plan_ = scheduler::ListTiles(layout);
   return {projection, kernel.kernel, &*plan_, weight};

@@ -55,7 +55,7 @@ class PlannedProduct {
                  std::optional<Stationary> order);
 
   // The result borrows this object's plan.
-  Product With(const Weight* weight) const;
+  BoundProjection With(const Weight* weight) const;
 
   const Projection projection;
   const ProductWish wish;

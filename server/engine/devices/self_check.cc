@@ -176,7 +176,7 @@ absl::Status CheckLayer(const Backend& backend, const std::vector<const Kernel*>
                                         scheduler::Mapping::kAuto);
   const Pass pass{kernel, &plan};
   const auto prepare = [&](const Projection& each, ProjectionPlan& tiles,
-                           Product& product) -> absl::Status {
+                           BoundProjection& product) -> absl::Status {
     ATTND_ASSIGN(product.kernel, FirstFor(projection, each));
     tiles = scheduler::PlanProjection(each, topology, product.kernel->ShapesFor(each));
     product.plan = &tiles;

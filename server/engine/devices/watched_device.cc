@@ -106,7 +106,7 @@ absl::StatusOr<KernelTimes> WatchedDevice::Run(const Problem& problem, const Ten
                [&](auto& watched) { return real_->Run(problem, tensors, passes, watched); });
 }
 
-absl::StatusOr<KernelTimes> WatchedDevice::Project(const Product& product,
+absl::StatusOr<KernelTimes> WatchedDevice::Project(const BoundProjection& product,
                                                    std::span<const TokenRows> rows,
                                                    const RunControl& control) {
   return Guard(Allowance(info_, product.projection), control,

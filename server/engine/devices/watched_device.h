@@ -25,7 +25,8 @@ class WatchedDevice final : public Device {
 
   absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
                                   std::span<const Pass> passes, const RunControl& control) override;
-  absl::StatusOr<KernelTimes> Project(const Product& product, std::span<const TokenRows> rows,
+  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
+                                      std::span<const TokenRows> rows,
                                       const RunControl& control) override;
   absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
                                        std::span<const Pass> passes, const FusedLayer& layer,

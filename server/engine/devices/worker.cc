@@ -80,7 +80,7 @@ Worker::Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics
       metrics_(metrics.DeclareDevice(device().name)),
       plans_(device().topology),
       traffic_(device(), *runtime(), metrics),
-      long_calls_(device().lanes),
+      long_calls_(device().concurrent_calls),
       urgent_([this](std::span<Job> jobs) { Launch(jobs, {.urgent = true}); },
               (is_gpu() ? kShortOnGpu : kShortOnCpu).decode, long_calls_, metrics_.queue_depth) {
   if (projector_.kernels().empty()) return;
@@ -111,10 +111,10 @@ void Worker::Adopt(std::span<const TunedClass> classes) {
   }
 }
 
-const Setting* Worker::TunedFor(const Problem& problem, scheduler::Cover cover) const {
+const Setting* Worker::TunedFor(const Problem& problem, scheduler::Phase phase) const {
   // A class depends on the batch, and a sequence's bits must not.
   if (tuned_.empty() || problem.batch_invariant || problem.query_rows() == 0) return nullptr;
-  const auto found = tuned_.find(ClassOf(problem, cover));
+  const auto found = tuned_.find(ClassOf(problem, phase));
   return found == tuned_.end() ? nullptr : &found->second;
 }
 
@@ -144,7 +144,7 @@ void Worker::SubmitLong(Job job) {
                    [this, serial](Turn* turn) { LaunchLong(serial, turn); });
 }
 
-// Long calls gain from company only where it spares them reading a weight.
+// Long calls gain from batching only where it spares them reading a weight.
 void Worker::LaunchLong(uint64_t serial, Turn* turn) {
   std::unique_lock lock(long_mutex_);
   const auto own = std::ranges::find(long_jobs_, serial, &Job::serial);
@@ -152,7 +152,7 @@ void Worker::LaunchLong(uint64_t serial, Turn* turn) {
   const Seconds longest = own->call.problem == nullptr
                               ? std::min(kLongestShared, kMostGrowth * own->estimate)
                               : Seconds();
-  std::vector<Job> jobs = TakeCompany(long_jobs_, own, longest);
+  std::vector<Job> jobs = TakeBatch(long_jobs_, own, longest);
   lock.unlock();
   metrics_.queue_depth.Decrement(static_cast<double>(jobs.size()));
   Launch(jobs, {.turn = turn});
@@ -195,17 +195,17 @@ absl::StatusOr<Report> Worker::RunTogether(std::span<const Job> jobs, const RunC
   std::vector<int32_t> positions;
   Products products;
   if (first.products != nullptr) {
-    ATTND_ASSIGN(products, MergeProducts(jobs, projector_, positions));
+    ATTND_ASSIGN(products, BatchProjections(jobs, projector_, positions));
   }
   Report report;
   if (first.problem == nullptr) {
     ATTND_ASSIGN(report, Project(products, control));
   } else {
-    const MergedCall merged(jobs);
-    ATTND_TRY(CheckPlanSizes(merged.problem(), merged.route()).status());
-    ATTND_ASSIGN(report, Attend(merged.problem(), merged.tensors(), merged.route(),
+    const BatchedCall batched(jobs);
+    ATTND_TRY(CheckPlanSizes(batched.problem(), batched.route()).status());
+    ATTND_ASSIGN(report, Attend(batched.problem(), batched.tensors(), batched.route(),
                                 first.products == nullptr ? nullptr : &products, control));
-    merged.Scatter();
+    batched.Scatter();
   }
   report.calls = std::ssize(jobs);
   metrics_.batch_calls.Observe(static_cast<double>(jobs.size()));
@@ -218,7 +218,7 @@ absl::StatusOr<Report> Worker::Project(const Products& product, const RunControl
   Report report{
       .device = device().name, .kernel = chosen.name, .precision = chosen.kernel->precision()};
   const Clock::time_point start = Clock::now();
-  Product bound = call.planned->With(call.weight);
+  BoundProjection bound = call.planned->With(call.weight);
   report.plan = Clock::now() - start;
   std::unique_ptr<Weight> packed;
   Seconds packing{};
@@ -241,14 +241,14 @@ absl::StatusOr<Report> Worker::Attend(const Problem& problem, const Tensors& ten
                                       const RunControl& control) {
   Report report{.device = device().name};
   const Clock::time_point start = Clock::now();
-  std::array<std::shared_ptr<Planned>, kCovers.size()> plans;
-  absl::InlinedVector<Pass, kCovers.size()> passes;
-  for (size_t pass = 0; pass < kCovers.size(); ++pass) {
+  std::array<std::shared_ptr<Planned>, kPhases.size()> plans;
+  absl::InlinedVector<Pass, kPhases.size()> passes;
+  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
     const CheckedKernel* chosen = route.kernels[pass];
     if (chosen == nullptr || (problem.paged() && problem.sequences.empty())) continue;
     const Kernel& kernel = *chosen->kernel;
     plans[pass] =
-        plans_.Get(problem, route.TilingFor(problem, pass), route.MappingOf(pass), kCovers[pass]);
+        plans_.Get(problem, route.TilingFor(problem, pass), route.MappingOf(pass), kPhases[pass]);
     if (plans[pass]->plan.size() > 0) passes.push_back({&kernel, &plans[pass]->plan});
     if (report.kernel != chosen->name) {
       absl::StrAppend(&report.kernel, report.kernel.empty() ? "" : "+", chosen->name);
@@ -275,7 +275,7 @@ absl::StatusOr<Report> Worker::Attend(const Problem& problem, const Tensors& ten
   metrics_.batch_sequences.Observe(static_cast<double>(problem.sequences.size()));
   metrics_.query_tokens.Increment(static_cast<double>(problem.query_rows()));
   metrics_.key_tokens.Increment(static_cast<double>(problem.key_rows()));
-  for (size_t pass = 0; pass < kCovers.size(); ++pass) {
+  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
     if (plans[pass] == nullptr) continue;
     route.kernels[pass]->flops->Increment(plans[pass]->flops);
     traffic_.Count(plans[pass]);

@@ -41,10 +41,10 @@ class Worker {
   // Takes the classes that were tuned on this kind of device. Call it before any other thread does.
   void Adopt(std::span<const TunedClass> classes);
   int64_t tuned_classes() const { return std::ssize(tuned_) + projector_.tuned_classes(); }
-  // For the sequences that `cover` takes, or null.
-  const Setting* TunedFor(const Problem& problem, scheduler::Cover cover) const;
+  // For the sequences that `phase` takes, or null.
+  const Setting* TunedFor(const Problem& problem, scheduler::Phase phase) const;
 
-  // A short call takes the urgent lane, and passes the long ones, which take turns. Blocks only
+  // A short call takes the decode queue, and passes the long ones, which take turns. Blocks only
   // with Thread::kAny, and then for a call that is estimated at a millisecond or two.
   void Submit(const Route& route, DeviceCall call, Thread thread);
   void FlushStopped();
@@ -80,7 +80,7 @@ class Worker {
   uint64_t last_serial_ = 0;
   // Last, so that their tasks end before the rest is destroyed.
   TurnQueue long_calls_;
-  UrgentLane urgent_;
+  DecodeQueue urgent_;
   TaskQueue mover_{1};
 };
 

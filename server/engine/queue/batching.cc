@@ -14,7 +14,7 @@ constexpr int64_t kMostCallBytes = 2 << 20;
 constexpr int64_t kMostBytes = 16 << 20;
 constexpr int64_t kMostSequences = 1 << 16;
 constexpr int64_t kMostTokens = 1 << 16;
-// How far down the queue a call looks for company.
+// How far down the queue a call looks for others to batch with.
 constexpr int kMostCandidates = 256;
 // What one identity's calls may add to a launch while the device is shared. It is enough for the
 // launch's own cost not to matter.
@@ -64,7 +64,7 @@ bool Agree(const Route& one, const Route& other) {
 }
 
 void Unite(Route& route, const Route& other) {
-  for (size_t pass = 0; pass < kCovers.size(); ++pass) {
+  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
     if (other.kernels[pass] != nullptr) route.kernels[pass] = other.kernels[pass];
     // A setting was tuned for one call's shape, not for several calls together.
     route.tuned[pass] = nullptr;
@@ -77,9 +77,9 @@ void Extend(std::vector<uint8_t>& all, const void* data, int64_t bytes) {
 }
 
 // Picks the calls that may share a launch with a first one.
-class Company {
+class BatchBuilder {
  public:
-  Company(const Job& first, Seconds longest)
+  BatchBuilder(const Job& first, Seconds longest)
       : problem_(first.call.problem),
         products_(first.call.products),
         longest_(longest),
@@ -114,7 +114,7 @@ class Company {
   const bool closed_;  // Last, as finding it takes the rest.
 };
 
-bool Company::Add(const Job& job) {
+bool BatchBuilder::Add(const Job& job) {
   const Tensors& tensors = job.call.tensors;
   if (tensors.memory != Memory::kHost || job.call.stop.stop_requested()) return false;
   const TensorBytes each = BytesOf(job.call);
@@ -145,8 +145,8 @@ bool Company::Add(const Job& job) {
 
 }  // namespace
 
-std::vector<Job> TakeCompany(std::list<Job>& waiting, std::list<Job>::iterator first,
-                             Seconds longest, std::optional<scheduler::FairShare> share) {
+std::vector<Job> TakeBatch(std::list<Job>& waiting, std::list<Job>::iterator first, Seconds longest,
+                           std::optional<scheduler::FairShare> share) {
   const IdentityKey leader = first->call.identity;
   const auto is_leaders = [leader](const Job& job) { return job.call.identity == leader; };
   if (share && !share->IsShared(leader) && std::ranges::all_of(waiting, is_leaders)) share.reset();
@@ -155,7 +155,7 @@ std::vector<Job> TakeCompany(std::list<Job>& waiting, std::list<Job>::iterator f
     return share && (taken[identity] > kMostOfEach ||
                      share->Used(identity) > share->Used(leader) + scheduler::FairShare::kQuantum);
   };
-  Company company(*first, longest);
+  BatchBuilder batch(*first, longest);
   std::vector<Job> jobs;
   const auto take = [&](std::list<Job>::iterator job) {
     if (share) taken[job->call.identity] += job->estimate - job->shareable;
@@ -164,36 +164,36 @@ std::vector<Job> TakeCompany(std::list<Job>& waiting, std::list<Job>::iterator f
   };
   take(first);
   auto next = waiting.begin();
-  for (int seen = 0; seen < kMostCandidates && next != waiting.end() && !company.closed();) {
+  for (int seen = 0; seen < kMostCandidates && next != waiting.end() && !batch.closed();) {
     const auto job = next++;
     if (has_its_share(job->call.identity)) continue;
     ++seen;
-    if (company.Admit(*job)) take(job);
+    if (batch.Admit(*job)) take(job);
   }
   return jobs;
 }
 
-absl::StatusOr<Products> MergeProducts(std::span<const Job> jobs, Projector& projector,
-                                       std::vector<int32_t>& positions) {
-  Products merged = *jobs.front().call.products;
-  merged.rows.clear();
+absl::StatusOr<Products> BatchProjections(std::span<const Job> jobs, Projector& projector,
+                                          std::vector<int32_t>& positions) {
+  Products batched = *jobs.front().call.products;
+  batched.rows.clear();
   int32_t tokens = 0;
   for (const Job& job : jobs) {
     const Products& each = *job.call.products;
-    merged.rows.push_back(each.rows.front());
+    batched.rows.push_back(each.rows.front());
     tokens += each.rows.front().tokens;
     positions.insert(positions.end(), each.positions.begin(), each.positions.end());
   }
-  merged.positions = positions;
-  for (ProductCall& call : merged.calls) {
+  batched.positions = positions;
+  for (ProductCall& call : batched.calls) {
     Projection projection = call.planned->projection;
     projection.tokens = tokens;
     ATTND_ASSIGN(call.planned, projector.Choose(projection, call.planned->wish));
   }
-  return merged;
+  return batched;
 }
 
-MergedCall::MergedCall(std::span<const Job> jobs)
+BatchedCall::BatchedCall(std::span<const Job> jobs)
     : jobs_(jobs), problem_(*jobs.front().call.problem), route_(jobs.front().route) {
   problem_.sequences.clear();
   problem_.shared.clear();
@@ -217,7 +217,7 @@ MergedCall::MergedCall(std::span<const Job> jobs)
   tensors_.out = out_.data();
 }
 
-void MergedCall::Gather(const Job& job, std::vector<int32_t>& pages) {
+void BatchedCall::Gather(const Job& job, std::vector<int32_t>& pages) {
   const Tensors& tensors = job.call.tensors;
   Unite(route_, job.route);
   int32_t cache = 0;
@@ -253,7 +253,7 @@ void MergedCall::Gather(const Job& job, std::vector<int32_t>& pages) {
   Extend(masks_, tensors.masks, bytes.masks);
 }
 
-void MergedCall::Scatter() const {
+void BatchedCall::Scatter() const {
   const uint8_t* out = out_.data();
   int64_t lse = 0;
   for (const Job& job : jobs_) {

@@ -14,19 +14,19 @@ namespace attnd::engine {
 // Takes `first` out of `waiting`, with the calls that may share its launch. Together they are
 // estimated at no more than `longest`, and they take no identity far ahead of the first's in
 // `share`, if that is given.
-std::vector<Job> TakeCompany(std::list<Job>& waiting, std::list<Job>::iterator first,
-                             Seconds longest, std::optional<scheduler::FairShare> share = {});
+std::vector<Job> TakeBatch(std::list<Job>& waiting, std::list<Job>::iterator first, Seconds longest,
+                           std::optional<scheduler::FairShare> share = {});
 
-// The products of a company's calls, over all their tokens. The result borrows `positions`.
-absl::StatusOr<Products> MergeProducts(std::span<const Job> jobs, Projector& projector,
-                                       std::vector<int32_t>& positions);
+// The products of a batch of calls, over all their tokens. The result borrows `positions`.
+absl::StatusOr<Products> BatchProjections(std::span<const Job> jobs, Projector& projector,
+                                          std::vector<int32_t>& positions);
 
-// The attention of a company's calls, gathered into one problem.
-class MergedCall {
+// The attention of a batch of calls, gathered into one problem.
+class BatchedCall {
  public:
-  explicit MergedCall(std::span<const Job> jobs);
-  MergedCall(const MergedCall&) = delete;
-  MergedCall& operator=(const MergedCall&) = delete;
+  explicit BatchedCall(std::span<const Job> jobs);
+  BatchedCall(const BatchedCall&) = delete;
+  BatchedCall& operator=(const BatchedCall&) = delete;
 
   const Problem& problem() const { return problem_; }
   const Tensors& tensors() const { return tensors_; }

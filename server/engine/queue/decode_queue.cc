@@ -10,14 +10,14 @@ constexpr std::chrono::milliseconds kCatchUp(1);
 
 }  // namespace
 
-UrgentLane::UrgentLane(Launch launch, Seconds longest, TurnQueue& turns, prometheus::Gauge& depth)
+DecodeQueue::DecodeQueue(Launch launch, Seconds longest, TurnQueue& turns, prometheus::Gauge& depth)
     : launch_(std::move(launch)),
       longest_(longest),
       turns_(turns),
       depth_(depth),
       thread_([this](const std::stop_token& closing) { Work(closing); }) {}
 
-void UrgentLane::Submit(Job job, Thread thread) {
+void DecodeQueue::Submit(Job job, Thread thread) {
   std::unique_lock lock(mutex_);
   if (thread == Thread::kAny && !busy_ && waiting_.empty() &&
       turns_.BeginShort(job.call.identity)) {
@@ -30,7 +30,7 @@ void UrgentLane::Submit(Job job, Thread thread) {
   if (idle) ready_.notify_one();
 }
 
-void UrgentLane::FlushStopped() {
+void DecodeQueue::FlushStopped() {
   std::list<Job> stopped;
   {
     const std::lock_guard lock(mutex_);
@@ -45,12 +45,12 @@ void UrgentLane::FlushStopped() {
   }
 }
 
-int UrgentLane::load() const {
+int DecodeQueue::load() const {
   const std::lock_guard lock(mutex_);
   return static_cast<int>(waiting_.size()) + (busy_ ? 1 : 0);
 }
 
-void UrgentLane::Run(std::span<Job> jobs, std::unique_lock<std::mutex>& lock) {
+void DecodeQueue::Run(std::span<Job> jobs, std::unique_lock<std::mutex>& lock) {
   busy_ = true;
   lock.unlock();
   launch_(jobs);
@@ -62,7 +62,7 @@ void UrgentLane::Run(std::span<Job> jobs, std::unique_lock<std::mutex>& lock) {
   for (const Job& job : jobs) job.call.done(job.result);
 }
 
-void UrgentLane::Work(const std::stop_token& closing) {
+void DecodeQueue::Work(const std::stop_token& closing) {
   std::unique_lock lock(mutex_);
   while (ready_.wait(lock, closing, [this] { return !busy_ && !waiting_.empty(); })) {
     const scheduler::FairShare share = turns_.share();
@@ -73,7 +73,7 @@ void UrgentLane::Work(const std::stop_token& closing) {
       continue;
     }
     {
-      std::vector<Job> jobs = TakeCompany(waiting_, first, longest_, share);
+      std::vector<Job> jobs = TakeBatch(waiting_, first, longest_, share);
       depth_.Decrement(static_cast<double>(jobs.size()));
       Run(jobs, lock);
     }

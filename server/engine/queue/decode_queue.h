@@ -17,16 +17,16 @@
 namespace attnd::engine {
 
 // All methods are thread-safe. The destructor waits for the calls to end.
-class UrgentLane {
+class DecodeQueue {
  public:
-  // Runs the jobs and sets their results. The lane makes one such call at a time.
+  // Runs the jobs and sets their results. The queue makes one such call at a time.
   using Launch = std::function<void(std::span<Job>)>;
 
   // A launch of several calls is estimated at no more than `longest`. The launches pass the long
   // calls of `turns`, which is borrowed.
-  UrgentLane(Launch launch, Seconds longest, TurnQueue& turns, prometheus::Gauge& depth);
+  DecodeQueue(Launch launch, Seconds longest, TurnQueue& turns, prometheus::Gauge& depth);
 
-  // With Thread::kAny and an idle lane, the job has ended when this returns, unless its identity
+  // With Thread::kAny and an idle queue, the job has ended when this returns, unless its identity
   // has had more than its share.
   void Submit(Job job, Thread thread);
   // Ends the waiting calls that have been stopped.
@@ -35,7 +35,7 @@ class UrgentLane {
   int load() const;
 
  private:
-  // Launches the jobs, frees the lane and tells their callers. It releases `lock` to do so.
+  // Launches the jobs, frees the queue and tells their callers. It releases `lock` to do so.
   void Run(std::span<Job> jobs, std::unique_lock<std::mutex>& lock);
   void Work(const std::stop_token& closing);
 

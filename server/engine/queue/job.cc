@@ -16,8 +16,8 @@ absl::Status Unfit(const char* field, const std::string& name, const absl::Statu
 }
 
 absl::StatusOr<int64_t> CheckPlanSize(const Problem& problem, const Tiling& tiling,
-                                      scheduler::Cover cover) {
-  const int64_t items = scheduler::CountItems(problem, tiling, cover);
+                                      scheduler::Phase phase) {
+  const int64_t items = scheduler::CountItems(problem, tiling, phase);
   if (items <= scheduler::kMaxItems) return items;
   return Exhausted("the batch makes ", items, " work items, but a plan holds at most ",
                    scheduler::kMaxItems, ": use a smaller batch");
@@ -25,10 +25,10 @@ absl::StatusOr<int64_t> CheckPlanSize(const Problem& problem, const Tiling& tili
 
 absl::StatusOr<int64_t> CheckPlanSizes(const Problem& problem, const Route& route) {
   int64_t total = 0;
-  for (size_t pass = 0; pass < kCovers.size(); ++pass) {
+  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
     if (route.kernels[pass] == nullptr) continue;
     ATTND_ASSIGN(const int64_t items,
-                 CheckPlanSize(problem, route.TilingFor(problem, pass), kCovers[pass]));
+                 CheckPlanSize(problem, route.TilingFor(problem, pass), kPhases[pass]));
     total += items;
   }
   return total;

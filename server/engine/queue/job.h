@@ -54,14 +54,14 @@ absl::Status OnlyDisabledKernels();
 absl::Status Unfit(const char* field, const std::string& name, const absl::Status& check);
 
 // A launch has at most one pass of each of these.
-inline constexpr std::array kCovers = {scheduler::Cover::kDecode, scheduler::Cover::kPrefill};
+inline constexpr std::array kPhases = {scheduler::Phase::kDecode, scheduler::Phase::kPrefill};
 
 // How a problem runs on a device.
 struct Route {
-  // Parallel to kCovers, and null where the problem has no such sequence. A problem with no queries
+  // Parallel to kPhases, and null where the problem has no such sequence. A problem with no queries
   // at all counts as decoding.
-  std::array<const CheckedKernel*, kCovers.size()> kernels{};
-  std::array<const Setting*, kCovers.size()> tuned{};  // Null for the kernel's defaults.
+  std::array<const CheckedKernel*, kPhases.size()> kernels{};
+  std::array<const Setting*, kPhases.size()> tuned{};  // Null for the kernel's defaults.
   scheduler::Mapping mapping = scheduler::Mapping::kAuto;
 
   Tiling TilingFor(const Problem& problem, size_t pass) const {
@@ -76,7 +76,7 @@ struct Route {
 
 // The number of items, or RESOURCE_EXHAUSTED when a plan would be too large.
 absl::StatusOr<int64_t> CheckPlanSize(const Problem& problem, const Tiling& tiling,
-                                      scheduler::Cover cover);
+                                      scheduler::Phase phase);
 absl::StatusOr<int64_t> CheckPlanSizes(const Problem& problem, const Route& route);
 // Counts the memory of plans with that many items in all against the queue, unless it is small. A
 // request of a few bytes can make a plan of hundreds of megabytes.

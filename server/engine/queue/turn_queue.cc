@@ -37,7 +37,7 @@ class TurnQueue::Call final : public LongCall, public Turn {
   TurnQueue& queue_;
 };
 
-TurnQueue::TurnQueue(int lanes) : order_(lanes), idle_threads_(1) {
+TurnQueue::TurnQueue(int concurrent_calls) : order_(concurrent_calls), idle_threads_(1) {
   threads_.emplace_back([this](const std::stop_token& closing) { Work(closing); });
 }
 

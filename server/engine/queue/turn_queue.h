@@ -22,7 +22,7 @@ class TurnQueue {
   // A task whose stop has been requested must return quickly. It may then get a null turn.
   using Task = std::function<void(Turn* turn)>;
 
-  explicit TurnQueue(int lanes);
+  explicit TurnQueue(int concurrent_calls);
   ~TurnQueue();
 
   void Post(IdentityKey identity, Seconds estimate, std::stop_token stop, Task task);

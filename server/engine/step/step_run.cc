@@ -15,8 +15,8 @@ absl::Status StepRun::Start(const Placement& placement) {
   std::optional<uint64_t> writer;
   if (call_.spec.appends && !selection.pool->spec.server_pages) writer = call_.spec.order.writer;
   const auto wake = [this] { engine_.resumer().Post([this] { AwaitInputs(Thread::kOther); }); };
-  visit_ = std::make_unique<store::Visit>(selection);
-  ATTND_ASSIGN(const bool now, visit_->Enter(writer, wake));
+  held_ = std::make_unique<store::SequenceLock>(selection);
+  ATTND_ASSIGN(const bool now, held_->Enter(writer, wake));
   if (now) AwaitInputs(Thread::kAny);
   return absl::OkStatus();
 }
@@ -31,7 +31,7 @@ void StepRun::AwaitInputs(Thread thread) {
 
 void StepRun::Reserve(Thread thread) {
   if (call_.stop.stop_requested()) return End(absl::CancelledError("stopped before its turn"));
-  step_ = std::make_unique<store::Step>(*visit_, *call_.batch, call_.spec);
+  step_ = std::make_unique<store::Step>(*held_, *call_.batch, call_.spec);
   const absl::Status reserved = NoThrow([&] {
     ATTND_TRY(step_->Reserve(call_.problem, call_.tensors));
     FindSharedKeys();
@@ -75,7 +75,7 @@ void StepRun::Submit(Thread thread) {
 void StepRun::End(const absl::StatusOr<Report>& result) {
   if (result.ok()) step_->Commit();
   step_.reset();
-  visit_.reset();
+  held_.reset();
   const Done done = std::move(call_.done);
   done(result);
 }

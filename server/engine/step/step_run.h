@@ -42,7 +42,7 @@ class StepRun {
   Engine& engine_;
   StepCall call_;
   Engine::Choice choice_;
-  std::unique_ptr<store::Visit> visit_;
+  std::unique_ptr<store::SequenceLock> held_;
   std::unique_ptr<store::Step> step_;
   std::vector<Slot> nowhere_;  // The slots of a fused step that is a retry.
 };

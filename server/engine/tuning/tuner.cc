@@ -188,7 +188,7 @@ absl::Status Challenge(std::span<Entrant> entrants, TuneResult& result) {
 
 enum class Stage : uint8_t { kKernel, kTile, kCut, kMapping };
 
-std::vector<Setting> Rivals(const Setting& best, Stage stage, scheduler::Cover cover,
+std::vector<Setting> Rivals(const Setting& best, Stage stage, scheduler::Phase phase,
                             std::span<const Setting> defaults) {
   if (stage == Stage::kKernel) return {defaults.begin() + 1, defaults.end()};
   std::vector<Setting> rivals;
@@ -196,7 +196,7 @@ std::vector<Setting> Rivals(const Setting& best, Stage stage, scheduler::Cover c
     if (best.*field != value) rivals.emplace_back(best).*field = value;
   };
   if (stage == Stage::kTile) vary(&Setting::tile_rows, std::max(best.tile_rows / 2, 1));
-  if (stage == Stage::kCut && cover == scheduler::Cover::kDecode && best.split_keys > 0) {
+  if (stage == Stage::kCut && phase == scheduler::Phase::kDecode && best.split_keys > 0) {
     for (const int32_t halves : {0, 1, 4, 16})
       vary(&Setting::split_keys, best.split_keys / 2 * halves);
   }
@@ -216,33 +216,33 @@ int64_t BytesToTune(const Problem& problem) {
 
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
                                 std::span<const CheckedKernel* const> kernels, Problem problem,
-                                scheduler::Cover cover, const RunControl& control) {
+                                scheduler::Phase phase, const RunControl& control) {
   std::vector<Setting> defaults;
   for (const CheckedKernel* checked : kernels) {
     const Tiling tiling = checked->kernel->TilingFor(problem);
     defaults.push_back({checked->name, tiling.rows, tiling.split_keys});
   }
   TuneResult result{
-      .best = {info.model, info.topology.workers(), ClassOf(problem, cover), defaults.front()}};
+      .best = {info.model, info.topology.workers(), ClassOf(problem, phase), defaults.front()}};
   Workload workload(device, std::move(problem));
   ATTND_TRY(workload.Fill(info));
 
   const Setting& best = result.best.setting;
   for (const Stage stage : {Stage::kKernel, Stage::kTile, Stage::kCut, Stage::kMapping}) {
-    std::vector<Setting> settings = Rivals(best, stage, cover, defaults);
+    std::vector<Setting> settings = Rivals(best, stage, phase, defaults);
     settings.insert(settings.begin(), best);
     std::vector<Entrant> entrants;
     for (const Setting& setting : settings) {
       const Kernel& kernel =
           *(*std::ranges::find(kernels, setting.kernel, &CheckedKernel::name))->kernel;
       const Tiling tiling = setting.Adjust(kernel.TilingFor(workload.problem()));
-      if (absl::Status fits = CheckPlanSize(workload.problem(), tiling, cover).status();
+      if (absl::Status fits = CheckPlanSize(workload.problem(), tiling, phase).status();
           !fits.ok()) {
         if (entrants.empty()) return fits;
         continue;
       }
       Plan plan =
-          scheduler::MakePlan(workload.problem(), info.topology, tiling, setting.mapping, cover);
+          scheduler::MakePlan(workload.problem(), info.topology, tiling, setting.mapping, phase);
       entrants.push_back({setting, [&workload, &kernel, &control, plan = std::move(plan)] {
                             return workload.Run({&kernel, &plan}, control);
                           }});

@@ -23,11 +23,11 @@ struct TuneResult {
 int64_t BytesToTune(const Problem& problem);
 int64_t BytesToTune(const Projection& projection);
 
-// Blocks. `problem` has no masks, and all its sequences are in `cover`. `kernels` take it, and the
+// Blocks. `problem` has no masks, and all its sequences are in `phase`. `kernels` take it, and the
 // first is the default. Kernel, tile, cut and mapping are chosen in turn.
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
                                 std::span<const CheckedKernel* const> kernels, Problem problem,
-                                scheduler::Cover cover, const RunControl& control);
+                                scheduler::Phase phase, const RunControl& control);
 
 // The same for a product, whose kernel and order are chosen in turn.
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,

@@ -25,18 +25,18 @@ Tiling Setting::Adjust(Tiling tiling) const {
   return tiling;
 }
 
-std::string ClassOf(const Problem& problem, scheduler::Cover cover) {
+std::string ClassOf(const Problem& problem, scheduler::Phase phase) {
   int64_t count = 0;
   int64_t queries = 0;
   int64_t keys = 0;
   for (const Sequence& sequence : problem.sequences) {
-    if (!scheduler::Covers(cover, sequence)) continue;
+    if (!scheduler::InPhase(phase, sequence)) continue;
     ++count;
     queries += sequence.queries;
     keys += sequence.keys;
   }
   const PositionRules& rules = problem.rules;
-  const bool decode = cover == scheduler::Cover::kDecode;
+  const bool decode = phase == scheduler::Phase::kDecode;
   return absl::StrCat(decode ? "decode " : "prefill ", std::string(NameOf(problem.dtype)), "/",
                       std::string(NameOf(problem.kv_dtype())), " d=", problem.key_dim, "/",
                       problem.value_dim, " heads~", NearestPowerOfFour(count * problem.kv_heads),

@@ -37,10 +37,10 @@ struct TunedClass {
   Setting setting;
 };
 
-// Names the class of the sequences that `cover` takes, of which there must be one. Lengths and head
+// Names the class of the sequences that `phase` takes, of which there must be one. Lengths and head
 // counts within a factor of two of the same power of four are in one class. Tuning files hold these
 // names.
-std::string ClassOf(const Problem& problem, scheduler::Cover cover);
+std::string ClassOf(const Problem& problem, scheduler::Phase phase);
 // Tokens that round up to the same power of two are in one class, as kernels change at those.
 std::string ClassOf(const Projection& projection);
 bool IsProjectionClass(const std::string& name);

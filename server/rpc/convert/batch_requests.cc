@@ -14,10 +14,10 @@ namespace {
 constexpr int64_t kBytesPerSequence = 2 * sizeof(Sequence);
 constexpr int64_t kBytesPerGroup = sizeof(store::CallerTables) + sizeof(store::KnownSharing);
 
-constexpr std::array kPhases = {std::pair{store::Phase::kWhole, v1::STEP_PHASE_WHOLE},
-                                std::pair{store::Phase::kCheck, v1::STEP_PHASE_CHECK},
-                                std::pair{store::Phase::kReserve, v1::STEP_PHASE_RESERVE},
-                                std::pair{store::Phase::kPart, v1::STEP_PHASE_PART}};
+constexpr std::array kPhases = {std::pair{store::StepPhase::kWhole, v1::STEP_PHASE_WHOLE},
+                                std::pair{store::StepPhase::kCheck, v1::STEP_PHASE_CHECK},
+                                std::pair{store::StepPhase::kReserve, v1::STEP_PHASE_RESERVE},
+                                std::pair{store::StepPhase::kPart, v1::STEP_PHASE_PART}};
 
 int64_t IndexAt(const void* data, int element_bytes, int64_t index) {
   if (element_bytes == 4) return static_cast<const int32_t*>(data)[index];

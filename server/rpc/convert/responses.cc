@@ -103,7 +103,7 @@ v1::Execution ToMessage(const engine::Report& report) {
   return message;
 }
 
-v1::Device ToMessage(const engine::Worker& worker, const store::Site& site) {
+v1::Device ToMessage(const engine::Worker& worker, const store::DeviceQuota& target) {
   v1::Device message;
   message.set_name(worker.device().name);
   message.set_model(worker.device().model);
@@ -118,11 +118,11 @@ v1::Device ToMessage(const engine::Worker& worker, const store::Site& site) {
         engine::CheckedProjectionKernel{.name = "fused-layer", .check = worker.layer_check()});
   }
   message.set_uuid(worker.device().uuid);
-  message.set_pool_bytes(site.pool_bytes.used());
+  message.set_pool_bytes(target.pool_bytes.used());
   message.set_tuned_classes(worker.tuned_classes());
-  message.set_max_pool_bytes(site.pool_bytes.limit());
-  message.set_weight_bytes(site.weight_bytes.used());
-  message.set_max_weight_bytes(site.weight_bytes.limit());
+  message.set_max_pool_bytes(target.pool_bytes.limit());
+  message.set_weight_bytes(target.weight_bytes.used());
+  message.set_max_weight_bytes(target.weight_bytes.limit());
   message.set_caveat(worker.device().caveat);
   message.set_l2_model_reason(worker.traffic().model_reason());
   return message;

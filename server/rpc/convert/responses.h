@@ -8,7 +8,7 @@
 namespace attnd::rpc {
 
 v1::Execution ToMessage(const engine::Report& report);
-v1::Device ToMessage(const engine::Worker& worker, const store::Site& site);
+v1::Device ToMessage(const engine::Worker& worker, const store::DeviceQuota& target);
 v1::ExplainPlanResponse ToMessage(const engine::Explanation& explanation,
                                   scheduler::Mapping chosen);
 v1::ExplainProjectionResponse ToMessage(const engine::ProjectionExplanation& explanation);

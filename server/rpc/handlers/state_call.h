@@ -27,7 +27,7 @@ class StateCall : public Call {
   store::Store& store() const { return engine().store(); }
   Operands& operands() { return operands_; }
   // For the work that InTurn runs.
-  const store::Visit& visit() const { return *visit_; }
+  const store::SequenceLock& held() const { return *held_; }
 
   // Names a request that makes state. `method` is a literal.
   template <typename Request>
@@ -59,9 +59,9 @@ class StateCall : public Call {
                       Work work) {
     selection_ = std::move(selection);
     work_ = std::move(work);
-    visit_ = std::make_unique<store::Visit>(selection_);
+    held_ = std::make_unique<store::SequenceLock>(selection_);
     TaskQueue& later = queue == nullptr ? engine().resumer() : *queue;
-    ATTND_ASSIGN(const bool now, visit_->Enter(writer, [this, &later] { Post(later); }));
+    ATTND_ASSIGN(const bool now, held_->Enter(writer, [this, &later] { Post(later); }));
     if (now) queue == nullptr ? Run() : Post(later);
     return absl::OkStatus();
   }
@@ -75,7 +75,7 @@ class StateCall : public Call {
     absl::StatusOr<absl::Cord> response = stop_token().stop_requested()
                                               ? absl::CancelledError("stopped in the queue")
                                               : engine::NoThrow(work_);
-    visit_.reset();
+    held_.reset();
     operands_.Release();
     Reply(std::move(response));
   }
@@ -83,7 +83,7 @@ class StateCall : public Call {
   Operands operands_{store(), caller()};
   std::optional<store::LeaseHold> lease_;
   store::Selection selection_;
-  std::unique_ptr<store::Visit> visit_;
+  std::unique_ptr<store::SequenceLock> held_;
   Work work_;
 };
 

@@ -97,7 +97,7 @@ absl::Status ReadPages(StateCall& call, const v1::ReadPagesRequest& request) {
     OutputTensor v(dtype, {count * group.page_size, group.kv_heads, group.value_dim});
     ATTND_TRY(k.Allocate(count * page.k));
     ATTND_TRY(v.Allocate(count * page.v));
-    ATTND_TRY(store::ReadPages(call.visit(), *layer, pages, k.data(), v.data()));
+    ATTND_TRY(store::ReadPages(call.held(), *layer, pages, k.data(), v.data()));
     Response response;
     response.Add(v1::ReadPagesResponse::kKFieldNumber, k);
     if (!group.v_in_k) response.Add(v1::ReadPagesResponse::kVFieldNumber, v);
@@ -110,7 +110,7 @@ absl::Status WriteInTurn(StateCall& call, const CallersPool& found, uint64_t wri
                          const store::WriteId& id, std::function<absl::Status()> write) {
   return call.InTurn(found.selection, writer, found.mover,
                      [&call, writer, id, write = std::move(write)]() -> Bytes {
-                       ATTND_TRY(WriteOnce(call.visit(), writer, id, write));
+                       ATTND_TRY(WriteOnce(call.held(), writer, id, write));
                        return Empty();
                      });
 }
@@ -130,7 +130,7 @@ absl::Status WritePages(StateCall& call, const v1::WritePagesRequest& request) {
       call.Admit(StagingBytes(found.pool.layout.page_bytes[layer->group], std::ssize(pages))));
   return WriteInTurn(call, found, order.writer,
                      IdOfWrite(order.number, store::WriteKind::kWritePages, layer->number, pages),
-                     [=, &call] { return store::WritePages(call.visit(), *layer, pages, k, v); });
+                     [=, &call] { return store::WritePages(call.held(), *layer, pages, k, v); });
 }
 
 absl::Status CopyPages(StateCall& call, const v1::CopyPagesRequest& request) {
@@ -147,10 +147,9 @@ absl::Status CopyPages(StateCall& call, const v1::CopyPagesRequest& request) {
     if (read.contains(page)) return Invalid("targets names page ", page, ", but it is a source");
   }
   ATTND_ASSIGN(const store::WriteOrder order, ReadOrder(request.order(), found.pool));
-  return WriteInTurn(
-      call, found, order.writer,
-      IdOfWrite(order.number, store::WriteKind::kCopyPages, index, sources, targets),
-      [=, &call] { return store::CopyPages(call.visit(), index, sources, targets); });
+  return WriteInTurn(call, found, order.writer,
+                     IdOfWrite(order.number, store::WriteKind::kCopyPages, index, sources, targets),
+                     [=, &call] { return store::CopyPages(call.held(), index, sources, targets); });
 }
 
 v1::SequenceHandles ToHandles(const std::vector<store::Handle>& handles) {
@@ -187,7 +186,7 @@ absl::Status ForkSequences(StateCall& call, const v1::ForkSequencesRequest& requ
   ATTND_TRY(call.HoldLease(request.lease()));
   ATTND_ASSIGN(store::Selection parents, FindSequences(call, "parents", request.parents()));
   return call.InTurn(std::move(parents), std::nullopt, nullptr, [&call, name]() -> Bytes {
-    ATTND_ASSIGN(const store::Sequences children, Fork(call.visit()));
+    ATTND_ASSIGN(const store::Sequences children, Fork(call.held()));
     ATTND_ASSIGN(const auto handles,
                  call.store().AddSequences(name, children, store::Lineage::kFork));
     return Serialize(ToHandles(handles));
@@ -209,7 +208,7 @@ absl::Status TruncateSequences(StateCall& call, const v1::TruncateSequencesReque
   }
   return call.InTurn(std::move(found), std::nullopt, nullptr, [=, &call, &request]() -> Bytes {
     ATTND_TRY(
-        Truncate(call.visit(), std::span(request.lengths().data(), count), order.number, only));
+        Truncate(call.held(), std::span(request.lengths().data(), count), order.number, only));
     return Empty();
   });
 }
@@ -222,7 +221,7 @@ absl::Status InspectSequences(StateCall& call, const v1::InspectSequencesRequest
   ATTND_TRY(call.Admit(numbers * int64_t{sizeof(int64_t)}));
   return call.InTurn(std::move(found), std::nullopt, nullptr, [&call]() -> Bytes {
     v1::InspectSequencesResponse response;
-    for (const auto& sequence : call.visit().sequences()) {
+    for (const auto& sequence : call.held().sequences()) {
       *response.add_sequences() = ToMessage(Summarize(*sequence));
     }
     return Serialize(response);

@@ -59,13 +59,13 @@ std::vector<Entry> QueryBlocks(const Problem& problem, const Tiling& tiling, int
   return blocks;
 }
 
-std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, Cover cover) {
+std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, Phase phase) {
   const int32_t group = problem.group_size();
   const int32_t heads = HeadsPerItem(problem, tiling);
   std::vector<Entry> entries;
-  entries.reserve(CountItems(problem, tiling, cover));
+  entries.reserve(CountItems(problem, tiling, phase));
   for (int32_t index = 0; index < std::ssize(problem.sequences); ++index) {
-    if (!Covers(cover, problem.sequences[index])) continue;
+    if (!InPhase(phase, problem.sequences[index])) continue;
     const std::vector<Entry> blocks = QueryBlocks(problem, tiling, index);
     for (int32_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
       for (int32_t block = 0; block < std::ssize(blocks); ++block) {
@@ -211,16 +211,16 @@ void InHomes(std::span<Entry> entries, int32_t kv_heads, int32_t homes, const Do
 
 }  // namespace
 
-bool Covers(Cover cover, const Sequence& sequence) {
+bool InPhase(Phase phase, const Sequence& sequence) {
   return sequence.queries > 0 &&
-         (cover == Cover::kAll || IsDecoding(sequence) == (cover == Cover::kDecode));
+         (phase == Phase::kAll || IsDecoding(sequence) == (phase == Phase::kDecode));
 }
 
-int64_t CountItems(const Problem& problem, const Tiling& tiling, Cover cover) {
+int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase) {
   const int32_t heads = HeadsPerItem(problem, tiling);
   int64_t blocks = 0;
   for (const Sequence& sequence : problem.sequences) {
-    if (!Covers(cover, sequence)) continue;
+    if (!InPhase(phase, sequence)) continue;
     const bool cut = tiling.split_keys > 0 && problem.batch_invariant && IsDecoding(sequence);
     blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
               (cut ? MostPartsAlone(sequence.keys, tiling) : 1);
@@ -239,8 +239,8 @@ int64_t BytesPerKey(const Problem& problem) {
 }
 
 Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
-              Mapping mapping, Cover cover) {
-  std::vector<Entry> entries = ListHeadFirst(problem, tiling, cover);
+              Mapping mapping, Phase phase) {
+  std::vector<Entry> entries = ListHeadFirst(problem, tiling, phase);
   Plan plan{.tiling = tiling};
   plan.domains.resize(topology.domains.size());
   const Domains all{topology.domains, plan.domains};

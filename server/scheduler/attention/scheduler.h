@@ -31,17 +31,17 @@ inline constexpr std::array kMappings = {Mapping::kAuto, Mapping::kBlockFirst,
                                          Mapping::kSwizzledHeadFirst};
 
 // Which of a problem's sequences a plan covers.
-enum class Cover : uint8_t { kAll, kDecode, kPrefill };
+enum class Phase : uint8_t { kAll, kDecode, kPrefill };
 
-// Whether `cover` includes the sequence. One with no queries is in none.
-bool Covers(Cover cover, const Sequence& sequence);
+// Whether `phase` includes the sequence. One with no queries is in none.
+bool InPhase(Phase phase, const Sequence& sequence);
 
 // The most items in a plan: 128 MiB of them.
 inline constexpr int64_t kMaxItems = int64_t{1} << 22;
 
 // The size of the plan that MakePlan would give, found without building it. Where keys may be cut
 // it is an estimate, and the plan may have a few more items for each worker.
-int64_t CountItems(const Problem& problem, const Tiling& tiling, Cover cover = Cover::kAll);
+int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase = Phase::kAll);
 
 // An item's time in arbitrary units: padded rows times steps, with one step for its start and end.
 int64_t CostOf(const WorkItem& item, const Tiling& tiling);
@@ -53,6 +53,6 @@ int64_t BytesPerKey(const Problem& problem);
 // mapping. Each domain gets a share of the cost in proportion to its workers. But a domain that
 // owns heads owns only those whose pages its home holds, by DivideHeads, so homes get equal shares.
 Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
-              Mapping mapping, Cover cover = Cover::kAll);
+              Mapping mapping, Phase phase = Phase::kAll);
 
 }  // namespace attnd::scheduler

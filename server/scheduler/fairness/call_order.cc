@@ -53,7 +53,7 @@ LongCall* CallOrder::NextToStart() const {
     const auto is_alike = [call](const LongCall* other) {
       return SizeClassOf(*call) == SizeClassOf(*other);
     };
-    if (std::ranges::count_if(started, is_rival) < lanes_ ||
+    if (std::ranges::count_if(started, is_rival) < concurrent_calls_ ||
         (leader == call && std::ranges::count_if(started, is_alike) < kMostOfOneSize)) {
       best = call;
     }

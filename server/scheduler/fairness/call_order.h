@@ -33,8 +33,9 @@ class CallOrder {
   // A started call holds a thread and memory, so there are at most this many.
   static constexpr int kMostStarted = 32;
 
-  // `lanes` calls of one size may be started at once, so that some copy while another computes.
-  explicit CallOrder(int lanes) : lanes_(lanes) {}
+  // `concurrent_calls` calls of one size may be started at once, so that some copy while another
+  // computes.
+  explicit CallOrder(int concurrent_calls) : concurrent_calls_(concurrent_calls) {}
 
   // The call is borrowed until it is removed. Its owner changes its state.
   void Add(LongCall& call);
@@ -59,7 +60,7 @@ class CallOrder {
   // Null if it has none.
   LongCall* OldestOf(IdentityKey identity) const;
 
-  int lanes_;
+  int concurrent_calls_;
   FairShare share_;
   std::vector<LongCall*> calls_;  // In order of arrival.
 };

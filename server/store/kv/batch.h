@@ -63,7 +63,7 @@ struct Positions {
 };
 
 // As StepPhase in attnd.proto.
-enum class Phase : uint8_t { kWhole, kCheck, kReserve, kPart };
+enum class StepPhase : uint8_t { kWhole, kCheck, kReserve, kPart };
 
 struct Batch {
   explicit Batch(const Budget& budget) : charge(budget) {}
@@ -73,11 +73,11 @@ struct Batch {
   }
 
   // Whether it describes a step that is still to come, so that its own steps have no tokens.
-  bool announces() const { return phase == Phase::kCheck || phase == Phase::kReserve; }
+  bool announces() const { return phase == StepPhase::kCheck || phase == StepPhase::kReserve; }
   const std::vector<Sequence>& described() const { return announces() ? announced : sequences; }
 
   Charge charge;
-  Phase phase = Phase::kWhole;
+  StepPhase phase = StepPhase::kWhole;
   Selection selection;
   std::vector<Sequence> sequences;  // With all their keys. One with no queries has none.
   std::vector<Sequence> announced;  // In place of those, if it announces a step.

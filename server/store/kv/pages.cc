@@ -18,11 +18,11 @@ int64_t PagesPerChunk(int64_t page_bytes, int64_t pages) {
 // The pages of one layer's K or V, as blocks: one for a page, or for each of its heads.
 class Half {
  public:
-  Half(const Visit& visit, const Layer& layer, bool is_v) : head_stride_(layer.head_stride) {
-    const PageBytes page = visit.pool().layout.page_bytes[layer.group];
-    const CacheLayer cache = layer.In(visit.memory());
+  Half(const SequenceLock& held, const Layer& layer, bool is_v) : head_stride_(layer.head_stride) {
+    const PageBytes page = held.pool().layout.page_bytes[layer.group];
+    const CacheLayer cache = layer.In(held.memory());
     base_ = static_cast<char*>(is_v ? cache.v : cache.k);
-    page_blocks_ = head_stride_ == 0 ? 1 : visit.pool().spec.groups[layer.group].kv_heads;
+    page_blocks_ = head_stride_ == 0 ? 1 : held.pool().spec.groups[layer.group].kv_heads;
     block_bytes_ = (is_v ? page.v : page.k) / page_blocks_;
   }
 
@@ -70,12 +70,13 @@ void Transpose(char* to, const char* from, int64_t pages, int64_t page_bytes, in
 
 // Calls `move` for each chunk of K and then of V.
 template <typename Move>
-absl::Status ForChunks(const Visit& visit, const Layer& layer, PageList pages, const Move& move) {
+absl::Status ForChunks(const SequenceLock& held, const Layer& layer, PageList pages,
+                       const Move& move) {
   std::vector<char> staging(
-      StagingBytes(visit.pool().layout.page_bytes[layer.group], std::ssize(pages)));
+      StagingBytes(held.pool().layout.page_bytes[layer.group], std::ssize(pages)));
   std::vector<void*> blocks;
   for (const bool is_v : {false, true}) {
-    const Half half(visit, layer, is_v);
+    const Half half(held, layer, is_v);
     const int64_t page_bytes = half.page_bytes();
     if (page_bytes == 0) continue;
     const int64_t step = std::min(std::ssize(staging) / page_bytes, half.most_pages());
@@ -97,30 +98,32 @@ int64_t StagingBytes(const PageBytes& page, int64_t pages) {
   return PagesPerChunk(larger, pages) * larger;
 }
 
-absl::Status ReadPages(const Visit& visit, const Layer& layer, PageList pages, void* k, void* v) {
-  const GroupSpec& group = visit.pool().spec.groups[layer.group];
+absl::Status ReadPages(const SequenceLock& held, const Layer& layer, PageList pages, void* k,
+                       void* v) {
+  const GroupSpec& group = held.pool().spec.groups[layer.group];
   const auto read = [&](const Chunk& chunk) {
-    ATTND_TRY(visit.pool().device->Gather(chunk.staging, chunk.blocks, chunk.block_bytes));
+    ATTND_TRY(held.pool().device->Gather(chunk.staging, chunk.blocks, chunk.block_bytes));
     Transpose(static_cast<char*>(chunk.is_v ? v : k) + chunk.offset, chunk.staging, chunk.pages,
               chunk.page_bytes, group.kv_heads, group.page_size);
     return absl::OkStatus();
   };
-  return ForChunks(visit, layer, pages, read);
+  return ForChunks(held, layer, pages, read);
 }
 
-absl::Status WritePages(const Visit& visit, const Layer& layer, PageList pages, const void* k,
+absl::Status WritePages(const SequenceLock& held, const Layer& layer, PageList pages, const void* k,
                         const void* v) {
-  const GroupSpec& group = visit.pool().spec.groups[layer.group];
+  const GroupSpec& group = held.pool().spec.groups[layer.group];
   const auto write = [&](const Chunk& chunk) {
     Transpose(chunk.staging, static_cast<const char*>(chunk.is_v ? v : k) + chunk.offset,
               chunk.pages, chunk.page_bytes, group.page_size, group.kv_heads);
-    return visit.pool().device->Scatter(chunk.blocks, chunk.staging, chunk.block_bytes);
+    return held.pool().device->Scatter(chunk.blocks, chunk.staging, chunk.block_bytes);
   };
-  return ForChunks(visit, layer, pages, write);
+  return ForChunks(held, layer, pages, write);
 }
 
-absl::Status CopyPages(const Visit& visit, int32_t group, PageList sources, PageList targets) {
-  const Pool& pool = visit.pool();
+absl::Status CopyPages(const SequenceLock& held, int32_t group, PageList sources,
+                       PageList targets) {
+  const Pool& pool = held.pool();
   if (sources.empty()) return absl::OkStatus();
   for (const bool is_v : {false, true}) {
     if (is_v && pool.spec.groups[group].v_in_k) continue;
@@ -129,7 +132,7 @@ absl::Status CopyPages(const Visit& visit, int32_t group, PageList sources, Page
     size_t left = pool.spec.groups[group].layers.size() * sources.size();
     for (const Layer& layer : pool.layout.layers) {
       if (layer.group != group) continue;
-      const Half half(visit, layer, is_v);
+      const Half half(held, layer, is_v);
       for (size_t i = 0; i < sources.size(); ++i) {
         half.AddBlocks(sources[i], from);
         half.AddBlocks(targets[i], to);
@@ -143,12 +146,12 @@ absl::Status CopyPages(const Visit& visit, int32_t group, PageList sources, Page
   return absl::OkStatus();
 }
 
-absl::Status WriteOnce(const Visit& visit, uint64_t writer, const WriteId& id,
+absl::Status WriteOnce(const SequenceLock& held, uint64_t writer, const WriteId& id,
                        const std::function<absl::Status()>& write) {
-  ATTND_ASSIGN(const bool retry, visit.writer().IsRetry(id, "writer", writer));
+  ATTND_ASSIGN(const bool retry, held.writer().IsRetry(id, "writer", writer));
   if (retry) return absl::OkStatus();
   ATTND_TRY(write());
-  visit.writer().last = id;
+  held.writer().last = id;
   return absl::OkStatus();
 }
 

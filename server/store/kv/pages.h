@@ -13,15 +13,16 @@ using PageList = std::span<const int32_t>;
 int64_t StagingBytes(const PageBytes& page, int64_t pages);
 
 // `v` is not used when V lies in K.
-absl::Status ReadPages(const Visit& visit, const Layer& layer, PageList pages, void* k, void* v);
-absl::Status WritePages(const Visit& visit, const Layer& layer, PageList pages, const void* k,
+absl::Status ReadPages(const SequenceLock& held, const Layer& layer, PageList pages, void* k,
+                       void* v);
+absl::Status WritePages(const SequenceLock& held, const Layer& layer, PageList pages, const void* k,
                         const void* v);
 
 // In every layer of the group.
-absl::Status CopyPages(const Visit& visit, int32_t group, PageList sources, PageList targets);
+absl::Status CopyPages(const SequenceLock& held, int32_t group, PageList sources, PageList targets);
 
-// Runs `write` unless it repeats the last write of the visit's writer, whose name is `writer`.
-absl::Status WriteOnce(const Visit& visit, uint64_t writer, const WriteId& id,
+// Runs `write` unless it repeats the last write of the lock's writer, whose name is `writer`.
+absl::Status WriteOnce(const SequenceLock& held, uint64_t writer, const WriteId& id,
                        const std::function<absl::Status()>& write);
 
 }  // namespace attnd::store

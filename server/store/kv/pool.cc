@@ -28,7 +28,7 @@ void Pool::DropEntries(size_t group, Table& table, int64_t first, int64_t last) 
 
 void Pool::FreeReleased() {
   std::erase_if(released, [this](const std::shared_ptr<StoredSequence>& sequence) {
-    if (!sequence->line.empty()) return false;
+    if (!sequence->waiters.empty()) return false;
     for (size_t group = 0; group < pages.size(); ++group) {
       Table& table = sequence->tables[group];
       DropEntries(group, table, 0, std::ssize(table.pages));
@@ -44,7 +44,7 @@ absl::StatusOr<std::shared_ptr<Writer>> Pool::FindWriter(uint64_t name) {
     if (writers.size() == kMaxWriters) {
       absl::erase_if(writers, [now](const auto& entry) {
         const Writer& writer = *entry.second;
-        return writer.line.empty() &&
+        return writer.waiters.empty() &&
                (writer.last.number == 0 || now - writer.used > kWriterMemory);
       });
     }

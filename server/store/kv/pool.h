@@ -32,8 +32,8 @@ struct Table {
   uint64_t version = 0;  // Rises with every change.
 };
 
-// Its lengths and tables are for the visit that has its turn.
-struct StoredSequence : Track {
+// Its lengths and tables are for the lock that has its turn.
+struct StoredSequence : WriteLog {
   StoredSequence(std::shared_ptr<Pool> pool, Charge charge);
 
   const std::shared_ptr<Pool> pool;
@@ -47,7 +47,7 @@ struct StoredSequence : Track {
 
 using Sequences = std::vector<std::shared_ptr<StoredSequence>>;
 
-struct Writer : Track {
+struct Writer : WriteLog {
   explicit Writer(Charge charge) : charge(std::move(charge)) {}
 
   const Charge charge;

@@ -6,8 +6,9 @@
 
 namespace attnd::store {
 
-absl::StatusOr<bool> Visit::Enter(std::optional<uint64_t> writer, std::function<void()> wake) {
-  tracks_.reserve(sequences().size() + 1);
+absl::StatusOr<bool> SequenceLock::Enter(std::optional<uint64_t> writer,
+                                         std::function<void()> wake) {
+  logs_.reserve(sequences().size() + 1);
   const std::lock_guard lock(pool().mutex);
   if (pool().memory == nullptr) return Lost("pool", pool().handle);
   for (const auto& sequence : sequences()) {
@@ -24,23 +25,23 @@ absl::StatusOr<bool> Visit::Enter(std::optional<uint64_t> writer, std::function<
   return waits_ == 0;
 }
 
-// A visit joins all its lines under one lock, so no two can be ahead of each other.
-void Visit::Join(Track& track) {
-  if (!track.line.empty() && track.line.back() == this) return;
-  track.line.push_back(this);
-  tracks_.push_back(&track);
-  if (track.line.size() > 1) ++waits_;
+// A lock joins all its lines under one lock, so no two can be ahead of each other.
+void SequenceLock::Join(WriteLog& log) {
+  if (!log.waiters.empty() && log.waiters.back() == this) return;
+  log.waiters.push_back(this);
+  logs_.push_back(&log);
+  if (log.waiters.size() > 1) ++waits_;
 }
 
-Visit::~Visit() {
+SequenceLock::~SequenceLock() {
   if (memory_ == nullptr) return;
   for (const auto& lease : selection_.leases) lease->EndCall();
   const std::lock_guard lock(pool().mutex);
-  for (Track* track : tracks_) {
-    std::vector<Visit*>& line = track->line;
-    const bool first = line.front() == this;
-    line.erase(std::ranges::find(line, this));
-    if (first && !line.empty() && --line.front()->waits_ == 0) line.front()->wake_();
+  for (WriteLog* log : logs_) {
+    std::vector<SequenceLock*>& waiters = log->waiters;
+    const bool first = waiters.front() == this;
+    waiters.erase(std::ranges::find(waiters, this));
+    if (first && !waiters.empty() && --waiters.front()->waits_ == 0) waiters.front()->wake_();
   }
   pool().FreeReleased();
 }

@@ -67,9 +67,9 @@ absl::StatusOr<Sequences> MakeSequences(const std::shared_ptr<Pool>& pool, int64
   return made;
 }
 
-absl::StatusOr<Sequences> Fork(const Visit& visit) {
-  const Sequences& parents = visit.sequences();
-  Pool& pool = visit.pool();
+absl::StatusOr<Sequences> Fork(const SequenceLock& held) {
+  const Sequences& parents = held.sequences();
+  Pool& pool = held.pool();
   ATTND_ASSIGN(Sequences children, MakeEmpty(parents.front()->pool, std::ssize(parents)));
   int64_t entries = 0;
   for (const auto& parent : parents) {
@@ -90,9 +90,9 @@ absl::StatusOr<Sequences> Fork(const Visit& visit) {
   return children;
 }
 
-absl::Status Truncate(const Visit& visit, std::span<const int64_t> lengths, uint64_t number,
+absl::Status Truncate(const SequenceLock& held, std::span<const int64_t> lengths, uint64_t number,
                       const Layer* only) {
-  const Sequences& sequences = visit.sequences();
+  const Sequences& sequences = held.sequences();
   const auto id_of = [&](size_t i) {
     return IdOfWrite(number, WriteKind::kTruncate, lengths[i], only);
   };
@@ -101,7 +101,7 @@ absl::Status Truncate(const Visit& visit, std::span<const int64_t> lengths, uint
     ATTND_TRY(sequences[i]->IsRetry(id_of(i), "sequence", sequences[i]->handle).status());
     ATTND_TRY(CheckTruncate(*sequences[i], i, lengths[i], only));
   }
-  const std::lock_guard lock(visit.pool().mutex);
+  const std::lock_guard lock(held.pool().mutex);
   for (size_t i = 0; i < sequences.size(); ++i) {
     Cut(*sequences[i], static_cast<int32_t>(lengths[i]), only);
     sequences[i]->last = id_of(i);

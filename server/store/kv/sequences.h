@@ -10,11 +10,11 @@ namespace attnd::store {
 
 // The results of these two have no handle or lease yet, and must be released in the end.
 absl::StatusOr<Sequences> MakeSequences(const std::shared_ptr<Pool>& pool, int64_t count);
-// One child for each of the visit's sequences. Like the next two, it needs the visit's turn.
-absl::StatusOr<Sequences> Fork(const Visit& visit);
+// One child for each of the lock's sequences. Like the next two, it needs the lock's turn.
+absl::StatusOr<Sequences> Fork(const SequenceLock& held);
 
-// Cuts all of the visit's sequences, or none. It cuts every layer, unless it is given `only` one.
-absl::Status Truncate(const Visit& visit, std::span<const int64_t> lengths, uint64_t number,
+// Cuts all of the lock's sequences, or none. It cuts every layer, unless it is given `only` one.
+absl::Status Truncate(const SequenceLock& held, std::span<const int64_t> lengths, uint64_t number,
                       const Layer* only = nullptr);
 
 struct SequenceSummary {

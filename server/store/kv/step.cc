@@ -54,19 +54,19 @@ void Describe(const Batch& batch, const StepSpec& spec, Problem& problem) {
   if (spec.attends) problem.sequences = batch.sequences;
 }
 
-Step::Step(const Visit& visit, Batch& batch, const StepSpec& spec)
-    : visit_(visit),
+Step::Step(const SequenceLock& held, Batch& batch, const StepSpec& spec)
+    : held_(held),
       batch_(batch),
       spec_(spec),
       group_(spec.layer->group),
-      shape_(visit.pool().spec.groups[group_]),
-      cache_(spec.layer->In(visit.memory())) {}
+      shape_(held.pool().spec.groups[group_]),
+      cache_(spec.layer->In(held.memory())) {}
 
 absl::Status Step::Reserve(Problem& problem, Tensors& tensors) {
   tensors.caches = {&cache_, 1};
   if (spec_.layer->head_stride != 0) tensors.head_strides = {&spec_.layer->head_stride, 1};
   tensors.masks = batch_.masks.data();
-  if (!visit_.pool().spec.server_pages) return ReserveInCallersPool(problem, tensors);
+  if (!held_.pool().spec.server_pages) return ReserveInCallersPool(problem, tensors);
 
   if (spec_.appends) writes_.reserve(batch_.appends.size());
   for (size_t i = 0; i < batch_.appends.size(); ++i) ATTND_TRY(CheckSequence(i, problem));
@@ -85,7 +85,7 @@ absl::Status Step::ReserveInCallersPool(Problem& problem, Tensors& tensors) {
   if (spec_.appends && tables.slots && !batch_.announces()) {
     const WriteId id =
         IdOfWrite(spec_.order.number, WriteKind::kStep, spec_.layer->number, tables.slots_digest);
-    ATTND_ASSIGN(const bool retry, visit_.writer().IsRetry(id, "writer", spec_.order.writer));
+    ATTND_ASSIGN(const bool retry, held_.writer().IsRetry(id, "writer", spec_.order.writer));
     if (!retry) {
       callers_write_ = id;
       tensors.slots = *tables.slots;
@@ -108,7 +108,7 @@ absl::Status Step::ReserveInCallersPool(Problem& problem, Tensors& tensors) {
 }
 
 absl::Status Step::CheckSequence(size_t index, const Problem& problem) {
-  const StoredSequence& stored = *visit_.sequences()[index];
+  const StoredSequence& stored = *held_.sequences()[index];
   const Append append = batch_.appends[index];
   const Layer& layer = *spec_.layer;
   const int32_t length = stored.lengths[layer.index];
@@ -140,10 +140,10 @@ absl::Status Step::CheckSequence(size_t index, const Problem& problem) {
 // Only a step that also attends frees pages: one that does not may be followed by its queries.
 int32_t Step::CountExpired(size_t index) const {
   const Sequence& sequence = batch_.described()[index];
-  if (batch_.phase == Phase::kPart) return 0;
+  if (batch_.phase == StepPhase::kPart) return 0;
   if (!shape_.window_left || !spec_.attends || sequence.queries == 0) return 0;
   const std::span lengths(
-      visit_.sequences()[index]->lengths.data() + spec_.layer->index - spec_.layer->rank,
+      held_.sequences()[index]->lengths.data() + spec_.layer->index - spec_.layer->rank,
       shape_.layers.size());
   const int64_t first_query = std::min<int64_t>(std::ranges::min(lengths), sequence.query_position);
   const int64_t first_kept = first_query - *shape_.window_left - shape_.rewind_tokens;
@@ -168,16 +168,16 @@ absl::Status Step::ChargeTables() {
 // Expired pages are freed first, so that a sequence can go round in a small pool. They stay freed
 // if the step is cancelled, which its caller cannot tell from its having been committed.
 absl::Status Step::TakePages() {
-  Pool& pool = visit_.pool();
+  Pool& pool = held_.pool();
   const std::lock_guard lock(pool.mutex);
   PageAllocator& allocator = pool.pages[group_];
-  const auto for_entries_to_change = [&](const auto& visit) {
+  const auto for_entries_to_change = [&](const auto& held) {
     for (const Write& write : writes_) {
       const Append append = batch_.appends[write.sequence];
       Table& table = TableOf(write.sequence);
       const int32_t last = (append.end() - 1) / shape_.page_size;
       for (int32_t index = append.position / shape_.page_size; index <= last; ++index) {
-        if (index >= table.end() || allocator.shared(table.at(index))) visit(table, index);
+        if (index >= table.end() || allocator.shared(table.at(index))) held(table, index);
       }
     }
   };
@@ -193,7 +193,7 @@ absl::Status Step::TakePages() {
     return Exhausted("the pool is full: the step needs ", needed, " pages of group ", group_,
                      ", but ", available, " of its ", shape_.pages, " are free");
   }
-  if (batch_.phase == Phase::kCheck) return absl::OkStatus();
+  if (batch_.phase == StepPhase::kCheck) return absl::OkStatus();
   changes_.reserve(needed);
   ATTND_TRY(pool.charge.Add(needed * kBytesPerEntry));
 
@@ -264,13 +264,13 @@ void Step::LendTables(Problem& problem, Tensors& tensors) {
   tensors.pages = tables.table;
 }
 
-absl::Status Step::CopySharedPages() const { return CopyPages(visit_, group_, sources_, targets_); }
+absl::Status Step::CopySharedPages() const { return CopyPages(held_, group_, sources_, targets_); }
 
 void Step::Commit() {
-  if (batch_.phase == Phase::kCheck) return;
-  if (callers_write_) visit_.writer().last = *callers_write_;
+  if (batch_.phase == StepPhase::kCheck) return;
+  if (callers_write_) held_.writer().last = *callers_write_;
   for (const Write& write : writes_) {
-    StoredSequence& sequence = *visit_.sequences()[write.sequence];
+    StoredSequence& sequence = *held_.sequences()[write.sequence];
     sequence.last = write.id;
     if (batch_.announces()) continue;
     sequence.lengths[spec_.layer->index] = batch_.appends[write.sequence].end();
@@ -278,7 +278,7 @@ void Step::Commit() {
   changes_.clear();
   if (sources_.empty()) return;
   // Until now these references kept the pages' other holders from writing to them.
-  Pool& pool = visit_.pool();
+  Pool& pool = held_.pool();
   const std::lock_guard lock(pool.mutex);
   for (const int32_t page : sources_) pool.pages[group_].Drop(page);
   pool.charge.Remove(std::ssize(sources_) * kBytesPerEntry);
@@ -286,7 +286,7 @@ void Step::Commit() {
 
 Step::~Step() {
   if (changes_.empty()) return;
-  Pool& pool = visit_.pool();
+  Pool& pool = held_.pool();
   const std::lock_guard lock(pool.mutex);
   for (auto change = changes_.rbegin(); change != changes_.rend(); ++change) {
     Table& table = *change->table;

@@ -18,10 +18,10 @@ struct StepSpec {
 // the batch's sequences.
 void Describe(const Batch& batch, const StepSpec& spec, Problem& problem);
 
-// Needs the visit's turn for as long as it lives. Destroying it undoes what is not committed.
+// Needs the lock's turn for as long as it lives. Destroying it undoes what is not committed.
 class Step {
  public:
-  Step(const Visit& visit, Batch& batch, const StepSpec& spec);
+  Step(const SequenceLock& held, Batch& batch, const StepSpec& spec);
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
   ~Step();
@@ -58,9 +58,9 @@ class Step {
   void ListSlots();
   void LendTables(Problem& problem, Tensors& tensors);
 
-  Table& TableOf(size_t sequence) const { return visit_.sequences()[sequence]->tables[group_]; }
+  Table& TableOf(size_t sequence) const { return held_.sequences()[sequence]->tables[group_]; }
 
-  const Visit& visit_;
+  const SequenceLock& held_;
   Batch& batch_;
   const StepSpec spec_;
   const int32_t group_;

@@ -10,7 +10,7 @@
 
 namespace attnd::store {
 
-class Visit;
+class SequenceLock;
 
 struct WriteOrder {
   uint64_t number = 0;
@@ -30,9 +30,9 @@ WriteId IdOfWrite(uint64_t number, WriteKind kind, const Places&... places) {
   return {number, absl::HashOf(kind, places...)};
 }
 
-struct Track {
+struct WriteLog {
   // Whether `write` repeats the last one, or ABORTED if it may not land. `kind` and `name` say
-  // whose track this is.
+  // whose write log this is.
   absl::StatusOr<bool> IsRetry(const WriteId& write, const char* kind, uint64_t name) const {
     if (write.number > last.number) return false;
     if (write.number == last.number && write.digest == last.digest) return true;
@@ -41,8 +41,8 @@ struct Track {
         write.number == last.number ? "a different write " : "write ", last.number));
   }
 
-  std::vector<Visit*> line;  // In order of arrival. Guarded by the pool's mutex.
-  WriteId last;              // The last committed write. For the visit that has its turn.
+  std::vector<SequenceLock*> waiters;  // In order of arrival. Guarded by the pool's mutex.
+  WriteId last;                        // The last committed write. For the lock that has its turn.
 };
 
 }  // namespace attnd::store

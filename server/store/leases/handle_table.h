@@ -14,7 +14,7 @@ namespace attnd::store {
 
 // An object's owners are its `lease`, and its `pool` if it has one. Not thread-safe.
 template <typename T>
-class Holdings {
+class HandleTable {
  public:
   using Objects = std::vector<std::shared_ptr<T>>;
 

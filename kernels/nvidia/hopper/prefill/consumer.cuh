@@ -29,9 +29,9 @@ class Consumer {
   __device__ __forceinline__ void Run() {
     volatile Carried carried;
     int32_t tiles = AwaitJob(0);
-    if (S::kRoomy) Start(0, tiles);
+    if (S::kDoubleBufferedQ) Start(0, tiles);
     for (uint32_t job = 0;; ++job) {
-      if (!S::kRoomy) Start(job, tiles);
+      if (!S::kDoubleBufferedQ) Start(job, tiles);
 #pragma unroll 1
       for (int32_t tile = 1; tile < tiles; ++tile) {
         IssueScores(job);
@@ -46,13 +46,13 @@ class Consumer {
         }
       }
       const bool add = tiles > 1;
-      if (!S::kRoomy) Drain(job, add);
+      if (!S::kDoubleBufferedQ) Drain(job, add);
       tiles = AwaitJob(job + 1);
       if (tiles == 0) {
-        if (S::kRoomy) Drain(job, add);
+        if (S::kDoubleBufferedQ) Drain(job, add);
         break;
       }
-      if (S::kRoomy) RunOn(job, add, tiles);
+      if (S::kDoubleBufferedQ) RunOn(job, add, tiles);
     }
     turns_.End();
     if (cuda::LaneIndex() == 0) AwaitStores();
@@ -172,12 +172,12 @@ class Consumer {
   __device__ __forceinline__ void AbsorbScores(uint32_t job, bool last) {
     constexpr bool kTries = Later && (S::kModified || kPacksAhead);
     const auto& own = pipeline_.jobs[job % 2];
-    const GentleCap cap = kTries && S::kModified ? own.cap : GentleCap();
+    const PolynomialSoftcap cap = kTries && S::kModified ? own.cap : PolynomialSoftcap();
     const bool usual = kTries && __all_sync(cuda::kWholeWarp, LooksUsual(cap));
     AwaitProducts<Pending>(scores_);
     if (cuda::LaneIndex() == 0) {
       pipeline_.key_ring.Release(step_);
-      if (!S::kRoomy && last) pipeline_.query_ring.Release(job);
+      if (!S::kDoubleBufferedQ && last) pipeline_.query_ring.Release(job);
     }
     if (!usual || !TryUsual(cap)) {
       if (kTries) CopyScores();
@@ -194,13 +194,13 @@ class Consumer {
   }
 
   // The usual tile hides no key and moves no reference, and has a short way through the softmax.
-  __device__ __forceinline__ bool LooksUsual(const GentleCap& cap) const {
+  __device__ __forceinline__ bool LooksUsual(const PolynomialSoftcap& cap) const {
     if (key_ < interior_.begin || key_ + S::kKeys > interior_.end) return false;
     if (!S::kModified || cap.absent()) return softmax_.HasSmallReferences();
     return cap.usable() && cap.Suits(fminf(softmax_.reference(0), softmax_.reference(1)));
   }
 
-  __device__ __forceinline__ bool TryUsual(const GentleCap& cap) {
+  __device__ __forceinline__ bool TryUsual(const PolynomialSoftcap& cap) {
     const auto with = [&](auto exponent, float ceiling) {
       return kPacksAhead ? softmax_.Try(scores_, exponent, ceiling, next_weights_)
                          : softmax_.Try(scores_, exponent, ceiling);

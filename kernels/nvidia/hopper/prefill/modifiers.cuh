@@ -44,7 +44,7 @@ __device__ __forceinline__ void AbsorbModified(const cuda::Arguments& arguments,
                                                const Job<Rows>& job, int warp, int32_t key,
                                                cuda::Fragment<Keys>& scores,
                                                OnlineSoftmax<T>& softmax) {
-  const GentleCap cap = job.cap;
+  const PolynomialSoftcap cap = job.cap;
   if (cap.usable()) {
     float dots[2];
     RowMaxima(scores).Find(dots);

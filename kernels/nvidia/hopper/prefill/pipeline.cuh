@@ -29,7 +29,7 @@ struct Shape {
   static constexpr int kRows = kConsumers * kGroupRows;
   static constexpr int kKeys = ValueDim == 256 ? 80 : 128;
   // Whether shared memory has room for the next job's Q, and for the output on its way out.
-  static constexpr bool kRoomy = KeyDim <= 128;
+  static constexpr bool kDoubleBufferedQ = KeyDim <= 128;
   static constexpr int kStages = KeyDim == 64 ? 4 : 2;
 };
 
@@ -51,7 +51,7 @@ struct Job {
   int32_t key_row;    // Where the sequence's keys start: in k and v, or among the packed ones.
   float sink;
   float scale;
-  GentleCap cap;
+  PolynomialSoftcap cap;
   float slope;
   float value_scale;
   KeyRange row_keys[Rows];  // Rows past the item's end repeat its last one.
@@ -61,12 +61,12 @@ template <typename S>
 struct Pipeline {
   using T = typename S::T;
   static constexpr int kElementBytes = S::kFp8 ? 1 : 2;
-  static constexpr int kQueryStages = S::kRoomy ? 2 : 1;
+  static constexpr int kQueryStages = S::kDoubleBufferedQ ? 2 : 1;
 
   alignas(1024) char queries[kQueryStages][S::kRows * S::kKeyDim * 2];
   char keys[S::kStages][S::kKeys * S::kKeyDim * kElementBytes];
   char values[S::kStages][S::kKeys * S::kValueStageDim * kElementBytes];
-  char output[S::kRows / kWarpRows][S::kRoomy ? kWarpRows * S::kValueDim * 2 : 2];
+  char output[S::kRows / kWarpRows][S::kDoubleBufferedQ ? kWarpRows * S::kValueDim * 2 : 2];
   Job<S::kRows> jobs[2];
   float4 tile_scales[S::kStages];  // Of fp8 tiles. A copy has 16 bytes.
   Ring<2> job_ring;

@@ -8,10 +8,10 @@ namespace attnd::hopper {
 // tanh x as x (1 + kCube x^2 + kFifth x^4), a minimax fit that is good to 2e-5 of itself up to
 // 0.45. Most of it fits in the time that the exponentials take anyway. It rises everywhere, so the
 // largest q.k gives the largest score, and hidden keys stay hidden.
-class GentleCap {
+class PolynomialSoftcap {
  public:
-  GentleCap() = default;
-  __device__ __forceinline__ GentleCap(float scale, float cap, bool alibi) {
+  PolynomialSoftcap() = default;
+  __device__ __forceinline__ PolynomialSoftcap(float scale, float cap, bool alibi) {
     const float square = scale / cap * (scale / cap);
     scale_log2_ = scale * cuda::kLog2E;
     inner_ = kCube / (2 * kFifth) / square;

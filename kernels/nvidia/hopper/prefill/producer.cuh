@@ -30,7 +30,7 @@ __device__ __forceinline__ void Describe(Job<S::kRows>& job, const cuda::Argumen
   job.sink = arguments.sinks ? arguments.sinks[item.first_head] : kNoScore;
   if constexpr (S::kModified) {
     job.scale = cuda::ScaleOf(arguments, item);
-    job.cap = GentleCap(job.scale, arguments.softcap, arguments.alibi_slopes != nullptr);
+    job.cap = PolynomialSoftcap(job.scale, arguments.softcap, arguments.alibi_slopes != nullptr);
     job.slope = arguments.alibi_slopes ? arguments.alibi_slopes[item.first_head] : 0;
     job.value_scale = arguments.value_scales ? arguments.value_scales[item.kv_head] : 1;
   }
@@ -59,7 +59,7 @@ __device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline, const cuda::A
     if (lane == 0) {
       job.item = arguments.items[ticket];
       job.sequence = arguments.sequences[job.item.sequence];
-      if constexpr (S::kRoomy) load_queries(pipeline.query_ring.filled[index % 2]);
+      if constexpr (S::kDoubleBufferedQ) load_queries(pipeline.query_ring.filled[index % 2]);
       Describe<S>(job, arguments);
     }
     __syncwarp();
@@ -71,7 +71,7 @@ __device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline, const cuda::A
     ready.Arrive();
 
     if (lane == 0) {
-      if constexpr (!S::kRoomy) load_queries(pipeline.query_ring.AwaitEmpty(index));
+      if constexpr (!S::kDoubleBufferedQ) load_queries(pipeline.query_ring.AwaitEmpty(index));
       steps += cuda::StepsOf(job.item, S::kKeys);
       pipeline.job_wanted.Wait(index % 2);
       ticket = cuda::NextTicket(arguments, steps);

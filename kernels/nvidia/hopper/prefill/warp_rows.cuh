@@ -56,7 +56,7 @@ struct WarpRows {
   __device__ __forceinline__ void Store(uint32_t index, const CUtensorMap& out, Output& output,
                                         float2 factors) const {
     const auto& job = pipeline.jobs[index % 2];
-    if constexpr (S::kRoomy) {
+    if constexpr (S::kDoubleBufferedQ) {
       StoreThroughBox(job, out, output, factors);
     } else {
 #pragma unroll
