@@ -59,6 +59,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
 endif()
 add_link_options(LINKER:--as-needed)
 
+include(cmake/sources.cmake)
 include(cmake/unity.cmake)
 include(cmake/gpu.cmake)
 include(cmake/hip.cmake)

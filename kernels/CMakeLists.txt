@@ -1,19 +1,14 @@
-add_library(attnd_api STATIC api/problem.cc)
+attnd_sources(sources api)
+add_library(attnd_api STATIC ${sources})
 target_link_libraries(attnd_api PUBLIC absl::status absl::statusor absl::strings)
 
-add_library(attnd_reference STATIC
-  reference/attention.cc reference/layer.cc reference/pages.cc reference/projection.cc
-  reference/run.cc reference/sample.cc reference/values.cc)
+attnd_sources(sources reference)
+add_library(attnd_reference STATIC ${sources})
 target_link_libraries(attnd_reference PUBLIC attnd_api absl::str_format)
 
-add_library(attnd_cpu STATIC
-  cpu/host/cache_events.cc cpu/host/cgroups.cc cpu/host/counters.cc cpu/host/home_memory.cc
-  cpu/backend.cc cpu/host/cpu_limit.cc cpu/attention/decode_kernel.cc cpu/device.cc cpu/attention/heads.cc cpu/host/host.cc
-  cpu/attention/item_rows.cc cpu/host/memory.cc cpu/projection/packed_operands.cc cpu/attention/partials.cc cpu/simd/vector/portable.cc
-  cpu/projection/projection_kernel.cc cpu/projection/shared_packing.cc cpu/attention/store.cc cpu/host/thread_pool.cc
-  cpu/attention/tiled_kernel.cc cpu/projection/dot_inputs.cc cpu/attention/dot_kernel.cc cpu/projection/dot_projection.cc
-  cpu/attention/packed_steps.cc cpu/attention/shared_steps.cc cpu/host/workspace.cc
-  cpu/a64fx/detect.cc cpu/x86/micro_kernels.cc)
+attnd_sources(sources cpu/attention cpu/host cpu/projection cpu/simd)
+add_library(attnd_cpu STATIC ${sources}
+  cpu/backend.cc cpu/device.cc cpu/a64fx/detect.cc cpu/x86/micro_kernels.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)
 target_compile_options(attnd_cpu PRIVATE -ffp-contract=fast)
 # GCC limits inlining by the size of a unit, so vector loops have one to themselves. The modelled

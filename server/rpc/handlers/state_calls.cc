@@ -1,5 +1,6 @@
 #include "server/rpc/handlers/state_calls.h"
 
+#include "absl/container/flat_hash_set.h"
 #include "server/rpc/convert/pool_requests.h"
 #include "server/rpc/convert/responses.h"
 #include "server/rpc/handlers/state_call.h"
