@@ -113,6 +113,20 @@ absl::Status Scatter(const v1::Tensor& piece, Range rows, Range columns, v1::Ten
   return absl::OkStatus();
 }
 
+std::vector<int64_t> SortedIndices(const v1::Tensor& tensor) {
+  std::vector<int64_t> values;
+  const auto read = [&]<typename T>(T value) {
+    for (size_t at = 0; at + sizeof(T) <= tensor.data().size(); at += sizeof(T)) {
+      std::memcpy(&value, &tensor.data()[at], sizeof(T));
+      values.push_back(value);
+    }
+  };
+  if (tensor.dtype() == v1::DATA_TYPE_I32) read(int32_t{});
+  if (tensor.dtype() == v1::DATA_TYPE_I64) read(int64_t{});
+  std::ranges::sort(values);
+  return values;
+}
+
 void AddTimes(const v1::Execution& part, v1::Execution& total) {
   // A small last part may have run exactly, but the whole is as coarse as its coarsest part.
   const bool finer =

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -79,6 +80,9 @@ void AppendRows(const v1::Tensor& rows, v1::Tensor& whole);
 int64_t CellBytes(const v1::Tensor& tensor);
 v1::Tensor Gather(const v1::Tensor& whole, Range rows, Range columns);
 absl::Status Scatter(const v1::Tensor& piece, Range rows, Range columns, v1::Tensor& whole);
+
+// Empty unless the tensor is of i32 or i64.
+std::vector<int64_t> SortedIndices(const v1::Tensor& tensor);
 
 // Sums the times. The rest is the last part's.
 void AddTimes(const v1::Execution& part, v1::Execution& total);

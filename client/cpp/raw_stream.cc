@@ -1,7 +1,6 @@
 #include "attnd/raw_stream.h"
 
 #include <algorithm>
-#include <optional>
 #include <thread>
 
 #include <grpcpp/channel.h>
@@ -87,10 +86,10 @@ class RawStepStream::State {
     context_ = std::make_unique<grpc::ClientContext>();
     const auto channel = server_->transport().Prepare(*context_, deadline);
     if (!channel.ok()) return channel.status();
-    queue_.emplace();
+    queue_ = std::make_unique<grpc::CompletionQueue>();
     // The headers go with the first request, and starting the call is then no event.
     context_->set_initial_metadata_corked(true);
-    stream_ = grpc::GenericStub(*channel).PrepareCall(context_.get(), path_, &*queue_);
+    stream_ = grpc::GenericStub(*channel).PrepareCall(context_.get(), path_, queue_.get());
     stream_->StartCall(nullptr);
     failed_ = false;
     return absl::OkStatus();
@@ -163,7 +162,7 @@ class RawStepStream::State {
   const StreamOptions options_;
   const std::string path_ = absl::StrCat(kService, "StepStream");
   std::shared_ptr<Connection> server_;
-  std::optional<grpc::CompletionQueue> queue_;
+  std::unique_ptr<grpc::CompletionQueue> queue_;
   std::unique_ptr<grpc::ClientContext> context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::ByteBuffer answer_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <utility>
 #include <vector>
 
@@ -134,21 +133,6 @@ void AddKeyRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& part)
 void AddQueryRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& part) {
   *(whole.has_fused() ? part.mutable_fused()->mutable_hidden() : part.mutable_q()) =
       RowsOf(QueriesOf(whole), rows);
-}
-
-// Empty unless the tensor is of i32 or i64.
-std::vector<int64_t> SortedIndices(const v1::Tensor& tensor) {
-  std::vector<int64_t> values;
-  const auto read = [&]<typename T>(T value) {
-    for (size_t at = 0; at + sizeof(T) <= tensor.data().size(); at += sizeof(T)) {
-      std::memcpy(&value, &tensor.data()[at], sizeof(T));
-      values.push_back(value);
-    }
-  };
-  if (tensor.dtype() == v1::DATA_TYPE_I32) read(int32_t{});
-  if (tensor.dtype() == v1::DATA_TYPE_I64) read(int64_t{});
-  std::ranges::sort(values);
-  return values;
 }
 
 // What the server would refuse in the whole step, but is shown only in pieces or too late.

@@ -1,7 +1,7 @@
 // Forked processes, and a core that another thread wants.
 #include <array>
 #include <cstdio>
-#include <optional>
+#include <memory>
 #include <thread>
 
 #include <gmock/gmock.h>
@@ -37,7 +37,7 @@ struct ClientState {
       client::ShardedPool::ByKeys(std::array{client, client}, TinySpec(v1::PAGE_OWNER_SERVER), 1));
 };
 
-void RunChild(std::optional<ClientState>& inherited, std::span<char> bytes, float value) {
+void RunChild(std::unique_ptr<ClientState>& inherited, std::span<char> bytes, float value) {
   const std::string address = inherited->client.address();
   bytes[0] = 1;
   const v1::StepRequest step = MeanStep(inherited->pool, inherited->sequence, 1, {value});
@@ -57,7 +57,7 @@ TEST(ForkedProcess, IsRefusedDisturbsNothingAndCanMakeAClient) {
   GTEST_SKIP() << "ThreadSanitizer cannot start threads after a fork";
 #endif
   const Service service;
-  std::optional<ClientState> parent(std::in_place, service.server.address());
+  auto parent = std::make_unique<ClientState>(service.server.address());
   EXPECT_EQ(parent->Step(0, 2), 2);
   const std::span<char> bytes = ValueOf(parent->region.Bytes());
   const std::jthread caller([&](const std::stop_token& stop) {

@@ -18,14 +18,14 @@
 #include "tests/support/certificates.h"
 
 namespace {
-std::atomic<int> lookups_to_fail = 0;
+std::atomic<bool> fail_next_lookup = false;
 }  // namespace
 
 // Stands in front of the C library's, for the client.
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 extern "C" int getaddrinfo(const char* host, const char* port, const addrinfo* hints,
                            addrinfo** found) {
-  if (lookups_to_fail > 0 && lookups_to_fail-- > 0) return EAI_AGAIN;
+  if (fail_next_lookup.exchange(false)) return EAI_AGAIN;
   return reinterpret_cast<decltype(&getaddrinfo)>(dlsym(RTLD_NEXT, "getaddrinfo"))(host, port,
                                                                                    hints, found);
 }
@@ -203,9 +203,9 @@ TEST(UnreachableServer, KeepsACacheThroughAnOutageLongerThanItsLease) {
 TEST(Lease, StaysWithOneAddressThoughALookupFailedAsItOpened) {
   const ServerProcess server;
   const Client client("localhost" + server.address().substr(server.address().rfind(':')));
-  lookups_to_fail = 1;
+  fail_next_lookup = true;
   EXPECT_EQ(ValueOf(Lease::Open(client)).client().address(), server.address());
-  EXPECT_LE(lookups_to_fail, 0);
+  EXPECT_FALSE(fail_next_lookup);
 }
 
 TEST(Variables, ThatMeanNothingAreRefused) {

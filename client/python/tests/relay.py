@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 from collections.abc import Iterator
 
 
@@ -36,6 +37,7 @@ class Relay:
         #: The next request that holds these bytes, and all behind it, waits for `deliver`.
         self.hold: bytes | None = None
         self.holding, self.deliver = threading.Event(), threading.Event()
+        self._held: socket.socket | None = None
         self._listener = listener
         self._target = target
 
@@ -52,6 +54,19 @@ class Relay:
                 for ends in ((near, far, False), (far, near, True)):
                     threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
 
+    def cut(self) -> None:
+        """Breaks the client's end of the connection that is held."""
+        assert self._held is not None
+        with contextlib.suppress(OSError):
+            self._held.shutdown(socket.SHUT_RDWR)
+
+    def _delay(self, data: bytes, sink: socket.socket) -> None:
+        with sink.dup() as kept:  # The server is not told that the client has given up.
+            self.holding.set()
+            self.deliver.wait()
+            kept.sendall(data)
+            time.sleep(1)
+
     def _pass_on(self, source: socket.socket, sink: socket.socket, replies: bool) -> None:
         with source, contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -60,11 +75,9 @@ class Relay:
                     self.lose = None if self.once else self.lose
                     break
                 if not replies and self.hold is not None and self.hold in data:
-                    self.hold = None
-                    self.holding.set()
-                    self.deliver.wait()
-                    sink.sendall(data)
-                    return  # The server is not told that the client has given up.
+                    self.hold, self._held = None, source
+                    self._delay(data, sink)
+                    return
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)
 

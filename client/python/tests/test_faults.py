@@ -90,6 +90,7 @@ def test_a_write_in_doubt_cannot_land_after_the_next(own_server: Server, same_cl
         with own_server.frozen():  # Another thread's write then ends after it.
             beside = threads.submit(second.copy_pages, [0], [3])
             assert isinstance(late.exception(), attnd.DeadlineExceeded)
+            link.cut()
         beside.result()
         second.copy_pages([1], [2])
         calls = own_server.metric("attnd_calls_total", "CopyPages")
