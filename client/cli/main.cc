@@ -10,9 +10,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
-#include "client/cli/bench_serve.h"
-#include "client/cli/command.h"
-#include "client/cpp/connection.h"
+#include "client/cli/base/command.h"
+#include "client/cli/bench/serve.h"
+#include "client/cpp/transport/connection.h"
 
 namespace attnd::cli {
 namespace {

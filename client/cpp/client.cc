@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "client/cpp/servers.h"
-#include "client/cpp/split.h"
+#include "client/cpp/split/split_attend.h"
+#include "client/cpp/transport/servers.h"
 
 namespace attnd::client {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "attnd/tensor.h"
-#include "client/cpp/servers.h"
+#include "client/cpp/transport/servers.h"
 
 namespace attnd::client {
 namespace {

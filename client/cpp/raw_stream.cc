@@ -7,8 +7,8 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include "absl/time/clock.h"
-#include "client/cpp/grpc_call.h"
-#include "client/cpp/servers.h"
+#include "client/cpp/transport/grpc_call.h"
+#include "client/cpp/transport/servers.h"
 
 namespace attnd::client {
 namespace {

@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "attnd/step_stream.h"
-#include "client/cpp/servers.h"
-#include "client/cpp/split_step.h"
+#include "client/cpp/split/split_step.h"
+#include "client/cpp/transport/servers.h"
 
 namespace attnd::client {
 namespace {

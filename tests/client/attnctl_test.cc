@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_split.h"
 #include "attnd/tensor.h"
-#include "client/cli/measure.h"
-#include "client/cli/safetensors.h"
+#include "client/cli/bench/measure.h"
+#include "client/cli/io/safetensors.h"
 #include "tests/client/fixture.h"
 
 namespace attnd::test {

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <numeric>
 
-#include "client/cli/measure.h"
+#include "client/cli/bench/measure.h"
 
 namespace attnd::test {
 namespace {

@@ -10,7 +10,7 @@
 #include "attnd/step_stream.h"
 #include "attnd/tensor.h"
 #include "attnd/weight.h"
-#include "client/cli/command.h"
+#include "client/cli/base/command.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
 

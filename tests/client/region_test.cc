@@ -4,7 +4,7 @@
 
 #include <gmock/gmock.h>
 
-#include "client/cli/shared_buffer.h"
+#include "client/cli/bench/shared_buffer.h"
 #include "tests/client/fixture.h"
 
 namespace attnd::test {

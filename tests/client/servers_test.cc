@@ -12,7 +12,7 @@
 
 #include "absl/time/clock.h"
 #include "attnd/region.h"
-#include "client/cpp/target.h"
+#include "client/cpp/transport/target.h"
 #include "tests/client/fixture.h"
 #include "tests/client/proxy.h"
 #include "tests/support/certificates.h"

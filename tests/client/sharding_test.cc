@@ -1,5 +1,5 @@
 // One cache over three servers.
-#include "client/cpp/sharding.h"
+#include "client/cpp/shard/sharding.h"
 
 #include <array>
 #include <csignal>

@@ -6,8 +6,8 @@
 
 #include <gmock/gmock.h>
 
-#include "client/cpp/split_step.h"
-#include "client/cpp/wire.h"
+#include "client/cpp/split/split_step.h"
+#include "client/cpp/transport/wire.h"
 #include "tests/client/fixture.h"
 
 namespace attnd::test {

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_join.h"
 #include "attnd/tensor.h"
-#include "client/cli/attend_file.h"
-#include "client/cli/command.h"
+#include "client/cli/base/command.h"
+#include "client/cli/io/attend_file.h"
 #include "tests/fuzz/target.h"
 
 namespace attnd::fuzz {

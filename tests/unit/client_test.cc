@@ -4,7 +4,7 @@
 
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
-#include "client/cpp/split.h"
+#include "client/cpp/split/split_attend.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
 

@@ -1,0 +1,161 @@
+#include "client/cli/bench/decode_cache.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <span>
+
+#include "attnd/tensor.h"
+
+namespace attnd::cli {
+namespace {
+
+constexpr double kMaxLayers = 256;
+constexpr int64_t kMaxPages = 1 << 26;
+constexpr double kDrawnBytes = 4 << 20;  // The other pages are copied on the server.
+
+// Powers of two, so that a stored value times its scale is exact in every type of q.
+float ScaleOf(v1::DataType stored) {
+  return stored == v1::DATA_TYPE_FP8 ? 0x1p-6F : stored == v1::DATA_TYPE_INT8 ? 0x1p-5F : 1;
+}
+
+double TokenBytes(const Shape& shape, v1::DataType stored) {
+  return 2.0 * static_cast<double>(shape.kv_heads * shape.head_dim) * client::ElementSize(stored);
+}
+
+client::Pool CreatePool(const Session& session, const client::Lease& lease,
+                        const v1::Device& device, const Shape& shape, const Paging& paging) {
+  v1::PoolSpec spec;
+  spec.set_owner(v1::PAGE_OWNER_CALLER);
+  spec.set_dtype(paging.StoredType(shape.dtype));
+  spec.set_device(device.name());
+  v1::LayerGroup& group = *spec.add_groups();
+  group.set_kv_heads(shape.kv_heads);
+  group.set_key_dim(shape.head_dim);
+  group.set_value_dim(shape.head_dim);
+  group.set_page_size(paging.page_size);
+  group.set_pages(shape.batch * paging.PagesFor(shape.seq));
+
+  const double token = TokenBytes(shape, spec.dtype());
+  const double held = token * static_cast<double>(group.pages() * paging.page_size);
+  const double read = token * static_cast<double>(shape.batch * shape.seq);
+  const auto free = static_cast<double>(device.max_pool_bytes() - device.pool_bytes());
+  if (held > free) {
+    throw Failure("one layer of the cache takes ", FormatBytes(held),
+                  ", but --max-pool-bytes leaves ", FormatBytes(free), " on ", device.name());
+  }
+  if (group.pages() > kMaxPages) {
+    throw Failure("the cache has ", group.pages(), " pages, but may have ", kMaxPages);
+  }
+  const double wanted = std::ceil(ColdBytes(device) / read);
+  // Pools and weights also have a joint limit, which is at least the larger of their own.
+  const int64_t joint = std::max(device.max_pool_bytes(), device.max_weight_bytes());
+  const auto left = static_cast<double>(joint - device.pool_bytes() - device.weight_bytes());
+  auto layers =
+      static_cast<int>(std::max(1.0, std::min({wanted, kMaxLayers, free / held, left / held})));
+  // The device may pad pages, or have less memory than the limit.
+  for (;; layers /= 2) {
+    group.clear_layers();
+    for (int layer = 0; layer < layers; ++layer) group.add_layers(layer);
+    if (client::ElementSize(spec.dtype()) == 1) {
+      const auto scales = static_cast<int>(layers * shape.kv_heads);
+      group.mutable_key_scales()->Resize(scales, ScaleOf(spec.dtype()));
+      group.mutable_value_scales()->Resize(scales, ScaleOf(spec.dtype()));
+    }
+    absl::StatusOr<client::Pool> pool = client::Pool::Create(lease, spec, session.call);
+    if (layers == 1 || !absl::IsResourceExhausted(pool.status())) return ValueOf(std::move(pool));
+  }
+}
+
+}  // namespace
+
+DecodeCache::DecodeCache(const Session& session, const client::Lease& lease,
+                         const v1::Device& device, const Shape& shape, const Paging& paging,
+                         std::mt19937_64& random)
+    : shape_(shape),
+      page_size_(paging.page_size),
+      pages_each_(paging.PagesFor(shape.seq)),
+      cold_bytes_(ColdBytes(device)),
+      pool_(CreatePool(session, lease, device, shape, paging)),
+      table_(shape.batch * pages_each_) {
+  std::iota(table_.begin(), table_.end(), 0);
+  std::ranges::shuffle(table_, random);
+  Fill(session.call, random);
+}
+
+double DecodeCache::step_bytes() const {
+  return TokenBytes(shape_, dtype()) * static_cast<double>(shape_.batch * shape_.seq);
+}
+
+bool DecodeCache::cold() const {
+  return static_cast<double>(layers()) * step_bytes() >= cold_bytes_;
+}
+
+void DecodeCache::Fill(const client::CallOptions& options, std::mt19937_64& random) {
+  const double page_bytes = TokenBytes(shape_, dtype()) * static_cast<double>(page_size_);
+  const auto drawn =
+      std::clamp<int64_t>(static_cast<int64_t>(kDrawnBytes / page_bytes), 1, std::ssize(table_));
+  const v1::Tensor k = RandomStored(drawn * page_size_, random);
+  const v1::Tensor v = RandomStored(drawn * page_size_, random);
+  drawn_k_ = ValuesOf(k, v1::DATA_TYPE_F32);
+  drawn_v_ = ValuesOf(v, v1::DATA_TYPE_F32);
+  for (int64_t layer = 0; layer < layers(); ++layer) {
+    Check(pool_.WritePages(layer, std::span(table_).first(drawn), k, v, options));
+  }
+  std::vector<int64_t> sources;
+  for (int64_t page = 0; page < std::ssize(table_); ++page) {
+    origins_.push_back(page < drawn ? page : static_cast<int64_t>(random() % drawn));
+    if (page >= drawn) sources.push_back(table_[origins_.back()]);
+  }
+  Check(pool_.CopyPages(0, sources, std::span(table_).subspan(drawn), options));
+}
+
+v1::Tensor DecodeCache::RandomStored(int64_t tokens, std::mt19937_64& random) const {
+  return RandomNormal(dtype(), {tokens, shape_.kv_heads, shape_.head_dim}, random,
+                      1 / ScaleOf(dtype()));
+}
+
+v1::Tensor DecodeCache::ValuesOf(const v1::Tensor& stored, v1::DataType dtype) const {
+  std::vector<float> values = client::ToFloats(stored);
+  for (float& value : values) value *= ScaleOf(stored.dtype());
+  return client::FromFloats(dtype, {stored.shape(0), shape_.kv_heads, shape_.head_dim}, values);
+}
+
+v1::StepRequest DecodeCache::MakeStep(int64_t queries, std::mt19937_64& random) {
+  const int64_t rows = shape_.batch * queries;
+  new_k_ = ValuesOf(RandomStored(rows, random), shape_.dtype);
+  new_v_ = ValuesOf(RandomStored(rows, random), shape_.dtype);
+  v1::StepRequest step;
+  *step.mutable_q() = RandomNormal(shape_.dtype, {rows, shape_.heads, shape_.head_dim}, random);
+  *step.mutable_k() = new_k_;
+  *step.mutable_v() = new_v_;
+  step.mutable_options()->set_causal(shape_.causal);
+
+  v1::StepBatch& batch = *step.mutable_batch();
+  batch.set_pool(pool_.handle());
+  std::vector<int64_t> slots;
+  for (int64_t i = 0; i < shape_.batch; ++i) {
+    v1::StepSequence& sequence = *batch.add_sequences();
+    sequence.set_queries(queries);
+    sequence.set_keys(shape_.seq);
+    for (int64_t key = shape_.seq - queries; key < shape_.seq; ++key) {
+      slots.push_back(table_[i * pages_each_ + key / page_size_] * page_size_ + key % page_size_);
+    }
+  }
+  v1::GroupTables& tables = *batch.add_tables();
+  *tables.mutable_block_table() = client::FromInts(
+      {shape_.batch, pages_each_}, std::vector<int32_t>(table_.begin(), table_.end()));
+  *tables.mutable_slots() = client::FromInts({rows}, slots);
+  return step;
+}
+
+SpotCheck::Token DecodeCache::Find(int64_t sequence, int64_t position) const {
+  const int64_t queries = new_k_.shape(0) / shape_.batch;
+  if (const int64_t fresh = position - (shape_.seq - queries); fresh >= 0) {
+    return {new_k_, new_v_, sequence * queries + fresh};
+  }
+  const int64_t origin = origins_[sequence * pages_each_ + position / page_size_];
+  return {drawn_k_, drawn_v_, origin * page_size_ + position % page_size_};
+}
+
+}  // namespace attnd::cli

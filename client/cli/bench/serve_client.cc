@@ -1,0 +1,325 @@
+#include "client/cli/bench/serve_client.h"
+
+#include <algorithm>
+
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include "attnd/step_stream.h"
+#include "attnd/tensor.h"
+#include "client/cli/bench/measure.h"
+#include "client/cpp/transport/connection.h"
+
+namespace attnd::cli {
+namespace {
+
+constexpr size_t kMostSamples = 1 << 18;
+constexpr int64_t kLeastTokens = 4096;
+constexpr int64_t kLayerStride = 37;
+// A call that has waited longer than this for a free client is not sent.
+constexpr absl::Duration kMostDelay = absl::Milliseconds(100);
+constexpr absl::Duration kStall = absl::Seconds(2);
+constexpr int kRequestsInAStall = 64;
+
+// Adds `count` tokens of `from` to `to`, going round from token `first`.
+void AddTokens(const v1::Tensor& from, int64_t first, int64_t count, v1::Tensor& to) {
+  const int64_t bytes = std::ssize(from.data()) / from.shape(0);
+  if (to.shape().empty())
+    to = client::MakeTensor(from.dtype(), {0, from.shape(1), from.shape(2)}, "");
+  to.set_shape(0, to.shape(0) + count);
+  for (int64_t token = first; token < first + count; ++token) {
+    to.mutable_data()->append(from.data(), token % from.shape(0) * bytes, bytes);
+  }
+}
+
+// Sends the request again and again on a stream of its own, reads no answer, and then cancels.
+void Stall(const client::Client& client, const v1::StepRequest& request,
+           const std::stop_token& stop) {
+  const grpc::Slice bytes(request.SerializeAsString());
+  const grpc::ByteBuffer message(&bytes, 1);
+  const absl::Time end = absl::Now() + kStall;
+  grpc::CompletionQueue queue;
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(end));
+  const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
+  const auto channel = client.connection()->transport().Prepare(context, end);
+  if (!channel.ok()) return;
+  const auto stream =
+      grpc::GenericStub(*channel).PrepareCall(&context, "/attnd.v1.Attnd/StepStream", &queue);
+  void* tag = nullptr;
+  bool ok = false;
+  stream->StartCall(&queue);
+  for (int sent = 0; queue.Next(&tag, &ok) && ok && sent < kRequestsInAStall; ++sent) {
+    stream->Write(message, &queue);
+  }
+  client::Pause(end - absl::Now(), stop);
+  context.TryCancel();
+  grpc::Status status;
+  stream->Finish(&status, &queue);
+  queue.Next(&tag, &ok);
+}
+
+// It keeps its lease itself, as client::Lease cannot be abandoned.
+class SimulatedClient {
+ public:
+  SimulatedClient(Load& load, const client::Client& client)
+      : load_(load), options_(load.options), client_(client), stream_(client, {.poll_for = {}}) {}
+  SimulatedClient(const SimulatedClient&) = delete;
+  SimulatedClient& operator=(const SimulatedClient&) = delete;
+  ~SimulatedClient() {
+    v1::CloseLeaseRequest request;
+    request.set_lease(lease_);
+    v1::CloseLeaseResponse response;
+    client_.connection()
+        ->Call("CloseLease", request, response, client::Budget(client::kBriefly))
+        .IgnoreError();
+  }
+
+  void Run() {
+    Appear();
+    while (!load_.end.stop_requested()) {
+      for (int64_t layer = 0; layer < options_.layers; ++layer) {
+        const v1::StepRequest request = MakeStep(layer);
+        while (!Offer(request)) {
+          if (load_.end.stop_requested()) return;
+        }
+      }
+      Advance();
+    }
+  }
+
+ private:
+  struct Sequence {
+    int64_t new_tokens() const { return length == 0 ? prompt : 1; }
+    int64_t first_token(int64_t layer) const { return origin + layer * kLayerStride; }
+
+    uint64_t handle = 0;
+    int64_t origin = 0;
+    int64_t prompt = 0;
+    int64_t final_length = 0;
+    int64_t length = 0;
+  };
+
+  bool Chance(double share) { return std::bernoulli_distribution(share)(random_); }
+  int64_t Between(int64_t least, int64_t most) {
+    return std::uniform_int_distribution(least, most)(random_);
+  }
+  template <typename Response>
+  Response Call(const char* method, const client::Message& request) {
+    return ValueOf(
+        client_.connection()->Call<Response>(method, request, client::Budget(load_.call)));
+  }
+
+  // Takes a new lease and new sequences. Any that it had are left to expire.
+  void Appear() {
+    v1::OpenLeaseRequest request;
+    request.set_ttl_seconds(absl::ToDoubleSeconds(kClientTtl));
+    lease_ = Call<v1::Lease>("OpenLease", request).lease();
+    renewed_ = absl::Now();
+    sequences_.resize(options_.shape.batch);
+    for (Sequence& sequence : sequences_) sequence = Begin();
+  }
+
+  Sequence Begin() {
+    v1::CreateSequencesRequest request;
+    request.set_lease(lease_);
+    request.set_pool(load_.pool);
+    request.set_count(1);
+    request.set_request_id(client::RandomId());
+    const auto made = Call<v1::SequenceHandles>("CreateSequences", request);
+    if (made.sequences_size() != 1) throw Failure("the server made no sequence");
+    const int64_t prompt = Between((options_.shape.seq + 1) / 2, options_.shape.seq);
+    return {.handle = made.sequences(0),
+            .origin = Between(0, load_.k.shape(0) - 1),
+            .prompt = prompt,
+            .final_length = prompt + Between(options_.tokens / 2, options_.tokens)};
+  }
+
+  // After the last layer. A sequence that has ended makes way for a new one.
+  void Advance() {
+    for (Sequence& sequence : sequences_) {
+      load_.Count([&](Tally& tally) {
+        (sequence.length == 0 ? tally.prefill_tokens : tally.decode_tokens) +=
+            sequence.new_tokens();
+      });
+      sequence.length += sequence.new_tokens();
+    }
+    for (Sequence& sequence : sequences_) {
+      if (sequence.length < sequence.final_length) continue;
+      if (Chance(options_.vanish)) {
+        load_.Count([](Tally& tally) { ++tally.vanished; });
+        return Appear();
+      }
+      v1::ReleaseSequencesRequest request;
+      request.add_sequences(sequence.handle);
+      Call<v1::ReleaseSequencesResponse>("ReleaseSequences", request);
+      sequence = Begin();
+    }
+  }
+
+  // It has its own number, so that it takes effect once however often it is sent.
+  v1::StepRequest MakeStep(int64_t layer) {
+    v1::StepRequest step;
+    step.set_layer(layer);
+    step.mutable_options()->set_causal(true);
+    step.mutable_order()->set_number(client::NextWriteNumber());
+    v1::StepBatch& batch = *step.mutable_batch();
+    batch.set_pool(load_.pool);
+    *batch.mutable_placement() = options_.placement;
+    for (const Sequence& sequence : sequences_) {
+      v1::StepSequence& entry = *batch.add_sequences();
+      entry.set_sequence(sequence.handle);
+      entry.set_position(sequence.length);
+      entry.set_queries(sequence.new_tokens());
+      const int64_t first = sequence.first_token(layer) + sequence.length;
+      AddTokens(load_.q, first, entry.queries(), *step.mutable_q());
+      AddTokens(load_.k, first, entry.queries(), *step.mutable_k());
+      AddTokens(load_.v, first, entry.queries(), *step.mutable_v());
+    }
+    return step;
+  }
+
+  // A call that the server refuses does not renew the lease.
+  void WaitUntil(absl::Time due) {
+    for (absl::Time now = absl::Now(); !load_.end.stop_requested(); now = absl::Now()) {
+      if (now >= renewed_ + kClientTtl / 5) {
+        v1::RenewLeaseRequest request;
+        request.set_lease(lease_);
+        Call<v1::Lease>("RenewLease", request);
+        renewed_ = now;
+      }
+      if (now >= due) return;
+      client::Pause(std::min(due, renewed_ + kClientTtl / 5) - now, load_.call.stop);
+    }
+  }
+
+  // Sends the step once, and returns whether it was answered.
+  bool Offer(const v1::StepRequest& request) {
+    const bool prefills = std::ranges::count(sequences_, 0, &Sequence::length) > 0;
+    if (prefills && Chance(options_.stall)) {
+      load_.Count([](Tally& tally) { ++tally.stalled; });
+      Stall(client_, request, load_.call.stop);
+    }
+    const absl::Time due = load_.NextDue();
+    WaitUntil(due);
+    client::CallOptions call = load_.call;
+    call.retry_for = call.reconnect_for = absl::ZeroDuration();
+    absl::Duration& usual = last_latency_[prefills ? 1 : 0];
+    const bool impatient = Chance(options_.cancel);
+    // A unary call's deadline reaches the server, and a stream's becomes a cancellation.
+    if (impatient) call.timeout = usual * std::uniform_real_distribution(0.0, 1.0)(random_);
+    const absl::StatusOr<v1::StepResponse> response =
+        impatient && Chance(0.5) ? client_.Step(request, call) : stream_.Step(request, call);
+    if (load_.end.stop_requested()) return false;
+    if (!response.ok()) {
+      Note(response.status(), impatient);
+      return false;
+    }
+    usual = absl::Now() - due;
+    load_.Count([&](Tally& tally) {
+      (prefills ? tally.prefill : tally.decode).Add(absl::ToDoubleMicroseconds(usual));
+    });
+    if (!std::exchange(has_checked_, true) || Chance(options_.check))
+      Verify(request, response->out());
+    return true;
+  }
+
+  void Note(const absl::Status& error, bool impatient) {
+    const bool late = absl::IsDeadlineExceeded(error);
+    if (late && impatient) return load_.Count([](Tally& tally) { ++tally.cancelled; });
+    load_.Count([&](Tally& tally) {
+      ++tally.errors[absl::StatusCodeToString(error.code())];
+      tally.last_error = error;
+    });
+    if (!late && !absl::IsResourceExhausted(error) && !client::IsBusy(error)) Check(error);
+    if (options_.rate == 0) client::Pause(absl::Milliseconds(Between(1, 20)), load_.call.stop);
+  }
+
+  // Some rows of one sequence, against all the tokens that it should hold by now.
+  void Verify(const v1::StepRequest& request, const v1::Tensor& out) {
+    const auto chosen = sequences_.begin() + Between(0, options_.shape.batch - 1);
+    int64_t first_row = 0;
+    for (auto before = sequences_.begin(); before != chosen; ++before)
+      first_row += before->new_tokens();
+    Shape shape = options_.shape;
+    shape.batch = 1;
+    shape.seq = chosen->length + chosen->new_tokens();
+    const auto find = [&](int64_t, int64_t position) {
+      const int64_t token = chosen->first_token(request.layer()) + position;
+      return SpotCheck::Token{load_.k, load_.v, token % load_.k.shape(0)};
+    };
+    load_.Count([](Tally& tally) { ++tally.checked; });
+    try {
+      if (!client::IsWellFormed(out, 3) || out.dtype() != shape.dtype ||
+          !std::ranges::equal(out.shape(), request.q().shape())) {
+        throw Failure("the result is wrong: it does not have q's type and shape");
+      }
+      v1::Tensor q;
+      v1::Tensor rows;
+      AddTokens(request.q(), first_row, chosen->new_tokens(), q);
+      AddTokens(out, first_row, chosen->new_tokens(), rows);
+      const double error = SpotCheck(shape, q, find, random_).Verify(rows);
+      load_.Count([&](Tally& tally) { tally.error = std::max(tally.error, error); });
+    } catch (const Failure& wrong) {
+      load_.Count([](Tally& tally) { ++tally.wrong; });
+      load_.Fail(wrong.what());
+    }
+  }
+
+  Load& load_;
+  const ServeOptions& options_;
+  const client::Client& client_;
+  client::StepStream stream_;
+  std::mt19937_64 random_{std::random_device()()};
+  uint64_t lease_ = 0;
+  absl::Time renewed_;
+  std::vector<Sequence> sequences_;
+  std::array<absl::Duration, 2> last_latency_;  // Of decode and prefill.
+  bool has_checked_ = false;
+};
+
+}  // namespace
+
+void Latencies::Add(double microseconds) {
+  ++count;
+  if (sample.size() < kMostSamples) return sample.push_back(microseconds);
+  if (const uint64_t place = random() % count; place < kMostSamples) sample[place] = microseconds;
+}
+
+Load::Load(const ServeOptions& options, const client::CallOptions& call, uint64_t pool)
+    : options(options), pool(pool), call(call) {
+  this->call.stop = end.get_token();
+  const Shape& shape = options.shape;
+  const int64_t tokens = std::max(kLeastTokens, shape.seq + options.tokens);
+  q = RandomNormal(shape.dtype, {kLeastTokens, shape.heads, shape.head_dim}, random_);
+  k = RandomNormal(shape.dtype, {tokens, shape.kv_heads, shape.head_dim}, random_);
+  v = RandomNormal(shape.dtype, {tokens, shape.kv_heads, shape.head_dim}, random_);
+}
+
+absl::Time Load::NextDue() {
+  const absl::Time now = absl::Now();
+  if (options.rate == 0) return now;
+  const std::lock_guard lock(mutex_);
+  if (next_due_ == absl::InfinitePast()) next_due_ = now;
+  for (std::exponential_distribution gap(options.rate);; ++tally_.unsent) {
+    next_due_ += absl::Seconds(gap(random_));
+    if (next_due_ >= now - kMostDelay) return next_due_;
+  }
+}
+
+void Load::Fail(const std::string& why) {
+  Count([&](Tally& tally) {
+    if (tally.failure.empty()) tally.failure = why;
+  });
+  end.request_stop();
+}
+
+void RunClient(Load& load, const client::Client& client) {
+  try {
+    SimulatedClient(load, client).Run();
+  } catch (const std::exception& error) {
+    if (!load.end.stop_requested()) load.Fail(error.what());
+  }
+}
+
+}  // namespace attnd::cli

@@ -1,0 +1,56 @@
+// A host or GPU region that is filled with one tensor after another.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "attnd/region.h"
+#include "client/cli/base/command.h"
+#include "client/cli/bench/gpu_buffer.h"
+
+namespace attnd::cli {
+
+// Throws Failure.
+class SharedBuffer {
+ public:
+  // Each tensor starts at a multiple of this.
+  static constexpr int64_t kAlignment = 256;
+
+  // In `gpu`, or on the host if that is null.
+  SharedBuffer(const client::Lease& lease, std::unique_ptr<GpuBuffer> gpu, int64_t bytes,
+               const client::CallOptions& options = {});
+
+  const client::Region& region() const { return host_ ? *host_ : *registered_; }
+  GpuBuffer* gpu() const { return gpu_.get(); }
+
+  // Takes the next `size` bytes, for an output.
+  v1::RegionSlice Reserve(int64_t size);
+  // Moves an inline tensor's data into the region.
+  void Place(v1::Tensor& tensor);
+
+  // Fills a slice with bytes that are NaN in every float type, so that a stale result shows.
+  void Spoil(const v1::RegionSlice& slice);
+  // The same tensor, inline.
+  v1::Tensor Fetch(v1::Tensor tensor) const;
+  // Fetches an output, and spoils it for the next call.
+  v1::Tensor Take(const v1::Tensor& tensor);
+
+ private:
+  void Write(int64_t offset, std::string_view bytes);
+
+  std::unique_ptr<GpuBuffer> gpu_;  // Outlives its region.
+  std::unique_ptr<client::Region> registered_;
+  std::unique_ptr<client::HostRegion> host_;
+  int64_t used_ = 0;
+};
+
+// Moves a call's inputs into a new region, and has `use` name room there for its output. For the
+// inline transport it does nothing, and gives null.
+std::unique_ptr<SharedBuffer> Share(const Session& session, const client::Lease& lease,
+                                    const v1::Device& device, Transport transport,
+                                    const std::vector<v1::Tensor*>& inputs, int64_t output_bytes,
+                                    v1::RegionUse& use);
+
+}  // namespace attnd::cli

@@ -1,0 +1,91 @@
+// attnctl plan project
+#include <array>
+#include <iostream>
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_format.h"
+#include "client/cli/base/command.h"
+
+namespace attnd::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// One row of the traffic model's table.
+struct Scheme {
+  double bytes() const {
+    return traffic.input_bytes() + traffic.weight_bytes() + traffic.output_bytes();
+  }
+
+  const char* key;
+  const char* label;
+  const v1::ProjectionTraffic& traffic;
+};
+
+// TAS is the last.
+std::array<Scheme, 4> SchemesOf(const v1::ExplainProjectionResponse& plan) {
+  return {{{"no_reuse", "no reuse", plan.no_reuse()},
+           {"input_stationary", "input-stationary", plan.input_stationary()},
+           {"weight_stationary", "weight-stationary", plan.weight_stationary()},
+           {"adaptive", "adaptive (TAS)", plan.adaptive()}}};
+}
+
+Json ToJson(const v1::ExplainProjectionResponse& plan) {
+  Json json = cli::ToJson(plan.device(), plan.schedule());
+  json["topology"] = cli::ToJson(plan.topology());
+  for (const v1::ProjectionDomain& domain : plan.domains()) {
+    json["domains"].push_back({{"tiles", domain.tiles()}, {"blocks", domain.blocks()}});
+  }
+  const auto schemes = SchemesOf(plan);
+  for (const Scheme& scheme : schemes) {
+    json["modelled_traffic"][scheme.key] = {
+        {"input_bytes", scheme.traffic.input_bytes()},
+        {"weight_bytes", scheme.traffic.weight_bytes()},
+        {"output_bytes", scheme.traffic.output_bytes()},
+        {"bytes", scheme.bytes()},
+        {"saved_by_adaptive", 1 - schemes.back().bytes() / scheme.bytes()}};
+  }
+  return json;
+}
+
+void Print(const ProjectionShape& shape, const v1::ExplainProjectionResponse& plan) {
+  const std::string& kernel = plan.schedule().kernel();
+  absl::PrintF("%s: %s\n", plan.device(), Describe(plan.topology()));
+  absl::PrintF("%s%s\n\n", Describe(shape), kernel.empty() ? "" : " on " + kernel);
+  absl::PrintF("Plan: %s\n  %-8s %8s %7s\n", Describe(plan.schedule()), "domain", "tiles",
+               "blocks");
+  int index = 0;
+  for (const v1::ProjectionDomain& domain : plan.domains()) {
+    absl::PrintF("  %-8s %8d %7d\n", absl::StrCat(plan.topology().domain_kind(), " ", index++),
+                 domain.tiles(), domain.blocks());
+  }
+  absl::PrintF("\nMemory traffic (modelled, not measured)\n  %-17s %10s %10s %10s %10s %10s\n",
+               "scheme", "input", "weight", "output", "in all", "TAS saves");
+  const auto schemes = SchemesOf(plan);
+  for (const Scheme& scheme : schemes) {
+    absl::PrintF("  %-17s %10s %10s %10s %10s", scheme.label,
+                 FormatBytes(scheme.traffic.input_bytes()),
+                 FormatBytes(scheme.traffic.weight_bytes()),
+                 FormatBytes(scheme.traffic.output_bytes()), FormatBytes(scheme.bytes()));
+    if (&scheme != &schemes.back()) {
+      absl::PrintF(" %9.2f%%", 100 * (1 - schemes.back().bytes() / scheme.bytes()));
+    }
+    absl::PrintF("\n");
+  }
+}
+
+}  // namespace
+
+void PlanProjection(const Session& session, const ProjectionShape& shape,
+                    v1::ExplainProjectionRequest request) {
+  request.MergeFrom(ExplainRequestFor(shape));
+  const auto plan = ValueOf(session.client.ExplainProjection(request, session.call));
+  if (session.json) {
+    std::cout << ToJson(plan).dump(2) << "\n";
+  } else {
+    Print(shape, plan);
+  }
+}
+
+}  // namespace attnd::cli

@@ -1,0 +1,325 @@
+#include "client/cpp/shard/sharding.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "attnd/merge.h"
+#include "attnd/tensor.h"
+#include "client/cpp/split/split_step.h"
+
+namespace attnd::client {
+namespace {
+
+// The server's limits. Sums of a few such numbers cannot overflow.
+constexpr int64_t kMaxTokens = int64_t{1} << 30;
+constexpr int64_t kMaxPosition = int64_t{1} << 48;
+
+Range HeadsOf(int64_t kv_heads, int64_t shard, int64_t shards) {
+  return {kv_heads * shard / shards, kv_heads * (shard + 1) / shards};
+}
+
+int64_t FloorDiv(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+
+absl::Status CheckHeads(const v1::StepRequest& request, int64_t kv_heads) {
+  for (const auto& [name, tensor] : {std::pair{"k", &request.k()}, {"v", &request.v()}}) {
+    if (tensor->shape().empty() || tensor->shape(1) == kv_heads) continue;
+    return Refuse(name, " has ", tensor->shape(1), " heads, but the layer has ", kv_heads);
+  }
+  if (!request.has_q()) return absl::OkStatus();
+  if (request.q().shape(1) % kv_heads != 0) {
+    return Refuse("the layer has ", kv_heads, " KV heads, which does not divide q's ",
+                  request.q().shape(1));
+  }
+  return CheckPerHead(request.options(), request.q().shape(1));
+}
+
+absl::Status CheckPositions(const v1::StepSequence& sequence, int index) {
+  const auto outside = [&](const char* name, int64_t value, int64_t least, int64_t most) {
+    if (value >= least && value <= most) return absl::OkStatus();
+    return Refuse("batch.sequences[", index, "].", name, " is ", value, ", but must be ", least,
+                  " to ", most);
+  };
+  absl::Status status = outside("queries", sequence.queries(), 0, kMaxTokens);
+  status.Update(outside("position", sequence.position(), 0, kMaxPosition));
+  status.Update(outside("appended", AppendedBy(sequence), 0, kMaxTokens));
+  status.Update(outside("query_position", sequence.query_position(), -kMaxPosition, kMaxPosition));
+  if (!status.ok() || !sequence.has_mask()) return status;
+  const int64_t keys = sequence.position() + AppendedBy(sequence);
+  if (sequence.mask().dtype() == v1::DATA_TYPE_BOOL && sequence.mask().shape(1) <= keys) {
+    return absl::OkStatus();
+  }
+  return Refuse("batch.sequences[", index, "].mask must be boolean [queries, at most ", keys, "]");
+}
+
+// The mask of `part`, whose keys start at position `offset`, with other chunks hidden too. A window
+// of the chunk's length hides the keys that come before the mask.
+v1::Tensor ChunkMask(const v1::StepSequence& part, int64_t offset, int64_t chunk) {
+  const int64_t keys = part.position() + part.appended();
+  const int64_t given = part.has_mask() ? part.mask().shape(1) : 0;
+  const int64_t start = std::clamp<int64_t>(
+      part.query_position() - std::min(chunk, 4 * kMaxPosition) + 1, 0, keys - given);
+  std::string mask;
+  mask.reserve(part.queries() * (keys - start));
+  for (int64_t query = 0; query < part.queries(); ++query) {
+    const int64_t own = FloorDiv(offset + part.query_position() + query, chunk);
+    for (int64_t key = start; key < keys; ++key) {
+      const int64_t column = key - (keys - given);
+      const bool shown = column < 0 || part.mask().data()[query * given + column] != 0;
+      mask += static_cast<char>(shown && (offset + key) / chunk == own);
+    }
+  }
+  return MakeTensor(v1::DATA_TYPE_BOOL, {part.queries(), keys - start}, std::move(mask));
+}
+
+// What the shard that holds the positions `held` sees of a sequence.
+v1::StepSequence RangeOf(const v1::StepSequence& whole, Range held) {
+  const auto local = [&](int64_t position) {
+    return std::clamp(position, held.begin, held.end) - held.begin;
+  };
+  const int64_t keys = whole.position() + AppendedBy(whole);
+  v1::StepSequence part;
+  part.set_queries(whole.queries());
+  part.set_keys(whole.keys());
+  part.set_sequence(whole.sequence());
+  part.set_position(local(whole.position()));
+  part.set_appended(local(keys) - part.position());
+  part.set_query_position(
+      (whole.has_query_position() ? whole.query_position() : keys - whole.queries()) - held.begin);
+  if (!whole.has_mask()) return part;
+  const int64_t first_masked = keys - whole.mask().shape(1);
+  const Range masked = {local(first_masked), local(keys)};
+  if (masked.size() > 0) {
+    *part.mutable_mask() =
+        Gather(whole.mask(), {0, whole.queries()}, masked.Plus(held.begin - first_masked));
+  }
+  return part;
+}
+
+v1::Tensor RowsIn(const v1::Tensor& whole, std::span<const Range> runs) {
+  v1::Tensor part = RowsOf(whole, {});
+  for (const Range rows : runs) AppendRows(RowsOf(whole, rows), part);
+  return part;
+}
+
+// Puts tensors [tokens, some heads, ...] side by side.
+absl::Status JoinHeads(std::span<const v1::Tensor* const> parts, v1::Tensor& whole) {
+  std::vector<int64_t> shape(parts[0]->shape().begin(), parts[0]->shape().end());
+  if (shape.size() < 2) return WrongSize();
+  shape[1] = 0;
+  size_t bytes = 0;
+  for (const v1::Tensor* part : parts) {
+    if (!IsWellFormed(*part, std::ssize(shape)) || CellBytes(*part) != CellBytes(*parts[0]) ||
+        part->shape(0) != shape[0]) {
+      return WrongSize();
+    }
+    shape[1] += part->shape(1);
+    bytes += part->data().size();
+  }
+  whole = MakeTensor(parts[0]->dtype(), shape, std::string(bytes, 0));
+  Range heads;
+  absl::Status status;
+  for (const v1::Tensor* part : parts) {
+    heads = {heads.end, heads.end + part->shape(1)};
+    status.Update(Scatter(*part, {0, shape[0]}, heads, whole));
+  }
+  return status;
+}
+
+}  // namespace
+
+absl::Status Sharding::Check() const {
+  if (shards < 1) return Refuse("servers is empty, but a sharded pool needs at least one");
+  if (by_keys()) {
+    if (spec.owner() == v1::PAGE_OWNER_SERVER) return absl::OkStatus();
+    return Refuse("spec.owner must be PAGE_OWNER_SERVER to shard by keys, ",
+                  "as slots do not say which keys they hold");
+  }
+  for (int i = 0; i < spec.groups_size(); ++i) {
+    const v1::LayerGroup& group = spec.groups(i);
+    if (group.kv_heads() < shards || group.kv_heads() > kMaxTokens) {
+      return Refuse("spec.groups[", i, "].kv_heads is ", group.kv_heads(), ", but must be from ",
+                    shards, ", one for each server, to ", kMaxTokens);
+    }
+    const int64_t wanted = group.layers_size() * group.kv_heads();
+    for (const auto& [name, size] : {std::pair{"key_scales", group.key_scales_size()},
+                                     {"value_scales", group.value_scales_size()}}) {
+      if (size == 0 || size == wanted) continue;
+      return Refuse("spec.groups[", i, "].", name, " has ", size, " entries, but must have ",
+                    wanted);
+    }
+  }
+  return absl::OkStatus();
+}
+
+v1::PoolSpec Sharding::SpecOf(int64_t shard) const {
+  v1::PoolSpec part = spec;
+  if (by_keys()) return part;
+  for (v1::LayerGroup& group : *part.mutable_groups()) {
+    const Range heads = HeadsOf(group.kv_heads(), shard, shards);
+    for (auto* scales : {group.mutable_key_scales(), group.mutable_value_scales()}) {
+      std::vector<float> own;
+      for (auto layer = scales->begin(); layer != scales->end(); layer += group.kv_heads()) {
+        own.insert(own.end(), layer + heads.begin, layer + heads.end);
+      }
+      scales->Assign(own.begin(), own.end());
+    }
+    group.set_kv_heads(heads.size());
+  }
+  return part;
+}
+
+Range Sharding::KeysOf(int64_t shard, int64_t first) const {
+  if (!by_keys()) return {0, INT64_MAX};
+  const int64_t range = (shard + shards - first) % shards;
+  return {range * range_tokens, range + 1 < shards ? (range + 1) * range_tokens : INT64_MAX};
+}
+
+int64_t Sharding::LengthOn(int64_t shard, int64_t first, int64_t length) const {
+  const Range held = KeysOf(shard, first);
+  return std::clamp(length, held.begin, held.end) - held.begin;
+}
+
+v1::SequenceState Sharding::Join(std::span<const v1::SequenceState* const> states,
+                                 int64_t first) const {
+  v1::SequenceState whole = *states[first];
+  for (int64_t turn = 1; turn < shards; ++turn) {
+    const v1::SequenceState& part = *states[(first + turn) % shards];
+    for (int i = 0; i < std::min(whole.lengths_size(), part.lengths_size()); ++i) {
+      int64_t& length = *whole.mutable_lengths()->Mutable(i);
+      if (!by_keys()) length = std::min(length, part.lengths(i));
+      if (by_keys() && length == turn * range_tokens) length += part.lengths(i);
+    }
+    for (int i = 0; by_keys() && i < std::min(whole.pages_size(), part.pages_size()); ++i) {
+      whole.set_pages(i, whole.pages(i) + part.pages(i));
+    }
+    whole.set_write_number(std::max(whole.write_number(), part.write_number()));
+  }
+  return whole;
+}
+
+absl::Status Sharding::CheckStep(const v1::StepRequest& request, const v1::StepBatch& batch) const {
+  if (request.has_fused() || request.regions().ByteSizeLong() > 0 || request.q().has_slice() ||
+      request.k().has_slice() || request.v().has_slice()) {
+    return absl::UnimplementedError("a sharded pool takes neither fused steps nor regions");
+  }
+  const int64_t kv_heads = GroupOf(spec, request.layer()).kv_heads();
+  if (kv_heads == 0) {
+    return Refuse("layer is ", request.layer(), ", but the pool has no such layer");
+  }
+  // The batch decides which shard has the sinks.
+  if (by_keys() && request.options().batch_invariant() && !request.options().sinks().empty()) {
+    return absl::UnimplementedError("a pool sharded by keys cannot be batch_invariant with sinks");
+  }
+  if (by_keys() && !batch.tables().empty()) {
+    return Refuse("batch.tables must be empty, as the pool's pages are the server's");
+  }
+  absl::Status status = CheckCuttable(request, batch);
+  if (status.ok()) status = CheckHeads(request, kv_heads);
+  for (int i = 0; by_keys() && status.ok() && i < batch.sequences_size(); ++i) {
+    status = CheckPositions(batch.sequences(i), i);
+  }
+  return status;
+}
+
+std::optional<int64_t> Sharding::MaskedChunk(const v1::StepRequest& request) const {
+  const int64_t chunk = request.options().chunk();
+  if (!request.has_q() || chunk < 1 || range_tokens % chunk == 0) return std::nullopt;
+  return chunk;
+}
+
+std::vector<ShardBatch> Sharding::Deal(const v1::StepBatch& batch, std::span<const int64_t> firsts,
+                                       std::optional<int64_t> masked_chunk) const {
+  if (!by_keys()) return std::vector<ShardBatch>(shards, {batch});
+  std::vector<ShardBatch> dealt(shards);
+  for (int64_t shard = 0; shard < shards; ++shard) {
+    ShardBatch& own = dealt[shard];
+    *own.batch.mutable_placement() = batch.placement();
+    own.used = shard == 0 && batch.sequences().empty();
+    int64_t row = 0;
+    for (int i = 0; i < batch.sequences_size(); ++i) {
+      const v1::StepSequence& whole = batch.sequences(i);
+      const Range held = KeysOf(shard, firsts[i]);
+      v1::StepSequence& part = *own.batch.add_sequences() = RangeOf(whole, held);
+      if (masked_chunk) *part.mutable_mask() = ChunkMask(part, held.begin, *masked_chunk);
+      own.used |= held.begin == 0 || part.position() + part.appended() > 0;
+      if (part.appended() > 0) {
+        const int64_t skipped = held.begin + part.position() - whole.position();
+        own.rows.push_back(Range{0, part.appended()}.Plus(row + skipped));
+      }
+      row += AppendedBy(whole);
+    }
+  }
+  return dealt;
+}
+
+v1::StepRequest Sharding::PartOf(const v1::StepRequest& request,
+                                 std::span<const ShardBatch> batches, int64_t shard) const {
+  v1::StepRequest part = SettingsOf(request);
+  if (request.has_order()) *part.mutable_order() = request.order();
+  const int64_t kv_heads = GroupOf(spec, request.layer()).kv_heads();
+  const Range heads = HeadsOf(kv_heads, shard, shards);
+  const auto share = [&](const v1::Tensor& whole) {
+    return by_keys() ? RowsIn(whole, batches[shard].rows)
+                     : Gather(whole, {0, whole.shape(0)}, heads);
+  };
+  if (request.has_k()) *part.mutable_k() = share(request.k());
+  if (request.has_v()) *part.mutable_v() = share(request.v());
+  if (!request.has_q()) return part;
+
+  const v1::Tensor& q = request.q();
+  v1::AttentionOptions& options = *part.mutable_options();
+  if (!by_keys()) {
+    const Range query_heads = heads.Times(q.shape(1) / kv_heads);
+    *part.mutable_q() = Gather(q, {0, q.shape(0)}, query_heads);
+    KeepHeads(query_heads, options);
+    return part;
+  }
+  *part.mutable_q() = q;
+  if (std::ranges::count(batches, true, &ShardBatch::used) > 1) part.set_want_lse(true);
+  if (std::ranges::any_of(batches.first(shard), &ShardBatch::used)) options.clear_sinks();
+  if (const std::optional<int64_t> chunk = MaskedChunk(request)) {
+    options.clear_chunk();
+    options.set_window_left(
+        std::min(options.has_window_left() ? options.window_left() : INT64_MAX, *chunk - 1));
+  }
+  return part;
+}
+
+absl::StatusOr<v1::StepResponse> Sharding::Join(const v1::StepRequest& request,
+                                                std::vector<v1::StepResponse> parts) const {
+  if (parts.size() == 1) return std::move(parts[0]);
+  v1::StepResponse whole;
+  // Servers may have different kernels, and the whole is as coarse as its coarsest part.
+  const auto rank = [](const v1::StepResponse& part) {
+    const v1::Execution& ran = part.execution();
+    return std::pair(ran.precision() != v1::PRECISION_EXACT, ran.kernel_us());
+  };
+  *whole.mutable_execution() = std::ranges::max_element(parts, {}, rank)->execution();
+  if (!request.has_q()) return whole;
+  absl::Status status;
+  if (by_keys()) {
+    Merger merger;
+    for (v1::StepResponse& part : parts) {
+      v1::AttendResponse range;
+      range.mutable_out()->Swap(part.mutable_out());
+      range.mutable_lse()->Swap(part.mutable_lse());
+      status.Update(merger.Add(range));
+    }
+    v1::AttendResponse merged = merger.Result();
+    whole.mutable_out()->Swap(merged.mutable_out());
+    if (request.want_lse()) whole.mutable_lse()->Swap(merged.mutable_lse());
+  } else {
+    std::vector<const v1::Tensor*> outs;
+    std::vector<const v1::Tensor*> lses;
+    for (const v1::StepResponse& part : parts) {
+      outs.push_back(&part.out());
+      lses.push_back(&part.lse());
+    }
+    status = JoinHeads(outs, *whole.mutable_out());
+    if (request.want_lse()) status.Update(JoinHeads(lses, *whole.mutable_lse()));
+  }
+  if (!status.ok()) return status;
+  return whole;
+}
+
+}  // namespace attnd::client

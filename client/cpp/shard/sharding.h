@@ -1,0 +1,59 @@
+// How a pool and its steps are dealt to shards, and their results joined. It calls no server.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "attnd/v1/attnd.pb.h"
+#include "client/cpp/split/parts.h"
+
+namespace attnd::client {
+
+// What one shard sees of a batch. It has every sequence, and the caller's handles.
+struct ShardBatch {
+  v1::StepBatch batch;
+  bool used = true;
+  std::vector<Range> rows;  // By keys: its rows of k.
+};
+
+struct Sharding {
+  bool by_keys() const { return range_tokens > 0; }
+
+  absl::Status Check() const;
+  v1::PoolSpec SpecOf(int64_t shard) const;
+
+  // The positions that `shard` holds of a sequence whose keys start on shard `first`.
+  Range KeysOf(int64_t shard, int64_t first) const;
+  // How many of them are below `length`.
+  int64_t LengthOn(int64_t shard, int64_t first, int64_t length) const;
+  // `states` has one for each shard. A length counts what every shard agrees on.
+  v1::SequenceState Join(std::span<const v1::SequenceState* const> states, int64_t first) const;
+
+  // Checks what the rest rely on. Each server checks its own part.
+  absl::Status CheckStep(const v1::StepRequest& request, const v1::StepBatch& batch) const;
+
+  // Each shard counts positions from its own first key. That changes no rule but `chunk`, which
+  // becomes a mask where ranges do not start at its edges. Returns the chunk if so.
+  std::optional<int64_t> MaskedChunk(const v1::StepRequest& request) const;
+
+  // `firsts` has the first shard of each sequence.
+  std::vector<ShardBatch> Deal(const v1::StepBatch& batch, std::span<const int64_t> firsts,
+                               std::optional<int64_t> masked_chunk) const;
+
+  // Without its batch.
+  v1::StepRequest PartOf(const v1::StepRequest& request, std::span<const ShardBatch> batches,
+                         int64_t shard) const;
+
+  // `parts` are those of the shards that were used, in order.
+  absl::StatusOr<v1::StepResponse> Join(const v1::StepRequest& request,
+                                        std::vector<v1::StepResponse> parts) const;
+
+  v1::PoolSpec spec;
+  int64_t shards = 0;
+  int64_t range_tokens = 0;  // 0 is by heads.
+};
+
+}  // namespace attnd::client

@@ -1,0 +1,489 @@
+#include "client/cpp/split/split_step.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "attnd/tensor.h"
+#include "client/cpp/transport/wire.h"
+
+namespace attnd::client {
+namespace {
+
+constexpr int64_t kMaxHeadDim = 576;
+
+// A fused step's hidden states are cut as q is.
+bool Attends(const v1::StepRequest& request) { return request.has_q() || request.has_fused(); }
+const v1::Tensor& QueriesOf(const v1::StepRequest& request) {
+  return request.has_fused() ? request.fused().hidden() : request.q();
+}
+
+// The rows of q and k that each sequence takes. Rows of k belong to sequences only in the server's
+// pool: in a caller's they belong to slots.
+class Rows {
+ public:
+  Rows(const v1::StepRequest& request, const v1::StepBatch& batch)
+      : has_q_(Attends(request)), owns_keys_(request.has_k() && batch.tables().empty()) {}
+
+  bool owns_keys() const { return owns_keys_; }
+  int64_t Queries(const v1::StepSequence& sequence) const {
+    return has_q_ ? sequence.queries() : 0;
+  }
+  int64_t Keys(const v1::StepSequence& sequence) const {
+    return owns_keys_ ? AppendedBy(sequence) : 0;
+  }
+
+ private:
+  bool has_q_;
+  bool owns_keys_;
+};
+
+int64_t RowCount(const v1::Tensor& tensor) { return tensor.shape().empty() ? 0 : tensor.shape(0); }
+
+absl::Status CheckFused(const v1::StepRequest& request, const v1::StepBatch& batch) {
+  if (request.has_q() || request.has_k() || request.has_v() || request.want_lse()) {
+    return Refuse("fused is set, so q, k, v and want_lse must not be");
+  }
+  const v1::Tensor& hidden = request.fused().hidden();
+  if (!IsWellFormed(hidden, 2) || hidden.shape(1) == 0) {
+    return Refuse("fused.hidden must be [tokens, inputs], with data of that size");
+  }
+  if (batch.has_positions() &&
+      (!IsWellFormed(batch.positions(), 1) || batch.positions().shape(0) != hidden.shape(0))) {
+    return Refuse("batch.positions must be [", hidden.shape(0), "], with data of that size");
+  }
+  for (int i = 0; i < batch.sequences_size(); ++i) {
+    const v1::StepSequence& sequence = batch.sequences(i);
+    if (AppendedBy(sequence) == sequence.queries()) continue;
+    return Refuse("batch.sequences[", i, "].appended is ", sequence.appended(),
+                  ", but a fused step appends its ", sequence.queries(), " queries");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckTensors(const v1::StepRequest& request, const v1::StepBatch& batch) {
+  absl::Status status = request.has_fused() ? CheckFused(request, batch) : absl::OkStatus();
+  if (request.has_q()) status.Update(CheckTokens("q", request.q()));
+  if (request.has_k()) status.Update(CheckTokens("k", request.k()));
+  if (request.has_v()) status.Update(CheckTokens("v", request.v()));
+  if (!status.ok()) return status;
+  const int64_t keys = RowCount(request.has_fused() ? request.fused().hidden() : request.k());
+  if (request.has_v() && (!request.has_k() || request.v().shape(0) != keys)) {
+    return Refuse("v has ", request.v().shape(0), " tokens, but k has ", keys);
+  }
+  for (int i = 0; i < batch.tables_size(); ++i) {
+    const v1::GroupTables& tables = batch.tables(i);
+    if (tables.has_block_table() && (!IsWellFormed(tables.block_table(), 2) ||
+                                     tables.block_table().shape(0) != batch.sequences_size())) {
+      return Refuse("batch.tables[", i, "].block_table must be [", batch.sequences_size(),
+                    ", pages], with data of that size");
+    }
+    if ((request.has_k() || request.has_fused()) && tables.has_slots() &&
+        (!IsWellFormed(tables.slots(), 1) || tables.slots().shape(0) != keys)) {
+      return Refuse("batch.tables[", i, "].slots must be [", keys, "], with data of that size");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// What one more sequence, query or row of k adds to the larger of a request and its response.
+struct StepSizes {
+  StepSizes(const WholeStep& step, PartLimits limits)
+      : room(RoomIn(limits, step.request.options()) - step.batch.tables_size() * kSequenceBytes),
+        key(RowBytes(step.request.k()) + RowBytes(step.request.v())) {
+    const v1::StepRequest& request = step.request;
+    for (const v1::GroupTables& tables : step.batch.tables()) {
+      sequence += RowBytes(tables.block_table());
+      key += RowBytes(tables.slots());
+    }
+    if (request.has_fused()) {
+      const v1::Tensor& hidden = request.fused().hidden();
+      const int64_t answer = step.outputs.value_or(0) * ElementSize(hidden.dtype());
+      query = std::max(RowBytes(hidden) + RowBytes(step.batch.positions()) + key, answer);
+    }
+    if (!request.has_q()) return;
+    // A step that only attends does not say what Dv is.
+    const v1::Tensor& values = request.has_v() ? request.v() : request.k();
+    query = request.q().shape(1) *
+            QueryHeadBytes(request.q(), request.has_k() ? values.shape(2) : kMaxHeadDim);
+  }
+
+  int64_t room;
+  int64_t key;
+  int64_t sequence = kSequenceBytes;
+  int64_t query = 0;
+};
+
+// What the parts of a step have in common.
+v1::StepRequest NewPart(const WholeStep& step, v1::StepPhase phase) {
+  v1::StepRequest part = SettingsOf(step.request);
+  if (step.request.has_fused()) *part.mutable_fused() = SettingsOf(step.request.fused());
+  part.mutable_batch()->set_pool(step.batch.pool());
+  *part.mutable_batch()->mutable_placement() = step.batch.placement();
+  part.mutable_batch()->set_phase(phase);
+  return part;
+}
+
+void AddKeyRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& part) {
+  *part.mutable_k() = RowsOf(whole.k(), rows);
+  if (whole.has_v()) *part.mutable_v() = RowsOf(whole.v(), rows);
+}
+
+void AddQueryRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& part) {
+  *(whole.has_fused() ? part.mutable_fused()->mutable_hidden() : part.mutable_q()) =
+      RowsOf(QueriesOf(whole), rows);
+}
+
+// What the server would refuse in the whole step, but is shown only in pieces or too late.
+absl::Status CheckAcrossParts(const v1::StepBatch& batch) {
+  std::vector<uint64_t> handles;
+  for (int i = 0; i < batch.sequences_size() && batch.tables().empty(); ++i) {
+    const v1::StepSequence& sequence = batch.sequences(i);
+    const int64_t keys = Moved(sequence.position(), AppendedBy(sequence));
+    if (sequence.has_mask() &&
+        (sequence.mask().dtype() != v1::DATA_TYPE_BOOL || sequence.mask().shape(1) > keys)) {
+      return Refuse("batch.sequences[", i, "].mask must be boolean [queries, at most ", keys, "]");
+    }
+    handles.push_back(sequence.sequence());
+  }
+  std::ranges::sort(handles);
+  if (const auto twice = std::ranges::adjacent_find(handles);
+      twice != handles.end() && *twice != 0) {
+    return Refuse("batch.sequences names sequence ", *twice, " twice");
+  }
+  for (int i = 0; i < batch.tables_size(); ++i) {
+    std::vector<int64_t> slots = SortedIndices(batch.tables(i).slots());
+    std::erase(slots, -1);
+    if (const auto twice = std::ranges::adjacent_find(slots); twice != slots.end()) {
+      return Refuse("batch.tables[", i, "].slots names slot ", *twice, " twice");
+    }
+  }
+  return absl::OkStatus();
+}
+
+class StepSplitter {
+ public:
+  StepSplitter(const WholeStep& step, PartLimits limits, SendStep send, GrownSequences& grown)
+      : step_(step),
+        request_(step.request),
+        batch_(step.batch),
+        rows_(step.request, step.batch),
+        sizes_(step, limits),
+        limits_(limits),
+        send_(send),
+        grown_(grown) {
+    for (const v1::StepSequence& sequence : batch_.sequences()) {
+      query_rows_.push_back(query_rows_.back() + rows_.Queries(sequence));
+      key_rows_.push_back(key_rows_.back() + rows_.Keys(sequence));
+    }
+  }
+
+  absl::StatusOr<v1::StepResponse> Run() {
+    absl::Status status = request_.has_k() || request_.has_fused() ? Prepare() : absl::OkStatus();
+    // A fused step cannot only append, so a first round fills a caller's slots.
+    if (status.ok() && request_.has_fused() && !batch_.tables().empty()) status = SendAll();
+    response_.clear_out();
+    if (status.ok()) status = SendAll();
+    if (!status.ok()) return status;
+    return std::move(response_);
+  }
+
+ private:
+  // Meets the step's refusals before anything is stored.
+  absl::Status Prepare() {
+    absl::Status status = CheckAcrossParts(batch_);
+    if (status.ok() && batch_.tables().empty()) {
+      if (request_.has_fused()) status = CheckCausal();
+      if (status.ok()) status = Announce(step_, v1::STEP_PHASE_RESERVE, limits_, send_, grown_);
+    } else if (status.ok()) {
+      phase_ = v1::STEP_PHASE_CHECK;
+      status = SendAll();
+      phase_ = v1::STEP_PHASE_PART;
+    }
+    return status;
+  }
+
+  absl::Status SendAll() {
+    if (request_.has_k() && !rows_.owns_keys()) {
+      if (absl::Status status = FillSlots(); !status.ok() || !request_.has_q()) return status;
+    }
+    return SendSequences();
+  }
+
+  bool checking() const { return phase_ == v1::STEP_PHASE_CHECK; }
+
+  absl::Status SendSequences() {
+    const int count = batch_.sequences_size();
+    for (int first = 0, end = 0; first < count; first = end) {
+      int64_t bytes = BytesOf(first);
+      const bool too_large = bytes > sizes_.room;
+      for (end = first + 1; end < count && end - first < limits_.sequences; ++end) {
+        bytes += BytesOf(end);
+        if (bytes > sizes_.room) break;
+      }
+      absl::Status status = too_large ? SendByTokens(first) : SendWhole(first, end);
+      if (!status.ok()) return status;
+    }
+    return absl::OkStatus();
+  }
+
+  // A piece of a fused sequence attends before the later pieces are stored.
+  absl::Status CheckCausal() const {
+    const v1::AttentionOptions& options = request_.options();
+    const bool causal =
+        options.causal() || (options.has_window_right() && options.window_right() == 0);
+    for (int i = 0; i < batch_.sequences_size(); ++i) {
+      const v1::StepSequence& sequence = batch_.sequences(i);
+      const bool ahead =
+          sequence.has_query_position() && sequence.query_position() > sequence.position();
+      if (BytesOf(i) <= sizes_.room || (causal && !ahead)) continue;
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "batch.sequences[", i, "] takes ", BytesOf(i), " bytes, but a message has room for ",
+          sizes_.room, ", and a fused step can be split only where no token sees a later one"));
+    }
+    return absl::OkStatus();
+  }
+
+  int64_t BytesOf(int index) const {
+    const v1::StepSequence& sequence = batch_.sequences(index);
+    return sizes_.sequence + rows_.Queries(sequence) * sizes_.query +
+           rows_.Keys(sequence) * sizes_.key + std::ssize(sequence.mask().data());
+  }
+
+  // How many items of `bytes` fit beside `taken` bytes. One that does not is left to the server to
+  // refuse.
+  int64_t Most(int64_t bytes, int64_t taken) const {
+    return std::max<int64_t>(1, (sizes_.room - taken) / std::max<int64_t>(1, bytes));
+  }
+
+  void AddKeys(Range keys, v1::StepRequest& part) const {
+    AddKeyRows(request_, checking() ? Range() : keys, part);
+  }
+
+  void AddQueries(Range queries, Range sequences, v1::StepRequest& part) const {
+    const bool fused = request_.has_fused();
+    AddQueryRows(request_, checking() ? Range() : queries, part);
+    if (fused && batch_.has_positions()) {
+      *part.mutable_batch()->mutable_positions() = RowsOf(batch_.positions(), queries);
+    }
+    for (const v1::GroupTables& whole : batch_.tables()) {
+      v1::GroupTables& tables = *part.mutable_batch()->add_tables();
+      tables.set_group(whole.group());
+      if (fused && whole.has_slots()) *tables.mutable_slots() = RowsOf(whole.slots(), queries);
+      if (!whole.has_block_table()) continue;
+      *tables.mutable_block_table() = RowsOf(whole.block_table(), sequences);
+    }
+  }
+
+  // Any sequence of a caller's pool may read any slot, so all are written first.
+  absl::Status FillSlots() {
+    const int64_t count = RowCount(request_.k());
+    Range keys;
+    do {
+      keys = {keys.end, std::min(count, keys.end + Most(sizes_.key, 0))};
+      v1::StepRequest part = NewPart(step_, phase_);
+      AddKeys(keys, part);
+      for (const v1::GroupTables& whole : batch_.tables()) {
+        v1::GroupTables& tables = *part.mutable_batch()->add_tables();
+        tables.set_group(whole.group());
+        if (whole.has_slots()) *tables.mutable_slots() = RowsOf(whole.slots(), keys);
+      }
+      if (absl::Status status = Send(std::move(part)); !status.ok()) return status;
+    } while (keys.end < count);
+    return absl::OkStatus();
+  }
+
+  absl::Status SendWhole(int first, int end) {
+    v1::StepRequest part = NewPart(step_, phase_);
+    for (int i = first; i < end; ++i) *part.mutable_batch()->add_sequences() = batch_.sequences(i);
+    if (rows_.owns_keys()) AddKeys({key_rows_[first], key_rows_[end]}, part);
+    if (Attends(request_)) AddQueries({query_rows_[first], query_rows_[end]}, {first, end}, part);
+    return Send(std::move(part));
+  }
+
+  // All keys are stored before any query attends.
+  absl::Status SendByTokens(int index) {
+    const v1::StepSequence& whole = batch_.sequences(index);
+    const int64_t queries = rows_.Queries(whole);
+    const int64_t keys = rows_.Keys(whole);
+    if (queries == 0 && keys == 0) return SendWhole(index, index + 1);
+    absl::Status status;
+    for (Range run; status.ok() && run.end < keys;) {
+      run = {run.end, std::min(keys, run.end + Most(sizes_.key, sizes_.sequence))};
+      status = SendPiece(index, {}, run);
+    }
+    const int64_t most = Most(sizes_.query + RowBytes(whole.mask()), sizes_.sequence);
+    for (Range run; status.ok() && run.end < queries;) {
+      run = {run.end, std::min(queries, run.end + most)};
+      status = SendPiece(index, run, {});
+    }
+    return status;
+  }
+
+  // The ranges count from the sequence's own first rows.
+  absl::Status SendPiece(int index, Range queries, Range keys) {
+    const v1::StepSequence& whole = batch_.sequences(index);
+    v1::StepRequest part = NewPart(step_, phase_);
+    v1::StepSequence& piece = *part.mutable_batch()->add_sequences();
+    piece.set_queries(queries.size());
+    piece.set_keys(whole.keys());
+    piece.set_sequence(whole.sequence());
+    int64_t length = whole.keys();
+    if (batch_.tables().empty()) {
+      length = Moved(whole.position(), AppendedBy(whole));
+      piece.set_position(keys.size() > 0 ? Moved(whole.position(), keys.begin) : length);
+      piece.set_appended(keys.size());
+    }
+    if (keys.size() > 0) AddKeys(keys.Plus(key_rows_[index]), part);
+    if (queries.size() > 0) {
+      const int64_t first =
+          whole.has_query_position() ? whole.query_position() : Moved(length, -whole.queries());
+      piece.set_query_position(Moved(first, queries.begin));
+      if (whole.has_mask()) *piece.mutable_mask() = RowsOf(whole.mask(), queries);
+      AddQueries(queries.Plus(query_rows_[index]), {index, index + 1}, part);
+    }
+    if (request_.has_fused() && batch_.tables().empty()) AppendOwnTokens(whole, queries, piece);
+    return Send(std::move(part));
+  }
+
+  // The piece's keys then end with its last query, and so must its mask.
+  static void AppendOwnTokens(const v1::StepSequence& whole, Range queries,
+                              v1::StepSequence& piece) {
+    piece.set_position(Moved(whole.position(), queries.begin));
+    piece.clear_appended();
+    if (!whole.has_mask()) return;
+    const int64_t columns = whole.mask().shape(1) - (whole.queries() - queries.end);
+    piece.clear_mask();
+    if (columns > 0) *piece.mutable_mask() = Gather(whole.mask(), queries, {0, columns});
+  }
+
+  absl::Status Send(v1::StepRequest part) {
+    if (!part.has_q()) part.clear_want_lse();
+    const absl::StatusOr<v1::StepResponse> result = send_(part);
+    if (!result.ok()) return result.status();
+    if (checking()) return absl::OkStatus();
+    if (result->has_out()) AppendRows(result->out(), *response_.mutable_out());
+    if (result->has_lse()) AppendRows(result->lse(), *response_.mutable_lse());
+    AddTimes(result->execution(), *response_.mutable_execution());
+    return absl::OkStatus();
+  }
+
+  const WholeStep& step_;
+  const v1::StepRequest& request_;
+  const v1::StepBatch& batch_;
+  const Rows rows_;
+  const StepSizes sizes_;
+  const PartLimits limits_;
+  const SendStep send_;
+  GrownSequences& grown_;
+  std::vector<int64_t> query_rows_ = {0};  // Where each sequence starts, and the last one ends.
+  std::vector<int64_t> key_rows_ = {0};
+  v1::StepPhase phase_ = v1::STEP_PHASE_PART;
+  v1::StepResponse response_;
+};
+
+}  // namespace
+
+absl::Status CheckCuttable(const v1::StepRequest& request, const v1::StepBatch& batch) {
+  if (absl::Status status = CheckTensors(request, batch); !status.ok()) return status;
+  const Rows rows(request, batch);
+  int64_t queries = RowCount(QueriesOf(request));
+  int64_t keys = rows.owns_keys() ? RowCount(request.k()) : 0;
+  for (int i = 0; i < batch.sequences_size(); ++i) {
+    const v1::StepSequence& sequence = batch.sequences(i);
+    const int64_t its_queries = rows.Queries(sequence);
+    const int64_t its_keys = rows.Keys(sequence);
+    if (its_queries < 0 || its_queries > queries || its_keys < 0 || its_keys > keys) {
+      return Refuse("batch.sequences[", i, "] takes ", its_queries, " rows of q and ", its_keys,
+                    " of k, but only 0 to ", queries, " and 0 to ", keys, " are left");
+    }
+    if (sequence.has_mask() &&
+        (!IsWellFormed(sequence.mask(), 2) || sequence.mask().shape(0) != sequence.queries())) {
+      return Refuse("batch.sequences[", i, "].mask must be [queries, at most keys]");
+    }
+    queries -= its_queries;
+    keys -= its_keys;
+  }
+  if (queries == 0 && keys == 0) return absl::OkStatus();
+  return Refuse("batch.sequences leave ", queries, " rows of q and ", keys, " rows of k unused");
+}
+
+bool Fits(const WholeStep& step, PartLimits limits) {
+  const v1::StepRequest& request = step.request;
+  const v1::StepBatch& batch = step.batch;
+  if (batch.sequences_size() > limits.sequences) return false;
+  // The server says best what is wrong with a malformed request.
+  if (!CheckCuttable(request, batch).ok()) {
+    return std::cmp_less_equal(request.ByteSizeLong(), limits.bytes);
+  }
+  const StepSizes sizes(step, limits);
+  int64_t bytes = batch.sequences_size() * sizes.sequence +
+                  RowCount(QueriesOf(request)) * sizes.query + RowCount(request.k()) * sizes.key;
+  for (const v1::StepSequence& sequence : batch.sequences()) {
+    bytes += std::ssize(sequence.mask().data());
+  }
+  return bytes <= sizes.room;
+}
+
+absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits limits,
+                                             SendStep send, GrownSequences& grown) {
+  if (absl::Status status = CheckCuttable(step.request, step.batch); !status.ok()) return status;
+  if (step.batch.sequences().empty() && RowCount(step.request.k()) == 0) {
+    return Refuse("the step has no sequences and no keys, yet does not fit ", limits.bytes,
+                  " bytes");
+  }
+  return StepSplitter(step, limits, send, grown).Run();
+}
+
+absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits limits, SendStep send,
+                      GrownSequences& grown) {
+  const v1::StepRequest& request = step.request;
+  v1::StepRequest outline = NewPart(step, phase);
+  if (request.has_k()) AddKeyRows(request, {}, outline);
+  if (Attends(request)) AddQueryRows(request, {}, outline);
+  v1::StepBatch& batch = *outline.mutable_batch();
+  if (step.batch.has_positions()) {
+    const std::vector<int64_t> rows = SortedIndices(step.batch.positions());
+    *batch.mutable_positions() = rows.empty()
+                                     ? HeaderOf(step.batch.positions())
+                                     : FromInts({2}, std::array{rows.front(), rows.back()});
+  }
+  const int64_t most = std::max<int64_t>(
+      1, std::min(limits.sequences, RoomIn(limits, request.options()) / kSequenceBytes));
+  for (int next = 0; next < step.batch.sequences_size(); batch.clear_sequences()) {
+    while (next < step.batch.sequences_size() && batch.sequences_size() < most) {
+      (*batch.add_sequences() = step.batch.sequences(next++)).clear_mask();
+    }
+    if (absl::Status status = send(outline).status(); !status.ok()) return status;
+    for (const v1::StepSequence& sequence : batch.sequences()) {
+      if (AppendedBy(sequence) > 0) grown.emplace(sequence.sequence(), sequence.position());
+    }
+  }
+  return absl::OkStatus();
+}
+
+v1::StepRequest SettingsOf(const v1::StepRequest& request) {
+  v1::StepRequest settings;
+  settings.set_layer(request.layer());
+  settings.set_want_lse(request.want_lse());
+  if (request.has_options()) *settings.mutable_options() = request.options();
+  if (request.has_regions()) *settings.mutable_regions() = request.regions();
+  return settings;
+}
+
+v1::FusedStep SettingsOf(const v1::FusedStep& fused) {
+  v1::FusedStep settings;
+  settings.set_qkv_weight(fused.qkv_weight());
+  settings.set_out_weight(fused.out_weight());
+  settings.set_q_norm(fused.q_norm());
+  settings.set_k_norm(fused.k_norm());
+  settings.set_norm_epsilon(fused.norm_epsilon());
+  settings.set_rotary(fused.rotary());
+  settings.set_interleaved(fused.interleaved());
+  settings.set_projection_kernel(fused.projection_kernel());
+  settings.set_stationary(fused.stationary());
+  return settings;
+}
+
+}  // namespace attnd::client

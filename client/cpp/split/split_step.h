@@ -1,0 +1,50 @@
+// Sends a step that is too large for one message as several.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "attnd/client.h"
+#include "client/cpp/split/parts.h"
+
+namespace attnd::client {
+
+struct WholeStep {
+  const v1::StepRequest& request;
+  const v1::StepBatch& batch;  // Stands for the request's own, which a stream may have left out.
+  // Of a fused step's out_weight. If they are not known, they are taken to be no more than the
+  // hidden states' width.
+  std::optional<int64_t> outputs;
+};
+
+// Checks what cutting relies on. The server checks the rest, in each part.
+absl::Status CheckCuttable(const v1::StepRequest& request, const v1::StepBatch& batch);
+
+// Whether the request and its response are each within the limits.
+bool Fits(const WholeStep& step, PartLimits limits);
+
+using SendStep = absl::FunctionRef<absl::StatusOr<v1::StepResponse>(const v1::StepRequest&)>;
+
+// The lengths that sequences of the server's pool had before a step took pages for them, by handle.
+using GrownSequences = std::map<uint64_t, int64_t>;
+
+// Each part has a batch and no `order`. `grown` says what to undo after a failure.
+absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits limits,
+                                             SendStep send, GrownSequences& grown);
+
+// Gives a step in the server's pool a CHECK or a RESERVE, in as few messages as the limits allow.
+absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits limits, SendStep send,
+                      GrownSequences& grown);
+
+// Cuts one layer of the sequences back, and returns whether it did.
+bool Undo(Connection& connection, int64_t layer, const GrownSequences& grown);
+
+// The fields that a step's parts have in common: all but its batch, tensors, order and `fused`.
+v1::StepRequest SettingsOf(const v1::StepRequest& request);
+// All but its hidden states.
+v1::FusedStep SettingsOf(const v1::FusedStep& fused);
+
+}  // namespace attnd::client

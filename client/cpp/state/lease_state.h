@@ -1,0 +1,55 @@
+// What a lease shares with its thread and with the objects that it owns.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <stop_token>
+#include <string>
+#include <utility>
+
+#include "attnd/lease.h"
+#include "client/cpp/transport/connection.h"
+
+namespace attnd::client {
+
+class LeaseState {
+ public:
+  LeaseState(Client client, const v1::Lease& lease)
+      : client_(std::move(client)),
+        handle_(lease.lease()),
+        ttl_(absl::Seconds(lease.ttl_seconds())),
+        region_key_(lease.region_key()) {}
+
+  const Client& client() const { return client_; }
+  Connection& connection() const { return *client_.connection(); }
+  uint64_t handle() const { return handle_; }
+  const std::string& region_key() const { return region_key_; }
+  const Origin& origin() const { return connection().transport().endpoint().origin; }
+  absl::Status status() const;
+
+  // Renews the lease, and frees what destructors could not, until it is stopped or the server says
+  // that it is lost.
+  void Keep(const std::stop_token& stop);
+  absl::Status Close(const CallOptions& options);
+
+  absl::Status Free(Leased::Kind kind, uint64_t handle, const CallOptions& options) const;
+  // For destructors. Once one has had no answer the others do not ask, so their waits do not add
+  // up.
+  void Drop(Leased::Kind kind, uint64_t handle);
+
+ private:
+  void End(absl::Status why);
+  void FreeDropped(const CallOptions& options);
+
+  const Client client_;
+  const uint64_t handle_;
+  const absl::Duration ttl_;
+  const std::string region_key_;
+  mutable std::mutex mutex_;
+  absl::Status ended_;
+  absl::Status refused_;  // While nothing has listened for a whole lease.
+  std::deque<std::pair<Leased::Kind, uint64_t>> dropped_;
+};
+
+}  // namespace attnd::client

@@ -1,0 +1,110 @@
+#include "attnd/weight.h"
+
+#include <algorithm>
+#include <array>
+
+#include <zlib.h>
+
+#include "attnd/tensor.h"
+#include "client/cpp/state/lease_state.h"
+
+namespace attnd::client {
+namespace {
+
+// Larger chunks are no faster, and other calls on the connection wait behind each.
+constexpr int64_t kChunkBytes = 4 << 20;
+
+v1::WeightSpec SpecOf(const v1::Tensor& tensor, const std::string& device) {
+  v1::WeightSpec spec;
+  spec.set_dtype(tensor.dtype());
+  *spec.mutable_shape() = tensor.shape();
+  spec.set_device(device);
+  return spec;
+}
+
+// Returns the checksum.
+absl::StatusOr<uint32_t> SendChunks(Connection& connection, uint64_t handle, Pieces bytes,
+                                    const Budget& budget) {
+  int64_t longest = 0;
+  for (const std::string_view piece : bytes) longest = std::max(longest, std::ssize(piece));
+  const auto most = [](PartLimits limits) {
+    return std::clamp<int64_t>(limits.bytes - kMessageBytes, 1, kChunkBytes);
+  };
+  const absl::StatusOr<PartLimits> limits =
+      connection.LimitsFor([&](PartLimits tried) { return longest <= most(tried); }, budget);
+  if (!limits.ok()) return limits.status();
+
+  uLong checksum = 0;
+  v1::UploadChunkRequest request;
+  request.set_weight(handle);
+  for (std::string_view left : bytes) {
+    while (!left.empty()) {
+      const std::string_view chunk = left.substr(0, most(*limits));
+      Encoder encoder;
+      encoder.AddFields(request);
+      encoder.AddBytes(v1::UploadChunkRequest::kDataFieldNumber, chunk);
+      v1::UploadChunkResponse response;
+      absl::Status status =
+          Retry(budget, [&] { return connection.Send("UploadChunk", encoder, response, budget); });
+      if (!status.ok()) return status;
+      checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
+      request.set_offset(request.offset() + std::ssize(chunk));
+      left.remove_prefix(chunk.size());
+    }
+  }
+  return static_cast<uint32_t>(checksum);
+}
+
+}  // namespace
+
+Weight::Weight(const Lease& lease, const v1::Weight& begun)
+    : Leased(StateOf(lease), Kind::kWeight, begun.weight()) {}
+
+absl::StatusOr<Weight> Weight::Upload(const Lease& lease, const v1::Tensor& weight,
+                                      const v1::Tensor& bias, const std::string& device,
+                                      const CallOptions& options) {
+  const bool has_bias = bias.ByteSizeLong() > 0;
+  absl::Status status = CheckWeight("weight", weight, has_bias ? &bias : nullptr);
+  if (!status.ok()) return status;
+  v1::WeightSpec spec = SpecOf(weight, device);
+  spec.set_bias(has_bias);
+  return UploadBytes(lease, spec, std::array<std::string_view, 2>{weight.data(), bias.data()},
+                     options);
+}
+
+absl::StatusOr<Weight> Weight::UploadTable(const Lease& lease, const v1::Tensor& table,
+                                           const std::string& device, const CallOptions& options) {
+  if (!IsWellFormed(table, 1) && !IsWellFormed(table, 2)) {
+    return Refuse("table must have one or two dimensions, with data of that size");
+  }
+  v1::WeightSpec spec = SpecOf(table, device);
+  spec.set_table(true);
+  return UploadBytes(lease, spec, std::array<std::string_view, 1>{table.data()}, options);
+}
+
+absl::StatusOr<Weight> Weight::UploadBytes(const Lease& lease, const v1::WeightSpec& spec,
+                                           Pieces bytes, const CallOptions& options) {
+  const Budget budget(options);
+  Connection& connection = StateOf(lease)->connection();
+  v1::BeginUploadRequest begin;
+  begin.set_lease(lease.handle());
+  *begin.mutable_spec() = spec;
+  begin.set_request_id(RandomId());
+  const auto begun = connection.Call<v1::Weight>("BeginUpload", begin, budget);
+  if (!begun.ok()) return begun.status();
+
+  Weight weight(lease, *begun);  // From here on, a failure releases it.
+  const absl::StatusOr<uint32_t> checksum = SendChunks(connection, weight.handle(), bytes, budget);
+  if (!checksum.ok()) return checksum.status();
+  v1::FinishUploadRequest finish;
+  finish.set_weight(weight.handle());
+  finish.set_crc32(*checksum);
+  absl::Status status = connection.Call("FinishUpload", finish, weight.described_, budget);
+  if (!status.ok()) return status;
+  if (!spec.table() && !spec.shape().empty()) {
+    connection.NoteOutputs(weight.handle(), spec.shape(0));
+  }
+  return weight;
+}
+
+}  // namespace attnd::client
