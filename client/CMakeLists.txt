@@ -7,12 +7,13 @@ target_compile_features(attnd_client PUBLIC cxx_std_20)
 target_link_libraries(attnd_client PUBLIC attnd_proto absl::statusor absl::time
   PRIVATE absl::cord absl::random_random ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
-attnd_sources(sources cli/base cli/bench cli/commands cli/io)
+attnd_sources(sources cli/base cli/bench cli/io)
 add_library(attnd_cli STATIC ${sources})
 target_link_libraries(attnd_cli PUBLIC attnd_client absl::str_format nlohmann_json::nlohmann_json
   PRIVATE ${CMAKE_DL_LIBS})
 
-add_executable(attnctl cli/main.cc)
+attnd_sources(sources cli/commands)
+add_executable(attnctl cli/main.cc ${sources})
 target_link_libraries(attnctl PRIVATE attnd_cli absl::synchronization CLI11::CLI11)
 
 include(CMakePackageConfigHelpers)

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "attnd/tensor.h"
+#include "client/cpp/split/parts.h"
 #include "client/cpp/transport/servers.h"
 
 namespace attnd::client {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "attnd/step_stream.h"
+#include "client/cpp/split/parts.h"
 #include "client/cpp/split/split_step.h"
 #include "client/cpp/transport/servers.h"
 

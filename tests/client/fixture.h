@@ -10,7 +10,8 @@
 #include "attnd/step_stream.h"
 #include "attnd/tensor.h"
 #include "attnd/weight.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/shapes.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
 

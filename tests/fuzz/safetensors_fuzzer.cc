@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "attnd/tensor.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
 #include "client/cli/io/attend_file.h"
 #include "tests/fuzz/target.h"
 

@@ -1,4 +1,5 @@
-// attnctl bench decode
+#include "client/cli/bench/decode.h"
+
 #include <algorithm>
 #include <iostream>
 #include <memory>
@@ -7,8 +8,10 @@
 
 #include "absl/strings/str_format.h"
 #include "attnd/step_stream.h"
+#include "client/cli/base/failure.h"
 #include "client/cli/bench/decode_cache.h"
 #include "client/cli/bench/shared_buffer.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 namespace {

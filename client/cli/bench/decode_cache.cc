@@ -6,6 +6,8 @@
 #include <span>
 
 #include "attnd/tensor.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 namespace {

@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "attnd/pool.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/session.h"
+#include "client/cli/base/shapes.h"
 #include "client/cli/bench/measure.h"
 
 namespace attnd::cli {

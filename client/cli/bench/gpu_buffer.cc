@@ -7,7 +7,7 @@
 #include <dlfcn.h>
 
 #include "absl/strings/escaping.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
 
 namespace attnd::cli {
 namespace {

@@ -8,6 +8,8 @@
 #include <unistd.h>
 
 #include "attnd/tensor.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 namespace {

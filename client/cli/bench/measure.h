@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/shapes.h"
 #include "client/cli/bench/shared_buffer.h"
 
 namespace attnd::cli {

@@ -1,10 +1,14 @@
-// attnctl bench prefill
+#include "client/cli/bench/prefill.h"
+
 #include <iostream>
 
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/names.h"
 #include "client/cli/bench/measure.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 

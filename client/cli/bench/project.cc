@@ -1,4 +1,5 @@
-// attnctl bench project
+#include "client/cli/bench/project.h"
+
 #include <algorithm>
 #include <cmath>
 #include <iostream>
@@ -9,8 +10,10 @@
 #include "absl/strings/str_format.h"
 #include "attnd/tensor.h"
 #include "attnd/weight.h"
+#include "client/cli/base/failure.h"
 #include "client/cli/bench/measure.h"
 #include "client/cli/bench/shared_buffer.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 namespace {

@@ -9,8 +9,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "attnd/pool.h"
+#include "client/cli/base/failure.h"
 #include "client/cli/bench/measure.h"
 #include "client/cli/bench/serve_client.h"
+#include "client/cli/io/format.h"
 #include "client/cpp/transport/connection.h"
 
 namespace attnd::cli {

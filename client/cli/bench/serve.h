@@ -3,7 +3,8 @@
 
 #include <functional>
 
-#include "client/cli/base/command.h"
+#include "client/cli/base/session.h"
+#include "client/cli/base/shapes.h"
 
 namespace attnd::cli {
 

@@ -7,6 +7,9 @@
 
 #include "attnd/step_stream.h"
 #include "attnd/tensor.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/session.h"
+#include "client/cli/base/shapes.h"
 #include "client/cli/bench/measure.h"
 #include "client/cpp/transport/connection.h"
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "client/cli/base/failure.h"
+
 namespace attnd::cli {
 
 SharedBuffer::SharedBuffer(const client::Lease& lease, std::unique_ptr<GpuBuffer> gpu,

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "attnd/region.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/names.h"
+#include "client/cli/base/session.h"
 #include "client/cli/bench/gpu_buffer.h"
 
 namespace attnd::cli {

@@ -1,4 +1,5 @@
-// attnctl attend with --page-size or --kv-dtype
+#include "client/cli/commands/attend_paged.h"
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -6,7 +7,7 @@
 
 #include "attnd/sequence.h"
 #include "attnd/tensor.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
 
 namespace attnd::cli {
 namespace {

@@ -1,13 +1,20 @@
 // attnctl plan
 #include <algorithm>
 #include <iostream>
+#include <memory>
 #include <vector>
 
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/names.h"
+#include "client/cli/base/session.h"
+#include "client/cli/base/shapes.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/commands/flags.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 namespace {
@@ -102,8 +109,6 @@ void Print(const Shape& shape, const v1::ExplainPlanResponse& response,
   }
 }
 
-}  // namespace
-
 void Plan(const Session& session, const Shape& shape, const std::string& topology,
           const v1::Placement& placement) {
   v1::ExplainPlanRequest request = ExplainRequestFor(shape, placement);
@@ -118,6 +123,27 @@ void Plan(const Session& session, const Shape& shape, const std::string& topolog
   } else {
     Print(shape, response, all);
   }
+}
+
+}  // namespace
+
+void AddPlan(CLI::App& app, Commands& commands) {
+  struct Flags {
+    std::string topology;
+    Shape shape;
+    v1::Placement placement;
+  };
+  const auto flags = std::make_shared<Flags>();
+  CLI::App& command = *app.add_subcommand("plan", "Show which heads land on which cache domain");
+  AddTopology(command, flags->topology);
+  AddShape(command, flags->shape);
+  AddPlacement(command, flags->placement);
+  AddJson(command, commands.json);
+  commands.actions[&command] = [flags](const Session& session) {
+    CompleteShape(flags->shape);
+    Plan(session, flags->shape, flags->topology, flags->placement);
+  };
+  AddPlanProject(command, flags->topology, commands);
 }
 
 }  // namespace attnd::cli

@@ -1,11 +1,17 @@
 // attnctl plan project
 #include <array>
 #include <iostream>
+#include <memory>
 
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/session.h"
+#include "client/cli/base/shapes.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/commands/flags.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 namespace {
@@ -75,8 +81,7 @@ void Print(const ProjectionShape& shape, const v1::ExplainProjectionResponse& pl
   }
 }
 
-}  // namespace
-
+// `request` has everything but the shape.
 void PlanProjection(const Session& session, const ProjectionShape& shape,
                     v1::ExplainProjectionRequest request) {
   request.MergeFrom(ExplainRequestFor(shape));
@@ -86,6 +91,32 @@ void PlanProjection(const Session& session, const ProjectionShape& shape,
   } else {
     Print(shape, plan);
   }
+}
+
+}  // namespace
+
+void AddPlanProject(CLI::App& plan, std::string& topology, Commands& commands) {
+  using Request = v1::ExplainProjectionRequest;
+  struct Flags {
+    ProjectionShape shape;
+    Request request;
+  };
+  const auto flags = std::make_shared<Flags>();
+  CLI::App& command =
+      AddProjectSubcommand(plan, "Show a projection's plan and its modelled traffic");
+  AddProjectionShape(command, flags->shape);
+  AddTopology(command, topology);
+  AddField(command, "--tile", flags->request, &Request::set_tile,
+           "With --topology: the side of a tile; 128 by default");
+  AddField(command, "--cache-bytes", flags->request, &Request::set_cache_bytes,
+           "With --topology: the size of each domain's cache");
+  AddOrderAndKernel(command, *flags->request.mutable_options());
+  AddJson(command, commands.json);
+  AddDeviceAndPrecision(command, *flags->request.mutable_options());
+  commands.actions[&command] = [flags, &topology](const Session& session) {
+    flags->request.set_topology(topology);
+    PlanProjection(session, flags->shape, flags->request);
+  };
 }
 
 }  // namespace attnd::cli

@@ -1,10 +1,16 @@
 // attnctl project
+#include <memory>
 #include <numeric>
 
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/session.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/commands/flags.h"
+#include "client/cli/io/format.h"
 #include "client/cli/io/safetensors.h"
 
 namespace attnd::cli {
+namespace {
 
 void Project(const Session& session, const std::string& input, const std::string& output,
              const v1::ProjectionOptions& options) {
@@ -43,6 +49,29 @@ void Project(const Session& session, const std::string& input, const std::string
   WriteSafetensors(output, results);
   PrintWritten(output, response.execution());
   file.PrintUnread();
+}
+
+}  // namespace
+
+void AddProject(CLI::App& app, Commands& commands) {
+  struct Flags {
+    std::string input;
+    std::string output;
+    v1::ProjectionOptions options;
+  };
+  const auto flags = std::make_shared<Flags>();
+  CLI::App& command =
+      *app.add_subcommand("project", "Compute a linear projection for a safetensors file");
+  command.add_option("input", flags->input, "Has x and weight, and may have bias")->required();
+  command.add_option("-o,--output", flags->output, "Gets y")->required();
+  command.add_flag_callback(
+      "--batch-invariant", [flags] { flags->options.set_batch_invariant(true); },
+      "Make a token's bits independent of the other tokens");
+  AddOrderAndKernel(command, flags->options);
+  AddDeviceAndPrecision(command, flags->options);
+  commands.actions[&command] = [flags](const Session& session) {
+    Project(session, flags->input, flags->output, flags->options);
+  };
 }
 
 }  // namespace attnd::cli

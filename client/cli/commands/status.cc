@@ -1,11 +1,16 @@
 // attnctl status
 #include <iostream>
+#include <memory>
 #include <vector>
 
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/session.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/commands/flags.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 namespace {
@@ -124,8 +129,6 @@ void Print(const v1::GetStatusResponse& status) {
                regions.gpu() ? "on" : "off");
 }
 
-}  // namespace
-
 void Status(const Session& session, bool all_servers) {
   if (!all_servers) {
     const v1::GetStatusResponse status = ValueOf(session.client.GetStatus(session.call));
@@ -145,6 +148,17 @@ void Status(const Session& session, bool all_servers) {
     all.back().update(ToJson(status));
   }
   if (session.json) std::cout << all.dump(2) << "\n";
+}
+
+}  // namespace
+
+void AddStatus(CLI::App& app, Commands& commands) {
+  CLI::App& command =
+      *app.add_subcommand("status", "Show devices, kernels, pools, weights and limits");
+  const auto all = std::make_shared<bool>(false);
+  command.add_flag("--all", *all, "Show each server of --server that answers");
+  AddJson(command, commands.json);
+  commands.actions[&command] = [all](const Session& session) { Status(session, *all); };
 }
 
 }  // namespace attnd::cli

@@ -1,13 +1,22 @@
+// attnctl tune, and attnctl tune project
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <memory>
 
 #include <google/protobuf/util/json_util.h>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/names.h"
+#include "client/cli/base/session.h"
+#include "client/cli/base/shapes.h"
 #include "client/cli/bench/measure.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/commands/flags.h"
+#include "client/cli/io/format.h"
 #include "client/cli/io/output_file.h"
 
 namespace attnd::cli {
@@ -163,8 +172,7 @@ void TuneAll(const Session& session, const std::vector<v1::TuneRequest>& request
   std::cout << "Start attnd with --tuning " << output << " to use these.\n";
 }
 
-}  // namespace
-
+// With no shape.seq, it tunes a range of batches and lengths.
 void Tune(const Session& session, const Shape& shape, const Paging& paging, std::string device,
           const std::string& output) {
   device = DeviceName(session, device);
@@ -175,6 +183,7 @@ void Tune(const Session& session, const Shape& shape, const Paging& paging, std:
   TuneAll(session, requests, output);
 }
 
+// With no shape.tokens, it tunes a range of token counts.
 void TuneProjection(const Session& session, ProjectionShape shape, v1::ProjectionOptions options,
                     const std::string& output) {
   const std::string device = DeviceName(session, options.device());
@@ -188,6 +197,59 @@ void TuneProjection(const Session& session, ProjectionShape shape, v1::Projectio
     *projection.mutable_options() = options;
   }
   TuneAll(session, requests, output);
+}
+
+void AddTuningFile(CLI::App& command, std::string& path) {
+  command.add_option("-o,--output", path, "The file to write or add to")->capture_default_str();
+}
+
+// `output` is the value of `tune`'s flag, which may come before or after `project`.
+void AddTuneProject(CLI::App& tune, std::string& output, Commands& commands) {
+  struct Flags {
+    ProjectionShape shape;
+    v1::ProjectionOptions options;
+  };
+  const auto flags = std::make_shared<Flags>();
+  CLI::App& command = AddProjectSubcommand(tune, "Find the fastest settings for a weight's shape");
+  AddProjectionShape(command, flags->shape);
+  command.get_option("--tokens")->required(false);
+  AddTuningFile(command, output);
+  AddDeviceAndPrecision(command, flags->options);
+  commands.actions[&command] = [flags, &output](const Session& session) {
+    TuneProjection(OnOneServer(session), flags->shape, flags->options, output);
+  };
+}
+
+}  // namespace
+
+void AddTune(CLI::App& app, Commands& commands) {
+  struct Flags {
+    std::string output = "attnd-tuning.json";
+    std::string device;
+    std::optional<Paging> paging;
+    Shape shape;
+  };
+  const auto flags = std::make_shared<Flags>();
+  CLI::App& command = *app.add_subcommand(
+      "tune", "Find the fastest settings for a model's heads, by default 32/8 of 128");
+  AddTuningFile(command, flags->output);
+  AddDevice(command, flags->device);
+  AddPaging(command, flags->paging);
+  AddShape(command, flags->shape);
+  for (const char* flag : {"--heads", "--seq", "--head-dim"}) {
+    command.get_option(flag)->required(false);
+  }
+  for (const char* flag : {"--batch", "--causal"}) command.get_option(flag)->needs("--seq");
+  command.get_option("--kv-heads")->needs("--heads");
+  commands.actions[&command] = [flags](const Session& session) {
+    Shape& shape = flags->shape;
+    if (shape.heads == 0) std::tie(shape.heads, shape.kv_heads) = std::pair(32, 8);
+    if (shape.head_dim == 0) shape.head_dim = 128;
+    CompleteShape(shape);
+    Tune(OnOneServer(session), shape, flags->paging.value_or(Paging()), flags->device,
+         flags->output);
+  };
+  AddTuneProject(command, flags->output, commands);
 }
 
 }  // namespace attnd::cli

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "attnd/tensor.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
 
 namespace attnd::cli {
 namespace {

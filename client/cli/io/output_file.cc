@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "absl/cleanup/cleanup.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
 
 namespace attnd::cli {
 namespace {

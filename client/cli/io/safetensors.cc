@@ -9,7 +9,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "attnd/tensor.h"
-#include "client/cli/base/command.h"
+#include "client/cli/base/failure.h"
+#include "client/cli/base/names.h"
 #include "client/cli/io/output_file.h"
 
 namespace attnd::cli {

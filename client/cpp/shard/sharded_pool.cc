@@ -10,6 +10,7 @@
 #include "attnd/sequence.h"
 #include "attnd/step_stream.h"
 #include "client/cpp/shard/sharding.h"
+#include "client/cpp/split/parts.h"
 #include "client/cpp/split/split_step.h"
 #include "client/cpp/transport/connection.h"
 

@@ -5,6 +5,7 @@
 
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
+#include "client/cpp/split/parts.h"
 #include "client/cpp/split/split_step.h"
 
 namespace attnd::client {

@@ -7,16 +7,9 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "attnd/v1/attnd.pb.h"
+#include "client/cpp/transport/limits.h"
 
 namespace attnd::client {
-
-struct PartLimits {
-  int64_t bytes = 0;  // Of a request, and of a response.
-  int64_t sequences = 0;
-};
-
-// Every server takes a call of this size, so sending one needs no question about limits first.
-constexpr PartLimits kAlwaysFits = {.bytes = 64 << 10, .sequences = 256};
 
 // Upper bounds on what a message holds besides its tensors' data and its per-head options.
 constexpr int64_t kMessageBytes = 4 << 10;
@@ -86,5 +79,10 @@ std::vector<int64_t> SortedIndices(const v1::Tensor& tensor);
 
 // Sums the times. The rest is the last part's.
 void AddTimes(const v1::Execution& part, v1::Execution& total);
+
+// The fields that a step's parts have in common: all but its batch, tensors, order and `fused`.
+v1::StepRequest SettingsOf(const v1::StepRequest& request);
+// All but its hidden states.
+v1::FusedStep SettingsOf(const v1::FusedStep& fused);
 
 }  // namespace attnd::client

@@ -463,27 +463,4 @@ absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits lim
   return absl::OkStatus();
 }
 
-v1::StepRequest SettingsOf(const v1::StepRequest& request) {
-  v1::StepRequest settings;
-  settings.set_layer(request.layer());
-  settings.set_want_lse(request.want_lse());
-  if (request.has_options()) *settings.mutable_options() = request.options();
-  if (request.has_regions()) *settings.mutable_regions() = request.regions();
-  return settings;
-}
-
-v1::FusedStep SettingsOf(const v1::FusedStep& fused) {
-  v1::FusedStep settings;
-  settings.set_qkv_weight(fused.qkv_weight());
-  settings.set_out_weight(fused.out_weight());
-  settings.set_q_norm(fused.q_norm());
-  settings.set_k_norm(fused.k_norm());
-  settings.set_norm_epsilon(fused.norm_epsilon());
-  settings.set_rotary(fused.rotary());
-  settings.set_interleaved(fused.interleaved());
-  settings.set_projection_kernel(fused.projection_kernel());
-  settings.set_stationary(fused.stationary());
-  return settings;
-}
-
 }  // namespace attnd::client

@@ -42,9 +42,4 @@ absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits lim
 // Cuts one layer of the sequences back, and returns whether it did.
 bool Undo(Connection& connection, int64_t layer, const GrownSequences& grown);
 
-// The fields that a step's parts have in common: all but its batch, tensors, order and `fused`.
-v1::StepRequest SettingsOf(const v1::StepRequest& request);
-// All but its hidden states.
-v1::FusedStep SettingsOf(const v1::FusedStep& fused);
-
 }  // namespace attnd::client

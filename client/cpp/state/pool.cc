@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "attnd/tensor.h"
+#include "client/cpp/split/parts.h"
 #include "client/cpp/state/lease_state.h"
 
 namespace attnd::client {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "attnd/tensor.h"
+#include "client/cpp/split/parts.h"
 #include "client/cpp/state/lease_state.h"
 #include "client/cpp/state/region_socket.h"
 

@@ -6,6 +6,7 @@
 #include <zlib.h>
 
 #include "attnd/tensor.h"
+#include "client/cpp/split/parts.h"
 #include "client/cpp/state/lease_state.h"
 
 namespace attnd::client {

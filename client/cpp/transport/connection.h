@@ -13,9 +13,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
 #include "attnd/client.h"
-#include "client/cpp/split/parts.h"
 #include "client/cpp/transport/budget.h"
 #include "client/cpp/transport/guards.h"
+#include "client/cpp/transport/limits.h"
 #include "client/cpp/transport/transport.h"
 
 namespace attnd::client {

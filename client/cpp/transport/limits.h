@@ -1,0 +1,16 @@
+// The largest message that a server takes.
+#pragma once
+
+#include <cstdint>
+
+namespace attnd::client {
+
+struct PartLimits {
+  int64_t bytes = 0;  // Of a request, and of a response.
+  int64_t sequences = 0;
+};
+
+// Every server takes a call of this size, so sending one needs no question about limits first.
+constexpr PartLimits kAlwaysFits = {.bytes = 64 << 10, .sequences = 256};
+
+}  // namespace attnd::client
