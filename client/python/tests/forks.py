@@ -76,6 +76,21 @@ def blocking(address: str, sharded: bool) -> None:
     assert_close(own.out, reference(Q, K, V, CAUSAL)[0])
 
 
+def buffers(address: str) -> None:
+    """The parent overwrites its buffers before the child reads them."""
+    pool = attnd.Client(address).create_pool([group()], "f32")
+    own = pool.buffers(0, Q, K, V)
+    own.out[:] = 1
+    wait, wake = os.pipe()
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os.read(wait, 1)
+        sys.exit(bool((own.out != 1).any()))
+    own.out[:] = 2
+    os.write(wake, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def with_asyncio(address: str) -> None:
     client, loop = attnd.aio.Client(address), asyncio.new_event_loop()
     pool = loop.run_until_complete(client.create_pool([group()], "f32"))
@@ -103,5 +118,7 @@ def with_asyncio(address: str) -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "asyncio":
         with_asyncio(sys.argv[2])
+    elif sys.argv[1] == "buffers":
+        buffers(sys.argv[2])
     else:
         blocking(sys.argv[2], sharded=sys.argv[1] == "sharded")

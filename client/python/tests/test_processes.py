@@ -13,7 +13,7 @@ from support import Server, group, tokens
 import attnd
 
 
-@pytest.mark.parametrize("scene", ["blocking", "sharded", "asyncio"])
+@pytest.mark.parametrize("scene", ["blocking", "sharded", "asyncio", "buffers"])
 def test_a_forked_process_is_refused_and_disturbs_nothing(server: Server, scene: str) -> None:
     program = str(Path(__file__).with_name("forks.py"))
     subprocess.run([sys.executable, program, scene, server.address], check=True, timeout=120)

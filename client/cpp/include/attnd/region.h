@@ -50,7 +50,8 @@ class HostRegion : public Region {
   static absl::StatusOr<HostRegion> Create(const Lease& lease, int64_t size,
                                            const CallOptions& options = {});
 
-  // The memory, once the region has settled. It is mapped for as long as the object lives.
+  // The memory, once the region has settled. It is mapped for as long as the object lives. A
+  // forked child's writes to it are private, but the child may see its parent's later writes.
   absl::StatusOr<std::span<char>> Bytes(const CallOptions& options = {}) const;
 
  private:

@@ -7,6 +7,7 @@ import logging
 import mmap
 import os
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -32,20 +33,32 @@ _SOCKET_SECONDS = 5.0
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 _MAP_FIXED = 0x10
 
-# The host regions of this process, each with its address and its file.
-_mappings: weakref.WeakKeyDictionary[mmap.mmap, tuple[int, int]] = weakref.WeakKeyDictionary()
+# The host regions in which callers hold tensors, each with its address.
+_exposed: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+# Their contents at the moment of a fork, by forking thread.
+_forking = threading.local()
+
+
+def _copy_exposed() -> None:
+    _forking.copies = [(memory, address, memory[:]) for memory, address in list(_exposed.items())]
+
+
+def _drop_copies() -> None:
+    _forking.copies = []
 
 
 def _privatize() -> None:
-    """In a forked process, writing to inherited buffers must not reach the parent's."""
-    for memory, (address, file) in list(_mappings.items()):
+    """Gives a forked process its own buffers, so that neither process sees the other's writes."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
+    for memory, address, contents in _forking.copies:
         place, size = ctypes.c_void_p(address), ctypes.c_size_t(len(memory))
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-        ctypes.CDLL(None).mmap(place, size, access, flags, file, ctypes.c_long(0))
-    _mappings.clear()
+        ctypes.CDLL(None).mmap(place, size, access, flags, -1, ctypes.c_long(0))
+        memory[:] = contents
+    _drop_copies()
+    _exposed.clear()
 
 
-os.register_at_fork(after_in_child=_privatize)
+os.register_at_fork(before=_copy_exposed, after_in_parent=_drop_copies, after_in_child=_privatize)
 
 
 @dataclass
@@ -84,6 +97,11 @@ class Region:
             stream.synchronize()
         self._reader = stream
         return layout
+
+    def expose(self) -> None:
+        """Notes that the caller holds tensors in it, which a forked process then gets a copy of."""
+        if not self.on_gpu:
+            _exposed[self._memory.base.obj] = self._memory.ctypes.data
 
     async def fence(self, connection: Connection, deadline: float) -> None:
         self._generation += 1
@@ -218,9 +236,6 @@ def _register(path: str, request: pb.RegisterRegionRequest, deadline: float) -> 
                 os.ftruncate(file.fileno(), request.size)
                 fcntl.fcntl(file, _F_ADD_SEALS, _F_SEAL_SHRINK)
                 memory = mmap.mmap(file.fileno(), request.size)
-                array, kept = np.frombuffer(memory, np.uint8), os.dup(file.fileno())
-                weakref.finalize(memory, os.close, kept)
-                _mappings[memory] = array.ctypes.data, kept
                 socket.send_fds(link, [request.SerializeToString()], [file.fileno()])
             reply = pb.RegionSocketReply.FromString(link.recv(1 << 16))
         except TimeoutError:
@@ -229,7 +244,7 @@ def _register(path: str, request: pb.RegisterRegionRequest, deadline: float) -> 
             raise errors.DeadlineExceeded("no answer") from None
     if reply.code or not reply.HasField("region"):
         raise errors.from_status(reply.code, reply.message or "the region socket was closed")
-    return Region(reply.region.region, array)
+    return Region(reply.region.region, np.frombuffer(memory, np.uint8))
 
 
 def shared_gpu(status: pb.GetStatusResponse, device: Any, wanted: str) -> str:

@@ -106,6 +106,7 @@ class Steps:
         region = await regions.find(payload, transfer.gpu, deadline) if regions else None
         if region is not None and region.on_gpu == on_gpu:
             layout = region.load(payload, transfer.tensors)
+            region.expose()
             inputs, out = layout.inputs, layout.outputs["out"]
         else:
             inputs = [form.clone(tensors[name]) for name, form in payload.inputs.items()]
