@@ -1,5 +1,7 @@
 """Settings and tensors are honoured or refused, and never misread."""
 
+import copy
+import pickle
 import warnings
 from typing import Any
 
@@ -39,6 +41,22 @@ def test_refuses_a_setting_that_would_have_no_effect(monkeypatch: pytest.MonkeyP
     monkeypatch.setenv("ATTND_CLIENT_CAFILE", "ca.crt")
     with pytest.raises(attnd.InvalidArgument, match="ATTND_CLIENT_CAFILE"):
         attnd.Client()
+
+
+def test_seconds_may_be_numpy_numbers(server: Server) -> None:
+    seconds: Any = np.float32(30)
+    q, k, v = tokens(0, 4)
+    with attnd.Client(server.address, timeout=seconds, poll_seconds=seconds / 1000) as client:
+        assert_close(client.attend(q, k, v).out, reference(q, k, v)[0])
+    with attnd.Client(server.address) as client:
+        assert_close(client.attend(q, k, v, timeout=seconds).out, reference(q, k, v)[0])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_refuses_to_copy_what_has_a_connection(client: attnd.Client, duplicate: Any) -> None:
+    for owner in (client, client.create_pool([group()], "f32")):
+        with pytest.raises(attnd.Unsupported, match="cannot be copied"):
+            duplicate(owner)
 
 
 def test_an_int8_pool_needs_scales(server: Server) -> None:

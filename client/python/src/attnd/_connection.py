@@ -79,7 +79,7 @@ class Connection:
         if timeout is not None:
             check_seconds("timeout", timeout)
         seconds = self.settings.timeout if timeout is None else timeout
-        return time.monotonic() + min(seconds, _LONGEST_SECONDS)
+        return time.monotonic() + min(float(seconds), _LONGEST_SECONDS)
 
     async def retry(
         self, attempt: Callable[[], Awaitable[R]], deadline: float, on_state: bool = True

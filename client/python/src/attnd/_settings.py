@@ -59,6 +59,7 @@ class Settings:
                 check_seconds(name, value)
                 if value < 0:
                     raise errors.InvalidArgument(f"{name} is {value}, but must not be negative")
+                rest[name] = float(value)  # NumPy's f32 would round the deadlines made from it.
             elif value not in (False, True):
                 raise errors.InvalidArgument(f"regions is {value!r}, but must be True or False")
         secrets = Secrets(arguments)

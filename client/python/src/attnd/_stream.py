@@ -12,6 +12,7 @@ import select
 import socket
 import struct
 import time
+from typing import NoReturn
 from urllib.parse import unquote
 
 import hpack
@@ -128,6 +129,12 @@ class Stream:
 
     def __del__(self) -> None:
         self._link.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise errors.Unsupported(
+            "a connected client and its pools and weights cannot be copied or pickled: make a new "
+            "client in each process"
+        )
 
     def reusable(self) -> bool:
         """Whether it can take another call, as far as can be told without sending one."""
