@@ -157,7 +157,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
     // The rest of a GPU is for the tensors of calls.
     const int64_t share = device.uses_host_memory() ? host.limit / 2 : device.memory_bytes / 10 * 9;
     const auto limit = [share](int64_t option) { return option > 0 ? option : share; };
-    engine->store_.AddDevice(
+    engine->store_.quotas().AddDevice(
         device, worker->runtime(),
         {limit(options.memory.pool_bytes), limit(options.memory.weight_bytes),
          std::max(share, options.memory.pool_bytes + options.memory.weight_bytes)});
@@ -337,7 +337,7 @@ void Engine::FlushStopped() {
 telemetry::StateRecord Engine::DescribeState() {
   store::StoreStats stats = store_.Stats();
   telemetry::StateRecord state{.leases = stats.leases, .regions = stats.regions};
-  for (const store::DeviceQuota& target : store_.device_quotas()) {
+  for (const store::DeviceQuota& target : store_.quotas().devices()) {
     telemetry::DeviceRecord record{.device = target.info.name,
                                    .pool_bytes = target.pool_bytes.used(),
                                    .pool_limit_bytes = target.pool_bytes.limit(),

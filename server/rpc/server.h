@@ -58,7 +58,7 @@ class Server final : private Router {
   std::shared_ptr<SSL_CTX> tls() const override { return authenticator_->tls(); }
   absl::StatusOr<Route> Open(ServerCall& call) override;
   void OnCancelled() override { engine_.FlushStopped(); }
-  void OnUnreachable() override { engine_.store().ReportUnreachable(); }
+  void OnUnreachable() override { engine_.store().leases().ReportUnreachable(); }
   absl::StatusOr<Route> OpenAuthenticated(ServerCall& call);
 
   engine::Engine& engine_;

@@ -6,7 +6,11 @@
 #include "server/rpc/convert/batch_requests.h"
 #include "server/rpc/handlers/attend_calls.h"
 #include "server/rpc/handlers/projection_calls.h"
-#include "server/rpc/handlers/state_calls.h"
+#include "server/rpc/handlers/lease_calls.h"
+#include "server/rpc/handlers/pool_calls.h"
+#include "server/rpc/handlers/page_calls.h"
+#include "server/rpc/handlers/sequence_calls.h"
+#include "server/rpc/handlers/region_calls.h"
 #include "server/rpc/handlers/status_call.h"
 #include "server/rpc/handlers/step_calls.h"
 #include "server/rpc/handlers/tune_call.h"
@@ -123,7 +127,7 @@ class Service::MethodHandler final : public Handler {
 
 std::vector<Method> UnaryMethods() {
   std::vector<Method> methods = {StatusMethod(), TuneMethod(), StepMethod()};
-  for (const auto& more : {AttendMethods(), StateMethods(), ProjectionMethods()}) {
+  for (const auto& more : {AttendMethods(), LeaseMethods(), PoolMethods(), PageMethods(), SequenceMethods(), RegionMethods(), ProjectionMethods()}) {
     methods.insert(methods.end(), more.begin(), more.end());
   }
   return methods;

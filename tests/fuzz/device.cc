@@ -54,7 +54,7 @@ Backend OpenCpu() {
 
 void RequireEmpty(store::Store& store, const store::Identity& caller) {
   const auto held = [&] {
-    const store::DeviceQuota& target = store.device_quotas().front();
+    const store::DeviceQuota& target = store.quotas().devices().front();
     return caller.bytes.used() != 0 || target.pool_bytes.used() != 0 ||
            target.weight_bytes.used() != 0;
   };

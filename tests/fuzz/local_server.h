@@ -19,7 +19,7 @@ class LocalServer {
                                    bool cancelled);
 
   engine::Engine& engine() const { return *engine_; }
-  store::Identity& caller() const { return engine_->store().IdentityNamed(""); }
+  store::Identity& caller() const { return engine_->store().quotas().IdentityNamed(""); }
 
  private:
   telemetry::Metrics metrics_;

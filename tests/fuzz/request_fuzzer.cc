@@ -19,9 +19,9 @@ constexpr size_t kMostRefusalBytes = 2048;
 
 // Handle 1 is a lease, and 2 a host region, which no unary call can make.
 Handles FirstHandles(store::Store& store, store::Identity& caller) {
-  const store::Handle lease = store.OpenLease(caller, std::chrono::hours(1)).value();
+  const store::Handle lease = store.leases().Open(caller, std::chrono::hours(1)).value();
   const auto map = [] { return store::RegionMemory{HeapBuffer(kRegionBytes), kRegionBytes}; };
-  return {lease, store.AddRegion({caller, lease}, map).value()->handle};
+  return {lease, store.regions().Add({caller, lease}, map).value()->handle};
 }
 
 // A few bytes can ask these two for minutes of work. Cancelled, they are still validated whole.
@@ -81,7 +81,7 @@ bool Run(std::string_view input) {
   Handles handles = FirstHandles(store, server.caller());
   bool accepted = true;
   for (Call& call : Decode(input)) accepted &= Send(server, std::move(call), handles);
-  for (const store::Handle handle : handles) store.CloseLease(server.caller(), handle);
+  for (const store::Handle handle : handles) store.leases().Close(server.caller(), handle);
   RequireEmpty(store, server.caller());
   return accepted;
 }

@@ -45,7 +45,7 @@ class Session {
         caller_(caller),
         input_(reinterpret_cast<const uint8_t*>(input.data()), input.size()),
         leases_{OpenLease(), OpenLease()},
-        pool_(store.FindPool(caller, CreatePool()).value().pool) {}
+        pool_(store.pools().Find(caller, CreatePool()).value().pool) {}
 
   // Returns whether a step was committed.
   bool Play() {
@@ -60,9 +60,9 @@ class Session {
       Advance();
     }
     caller_.bytes.set_limit(store::Quota::kUnlimited);
-    store_.ReleaseSequences(caller_, handles_);
+    store_.pools().ReleaseSequences(caller_, handles_);
     Require(CheckAtRest() == 0, "all pages are free in the end");
-    for (const Handle lease : leases_) store_.CloseLease(caller_, lease);
+    for (const Handle lease : leases_) store_.leases().Close(caller_, lease);
     return committed_;
   }
 
@@ -74,7 +74,7 @@ class Session {
     return Seldom() ? std::max<int64_t>(right + Upto(6) - 4, 0) : right;
   }
 
-  Handle OpenLease() { return store_.OpenLease(caller_, std::chrono::hours(1)).value(); }
+  Handle OpenLease() { return store_.leases().Open(caller_, std::chrono::hours(1)).value(); }
   store::Request Name(std::string_view method) {
     return {caller_, leases_[Upto(1)], Seldom() ? uint64_t{1} + Upto(1) : 0, method};
   }
@@ -92,7 +92,7 @@ class Session {
       group.window_left = Upto(5);
       group.rewind_tokens = Upto(2);
     }
-    return store_.CreatePool({caller_, leases_[0]}, spec).value();
+    return store_.pools().Create({caller_, leases_[0]}, spec).value();
   }
 
   void Operate() {
@@ -102,13 +102,13 @@ class Session {
     if (choice < 25) return Fork();
     if (choice < 28) return Truncate();
     if (choice < 29) return Create();
-    if (choice < 30) return store_.ReleaseSequences(caller_, Choose());
+    if (choice < 30) return store_.pools().ReleaseSequences(caller_, Choose());
     if (choice < 31) {
       return caller_.bytes.set_limit(Upto(1) == 0 ? store::Quota::kUnlimited
                                                   : caller_.bytes.used() + 8 * Upto(255));
     }
-    if (Upto(15) == 15) return store_.DeletePool(caller_, pool_->handle);
-    store_.CloseLease(caller_, std::exchange(leases_[1], OpenLease()));
+    if (Upto(15) == 15) return store_.pools().Delete(caller_, pool_->handle);
+    store_.leases().Close(caller_, std::exchange(leases_[1], OpenLease()));
   }
 
   // One to three different sequences, which seldom have been released.
@@ -188,7 +188,7 @@ class Session {
 
   void InTurn(const std::vector<Handle>& handles, std::function<absl::Status(Call&)> work) {
     if (handles.empty()) return;
-    auto found = store_.FindSequences(caller_, "sequences", handles);
+    auto found = store_.pools().FindSequences(caller_, "sequences", handles);
     if (!found.ok()) return;
     auto call = std::make_unique<Call>();
     call->selection = *std::move(found);
@@ -208,7 +208,7 @@ class Session {
 
   absl::Status Add(const store::Request& name, const store::Sequences& made, store::Lineage lineage,
                    const std::vector<Model>& models) {
-    ATTND_ASSIGN(const std::vector<Handle> handles, store_.AddSequences(name, made, lineage));
+    ATTND_ASSIGN(const std::vector<Handle> handles, store_.pools().AddSequences(name, made, lineage));
     if (models_.contains(handles.front())) return absl::AlreadyExistsError("it is a retry");
     for (size_t i = 0; i < made.size(); ++i) {
       sequences_.push_back(made[i]);
@@ -392,7 +392,7 @@ store::Store& OpenStore() {
   constexpr int64_t kBytes = 1 << 30;
   auto& store = *new store::Store(kBytes, kBytes);
   const Backend cpu = OpenCpu();
-  store.AddDevice(cpu.device, cpu.runtime, {kBytes, kBytes});
+  store.quotas().AddDevice(cpu.device, cpu.runtime, {kBytes, kBytes});
   return store;
 }
 
@@ -408,7 +408,7 @@ std::vector<std::string> Seeds() {
 
 bool Run(std::string_view input) {
   static store::Store& store = OpenStore();
-  store::Identity& caller = store.IdentityNamed("");
+  store::Identity& caller = store.quotas().IdentityNamed("");
   const bool committed = Session(store, caller, input).Play();
   RequireEmpty(store, caller);
   return committed;

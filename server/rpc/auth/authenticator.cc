@@ -104,7 +104,7 @@ store::Identity& WithQuota(store::Identity& identity, int64_t bytes) {
 Authenticator::Authenticator(AuthOptions options, store::Store& store)
     : options_(std::move(options)),
       store_(store),
-      anonymous_(WithQuota(store.IdentityNamed(""), options_.max_identity_bytes)) {}
+      anonymous_(WithQuota(store.quotas().IdentityNamed(""), options_.max_identity_bytes)) {}
 
 absl::StatusOr<std::unique_ptr<Authenticator>> Authenticator::Start(const AuthOptions& options,
                                                                     store::Store& store) {
@@ -190,13 +190,13 @@ absl::StatusOr<store::Identity*> Authenticator::Identify(const Credentials& cred
       return absl::UnauthenticatedError(
           "the client certificate names nobody: it needs a URI or DNS name, or a common name");
     }
-    return &WithQuota(store_.IdentityNamed(certified), options_.max_identity_bytes);
+    return &WithQuota(store_.quotas().IdentityNamed(certified), options_.max_identity_bytes);
   }
   ATTND_ASSIGN(const std::string_view token, BearerToken(credentials.authorization));
   const std::shared_ptr<const TokenTable> table = tokens();
   const std::string* const name = table->IdentityOf(token);
   if (name == nullptr) return absl::UnauthenticatedError("the token is wrong, or has been revoked");
-  return &WithQuota(store_.IdentityNamed(*name),
+  return &WithQuota(store_.quotas().IdentityNamed(*name),
                     table->QuotaOf(*name).value_or(options_.max_identity_bytes));
 }
 
@@ -215,7 +215,7 @@ absl::StatusOr<store::Identity*> Authenticator::Identify(store::Handle lease,
   if (key.size() != right.size() || CRYPTO_memcmp(key.data(), right.data(), right.size()) != 0) {
     return store::Lost("lease", lease);
   }
-  ATTND_ASSIGN(store::Identity* const owner, store_.OwnerOfLease(lease));
+  ATTND_ASSIGN(store::Identity* const owner, store_.leases().OwnerOf(lease));
   if (options_.token_file.empty() || tokens()->Has(owner->name)) return owner;
   return store::Lost("lease", lease);
 }

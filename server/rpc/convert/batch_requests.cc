@@ -179,7 +179,7 @@ absl::Status FindSequences(const v1::StepBatch& wire, store::Store& store,
   handles.reserve(wire.sequences_size());
   for (const v1::StepSequence& each : wire.sequences()) handles.push_back(each.sequence());
   ATTND_ASSIGN(batch.selection,
-               store.FindSequences(caller, "batch.sequences", handles, batch.selection.pool));
+               store.pools().FindSequences(caller, "batch.sequences", handles, batch.selection.pool));
   batch.server_tables.resize(batch.selection.pool->spec.groups.size());
   return CheckDistinct("batch.sequences", "sequence", std::move(handles));
 }
@@ -306,12 +306,12 @@ absl::Status ReadNewTokens(const v1::StepRequest& request, Operands& operands,
 
 absl::StatusOr<std::unique_ptr<PlacedBatch>> ReadBatch(v1::StepBatch& wire, store::Store& store,
                                                        Operands& operands) {
-  auto placed = std::make_unique<PlacedBatch>(store.batch_bytes(operands.caller()));
+  auto placed = std::make_unique<PlacedBatch>(operands.caller().Within(store.quotas().batches()));
   store::Batch& batch = placed->batch;
   ATTND_TRY(CheckCount("batch.sequences", wire.sequences_size(), 0, kMaxSequences));
   ATTND_ASSIGN(batch.phase, ReadEnum("batch.phase", wire.phase(), kPhases));
   ATTND_ASSIGN(placed->placement, ReadPlacement(wire.placement()));
-  ATTND_ASSIGN(batch.selection, store.FindPool(operands.caller(), wire.pool()));
+  ATTND_ASSIGN(batch.selection, store.pools().Find(operands.caller(), wire.pool()));
   const store::PoolSpec& spec = batch.selection.pool->spec;
   std::string& device = placed->placement.device;
   if (!device.empty() && device != spec.device) {

@@ -14,7 +14,7 @@ std::string Where(std::string_view gpu) {
 absl::StatusOr<const store::RegionUse*> Operands::Use(store::Handle handle) {
   const auto found = std::ranges::find(uses_, handle, &store::RegionUse::handle);
   if (found != uses_.end()) return &*found;
-  ATTND_ASSIGN(std::shared_ptr<store::Region> region, store_.FindRegion(caller_, handle));
+  ATTND_ASSIGN(std::shared_ptr<store::Region> region, store_.regions().Find(caller_, handle));
   return &uses_.emplace_back(std::move(region));
 }
 
@@ -82,7 +82,7 @@ absl::Status Operands::OutputInResponse(const char* name, int64_t bytes) {
 }
 
 absl::StatusOr<store::StoredWeight*> Operands::WeightOf(store::Handle handle) {
-  ATTND_ASSIGN(store::WeightUse use, store_.FindWeight(caller_, handle));
+  ATTND_ASSIGN(store::WeightUse use, store_.weights().Find(caller_, handle));
   return &weights_.emplace_back(std::move(use)).weight();
 }
 

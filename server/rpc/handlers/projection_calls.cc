@@ -10,16 +10,14 @@
 namespace attnd::rpc {
 namespace {
 
-using Bytes = absl::StatusOr<absl::Cord>;
-
 absl::Status BeginUpload(StateCall& call, const v1::BeginUploadRequest& request) {
   ATTND_ASSIGN(const store::WeightSpec spec, ReadWeightSpec(request.spec()));
   ATTND_ASSIGN(const auto idle,
                ReadTtl("idle_seconds", request.has_idle_seconds(), request.idle_seconds()));
   ATTND_TRY(call.HoldLease(request.lease()));
-  return call.On(call.store().housekeeper(), [&call, &request, spec, idle]() -> Bytes {
+  return call.On(call.store().housekeeper(), [&call, &request, spec, idle]() -> StateCall::Result {
     ATTND_ASSIGN(const store::Handle handle,
-                 call.store().BeginUpload(call.Name(request, "BeginUpload"), spec, idle));
+                 call.store().weights().BeginUpload(call.Name(request, "BeginUpload"), spec, idle));
     ATTND_ASSIGN(const store::StoredWeight* const weight, call.operands().WeightOf(handle));
     return Serialize(ToMessage(*weight));
   });
@@ -27,7 +25,7 @@ absl::Status BeginUpload(StateCall& call, const v1::BeginUploadRequest& request)
 
 absl::Status UploadChunk(StateCall& call, const v1::UploadChunkRequest& request) {
   ATTND_ASSIGN(store::StoredWeight* const weight, call.operands().WeightOf(request.weight()));
-  return call.On(call.store().loader(), [weight, &request]() -> Bytes {
+  return call.On(call.store().weights().loader(), [weight, &request]() -> StateCall::Result {
     ATTND_TRY(weight->Append(request.offset(), request.data()));
     return Serialize(v1::UploadChunkResponse());
   });
@@ -35,10 +33,10 @@ absl::Status UploadChunk(StateCall& call, const v1::UploadChunkRequest& request)
 
 absl::Status FinishUpload(StateCall& call, const v1::FinishUploadRequest& request) {
   ATTND_ASSIGN(store::StoredWeight* const weight, call.operands().WeightOf(request.weight()));
-  return call.On(call.store().loader(), [weight, &call, &request]() -> Bytes {
+  return call.On(call.store().weights().loader(), [weight, &call, &request]() -> StateCall::Result {
     const absl::Status finished = weight->Finish(request.crc32());
     if (absl::IsDataLoss(finished))
-      call.store().ReleaseWeights(call.caller(), {&weight->handle, 1});
+      call.store().weights().Release(call.caller(), {&weight->handle, 1});
     ATTND_TRY(finished);
     return Serialize(ToMessage(*weight));
   });
@@ -46,10 +44,10 @@ absl::Status FinishUpload(StateCall& call, const v1::FinishUploadRequest& reques
 
 // Answers behind the housekeeper's work, when idle memory has been freed.
 absl::Status ReleaseWeights(StateCall& call, const v1::ReleaseWeightsRequest& request) {
-  call.store().ReleaseWeights(call.caller(),
+  call.store().weights().Release(call.caller(),
                               std::span(request.weights().data(), request.weights_size()));
   return call.On(call.store().housekeeper(),
-                 []() -> Bytes { return Serialize(v1::ReleaseWeightsResponse()); });
+                 []() -> StateCall::Result { return Serialize(v1::ReleaseWeightsResponse()); });
 }
 
 absl::Status ExplainProjection(StateCall& call, const v1::ExplainProjectionRequest& request) {

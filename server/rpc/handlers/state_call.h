@@ -16,7 +16,8 @@ namespace attnd::rpc {
 // Answer, On and InTurn. The request lives as long as the call.
 class StateCall : public Call {
  public:
-  using Work = std::function<absl::StatusOr<absl::Cord>()>;
+  using Result = absl::StatusOr<absl::Cord>;
+  using Work = std::function<Result()>;
 
   using Call::Admit;
   using Call::Call;
@@ -37,7 +38,7 @@ class StateCall : public Call {
 
   // Keeps a lease from expiring while the call waits and works.
   absl::Status HoldLease(store::Handle handle) {
-    ATTND_ASSIGN(auto lease, store().FindLease(caller(), handle));
+    ATTND_ASSIGN(auto lease, store().leases().Find(caller(), handle));
     lease_.emplace(std::move(lease));
     return absl::OkStatus();
   }
@@ -86,6 +87,9 @@ class StateCall : public Call {
   std::unique_ptr<store::SequenceLock> held_;
   Work work_;
 };
+
+// The encoding of any response that has no fields.
+inline StateCall::Result EmptyResponse() { return absl::Cord(); }
 
 template <typename Request, absl::Status (*kHandler)(StateCall&, const Request&)>
 class TypedCall final : public StateCall {

@@ -1,4 +1,4 @@
-// The handlers of the calls on leases, pools, pages, sequences and regions.
+// The handlers of the calls on leases.
 #pragma once
 
 #include <vector>
@@ -7,6 +7,6 @@
 
 namespace attnd::rpc {
 
-std::vector<Method> StateMethods();
+std::vector<Method> LeaseMethods();
 
 }  // namespace attnd::rpc
