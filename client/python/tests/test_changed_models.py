@@ -1,6 +1,7 @@
 """Models that change, or are wrapped, copied or inherited, while they are attached."""
 
 import copy
+import functools
 import multiprocessing
 import pickle
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import torch
 import transformers
 from models import WINDOW, assert_logits_close, assert_same, generate, left_padded, tiny
 from support import Server, eventually
+from transformers.models.qwen3 import modeling_qwen3
 
 import attnd
 from attnd.torch import Linear
@@ -153,6 +155,37 @@ def test_fused_layers_refuse_what_they_cannot_follow(
         change(model)
         with pytest.raises(attnd.Error, match=words):
             model(IDS[:, :1], past_key_values=cache)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (modeling_qwen3, "apply_rotary_pos_emb"),
+        (modeling_qwen3, "rotate_half"),
+        (modeling_qwen3.Qwen3Attention, "forward"),
+        (modeling_qwen3.Qwen3RMSNorm, "forward"),
+        (torch.nn.Linear, "forward"),
+    ],
+)
+def test_fused_layers_refuse_patched_code(
+    server: Server, monkeypatch: pytest.MonkeyPatch, owner: Any, name: str
+) -> None:
+    model, original = tiny("qwen3"), getattr(owner, name)
+    patch = functools.wraps(original)(lambda *args, **kwargs: original(*args, **kwargs))
+    words = f"{owner.__name__}.{name} has been replaced"
+    with attach(model, server.address, fused=True):
+        cache = model(IDS).past_key_values
+        monkeypatch.setattr(owner, name, patch)
+        with pytest.raises(attnd.Unsupported, match=words):
+            model(IDS[:, :1], past_key_values=cache)
+    with pytest.raises(attnd.Unsupported, match=words):
+        attach(model, server.address, fused=True)
+
+
+def test_linear_refuses_a_patched_class(server: Server, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda _, x: x)
+    with attnd.Client(server.address) as client, pytest.raises(attnd.Unsupported, match="replaced"):
+        Linear(torch.nn.Linear(4, 4), client=client)
 
 
 @BOTH

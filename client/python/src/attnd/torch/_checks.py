@@ -1,5 +1,6 @@
 """The tensors and modules whose meaning attnd knows. It refuses all others."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch.nn.modules import module as all_modules
 import attnd
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# The packages whose decorators leave a function's result as it is.
+_DECORATORS = ("kernels", "torch", "transformers")
 
 
 def check_tensor(name: str, tensor: object) -> None:
@@ -59,6 +62,26 @@ def check_module(name: str, module: Any, kind: type[torch.nn.Module]) -> None:
         problem = "has quantised, sharded or absent parameters"
     if problem:
         raise attnd.Unsupported(f"{name} {problem}, but attnd needs a plain {kind.__name__}")
+
+
+def check_function(owner: Any, name: str) -> None:
+    """Refuses a function of a class or a Python module if other code has taken its place."""
+    home = owner.__name__ if inspect.ismodule(owner) else owner.__module__
+    function = getattr(owner, name)
+    # With `kernels` installed, transformers makes some of its functions into modules.
+    if isinstance(function, torch.nn.Module):
+        return
+    while hasattr(function, "__wrapped__") and _home_of(function).split(".")[0] in _DECORATORS:
+        function = function.__wrapped__
+    if _home_of(function) != home:
+        raise attnd.Unsupported(
+            f"{owner.__name__}.{name} has been replaced, but the server computes the original"
+        )
+
+
+def _home_of(function: object) -> str:
+    """`__module__` would not do, since `functools.wraps` copies it."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import attnd
-from attnd.torch._checks import check_module, check_tensor
+from attnd.torch._checks import check_function, check_module, check_tensor
 from attnd.torch._modes import autocast_type, for_weights, without_gradient
 from attnd.torch._process import Owner, default_client
 from attnd.torch._versions import version_of
@@ -69,6 +69,7 @@ class Linear(WithoutWeights):
                 f"precision is {precision!r}, but must be 'exact', 'fp8' or 'int8'"
             )
         check_module("linear", linear, torch.nn.Linear)
+        check_function(torch.nn.Linear, "forward")
         self._options = attnd.ProjectionOptions(precision=_PRECISIONS[precision])
         self._owner = Owner("this Linear", "make it after the fork")
         self._client, self._device = client or default_client(), device

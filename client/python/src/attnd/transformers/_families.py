@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 import attnd
-from attnd.torch._checks import check_module, is_patched
+from attnd.torch._checks import check_function, check_module, is_patched
 from attnd.torch._linear import WithoutWeights
 
 # transformers' folders and class prefixes. Other models have modules of the same names that compute
@@ -65,7 +65,24 @@ def find_layers(model: PreTrainedModel) -> tuple[dict[str, Any], Any]:
     for name, module in named.items():
         check(name, module, "Attention")
         check_parts(name, module)
+    check_code(found)
     return named, base.rotary_emb
+
+
+def check_code(attention: type) -> None:
+    """Refuses patches of the classes and functions that a fused step stands in for."""
+    source = sys.modules[attention.__module__]
+    check_function(attention, "forward")
+    check_function(torch.nn.Linear, "forward")
+    check_function(source, "apply_rotary_pos_emb")
+    check_function(source, "rotate_half")
+    if attention.__name__ in _WITH_NORMS:
+        check_function(_norm_of(attention), "forward")
+
+
+def _norm_of(attention: type) -> Any:
+    name = attention.__name__.replace("Attention", "RMSNorm")
+    return getattr(sys.modules[attention.__module__], name)
 
 
 def parts_of(module: Any) -> dict[str, Any]:
@@ -78,10 +95,7 @@ def check_parts(name: str, module: Any) -> dict[str, Any]:
     """Gives `parts_of(module)`, if they are still transformers' own."""
     parts = parts_of(module)
     for key, part in parts.items():
-        kind = torch.nn.Linear
-        if key in _NORMS:
-            norm = type(module).__name__.replace("Attention", "RMSNorm")
-            kind = getattr(sys.modules[type(module).__module__], norm)
+        kind = _norm_of(type(module)) if key in _NORMS else torch.nn.Linear
         if type(part) is Dropped:
             part.forward()
         check_module(f"{name}.{key}", part, kind)

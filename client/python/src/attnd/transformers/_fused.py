@@ -19,6 +19,7 @@ from attnd.torch._modes import autocast_type, for_weights, without_gradient
 from attnd.transformers._arguments import given_cache
 from attnd.transformers._attention import mask_of, options_of, refuse_dropout
 from attnd.transformers._cache import RemoteCache
+from attnd.transformers._families import check_code
 from attnd.transformers._registration import NAME
 from attnd.transformers._resident import ResidentLayer
 from attnd.transformers._rotary import Tables
@@ -88,6 +89,7 @@ class FusedLayers:
     @torch.compiler.disable  # type: ignore[misc]
     def _begin_pass(self, x: Tensor, position_ids: Tensor) -> _Pass:
         self._store.owner.check()
+        check_code(type(next(iter(self._layers))))
         check_tensor("position_ids", position_ids)
         if position_ids.is_floating_point():
             raise attnd.Unsupported(
