@@ -253,6 +253,19 @@ def test_an_attached_model_refuses_to_be_copied(
     assert torch.equal(copy.deepcopy(model)(IDS).logits, expected)
 
 
+def test_a_cache_refuses_to_be_listed_or_assigned(server: Server) -> None:
+    model = tiny("llama")
+    with attach(model, server.address):
+        cache = model(IDS).past_key_values
+        uses: tuple[Callable[[], object], ...] = (
+            lambda: setattr(cache.layers[0], "values", torch.zeros(1, 2, 3, 16)),
+            lambda: list(cache),
+        )
+        for use in uses:
+            with pytest.raises(attnd.Unsupported, match="cannot be listed or assigned"):
+                use()
+
+
 @BOTH
 def test_a_dropped_cache_frees_its_pages_at_once(server: Server, fused: bool) -> None:
     model = tiny("llama")

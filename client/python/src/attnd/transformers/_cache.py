@@ -24,6 +24,7 @@ from attnd.transformers._stand_ins import CHANGES_CACHED, Update, as_stored
 from attnd.transformers._store import AnyPool, Store
 
 UNATTENDED = f"the K and V given to the cache never reached attnd's attention: {CHANGES_CACHED}"
+_ON_THE_SERVER = "this cache's K and V are on the server, so they cannot be listed or assigned"
 _IN_TURN = (
     "each layer that the model used when it was attached must write once in each pass, in order, "
     "so attach again after changing the layers"
@@ -39,11 +40,24 @@ class _Plan:
     rows: Tensor | None
 
 
+class _Absent:
+    """A layer's `keys` or `values`. They stay None, since attention would ignore others."""
+
+    def __get__(self, *_: object) -> None:
+        return None
+
+    def __set__(self, _: object, value: object) -> None:
+        if value is not None:
+            raise attnd.Unsupported(_ON_THE_SERVER)
+
+
 class CountingLayer(CacheLayerMixin):
     """Counts tokens."""
 
     is_croppable = True
     supports_early_init = False
+    keys: Any = _Absent()
+    values: Any = _Absent()
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -111,6 +125,9 @@ class RemoteCache(Cache):
 
     def __reduce_ex__(self, _: object) -> NoReturn:
         raise attnd.Unsupported("this cache's K and V are on the server, so it cannot be pickled")
+
+    def __iter__(self) -> NoReturn:
+        raise attnd.Unsupported(_ON_THE_SERVER)
 
     @property
     def batch_size(self) -> int:
