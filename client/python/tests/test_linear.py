@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 import torch
+from safetensors.torch import safe_open, save_file
 from support import Server, assert_projects
 from tensors import UNUSUAL
 
@@ -36,6 +37,19 @@ def test_follows_a_tied_weight(server: Server, client: attnd.Client) -> None:
     uploads = server.metric("attnd_calls_total", "BeginUpload")
     first(X.bfloat16())
     assert server.metric("attnd_calls_total", "BeginUpload") == uploads
+
+
+def test_follows_a_write_through_an_earlier_state_dict(client, tmp_path):
+    layer = torch.nn.Linear(8, 4, bias=False)
+    save_file(layer.state_dict(), tmp_path / "weights")
+    with safe_open(tmp_path / "weights", "pt") as file:
+        layer.load_state_dict({"weight": file.get_tensor("weight")}, assign=True)
+    state, x = layer.state_dict(), torch.ones(1, 8)
+    with torch.no_grad(), pytest.warns(UserWarning, match="shares its memory"):
+        remote = Linear(layer, client=client)
+        before = remote(x)
+        state["weight"].mul_(2)
+        torch.testing.assert_close(remote(x), 2 * before)
 
 
 def test_is_saved_and_loaded(client: attnd.Client) -> None:

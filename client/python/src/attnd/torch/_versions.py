@@ -6,6 +6,7 @@ write, and copies nothing, because no other storage shares the memory.
 """
 
 import itertools
+import warnings
 import zlib
 
 import torch
@@ -27,7 +28,7 @@ def version_of(tensor: Tensor | None) -> object:
 
 
 def _watch(tensor: Tensor) -> object:
-    if not _mark(tensor) and not tensor.is_shared():
+    if not _mark(tensor) and not tensor.is_shared() and not _has_aliases(tensor):
         # It is mapped from a file, as after `from_pretrained`. PyTorch marks only its own memory.
         with torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.detach().clone()
@@ -35,10 +36,20 @@ def _watch(tensor: Tensor) -> object:
     if storage.resizable() and _mark(tensor):
         setattr(storage, _GENERATION, generation := next(_generations))
         return generation
-    # NumPy or another process may hold this memory, and write to it without PyTorch.
+    warnings.warn(
+        "a weight shares its memory with NumPy, another process or a tensor of its file, such as "
+        "one in a state_dict, so attnd must read all of it at every call to notice a change",
+        stacklevel=1,
+    )
     setattr(storage, _GENERATION, None)
     elements = tensor.detach().cpu().contiguous().view(torch.uint8)
     return "crc32", zlib.crc32(elements.numpy().data)
+
+
+def _has_aliases(tensor: Tensor) -> bool:
+    """Whether other tensors would stop sharing its memory, were it moved."""
+    # The tensor and this Python object each hold the storage.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def _mark(tensor: Tensor) -> bool:

@@ -123,7 +123,7 @@ class Store:
                     return self.pool, self.pool.create_sequences(count)
                 except attnd.CacheLost:
                     self.pool.close()
-                except attnd.Draining:
+                except attnd.Unavailable:  # It is draining, or its machine may have gone.
                     # Fused layers' weights move with the pool, and its live caches need them.
                     if self.options.fused and _has_sequences(self.pool):
                         raise
