@@ -78,7 +78,10 @@ def main() -> None:
     threads = ["--cpu-threads", options.cpu_threads] if options.cpu_threads else []
     cap = options.memory_mib * MIB
 
-    with memory_limit(cap) as launcher, serve(options.device, *threads, launcher=launcher) as server:
+    with (
+        memory_limit(cap) as launcher,
+        serve(options.device, *threads, launcher=launcher) as server,
+    ):
         print_header(["Load", *COLUMNS.values(), "Errors"])
         peak, over = Load("3 clients in a closed loop"), Load("open loop")
         with Vitals(server) as vitals:

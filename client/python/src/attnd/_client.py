@@ -12,19 +12,19 @@ from attnd import _attend, _project, _tensors, errors
 from attnd._attend import Part, Sequence
 from attnd._connection import Connection, Limits, M, on_lost_state, request_id
 from attnd._io import AsyncIo, Io
-from attnd._lanes import Lane, Lanes, Transfer
 from attnd._lease import Lease
 from attnd._payload import Result
 from attnd._pool import Pool
 from attnd._project import Product
 from attnd._servers import Servers
+from attnd._sessions import StepSession, StepSessions, Transfer
 from attnd._settings import Arguments, Settings
 from attnd._target import Target
 from attnd._tensors import CACHE_TYPES, CacheType, T, Tensor
 from attnd._weights import Uploads, Weight, WeightHandle, table_form, weight_form
 from attnd.v1 import attnd_pb2 as pb
 
-_Call = Callable[[Lanes, Lane], Awaitable[Result[Any]]]
+_Call = Callable[[StepSessions, StepSession], Awaitable[Result[Any]]]
 _OWNERS = {"server": pb.PAGE_OWNER_SERVER, "caller": pb.PAGE_OWNER_CALLER}
 
 
@@ -66,7 +66,7 @@ class Client:
         self.address = target.text
         self._servers = Servers(self._io(settings), target, settings)
         self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-        self._lanes: dict[str, Lanes] = {}  # Of attend and project, by address.
+        self._sessions: dict[str, StepSessions] = {}  # Of attend and project, by address.
         self._uploads = Uploads(self._servers)
         self._children: dict[str, Self] = {}
         self._closed = False
@@ -81,8 +81,8 @@ class Client:
         """Closes its pools and weights too, and the clients that `servers` gave."""
         self._closed = True
         self._servers.refuse_calls()
-        owned: list[Client | Pool | Lanes] = [*self._children.values(), *self._pools]
-        owned += self._lanes.values()
+        owned: list[Client | Pool | StepSessions] = [*self._children.values(), *self._pools]
+        owned += self._sessions.values()
         for each in owned:
             await each.close()
         await self._uploads.close()
@@ -274,68 +274,78 @@ class Client:
             return await attempt(self._servers.at(weight.address))
         return await self._servers.search(attempt, deadline)
 
-    async def _stateless_lanes(self, connection: Connection, deadline: float) -> Lanes:
+    async def _stateless_sessions(self, connection: Connection, deadline: float) -> StepSessions:
         status = await connection.status(deadline)
-        lanes = self._lanes.get(connection.settings.address)
+        sessions = self._sessions.get(connection.settings.address)
         if (
-            lanes is None
-            or lanes.connection is not connection
-            or lanes.status.epoch != status.epoch
+            sessions is None
+            or sessions.connection is not connection
+            or sessions.status.epoch != status.epoch
         ):
             lease = None
             shares = connection.settings.regions and (status.regions.socket or status.regions.gpu)
             if shares and not status.draining:
                 with contextlib.suppress(errors.Draining):
                     lease = await Lease.open(connection, deadline)
-            lanes = self._lanes[connection.settings.address] = Lanes(connection, status, lease)
-        return lanes
+            sessions = self._sessions[connection.settings.address] = StepSessions(
+                connection, status, lease
+            )
+        return sessions
 
     async def _stateless(self, connection: Connection, call: _Call, deadline: float) -> Result[Any]:
-        async def attempt(lanes: Lanes) -> Result[Any]:
-            lane = lanes.take()
+        async def attempt(sessions: StepSessions) -> Result[Any]:
+            session = sessions.take()
             try:
-                return await call(lanes, lane)
+                return await call(sessions, session)
             finally:
-                lanes.give(lane)
+                sessions.give(session)
 
-        lanes = await self._stateless_lanes(connection, deadline)
+        sessions = await self._stateless_sessions(connection, deadline)
         try:
-            return await attempt(lanes)
+            return await attempt(sessions)
         except errors.CacheLost:
-            if lanes.lease is None or await lanes.lease.is_alive(deadline):
+            if sessions.lease is None or await sessions.lease.is_alive(deadline):
                 raise  # It is a weight that was lost.
         # The regions were lost, and the next attempt shares new ones.
-        self._lanes.pop(connection.settings.address, None)
+        self._sessions.pop(connection.settings.address, None)
         await connection.status(deadline, fresh=True)
-        return await attempt(await self._stateless_lanes(connection, deadline))
+        return await attempt(await self._stateless_sessions(connection, deadline))
 
 
 async def _attend_on(
-    whole: Part, placement: pb.Placement, deadline: float, lanes: Lanes, lane: Lane
+    whole: Part,
+    placement: pb.Placement,
+    deadline: float,
+    sessions: StepSessions,
+    session: StepSession,
 ) -> Result[Any]:
-    gpu = lanes.gpu(whole.payload().device, placement.device)
+    gpu = sessions.gpu(whole.payload().device, placement.device)
 
     async def send(part: Part) -> Result[Any]:
         request = part.request()
         request.placement.CopyFrom(placement)
         request.placement.device = gpu or placement.device
         transfer = Transfer(part.payload(), [*part.tensors().values()], gpu, deadline)
-        return await lane.call("Attend", request.SerializeToString(), transfer)
+        return await session.call("Attend", request.SerializeToString(), transfer)
 
-    return await _attend.attend(whole, Limits.of(lanes.status), send)
+    return await _attend.attend(whole, Limits.of(sessions.status), send)
 
 
 async def _project_on(
-    whole: Product, options: pb.ProjectionOptions, deadline: float, lanes: Lanes, lane: Lane
+    whole: Product,
+    options: pb.ProjectionOptions,
+    deadline: float,
+    sessions: StepSessions,
+    session: StepSession,
 ) -> Result[Any]:
     request, gpu = pb.ProjectRequest(options=options), ""
     if whole.resident:  # An inline weight cannot be in a GPU region.
         request.weight = whole.weight.handle
-        gpu = lanes.gpu(whole.payload().device, whole.weight.spec.device)
+        gpu = sessions.gpu(whole.payload().device, whole.weight.spec.device)
     settings = request.SerializeToString()
 
     async def send(part: Product) -> Result[Any]:
         transfer = Transfer(part.payload(), [*part.tensors().values()], gpu, deadline)
-        return await lane.call("Project", settings, transfer)
+        return await session.call("Project", settings, transfer)
 
-    return await _project.project(whole, Limits.of(lanes.status), send)
+    return await _project.project(whole, Limits.of(sessions.status), send)

@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 # An upper bound on what a message holds besides its tensors, sequences and options.
 _OVERHEAD_BYTES = 4 << 10
-_FAREWELL_SECONDS = 2.0
+_FREE_SECONDS = 2.0
 # The header grpc-timeout cannot say much more.
 _LONGEST_SECONDS = 1e8
 _STATELESS = {
@@ -139,9 +139,9 @@ class Connection:
         )
         return response.FromString(answer)
 
-    async def farewell(self, method: str, request: Message) -> bool:
+    async def try_free(self, method: str, request: Message) -> bool:
         """Tries once to free something. Returns false if it is worth trying again."""
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _FREE_SECONDS
         try:
             await self.channel.call(method, request.SerializeToString(), deadline)
         except errors.Error as error:

@@ -17,14 +17,14 @@ from attnd._io import BlockingIo, run
 from attnd._settings import Settings
 from attnd.v1 import attnd_pb2 as pb
 
-# A keeper's orders: a call that frees something, or None to stop. Finalizers give them, and
+# A renewer's orders: a call that frees something, or None to stop. Finalizers give them, and
 # may interrupt any thread anywhere, which only this kind of queue allows.
 Orders = queue.SimpleQueue[tuple[str, Message] | None]
 
 _LONGEST_PERIOD_SECONDS = 15.0
 
-_keepers: dict[threading.Thread, Orders] = {}
-os.register_at_fork(after_in_child=_keepers.clear)
+_renewers: dict[threading.Thread, Orders] = {}
+os.register_at_fork(after_in_child=_renewers.clear)
 
 
 class Lease:
@@ -38,14 +38,17 @@ class Lease:
         self.region_key = lease.region_key
         self.connection = connection
         orders = Orders()
-        keeper = threading.Thread(
-            target=_keep, args=(connection.settings, lease, orders), name="attnd-lease", daemon=True
+        renewer = threading.Thread(
+            target=_renew,
+            args=(connection.settings, lease, orders),
+            name="attnd-lease",
+            daemon=True,
         )
-        _keepers[keeper] = orders
+        _renewers[renewer] = orders
         self._stop = weakref.finalize(self, orders.put, None)
         #: Has the thread make a call that frees something, and does not wait.
         self.discard = orders.put
-        keeper.start()
+        renewer.start()
 
     @staticmethod
     async def open(connection: Connection, deadline: float) -> "Lease":
@@ -62,15 +65,15 @@ class Lease:
 
     async def free(self, method: str, request: Message) -> None:
         """Raises nothing. If the server does not answer now, the thread tries again."""
-        if not await self.connection.farewell(method, request):
+        if not await self.connection.try_free(method, request):
             self.discard((method, request))
 
     async def close(self) -> None:
         self._stop()
-        await self.connection.farewell("CloseLease", pb.CloseLeaseRequest(lease=self.handle))
+        await self.connection.try_free("CloseLease", pb.CloseLeaseRequest(lease=self.handle))
 
 
-def _keep(settings: Settings, lease: pb.Lease, orders: Orders) -> None:
+def _renew(settings: Settings, lease: pb.Lease, orders: Orders) -> None:
     connection = Connection(BlockingIo(), settings)
     period = min(lease.ttl_seconds / 4, _LONGEST_PERIOD_SECONDS)
     renewal = pb.RenewLeaseRequest(lease=lease.lease).SerializeToString()
@@ -89,18 +92,18 @@ def _keep(settings: Settings, lease: pb.Lease, orders: Orders) -> None:
             with contextlib.suppress(errors.Error):
                 run(connection.channel.call("RenewLease", renewal, due))
         if unfreed and not failing and orders.empty():
-            failing = not run(connection.farewell(*unfreed[0]))
+            failing = not run(connection.try_free(*unfreed[0]))
             if not failing:
                 unfreed.popleft()
-    run(connection.farewell("CloseLease", pb.CloseLeaseRequest(lease=lease.lease)))
+    run(connection.try_free("CloseLease", pb.CloseLeaseRequest(lease=lease.lease)))
     connection.channel.close()
-    del _keepers[threading.current_thread()]
+    del _renewers[threading.current_thread()]
 
 
 @atexit.register
 def _close_all() -> None:
-    keepers = dict(_keepers)
-    for orders in keepers.values():
+    renewers = dict(_renewers)
+    for orders in renewers.values():
         orders.put(None)
-    for keeper in keepers:
-        keeper.join(timeout=2)
+    for renewer in renewers:
+        renewer.join(timeout=2)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from attnd import _tensors, errors
 from attnd._batch import Batch, StepSequence, Tables, runs
 from attnd._connection import Connection, M, request_id
-from attnd._lanes import Lanes
 from attnd._lease import Lease
 from attnd._payload import Result
+from attnd._sessions import StepSessions
 from attnd._steps import Buffers, FusedBuffers, Steps, keys_and_values
 from attnd._tensors import CACHE_TYPES, T, Tensor
 from attnd._weights import FusedLayer
@@ -58,8 +58,8 @@ class Pool:
         self.address = connection.settings.address
         self._connection = connection
         self._lease = lease
-        self._lanes = Lanes(connection, status, lease)
-        self._steps = Steps(self._lanes, pool)
+        self._sessions = StepSessions(connection, status, lease)
+        self._steps = Steps(self._sessions, pool)
         self._type = next(kind for kind in CACHE_TYPES if kind.code == pool.spec.dtype)
 
     async def __aenter__(self) -> Self:
@@ -70,7 +70,7 @@ class Pool:
 
     async def close(self) -> None:
         """Frees the sequences made through this object, and the pool if it was created so too."""
-        await self._lanes.close()
+        await self._sessions.close()
 
     async def delete(self, *, timeout: float | None = None) -> None:
         """Frees the pool, whoever created it."""
@@ -283,7 +283,7 @@ class Pool:
         await self._write("CopyPages", request, pb.CopyPagesResponse, self._deadline(timeout))
 
     def _deadline(self, timeout: float | None) -> float:
-        if self._lanes.closed:
+        if self._sessions.closed:
             raise errors.CacheLost("cache lost: the pool is closed")
         return self._connection.deadline(timeout)
 
@@ -303,7 +303,7 @@ class Pool:
 
     async def _forget(self, sequences: list[int]) -> None:
         """Releases without errors, which would hide the one that ended a `with` block."""
-        if not self._lanes.closed:
+        if not self._sessions.closed:
             request = pb.ReleaseSequencesRequest(sequences=sequences)
             await self._lease.free("ReleaseSequences", request)
 
@@ -316,13 +316,13 @@ class Pool:
     ) -> None:
         writes = self._steps.writes
         await writes.settle(deadline)
-        lane = self._lanes.take()
+        session = self._sessions.take()
         try:
-            request.order.number, request.order.writer = writes.number(), lane.writer
+            request.order.number, request.order.writer = writes.number(), session.writer
             await self._connection.call(method, request, response, deadline)
         except BaseException:
             if self.spec.owner == pb.PAGE_OWNER_CALLER:
-                writes.failed(lane.writer)
+                writes.failed(session.writer)
             raise
         finally:
-            self._lanes.give(lane)
+            self._sessions.give(session)

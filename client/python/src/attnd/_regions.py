@@ -173,7 +173,7 @@ class Regions:
     async def _drop(self, gpu: str) -> None:
         if old := self._regions.pop(gpu, None):
             request = pb.UnregisterRegionRequest(region=old.handle)
-            await self._connection.farewell("UnregisterRegion", request)
+            await self._connection.try_free("UnregisterRegion", request)
 
     async def _replace(self, gpu: str, device: Any, size: int, deadline: float) -> Region | None:
         await self._drop(gpu)

@@ -10,8 +10,8 @@ from attnd import _tensors, errors
 from attnd._batch import Batch, Cutter, Piece, appended_by
 from attnd._connection import Limits
 from attnd._fused import TOKEN_BYTES, FusedCutter
-from attnd._lanes import Lane, Lanes, Transfer
 from attnd._payload import Result, add_times, describe, describe_product
+from attnd._sessions import StepSession, StepSessions, Transfer
 from attnd._tensors import T, Tensor
 from attnd._writes import Writes
 from attnd.v1 import attnd_pb2 as pb
@@ -78,15 +78,15 @@ S = TypeVar("S", bound=Shared[Any])
 
 
 class Steps:
-    def __init__(self, lanes: Lanes, pool: pb.Pool) -> None:
-        self.limits = Limits.of(lanes.status)
-        self._lanes = lanes
+    def __init__(self, sessions: StepSessions, pool: pb.Pool) -> None:
+        self.limits = Limits.of(sessions.status)
+        self._sessions = sessions
         self._handle = pool.pool
         self._device = pool.spec.device
         self._callers = pool.spec.owner == pb.PAGE_OWNER_CALLER
         self._groups = list(pool.spec.groups)
         self._group_of = {n: i for i, group in enumerate(self._groups) for n in group.layers}
-        self.writes = Writes(lanes.connection, pool.pool)
+        self.writes = Writes(sessions.connection, pool.pool)
         # By the id of their `out`.
         self._buffers: weakref.WeakValueDictionary[int, Shared[Any]]
         self._buffers = weakref.WeakValueDictionary()
@@ -101,7 +101,7 @@ class Steps:
 
     async def share(self, kind: type[S], tensors: dict[str, Any], width: int, deadline: float) -> S:
         transfer = self._transfer(tensors, width, False, None, deadline)
-        payload, regions = transfer.payload, self._lanes.new_regions()
+        payload, regions = transfer.payload, self._sessions.new_regions()
         on_gpu = payload.device is not None and payload.device.type != "cpu"
         region = await regions.find(payload, transfer.gpu, deadline) if regions else None
         if region is not None and region.on_gpu == on_gpu:
@@ -135,27 +135,27 @@ class Steps:
         transfer = transfer or self._transfer(tensors, width, request.want_lse, out, deadline)
         room = self.limits.bytes - request.ByteSize()
         fits = transfer.payload.size + len(batch.field) <= room
-        lane = self._lanes.take()
+        session = self._sessions.take()
         try:
             if fits and batch.count <= self.limits.sequences:
-                return await self._send(lane, batch, request, transfer)
+                return await self._send(session, batch, request, transfer)
             return await self._split(
-                lane, batch, request, transfer, Limits(room, self.limits.sequences)
+                session, batch, request, transfer, Limits(room, self.limits.sequences)
             )
         finally:
-            self._lanes.give(lane)
+            self._sessions.give(session)
 
     async def check(
         self, batch: Batch, request: pb.StepRequest, tensors: dict[str, Any], deadline: float
     ) -> None:
         """Raises what a plain step in the server's pool would, and changes nothing."""
-        width, lane = self.group(request.layer).value_dim, self._lanes.take()
+        width, session = self.group(request.layer).value_dim, self._sessions.take()
         try:
             for outline in batch.outlines(self.limits):
                 checked = outline.in_phase(pb.STEP_PHASE_CHECK)
-                await self._announce(lane, checked, request, tensors, width, deadline)
+                await self._announce(session, checked, request, tensors, width, deadline)
         finally:
-            self._lanes.give(lane)
+            self._sessions.give(session)
 
     async def undo(self, batches: list[Batch], layer: int) -> bool:
         """Cuts one layer back to the positions of batches that the server took, if it can."""
@@ -168,7 +168,7 @@ class Steps:
                 )
                 request.order.number = self.writes.number()
                 if grown:
-                    await self._lanes.connection.call(
+                    await self._sessions.connection.call(
                         "TruncateSequences", request, pb.TruncateSequencesResponse, deadline
                     )
             return True
@@ -183,28 +183,28 @@ class Steps:
             payload = describe(pb.StepRequest, tensors, width, want_lse)
         if out is not None:
             payload.check_out(out)
-        gpu = self._lanes.gpu(payload.device, self._device)
+        gpu = self._sessions.gpu(payload.device, self._device)
         return Transfer(payload, [*tensors.values()], gpu, deadline, out)
 
     async def _send(
-        self, lane: Lane, batch: Batch, request: pb.StepRequest, transfer: Transfer
+        self, session: StepSession, batch: Batch, request: pb.StepRequest, transfer: Transfer
     ) -> Result[Any]:
         writes = "k" in transfer.payload.inputs or "hidden" in transfer.payload.inputs
         if writes and self._callers:
             await self.writes.settle(transfer.deadline)
-            request.order.writer = lane.writer
+            request.order.writer = session.writer
         if writes:
             request.order.number = self.writes.number()
         try:
-            return await lane.step(batch.field, request.SerializeToString(), transfer)
+            return await session.step(batch.field, request.SerializeToString(), transfer)
         except BaseException:
             if writes and self._callers:
-                self.writes.failed(lane.writer)
+                self.writes.failed(session.writer)
             raise
 
     async def _announce(
         self,
-        lane: Lane,
+        session: StepSession,
         batch: Batch,
         request: pb.StepRequest,
         tensors: dict[str, Any],
@@ -213,10 +213,15 @@ class Steps:
     ) -> None:
         empty = {name: tensor[:0] for name, tensor in tensors.items()}
         transfer = self._transfer(empty, width, request.want_lse, None, deadline)
-        await self._send(lane, batch, request, transfer)
+        await self._send(session, batch, request, transfer)
 
     async def _split(
-        self, lane: Lane, batch: Batch, request: pb.StepRequest, whole: Transfer, limits: Limits
+        self,
+        session: StepSession,
+        batch: Batch,
+        request: pb.StepRequest,
+        whole: Transfer,
+        limits: Limits,
     ) -> Result[Any]:
         """Meets the step's refusals before anything is stored, and undoes it after a late one."""
         payload, deadline = whole.payload, whole.deadline
@@ -233,21 +238,21 @@ class Steps:
                 for piece in pieces:
                     checked = piece.batch.in_phase(pb.STEP_PHASE_CHECK)
                     await self._announce(
-                        lane, checked, *_share(piece, request, tensors), width, deadline
+                        session, checked, *_share(piece, request, tensors), width, deadline
                     )
                 if "hidden" in tensors:  # It cannot only append, so a first round fills the slots.
                     pieces = pieces[1:] + pieces
             elif writes:
                 for outline in batch.outlines(limits):
                     reserve = outline.in_phase(pb.STEP_PHASE_RESERVE)
-                    await self._announce(lane, reserve, request, tensors, width, deadline)
+                    await self._announce(session, reserve, request, tensors, width, deadline)
                     reserved.append(outline)
             for piece in pieces:
                 part, some = _share(piece, request, tensors)
                 place = None if piece.queries is None else outputs["out"][piece.queries]
                 transfer = self._transfer(some, width, part.want_lse, place, deadline)
                 sent = piece.batch.in_phase(pb.STEP_PHASE_PART)
-                result, stored = await self._send(lane, sent, part, transfer), writes
+                result, stored = await self._send(session, sent, part, transfer), writes
                 if part.want_lse:
                     _tensors.assign(outputs["lse"][piece.queries], result.lse)
                 add_times(execution, result.execution)

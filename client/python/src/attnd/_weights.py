@@ -56,7 +56,7 @@ class Weight(WeightHandle):
         """If the server does not answer now, the lease's thread frees it later."""
         if not self._discard.alive or self._connection.closed:
             return
-        if await self._connection.farewell(*self._release):
+        if await self._connection.try_free(*self._release):
             self._discard.detach()
         else:
             self._discard()

@@ -22,13 +22,13 @@ class Transfer:
 
     payload: Payload
     tensors: list[Any]
-    gpu: str  # As `Lanes.gpu` gives it.
+    gpu: str  # As `StepSessions.gpu` gives it.
     deadline: float
     out: Any = None  # Where the caller wants the result.
     regions: Regions | None = None  # Those that hold the tensors already.
 
 
-class Lane:
+class StepSession:
     def __init__(self, connection: Connection, regions: Regions | None) -> None:
         self.writer = request_id()
         self._connection = connection
@@ -101,10 +101,10 @@ class Lane:
         return Result(out, outputs.get("lse"), execution, payload.response)
 
 
-class Lanes:
-    """As many lanes as there have been callers at once, whose regions belong to one lease.
+class StepSessions:
+    """As many sessions as there have been callers at once, whose regions belong to one lease.
 
-    The lane that was used last is taken first. So calls that follow each other share a stream and
+    The session that was used last is taken first. So calls that follow each other share a stream and
     its batch.
     """
 
@@ -115,23 +115,23 @@ class Lanes:
         self.lease = lease
         self.closed = False
         self.connection = connection
-        self._idle: list[Lane] = []
+        self._idle: list[StepSession] = []
         self._gpus: dict[tuple[Any, str], str] = {}
 
-    def take(self) -> Lane:
+    def take(self) -> StepSession:
         try:
             return self._idle.pop()
         except IndexError:
-            return Lane(self.connection, self.new_regions())
+            return StepSession(self.connection, self.new_regions())
 
     def new_regions(self) -> Regions | None:
         if self.lease is None or not self.connection.settings.regions:
             return None
         return Regions(self.connection, self.status, self.lease)
 
-    def give(self, lane: Lane) -> None:
+    def give(self, session: StepSession) -> None:
         if not self.closed:
-            self._idle.append(lane)
+            self._idle.append(session)
 
     def gpu(self, device: Any, wanted: str) -> str:
         """The GPU on which tensors of `device` reach the server's device `wanted`, or ""."""
@@ -148,7 +148,7 @@ class Lanes:
         self.closed = True
         # The server unmaps GPU memory before it is freed here.
         idle, self._idle = self._idle, []
-        for lane in idle:
-            lane.close()
+        for session in idle:
+            session.close()
         if self.lease is not None:
             await self.lease.close()
