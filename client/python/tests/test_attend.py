@@ -9,8 +9,8 @@ import torch
 from support import CAUSAL, Server, assert_close, assert_matches, normal, reference, serve
 
 import attnd
-from attnd._payload import describe
-from attnd._tensors import FLOATS, to_message
+from attnd._data._payload import describe
+from attnd._data._tensors import FLOATS, to_message
 from attnd.v1 import attnd_pb2 as pb
 
 TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, torch.float32, torch.float16, torch.bfloat16]

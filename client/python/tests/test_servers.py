@@ -20,7 +20,7 @@ from support import (
 )
 
 import attnd
-from attnd._target import Target
+from attnd._transport._target import Target
 
 TENSORS = tokens(0, 8)
 

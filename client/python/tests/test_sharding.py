@@ -11,7 +11,7 @@ from support import CAUSAL, Cluster, assert_close, eventually, group, normal, re
 
 import attnd
 from attnd import StepSequence
-from attnd._sharding import join_executions
+from attnd._shard._sharding import join_executions
 from attnd.v1 import attnd_pb2 as pb
 
 AnyPool = attnd.Pool | attnd.ShardedPool

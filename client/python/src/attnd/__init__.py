@@ -5,8 +5,6 @@ need those libraries, and nothing else does.
 """
 
 from attnd import aio
-from attnd._attend import Sequence, merge
-from attnd._batch import Batch, StepSequence, Tables
 from attnd._blocking import (
     Buffers,
     Client,
@@ -18,8 +16,10 @@ from attnd._blocking import (
     shard_by_heads,
     shard_by_keys,
 )
-from attnd._payload import Result
-from attnd._weights import FusedLayer, WeightHandle
+from attnd._data._payload import Result
+from attnd._split._attend import Sequence, merge
+from attnd._split._batch import Batch, StepSequence, Tables
+from attnd._state._weights import FusedLayer, WeightHandle
 from attnd.errors import (
     Aborted,
     Busy,

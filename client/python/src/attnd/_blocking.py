@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from attnd import _client, _pool, _sharded_pool, _steps, _weights
-from attnd._io import BlockingIo, Io, run
-from attnd._settings import Arguments, Settings
-from attnd._tensors import T
+from attnd import _client
+from attnd._data._tensors import T
+from attnd._shard import _sharded_pool
+from attnd._state import _pool, _steps, _weights
+from attnd._transport._io import BlockingIo, Io, run
+from attnd._transport._settings import Arguments, Settings
 
 P = ParamSpec("P")
 R = TypeVar("R")

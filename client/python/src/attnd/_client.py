@@ -8,20 +8,22 @@ from typing import Any, Literal, Self, Unpack
 
 from google.protobuf.message import Message
 
-from attnd import _attend, _project, _tensors, errors
-from attnd._attend import Part, Sequence
-from attnd._connection import Connection, Limits, M, on_lost_state, request_id
-from attnd._io import AsyncIo, Io
-from attnd._lease import Lease
-from attnd._payload import Result
-from attnd._pool import Pool
+from attnd import _project, errors
+from attnd._data import _tensors
+from attnd._data._payload import Result
+from attnd._data._tensors import CACHE_TYPES, CacheType, T, Tensor
 from attnd._project import Product
-from attnd._servers import Servers
-from attnd._sessions import StepSession, StepSessions, Transfer
-from attnd._settings import Arguments, Settings
-from attnd._target import Target
-from attnd._tensors import CACHE_TYPES, CacheType, T, Tensor
-from attnd._weights import Uploads, Weight, WeightHandle, table_form, weight_form
+from attnd._split import _attend
+from attnd._split._attend import Part, Sequence
+from attnd._state._lease import Lease
+from attnd._state._pool import Pool
+from attnd._state._sessions import StepSession, StepSessions, Transfer
+from attnd._state._weights import Uploads, Weight, WeightHandle, table_form, weight_form
+from attnd._transport._connection import Connection, Limits, M, on_lost_state, request_id
+from attnd._transport._io import AsyncIo, Io
+from attnd._transport._servers import Servers
+from attnd._transport._settings import Arguments, Settings
+from attnd._transport._target import Target
 from attnd.v1 import attnd_pb2 as pb
 
 _Call = Callable[[StepSessions, StepSession], Awaitable[Result[Any]]]

@@ -5,11 +5,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from attnd import _tensors, errors
-from attnd._batch import runs
-from attnd._connection import Limits
-from attnd._payload import Payload, Result, add_times, describe_product
-from attnd._weights import WeightHandle, weight_form
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._payload import Payload, Result, add_times, describe_product
+from attnd._split._batch import runs
+from attnd._state._weights import WeightHandle, weight_form
+from attnd._transport._connection import Limits
 from attnd.v1 import attnd_pb2 as pb
 
 

@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from typing import Any, Protocol, TypeVar
 
 from attnd import errors
-from attnd._target import host_and_port
+from attnd._transport._target import host_and_port
 
 R = TypeVar("R")
 Bytes = bytes | bytearray | memoryview

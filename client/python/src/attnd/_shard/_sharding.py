@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from attnd import errors
-from attnd._attend import Sequence, check_heads, options_of_heads, sequence_block
-from attnd._batch import StepSequence, appended_by
+from attnd._split._attend import Sequence, check_heads, options_of_heads, sequence_block
+from attnd._split._batch import StepSequence, appended_by
 from attnd.v1 import attnd_pb2 as pb
 
 _MOST_RANGE_TOKENS = 1 << 30

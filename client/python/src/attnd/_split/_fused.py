@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from attnd import errors
-from attnd._attend import check_rows
-from attnd._batch import Cutter, Piece, StepSequence, Tables, indices, moved, runs, unpack
+from attnd._split._attend import check_rows
+from attnd._split._batch import Cutter, Piece, StepSequence, Tables, indices, moved, runs, unpack
 from attnd.v1 import attnd_pb2 as pb
 
 #: The most that a token's position and slot add to a request.

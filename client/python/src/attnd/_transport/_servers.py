@@ -13,11 +13,11 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from attnd import errors
-from attnd._channel import PROBE_SECONDS
-from attnd._connection import Connection, request_id
-from attnd._io import Io
-from attnd._settings import Settings
-from attnd._target import Target, are_several_servers
+from attnd._transport._channel import PROBE_SECONDS
+from attnd._transport._connection import Connection, request_id
+from attnd._transport._io import Io
+from attnd._transport._settings import Settings
+from attnd._transport._target import Target, are_several_servers
 from attnd.v1 import attnd_pb2 as pb
 
 R = TypeVar("R")

@@ -19,10 +19,10 @@ import hpack
 import numpy as np
 
 from attnd import errors
-from attnd._io import Bytes, Carrier, Io, cut, end_turn, taking_turns
-from attnd._settings import Settings
-from attnd._target import host_and_port
-from attnd._tls import TlsSession
+from attnd._transport._io import Bytes, Carrier, Io, cut, end_turn, taking_turns
+from attnd._transport._settings import Settings
+from attnd._transport._target import host_and_port
+from attnd._transport._tls import TlsSession
 
 SERVICE = "/attnd.v1.Attnd/"
 

@@ -10,9 +10,9 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from attnd import errors
-from attnd._channel import Balancer, Channel
-from attnd._io import Io
-from attnd._settings import Settings, check_seconds
+from attnd._transport._channel import Balancer, Channel
+from attnd._transport._io import Io
+from attnd._transport._settings import Settings, check_seconds
 from attnd.v1 import attnd_pb2 as pb
 
 M = TypeVar("M", bound=Message)

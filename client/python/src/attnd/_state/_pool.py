@@ -8,19 +8,20 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
-from attnd import _tensors, errors
-from attnd._batch import Batch, StepSequence, Tables, runs
-from attnd._connection import Connection, M, request_id
-from attnd._lease import Lease
-from attnd._payload import Result
-from attnd._sessions import StepSessions
-from attnd._steps import Buffers, FusedBuffers, Steps, keys_and_values
-from attnd._tensors import CACHE_TYPES, T, Tensor
-from attnd._weights import FusedLayer
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._payload import Result
+from attnd._data._tensors import CACHE_TYPES, T, Tensor
+from attnd._split._batch import Batch, StepSequence, Tables, runs
+from attnd._state._lease import Lease
+from attnd._state._sessions import StepSessions
+from attnd._state._steps import Buffers, FusedBuffers, Steps, keys_and_values
+from attnd._state._weights import FusedLayer
+from attnd._transport._connection import Connection, M, request_id
 from attnd.v1 import attnd_pb2 as pb
 
 if TYPE_CHECKING:
-    from attnd._sharded_pool import ShardedPool
+    from attnd._shard._sharded_pool import ShardedPool
 
 # An upper bound on a page's number in a message.
 _PAGE_NUMBER_BYTES = 10

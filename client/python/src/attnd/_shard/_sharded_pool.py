@@ -8,15 +8,16 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeVar
 
-from attnd import _tensors, errors
-from attnd._attend import check_rows, merge
-from attnd._batch import Batch, StepSequence, Tables, check_sequences
+from attnd import errors
 from attnd._client import Client
-from attnd._payload import Result, describe
-from attnd._pool import Pool, Sequences
-from attnd._sharding import ByHeads, ByKeys, Part, check_tensors, join_executions
-from attnd._steps import keys_and_values
-from attnd._tensors import CacheType, T
+from attnd._data import _tensors
+from attnd._data._payload import Result, describe
+from attnd._data._tensors import CacheType, T
+from attnd._shard._sharding import ByHeads, ByKeys, Part, check_tensors, join_executions
+from attnd._split._attend import check_rows, merge
+from attnd._split._batch import Batch, StepSequence, Tables, check_sequences
+from attnd._state._pool import Pool, Sequences
+from attnd._state._steps import keys_and_values
 from attnd.v1 import attnd_pb2 as pb
 
 R = TypeVar("R")

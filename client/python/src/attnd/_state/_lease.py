@@ -12,9 +12,9 @@ import weakref
 from google.protobuf.message import Message
 
 from attnd import errors
-from attnd._connection import Connection
-from attnd._io import BlockingIo, run
-from attnd._settings import Settings
+from attnd._transport._connection import Connection
+from attnd._transport._io import BlockingIo, run
+from attnd._transport._settings import Settings
 from attnd.v1 import attnd_pb2 as pb
 
 # A renewer's orders: a call that frees something, or None to stop. Finalizers give them, and

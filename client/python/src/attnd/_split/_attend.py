@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnd import _tensors, errors
-from attnd._connection import Limits
-from attnd._payload import Payload, Result, add_times, describe
-from attnd._tensors import BOOL, T, Tensor
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._payload import Payload, Result, add_times, describe
+from attnd._data._tensors import BOOL, T, Tensor
+from attnd._transport._connection import Limits
 from attnd.v1 import attnd_pb2 as pb
 
 # An upper bound on a sequence's message, without its mask's data.

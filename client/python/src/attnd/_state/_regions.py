@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from attnd import _tensors, errors
-from attnd._connection import Connection, request_id
-from attnd._lease import Lease
-from attnd._payload import Payload
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._payload import Payload
+from attnd._state._lease import Lease
+from attnd._transport._connection import Connection, request_id
 from attnd.v1 import attnd_pb2 as pb
 
 _log = logging.getLogger("attnd")
@@ -198,7 +199,7 @@ class Regions:
         return region
 
     async def _share_gpu(self, gpu: str, device: Any, size: int, deadline: float) -> Region:
-        from attnd import _cuda
+        from attnd._data import _cuda
 
         with _ordinary_tensors(device):
             memory, handle = _cuda.allocate(device, size)
@@ -253,7 +254,7 @@ def shared_gpu(status: pb.GetStatusResponse, device: Any, wanted: str) -> str:
         return ""
     if _tensors.torch().version.hip:
         return ""
-    from attnd import _cuda
+    from attnd._data import _cuda
 
     uuids = _cuda.uuids(device.index)
     names = (gpu.name for gpu in status.devices if gpu.uuid.lower() in uuids)

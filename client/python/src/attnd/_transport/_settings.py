@@ -7,9 +7,10 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from attnd import _secrets, errors
-from attnd._secrets import Secrets
-from attnd._target import Target, host_and_port, join
+from attnd import errors
+from attnd._transport import _secrets
+from attnd._transport._secrets import Secrets
+from attnd._transport._target import Target, host_and_port, join
 
 
 class Arguments(TypedDict, total=False):

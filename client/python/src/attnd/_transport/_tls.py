@@ -3,7 +3,7 @@
 import socket
 import ssl
 
-from attnd._io import Bytes, Io
+from attnd._transport._io import Bytes, Io
 
 _READ_BYTES = 256 << 10
 

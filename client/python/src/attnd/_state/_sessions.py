@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from attnd import _tensors, errors
-from attnd._connection import Connection, request_id
-from attnd._io import Bytes
-from attnd._lease import Lease
-from attnd._payload import Payload, Result
-from attnd._regions import Regions, shared_gpu
-from attnd._stream import SERVICE, Stream
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._payload import Payload, Result
+from attnd._state._lease import Lease
+from attnd._state._regions import Regions, shared_gpu
+from attnd._transport._connection import Connection, request_id
+from attnd._transport._io import Bytes
+from attnd._transport._stream import SERVICE, Stream
 from attnd.v1 import attnd_pb2 as pb
 
 Send = Callable[[list[Bytes]], Awaitable[memoryview]]

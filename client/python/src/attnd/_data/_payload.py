@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from attnd import _tensors, errors
-from attnd._io import Bytes
-from attnd._tensors import FLOATS, Form, Signature, T
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._tensors import FLOATS, Form, Signature, T
+from attnd._transport._io import Bytes
 from attnd.v1 import attnd_pb2 as pb
 
 Request = pb.AttendRequest | pb.ProjectRequest | pb.StepRequest

@@ -7,9 +7,9 @@ import itertools
 import time
 
 from attnd import errors
-from attnd._io import Io
-from attnd._settings import Settings
-from attnd._stream import SERVICE, Stream
+from attnd._transport._io import Io
+from attnd._transport._settings import Settings
+from attnd._transport._stream import SERVICE, Stream
 
 _MOST_IDLE = 16
 _HEALTH = "/grpc.health.v1.Health/Check"

@@ -5,7 +5,7 @@ import itertools
 import os
 
 from attnd import errors
-from attnd._connection import Connection, request_id
+from attnd._transport._connection import Connection, request_id
 from attnd.v1 import attnd_pb2 as pb
 
 # A number's low bits are random, so another client's write cannot pass for a retry of ours.

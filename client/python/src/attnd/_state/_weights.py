@@ -7,14 +7,15 @@ import zlib
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
-from attnd import _tensors, errors
-from attnd._batch import runs
-from attnd._connection import Connection, Limits, request_id
-from attnd._lease import Lease
-from attnd._payload import field_prefix
-from attnd._regions import shared_gpu
-from attnd._servers import Servers
-from attnd._tensors import F32, FLOATS, Form, Tensor
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._payload import field_prefix
+from attnd._data._tensors import F32, FLOATS, Form, Tensor
+from attnd._split._batch import runs
+from attnd._state._lease import Lease
+from attnd._state._regions import shared_gpu
+from attnd._transport._connection import Connection, Limits, request_id
+from attnd._transport._servers import Servers
 from attnd.v1 import attnd_pb2 as pb
 
 # Larger chunks are no faster, and other calls on the connection wait behind each.

@@ -6,14 +6,15 @@ import time
 import weakref
 from typing import Any, Generic, Self, TypeVar
 
-from attnd import _tensors, errors
-from attnd._batch import Batch, Cutter, Piece, appended_by
-from attnd._connection import Limits
-from attnd._fused import TOKEN_BYTES, FusedCutter
-from attnd._payload import Result, add_times, describe, describe_product
-from attnd._sessions import StepSession, StepSessions, Transfer
-from attnd._tensors import T, Tensor
-from attnd._writes import Writes
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._payload import Result, add_times, describe, describe_product
+from attnd._data._tensors import T, Tensor
+from attnd._split._batch import Batch, Cutter, Piece, appended_by
+from attnd._split._fused import TOKEN_BYTES, FusedCutter
+from attnd._state._sessions import StepSession, StepSessions, Transfer
+from attnd._state._writes import Writes
+from attnd._transport._connection import Limits
 from attnd.v1 import attnd_pb2 as pb
 
 _UNDO_SECONDS = 5.0

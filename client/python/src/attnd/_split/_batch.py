@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from attnd import _tensors, errors
-from attnd._attend import SEQUENCE_BYTES, check_rows, halves, mask_message
-from attnd._connection import Limits
-from attnd._payload import field_prefix
-from attnd._tensors import BOOL, I32, I64, Tensor
+from attnd import errors
+from attnd._data import _tensors
+from attnd._data._payload import field_prefix
+from attnd._data._tensors import BOOL, I32, I64, Tensor
+from attnd._split._attend import SEQUENCE_BYTES, check_rows, halves, mask_message
+from attnd._transport._connection import Limits
 from attnd.v1 import attnd_pb2 as pb
 
 _BATCH_FIELD = pb.StepRequest.DESCRIPTOR.fields_by_name["batch"].number

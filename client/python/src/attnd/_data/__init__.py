@@ -1,0 +1,1 @@
+"""Turns NumPy's and PyTorch's tensors into messages and back."""

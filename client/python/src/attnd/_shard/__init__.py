@@ -1,0 +1,1 @@
+"""One cache over several servers."""

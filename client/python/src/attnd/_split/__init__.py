@@ -1,0 +1,1 @@
+"""Cuts calls that are too large for one message."""

@@ -1,0 +1,1 @@
+"""What a client keeps on a server: leases, pools, weights and regions."""

@@ -1,0 +1,1 @@
+"""Finds servers and carries calls to them, with deadlines, retries and credentials."""
