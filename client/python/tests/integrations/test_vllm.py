@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 from models import tiny
-from support import Server, eventually
+from support import PACKAGE, Server, eventually
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="there is no vLLM")
 
@@ -44,7 +44,7 @@ def start(folder: Path, server: Server | None, prompts: Any, **engine: Any) -> A
     variables = VARIABLES | {"ATTND_VLLM_SERVER": server.address if server else ""}
     if "skip_tokenizer_init" in engine:  # Tiny models spend their time starting processes.
         variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    command = [sys.executable, str(Path(__file__).with_name("vllm_run.py")), json.dumps(job)]
+    command = [sys.executable, str(PACKAGE / "tests/vllm_run.py"), json.dumps(job)]
     options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.run(command, env=os.environ | variables, check=False, **options)
 

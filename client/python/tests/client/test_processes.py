@@ -4,18 +4,17 @@ import os
 import resource
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Server, group, tokens
+from support import PACKAGE, Server, group, tokens
 
 import attnd
 
 
 @pytest.mark.parametrize("scene", ["blocking", "sharded", "asyncio", "buffers"])
 def test_a_forked_process_is_refused_and_disturbs_nothing(server: Server, scene: str) -> None:
-    program = str(Path(__file__).with_name("forks.py"))
+    program = str(PACKAGE / "tests/forks.py")
     subprocess.run([sys.executable, program, scene, server.address], check=True, timeout=120)
 
 
