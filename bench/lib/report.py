@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness import MIB
+from bench.lib.harness import MIB
 
 
 def print_row(cells: Sequence[object]) -> None:

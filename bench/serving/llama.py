@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 import transformers
-from harness import serve_regions
-from numerics import relative_error
-from report import print_header, print_row
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnd.transformers import CACHE_ARGUMENT, attach
+from bench.lib.harness import serve_regions
+from bench.lib.numerics import relative_error
+from bench.lib.report import print_header, print_row
 
 LLAMA_3_8B = {
     "vocab_size": 128256,

@@ -9,11 +9,12 @@ import sys
 from dataclasses import dataclass
 
 import torch
-from bridge import ORDERS, PRECISIONS, Device, Product
-from nsight import nsight
-from numerics import DTYPES, PROJECTION_TOLERANCES
-from report import print_header, print_row
-from timing import MARK, ballast_for, mark, medians, start
+
+from bench.lib.bridge import ORDERS, PRECISIONS, Device, Product
+from bench.lib.nsight import nsight
+from bench.lib.numerics import DTYPES, PROJECTION_TOLERANCES
+from bench.lib.report import print_header, print_row
+from bench.lib.timing import MARK, ballast_for, mark, medians, start
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ def profile() -> None:
     """Sets the traffic model's bytes beside DRAM's. Writes that are still in L2 are not counted."""
     # A long product is several launches, and the stationary block stays in L2 between them.
     flags = ["--cache-control", "none", "--kernel-name", f"regex:Project|{MARK}"]
-    kernels, lines = nsight(METRICS, [__file__, *sys.argv[1:], "--launch"], *flags)
+    kernels, lines = nsight(METRICS, ["bench.kernels.project", *sys.argv[1:], "--launch"], *flags)
     runs = [json.loads(line) for line in lines if line.startswith("{")]
     calls = [
         [sum(values) for values in zip(*(metrics for _, metrics in launches), strict=True)]

@@ -3,12 +3,12 @@
 import argparse
 from dataclasses import replace
 
-from batch import Batch, Variant
-from bridge import Device
-from harness import K, Shape
-from prefill import CPU_TABLES, SHAPE_COLUMNS, cells_of
-from report import print_header, print_row
-from timing import medians, start
+from bench.kernels.prefill import CPU_TABLES, SHAPE_COLUMNS, cells_of
+from bench.lib.batch import Batch, Variant
+from bench.lib.bridge import Device
+from bench.lib.harness import K, Shape
+from bench.lib.report import print_header, print_row
+from bench.lib.timing import medians, start
 
 TURNS = 21
 USUAL = CPU_TABLES["f32"][0]

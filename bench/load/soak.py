@@ -8,10 +8,10 @@ import statistics
 import subprocess
 import time
 
-from harness import MIB, Server, serve
-from report import conclude, mib
-from usage import gpu_bytes
-from vitals import Vitals, metric
+from bench.lib.harness import MIB, Server, serve
+from bench.lib.report import conclude, mib
+from bench.lib.usage import gpu_bytes
+from bench.lib.vitals import Vitals, metric
 
 MISCHIEF = ["--cancel", "0.02", "--stall", "0.02", "--vanish", "0.01"]
 HELD = ["pool_used_pages", "pool_bytes", "sequences", "leases", "queue_bytes", "queue_depth"]

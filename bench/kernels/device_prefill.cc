@@ -1,4 +1,4 @@
-#include "bench/device_prefill.h"
+#include "bench/kernels/device_prefill.h"
 
 #include <algorithm>
 #include <cstring>

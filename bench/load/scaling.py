@@ -8,10 +8,10 @@ import argparse
 import os
 from dataclasses import dataclass
 
-from harness import MIB, serve
-from report import conclude, mib, print_header, print_row
-from usage import cpu_seconds, host_bytes, reset_peak
-from vitals import metric
+from bench.lib.harness import MIB, serve
+from bench.lib.report import conclude, mib, print_header, print_row
+from bench.lib.usage import cpu_seconds, host_bytes, reset_peak
+from bench.lib.vitals import metric
 
 FACTOR = 10
 # A larger call falls out of the caches. A term that is quadratic would cost up to FACTOR.

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import ROOT, serve
-from numerics import relative_error
-from report import print_header, print_row
 from torch.nn.functional import linear, scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 import attnd
+from bench.lib.harness import ROOT, serve
+from bench.lib.numerics import relative_error
+from bench.lib.report import print_header, print_row
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 INT8 = "PRECISION_INT8"

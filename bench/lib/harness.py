@@ -1,4 +1,4 @@
-"""Finds the build, and runs attnd and attnctl for the scripts in this folder."""
+"""Finds the build, and runs attnd and attnctl for the benchmarks."""
 
 import contextlib
 import http.client
@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-# A bundle has bin/ and lib/ beside this folder, and a checkout has them under build/.
+ROOT = Path(__file__).resolve().parents[2]
+# A bundle has bin/ and lib/ beside bench/, and a checkout has them under build/.
 PREFIX = Path(os.environ.get("ATTND_PREFIX", ROOT if (ROOT / "bin").is_dir() else ROOT / "build"))
 K = 1 << 10
 MIB = 1 << 20
@@ -95,9 +95,9 @@ def serve(device: str, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Se
         finally:
             died = process.poll() is not None
             process.terminate()
-            last_words = process.communicate()[1]
-            if died and last_words:
-                print(last_words, end="", file=sys.stderr)
+            final_log = process.communicate()[1]
+            if died and final_log:
+                print(final_log, end="", file=sys.stderr)
 
 
 @contextlib.contextmanager

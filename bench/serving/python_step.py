@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from harness import Server, Shape, serve_regions
-from numerics import TOLERANCES, relative_error
-from report import print_header, print_row
 
 import attnd
+from bench.lib.harness import Server, Shape, serve_regions
+from bench.lib.numerics import TOLERANCES, relative_error
+from bench.lib.report import print_header, print_row
 
 PAGE_SIZE = 16
 STEPS_IN_A_TOKEN = 32

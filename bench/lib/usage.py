@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from harness import MIB, Server
+from bench.lib.harness import MIB, Server
 
 
 def host_bytes(server: Server, field: str) -> int:

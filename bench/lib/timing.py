@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 
 import torch
-from bridge import MAPPINGS, Device
+
+from bench.lib.bridge import MAPPINGS, Device
 
 Call = Callable[[], object]
 MARK = "spin_kernel"

@@ -5,8 +5,8 @@ import time
 import urllib.request
 from types import TracebackType
 
-from harness import Server
-from usage import host_bytes
+from bench.lib.harness import Server
+from bench.lib.usage import host_bytes
 
 PROBE_SECONDS = 1  # Kubernetes waits this long by default.
 

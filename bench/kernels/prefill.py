@@ -6,13 +6,14 @@ import warnings
 from dataclasses import replace
 
 import torch
-from batch import Batch, Variant
-from bridge import Device
-from chart import Row, draw
-from harness import K, Shape
-from report import print_header, print_row
-from timing import medians, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench.lib.batch import Batch, Variant
+from bench.lib.bridge import Device
+from bench.lib.chart import Row, draw
+from bench.lib.harness import K, Shape
+from bench.lib.report import print_header, print_row
+from bench.lib.timing import medians, start
 
 CAUSAL = Shape(4, 32, 32, 8 * K, 128, True)
 LONG = Shape(1, 64, 8, 32 * K, 128, True)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 
 def nsight(
-    metrics: Sequence[str], script: Sequence[str], *flags: str
+    metrics: Sequence[str], module: Sequence[str], *flags: str
 ) -> tuple[list[tuple[str, list[float]]], list[str]]:
-    """Runs a Python script under Nsight Compute, with further `flags` of its own.
+    """Runs a Python module and its arguments under Nsight Compute, which gets `flags`.
 
-    Returns each kernel's name and metrics in base units, and the lines that are not its table's.
+    Returns each kernel's name and metrics in base units, and the other lines of output.
     """
     command = ["ncu", "--clock-control", "none", "--csv", "--page", "raw", "--print-units", "base"]
-    command += [*flags, "--metrics", ",".join(metrics), sys.executable, *script]
+    command += [*flags, "--metrics", ",".join(metrics), sys.executable, "-m", *module]
     done = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True)
     lines = done.stdout.splitlines()
     table = [line for line in lines if line.startswith('"')]

@@ -8,7 +8,7 @@
 #include <CLI/CLI.hpp>
 
 #include "absl/strings/str_format.h"
-#include "bench/device_prefill.h"
+#include "bench/kernels/device_prefill.h"
 #include "kernels/base/status_macros.h"
 #include "server/engine/devices/devices.h"
 #include "server/scheduler/attention/scheduler.h"

@@ -8,10 +8,10 @@ import argparse
 import statistics
 import time
 
-from harness import MIB, Server, Shape, serve
-from nsight import nsight
-from report import print_header, print_row
-from usage import cpu_seconds, host_bytes
+from bench.lib.harness import MIB, Server, Shape, serve
+from bench.lib.nsight import nsight
+from bench.lib.report import print_header, print_row
+from bench.lib.usage import cpu_seconds, host_bytes
 
 DEVICE = "cuda:0"
 SHAPES = [Shape(1, 128, 128, 8192, 128, causal) for causal in (False, True)]
@@ -27,8 +27,8 @@ MOST_COST = 0.02
 
 def launch_all() -> None:
     # These import PyTorch, which the rest does without.
-    from batch import Batch
-    from bridge import Device
+    from bench.lib.batch import Batch
+    from bench.lib.bridge import Device
 
     device = Device(DEVICE)
     for shape, mapping in RUNS:
@@ -57,7 +57,7 @@ def exported(server: Server, shape: Shape, mapping: str) -> tuple[float, float]:
 def compare_rates() -> None:
     # The counters have one user at a time, so the server starts when Nsight Compute has ended.
     names = "regex:Prefill|GeneralAttention"
-    kernels, _ = nsight(METRICS, [__file__, "launch"], "--kernel-name", names)
+    kernels, _ = nsight(METRICS, ["bench.kernels.l2", "launch"], "--kernel-name", names)
     sources = ["Nsight Compute", "Exported", "Model"]
     print_header(["Causal", "Mapping", *sources, *(f"{each}, GB" for each in sources), "TFLOP/s"])
     gap = 0.0

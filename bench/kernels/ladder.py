@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from batch import Batch
-from bridge import Device
-from harness import K, Shape
-from report import print_header, print_row
-from timing import medians, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench.lib.batch import Batch
+from bench.lib.bridge import Device
+from bench.lib.harness import K, Shape
+from bench.lib.report import print_header, print_row
+from bench.lib.timing import medians, start
 
 SMALL = "64x64"
 STEPS = {

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from harness import Shape
-from numerics import DTYPES, TOLERANCES, relative_error
+
+from bench.lib.harness import Shape
+from bench.lib.numerics import DTYPES, TOLERANCES, relative_error
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import argparse
 
-from harness import MIB, Shape, serve
-from report import print_header, print_row
-from usage import gpu_bytes, host_bytes, reset_peak
+from bench.lib.harness import MIB, Shape, serve
+from bench.lib.report import print_header, print_row
+from bench.lib.usage import gpu_bytes, host_bytes, reset_peak
 
 
 def main() -> None:

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 
 import torch
-from harness import Server, Shape, serve_regions
-from report import print_header, print_row
 
 import attnd
+from bench.lib.harness import Server, Shape, serve_regions
+from bench.lib.report import print_header, print_row
 
 PROMPT = Shape(1, 32, 8, 32 * 1024, 128, True)
 

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import ROOT, serve
-from numerics import DTYPES, TOLERANCES, relative_error
-from report import print_header, print_row
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import scaled_dot_product_attention
+
+from bench.lib.harness import ROOT, serve
+from bench.lib.numerics import DTYPES, TOLERANCES, relative_error
+from bench.lib.report import print_header, print_row
 
 
 def capture(folder: Path, text: Path, tokens: int, dtype: str) -> None:

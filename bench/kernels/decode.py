@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from batch import Batch, Variant
-from bridge import Device
-from harness import K, Shape
-from report import print_header, print_row
-from timing import Call, ballast_for, medians, start
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench.lib.batch import Batch, Variant
+from bench.lib.bridge import Device
+from bench.lib.harness import K, Shape
+from bench.lib.report import print_header, print_row
+from bench.lib.timing import Call, ballast_for, medians, start
 
 DECODE = Variant(queries=1, page_size=16)
 GPU_TABLES = {

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from batch import Batch
-from harness import PREFIX
-from numerics import DTYPES, PROJECTION_TOLERANCES, TOLERANCES, relative_error
+
+from bench.lib.batch import Batch
+from bench.lib.harness import PREFIX
+from bench.lib.numerics import DTYPES, PROJECTION_TOLERANCES, TOLERANCES, relative_error
 
 # In the order of the enumerations Mapping, Precision and Stationary.
 MAPPINGS = ["auto", "block-first", "swizzled-block-first", "head-first", "swizzled-head-first"]

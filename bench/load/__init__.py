@@ -1,0 +1,1 @@
+"""A server under large, long or excessive load."""

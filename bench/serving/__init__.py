@@ -1,0 +1,1 @@
+"""Decode steps through a server, as a model sees them."""
