@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bench.lib.bridge import ORDERS, PRECISIONS, Device, Product
+from bench.lib.bridge import ORDERS, PRECISIONS, Device, BoundProjection
 from bench.lib.nsight import nsight
 from bench.lib.numerics import DTYPES, PROJECTION_TOLERANCES
 from bench.lib.report import print_header, print_row
@@ -72,14 +72,14 @@ class Bench:
         self._ballast = ballast_for(options.device)
         self.all_right = True
 
-    def _check(self, product: Product) -> str:
+    def _check(self, product: BoundProjection) -> str:
         """A wrong result is named, and fails the run once the other rows are printed."""
         error = product.error()
         right = error <= product.tolerance()
         self.all_right &= right
         return f"{error:.0e}" + ("" if right else f" {WRONG}")
 
-    def _plan(self, size: Size, orders: list[str]) -> list[Product]:
+    def _plan(self, size: Size, orders: list[str]) -> list[BoundProjection]:
         """One for each order and each of the options' tiles, all on the same x and weight."""
         linear = self._linear(size.dtype, size.inputs, size.outputs, size.bias)
         x = torch.randn(

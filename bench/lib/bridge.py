@@ -50,7 +50,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Product:
+class BoundProjection:
     """A planned projection. `run` blocks until y is complete."""
 
     linear: Linear
@@ -155,7 +155,7 @@ class Device:
         order: str = "",
         tile: str = "",
         precision: str = "exact",
-    ) -> Product:
+    ) -> BoundProjection:
         """Each product has a y of its own, which is NaN until it runs. "" is attnd's choice."""
         outputs, inputs = linear.weight.shape
         shape = -1
@@ -183,6 +183,6 @@ class Device:
             self._library.attnd_bench_plan_product(self._handle, ctypes.byref(request))
         )
         plan = json.loads(self._library.attnd_bench_describe(job))
-        return Product(
+        return BoundProjection(
             linear, x, y, lambda: self._checked(self._library.attnd_bench_project(job)), **plan
         )

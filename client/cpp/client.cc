@@ -76,9 +76,9 @@ bool IsCacheLost(const absl::Status& status) {
          absl::StartsWith(status.message(), "cache lost");
 }
 
-bool IsBusy(const absl::Status& status) { return Has(Mark::kBusy, status); }
+bool IsBusy(const absl::Status& status) { return Has(ErrorTag::kBusy, status); }
 
-bool IsDraining(const absl::Status& status) { return Has(Mark::kDraining, status); }
+bool IsDraining(const absl::Status& status) { return Has(ErrorTag::kDraining, status); }
 
 Client::Client(const std::string& address, Credentials credentials) {
   Target target(address);

@@ -35,7 +35,7 @@ class RawStepStream::State {
   }
 
   bool open() const { return stream_ != nullptr; }
-  const Origin& origin() const { return origin_; }
+  const OwningProcess& origin() const { return origin_; }
 
   absl::StatusOr<Pieces> Exchange(Pieces request, absl::Time deadline,
                                   const std::stop_token& stop) {
@@ -157,7 +157,7 @@ class RawStepStream::State {
     return absl::OkStatus();
   }
 
-  const Origin origin_;
+  const OwningProcess origin_;
   const Client client_;
   const StreamOptions options_;
   const std::string path_ = absl::StrCat(kService, "StepStream");

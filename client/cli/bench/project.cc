@@ -28,10 +28,10 @@ const v1::ProjectionSchedule& ScheduleOf(const v1::Execution& execution) {
 }
 
 // Some outputs in float64, to hold timed results against. Their variance is about 1.
-class ProductCheck {
+class ProjectionCheck {
  public:
-  ProductCheck(const ProjectionShape& shape, const v1::Tensor& x, const v1::Tensor& weight,
-               std::mt19937_64& random) {
+  ProjectionCheck(const ProjectionShape& shape, const v1::Tensor& x, const v1::Tensor& weight,
+                  std::mt19937_64& random) {
     const int64_t width = shape.inputs;
     for (int i = 0; i < kSamples; ++i) {
       const auto index = static_cast<int64_t>(random() % (shape.tokens * shape.outputs));
@@ -87,7 +87,7 @@ Rotation UploadCopies(const Session& session, const client::Lease& lease, const 
 }
 
 Timings Time(const Session& session, const Rotation& rotation, int64_t repeats,
-             v1::ProjectRequest& request, ProductCheck& check, SharedBuffer* buffer) {
+             v1::ProjectRequest& request, ProjectionCheck& check, SharedBuffer* buffer) {
   const int64_t warm_up = std::ssize(rotation.copies);
   const int64_t calls = warm_up + repeats;
   Timings timings;
@@ -156,7 +156,7 @@ void BenchProject(const Session& session, const ProjectionShape& shape,
   *request.mutable_x() = RandomNormal(shape.dtype, {shape.tokens, shape.inputs}, random);
   const v1::Tensor weight = RandomNormal(shape.dtype, {shape.outputs, shape.inputs}, random,
                                          1 / std::sqrt(static_cast<float>(shape.inputs)));
-  ProductCheck check(shape, request.x(), weight, random);
+  ProjectionCheck check(shape, request.x(), weight, random);
   const Rotation rotation = UploadCopies(session, lease, device, weight);
   const int64_t y_bytes = shape.tokens * shape.outputs * client::ElementSize(shape.dtype);
   const std::unique_ptr<SharedBuffer> buffer =

@@ -74,7 +74,7 @@ class SimulatedClient {
     request.set_lease(lease_);
     v1::CloseLeaseResponse response;
     client_.connection()
-        ->Call("CloseLease", request, response, client::Budget(client::kBriefly))
+        ->Call("CloseLease", request, response, client::Budget(client::kCleanupOptions))
         .IgnoreError();
   }
 

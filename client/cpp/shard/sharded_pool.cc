@@ -126,7 +126,7 @@ class ShardedPool::State {
       const auto trial = Fork(handles, budget.Left());
       if (!trial.ok()) return trial.status();
       absl::Status status = Cut(*trial, lengths, budget.Left());
-      Release(*trial, kBriefly).IgnoreError();
+      Release(*trial, kCleanupOptions).IgnoreError();
       if (!status.ok()) return status;
     }
     return Cut(handles, lengths, budget.Left());
@@ -148,16 +148,16 @@ class ShardedPool::State {
                                         const CallOptions& options) {
     if (absl::Status status = Deal(request); !status.ok()) return status;
     std::vector<size_t> used;
-    for (size_t shard = 0; shard < dealt_.size(); ++shard) {
-      if (dealt_[shard].used) used.push_back(shard);
+    for (size_t shard = 0; shard < partition_.size(); ++shard) {
+      if (partition_[shard].used) used.push_back(shard);
     }
     const Budget budget(options);
     if (absl::Status status = CheckFirst(request, used, budget); !status.ok()) return status;
     std::vector<v1::StepResponse> parts(used.size());
     const std::vector<absl::Status> results = Together(used.size(), [&](size_t index) {
       const size_t shard = used[index];
-      v1::StepRequest part = sharding_.PartOf(request, dealt_, shard);
-      if (!streams_have_batch_) *part.mutable_batch() = dealt_[shard].batch;
+      v1::StepRequest part = sharding_.PartOf(request, partition_, shard);
+      if (!streams_have_batch_) *part.mutable_batch() = partition_[shard].batch;
       absl::StatusOr<v1::StepResponse> response = streams_[shard].Step(part, budget.Left());
       if (response.ok()) parts[index].Swap(&*response);
       return InShard(shard, response.status());
@@ -178,7 +178,7 @@ class ShardedPool::State {
   }
 
  private:
-  struct Spread {
+  struct ShardedSequence {
     std::vector<Sequence> parts;  // By shard.
     int64_t first = 0;            // The shard of its first keys.
   };
@@ -223,7 +223,7 @@ class ShardedPool::State {
     if (!status.ok()) return status;
     std::vector<uint64_t> handles;
     for (size_t index = 0; index < made[0]->size(); ++index) {
-      Spread spread = {.first = first_of(index)};
+      ShardedSequence spread = {.first = first_of(index)};
       for (auto& part : made) spread.parts.push_back(std::move((*part)[index]));
       handles.push_back(spread.parts[0].handle());
       sequences_.emplace(handles.back(), std::move(spread));
@@ -231,17 +231,17 @@ class ShardedPool::State {
     return handles;
   }
 
-  // Brings `dealt_` up to date. It lasts for all layers of a batch.
+  // Brings `partition_` up to date. It lasts for all layers of a batch.
   absl::Status Deal(const v1::StepRequest& request) {
     if (request.has_batch()) {
       batch_ = request.batch();
-      dealt_.clear();
+      partition_.clear();
       checked_.clear();
     }
     if (!batch_) return Refuse("batch is missing, and the pool has had none yet");
     if (absl::Status status = sharding_.CheckStep(request, *batch_); !status.ok()) return status;
     const std::optional<int64_t> chunk = sharding_.MaskedChunk(request);
-    if (!dealt_.empty() && chunk == masked_chunk_) return absl::OkStatus();
+    if (!partition_.empty() && chunk == masked_chunk_) return absl::OkStatus();
 
     std::vector<uint64_t> handles;
     for (const v1::StepSequence& sequence : batch_->sequences()) {
@@ -251,9 +251,9 @@ class ShardedPool::State {
     std::vector<int64_t> firsts;
     std::ranges::transform(handles, std::back_inserter(firsts),
                            [&](uint64_t handle) { return sequences_.at(handle).first; });
-    dealt_ = sharding_.Deal(*batch_, firsts, chunk);
-    for (size_t shard = 0; shard < dealt_.size(); ++shard) {
-      v1::StepBatch& batch = dealt_[shard].batch;
+    partition_ = sharding_.Deal(*batch_, firsts, chunk);
+    for (size_t shard = 0; shard < partition_.size(); ++shard) {
+      v1::StepBatch& batch = partition_[shard].batch;
       batch.set_pool(pools_[shard].handle());
       int index = 0;
       for (const uint64_t own : On(shard, handles)) {
@@ -282,13 +282,13 @@ class ShardedPool::State {
     streams_have_batch_ = false;
     absl::Status status = Worst(Together(used.size(), [&](size_t index) {
       const size_t shard = used[index];
-      const v1::StepBatch& batch = dealt_[shard].batch;
+      const v1::StepBatch& batch = partition_[shard].batch;
       const auto limits = leases_[shard].client().connection()->LimitsFor(
           [&](PartLimits tried) { return batch.sequences_size() <= tried.sequences; }, budget);
       if (!limits.ok()) return limits.status();
       const auto send = [&](const auto& part) { return streams_[shard].Step(part, budget.Left()); };
       GrownSequences unused;
-      return InShard(shard, Announce({sharding_.PartOf(request, dealt_, shard), batch},
+      return InShard(shard, Announce({sharding_.PartOf(request, partition_, shard), batch},
                                      v1::STEP_PHASE_CHECK, *limits, send, unused));
     }));
     if (status.ok()) checked_.insert(&group);
@@ -297,7 +297,7 @@ class ShardedPool::State {
 
   bool UndoOn(size_t shard, int64_t layer) const {
     GrownSequences grown;
-    for (const v1::StepSequence& sequence : dealt_[shard].batch.sequences()) {
+    for (const v1::StepSequence& sequence : partition_[shard].batch.sequences()) {
       if (AppendedBy(sequence) > 0) grown.emplace(sequence.sequence(), sequence.position());
     }
     return Undo(*leases_[shard].client().connection(), layer, grown);
@@ -306,13 +306,13 @@ class ShardedPool::State {
   Sharding sharding_;
   int64_t next_first_ = 0;
   std::optional<v1::StepBatch> batch_;
-  std::vector<ShardBatch> dealt_;
+  std::vector<ShardBatch> partition_;
   std::optional<int64_t> masked_chunk_;
   bool streams_have_batch_ = false;
   bool forked_ = false;
   std::set<const v1::LayerGroup*> checked_;  // For this batch.
   // The leases end before what they own, which then needs no calls to free it.
-  std::map<uint64_t, Spread> sequences_;
+  std::map<uint64_t, ShardedSequence> sequences_;
   std::vector<Pool> pools_;
   std::vector<Lease> leases_;
   std::vector<StepStream> streams_;

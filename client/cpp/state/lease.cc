@@ -80,7 +80,7 @@ void LeaseState::Drop(Leased::Kind kind, uint64_t handle) {
   std::unique_lock lock(mutex_);
   if (dropped_.empty()) {
     lock.unlock();
-    if (Free(kind, handle, kBriefly).ok()) return;
+    if (Free(kind, handle, kCleanupOptions).ok()) return;
     lock.lock();
   }
   dropped_.emplace_back(kind, handle);
@@ -136,7 +136,7 @@ Lease::~Lease() {
   if (state_->origin().inherited()) {
     Abandon(std::move(renewer_));
   } else {
-    Close(kBriefly).IgnoreError();
+    Close(kCleanupOptions).IgnoreError();
   }
 }
 

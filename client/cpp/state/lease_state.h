@@ -25,7 +25,7 @@ class LeaseState {
   Connection& connection() const { return *client_.connection(); }
   uint64_t handle() const { return handle_; }
   const std::string& region_key() const { return region_key_; }
-  const Origin& origin() const { return connection().transport().endpoint().origin; }
+  const OwningProcess& origin() const { return connection().transport().endpoint().origin; }
   absl::Status status() const;
 
   // Renews the lease, and frees what destructors could not, until it is stopped or the server says

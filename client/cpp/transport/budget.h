@@ -20,7 +20,7 @@ struct Budget : CallOptions {
 };
 
 // For tidying up, which must not wait for a server that is gone.
-inline const CallOptions kBriefly = {.timeout = absl::Seconds(1),
-                                     .reconnect_for = absl::ZeroDuration()};
+inline const CallOptions kCleanupOptions = {.timeout = absl::Seconds(1),
+                                            .reconnect_for = absl::ZeroDuration()};
 
 }  // namespace attnd::client

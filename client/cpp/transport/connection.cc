@@ -12,7 +12,7 @@ namespace {
 
 // The code stays UNAVAILABLE, since what refused may have been a relay, and a write is in doubt.
 absl::Status FinalError(const absl::Status& status, const Budget& budget) {
-  if (!Has(Mark::kGone, status)) return status;
+  if (!Has(ErrorTag::kGone, status)) return status;
   return {status.code(), absl::StrCat(budget.on_state ? "cache lost: " : "", status.message())};
 }
 

@@ -147,7 +147,7 @@ bool WatchForks() {
 
 }  // namespace
 
-absl::Status Origin::Check() const {
+absl::Status OwningProcess::Check() const {
   if (!inherited()) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       "the client belongs to process ", pid_, ": a forked process must make a client of its own"));

@@ -13,7 +13,7 @@
 namespace attnd::client {
 
 // The process that made an object.
-class Origin {
+class OwningProcess {
  public:
   bool inherited() const { return pid_ != getpid(); }
   // FAILED_PRECONDITION in any other process.

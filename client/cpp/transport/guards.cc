@@ -9,7 +9,7 @@ namespace {
 
 // The writes of one process, whichever client, thread or stream makes them.
 struct WriteLog {
-  const Origin origin;
+  const OwningProcess origin;
   // Its random start keeps another process's write from passing for a retry of one of ours.
   std::atomic<uint64_t> last_number = RandomId() >> 32;
   std::mutex mutex;

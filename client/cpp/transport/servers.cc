@@ -18,7 +18,7 @@ absl::StatusOr<uint64_t> Probe(Connection& server, ServerSet::Want want, const B
   absl::Status sent = server.Send("GetStatus", Encoder(), status, budget);
   if (!sent.ok()) return sent;
   if (status.draining() && want != ServerSet::Want::kAllWithDraining) {
-    return Marked(Mark::kDraining,
+    return Tagged(ErrorTag::kDraining,
                   absl::UnavailableError(absl::StrCat("attnd at ", server.transport().address(),
                                                       " is draining, and takes no new state")));
   }
@@ -131,7 +131,7 @@ absl::StatusOr<std::vector<ServerSet::Server>> ServerSet::Find(Want want, const 
     }
     if (!status.ok() && !absl::IsUnavailable(status)) return status;
     // That nothing listens says the least about why no server is to be had.
-    if (!status.ok() && (failure.ok() || !Has(Mark::kGone, status))) failure = status;
+    if (!status.ok() && (failure.ok() || !Has(ErrorTag::kGone, status))) failure = status;
     if (!status.ok()) continue;
     const Server same = Identify(server, *epoch);
     if (std::ranges::count(found, same) == 0) found.push_back(same);
@@ -141,7 +141,7 @@ absl::StatusOr<std::vector<ServerSet::Server>> ServerSet::Find(Want want, const 
     break;
   }
   if (found.empty()) return failure;
-  if (silent != nullptr && AreSeveralServers(addresses) && !Has(Mark::kGone, failure)) {
+  if (silent != nullptr && AreSeveralServers(addresses) && !Has(ErrorTag::kGone, failure)) {
     *silent = failure;
   }
   return found;

@@ -50,7 +50,7 @@ class ServerSet {
   // One server may have several addresses, and keeps the first by which it was known.
   Server Identify(const Server& server, uint64_t epoch);
 
-  const Origin origin_;
+  const OwningProcess origin_;
   const Target target_;
   const std::shared_ptr<Secrets> secrets_;
   std::mutex mutex_;

@@ -16,13 +16,13 @@
 namespace attnd::client {
 namespace {
 
-// By Mark. The first two are the server's trailers too.
-constexpr std::array kMarks = {"attnd-busy", "attnd-draining", "attnd-gone"};
+// By ErrorTag. The first two are the server's trailers too.
+constexpr std::array kTags = {"attnd-busy", "attnd-draining", "attnd-gone"};
 
 constexpr char kBalanced[] = R"({"loadBalancingConfig": [{"round_robin": {}}],
                                  "healthCheckConfig": {"serviceName": "attnd.v1.Attnd"}})";
 
-const char* NameOf(Mark mark) { return kMarks[static_cast<size_t>(mark)]; }
+const char* NameOf(ErrorTag tag) { return kTags[static_cast<size_t>(tag)]; }
 
 std::shared_ptr<grpc::Channel> OpenChannel(const Endpoint& endpoint, const Pems& pems) {
   grpc::ChannelArguments arguments;
@@ -94,13 +94,13 @@ std::string HintFor(const std::string& error, const Secrets& secrets) {
 
 }  // namespace
 
-absl::Status Marked(Mark mark, absl::Status error) {
-  error.SetPayload(NameOf(mark), absl::Cord());
+absl::Status Tagged(ErrorTag tag, absl::Status error) {
+  error.SetPayload(NameOf(tag), absl::Cord());
   return error;
 }
 
-bool Has(Mark mark, const absl::Status& status) {
-  return status.GetPayload(NameOf(mark)).has_value();
+bool Has(ErrorTag tag, const absl::Status& status) {
+  return status.GetPayload(NameOf(tag)).has_value();
 }
 
 Transport::~Transport() {
@@ -147,12 +147,12 @@ absl::Status Transport::ErrorOf(const grpc::Status& status, const grpc::ClientCo
   const auto code = static_cast<absl::StatusCode>(status.error_code());
   if (code == absl::StatusCode::kCancelled && stop.stop_requested()) return Stopped();
   const std::string& message = status.error_message();
-  const auto has = [&](Mark mark) {
-    return context.GetServerTrailingMetadata().contains(NameOf(mark));
+  const auto has = [&](ErrorTag tag) {
+    return context.GetServerTrailingMetadata().contains(NameOf(tag));
   };
   const std::string who = "attnd at " + address();
-  if (has(Mark::kDraining)) {
-    return Marked(Mark::kDraining, {code, absl::StrCat(who, " is draining: ", message)});
+  if (has(ErrorTag::kDraining)) {
+    return Tagged(ErrorTag::kDraining, {code, absl::StrCat(who, " is draining: ", message)});
   }
   // The server is there, and has turned the stream away, so the call is tried again as a busy one.
   const bool turned_away = code == absl::StatusCode::kUnavailable ||
@@ -160,14 +160,15 @@ absl::Status Transport::ErrorOf(const grpc::Status& status, const grpc::ClientCo
                            code == absl::StatusCode::kCancelled;
   if (turned_away &&
       (absl::StrContains(message, "RST_STREAM") || absl::StrContains(message, "GOAWAY"))) {
-    return Marked(Mark::kBusy,
+    return Tagged(ErrorTag::kBusy,
                   absl::UnavailableError(absl::StrCat(who, " is unavailable: ", message)));
   }
   if (code == absl::StatusCode::kUnavailable) {
     const absl::Status error(code, absl::StrCat(who, " is unavailable: ", message,
                                                 HintFor(message, *endpoint_.secrets)));
     out_of_reach_ = true;
-    return absl::StrContains(message, "Connection refused") ? Marked(Mark::kGone, error) : error;
+    return absl::StrContains(message, "Connection refused") ? Tagged(ErrorTag::kGone, error)
+                                                            : error;
   }
   // A server that shuts down ends or cancels its streams.
   if (status.ok() || code == absl::StatusCode::kCancelled) {
@@ -175,7 +176,8 @@ absl::Status Transport::ErrorOf(const grpc::Status& status, const grpc::ClientCo
         absl::StrCat(who, " is unavailable: ", status.ok() ? "it ended the stream" : message));
   }
   if (code != absl::StatusCode::kDeadlineExceeded) out_of_reach_ = false;
-  return has(Mark::kBusy) ? Marked(Mark::kBusy, {code, message}) : absl::Status(code, message);
+  return has(ErrorTag::kBusy) ? Tagged(ErrorTag::kBusy, {code, message})
+                              : absl::Status(code, message);
 }
 
 absl::Status Transport::Send(const char* method, Pieces request, Message& response,

@@ -25,13 +25,13 @@ class Status;
 namespace attnd::client {
 
 // What an error says beyond its code.
-enum class Mark : uint8_t {
+enum class ErrorTag : uint8_t {
   kBusy,
   kDraining,
   kGone,  // Nothing listens.
 };
-absl::Status Marked(Mark mark, absl::Status error);
-bool Has(Mark mark, const absl::Status& status);
+absl::Status Tagged(ErrorTag tag, absl::Status error);
+bool Has(ErrorTag tag, const absl::Status& status);
 
 struct Endpoint {
   std::string address;    // A gRPC target.
@@ -39,7 +39,7 @@ struct Endpoint {
   std::shared_ptr<Secrets> secrets;
   bool balanced = false;  // Calls take turns among those of its servers that are healthy.
   bool direct = false;    // It ignores HTTP proxies.
-  Origin origin;
+  OwningProcess origin;
 };
 
 // Thread-safe.
