@@ -1,4 +1,4 @@
-"""Sets the CPU's prefill kernels beside their limits: the FMA peak, bf16 for int8, and one core."""
+"""Compares CPU prefill with the FMA peak, int8 with bf16, and all cores with one."""
 
 import argparse
 from dataclasses import replace

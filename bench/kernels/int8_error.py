@@ -82,7 +82,7 @@ class Model:
             return math.exp(self._model(self._ids, labels=self._ids, use_cache=False).loss)
 
     def errors(self, kind: str, operation: Operation) -> list[float]:
-        """Of each call. The model goes on with the float64 result, so that errors do not add up."""
+        """Each call's error. The model continues from float64, so errors do not add up."""
         errors = []
 
         def compare(*tensors: Any) -> torch.Tensor:
@@ -98,7 +98,7 @@ PLAIN: dict[str, Operation] = {"attention": plain_attention, "projection": linea
 
 
 def int8_kernels(client: attnd.Client) -> Iterator[tuple[str, str, Operation]]:
-    """Each one's name, its kind, and a call of it."""
+    """Each int8 kernel's name and kind, and a function that runs it."""
     for device in client.status().devices:
         for kind, kernels, run in (
             ("attention", device.kernels, attend_on),

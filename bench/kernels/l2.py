@@ -1,6 +1,6 @@
 """Checks the L2 hit rate that a server on cuda:0 exports, and what counting it costs.
 
-`rate` sets it beside Nsight Compute's and the cache model's, at 128 heads and 8K. `cost` times
+`rate` compares it with Nsight Compute's and the cache model's, at 128 heads and 8K. `cost` times
 servers with and without --hardware-counters in turn. Either fails if it misses its limit.
 """
 
@@ -19,7 +19,7 @@ RUNS = [(shape, mapping) for mapping in ("block-first", "head-first", "auto") fo
 METRICS = ["lts__t_sector_hit_rate.pct", "dram__bytes_read.sum", "gpu__time_duration.sum"]
 MOST_GAP = 0.05
 
-# Long kernels for few bytes of tensors, and short ones whose launches count.
+# The prefill is long for the size of its tensors. The decode is short, so launch costs show.
 PREFILL = Shape(1, 8, 1, 32768, 128, causal=True)
 DECODE = Shape(16, 32, 8, 4096, 128, causal=True)
 MOST_COST = 0.02

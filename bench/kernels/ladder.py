@@ -28,7 +28,7 @@ STEPS = {
 @dataclass(frozen=True)
 class Rung:
     label: str
-    kernels: Sequence[str]  # The fastest of them counts.
+    kernels: Sequence[str]  # The fastest of these is reported.
 
 
 def rungs(tiles: Sequence[str], off: Sequence[str]) -> list[Rung]:
@@ -49,7 +49,7 @@ def rungs(tiles: Sequence[str], off: Sequence[str]) -> list[Rung]:
 
 
 def fastest(calls: Sequence[Callable[[], str]], device: str, turns: int) -> Callable[[], str]:
-    """Chosen in a race of its own, so that the reported time is not the luckiest of several."""
+    """Chooses in a separate run, so that the reported time is not the best of several."""
     if len(calls) == 1:
         return calls[0]
     times = medians(device, calls, turns)
@@ -59,7 +59,7 @@ def fastest(calls: Sequence[Callable[[], str]], device: str, turns: int) -> Call
 def measure(
     device: Device, shape: Shape, ladder: Sequence[Rung], options: argparse.Namespace
 ) -> tuple[list[float], str]:
-    """TFLOP/s of each rung and then of cuDNN, and the last rung's kernel."""
+    """Returns TFLOP/s after each step and for cuDNN, and the last step's kernel."""
     batch = Batch(shape, options.device)
     cudnn = batch.peer()
     turns = max(9, min(60, int(3e13 / shape.flops())))

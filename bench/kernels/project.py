@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bench.lib.bridge import ORDERS, PRECISIONS, Device, BoundProjection
+from bench.lib.bridge import ORDERS, PRECISIONS, BoundProjection, Device
 from bench.lib.nsight import nsight
 from bench.lib.numerics import DTYPES, PROJECTION_TOLERANCES
 from bench.lib.report import print_header, print_row
@@ -80,7 +80,7 @@ class Bench:
         return f"{error:.0e}" + ("" if right else f" {WRONG}")
 
     def _plan(self, size: Size, orders: list[str]) -> list[BoundProjection]:
-        """One for each order and each of the options' tiles, all on the same x and weight."""
+        """Plans a projection for each order and tile size, all on the same x and weight."""
         linear = self._linear(size.dtype, size.inputs, size.outputs, size.bias)
         x = torch.randn(
             size.tokens, size.inputs, device=self._options.device, dtype=DTYPES[size.dtype]
@@ -144,8 +144,8 @@ class Bench:
 
 
 def profile() -> None:
-    """Sets the traffic model's bytes beside DRAM's. Writes that are still in L2 are not counted."""
-    # A long product is several launches, and the stationary block stays in L2 between them.
+    """Compares modelled with measured DRAM traffic. Writes still in L2 are not counted."""
+    # A long projection is several launches, and the stationary block stays in L2 between them.
     flags = ["--cache-control", "none", "--kernel-name", f"regex:Project|{MARK}"]
     kernels, lines = nsight(METRICS, ["bench.kernels.project", *sys.argv[1:], "--launch"], *flags)
     runs = [json.loads(line) for line in lines if line.startswith("{")]
@@ -164,7 +164,8 @@ def profile() -> None:
     print_header([*columns, "DRAM written MB", "Model", "µs", "Error", "Rule's bytes / other's"])
     for index, run in enumerate(runs):
         read, written, ns = measured[index]
-        other_read, other_written, _ = measured[index ^ 1]  # A size's two orders are neighbours.
+        # The two orders of each size are adjacent.
+        other_read, other_written, _ = measured[index ^ 1]
         sizes = (read, run["model"][0], written, run["model"][1])
         cells = [*run["cells"], *(f"{size / 1e6:.1f}" for size in sizes), f"{ns / 1e3:.1f}"]
         share = f"{(read + written) / (other_read + other_written):.2f}" if run["by_rule"] else ""

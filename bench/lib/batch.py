@@ -12,12 +12,12 @@ from bench.lib.numerics import DTYPES, TOLERANCES, relative_error
 
 @dataclass(frozen=True)
 class Variant:
-    """How a batch departs from a plain prefill of its shape. 0 and "" are no change."""
+    """How a batch differs from a plain prefill of its shape. 0 and "" mean no difference."""
 
     queries: int = 0
     keys: Sequence[int] = ()  # Of each sequence.
     page_size: int = 0
-    shared_keys: int = 0  # All sequences hold this many in the same pages.
+    shared_keys: int = 0  # The tokens of a prefix that all sequences share.
     kv_dtype: str = ""
     v_in_k: bool = False
     window_left: int = -1
@@ -102,7 +102,7 @@ class Batch:
         return weights @ v[:, : shape.v_dim]
 
     def check(self) -> float:
-        """Holds 64 rows in each of three heads against float64, and returns the relative error."""
+        """Checks 64 rows in each of three heads against float64, and returns the relative error."""
         shape = self.shape
         queries = self.q.shape[1]
         rows = torch.linspace(0, queries - 1, min(64, queries), device=self.q.device).long()

@@ -72,7 +72,7 @@ class BoundProjection:
         return TOLERANCES[PRECISIONS[self.precision]]
 
     def error(self) -> float:
-        """Of y, or on a CPU of 64 of its rows, relative to float64. NaN if any of y is."""
+        """The relative error of y against float64, on a CPU in 64 rows. NaN if y has a NaN."""
         tokens = len(self.x)
         count = min(64, tokens) if self.x.is_cpu else tokens
         rows = torch.linspace(0, tokens - 1, count, device=self.x.device).round().long()
@@ -128,7 +128,7 @@ class Device:
         return run
 
     def fma(self, threads: int, flops: float) -> Callable[[], object]:
-        """Returns a call that does so many f32 FLOPs on the CPU, all in registers."""
+        """Returns a call that does the given number of f32 FLOPs on the CPU, all in registers."""
         pool = self._library.attnd_bench_fma_open(threads)
         if pool is None:
             raise SystemExit("the FMA peak is measured only with AVX2 or AVX-512")
@@ -136,7 +136,7 @@ class Device:
         return lambda: self._library.attnd_bench_fma_run(*arguments)
 
     def linear(self, dtype: str, inputs: int, outputs: int, with_bias: bool = False) -> Linear:
-        """Random normal, and scaled so that such inputs give such sums."""
+        """A random normal weight, scaled so that inputs of variance 1 give outputs of 1."""
         values = torch.randn(outputs, inputs, device=self._name) / inputs**0.5
         weight = values.to(DTYPES[dtype])
         bias = torch.randn_like(weight[:, 0]) if with_bias else None
@@ -156,7 +156,7 @@ class Device:
         tile: str = "",
         precision: str = "exact",
     ) -> BoundProjection:
-        """Each product has a y of its own, which is NaN until it runs. "" is attnd's choice."""
+        """Each projection has its own y, which is NaN until it runs. "" lets attnd choose."""
         outputs, inputs = linear.weight.shape
         shape = -1
         if tile:

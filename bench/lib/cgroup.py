@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def _own_memory_group() -> Path | None:
-    """Under cgroup v1."""
+    """This process's memory cgroup, under cgroup v1."""
     line = re.search(r"^\d+:memory:/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
     return Path("/sys/fs/cgroup/memory", line[1]) if line else None
 
@@ -21,7 +21,7 @@ def can_limit_memory() -> bool:
 
 @contextlib.contextmanager
 def memory_limit(size: int) -> Iterator[list[str]]:
-    """Gives the words to put before a command, which is then killed if it passes `size` bytes."""
+    """Yields a command prefix. The command is killed if it uses over `size` bytes."""
     parent = _own_memory_group()
     if parent is None:
         # Under cgroup v2 a group that has processes can have no limited children.

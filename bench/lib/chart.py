@@ -13,7 +13,7 @@ class Row:
 
 
 def draw(rows: Sequence[Row], title: str, path: str) -> None:
-    from matplotlib.figure import Figure  # Only this option needs it.
+    from matplotlib.figure import Figure  # Only drawing needs matplotlib.
 
     figure = Figure(figsize=(8, 1 + 0.42 * len(rows)), dpi=100, layout="constrained")
     axes = figure.subplots()

@@ -40,7 +40,7 @@ class Shape:
         return 2 * (self.dim + self.v_dim) * self.batch * self.heads * pairs
 
     def tensor_bytes(self) -> int:
-        """Of q, k, v, out and lse together."""
+        """The bytes of q, k, v, out and lse together."""
         element = 4 if self.dtype == "f32" else 2
         vectors = 2 * (self.heads + self.kv_heads)
         return self.batch * self.seq * (vectors * self.dim * element + 4 * self.heads)
@@ -79,7 +79,7 @@ class Server:
 
 @contextlib.contextmanager
 def serve(device: str, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
-    """Starts attnd on free loopback ports. `launcher` is a command that becomes the server."""
+    """Starts attnd on free loopback ports. `launcher` is a command prefix that execs it."""
     command = [*launcher, str(PREFIX / "bin/attnd"), "--device", device, *flags]
     command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
     command += ["--shutdown-grace-seconds", "0"]

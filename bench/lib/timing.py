@@ -20,19 +20,19 @@ def mark() -> None:
 
 
 def ballast_for(device: str) -> torch.Tensor:
-    """Reading it evicts the caches and leaves no dirty line in them."""
+    """A buffer to read between calls, which evicts the caches and leaves no dirty line."""
     return torch.ones(1 << 28 if device == "cpu" else 1 << 26, device=device)
 
 
 def time_on_gpu(calls: Sequence[Call], turns: int, before: Call) -> list[float]:
-    """Seconds in kernels, as CUPTI reports them, so that no side's launch path counts."""
+    """Seconds in kernels, as CUPTI reports them, so that launch overhead is left out."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in [*calls] * turns:
             before()
             mark()
             call()
             mark()
-    # The marks cut the kernels into stretches, of which every second one is a call.
+    # The marker kernels divide the trace into runs, and every second run is a timed call.
     stretches = [0.0]
     end = 0.0
     for event in sorted(profile.events(), key=lambda event: event.time_range.start):

@@ -13,7 +13,7 @@ def host_bytes(server: Server, field: str) -> int:
 
 
 def reset_peak(server: Server) -> None:
-    """Brings VmHWM down to VmRSS."""
+    """Resets the peak of resident memory, VmHWM, to its present value."""
     Path(f"/proc/{server.pid}/clear_refs").write_text("5")
 
 

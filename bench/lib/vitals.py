@@ -17,7 +17,7 @@ def ask(server: Server, path: str) -> None:
 
 
 def metric(server: Server, name: str, label: str = "") -> float:
-    """The sum of its series, or of those whose labels include the text `label`."""
+    """The sum of a metric's series, or of those whose labels include the text `label`."""
     series = server.metrics().items()
     values = [value for key, value in series if key.split("{")[0] == name and label in key]
     if not values:

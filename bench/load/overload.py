@@ -25,7 +25,7 @@ COLUMNS = {
 
 def totals_of(server: Server) -> dict[str, float]:
     return {
-        # A full queue favours short prompts, which would flatter a count of calls or tokens.
+        # A full queue favours short prompts, which would inflate a count of calls or tokens.
         "gflop": metric(server, "attnd_flops_total") / 1e9,
         "kernel_seconds": metric(server, "attnd_stage_duration_seconds_sum", 'stage="kernel"'),
         "cpu_seconds": cpu_seconds(server),
@@ -87,7 +87,7 @@ def main() -> None:
         with Vitals(server) as vitals:
             for _ in range(options.turns):
                 peak.run(server, *load, "--clients", "3")
-                # Arrivals are random and a few find no client free, so it aims higher.
+                # Arrivals are random and a few find no client free, so the rate is set higher.
                 rate = 1.2 * FACTOR * peak.rate("served")
                 over.run(server, *load, "--clients", str(options.clients), "--rate", f"{rate:.3f}")
         most = host_bytes(server, "VmHWM")

@@ -18,7 +18,7 @@ HELD = ["pool_used_pages", "pool_bytes", "sequences", "leases", "queue_bytes", "
 
 
 def kill_one(server: Server, flags: list[str]) -> bool:
-    """Kills a few clients in mid-call, half the time after a freeze. False if they had failed."""
+    """Kills a few clients in mid-call, half the time after SIGSTOP. False if they had failed."""
     command = server.command("bench", "serve", "--clients", "2", "--seconds", "60", *flags)
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as victim:
         try:

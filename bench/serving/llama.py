@@ -40,7 +40,7 @@ TINY = LLAMA_3_8B | {
     "num_key_value_heads": 1,
 }
 WARM_UP = 3
-# On the logits after 32 layers in bf16, where local kernels differ among themselves.
+# It applies to the logits after 32 layers in bf16, where local kernels differ too.
 TOLERANCE = 5e-2
 
 

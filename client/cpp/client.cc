@@ -39,7 +39,7 @@ absl::StatusOr<v1::AttendResponse> AttendInRegions(Connection& connection,
   return response;
 }
 
-// Any of the regions that it names, which are all on one server.
+// Any one region of the request. All of them are on the same server.
 uint64_t RegionOf(const v1::AttendRequest& request) {
   uint64_t region = std::max({request.q().slice().region(), request.k().slice().region(),
                               request.v().slice().region(), AnyRegionOf(request.regions())});

@@ -21,7 +21,7 @@ bool UsesRegions(const Request& request) {
          request.bias().has_slice() || request.regions().ByteSizeLong() > 0;
 }
 
-// Checks what cutting relies on. The server checks the rest, in each part.
+// Checks the fields that splitting relies on. The server checks the others in each part.
 absl::Status CheckCuttable(const Request& request) {
   if (!IsWellFormed(request.x(), 2) || request.x().shape(1) == 0) {
     return Refuse("x must be [tokens, inputs], with data of that size");
@@ -44,7 +44,8 @@ Block LargestBlock(const Request& request, int64_t outputs, PartLimits limits) {
     outputs = std::clamp<int64_t>(share / row, 1, outputs);
     left -= outputs * row;
   }
-  // A CPU counts x in f32, and two pointers a token, against the queue. They get a message's room.
+  // A CPU also charges the queue for x in f32 and for two pointers a token. That scratch may take
+  // as many bytes as a message.
   const int64_t tokens = std::min({left / size / x.shape(1), room / size / outputs,
                                    room / 4 / (std::min(x.shape(1), room) + 4)});
   return {{0, std::max<int64_t>(1, tokens)}, {0, outputs}};
@@ -59,7 +60,7 @@ class Projector {
   absl::StatusOr<v1::ProjectResponse> Run() {
     if (UsesRegions(request_)) return Send(nullptr);
     if (absl::Status status = CheckCuttable(request_); !status.ok()) {
-      // The server says best what is wrong with a malformed request.
+      // A malformed request is sent whole, since the server gives the best error for it.
       if (request_.ByteSizeLong() <= kAlwaysFits.bytes) return Send(nullptr);
       return status;
     }
@@ -77,7 +78,7 @@ class Projector {
   }
 
  private:
-  // The size of another client's weight shows in the answer to a call with no tokens.
+  // Finds the size of another client's weight from the answer to a call with no tokens.
   absl::StatusOr<int64_t> Outputs() {
     if (request_.has_inline_weight()) return request_.inline_weight().shape(0);
     if (const auto known = connection_.OutputsOf(request_.weight())) return *known;

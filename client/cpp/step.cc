@@ -1,4 +1,4 @@
-// Client::Step and StepStream, which differ only in what carries a message.
+// Client::Step and StepStream, which differ only in using a unary RPC or a stream.
 #include <map>
 #include <utility>
 

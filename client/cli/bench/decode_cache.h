@@ -42,10 +42,11 @@ class DecodeCache {
   const int64_t pages_each_;
   const double cold_bytes_;
   const client::Pool pool_;
-  // Both by a page's place in the batch: its number in the pool, and the drawn page that it copies.
+  // Both are indexed by a page's place in the batch. They give its number in the pool, and the
+  // random page that it is a copy of.
   std::vector<int64_t> table_;
   std::vector<int64_t> origins_;
-  // The values of the drawn pages, and of the step's new tokens.
+  // The values of the random pages, and of the step's new tokens.
   v1::Tensor drawn_k_;
   v1::Tensor drawn_v_;
   v1::Tensor new_k_;

@@ -51,7 +51,7 @@ int FindDevice(const v1::Device& wanted) {
   Driver<unsigned>("cuInit", 0);
   int count = 0;
   Driver<int*>("cuDeviceGetCount", &count);
-  // They differ under MIG, where the first names the instance and the second the whole card.
+  // The two UUIDs differ under MIG, where the first names the instance and the second the card.
   for (const char* get_uuid : {"cuDeviceGetUuid_v2", "cuDeviceGetUuid"}) {
     for (int ordinal = 0; ordinal < count; ++ordinal) {
       int device = 0;
@@ -66,7 +66,7 @@ int FindDevice(const v1::Device& wanted) {
 
 }  // namespace
 
-// Apart from GpuBuffer, so that a constructor that throws still frees what it got.
+// It is separate from GpuBuffer, so that a constructor that throws still frees its resources.
 struct GpuBuffer::State {
   ~State() {
     if (context == nullptr) return;

@@ -30,7 +30,7 @@ std::vector<float> HeadOf(const v1::Tensor& tensor, int64_t token, int64_t head)
                           tensor.shape(2));
 }
 
-// Scores of normal data are small, so they need no maximum taken off.
+// Scores of normal data are small, so the softmax need not subtract their maximum.
 std::vector<double> AttendRow(const std::vector<float>& q, int64_t sequence, int64_t keys,
                               int64_t kv_head, SpotCheck::FindToken find) {
   std::vector<double> out(q.size());

@@ -17,7 +17,7 @@ namespace attnd::cli {
 // The server's first device, if `name` is empty.
 const v1::Device& ChooseDevice(const v1::GetStatusResponse& status, const std::string& name);
 
-// How much has to be read for what was read before to have left a device's caches.
+// How many bytes must be read to evict earlier data from a device's caches.
 double ColdBytes(const v1::Device& device);
 
 void CheckFitsInMemory(double bytes);
@@ -30,10 +30,10 @@ v1::Tensor RandomNormal(v1::DataType dtype, const std::vector<int64_t>& shape,
 // The error that the service promises: `exact`, unless coarser arithmetic was permitted and ran.
 double ToleranceOf(double exact, v1::Precision permitted, v1::Precision ran);
 
-// From sums of squares. Fails if it is above `tolerance`.
+// `error` and `norm` are sums of squares. Throws Failure if the result is above `tolerance`.
 double RelativeError(double error, double norm, double tolerance);
 
-// Some rows of an output in float64, to hold timed results against.
+// Some rows of an output in float64, against which timed results are checked.
 class SpotCheck {
  public:
   // One token of a pair of K and V tensors.
@@ -47,7 +47,7 @@ class SpotCheck {
   // Each sequence has shape.seq keys, and an equal share of q's rows.
   SpotCheck(const Shape& shape, const v1::Tensor& q, FindToken find, std::mt19937_64& random);
 
-  // Arithmetic is taken to be exact until this says otherwise.
+  // Sets the tolerance for the precision that ran. Until then, the exact tolerance applies.
   void Follow(v1::Precision permitted, v1::Precision ran) {
     tolerance_ = ToleranceOf(exact_tolerance_, permitted, ran);
   }
@@ -105,7 +105,7 @@ struct Timings {
   double error = 0;
 };
 
-// Interpolates between neighbours.
+// Interpolates linearly between the two nearest values.
 double Quantile(std::vector<double> values, double share);
 inline double Median(std::vector<double> values) { return Quantile(std::move(values), 0.5); }
 

@@ -27,7 +27,7 @@ const v1::ProjectionSchedule& ScheduleOf(const v1::Execution& execution) {
   return execution.projections(0);
 }
 
-// Some outputs in float64, to hold timed results against. Their variance is about 1.
+// Some outputs in float64, against which timed results are checked. Their variance is about 1.
 class ProjectionCheck {
  public:
   ProjectionCheck(const ProjectionShape& shape, const v1::Tensor& x, const v1::Tensor& weight,

@@ -29,7 +29,7 @@ struct Outcome : Tally {
   std::optional<int64_t> leaked_pages;  // Unknown after a failure.
 };
 
-// Every sequence fits at its longest. Clients that have vanished may hold as much again.
+// The pool holds every sequence at its longest, and as much again for clients that have vanished.
 v1::PoolSpec SpecFor(const ServeOptions& options) {
   const Shape& shape = options.shape;
   const Paging paging;
@@ -48,7 +48,7 @@ v1::PoolSpec SpecFor(const ServeOptions& options) {
   return spec;
 }
 
-// Returns how many seconds they ran for.
+// Returns how many seconds the clients ran for.
 double RunClients(Load& load, const std::function<client::Client()>& connect) {
   std::vector<std::jthread> threads;
   threads.reserve(load.options.clients);

@@ -15,9 +15,9 @@ struct ServeOptions {
   int64_t layers = 2;
   int64_t clients = 8;
   double seconds = 10;
-  double rate =
-      0;  // Calls a second from all clients. With 0, each calls again when it is answered.
-  // Shares, from 0 to 1.
+  // Calls a second from all clients. With 0, each client calls again when it is answered.
+  double rate = 0;
+  // The next four are fractions from 0 to 1.
   double check = 0.01;  // Of results.
   double cancel = 0;    // Of calls.
   double stall = 0;     // Of calls with a prompt.

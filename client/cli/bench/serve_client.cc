@@ -24,7 +24,7 @@ constexpr absl::Duration kMostDelay = absl::Milliseconds(100);
 constexpr absl::Duration kStall = absl::Seconds(2);
 constexpr int kRequestsInAStall = 64;
 
-// Adds `count` tokens of `from` to `to`, going round from token `first`.
+// Adds `count` tokens of `from` to `to`, starting at token `first` and wrapping at the end.
 void AddTokens(const v1::Tensor& from, int64_t first, int64_t count, v1::Tensor& to) {
   const int64_t bytes = std::ssize(from.data()) / from.shape(0);
   if (to.shape().empty())
@@ -160,7 +160,7 @@ class SimulatedClient {
     }
   }
 
-  // It has its own number, so that it takes effect once however often it is sent.
+  // The step has a write number, so that it takes effect once however often it is sent.
   v1::StepRequest MakeStep(int64_t layer) {
     v1::StepRequest step;
     step.set_layer(layer);
@@ -238,7 +238,7 @@ class SimulatedClient {
     if (options_.rate == 0) client::Pause(absl::Milliseconds(Between(1, 20)), load_.call.stop);
   }
 
-  // Some rows of one sequence, against all the tokens that it should hold by now.
+  // Checks some rows of one sequence against all the tokens that it should hold by now.
   void Verify(const v1::StepRequest& request, const v1::Tensor& out) {
     const auto chosen = sequences_.begin() + Between(0, options_.shape.batch - 1);
     int64_t first_row = 0;

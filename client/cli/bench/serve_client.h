@@ -16,7 +16,7 @@ namespace attnd::cli {
 // How long the server keeps the pages of a client that has vanished.
 inline constexpr absl::Duration kClientTtl = absl::Seconds(10);
 
-// An even sample of a bounded size, however long the run.
+// A reservoir sample, whose size is bounded however long the run is.
 struct Latencies {
   void Add(double microseconds);
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kMostHeads = 1 << 16;
 
-// Each head's largest finite value becomes the type's largest.
+// Chooses scales that map each head's largest finite value to the stored type's largest.
 void ChooseScales(const v1::Tensor& tensor, v1::DataType stored,
                   google::protobuf::RepeatedField<float>& scales) {
   if (client::ElementSize(stored) != 1) return;

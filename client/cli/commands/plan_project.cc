@@ -29,7 +29,7 @@ struct Scheme {
   const v1::ProjectionTraffic& traffic;
 };
 
-// TAS is the last.
+// The last scheme is the adaptive one, TAS.
 std::array<Scheme, 4> SchemesOf(const v1::ExplainProjectionResponse& plan) {
   return {{{"no_reuse", "no reuse", plan.no_reuse()},
            {"input_stationary", "input-stationary", plan.input_stationary()},

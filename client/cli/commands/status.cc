@@ -79,7 +79,7 @@ void Print(const char* kind, const Kernels& kernels) {
   }
 }
 
-// Those that follow max_features. An older server leaves them at 0.
+// Prints the limits that follow max_features. An older server leaves them at 0.
 void PrintOtherLimits(const v1::Limits& limits) {
   constexpr size_t kInALine = 4;
   std::vector<const google::protobuf::FieldDescriptor*> fields;

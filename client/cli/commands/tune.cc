@@ -26,7 +26,7 @@ namespace json = google::protobuf::util;
 
 constexpr int64_t kK = 1024;
 
-// One batch of a class.
+// One batch to time, which stands for a class of similar batches.
 struct Trial {
   Shape shape;
   bool decode = false;
@@ -80,8 +80,8 @@ v1::Tuning ReadEarlier(const std::string& path) {
   return tuning;
 }
 
-// A server without projections refuses a file with this key, and one with them assumes its value.
-// It is a setting's last.
+// Removes the key that says that a setting's order is adaptive. An older server refuses that key,
+// and a newer one assumes its value. It is the last key of its setting.
 void DropAdaptiveOrders(std::string& text) {
   constexpr std::string_view kEntry = R"("stationary": "STATIONARY_AUTO")";
   for (size_t at = 0; (at = text.rfind(kEntry)) != std::string::npos;) {
@@ -140,7 +140,7 @@ std::string Outcome(const v1::TuneResponse& response, bool projection) {
                          response.candidates_size());
 }
 
-// The server's first, unless one is named.
+// The server's first device, unless `name` is given.
 std::string DeviceName(const Session& session, const std::string& name) {
   if (!name.empty()) return name;
   return ChooseDevice(ValueOf(session.client.GetStatus(session.call)), name).name();
@@ -155,14 +155,14 @@ void TuneAll(const Session& session, const std::vector<v1::TuneRequest>& request
     absl::StatusOr<v1::TuneResponse> answer = session.client.Tune(requests[i], session.call);
     const bool too_large =
         absl::IsResourceExhausted(answer.status()) && !client::IsBusy(answer.status());
-    // It is a failure only if no class fits.
+    // A class that is too large is skipped, unless every class is.
     if (too_large && ++skipped < requests.size()) {
       std::cout << place << " skipped: " << answer.status().message() << '\n' << std::flush;
       continue;
     }
     const v1::TuneResponse response = ValueOf(std::move(answer));
     if (response.tuning().classes().empty()) throw Failure("the server tuned no class");
-    // After each class, so that an interrupted run keeps what it has found.
+    // The file is written after each class, so that an interrupted run keeps its results.
     Update(tuning, response.tuning(), output);
     std::cout << absl::StrFormat("%s %s\n        %s\n", place,
                                  response.tuning().classes(0).shape_class(),

@@ -44,8 +44,8 @@ bool Replace(const fs::path& target, const struct stat* old,
   const fs::path folder = target.has_parent_path() ? target.parent_path() : ".";
   const fs::path draft = folder / absl::StrCat(".attnctl-", std::random_device()());
   const mode_t mode = old == nullptr ? 0666 : old->st_mode & 0777;
-  // Where the file system allows, the draft has no name until it is whole, so a kill leaves
-  // nothing. Naming it then takes /proc, which a chroot may lack.
+  // Where the file system allows, the new file has no name until it is complete, so a killed
+  // process leaves nothing behind. Naming it then takes /proc, which a chroot may lack.
   const bool can_name = access("/proc/self/fd", X_OK) == 0;
   int file = can_name ? open(folder.c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode) : -1;
   const bool unnamed = file >= 0;

@@ -28,7 +28,7 @@ std::vector<absl::Status> Together(size_t count, absl::FunctionRef<absl::Status(
   return results;
 }
 
-// A lost cache matters most, and then a call that may yet land.
+// Picks the error to report: a lost cache first, and then a call that may still take effect.
 absl::Status Worst(const std::vector<absl::Status>& results) {
   return *std::ranges::max_element(results, {}, [](const absl::Status& status) {
     return IsCacheLost(status) ? 3 : IsInDoubt(status) ? 2 : status.ok() ? 0 : 1;
@@ -106,7 +106,7 @@ class ShardedPool::State {
     if (handles.size() != lengths.size()) {
       return Refuse("lengths has ", lengths.size(), " entries, but sequences has ", handles.size());
     }
-    // Each server sees only its own part, so none can refuse for all of them.
+    // Each server sees only its own keys, so the client checks the lengths against the whole.
     const Budget budget(options);
     const auto states = Inspect(handles, options);
     if (!states.ok()) return states.status();
@@ -122,7 +122,8 @@ class ShardedPool::State {
     }
     if (sharding_.by_keys() &&
         std::ranges::any_of(sharding_.spec.groups(), &v1::LayerGroup::has_window_left)) {
-      // One shard may have freed keys that a length needs, which forks find out at no risk.
+      // One shard may have freed keys that a length needs. Truncating forks first tests that
+      // safely.
       const auto trial = Fork(handles, budget.Left());
       if (!trial.ok()) return trial.status();
       absl::Status status = Cut(*trial, lengths, budget.Left());
@@ -167,7 +168,7 @@ class ShardedPool::State {
     if (status.ok()) return sharding_.Join(request, std::move(parts));
     if (IsCacheLost(status) || !request.has_k() || !servers_pages()) return status;
 
-    // A step with its own number can be sent again, which an undo would forbid.
+    // The caller may resend a step that has its own write number, and an undo would prevent that.
     bool level = !IsInDoubt(status);
     for (size_t index = 0; level && index < used.size(); ++index) {
       if (results[index].ok()) level = !request.has_order() && UndoOn(used[index], request.layer());
@@ -213,7 +214,7 @@ class ShardedPool::State {
     }));
   }
 
-  // What some shards made is released if another fails.
+  // Creates sequences on every shard. If one shard fails, the others' sequences are released.
   absl::StatusOr<std::vector<uint64_t>> Make(
       absl::FunctionRef<absl::StatusOr<std::vector<Sequence>>(size_t)> make,
       absl::FunctionRef<int64_t(size_t)> first_of) {
@@ -270,8 +271,9 @@ class ShardedPool::State {
     return WithNote(status, "in the shard at " + leases_[shard].client().address());
   }
 
-  // An undo cannot bring back pages that left a window, or share a page again. By key range one
-  // server may be full while another is not, so all are asked before a group's first step.
+  // An undo cannot restore pages that left a window, or share a copied page again. When sharded by
+  // key range, one server may be full while another is not, so every server checks a group's first
+  // step before any runs it.
   absl::Status CheckFirst(const v1::StepRequest& request, const std::vector<size_t>& used,
                           const Budget& budget) {
     const v1::LayerGroup& group = GroupOf(sharding_.spec, request.layer());
@@ -311,7 +313,7 @@ class ShardedPool::State {
   bool streams_have_batch_ = false;
   bool forked_ = false;
   std::set<const v1::LayerGroup*> checked_;  // For this batch.
-  // The leases end before what they own, which then needs no calls to free it.
+  // The leases are destroyed first, so that what they own needs no calls to free it.
   std::map<uint64_t, ShardedSequence> sequences_;
   std::vector<Pool> pools_;
   std::vector<Lease> leases_;

@@ -290,7 +290,7 @@ absl::StatusOr<v1::StepResponse> Sharding::Join(const v1::StepRequest& request,
                                                 std::vector<v1::StepResponse> parts) const {
   if (parts.size() == 1) return std::move(parts[0]);
   v1::StepResponse whole;
-  // Servers may have different kernels, and the whole is as coarse as its coarsest part.
+  // Servers may have different kernels, so the step reports its shards' lowest precision.
   const auto rank = [](const v1::StepResponse& part) {
     const v1::Execution& ran = part.execution();
     return std::pair(ran.precision() != v1::PRECISION_EXACT, ran.kernel_us());

@@ -1,4 +1,4 @@
-// How a pool and its steps are dealt to shards, and their results joined. It calls no server.
+// Partitions a pool and its steps among shards, and joins their results. It calls no server.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ namespace attnd::client {
 struct ShardBatch {
   v1::StepBatch batch;
   bool used = true;
-  std::vector<Range> rows;  // By keys: its rows of k.
+  std::vector<Range> rows;  // When sharded by key range, the rows of k that it takes.
 };
 
 struct Sharding {
@@ -29,10 +29,10 @@ struct Sharding {
   Range KeysOf(int64_t shard, int64_t first) const;
   // How many of them are below `length`.
   int64_t LengthOn(int64_t shard, int64_t first, int64_t length) const;
-  // `states` has one for each shard. A length counts what every shard agrees on.
+  // `states` has one entry for each shard. A joined length ends at the first key that is missing.
   v1::SequenceState Join(std::span<const v1::SequenceState* const> states, int64_t first) const;
 
-  // Checks what the rest rely on. Each server checks its own part.
+  // Checks the fields that the other functions rely on. Each server checks its own part.
   absl::Status CheckStep(const v1::StepRequest& request, const v1::StepBatch& batch) const;
 
   // Each shard counts positions from its own first key. That changes no rule but `chunk`, which
@@ -43,7 +43,7 @@ struct Sharding {
   std::vector<ShardBatch> Deal(const v1::StepBatch& batch, std::span<const int64_t> firsts,
                                std::optional<int64_t> masked_chunk) const;
 
-  // Without its batch.
+  // One shard's request, without its batch.
   v1::StepRequest PartOf(const v1::StepRequest& request, std::span<const ShardBatch> batches,
                          int64_t shard) const;
 
@@ -53,7 +53,7 @@ struct Sharding {
 
   v1::PoolSpec spec;
   int64_t shards = 0;
-  int64_t range_tokens = 0;  // 0 is by heads.
+  int64_t range_tokens = 0;  // 0 means that the pool is sharded by heads.
 };
 
 }  // namespace attnd::client

@@ -128,7 +128,7 @@ std::vector<int64_t> SortedIndices(const v1::Tensor& tensor) {
 }
 
 void AddTimes(const v1::Execution& part, v1::Execution& total) {
-  // A small last part may have run exactly, but the whole is as coarse as its coarsest part.
+  // A small last part may have run exactly, but the call reports its parts' lowest precision.
   const bool finer =
       part.precision() == v1::PRECISION_EXACT && total.precision() != v1::PRECISION_EXACT;
   v1::Execution sum = finer ? total : part;

@@ -40,7 +40,7 @@ inline int64_t Moved(int64_t position, int64_t offset) {
   return static_cast<int64_t>(static_cast<uint64_t>(position) + static_cast<uint64_t>(offset));
 }
 
-// What one message leaves for tensors and sequences.
+// The bytes of one message that are left for tensors and sequences.
 int64_t RoomIn(PartLimits limits, const v1::AttentionOptions& options);
 
 // Accepts an inline [tokens, heads, head size] tensor whose sizes are safe to multiply.
@@ -48,7 +48,7 @@ absl::Status CheckTokens(const char* name, const v1::Tensor& tensor);
 
 // Accepts sinks and ALiBi slopes that are absent, or one for each of `heads` query heads.
 absl::Status CheckPerHead(const v1::AttentionOptions& options, int64_t heads);
-// Drops those of the other heads.
+// Keeps only the sinks and ALiBi slopes of `heads`.
 void KeepHeads(Range heads, v1::AttentionOptions& options);
 
 // An empty group if the pool has no such layer.
@@ -69,7 +69,7 @@ int64_t RowBytes(const v1::Tensor& tensor);
 v1::Tensor RowsOf(const v1::Tensor& tensor, Range rows);
 void AppendRows(const v1::Tensor& rows, v1::Tensor& whole);
 
-// These treat the second dimension as columns, whose cells are a third if there is one.
+// These treat the second dimension as columns. A third dimension, if any, lies inside a cell.
 int64_t CellBytes(const v1::Tensor& tensor);
 v1::Tensor Gather(const v1::Tensor& whole, Range rows, Range columns);
 absl::Status Scatter(const v1::Tensor& piece, Range rows, Range columns, v1::Tensor& whole);
@@ -77,12 +77,12 @@ absl::Status Scatter(const v1::Tensor& piece, Range rows, Range columns, v1::Ten
 // Empty unless the tensor is of i32 or i64.
 std::vector<int64_t> SortedIndices(const v1::Tensor& tensor);
 
-// Sums the times. The rest is the last part's.
+// Adds the part's times to `total`, and copies its other fields.
 void AddTimes(const v1::Execution& part, v1::Execution& total);
 
 // The fields that a step's parts have in common: all but its batch, tensors, order and `fused`.
 v1::StepRequest SettingsOf(const v1::StepRequest& request);
-// All but its hidden states.
+// A copy without the hidden states.
 v1::FusedStep SettingsOf(const v1::FusedStep& fused);
 
 }  // namespace attnd::client

@@ -23,7 +23,7 @@ int64_t ValueDimOf(const v1::AttendRequest& request) {
   return request.v().shape_size() == 3 ? request.v().shape(2) : 0;
 }
 
-// Checks what cutting relies on. The server checks the rest, in each part.
+// Checks the fields that splitting relies on. The server checks the others in each part.
 absl::Status CheckCuttable(const v1::AttendRequest& request) {
   const v1::Tensor& q = request.q();
   const v1::Tensor& k = request.k();
@@ -131,7 +131,7 @@ class Splitter {
             {key_rows_[sequences.begin], key_rows_[sequences.end]}};
   }
 
-  // The next four take a part of one sequence.
+  // The next four functions need a part that lies within one sequence.
   int64_t MaskKeys(const Part& part) const {
     const v1::Sequence& sequence = SequenceAt(part.sequences.begin);
     return sequence.has_mask() ? sequence.mask().shape(1) : 0;
@@ -256,7 +256,7 @@ bool Fits(const v1::AttendRequest& request, PartLimits limits) {
   if (request.sequences_size() > limits.sequences) return false;
   const v1::Tensor& q = request.q();
   const v1::Tensor& k = request.k();
-  // The server says best what is wrong with a malformed request.
+  // A malformed request is sent whole, since the server gives the best error for it.
   if (!CheckCuttable(request).ok())
     return std::cmp_less_equal(request.ByteSizeLong(), limits.bytes);
   const Sizes sizes(request, limits);

@@ -115,7 +115,7 @@ struct StepSizes {
   int64_t query = 0;
 };
 
-// What the parts of a step have in common.
+// A request with the fields that all parts of the step share.
 v1::StepRequest NewPart(const WholeStep& step, v1::StepPhase phase) {
   v1::StepRequest part = SettingsOf(step.request);
   if (step.request.has_fused()) *part.mutable_fused() = SettingsOf(step.request.fused());
@@ -135,7 +135,7 @@ void AddQueryRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& par
       RowsOf(QueriesOf(whole), rows);
 }
 
-// What the server would refuse in the whole step, but is shown only in pieces or too late.
+// Finds faults that the server would refuse in the whole step, but cannot see in any one part.
 absl::Status CheckAcrossParts(const v1::StepBatch& batch) {
   std::vector<uint64_t> handles;
   for (int i = 0; i < batch.sequences_size() && batch.tables().empty(); ++i) {
@@ -190,7 +190,7 @@ class StepSplitter {
   }
 
  private:
-  // Meets the step's refusals before anything is stored.
+  // Has the server check the whole step before any part is stored.
   absl::Status Prepare() {
     absl::Status status = CheckAcrossParts(batch_);
     if (status.ok() && batch_.tables().empty()) {
@@ -413,7 +413,7 @@ bool Fits(const WholeStep& step, PartLimits limits) {
   const v1::StepRequest& request = step.request;
   const v1::StepBatch& batch = step.batch;
   if (batch.sequences_size() > limits.sequences) return false;
-  // The server says best what is wrong with a malformed request.
+  // A malformed request is sent whole, since the server gives the best error for it.
   if (!CheckCuttable(request, batch).ok()) {
     return std::cmp_less_equal(request.ByteSizeLong(), limits.bytes);
   }

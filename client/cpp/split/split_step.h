@@ -20,7 +20,7 @@ struct WholeStep {
   std::optional<int64_t> outputs;
 };
 
-// Checks what cutting relies on. The server checks the rest, in each part.
+// Checks the fields that splitting relies on. The server checks the others in each part.
 absl::Status CheckCuttable(const v1::StepRequest& request, const v1::StepBatch& batch);
 
 // Whether the request and its response are each within the limits.
@@ -31,15 +31,15 @@ using SendStep = absl::FunctionRef<absl::StatusOr<v1::StepResponse>(const v1::St
 // The lengths that sequences of the server's pool had before a step took pages for them, by handle.
 using GrownSequences = std::map<uint64_t, int64_t>;
 
-// Each part has a batch and no `order`. `grown` says what to undo after a failure.
+// Each part that `send` gets has a batch and no `order`. `grown` gets what to undo on a failure.
 absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits limits,
                                              SendStep send, GrownSequences& grown);
 
-// Gives a step in the server's pool a CHECK or a RESERVE, in as few messages as the limits allow.
+// Sends the CHECK or RESERVE phase of a step in the server's pool, in as few messages as fit.
 absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits limits, SendStep send,
                       GrownSequences& grown);
 
-// Cuts one layer of the sequences back, and returns whether it did.
+// Truncates one layer of the sequences to their earlier lengths. Returns whether that succeeded.
 bool Undo(Connection& connection, int64_t layer, const GrownSequences& grown);
 
 }  // namespace attnd::client

@@ -34,8 +34,8 @@ class LeaseState {
   absl::Status Close(const CallOptions& options);
 
   absl::Status Free(Leased::Kind kind, uint64_t handle, const CallOptions& options) const;
-  // For destructors. Once one has had no answer the others do not ask, so their waits do not add
-  // up.
+  // Frees from a destructor. After one such call gets no answer, later ones are queued for the
+  // lease's thread, so that their waits do not add up.
   void Drop(Leased::Kind kind, uint64_t handle);
 
  private:
@@ -48,7 +48,7 @@ class LeaseState {
   const std::string region_key_;
   mutable std::mutex mutex_;
   absl::Status ended_;
-  absl::Status refused_;  // While nothing has listened for a whole lease.
+  absl::Status refused_;  // Set while connections have been refused for a whole TTL.
   std::deque<std::pair<Leased::Kind, uint64_t>> dropped_;
 };
 

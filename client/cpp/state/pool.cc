@@ -12,7 +12,7 @@ namespace {
 
 using Pages = std::span<const int64_t>;
 
-// A page's number on the wire, and as the server holds it.
+// What one page number costs, on the wire and in the server's memory together.
 constexpr int64_t kNumberBytes = 32;
 
 // Calls `send` for runs of `count` pages that each fit a message, and at least once.
@@ -42,7 +42,8 @@ int64_t PageBytes(const v1::PoolSpec& spec, int64_t layer) {
          (group.key_dim() + (group.v_in_k() ? 0 : group.value_dim()));
 }
 
-// The server sees only one run at a time, so it could not refuse these before the first has landed.
+// The server sees one run of pages at a time, so it would find a bad page only after earlier runs
+// were written.
 absl::Status CheckRange(const char* name, Pages pages, const v1::LayerGroup& group) {
   for (size_t i = 0; i < pages.size() && group.pages() > 0; ++i) {
     if (pages[i] >= 0 && pages[i] < group.pages()) continue;

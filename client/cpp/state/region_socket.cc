@@ -28,7 +28,7 @@ struct Descriptor {
   const int number;
 };
 
-// Adds what errno says.
+// Makes an error that ends with errno's text.
 template <typename... Words>
 absl::Status SystemError(absl::StatusCode code, const Words&... words) {
   const int error = errno;

@@ -16,10 +16,10 @@ struct Budget : CallOptions {
   CallOptions Left() const { return {deadline - absl::Now(), retry_for, stop, reconnect_for}; }
 
   absl::Time deadline;
-  bool on_state;  // So that a server that is gone means "cache lost".
+  bool on_state;  // If set, an address where nothing listens is reported as "cache lost".
 };
 
-// For tidying up, which must not wait for a server that is gone.
+// For calls that free state in a destructor, which must not wait for a dead server.
 inline const CallOptions kCleanupOptions = {.timeout = absl::Seconds(1),
                                             .reconnect_for = absl::ZeroDuration()};
 

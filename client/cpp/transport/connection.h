@@ -29,7 +29,7 @@ absl::Status WithNote(const absl::Status& error, const std::string& note);
 // Never 0.
 uint64_t RandomId();
 
-// A stop request cuts it short.
+// Sleeps, and returns early on a stop request.
 void Pause(absl::Duration duration, const std::stop_token& stop);
 
 // Repeats `attempt`, with growing pauses, while the server is busy or unreachable. A stateless
@@ -58,18 +58,18 @@ class Connection {
     return response;
   }
 
-  // Asks the server only if `fits` is false of what every server takes.
+  // Returns kAlwaysFits if the call fits that. Otherwise it asks the server, and caches the answer.
   absl::StatusOr<PartLimits> LimitsFor(absl::FunctionRef<bool(PartLimits)> fits,
                                        const Budget& budget);
 
-  // After a failure, since the server may have been restarted with others.
+  // Call it after a failure, since the server may have restarted with other limits.
   void ForgetLimits();
 
-  // A resident weight's outputs, which say how large a response will be, if they are remembered.
+  // The cached number of outputs of a resident weight, which gives the size of a response.
   std::optional<int64_t> OutputsOf(uint64_t weight);
   void NoteOutputs(uint64_t weight, int64_t outputs);
 
-  // The handles that objects of this process have on the server, by which calls find it.
+  // Tracks the handles that this process holds on this server, so that calls can be routed to it.
   void Hold(uint64_t handle);
   void LetGo(uint64_t handle);
   bool Holds(uint64_t handle);

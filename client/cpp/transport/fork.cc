@@ -36,7 +36,7 @@ bool EnableForkSupport() noexcept {
 
 const bool kForkSupport = EnableForkSupport();
 
-// Sections hold it to read, and a fork to write.
+// A GrpcSection holds this lock shared, and a fork holds it exclusively.
 pthread_rwlock_t gate = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 thread_local int section_depth = 0;
 thread_local bool gate_closed = false;
@@ -44,8 +44,8 @@ thread_local bool grpc_paused = false;
 bool grpc_usable = true;
 bool forked = false;
 
-// What gives a child a poller of its own. gRPC 1.51 keeps one such function, and its first channel
-// replaces this one with that of a poller which carries no calls.
+// The function that gives a forked child its own poller. gRPC 1.51 stores only one, and opening the
+// first channel overwrites it with the function of a poller that carries no calls.
 using ResetPoller = void (*)();
 ResetPoller reset_poller = nullptr;
 void (*set_reset_poller)(ResetPoller) = nullptr;
@@ -131,7 +131,7 @@ void AfterForkInChild() {
   grpc_usable = grpc_paused && RestartGrpc();
 }
 
-// gRPC then stays up, so that no fork meets it half shut down.
+// It also keeps gRPC initialised, so that no fork happens while gRPC is shutting down.
 bool WatchForks() {
   const bool first = grpc_is_initialized() == 0;
   grpc_init();

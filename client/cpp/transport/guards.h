@@ -1,4 +1,4 @@
-// Keeps a call that was given up from doing harm later: to a region, or to a caller's pool.
+// Fences that stop an abandoned call from later writing to a region or to a caller's pool.
 #pragma once
 
 #include <atomic>

@@ -10,7 +10,7 @@ struct PartLimits {
   int64_t sequences = 0;
 };
 
-// Every server takes a call of this size, so sending one needs no question about limits first.
+// Every server accepts a call of this size, so it can be sent without asking for the limits.
 constexpr PartLimits kAlwaysFits = {.bytes = 64 << 10, .sequences = 256};
 
 }  // namespace attnd::client

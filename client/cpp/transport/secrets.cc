@@ -69,7 +69,7 @@ absl::StatusOr<std::string> CleanToken(absl::string_view text, const std::string
   return std::string(text);
 }
 
-// Kubernetes sets some for each Service whose name starts with attnd-client.
+// Skips the variables that Kubernetes sets for each Service whose name starts with attnd-client.
 std::string UnknownVariable() {
   constexpr std::array kKnown = {"CA", "CERT", "KEY", "SERVER_NAME", "TOKEN", "TOKEN_FILE"};
   for (char** entry = environ; *entry != nullptr; ++entry) {

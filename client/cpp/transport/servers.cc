@@ -66,7 +66,8 @@ absl::StatusOr<std::vector<std::string>> ServerSet::Addresses(const Budget& budg
   std::vector<std::string> addresses = target_.Addresses();
   absl::Status failure = absl::UnavailableError(
       absl::StrCat("attnd at ", target_.text, " is unavailable: its name cannot be resolved"));
-  // What only gRPC can resolve shows in who answers, as its balancer goes round.
+  // If only gRPC can resolve the target, its servers are found by noting each peer that answers as
+  // the balancer rotates.
   for (size_t repeats = 0; target_.custom && repeats < addresses.size() + 8; ++repeats) {
     v1::GetStatusResponse status;
     std::string peer;
@@ -130,7 +131,7 @@ absl::StatusOr<std::vector<ServerSet::Server>> ServerSet::Find(Want want, const 
                                                    " is unavailable: it does not answer"));
     }
     if (!status.ok() && !absl::IsUnavailable(status)) return status;
-    // That nothing listens says the least about why no server is to be had.
+    // "Connection refused" is the least informative failure, so any other replaces it.
     if (!status.ok() && (failure.ok() || !Has(ErrorTag::kGone, status))) failure = status;
     if (!status.ok()) continue;
     const Server same = Identify(server, *epoch);

@@ -78,7 +78,7 @@ inline uint64_t AnyRegionOf(const v1::RegionUse& use) {
 absl::Status OnHolder(const Client& client, uint64_t handle, const Budget& budget,
                       absl::FunctionRef<absl::Status(const Client&)> call);
 
-// The same for a call that has a response.
+// As OnHolder, for a call that has a response.
 template <typename Call>
 auto Route(const Client& client, uint64_t handle, const Budget& budget, const Call& call) {
   if (client.server_set() == nullptr) return call(client);

@@ -24,7 +24,7 @@ class Status;
 
 namespace attnd::client {
 
-// What an error says beyond its code.
+// Detail that a status carries as a payload, beside its code.
 enum class ErrorTag : uint8_t {
   kBusy,
   kDraining,
@@ -35,7 +35,7 @@ bool Has(ErrorTag tag, const absl::Status& status);
 
 struct Endpoint {
   std::string address;    // A gRPC target.
-  std::string authority;  // Whose host a certificate must name. Empty is gRPC's choice.
+  std::string authority;  // The host that a certificate must name. If empty, gRPC chooses.
   std::shared_ptr<Secrets> secrets;
   bool balanced = false;  // Calls take turns among those of its servers that are healthy.
   bool direct = false;    // It ignores HTTP proxies.
@@ -58,10 +58,11 @@ class Transport {
   // Whether this process may make calls.
   absl::Status CheckProcess() const;
 
-  // The rest are for streams too, and need a GrpcSection. This adds the token to `context`.
+  // Streams use the next two as well. Both need a GrpcSection. This one adds the token to
+  // `context`.
   absl::StatusOr<std::shared_ptr<grpc::Channel>> Prepare(grpc::ClientContext& context,
                                                          absl::Time deadline);
-  // For a call that ended without an answer.
+  // Converts the status of a call that ended without an answer.
   absl::Status ErrorOf(const grpc::Status& status, const grpc::ClientContext& context,
                        const std::stop_token& stop);
 

@@ -1,4 +1,4 @@
-// Messages to and from pieces of bytes.
+// Serializes messages to lists of byte ranges, and parses them back.
 #pragma once
 
 #include <deque>

@@ -55,7 +55,7 @@ class Leased {
 
   uint64_t handle() const { return handle_; }
 
-  // Frees it now, and says how that went. Later calls on it get "cache lost".
+  // Frees it now, and returns the outcome. Later calls on it get "cache lost".
   absl::Status Release(const CallOptions& options = {});
 
  protected:

@@ -18,7 +18,7 @@ class Pool : public Leased {
   static absl::StatusOr<Pool> Borrow(const Lease& lease, uint64_t handle,
                                      const CallOptions& options = {});
 
-  // With the device filled in.
+  // The server's copy, which names the device that it chose.
   const v1::PoolSpec& spec() const { return spec_; }
 
   absl::StatusOr<v1::Pool> Inspect(const CallOptions& options = {}) const;

@@ -26,7 +26,7 @@ struct StreamOptions {
   std::function<bool()> interrupted;
 };
 
-// Numbers nothing, retries nothing and fences nothing. All of its work is done on the calling
+// It does not number writes, retry calls or fence regions. All of its work is done on the calling
 // thread, and one thread may use it at a time. Among several servers it opens on the one where its
 // client made the first request's pool, and stays there until an error.
 class RawStepStream {

@@ -50,8 +50,9 @@ class HostRegion : public Region {
   static absl::StatusOr<HostRegion> Create(const Lease& lease, int64_t size,
                                            const CallOptions& options = {});
 
-  // The memory, once the region has settled. It is mapped for as long as the object lives. A
-  // forked child's writes to it are private, but the child may see its parent's later writes.
+  // The memory, after fencing the region if it is busy. It is mapped for as long as the object
+  // lives. A forked child's writes to it are private, but the child may see its parent's later
+  // writes.
   absl::StatusOr<std::span<char>> Bytes(const CallOptions& options = {}) const;
 
  private:

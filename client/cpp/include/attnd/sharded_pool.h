@@ -35,9 +35,9 @@ class ShardedPool {
   ~ShardedPool();
 
   // As StepStream::Step, without `fused` or regions. batch.pool is not read. `execution` is that of
-  // the slowest server, among those whose arithmetic was coarse if any was. A step that only some
-  // servers took is undone if another refused it. If one did not answer, the error
-  // says to truncate.
+  // the slowest server, among those that ran in fp8 or int8 if any did. A step that only some
+  // servers took is undone if another refused it. If one did not answer, the error says to
+  // truncate.
   absl::StatusOr<v1::StepResponse> Step(const v1::StepRequest& request,
                                         const CallOptions& options = {});
 

@@ -1,4 +1,4 @@
-// Steps with the least delay.
+// Steps over one open stream, which has less latency than a unary call.
 #pragma once
 
 #include <memory>

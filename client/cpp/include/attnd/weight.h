@@ -25,13 +25,13 @@ class Weight : public Leased {
                                             const std::string& device = "",
                                             const CallOptions& options = {});
 
-  // Either, from memory that need not be in a message, such as a mapped checkpoint.
+  // Uploads a weight or a table from memory outside a message, such as a mapped checkpoint.
   static absl::StatusOr<Weight> UploadBytes(const Lease& lease, const v1::WeightSpec& spec,
                                             Pieces bytes, const CallOptions& options = {});
 
-  // With the device filled in.
+  // The server's copy, which names the device that it chose.
   const v1::WeightSpec& spec() const { return described_.spec(); }
-  // What it counts against --max-weight-bytes.
+  // The bytes that it counts against --max-weight-bytes.
   int64_t bytes() const { return described_.bytes(); }
 
  private:

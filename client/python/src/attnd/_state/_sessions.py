@@ -105,8 +105,8 @@ class StepSession:
 class StepSessions:
     """As many sessions as there have been callers at once, whose regions belong to one lease.
 
-    The session that was used last is taken first. So calls that follow each other share a stream and
-    its batch.
+    The session that was used last is taken first, so consecutive calls share a stream and its
+    batch.
     """
 
     def __init__(
