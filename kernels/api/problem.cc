@@ -30,6 +30,13 @@ TensorBytes BytesOf(const Problem& problem, int64_t new_tokens) {
   return bytes;
 }
 
+bool HasPlainScale(const Problem& problem) {
+  const auto plain = [&](float factor) {
+    return problem.scale * factor > 1e-30F && problem.scale * factor < 1e30F;
+  };
+  return plain(1) && std::ranges::all_of(problem.key_scales, plain);
+}
+
 double FlopsOf(const Problem& problem) {
   const Visibility visibility(problem.rules);
   int64_t pairs = 0;

@@ -167,6 +167,11 @@ struct TensorBytes {
 // `new_tokens` counts the slots of a paged problem.
 TensorBytes BytesOf(const Problem& problem, int64_t new_tokens = 0);
 
+// Whether the largest q.k is the largest score, and the scale stays finite and normal in base 2.
+// The choice of a kernel may depend on the values of scales and sinks through this alone, since
+// those differ among the layers that share a choice.
+bool HasPlainScale(const Problem& problem);
+
 // 2 (Dk + Dv) for each head and each (query, key) pair that the position rules leave visible.
 double FlopsOf(const Problem& problem);
 

@@ -68,9 +68,9 @@ absl::StatusOr<std::shared_ptr<store::Region>> Register(const Packet& packet, st
   }
   ATTND_ASSIGN(store::Identity* const caller,
                authenticator.Identify(request.lease(), request.region_key()));
-  return store.regions().Add({*caller, request.lease(), request.request_id(), "RegisterRegion"}, [&] {
-    return store::MapMemfd(packet.descriptors.front().get(), request.size());
-  });
+  return store.regions().Add(
+      {*caller, request.lease(), request.request_id(), "RegisterRegion"},
+      [&] { return store::MapMemfd(packet.descriptors.front().get(), request.size()); });
 }
 
 }  // namespace

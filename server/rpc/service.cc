@@ -3,14 +3,13 @@
 #include <spdlog/spdlog.h>
 
 #include "server/base/no_throw.h"
-#include "server/rpc/convert/batch_requests.h"
 #include "server/rpc/handlers/attend_calls.h"
-#include "server/rpc/handlers/projection_calls.h"
 #include "server/rpc/handlers/lease_calls.h"
-#include "server/rpc/handlers/pool_calls.h"
 #include "server/rpc/handlers/page_calls.h"
-#include "server/rpc/handlers/sequence_calls.h"
+#include "server/rpc/handlers/pool_calls.h"
+#include "server/rpc/handlers/projection_calls.h"
 #include "server/rpc/handlers/region_calls.h"
+#include "server/rpc/handlers/sequence_calls.h"
 #include "server/rpc/handlers/status_call.h"
 #include "server/rpc/handlers/step_calls.h"
 #include "server/rpc/handlers/tune_call.h"
@@ -65,7 +64,7 @@ class Service::MethodHandler final : public Handler {
       // A token may have been revoked while the message was on its way.
       ATTND_TRY(Authenticate());
       running_ = endpoint_.method.make(
-          services_, {caller_, request_, *reservation_, batch_, call_.stop_token(),
+          services_, {caller_, request_, *reservation_, step_, call_.stop_token(),
                       [this](absl::StatusOr<absl::Cord> response) { Reply(std::move(response)); }});
       return absl::OkStatus();
     });
@@ -115,7 +114,7 @@ class Service::MethodHandler final : public Handler {
   ServerCall& call_;
   store::Identity& caller_;
   const StreamSlots::Slot slot_;
-  std::unique_ptr<PlacedBatch> batch_;
+  std::optional<engine::BoundStep> step_;
 
   // Of the present request.
   engine::Clock::time_point arrived_ = engine::Clock::now();
@@ -127,7 +126,8 @@ class Service::MethodHandler final : public Handler {
 
 std::vector<Method> UnaryMethods() {
   std::vector<Method> methods = {StatusMethod(), TuneMethod(), StepMethod()};
-  for (const auto& more : {AttendMethods(), LeaseMethods(), PoolMethods(), PageMethods(), SequenceMethods(), RegionMethods(), ProjectionMethods()}) {
+  for (const auto& more : {AttendMethods(), LeaseMethods(), PoolMethods(), PageMethods(),
+                           SequenceMethods(), RegionMethods(), ProjectionMethods()}) {
     methods.insert(methods.end(), more.begin(), more.end());
   }
   return methods;

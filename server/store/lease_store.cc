@@ -12,10 +12,12 @@ constexpr std::chrono::milliseconds kReapInterval(100);
 
 }  // namespace
 
-LeaseStore::LeaseStore(Registry& registry) : registry_(registry), reaper_([this](const std::stop_token& closing) { Reap(closing); }) {}
+LeaseStore::LeaseStore(Registry& registry)
+    : registry_(registry), reaper_([this](const std::stop_token& closing) { Reap(closing); }) {}
 
 absl::StatusOr<Handle> LeaseStore::Open(Identity& caller, Clock::duration ttl) {
-  const auto tenant = std::make_shared<Registry::Tenant>(Registry::Tenant{std::make_shared<Lease>(caller, ttl)});
+  const auto tenant =
+      std::make_shared<Registry::Tenant>(Registry::Tenant{std::make_shared<Lease>(caller, ttl)});
   const std::lock_guard lock(registry_.mutex);
   ATTND_TRY(registry_.CheckNotDraining());
   const CountLimit limit{registry_.limits.leases, "leases (--max-leases)"};
@@ -41,7 +43,8 @@ absl::StatusOr<Identity*> LeaseStore::OwnerOf(Handle handle) {
 
 void LeaseStore::Close(const Identity& caller, Handle handle) {
   std::unique_lock lock(registry_.mutex);
-  if (FindOwn(registry_.tenants, caller, handle) != registry_.tenants.end()) registry_.Evict(std::move(lock), {handle}, {});
+  if (FindOwn(registry_.tenants, caller, handle) != registry_.tenants.end())
+    registry_.Evict(std::move(lock), {handle}, {});
 }
 
 void LeaseStore::Reap(const std::stop_token& closing) {

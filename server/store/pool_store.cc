@@ -23,8 +23,9 @@ absl::StatusOr<Handle> PoolStore::Create(const Request& request, const PoolSpec&
   ATTND_ASSIGN(const std::vector<Handle> earlier, registry_.Recall(request));
   if (!earlier.empty()) return earlier.front();
   ATTND_TRY(registry_.CheckNotDraining());
-  return registry_.quotas.OnSomeDevice(spec.device, &DeviceQuota::pool_bytes,
-                      [&](DeviceQuota& target) { return CreateOn(target, request, spec); });
+  return registry_.quotas.OnSomeDevice(
+      spec.device, &DeviceQuota::pool_bytes,
+      [&](DeviceQuota& target) { return CreateOn(target, request, spec); });
 }
 
 absl::StatusOr<Handle> PoolStore::CreateOn(DeviceQuota& target, const Request& request,
@@ -45,8 +46,8 @@ absl::StatusOr<Handle> PoolStore::CreateOn(DeviceQuota& target, const Request& r
   pool->memory = registry_.FreedByHousekeeper(std::move(memory));
   const std::lock_guard lock(registry_.mutex);
   ATTND_ASSIGN(const auto handles,
-               registry_.Enter<Pool>(request, {registry_.limits.pools, "pools (--max-pools)"}, {&pool, 1},
-                           registry_.pools, registry_.CheckNotDraining()));
+               registry_.Enter<Pool>(request, {registry_.limits.pools, "pools (--max-pools)"},
+                                     {&pool, 1}, registry_.pools, registry_.CheckNotDraining()));
   return handles.front();
 }
 
@@ -59,28 +60,31 @@ absl::StatusOr<Selection> PoolStore::Find(const Identity& caller, Handle handle)
 
 void PoolStore::Delete(const Identity& caller, Handle handle) {
   std::unique_lock lock(registry_.mutex);
-  if (const auto pool = TakeOwn(registry_.pools, caller, handle)) registry_.Evict(std::move(lock), {}, {pool});
+  if (const auto pool = TakeOwn(registry_.pools, caller, handle))
+    registry_.Evict(std::move(lock), {}, {pool});
 }
 
 absl::StatusOr<std::vector<Handle>> PoolStore::AddSequences(const Request& request,
-                                                        const Sequences& sequences,
-                                                        Lineage lineage) {
+                                                            const Sequences& sequences,
+                                                            Lineage lineage) {
   const Handle pool = sequences.front()->pool->handle;
   std::unique_lock lock(registry_.mutex);
-  const absl::Status allowed = lineage == Lineage::kRoot ? registry_.CheckNotDraining() : absl::OkStatus();
-  auto handles = registry_.pools.all().contains(pool)
-                     ? registry_.Enter<StoredSequence>(
-                           request, {registry_.limits.sequences, "sequences (--max-live-sequences)"},
-                           sequences, registry_.sequences, allowed)
-                     : Lost("pool", pool);
+  const absl::Status allowed =
+      lineage == Lineage::kRoot ? registry_.CheckNotDraining() : absl::OkStatus();
+  auto handles =
+      registry_.pools.all().contains(pool)
+          ? registry_.Enter<StoredSequence>(
+                request, {registry_.limits.sequences, "sequences (--max-live-sequences)"},
+                sequences, registry_.sequences, allowed)
+          : Lost("pool", pool);
   lock.unlock();
   if (!handles.ok() || handles->front() != sequences.front()->handle) Release(sequences);
   return handles;
 }
 
 absl::StatusOr<Selection> PoolStore::FindSequences(const Identity& caller, const char* field,
-                                               std::span<const Handle> handles,
-                                               std::shared_ptr<Pool> pool) {
+                                                   std::span<const Handle> handles,
+                                                   std::shared_ptr<Pool> pool) {
   Selection selection{.pool = std::move(pool)};
   selection.sequences.reserve(handles.size());
   std::vector<std::shared_ptr<Lease>>& leases = selection.leases;

@@ -23,10 +23,10 @@ Quotas::Quotas(int64_t host_memory, int64_t kept_on_host)
       host_regions_(host_memory / 4, "bytes of host regions", &host_) {}
 
 void Quotas::AddDevice(const DeviceInfo& info, std::shared_ptr<Device> device,
-                      const DeviceLimits& limits) {
+                       const DeviceLimits& limits) {
   Quota& whole = !info.uses_host_memory()
-                     ? gpus_.emplace_back(
-                           limits.gpu_bytes, "bytes of pools and weights together on " + info.name)
+                     ? gpus_.emplace_back(limits.gpu_bytes,
+                                          "bytes of pools and weights together on " + info.name)
                      : host_;
   devices_.emplace_back(info, std::move(device), limits, &whole);
 }

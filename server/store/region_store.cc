@@ -1,6 +1,5 @@
 #include "server/store/region_store.h"
 
-
 namespace attnd::store {
 
 absl::StatusOr<std::shared_ptr<Region>> RegionStore::Add(
@@ -14,9 +13,10 @@ absl::StatusOr<std::shared_ptr<Region>> RegionStore::Add(
   const auto region =
       registry_.FreedByHousekeeper(std::make_unique<Region>(std::move(memory), std::move(charge)));
   const std::lock_guard lock(registry_.mutex);
-  ATTND_ASSIGN(const auto handles,
-               registry_.Enter<Region>(request, {registry_.limits.regions, "regions (--max-regions)"},
-                             {&region, 1}, registry_.regions));
+  ATTND_ASSIGN(
+      const auto handles,
+      registry_.Enter<Region>(request, {registry_.limits.regions, "regions (--max-regions)"},
+                              {&region, 1}, registry_.regions));
   return FindOrLost(registry_.regions.all(), request.caller, "region", handles.front());
 }
 

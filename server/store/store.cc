@@ -14,16 +14,17 @@ void Store::BeginDraining() {
 
 bool Store::InUse() {
   const std::lock_guard lock(registry_.mutex);
-  return !registry_.sequences.all().empty() || std::ranges::any_of(registry_.pools.all(), [](const auto& each) {
-    return !each.second->spec.server_pages;
-  }) || std::ranges::any_of(registry_.weights.all(), [](const auto& each) {
-    return each.second->finished();
-  });
+  return !registry_.sequences.all().empty() ||
+         std::ranges::any_of(registry_.pools.all(),
+                             [](const auto& each) { return !each.second->spec.server_pages; }) ||
+         std::ranges::any_of(registry_.weights.all(),
+                             [](const auto& each) { return each.second->finished(); });
 }
 
 StoreStats Store::Stats() {
   const std::lock_guard lock(registry_.mutex);
-  StoreStats stats{.leases = std::ssize(registry_.tenants), .regions = std::ssize(registry_.regions.all())};
+  StoreStats stats{.leases = std::ssize(registry_.tenants),
+                   .regions = std::ssize(registry_.regions.all())};
   for (const auto& [handle, pool] : registry_.pools.all()) stats.pools.push_back(pool);
   for (const auto& [handle, weight] : registry_.weights.all()) ++stats.weights[weight->spec.device];
   return stats;

@@ -3,7 +3,6 @@
 #include <future>
 
 #include "server/engine/devices/self_check.h"
-#include "server/rpc/convert/batch_requests.h"
 #include "tests/fuzz/device.h"
 
 // These take the place of the checks at start, which are far too slow in this build.
@@ -65,10 +64,10 @@ absl::StatusOr<std::string> LocalServer::Send(const rpc::Method& method, const s
   };
   const auto reply = std::make_shared<std::promise<absl::StatusOr<absl::Cord>>>();
   std::future<absl::StatusOr<absl::Cord>> replied = reply->get_future();
-  std::unique_ptr<rpc::PlacedBatch> batch;
+  std::optional<engine::BoundStep> step;
   const std::unique_ptr<rpc::Call> call = method.make(
       services_,
-      {*authenticator_->Identify({}).value(), bytes, reservation, batch, stop.get_token(),
+      {*authenticator_->Identify({}).value(), bytes, reservation, step, stop.get_token(),
        [reply](absl::StatusOr<absl::Cord> response) { reply->set_value(std::move(response)); }});
   if (cancelled) cancel();
   call->Start();

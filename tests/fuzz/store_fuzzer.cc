@@ -28,7 +28,7 @@ struct Model {
 // A call that has lined up for its sequences.
 struct Call {
   store::Selection selection;
-  std::unique_ptr<rpc::PlacedBatch> placed;
+  std::unique_ptr<engine::PlacedBatch> placed;
   std::function<absl::Status(Call&)> work;
   bool has_turn = false;
   store::StepSpec spec;
@@ -208,7 +208,8 @@ class Session {
 
   absl::Status Add(const store::Request& name, const store::Sequences& made, store::Lineage lineage,
                    const std::vector<Model>& models) {
-    ATTND_ASSIGN(const std::vector<Handle> handles, store_.pools().AddSequences(name, made, lineage));
+    ATTND_ASSIGN(const std::vector<Handle> handles,
+                 store_.pools().AddSequences(name, made, lineage));
     if (models_.contains(handles.front())) return absl::AlreadyExistsError("it is a retry");
     for (size_t i = 0; i < made.size(); ++i) {
       sequences_.push_back(made[i]);
@@ -301,10 +302,12 @@ class Session {
     }
     call->selection = call->placed->batch.selection;
     call->problem.rules.causal = true;
-    store::Describe(call->placed->batch, spec, call->problem);
+    store::DescribeLayer(pool_->spec, *spec.layer, call->problem);
+    if (spec.attends) call->problem.sequences = call->placed->batch.sequences;
     call->work = [](Call& self) {
       auto step = std::make_unique<store::Step>(*self.held, self.placed->batch, self.spec);
-      ATTND_TRY(step->Reserve(self.problem, self.tensors));
+      ATTND_TRY(step->Reserve(self.problem.rules, self.tensors));
+      store::PointIntoTable(self.placed->batch, self.spec.layer->group, self.problem.sequences);
       self.step = std::move(step);
       return absl::OkStatus();
     };
@@ -382,7 +385,7 @@ class Session {
   std::vector<Handle> handles_;  // Theirs.
   std::map<Handle, Model> models_;
   std::list<std::unique_ptr<Call>> calls_;  // In order of arrival.
-  std::unique_ptr<rpc::PlacedBatch> kept_;
+  std::unique_ptr<engine::PlacedBatch> kept_;
   int64_t last_number_ = 0;
   float last_stamp_ = 0;
   bool committed_ = false;

@@ -48,6 +48,25 @@ TEST(Sequences, AppendsMustMeetTheLength) {
   EXPECT_THAT(MeansOf(ramp.Step(3, {6}, 2)), ElementsAre(3));
 }
 
+// Layers that are alike share their kernels and plans. A sink of 0 counts as one more key.
+TEST(Sequences, EachLayerOfABatchKeepsItsOwnOptions) {
+  Rig rig;
+  const std::vector<std::pair<const char*, float>> layers = {
+      {"", 6},         {"window_left: 0", 9},   {"sinks: 0", 4.5}, {"sinks: 1.0986123", 3},
+      {"scale: 0", 6}, {"window_left: 1", 7.5}, {"chunk: 2", 9},   {"softcap: 1", 6},
+      {"chunk: 3", 6}, {"window_left: 2", 6},   {"", 6},           {"sinks: 0", 4.5}};
+  const Ramp ramp(rig, rig.lease,
+                  "layers: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11] page_size: 2 pages: 4");
+  StepStream stream = rig.OpenStream();
+  for (int layer = 0; layer < std::ssize(layers); ++layer) {
+    v1::StepRequest request = ramp.Request(0, {3, 6, 9}, layer + 1);
+    request.set_layer(layer);
+    if (layer > 0) request.clear_batch();
+    MergeText(layers[layer].first, *request.mutable_options());
+    EXPECT_THAT(MeansOf(stream.Step(request)), ElementsAre(layers[layer].second)) << layer;
+  }
+}
+
 TEST(Sequences, ARetryStoresNothing) {
   Rig rig;
   const Ramp ramp(rig, rig.lease, kFourPages);

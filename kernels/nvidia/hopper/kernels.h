@@ -24,7 +24,6 @@ cuda::ProjectionSpec ProjectKernel();
 inline bool IsHopper(const cudaDeviceProp& device) { return device.major == 9; }
 
 using cuda::HasAlignedHeads;
-using cuda::HasPlainScale;
 using cuda::HasPlainScores;
 
 }  // namespace attnd::hopper

@@ -12,7 +12,7 @@ namespace attnd::rpc {
 namespace {
 
 constexpr int64_t kBytesPerSequence = 2 * sizeof(Sequence);
-constexpr int64_t kBytesPerGroup = sizeof(store::CallerTables) + sizeof(store::KnownSharing);
+constexpr int64_t kBytesPerGroup = sizeof(store::CallerTables);
 
 constexpr std::array kPhases = {std::pair{store::StepPhase::kWhole, v1::STEP_PHASE_WHOLE},
                                 std::pair{store::StepPhase::kCheck, v1::STEP_PHASE_CHECK},
@@ -178,8 +178,8 @@ absl::Status FindSequences(const v1::StepBatch& wire, store::Store& store,
   std::vector<store::Handle> handles;
   handles.reserve(wire.sequences_size());
   for (const v1::StepSequence& each : wire.sequences()) handles.push_back(each.sequence());
-  ATTND_ASSIGN(batch.selection,
-               store.pools().FindSequences(caller, "batch.sequences", handles, batch.selection.pool));
+  ATTND_ASSIGN(batch.selection, store.pools().FindSequences(caller, "batch.sequences", handles,
+                                                            batch.selection.pool));
   batch.server_tables.resize(batch.selection.pool->spec.groups.size());
   return CheckDistinct("batch.sequences", "sequence", std::move(handles));
 }
@@ -231,9 +231,9 @@ absl::Status CheckParts(const v1::StepRequest& request) {
 }
 
 // That the step can attend. `user` is the field that makes it.
-absl::Status CheckBlockTable(const engine::StepCall& call, const char* user) {
-  const store::Batch& batch = *call.batch;
-  const int32_t group = call.spec.layer->group;
+absl::Status CheckBlockTable(const StepInputs& step, const char* user) {
+  const store::Batch& batch = step.batch;
+  const int32_t group = step.call.spec.layer->group;
   const Sequence last = batch.described().empty() ? Sequence() : batch.described().back();
   if (batch.caller_tables.empty() || batch.caller_tables[group].table != nullptr ||
       last.key_row + last.keys == 0) {
@@ -243,70 +243,70 @@ absl::Status CheckBlockTable(const engine::StepCall& call, const char* user) {
 }
 
 // How many tokens the step appends. `user` is the field that makes it.
-absl::StatusOr<int64_t> CountNewTokens(const engine::StepCall& call, const char* user) {
-  const store::Batch& batch = *call.batch;
+absl::StatusOr<int64_t> CountNewTokens(const StepInputs& step, const char* user) {
+  const store::Batch& batch = step.batch;
   if (batch.caller_tables.empty()) return batch.appended;
-  const int32_t group = call.spec.layer->group;
+  const int32_t group = step.call.spec.layer->group;
   if (const auto& slots = batch.caller_tables[group].slots) return std::ssize(*slots);
   return Invalid("batch.tables has no slots for group ", group, ", which ", user, " needs");
 }
 
-absl::Status ReadQueries(const v1::StepRequest& request, Operands& operands,
-                         engine::StepCall& call) {
-  Problem& problem = call.problem;
+absl::Status ReadQueries(const v1::StepRequest& request, Operands& operands, StepInputs& step) {
+  Problem& problem = step.options;
   const v1::Tensor& q = request.q();
   ATTND_TRY(CheckShape("q", q, SizeOf(problem.dtype),
-                       {Exactly("the batch's queries", call.batch->queries()),
+                       {Exactly("the batch's queries", step.batch.queries()),
                         {"heads", 1, kMaxHeads},
                         Exactly("head size", problem.key_dim)}));
   if (q.shape(1) % problem.kv_heads != 0) {
     return Invalid("the layer has ", problem.kv_heads, " KV heads, which does not divide q's ",
                    q.shape(1));
   }
-  ATTND_TRY(CheckBlockTable(call, "q"));
+  ATTND_TRY(CheckBlockTable(step, "q"));
   problem.q_heads = static_cast<int32_t>(q.shape(1));
-  ATTND_ASSIGN(call.tensors.q, operands.Input("q", q));
+  ATTND_ASSIGN(step.call.tensors.q, operands.Input("q", q));
   return ReadOptions(request.options(), problem);
 }
 
 // That each token of the batch is both a query and a new key.
-absl::Status CheckFusable(const engine::StepCall& call) {
-  const store::Batch& batch = *call.batch;
-  const int32_t group = call.spec.layer->group;
-  if (call.problem.v_in_k) return Invalid("fused is set, but group ", group, " has v_in_k");
+absl::Status CheckFusable(const StepInputs& step) {
+  const store::Batch& batch = step.batch;
+  const int32_t group = step.call.spec.layer->group;
+  if (step.options.v_in_k) return Invalid("fused is set, but group ", group, " has v_in_k");
   for (size_t i = 0; i < batch.appends.size(); ++i) {
     if (batch.appends[i].count == batch.described()[i].queries) continue;
     return Invalid("batch.sequences[", i, "].appended is ", batch.appends[i].count,
                    ", but a fused step appends as many as its ", batch.described()[i].queries,
                    " queries");
   }
-  ATTND_ASSIGN(const int64_t slots, CountNewTokens(call, "fused"));
+  ATTND_ASSIGN(const int64_t slots, CountNewTokens(step, "fused"));
   if (slots != batch.queries()) {
     return Invalid("batch.tables has ", slots, " slots for group ", group,
                    ", but a fused step needs one for each of its ", batch.queries(), " queries");
   }
-  return CheckBlockTable(call, "fused");
+  return CheckBlockTable(step, "fused");
 }
 
-absl::Status ReadNewTokens(const v1::StepRequest& request, Operands& operands,
-                           engine::StepCall& call) {
-  const store::Pool& pool = *call.batch->selection.pool;
-  const int32_t group = call.spec.layer->group;
-  ATTND_ASSIGN(const int64_t rows, CountNewTokens(call, "k"));
-  ATTND_TRY(CheckKeysAndValues(request, pool.spec.groups[group], rows, call.problem.dtype,
+absl::Status ReadNewTokens(const v1::StepRequest& request, Operands& operands, StepInputs& step) {
+  const store::Pool& pool = *step.batch.selection.pool;
+  const int32_t group = step.call.spec.layer->group;
+  ATTND_ASSIGN(const int64_t rows, CountNewTokens(step, "k"));
+  ATTND_TRY(CheckKeysAndValues(request, pool.spec.groups[group], rows, step.options.dtype,
                                request.has_q() ? "q's" : "k's"));
-  ATTND_ASSIGN(call.spec.order, ReadOrder(request.order(), pool));
-  ATTND_ASSIGN(call.tensors.k, operands.Input("k", request.k()));
-  ATTND_ASSIGN(call.tensors.v,
-               call.problem.v_in_k ? call.tensors.k : operands.Input("v", request.v()));
+  ATTND_ASSIGN(step.call.spec.order, ReadOrder(request.order(), pool));
+  ATTND_ASSIGN(step.call.tensors.k, operands.Input("k", request.k()));
+  ATTND_ASSIGN(step.call.tensors.v,
+               step.options.v_in_k ? step.call.tensors.k : operands.Input("v", request.v()));
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<PlacedBatch>> ReadBatch(v1::StepBatch& wire, store::Store& store,
-                                                       Operands& operands) {
-  auto placed = std::make_unique<PlacedBatch>(operands.caller().Within(store.quotas().batches()));
+absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> ReadBatch(v1::StepBatch& wire,
+                                                               store::Store& store,
+                                                               Operands& operands) {
+  auto placed =
+      std::make_unique<engine::PlacedBatch>(operands.caller().Within(store.quotas().batches()));
   store::Batch& batch = placed->batch;
   ATTND_TRY(CheckCount("batch.sequences", wire.sequences_size(), 0, kMaxSequences));
   ATTND_ASSIGN(batch.phase, ReadEnum("batch.phase", wire.phase(), kPhases));
@@ -322,7 +322,6 @@ absl::StatusOr<std::unique_ptr<PlacedBatch>> ReadBatch(v1::StepBatch& wire, stor
                              std::ssize(spec.groups) * kBytesPerGroup));
   ATTND_TRY(ReadSequences(wire, operands, batch));
   if (wire.has_positions()) ATTND_TRY(ReadPositions(wire.positions(), operands, batch));
-  batch.sharing.resize(spec.groups.size());
   ATTND_TRY(spec.server_pages ? FindSequences(wire, store, operands.caller(), batch)
                               : ReadTables(wire, operands, batch));
   if (batch.announces()) SetTokensAside(batch);
@@ -330,26 +329,26 @@ absl::StatusOr<std::unique_ptr<PlacedBatch>> ReadBatch(v1::StepBatch& wire, stor
 }
 
 absl::Status ReadStep(const v1::StepRequest& request, engine::Engine& engine, Operands& operands,
-                      engine::StepCall& call) {
-  const store::Pool& pool = *call.batch->selection.pool;
-  ATTND_ASSIGN(call.spec.layer, pool.layout.Find(request.layer()));
+                      StepInputs& step) {
+  const store::Pool& pool = *step.batch.selection.pool;
+  ATTND_ASSIGN(step.call.spec.layer, pool.layout.Find(request.layer()));
   ATTND_TRY(CheckParts(request));
-  call.spec.attends = request.has_q() || request.has_fused();
-  call.spec.appends = request.has_k() || request.has_fused();
-  const store::GroupSpec& group = pool.spec.groups[call.spec.layer->group];
-  Problem& problem = call.problem;
+  step.call.spec.attends = request.has_q() || request.has_fused();
+  step.call.spec.appends = request.has_k() || request.has_fused();
+  const store::GroupSpec& group = pool.spec.groups[step.call.spec.layer->group];
+  Problem& problem = step.options;
   ATTND_ASSIGN(problem.dtype, ReadType(request, pool.spec.dtype));
   problem.q_heads = problem.kv_heads = group.kv_heads;
   problem.key_dim = group.key_dim;
   problem.value_dim = group.value_dim;
   problem.v_in_k = group.v_in_k;
   if (request.has_fused()) {
-    ATTND_TRY(CheckFusable(call));
-    ATTND_ASSIGN(call.spec.order, ReadOrder(request.order(), pool));
-    return ReadFusedStep(request, engine, operands, call);
+    ATTND_TRY(CheckFusable(step));
+    ATTND_ASSIGN(step.call.spec.order, ReadOrder(request.order(), pool));
+    return ReadFusedStep(request, engine, operands, step);
   }
-  if (request.has_q()) ATTND_TRY(ReadQueries(request, operands, call));
-  if (request.has_k()) ATTND_TRY(ReadNewTokens(request, operands, call));
+  if (request.has_q()) ATTND_TRY(ReadQueries(request, operands, step));
+  if (request.has_k()) ATTND_TRY(ReadNewTokens(request, operands, step));
   return absl::OkStatus();
 }
 

@@ -1,26 +1,20 @@
-// The door for steps and their batches.
+// Validates steps and their batches, and turns them into plain structs.
 #pragma once
 
 #include <memory>
 
-#include "server/engine/step/step_run.h"
 #include "server/rpc/convert/operands.h"
+#include "server/rpc/convert/step_inputs.h"
 
 namespace attnd::rpc {
 
-struct PlacedBatch {
-  explicit PlacedBatch(const store::Budget& budget) : batch(budget) {}
-
-  store::Batch batch;
-  engine::Placement placement;  // Names the pool's device.
-};
-
 // Copies all that it needs out of the message and of regions.
-absl::StatusOr<std::unique_ptr<PlacedBatch>> ReadBatch(v1::StepBatch& wire, store::Store& store,
-                                                       Operands& operands);
+absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> ReadBatch(v1::StepBatch& wire,
+                                                               store::Store& store,
+                                                               Operands& operands);
 
-// Sets the call's spec, its problem and its inputs. It must have its batch.
+// Sets the layer's options, and its call's spec and inputs.
 absl::Status ReadStep(const v1::StepRequest& request, engine::Engine& engine, Operands& operands,
-                      engine::StepCall& call);
+                      StepInputs& step);
 
 }  // namespace attnd::rpc

@@ -1,4 +1,4 @@
-// The door for leases, pools, pages and sequences.
+// Validates the requests on leases, pools, pages and sequences.
 #pragma once
 
 #include <vector>

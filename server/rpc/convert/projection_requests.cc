@@ -67,8 +67,8 @@ absl::StatusOr<WeightSpec> ReadResidentWeight(const v1::ProjectRequest& request,
 // Reads a fused step's weights and tables against the layer that it runs on.
 class FusedReader {
  public:
-  FusedReader(const v1::FusedStep& wire, Operands& operands, engine::StepCall& call)
-      : wire_(wire), operands_(operands), batch_(*call.batch), problem_(call.problem) {}
+  FusedReader(const v1::FusedStep& wire, Operands& operands, StepInputs& step)
+      : wire_(wire), operands_(operands), batch_(step.batch), problem_(step.options) {}
 
   absl::StatusOr<const StoredWeight*> Find(const char* field, store::Handle handle, bool table) {
     ATTND_ASSIGN(const StoredWeight* const weight, FindFinished(field, handle, table, operands_));
@@ -254,20 +254,20 @@ absl::StatusOr<engine::ImaginedDevice> ReadImaginedDevice(
 }
 
 absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engine,
-                           Operands& operands, engine::StepCall& call) {
+                           Operands& operands, StepInputs& step) {
   const v1::FusedStep& wire = request.fused();
-  store::Batch& batch = *call.batch;
-  FusedReader reader(wire, operands, call);
+  store::Batch& batch = step.batch;
+  FusedReader reader(wire, operands, step);
   ATTND_ASSIGN(const StoredWeight* const qkv,
                reader.Find("fused.qkv_weight", wire.qkv_weight(), false));
   ATTND_ASSIGN(const StoredWeight* const out,
                reader.Find("fused.out_weight", wire.out_weight(), false));
   ATTND_TRY(reader.CountHeads(qkv->spec, out->spec));
-  ATTND_TRY(ReadOptions(request.options(), call.problem));
-  ATTND_TRY(CheckShape("fused.hidden", wire.hidden(), SizeOf(call.problem.dtype),
+  ATTND_TRY(ReadOptions(request.options(), step.options));
+  ATTND_TRY(CheckShape("fused.hidden", wire.hidden(), SizeOf(step.options.dtype),
                        {Exactly("the batch's queries", batch.queries()),
                         Exactly("qkv_weight's inputs", qkv->spec.columns())}));
-  engine::Products& layer = call.layer.emplace();
+  engine::Products& layer = step.call.fused.emplace();
   TokenRows& rows = layer.rows.emplace_back(TokenRows{.tokens = batch.queries()});
   ATTND_ASSIGN(rows.x, operands.Input("fused.hidden", wire.hidden()));
   rows.memory = operands.memory();
@@ -284,7 +284,7 @@ absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engin
   }
   for (const StoredWeight* weight : {qkv, out}) {
     const Projection projection =
-        ProjectionOf(weight->spec, rows.tokens, call.problem.batch_invariant);
+        ProjectionOf(weight->spec, rows.tokens, step.options.batch_invariant);
     ATTND_ASSIGN(auto planned, worker->projector().Choose(projection, wish));
     layer.calls.push_back({std::move(planned), weight->packed()});
   }

@@ -1,8 +1,8 @@
-// The door for weights, projections and the fused part of a step.
+// Validates weights, projections and the fused part of a step, and turns them into plain structs.
 #pragma once
 
-#include "server/engine/step/step_run.h"
 #include "server/rpc/convert/operands.h"
+#include "server/rpc/convert/step_inputs.h"
 
 namespace attnd::rpc {
 
@@ -26,10 +26,10 @@ absl::StatusOr<engine::ProductWish> ReadWish(const v1::ProjectionOptions& option
 absl::StatusOr<engine::ImaginedDevice> ReadImaginedDevice(
     const v1::ExplainProjectionRequest& request);
 
-// Sets the call's `layer` but for its y, and its problem's query heads and options. The call must
-// have its batch, its layer, and the rest of its problem. The layer's products have one token if
+// Sets the call's `fused` but for its y, and the query heads and options. `step` must have its
+// layer, type and other sizes. The projections have one token if
 // the step has none.
 absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engine,
-                           Operands& operands, engine::StepCall& call);
+                           Operands& operands, StepInputs& step);
 
 }  // namespace attnd::rpc

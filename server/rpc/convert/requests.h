@@ -1,4 +1,4 @@
-// The door: turns requests into plain structs, or into an INVALID_ARGUMENT that names the field.
+// Turns requests into plain structs, or into an INVALID_ARGUMENT that names the field.
 #pragma once
 
 #include <cstdint>

@@ -5,19 +5,19 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <stop_token>
 
 #include <google/protobuf/message.h>
 
 #include "absl/strings/cord.h"
 #include "server/engine/engine.h"
+#include "server/engine/step/bound_step.h"
 #include "server/rpc/auth/authenticator.h"
 #include "server/rpc/convert/limits.h"
 #include "server/rpc/transport/handler.h"
 
 namespace attnd::rpc {
-
-struct PlacedBatch;
 
 // What the calls of one server share.
 struct Services {
@@ -39,8 +39,8 @@ struct Exchange {
   store::Identity& caller;
   RequestBytes& request;
   engine::Admission::Reservation& reservation;
-  // The last batch that the stream has described, or null.
-  std::unique_ptr<PlacedBatch>& batch;
+  // The last batch that the stream has described, if any.
+  std::optional<engine::BoundStep>& step;
   // Requested when the client cancels or goes away, and when the deadline passes.
   std::stop_token stop;
   // It may destroy the Call, but not before Start has returned.
@@ -70,7 +70,7 @@ class Call {
   const Services& services() const { return services_; }
   store::Identity& caller() const { return exchange_.caller; }
   engine::Admission::Reservation& reservation() const { return exchange_.reservation; }
-  std::unique_ptr<PlacedBatch>& stream_batch() const { return exchange_.batch; }
+  std::optional<engine::BoundStep>& stream_step() const { return exchange_.step; }
   std::stop_token stop_token() const { return exchange_.stop; }
 
  private:

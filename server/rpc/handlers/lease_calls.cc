@@ -35,9 +35,10 @@ absl::Status CloseLease(StateCall& call, const v1::CloseLeaseRequest& request) {
 }  // namespace
 
 std::vector<Method> LeaseMethods() {
-  return {StateMethod<OpenLease>("OpenLease"), 
-// A full queue must not cost a client its cache.
-StateMethod<RenewLease>("RenewLease", /*queued=*/false), StateMethod<CloseLease>("CloseLease")};
+  return {StateMethod<OpenLease>("OpenLease"),
+          // A full queue must not cost a client its cache.
+          StateMethod<RenewLease>("RenewLease", /*queued=*/false),
+          StateMethod<CloseLease>("CloseLease")};
 }
 
 }  // namespace attnd::rpc

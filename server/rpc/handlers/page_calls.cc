@@ -1,9 +1,9 @@
 #include "server/rpc/handlers/page_calls.h"
 
 #include "absl/container/flat_hash_set.h"
-#include "server/store/kv/pages.h"
 #include "server/rpc/convert/pool_requests.h"
 #include "server/rpc/handlers/state_call.h"
+#include "server/store/kv/pages.h"
 
 namespace attnd::rpc {
 namespace {
@@ -33,17 +33,18 @@ absl::Status ReadPages(StateCall& call, const v1::ReadPagesRequest& request) {
   ATTND_TRY(call.services().CheckResponseSize(count * (page.k + page.v)));
   ATTND_TRY(call.Admit(count * (page.k + page.v) + StagingBytes(page, count)));
   const v1::DataType dtype = ToWire(kPoolDTypes, found.pool.spec.dtype);
-  return call.InTurn(found.selection, std::nullopt, found.mover, [=, &call, &group]() -> StateCall::Result {
-    OutputTensor k(dtype, {count * group.page_size, group.kv_heads, group.key_dim});
-    OutputTensor v(dtype, {count * group.page_size, group.kv_heads, group.value_dim});
-    ATTND_TRY(k.Allocate(count * page.k));
-    ATTND_TRY(v.Allocate(count * page.v));
-    ATTND_TRY(store::ReadPages(call.held(), *layer, pages, k.data(), v.data()));
-    Response response;
-    response.Add(v1::ReadPagesResponse::kKFieldNumber, k);
-    if (!group.v_in_k) response.Add(v1::ReadPagesResponse::kVFieldNumber, v);
-    return response.Finish(v1::ReadPagesResponse());
-  });
+  return call.InTurn(
+      found.selection, std::nullopt, found.mover, [=, &call, &group]() -> StateCall::Result {
+        OutputTensor k(dtype, {count * group.page_size, group.kv_heads, group.key_dim});
+        OutputTensor v(dtype, {count * group.page_size, group.kv_heads, group.value_dim});
+        ATTND_TRY(k.Allocate(count * page.k));
+        ATTND_TRY(v.Allocate(count * page.v));
+        ATTND_TRY(store::ReadPages(call.held(), *layer, pages, k.data(), v.data()));
+        Response response;
+        response.Add(v1::ReadPagesResponse::kKFieldNumber, k);
+        if (!group.v_in_k) response.Add(v1::ReadPagesResponse::kVFieldNumber, v);
+        return response.Finish(v1::ReadPagesResponse());
+      });
 }
 
 // Runs `write` in the writer's turn, unless it is a retry.
@@ -96,7 +97,8 @@ absl::Status CopyPages(StateCall& call, const v1::CopyPagesRequest& request) {
 }  // namespace
 
 std::vector<Method> PageMethods() {
-  return {StateMethod<ReadPages>("ReadPages"), StateMethod<WritePages>("WritePages"), StateMethod<CopyPages>("CopyPages")};
+  return {StateMethod<ReadPages>("ReadPages"), StateMethod<WritePages>("WritePages"),
+          StateMethod<CopyPages>("CopyPages")};
 }
 
 }  // namespace attnd::rpc

@@ -1,7 +1,7 @@
 #include "server/rpc/handlers/pool_calls.h"
 
-#include "server/rpc/convert/responses.h"
 #include "server/rpc/convert/pool_requests.h"
+#include "server/rpc/convert/responses.h"
 #include "server/rpc/handlers/state_call.h"
 
 namespace attnd::rpc {
@@ -37,7 +37,8 @@ absl::Status InspectPool(StateCall& call, const v1::InspectPoolRequest& request)
 }  // namespace
 
 std::vector<Method> PoolMethods() {
-  return {StateMethod<CreatePool>("CreatePool"), StateMethod<InspectPool>("InspectPool"), StateMethod<DeletePool>("DeletePool")};
+  return {StateMethod<CreatePool>("CreatePool"), StateMethod<InspectPool>("InspectPool"),
+          StateMethod<DeletePool>("DeletePool")};
 }
 
 }  // namespace attnd::rpc

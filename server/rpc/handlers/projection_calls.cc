@@ -45,7 +45,7 @@ absl::Status FinishUpload(StateCall& call, const v1::FinishUploadRequest& reques
 // Answers behind the housekeeper's work, when idle memory has been freed.
 absl::Status ReleaseWeights(StateCall& call, const v1::ReleaseWeightsRequest& request) {
   call.store().weights().Release(call.caller(),
-                              std::span(request.weights().data(), request.weights_size()));
+                                 std::span(request.weights().data(), request.weights_size()));
   return call.On(call.store().housekeeper(),
                  []() -> StateCall::Result { return Serialize(v1::ReleaseWeightsResponse()); });
 }

@@ -1,7 +1,7 @@
 #include "server/rpc/handlers/region_calls.h"
 
-#include "server/rpc/convert/responses.h"
 #include "server/rpc/convert/pool_requests.h"
+#include "server/rpc/convert/responses.h"
 #include "server/rpc/handlers/state_call.h"
 
 namespace attnd::rpc {
@@ -60,7 +60,8 @@ absl::Status UnregisterRegion(StateCall& call, const v1::UnregisterRegionRequest
 }  // namespace
 
 std::vector<Method> RegionMethods() {
-  return {StateMethod<RegisterRegion>("RegisterRegion"), StateMethod<FenceRegion>("FenceRegion"), StateMethod<UnregisterRegion>("UnregisterRegion")};
+  return {StateMethod<RegisterRegion>("RegisterRegion"), StateMethod<FenceRegion>("FenceRegion"),
+          StateMethod<UnregisterRegion>("UnregisterRegion")};
 }
 
 }  // namespace attnd::rpc

@@ -1,9 +1,9 @@
 #include "server/rpc/handlers/sequence_calls.h"
 
-#include "server/rpc/convert/responses.h"
-#include "server/store/kv/sequences.h"
 #include "server/rpc/convert/pool_requests.h"
+#include "server/rpc/convert/responses.h"
 #include "server/rpc/handlers/state_call.h"
+#include "server/store/kv/sequences.h"
 
 namespace attnd::rpc {
 namespace {
@@ -20,7 +20,7 @@ absl::StatusOr<store::Selection> FindSequences(StateCall& call, const char* fiel
                                                const Handles& handles) {
   ATTND_TRY(CheckCount(field, handles.size(), 1, kMaxSequences));
   return call.store().pools().FindSequences(call.caller(), field,
-                                    {handles.data(), static_cast<size_t>(handles.size())});
+                                            {handles.data(), static_cast<size_t>(handles.size())});
 }
 
 absl::Status CreateSequences(StateCall& call, const v1::CreateSequencesRequest& request) {
@@ -43,12 +43,13 @@ absl::Status ForkSequences(StateCall& call, const v1::ForkSequencesRequest& requ
   if (!earlier.empty()) return call.Answer(ToHandles(earlier));
   ATTND_TRY(call.HoldLease(request.lease()));
   ATTND_ASSIGN(store::Selection parents, FindSequences(call, "parents", request.parents()));
-  return call.InTurn(std::move(parents), std::nullopt, nullptr, [&call, name]() -> StateCall::Result {
-    ATTND_ASSIGN(const store::Sequences children, Fork(call.held()));
-    ATTND_ASSIGN(const auto handles,
-                 call.store().pools().AddSequences(name, children, store::Lineage::kFork));
-    return Serialize(ToHandles(handles));
-  });
+  return call.InTurn(
+      std::move(parents), std::nullopt, nullptr, [&call, name]() -> StateCall::Result {
+        ATTND_ASSIGN(const store::Sequences children, Fork(call.held()));
+        ATTND_ASSIGN(const auto handles,
+                     call.store().pools().AddSequences(name, children, store::Lineage::kFork));
+        return Serialize(ToHandles(handles));
+      });
 }
 
 absl::Status TruncateSequences(StateCall& call, const v1::TruncateSequencesRequest& request) {
@@ -64,11 +65,12 @@ absl::Status TruncateSequences(StateCall& call, const v1::TruncateSequencesReque
   if (request.has_layer()) {
     ATTND_ASSIGN(only, found.pool->layout.Find(request.layer()));
   }
-  return call.InTurn(std::move(found), std::nullopt, nullptr, [=, &call, &request]() -> StateCall::Result {
-    ATTND_TRY(
-        Truncate(call.held(), std::span(request.lengths().data(), count), order.number, only));
-    return EmptyResponse();
-  });
+  return call.InTurn(
+      std::move(found), std::nullopt, nullptr, [=, &call, &request]() -> StateCall::Result {
+        ATTND_TRY(
+            Truncate(call.held(), std::span(request.lengths().data(), count), order.number, only));
+        return EmptyResponse();
+      });
 }
 
 absl::Status InspectSequences(StateCall& call, const v1::InspectSequencesRequest& request) {
@@ -87,15 +89,19 @@ absl::Status InspectSequences(StateCall& call, const v1::InspectSequencesRequest
 }
 
 absl::Status ReleaseSequences(StateCall& call, const v1::ReleaseSequencesRequest& request) {
-  call.store().pools().ReleaseSequences(call.caller(),
-                                std::span(request.sequences().data(), request.sequences_size()));
+  call.store().pools().ReleaseSequences(
+      call.caller(), std::span(request.sequences().data(), request.sequences_size()));
   return call.Answer(v1::ReleaseSequencesResponse());
 }
 
 }  // namespace
 
 std::vector<Method> SequenceMethods() {
-  return {StateMethod<CreateSequences>("CreateSequences"), StateMethod<ForkSequences>("ForkSequences"), StateMethod<TruncateSequences>("TruncateSequences"), StateMethod<InspectSequences>("InspectSequences"), StateMethod<ReleaseSequences>("ReleaseSequences")};
+  return {StateMethod<CreateSequences>("CreateSequences"),
+          StateMethod<ForkSequences>("ForkSequences"),
+          StateMethod<TruncateSequences>("TruncateSequences"),
+          StateMethod<InspectSequences>("InspectSequences"),
+          StateMethod<ReleaseSequences>("ReleaseSequences")};
 }
 
 }  // namespace attnd::rpc

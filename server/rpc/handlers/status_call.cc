@@ -48,7 +48,8 @@ class GetStatus final : public Call {
     response.set_version(ATTND_VERSION);
     response.set_epoch(services().epoch);
     for (size_t i = 0; i < engine.workers().size(); ++i) {
-      *response.add_devices() = ToMessage(*engine.workers()[i], engine.store().quotas().devices()[i]);
+      *response.add_devices() =
+          ToMessage(*engine.workers()[i], engine.store().quotas().devices()[i]);
     }
     *response.mutable_limits() = DescribeLimits(services());
     response.set_queue_bytes(engine.admission().held_bytes());

@@ -1,8 +1,5 @@
 #include "server/rpc/handlers/step_calls.h"
 
-#include <algorithm>
-
-#include "server/engine/devices/footprint.h"
 #include "server/rpc/convert/batch_requests.h"
 #include "server/rpc/handlers/outputs.h"
 
@@ -16,64 +13,57 @@ class Step final : public Call {
  private:
   absl::Status Handle() override {
     ATTND_TRY(Parse(request_));
-    ATTND_ASSIGN(engine::StepCall call, Read());
+    if (request_.has_batch()) ATTND_TRY(ReplaceBatch());
+    if (!step_) return Invalid("batch is missing");
+    StepInputs inputs{step_->batch()};
+    ATTND_TRY(ReadStep(request_, services().engine, operands_, inputs));
+    engine::LayerCall& call = inputs.call;
+    ATTND_ASSIGN(engine::Binding* const binding, step_->Bind(call.spec, std::move(inputs.options)));
+    ATTND_TRY(services().limits.CheckWork(binding->problem(), ProjectedFlops(call)));
+    ATTND_TRY(call.fused ? PrepareHiddenStates(*call.fused)
+                         : PrepareAttention(binding->problem(), call.tensors));
+    if (inputs.batch.queries() == 0) call.fused.reset();
+    ATTND_TRY(operands_.CheckDevice("the pool's device", step_->device()));
+    ATTND_ASSIGN(call.signal, operands_.EventOf(request_.regions().await_event_of()));
     call.stop = stop_token();
     call.requester = {&caller(), &reservation()};
     call.done = [this](const absl::StatusOr<engine::Report>& report) {
       operands_.Release();
       Reply(outputs_.Encode<v1::StepResponse>(report));
     };
-    return run_.emplace(services().engine, std::move(call)).Start(batch_->placement);
+    return run_.emplace(*step_, *binding, std::move(call)).Start();
   }
 
-  absl::StatusOr<engine::StepCall> Read() {
-    if (request_.has_batch()) {
-      batch_ = nullptr;
-      ATTND_TRY(
-          services().limits.CheckSequences("batch.sequences", request_.batch().sequences_size()));
-      ATTND_ASSIGN(batch_,
-                   ReadBatch(*request_.mutable_batch(), services().engine.store(), operands_));
-      request_.clear_batch();
-    }
-    if (batch_ == nullptr) return Invalid("batch is missing");
-    engine::StepCall call{.batch = &batch_->batch};
-    ATTND_TRY(ReadStep(request_, services().engine, operands_, call));
-    ATTND_TRY(CheckWork(call));
-    // Tensors in regions take no room in the queue, but the step's lists do.
-    ATTND_TRY(Admit(std::ssize(call.batch->sequences) * int64_t{2 * sizeof(Sequence)} +
-                    (call.spec.appends ? call.batch->appended * int64_t{sizeof(Slot)} : 0)));
-    ATTND_TRY(call.layer ? PrepareHiddenStates(*call.layer) : PrepareAttention(call));
-    if (call.batch->queries() == 0) call.layer.reset();
-    ATTND_TRY(operands_.CheckDevice("the pool's device", batch_->placement.device));
-    ATTND_ASSIGN(call.signal, operands_.EventOf(request_.regions().await_event_of()));
-    return call;
+  absl::Status ReplaceBatch() {
+    step_.reset();
+    v1::StepBatch& wire = *request_.mutable_batch();
+    ATTND_TRY(services().limits.CheckSequences("batch.sequences", wire.sequences_size()));
+    ATTND_ASSIGN(auto batch, ReadBatch(wire, services().engine.store(), operands_));
+    step_.emplace(services().engine, std::move(batch));
+    request_.clear_batch();
+    return absl::OkStatus();
   }
 
-  absl::Status CheckWork(engine::StepCall& call) const {
-    store::Describe(*call.batch, call.spec, call.problem);
-    double projected = 0;
-    if (call.layer) {
-      for (const auto& product : call.layer->calls)
-        projected += product.planned->projection.flops();
-    }
-    return services().limits.CheckWork(call.problem, projected);
+  static double ProjectedFlops(const engine::LayerCall& call) {
+    if (!call.fused) return 0;
+    return call.fused->calls.front().planned->projection.flops() +
+           call.fused->calls.back().planned->projection.flops();
   }
 
-  absl::Status PrepareAttention(engine::StepCall& call) {
+  absl::Status PrepareAttention(const Problem& problem, Tensors& tensors) {
     if (request_.has_q()) {
-      const OutputSpec spec = AttentionOutput(call.problem, call.batch->queries(),
-                                              request_.regions(), request_.want_lse());
+      const OutputSpec spec =
+          AttentionOutput(problem, problem.query_rows(), request_.regions(), request_.want_lse());
       ATTND_ASSIGN(const OutputPlaces places,
                    outputs_.Prepare(spec, services(), reservation(), operands_));
-      call.tensors.out = places.out;
-      call.tensors.lse = places.lse;
+      tensors.out = places.out;
+      tensors.lse = places.lse;
     }
-    call.tensors.memory = operands_.memory();
+    tensors.memory = operands_.memory();
     return absl::OkStatus();
   }
 
   absl::Status PrepareHiddenStates(engine::Products& layer) {
-    const Projection& qkv = layer.calls.front().planned->projection;
     const Projection& out = layer.calls.back().planned->projection;
     TokenRows& rows = layer.rows.front();
     const OutputSpec spec{
@@ -81,22 +71,14 @@ class Step final : public Call {
     ATTND_ASSIGN(const OutputPlaces places,
                  outputs_.Prepare(spec, services(), reservation(), operands_));
     rows.y = places.out;
-    // On the host, what lies between the stages takes memory as a request's tensors do: q, k and v
-    // before and after their heads are treated, and the result of attention.
-    ATTND_ASSIGN(const engine::Worker* const worker,
-                 services().engine.FindWorker("pool", batch_->placement.device));
-    if (!worker->is_gpu()) {
-      ATTND_TRY(Admit(2 * engine::OutputBytes(qkv) + engine::InputBytes(out)));
-    }
-    // The products run one after the other.
-    return Admit(std::max(engine::ScratchBytes(*worker, qkv), engine::ScratchBytes(*worker, out)));
+    return absl::OkStatus();
   }
 
-  std::unique_ptr<PlacedBatch>& batch_ = stream_batch();  // A request that has its own replaces it.
+  std::optional<engine::BoundStep>& step_ = stream_step();
   v1::StepRequest request_;
   Operands operands_{services().engine.store(), caller()};
   Outputs outputs_;
-  std::optional<engine::StepRun> run_;
+  std::optional<engine::LayerRun> run_;
 };
 
 }  // namespace

@@ -41,13 +41,6 @@ struct Append {
   int32_t end() const { return position + count; }
 };
 
-// The keys that one group's sequences share, with all else that they were found from.
-struct KnownSharing {
-  PageTable table;
-  PositionRules rules;
-  std::vector<SharedKeys> shared;
-};
-
 // Each token's row of a fused step's rotary table.
 struct Positions {
   void Add(int64_t position) {
@@ -83,7 +76,6 @@ struct Batch {
   std::vector<Sequence> announced;  // In place of those, if it announces a step.
   std::vector<uint8_t> masks;
   Positions positions;
-  std::vector<KnownSharing> sharing;  // For each group.
 
   std::vector<CallerTables> caller_tables;  // For each group.
 

@@ -14,9 +14,9 @@ std::vector<float> ScalesOf(const std::vector<float>& all, const GroupSpec& grou
   return {first, first + group.kv_heads};
 }
 
-KeyRange VisibleKeys(const Problem& problem, const Sequence& sequence) {
+KeyRange VisibleKeys(const PositionRules& rules, const Sequence& sequence) {
   if (sequence.queries == 0) return {};
-  return Visibility(problem.rules).KeysOf(sequence, 0, sequence.queries);
+  return Visibility(rules).KeysOf(sequence, 0, sequence.queries);
 }
 
 // The first page that a step is given of a table. Freed ones are left out, unless the mask covers
@@ -38,20 +38,35 @@ absl::Status CheckEntries(const CallerTables& tables, size_t row, KeyRange entri
 
 }  // namespace
 
-void Describe(const Batch& batch, const StepSpec& spec, Problem& problem) {
-  const PoolSpec& pool = batch.selection.pool->spec;
-  const GroupSpec& group = pool.groups[spec.layer->group];
+void DescribeLayer(const PoolSpec& pool, const Layer& layer, Problem& problem) {
+  const GroupSpec& group = pool.groups[layer.group];
   problem.page_size = group.page_size;
   if (IsQuantized(pool.dtype)) {
     problem.quantized = pool.dtype;
-    problem.key_scales = ScalesOf(group.key_scales, group, spec.layer->rank);
+    problem.key_scales = ScalesOf(group.key_scales, group, layer.rank);
     problem.value_scales =
-        group.v_in_k ? problem.key_scales : ScalesOf(group.value_scales, group, spec.layer->rank);
+        group.v_in_k ? problem.key_scales : ScalesOf(group.value_scales, group, layer.rank);
   }
   if (std::optional<int64_t>& window = problem.rules.window_left; group.window_left) {
     window = std::min(window.value_or(*group.window_left), *group.window_left);
   }
-  if (spec.attends) problem.sequences = batch.sequences;
+}
+
+void PointIntoTable(const Batch& batch, int32_t group, std::span<Sequence> sequences) {
+  int32_t key_row = 0;
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    Sequence& sequence = sequences[i];
+    if (!batch.selection.pool->spec.server_pages) {
+      sequence.first_page = static_cast<int32_t>(i) * batch.caller_tables[group].width;
+      continue;
+    }
+    const ServerTables::Origin origin = batch.server_tables[group].origins[i];
+    sequence.first_page = origin.entry;
+    sequence.key_position = origin.key;
+    sequence.keys = batch.sequences[i].keys - origin.key;
+    sequence.key_row = key_row;
+    key_row += sequence.keys;
+  }
 }
 
 Step::Step(const SequenceLock& held, Batch& batch, const StepSpec& spec)
@@ -62,25 +77,25 @@ Step::Step(const SequenceLock& held, Batch& batch, const StepSpec& spec)
       shape_(held.pool().spec.groups[group_]),
       cache_(spec.layer->In(held.memory())) {}
 
-absl::Status Step::Reserve(Problem& problem, Tensors& tensors) {
+absl::Status Step::Reserve(const PositionRules& rules, Tensors& tensors) {
   tensors.caches = {&cache_, 1};
   if (spec_.layer->head_stride != 0) tensors.head_strides = {&spec_.layer->head_stride, 1};
   tensors.masks = batch_.masks.data();
-  if (!held_.pool().spec.server_pages) return ReserveInCallersPool(problem, tensors);
+  if (!held_.pool().spec.server_pages) return ReserveInCallersPool(rules, tensors);
 
   if (spec_.appends) writes_.reserve(batch_.appends.size());
-  for (size_t i = 0; i < batch_.appends.size(); ++i) ATTND_TRY(CheckSequence(i, problem));
+  for (size_t i = 0; i < batch_.appends.size(); ++i) ATTND_TRY(CheckSequence(i, rules));
   if (spec_.attends) ATTND_TRY(ChargeTables());
   if (!writes_.empty()) {
     ATTND_TRY(TakePages());
     if (!batch_.announces()) ListSlots();
     tensors.slots = slots_;
   }
-  if (spec_.attends) LendTables(problem, tensors);
+  if (spec_.attends) tensors.pages = LendTable();
   return absl::OkStatus();
 }
 
-absl::Status Step::ReserveInCallersPool(Problem& problem, Tensors& tensors) {
+absl::Status Step::ReserveInCallersPool(const PositionRules& rules, Tensors& tensors) {
   CallerTables& tables = batch_.caller_tables[group_];
   if (spec_.appends && tables.slots && !batch_.announces()) {
     const WriteId id =
@@ -91,11 +106,8 @@ absl::Status Step::ReserveInCallersPool(Problem& problem, Tensors& tensors) {
       tensors.slots = *tables.slots;
     }
   }
-  for (size_t i = 0; i < problem.sequences.size(); ++i) {
-    problem.sequences[i].first_page = static_cast<int32_t>(i) * tables.width;
-  }
   for (size_t i = 0; spec_.attends && i < batch_.described().size(); ++i) {
-    const KeyRange keys = VisibleKeys(problem, batch_.described()[i]);
+    const KeyRange keys = VisibleKeys(rules, batch_.described()[i]);
     if (keys.size() == 0) continue;
     const KeyRange entries{keys.begin / shape_.page_size, CeilDiv(keys.end, shape_.page_size)};
     KeyRange& checked = tables.checked[i];
@@ -107,7 +119,7 @@ absl::Status Step::ReserveInCallersPool(Problem& problem, Tensors& tensors) {
   return absl::OkStatus();
 }
 
-absl::Status Step::CheckSequence(size_t index, const Problem& problem) {
+absl::Status Step::CheckSequence(size_t index, const PositionRules& rules) {
   const StoredSequence& stored = *held_.sequences()[index];
   const Append append = batch_.appends[index];
   const Layer& layer = *spec_.layer;
@@ -131,7 +143,7 @@ absl::Status Step::CheckSequence(size_t index, const Problem& problem) {
   }
   const int64_t freed = int64_t{stored.tables[group_].freed} * shape_.page_size;
   if (freed == 0 || !spec_.attends) return absl::OkStatus();
-  const KeyRange keys = VisibleKeys(problem, batch_.described()[index]);
+  const KeyRange keys = VisibleKeys(rules, batch_.described()[index]);
   if (keys.size() == 0 || keys.begin >= freed) return absl::OkStatus();
   return Unmet("batch.sequences[", index, "] sees key ", keys.begin, ", but group ", group_,
                " has freed the first ", freed);
@@ -231,7 +243,7 @@ void Step::ListSlots() {
   }
 }
 
-void Step::LendTables(Problem& problem, Tensors& tensors) {
+PageTable Step::LendTable() {
   ServerTables& tables = batch_.server_tables[group_];
   uint64_t version = 0;
   for (size_t i = 0; i < batch_.sequences.size(); ++i) version += TableOf(i).version;
@@ -252,16 +264,7 @@ void Step::LendTables(Problem& problem, Tensors& tensors) {
     tables.table = std::make_shared<const std::vector<int32_t>>(std::move(entries));
     tables.version = version;
   }
-  int32_t key_row = 0;
-  for (size_t i = 0; i < problem.sequences.size(); ++i) {
-    Sequence& sequence = problem.sequences[i];
-    sequence.first_page = tables.origins[i].entry;
-    sequence.key_position = tables.origins[i].key;
-    sequence.keys -= tables.origins[i].key;
-    sequence.key_row = key_row;
-    key_row += sequence.keys;
-  }
-  tensors.pages = tables.table;
+  return tables.table;
 }
 
 absl::Status Step::CopySharedPages() const { return CopyPages(held_, group_, sources_, targets_); }

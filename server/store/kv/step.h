@@ -14,9 +14,12 @@ struct StepSpec {
   WriteOrder order;
 };
 
-// Gives `problem`, which has its type, heads and options, the layer's pages, scales and window and
-// the batch's sequences.
-void Describe(const Batch& batch, const StepSpec& spec, Problem& problem);
+// Gives `problem`, which has its type, heads and options, the layer's page size, scales and window.
+void DescribeLayer(const PoolSpec& pool, const Layer& layer, Problem& problem);
+
+// Tells the batch's `sequences` where their pages are in the table that a step was last lent for
+// the group.
+void PointIntoTable(const Batch& batch, int32_t group, std::span<Sequence> sequences);
 
 // Needs the lock's turn for as long as it lives. Destroying it undoes what is not committed.
 class Step {
@@ -26,9 +29,9 @@ class Step {
   Step& operator=(const Step&) = delete;
   ~Step();
 
-  // Checks the step against the state, takes the pages that it needs, and points the described
-  // problem and its tensors at them. On an error nothing has changed.
-  absl::Status Reserve(Problem& problem, Tensors& tensors);
+  // Checks the step against the state, takes the pages that it needs, and points `tensors`
+  // at them. On an error nothing has changed.
+  absl::Status Reserve(const PositionRules& rules, Tensors& tensors);
 
   // Shared pages that the step writes to must be copied before it runs. The copy blocks.
   bool needs_copies() const { return !sources_.empty(); }
@@ -50,13 +53,13 @@ class Step {
     int32_t old_page;
   };
 
-  absl::Status ReserveInCallersPool(Problem& problem, Tensors& tensors);
-  absl::Status CheckSequence(size_t index, const Problem& problem);
+  absl::Status ReserveInCallersPool(const PositionRules& rules, Tensors& tensors);
+  absl::Status CheckSequence(size_t index, const PositionRules& rules);
   int32_t CountExpired(size_t index) const;
   absl::Status ChargeTables();
   absl::Status TakePages();
   void ListSlots();
-  void LendTables(Problem& problem, Tensors& tensors);
+  PageTable LendTable();
 
   Table& TableOf(size_t sequence) const { return held_.sequences()[sequence]->tables[group_]; }
 

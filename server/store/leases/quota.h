@@ -72,6 +72,7 @@ class Charge {
       : budget_(other.budget_), amount_(std::exchange(other.amount_, 0)) {}
   ~Charge() { Remove(amount_); }
 
+  const Budget& budget() const { return budget_; }
   int64_t amount() const { return amount_; }
 
   absl::Status Add(int64_t amount) {

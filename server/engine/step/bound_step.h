@@ -1,0 +1,72 @@
+// A batch that is described once and then run layer by layer, whatever carries its tensors.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <optional>
+
+#include "server/engine/engine.h"
+#include "server/store/kv/step.h"
+
+namespace attnd::engine {
+
+// A batch that has been validated, and the caller's wishes for it.
+struct PlacedBatch {
+  explicit PlacedBatch(const store::Budget& budget) : batch(budget) {}
+
+  store::Batch batch;
+  Placement placement;  // Names the pool's device.
+};
+
+// What follows from a batch for all layers that are alike: those of one group, with the same type,
+// heads and options but for the values of scales and sinks.
+class Binding {
+ public:
+  Binding(const store::StepSpec& spec, Problem problem, store::Charge charge);
+
+  // It has the scales and sinks of the layer that was last bound.
+  const Problem& problem() const { return problem_; }
+  const Engine::Choice& choice() const { return choice_; }
+  int64_t plan_items() const { return plan_items_; }
+
+  // Points the sequences into `table`, which the store has lent the layer, and finds the keys that
+  // they share. That is done again only when the table changes.
+  void UseTable(const store::Batch& batch, const PageTable& table);
+
+ private:
+  friend class BoundStep;
+
+  bool Takes(const store::StepSpec& spec, const Problem& options) const;
+
+  const int32_t group_;
+  const bool attends_;
+  const store::Charge charge_;
+  Problem problem_;
+  Engine::Choice choice_;
+  int64_t plan_items_ = 0;
+  // It is not kept alive, as only the batch's own copy is counted.
+  std::weak_ptr<const std::vector<int32_t>> table_;
+};
+
+// It serves one layer at a time.
+class BoundStep {
+ public:
+  BoundStep(Engine& engine, std::unique_ptr<PlacedBatch> placed)
+      : engine_(engine), placed_(std::move(placed)) {}
+
+  Engine& engine() const { return engine_; }
+  store::Batch& batch() const { return placed_->batch; }
+  const std::string& device() const { return placed_->placement.device; }
+
+  // `options` has the layer's type, heads and options, and no sequences. The first layer of its
+  // kind chooses the kernels and checks the size of their plans. The result is good until the next
+  // call.
+  absl::StatusOr<Binding*> Bind(const store::StepSpec& spec, Problem options);
+
+ private:
+  Engine& engine_;
+  const std::unique_ptr<PlacedBatch> placed_;
+  std::list<Binding> bindings_;  // The most recently used first.
+};
+
+}  // namespace attnd::engine

@@ -1,0 +1,14 @@
+// One layer of a step, while its request is read.
+#pragma once
+
+#include "server/engine/step/layer_run.h"
+
+namespace attnd::rpc {
+
+struct StepInputs {
+  store::Batch& batch;
+  Problem options;  // Its type, heads and options.
+  engine::LayerCall call;
+};
+
+}  // namespace attnd::rpc
