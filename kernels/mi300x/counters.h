@@ -22,7 +22,7 @@ struct Partition {
 class L2Counters {
  public:
   virtual ~L2Counters() = default;
-  // Since Profiler::Start returned this.
+  // The counts since Profiler::Start returned this object.
   virtual absl::StatusOr<std::vector<CacheCounts>> Read() = 0;
 };
 

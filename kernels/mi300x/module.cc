@@ -45,7 +45,7 @@ absl::StatusOr<int> CountDevices(const BackendOptions& options) {
   TheProfiler(options).IgnoreError();  // It must be there before the runtime starts.
   int count = 0;
   const hipError_t error = hipGetDeviceCount(&count);
-  // Some releases give the second when there is no driver.
+  // Some releases give hipErrorInvalidDevice when there is no driver.
   if (error != hipErrorNoDevice && error != hipErrorInvalidDevice) {
     ATTND_TRY(gpu::ToStatus(error, "hipGetDeviceCount"));
   }

@@ -11,7 +11,7 @@
 
 namespace attnd::mi300x {
 
-// Of a whole GPU. Its partitions share it.
+// The address of a whole GPU. Its partitions share it.
 struct PciAddress {
   // From the driver's location_id, whose low three bits number the partitions.
   static PciAddress Of(uint32_t domain, uint32_t location) {

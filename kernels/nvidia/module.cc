@@ -35,7 +35,7 @@ absl::StatusOr<int> CountDevices(const BackendOptions& /*options*/) {
 }
 
 // Fastest first. The last one that a problem can reach by default is the general kernel, which
-// takes all. Those after it run only when the tuner or a request names them.
+// takes every problem. Those after it run only when the tuner or a request names them.
 std::vector<KernelSpec> KernelsFor(const cudaDeviceProp& device) {
   std::vector<KernelSpec> kernels = {DecodeKernel(),       hopper::LatentKernel(),
                                      hopper::Fp8Kernel(),  hopper::PrefillKernel(),

@@ -10,7 +10,7 @@ namespace attnd::reference {
 struct Row {
   std::vector<double> out;
   double lse = 0;
-  double spread = 0;  // Of out's elements, as ErrorBounds defines it.
+  double spread = 0;  // The spread of out's elements, as ErrorBounds defines it.
 };
 
 // Reads only the inputs in `tensors`, which must be on the host. Pages are read as they are: new

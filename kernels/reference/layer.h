@@ -38,7 +38,7 @@ struct LayerSample {
   Linear out;
   std::vector<float> q_norm;  // Each table is empty when its step is off.
   std::vector<float> k_norm;
-  float norm_epsilon = 0.05F;  // Large enough to show.
+  float norm_epsilon = 0.05F;  // Large enough to affect the result.
   std::vector<float> rotary;
   std::vector<int32_t> positions;
   std::vector<uint8_t> masks;
@@ -52,8 +52,8 @@ struct LayerSample {
 };
 
 // Packs the sample's weights, uploads its tables and pages, and fills y and `held`. Of `layer`, it
-// takes the two products' kernels and plans, and any rows, which then stand in for x and y.
-// A cancelled run fills `held` too.
+// takes the two projections' kernels and plans, and any rows, which then stand in for x and y. A
+// cancelled run fills `held` too.
 absl::Status RunOn(Device& device, LayerSample& sample, std::span<const Pass> passes,
                    FusedLayer layer, const RunControl& control = {});
 

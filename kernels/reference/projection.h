@@ -12,7 +12,8 @@ namespace attnd::reference {
 
 // A weight and its bias.
 struct Linear {
-  // The bias is N(0, 1), and the weight is scaled so that inputs from N(0, 1) give sums that are.
+  // The bias is N(0, 1), and the weight is scaled so that inputs from N(0, 1) give sums from N(0,
+  // 1) too.
   Linear(const Projection& projection, uint32_t seed, bool with_bias);
 
   // x · Wᵀ + bias, for any number of tokens.

@@ -51,14 +51,14 @@ class RelativeError {
 // bound as the part grows.
 class ErrorBounds {
  public:
-  // `part` is what errors call one.
+  // `part` is the word for one part in error messages.
   explicit ErrorBounds(std::string_view part) : part_name_(part) {}
 
   // Adds elements that have one spread to the part with that number.
   void Add(int64_t part, std::span<const double> actual, std::span<const double> expected,
            double spread);
 
-  // As RelativeError::Check.
+  // This has the same contract as RelativeError::Check.
   absl::Status Check(std::string_view tensor, DType dtype, double tolerance) const;
 
  private:

@@ -23,7 +23,7 @@ struct CallRecord {
   int64_t sent_bytes = 0;
 };
 
-// The next five hold series that have been looked up once, as that costs more than a small call.
+// The next five structs cache their series, as looking one up costs more than a small call.
 struct MethodMetrics {
   void Record(const CallRecord& call) const;
   prometheus::Counter& Errors(absl::StatusCode code) const;

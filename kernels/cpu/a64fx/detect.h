@@ -23,7 +23,7 @@ std::vector<cpu::MicroKernels> SupportedMicroKernels();
 // default.
 std::vector<cpu::DotKernels> SupportedDotKernels();
 
-// As DeviceInfo::caveat. Empty on other architectures.
+// The text for DeviceInfo::caveat. Empty on other architectures.
 std::string Caveat();
 
 }  // namespace attnd::a64fx

@@ -29,7 +29,7 @@ struct Sdot : cpu::RegisterTiles<Sdot<Rows>> {
   static constexpr int kVectors = 4;
   static constexpr int kColumns = kVectors * kLanes;
   // The registers that are left for rows, beside the sums and a group of the panel. With 6 rows
-  // there are 4, so rows 4 and 5 are loaded as rows 0 and 1 are done with.
+  // there are 4, so rows 4 and 5 reuse the registers of rows 0 and 1.
   static constexpr int kHeld = Rows == 6 ? 4 : Rows;
 
   static Floats Exp(Floats x) { return sve::Exp(svfloat32_t(x)); }
@@ -78,8 +78,8 @@ struct Sdot : cpu::RegisterTiles<Sdot<Rows>> {
     }
   }
 
-  // 4 Rows products for 4 + Rows loads. With 6 rows it takes all 32 registers, which holds only in
-  // this order, so every instruction is volatile.
+  // Makes 4 * Rows products from 4 + Rows loads. With 6 rows it takes all 32 registers, which holds
+  // only in this order, so every instruction is volatile.
   ATTND_SHARED static void AddGroup(const char* (&left)[Rows], const char* right,
                                     Ints (&sums)[Rows][kVectors]) {
     const Ints panel[kVectors] = {PanelVector<0>(right), PanelVector<1>(right),

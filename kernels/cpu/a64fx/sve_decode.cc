@@ -1,6 +1,6 @@
 // Decode's two products, which read K and V where they lie and widen them in registers. A panel's
 // rows share each load. Up to 16 sums leave half of the registers for operands, and memory, which
-// gives an A64FX core about 10 bytes a cycle, is slower than they are.
+// gives an A64FX core about 10 bytes a cycle, is slower than the arithmetic.
 #include "kernels/cpu/a64fx/detect.h"
 #include "kernels/cpu/a64fx/sve_elements.h"
 #include "kernels/cpu/a64fx/sve_kernels.h"
@@ -13,13 +13,13 @@ constexpr int kSums = 16;
 static_assert(cpu::kStoredRowsStep % kSums == 0);
 
 // The driver lists a line for each cpu::kCacheLine bytes. Where lines are longer, most of those
-// entries repeat their neighbour's request, and are passed over.
+// entries repeat their neighbour's request, and are skipped.
 class Prefetcher {
  public:
   explicit Prefetcher(cpu::Upcoming lines)
       : lines_(lines), stride_(CacheLineBytes() / cpu::kCacheLine) {}
 
-  // Asks for the lines that are due for reading this many more bytes.
+  // Prefetches as many cache lines as are due after reading this many more bytes.
   void Advance(uint64_t bytes) {
     for (bytes_ += bytes; next_ < bytes_ / cpu::kCacheLine; next_ += stride_) {
       __builtin_prefetch(lines_[next_], 0, cpu::kIntoL2);
@@ -58,8 +58,9 @@ Floats LoadHalf(const char* from, int chunk, int half) {
 // Adds neighbouring lanes: a's sums, and then b's.
 Floats AddPairs(Floats a, Floats b) { return svadd_x(All(), svuzp1(a, b), svuzp2(a, b)); }
 
-// The totals of kSums vectors, times `scale`. On A64FX, FADDV takes longer than a key's product.
-// So lanes are added in pairs, which halves the parts of every total at once, while those are even.
+// Stores the totals of kSums vectors, times `scale`. On A64FX, FADDV takes longer than a key's
+// product. So lanes are added in pairs, which halves the number of terms in every total at once, as
+// long as that number is even.
 void StoreTotals(Registers<kSums> sums, float scale, float* totals) {
   const auto four = [&](int first) {
     return AddPairs(AddPairs(sums[first], sums[first + 1]),
@@ -69,7 +70,7 @@ void StoreTotals(Registers<kSums> sums, float scale, float* totals) {
     const Floats all = AddPairs(AddPairs(four(0), four(4)), AddPairs(four(8), four(12)));
     return Store(totals, 0, svmul_x(All(), all, scale));
   }
-  // Other lengths gather what is left of each total.
+  // At other vector lengths, the remaining terms of each total are gathered.
   float parts[kSums / 4 * cpu::kMostLanes];
 #pragma GCC unroll 4
   for (int i = 0; i < kSums / 4; ++i) Store(parts, i, four(4 * i));
@@ -125,7 +126,7 @@ template <DType Type, int Rows, int Chunks>
 void AccumulateChunks(const cpu::Panel& panel, cpu::StoredRows values, int64_t d, float* output,
                       Prefetcher& prefetcher) {
   constexpr int kCount = Chunks * Rows * 2;
-  constexpr int kRunKeys = 8;  // Between two bursts of prefetches.
+  constexpr int kRunKeys = 8;  // The keys between two bursts of prefetches.
   Registers<kCount>::Zeroed([&](auto sums) {
     const float* weights = panel.scores;
     for (int key = 0; key < values.count;) {
@@ -179,7 +180,7 @@ void AccumulateStored(const cpu::Panel& panel, cpu::StoredRows values, cpu::Upco
                  [&]<DType Type, int Rows>() { AccumulateAs<Type, Rows>(panel, values, lines); });
 }
 
-// In order, so that a Prefetcher's stride meets each long line once.
+// Lists the lines in address order, so that a Prefetcher's stride meets each long cache line once.
 void ListLines(const char* const* rows, int count, int row_lines, const char** lines) {
   const auto step = static_cast<int64_t>(svcntd());
   for (int row = 0; row < count; ++row, lines += row_lines) {

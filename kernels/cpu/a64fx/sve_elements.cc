@@ -6,7 +6,7 @@
 namespace attnd::a64fx::sve {
 namespace {
 
-// As ToFp8 and ToInt8. A code is its lane's low byte.
+// These two round as ToFp8 and ToInt8 do. A code is its lane's low byte.
 Bits Fp8Codes(Floats x) {
   const Floats magnitude = svmin_x(All(), svabs_x(All(), x), 448);
   const Bits normal = svsub_x(All(), RoundOff<20>(svreinterpret_u32(magnitude)), 120 << 3);

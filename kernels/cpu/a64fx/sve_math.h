@@ -9,8 +9,8 @@ namespace attnd::a64fx::sve {
 // below it are too small, and 0 from -88.03 down. NaN stays NaN.
 //
 // With x = (n / 64) ln 2 + r, FEXPA looks 2^(n / 64) up. Then |r| <= ln 2 / 128, and three terms of
-// e^r's series are enough. That is a chain of about 60 cycles on A64FX, whose window is too short
-// to find the next one by itself, so each stage is written for all of the vectors.
+// e^r's series are enough. That is a chain of about 60 cycles on A64FX, whose out-of-order window
+// is too short to overlap it with the next chain, so each stage is written for all of the vectors.
 template <int Count>
 ATTND_SHARED void Exp(Registers<Count> x) {
   constexpr float kLog2E = 1.442695041F;

@@ -26,15 +26,15 @@ void AddSums(Registers<Count> sums, float* to) {
   sums.Each([&](int i) { Store(to, i, svadd_x(All(), Load(to, i), sums[i])); });
 }
 
-// Asks for a block's share of `ahead`, which falls due every Inputs inputs.
+// Prefetches a block's share of `ahead`. It is called once for every Inputs inputs.
 template <int Inputs>
 void Fetch(cpu::Ahead& ahead) {
   __builtin_prefetch(ahead.start, 0, cpu::kIntoL2);
   ahead.start += (ahead.bytes * Inputs + cpu::kBlockInputs - 1) / cpu::kBlockInputs;
 }
 
-// Two inputs of a column are one of A64FX's lines, so a prefetch for each two covers the next
-// column even when this is its predecessor's only strip.
+// Two inputs of a column fill one of A64FX's cache lines. So one prefetch for every two inputs
+// covers the next column, even when the current column has only one strip.
 template <int Tokens>
 [[gnu::flatten, gnu::noinline]] void MultiplyTokens(cpu::Strip strip, const float* weights,
                                                     float* sums, cpu::Ahead next_weights,
@@ -85,7 +85,7 @@ void MultiplyStored(cpu::Strip strip, DType type, const char* const* columns, in
                     int64_t pitch, float* sums) {
   cpu::WithFloatType(type, [&]<DType Type>() {
     cpu::WithCount<kTokens>(strip.tokens, [&]<int Tokens>() {
-      // As many as leave registers for the broadcast inputs.
+      // As many columns as leave registers for the broadcast inputs.
       constexpr int kColumns = Tokens <= 2 ? cpu::kStreams : (Tokens <= 5 ? 2 : 1);
       for (int first = 0; first < count; first += kColumns) {
         Stream<Type, Tokens, kColumns>(strip, columns + first, pitch,

@@ -1,4 +1,4 @@
-// What lies between the two products, in prefill and in decode.
+// The score modifiers and the online softmax in SVE, for prefill and decode.
 #include <cfloat>
 
 #include "kernels/api/rules/softmax.h"
@@ -21,7 +21,8 @@ Floats MaxOverKeys(Floats x, int keys) {
   return x;
 }
 
-// Turns Count vectors of scores into weights, and adds each to the sum of its place in the line.
+// Turns Count vectors of scores into probabilities, and adds each to the sum for its position in
+// the line.
 template <int Count, int Width>
 ATTND_SHARED void Exponentiate(float* scores, Registers<Width> references, Registers<Width> sums) {
   Registers<Count>::Zeroed([&](auto weights) {
@@ -35,8 +36,8 @@ ATTND_SHARED void Exponentiate(float* scores, Registers<Width> references, Regis
   });
 }
 
-// Raises the panel's maxima to those of its scores, and sets its decay and the references from
-// which the weights are taken.
+// Raises the panel's maxima to those of its scores, and sets its decay and the references that are
+// subtracted before exponentiating.
 template <int Width>
 ATTND_SHARED void RaiseMaxima(const cpu::Panel& panel, int count, Registers<Width> references) {
   const Registers<Width>& tops = references;
@@ -64,7 +65,7 @@ ATTND_SHARED void ChangeScores(const cpu::Panel& panel, int32_t key, int count, 
 
 }  // namespace
 
-// As ModifyScore, whose operators SVE's types lack.
+// The same as ModifyScore, which cannot be called because SVE's types lack its operators.
 [[gnu::flatten]] void Modify(const cpu::Panel& panel, int32_t first_key, int count, float softcap) {
   const float inverse = softcap < FLT_MIN ? 1 / FLT_MIN : 1 / softcap;
   ChangeScores(panel, first_key, count, [&](Floats score, int i, int32_t key) {

@@ -34,7 +34,8 @@ ATTND_SHARED void Store(float* to, int64_t vector, Floats x) { svst1_vnum(All(),
 // would save the load, at half rate.
 ATTND_SHARED Floats Splat(float x) { return svdup_f32(x); }
 
-// sum += a * b. The merging form leaves the sum in its register, where the other invites copies.
+// sum += a * b. The merging form leaves the sum in its register, whereas the don't-care form lets
+// the compiler copy it.
 ATTND_SHARED void AddProduct(Floats& sum, Floats a, Floats b) { sum = svmla_m(All(), sum, a, b); }
 
 // Returns its argument, and keeps the compiler from working it out again for each use.
@@ -44,8 +45,9 @@ ATTND_SHARED const Element* Opaque(const Element* pointer) {
   return pointer;
 }
 
-// A vector has no size, so it can be neither an array's element nor a member. This is an array of
-// Count local variables. In loops that are fully unrolled, the compiler keeps them in registers.
+// An SVE vector has no size at compile time, so it can be neither an array's element nor a member.
+// This is an array of Count local variables. In loops that are fully unrolled, the compiler keeps
+// them in registers.
 template <int Count>
 class Registers {
  public:

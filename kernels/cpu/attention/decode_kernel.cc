@@ -15,14 +15,14 @@
 namespace attnd::cpu {
 namespace {
 
-// Long enough to cover memory's latency, and a whole number of lines of scores.
+// A tile is long enough to cover memory's latency, and is a whole number of lines of scores.
 int32_t TileKeysFor(int lanes) { return RoundUp(32, lanes); }
 // The rows that a product may read of such a tile.
 int32_t TileRowsFor(int lanes) { return RoundUp(TileKeysFor(lanes), kStoredRowsStep); }
 constexpr int32_t kMostTileRows = kMostLanes;
 // A group of 8 heads with kMaxDecodeQueries queries.
 constexpr int32_t kItemRows = 64;
-// A part's start and merge cost about as much as 32 keys.
+// Starting and merging a split costs about as much as 32 keys.
 constexpr int32_t kSplitKeys = 256;
 
 using RowPointers = std::array<const char*, kMostTileRows>;
@@ -46,7 +46,7 @@ class Side {
     }
   }
 
-  // Of a row in a panel's queries or output.
+  // The floats that a row takes in a panel's queries or output.
   int32_t floats() const { return RoundUp(dim_, chunk_); }
 
   // Calls visit(d, index) for each element of a panel's row, with its index in queries or output.
@@ -59,7 +59,7 @@ class Side {
     }
   }
 
-  // Cache lines in a row, and those that a product is told of over a whole tile.
+  // The cache lines in a row, and those that a product is given to prefetch over a whole tile.
   int32_t row_lines() const { return CeilDiv(bytes_, kCacheLine); }
   int32_t tile_lines() const { return tile_keys_ * floats() * SizeOf(type_) / kCacheLine; }
 
@@ -81,7 +81,7 @@ class Side {
   int32_t tile_keys_;
   int32_t tile_rows_;
   std::vector<char> padded_;
-  std::array<uint8_t, kMaxHeadDim> lane_of_;  // In the element's chunk.
+  std::array<uint8_t, kMaxHeadDim> lane_of_;  // Each element's lane within its chunk.
 };
 
 struct Tile {
@@ -203,10 +203,11 @@ class DecodeDriver {
   const float unit_;
   Side keys_;
   Side values_;
-  // Only the first panel fetches, from the first half. All else names a line that is at hand.
+  // The cache lines to prefetch. Only the first panel fetches new lines, from the first half of
+  // this list. All other entries name a line that is cached already.
   std::vector<const char*> upcoming_;
   std::array<RowPanel, kItemRows / kDecodePanelRows> panels_;
-  std::span<RowPanel> active_;  // Those that the item fills.
+  std::span<RowPanel> active_;  // The panels that the item fills.
   std::array<Tile, 2> tiles_;
   Tile* tile_ = &tiles_[0];
   Tile* next_ = &tiles_[1];

@@ -108,7 +108,8 @@ class DotDriver {
                                                  each.queries + row * query_pitch_, with_centre);
       each.starts[row] = packed.start;
       band.query_scale[row] = packed.scale * source.score_scale();
-      // If this overflows, so do the scores of keys near the centre. The others must not meet it.
+      // If this overflows, so do the scores of keys near the centre. The other keys' scores must
+      // not be computed from it.
       const float centre_score = with_centre * source.score_scale();
       band.centre_score[row] = std::isfinite(centre_score) ? centre_score : 0;
     }
@@ -173,7 +174,7 @@ class DotDriver {
 
   char* own_step_ = nullptr;
   std::vector<RowBand> bands_;
-  std::span<RowBand> active_;  // Those that the item fills.
+  std::span<RowBand> active_;  // The bands that the item fills.
   HeadSteps* head_ = nullptr;
   int32_t next_key_ = 0;
 };

@@ -16,7 +16,7 @@ struct HeadPages {
   int32_t head;
 };
 
-// A head that is kept apart is a cache of one head.
+// A head that is stored separately is treated as a cache of one head.
 inline HeadPages HeadPagesOf(const Problem& problem, const Tensors& tensors, int64_t cache,
                              int32_t head) {
   const int64_t stride = tensors.head_strides.empty() ? 0 : tensors.head_strides[cache];

@@ -1,4 +1,4 @@
-// Turns a fused layer's first product into attention's inputs.
+// Turns a fused layer's QKV projection into attention's inputs.
 #pragma once
 
 #include <cstdint>
@@ -8,14 +8,14 @@
 
 namespace attnd::cpu {
 
-// Laid out as in Tensors.
+// These arrays have the same layout as in Tensors.
 struct SplitHeads {
   void* q;
   void* k;
   void* v;
 };
 
-// Takes one token's row of `joined`, the layer's first product, through the layer's head rules.
+// Applies the layer's HeadRules to one token's row of `joined`, the result of the QKV projection.
 void MakeHeads(const MicroKernels& micro, const Problem& problem, const FusedLayer& layer,
                int64_t token, const void* joined, const SplitHeads& to);
 

@@ -1,4 +1,4 @@
-// What the attention drivers do alike with a work item's rows.
+// The operations on a work item's rows that all attention drivers share.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +12,15 @@ namespace attnd::cpu {
 // Some of an item's rows, in one panel.
 struct RowPanel {
   Panel panel;
-  int32_t first;      // In the item.
+  int32_t first;      // The first row's index in the item.
   int32_t count;      // Rows of the panel past this repeat the last.
   int32_t width;      // The panel's rows.
   KeyRange any;       // The keys that some row sees by position.
   KeyRange interior;  // The keys that all rows see by position.
 };
 
-// A row's softmax over some keys. Its weights are exp(score - max), with ALiBi's distance measured
-// from the row's origin.
+// A row's softmax over some keys. Its probabilities are exp(score - max), with ALiBi's distance
+// measured from the row's origin.
 struct RowState {
   float max;
   float sum;
@@ -34,7 +34,7 @@ class ItemRows {
            const WorkItem& item);
 
   const WorkItem& item() const { return item_; }
-  // What turns q times a stored key into a score.
+  // The factor that turns q times a stored key into a score.
   float score_scale() const { return score_scale_; }
 
   // The keys that any query of the item's sequence sees by position.
@@ -46,18 +46,19 @@ class ItemRows {
 
   // Starts the softmax of rows [first, first + count), whose panel has its shape and its lines.
   void Begin(RowPanel& rows) const;
-  // Turns the panel's scores for `keys` into weights.
+  // Turns the panel's scores for `keys` into probabilities.
   void Weigh(const RowPanel& rows, KeyRange keys) const;
-  // Hides what the sequence's mask does. `scores` is that of the first row and the first key.
+  // Hides the keys that the sequence's mask excludes. `scores` points to the score of the first row
+  // and the first key.
   void ApplyMask(const RowPanel& rows, KeyRange keys, float* scores, int64_t key_pitch,
                  int64_t row_pitch) const;
   // Writes out and lse, given the state after all of the row's keys.
   void Finish(int32_t row, const RowState& state) const;
 
  private:
-  // Counts vectors in q, out and lse.
+  // The row's index in q, out and lse, counted in vectors.
   int64_t QueryVector(int32_t row) const;
-  // Asks memory for a later row of q or out.
+  // Prefetches a later row of q or out.
   void PrefetchAfter(int32_t row, const void* tensor, int32_t dim) const;
   float SlopeOf(int32_t row) const;
 

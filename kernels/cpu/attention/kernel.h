@@ -1,4 +1,4 @@
-// What the CPU device asks of its kernels.
+// The interface between the CPU device and its attention kernels.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@
 
 namespace attnd::cpu {
 
-// What a kernel's workers share beside the items.
+// The state that a kernel's workers share, besides the items.
 class PassState {
  public:
   virtual ~PassState() = default;
@@ -95,8 +95,8 @@ class CpuKernel : public Kernel {
     } while (!worker.ShouldPause());
   }
 
-  // The rows of an item: a multiple of `step`, and up to `most` if that is more. Tall items read K
-  // and V less often, but a small problem needs short ones to reach all workers.
+  // The rows of an item: a multiple of `step`, and up to `most` if `most` is larger. Tall items
+  // read K and V less often, but a small problem needs short ones to reach all workers.
   static int32_t ItemHeight(const Problem& problem, int32_t workers, int64_t most, int32_t step) {
     constexpr int64_t kItemsPerWorker = 4;
     if (!problem.batch_invariant) {

@@ -22,7 +22,7 @@ struct StepLayout {
         bytes(values_at + value_floats / dot.tile_columns * value_panel_bytes) {}
 
   int64_t keys_at() const { return int64_t{3} * keys * SizeOf(DType::kF32); }
-  // From the step's key `first` on.
+  // The scales from the step's key `first` on.
   KeyScales ScalesOf(char* step, int32_t first) const {
     float* const scales = reinterpret_cast<float*>(step) + first;
     return {.key = scales, .centred = scales + keys, .value = scales + keys + keys};
@@ -36,7 +36,7 @@ struct StepLayout {
   int32_t key_floats;  // A row's elements, padded.
   int32_t value_floats;
   int32_t key_groups;
-  int64_t key_bytes;  // Of one key.
+  int64_t key_bytes;  // The bytes of one packed key.
   int64_t value_panel_bytes;
   int64_t values_at;
   int64_t bytes;
@@ -46,7 +46,7 @@ inline KeyRange WholeGranules(KeyRange keys) {
   return {keys.begin / kGranule * kGranule, RoundUp(keys.end, kGranule)};
 }
 
-// One worker's means of packing. Borrows all that it is given.
+// Packs queries, keys and values for one worker. Borrows all that it is given.
 class StepPacker {
  public:
   StepPacker(const MicroKernels& micro, const DotKernels& dot, const Problem& problem,
@@ -55,9 +55,9 @@ class StepPacker {
 
   void TakeMemory(Scratch& scratch);
 
-  // Call first for each item. In int8 it finds a centre for the head's keys. Those of real models
-  // share a large part, which would otherwise take up most of their codes' range. It depends on the
-  // sequence alone, so all items agree on it.
+  // Call first for each item. In int8 it finds a centre for the head's keys. The keys of real
+  // models share a large component, which would otherwise take up most of their codes' range. The
+  // centre depends on the sequence alone, so all items agree on it.
   void Begin(const ItemRows& source);
   // Packs a row of the item, and gives its product with the centre.
   PackedRow PackQuery(const ItemRows& source, int32_t row, char* to, float& with_centre) const;
@@ -65,7 +65,7 @@ class StepPacker {
   void PackStep(const ItemRows& source, KeyRange keys, char* step) const;
 
  private:
-  // These take a granule's rows, of which those that are null are zeros.
+  // These take a granule's rows. A null row stands for zeros.
   void PackKeys(const char* const* rows, int32_t first, char* step) const;
   void PackValues(const char* const* rows, int32_t first, char* step) const;
   void Widen(const char* const* row, int32_t dim, float* to) const;

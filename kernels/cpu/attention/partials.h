@@ -1,4 +1,4 @@
-// Keeps and merges the results of items whose keys are cut into parts.
+// Keeps and merges the partial results of split-K items.
 #pragma once
 
 #include <atomic>
@@ -9,8 +9,8 @@
 
 namespace attnd::cpu {
 
-// The places of one run of a plan. A set of parts has memory only from its first result until it
-// is merged, since all of a large batch's would take gigabytes. Thread-safe.
+// The partials of one run of a plan. An item's splits have memory only from their first result
+// until they are merged, since all the partials of a large batch would take gigabytes. Thread-safe.
 class Partials {
  public:
   Partials(const Plan& plan, int32_t value_dim);
@@ -19,8 +19,8 @@ class Partials {
   ~Partials();
 
   void Keep(const WorkItem& item, int32_t row, const RowState& state);
-  // Call once all of a part's rows are kept. The last part to end finishes the rows. It merges in
-  // the parts' order, so the bits do not depend on which part that is.
+  // Call once all of a split's rows are kept. The last split to end finishes the rows. It merges in
+  // the splits' order, so the bits do not depend on which split ends last.
   void End(const ItemRows& rows);
 
  private:
@@ -33,7 +33,7 @@ class Partials {
   float* RowAt(const WorkItem& item, int32_t part, int32_t row) const;
 
   int32_t value_dim_;
-  std::vector<PartSet> sets_;  // By first place.
+  std::vector<PartSet> sets_;  // Indexed by the set's first partial.
 };
 
 }  // namespace attnd::cpu

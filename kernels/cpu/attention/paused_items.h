@@ -43,7 +43,7 @@ class PausedItems {
     return true;
   }
 
-  // An item, whose scratch replaces the worker's, or null.
+  // Returns a paused item, whose scratch replaces the worker's, or null.
   template <typename State>
   std::unique_ptr<State> Resume(Worker& worker) {
     if (!used_) return nullptr;
@@ -65,7 +65,7 @@ class PausedItems {
   Workspace& workspace_;
   std::mutex mutex_;
   std::vector<Entry> entries_;
-  std::atomic<bool> used_ = false;  // Spares a call that never pauses the lock.
+  std::atomic<bool> used_ = false;  // Lets a call that never pauses skip the lock.
 };
 
 }  // namespace attnd::cpu

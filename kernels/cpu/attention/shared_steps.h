@@ -23,7 +23,7 @@ class HeadSteps {
 
   // Returns step `index` packed. While another worker is packing it, this one packs later steps.
   char* Await(int32_t index, const StepPacker& packer, const ItemRows& source);
-  // The bytes of a step if there is one and it is packed, or none.
+  // The bytes of step `index` if it exists and is packed. Otherwise the result is empty.
   Ahead Peek(int32_t index) const;
   char* memory() const { return memory_; }
 
@@ -41,7 +41,8 @@ class HeadSteps {
 // A head holds memory from its first item's start to its last one's end. Thread-safe.
 class SharedSteps final : public PassState {
  public:
-  // It takes at most half of the workspace's room, which leaves some for the calls that pass it.
+  // It takes at most half of the workspace's free memory, which leaves some for the calls that
+  // overtake this one.
   SharedSteps(const StepLayout& layout, const Problem& problem, const Plan& plan,
               Workspace& workspace);
 
@@ -52,7 +53,7 @@ class SharedSteps final : public PassState {
 
  private:
   struct Head {
-    int32_t items = 0;  // That have not been closed.
+    int32_t items = 0;  // The items that have not been closed.
     std::unique_ptr<HeadSteps> steps;
   };
 

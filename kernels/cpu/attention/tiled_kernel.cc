@@ -12,7 +12,7 @@
 namespace attnd::cpu {
 namespace {
 
-// A whole number of panels and strips in every form.
+// A whole number of panels and strips for every instruction set.
 constexpr int32_t kTileKeys = 96;
 constexpr int64_t kMostPanels = 8;
 // What an item's Q and output may take of a core's L2.
@@ -136,7 +136,7 @@ class TiledDriver {
     const int count = keys.size();
     if (count == 0) return;
     const int32_t skipped = keys.begin - tile.begin;
-    // Each panel asks memory for its share of the next tile.
+    // Each panel prefetches its share of the next tile.
     const int32_t all_rows = source.item().rows();
     const int32_t first = next_.keys.size() * rows.first / all_rows;
     const int32_t share = next_.keys.size() * (rows.first + rows.count) / all_rows - first;
@@ -176,7 +176,7 @@ class TiledDriver {
   float* keys_ = nullptr;
   float* values_ = nullptr;
   std::vector<RowPanel> panels_;
-  std::span<RowPanel> active_;  // Those that the item fills.
+  std::span<RowPanel> active_;  // The panels that the item fills.
   TileRows next_;
   QuadRows quad_ = {};
 };

@@ -7,7 +7,7 @@
 namespace attnd::cpu {
 namespace {
 
-// What a worker packs at a time. Its tokens' scales are whole cache lines on x86.
+// The tokens that a worker packs at a time. Their scales fill whole cache lines on x86.
 constexpr int32_t kPieceTokens = 16;
 constexpr int32_t kDotPieceInputs = 8 * kStepInputs;
 

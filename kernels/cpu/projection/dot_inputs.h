@@ -21,16 +21,17 @@ struct PackedTokens {
 // starts follow, each [step][token]. It is a view of the run's memory.
 class DotInputs {
  public:
-  // From this many inputs on, all of that fits where x in f32 would, which is what a run is given.
+  // From this many inputs on, the packed form fits in a run's memory, which has the size of x in
+  // f32.
   static constexpr int32_t kLeastInputs = kGranule / 2;
 
   DotInputs(const MicroKernels& micro, const DotKernels& dot, ProductRun& run)
       : micro_(micro), dot_(dot), run_(run), projection_(run.projection) {}
 
-  // As PackedInputs::Fill.
+  // This has the same contract as PackedInputs::Fill.
   bool Fill(Worker& worker) const;
 
-  // Of the step that starts at input `first`.
+  // The number of inputs in the step that starts at input `first`.
   int32_t DepthAt(int32_t first) const { return std::min(kStepInputs, projection_.inputs - first); }
   PackedTokens At(int32_t first, int32_t token) const;
 

@@ -12,14 +12,14 @@
 namespace attnd::cpu {
 namespace {
 
-constexpr int32_t kMostOutputs = 256;  // Of a tile.
+constexpr int32_t kMostOutputs = 256;  // The most outputs in a tile.
 // Packing an element of the weight takes about as long as multiplying it by this many tokens, and
 // fetching one of x as long as multiplying it by this many outputs.
 constexpr int32_t kPackTokens = 64;
 constexpr int32_t kFetchOutputs = 32;
 
-// Deals the next step's stored weight out to this step's work, so that memory is asked for it at an
-// even pace. Work is counted in tokens times outputs.
+// Spreads the prefetches of the next step's stored weight evenly over this step's work. Work is
+// counted in tokens times outputs.
 class WeightsAhead {
  public:
   WeightsAhead(const PackedWeight& weight, const OutputTile& tile, int32_t first)

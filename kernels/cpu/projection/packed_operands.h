@@ -22,7 +22,7 @@ inline int32_t DepthAt(int32_t first, int32_t inputs) {
 
 // The bias in f32, and then the weight in its own type as [block][panel][depth][panel_outputs]. The
 // last panel is padded with zeros, and so is an absent bias. A panel is one column of the device's
-// widest vectors, and so a whole number of any others'.
+// widest vectors, and so a whole number of columns of any narrower vectors.
 struct WeightLayout {
   DType dtype;
   int32_t outputs;
@@ -36,7 +36,7 @@ struct WeightLayout {
   int64_t bytes() const { return bias_bytes() + padded_outputs() * inputs * SizeOf(dtype); }
   // Bytes from one input of an output to the next.
   int64_t pitch() const { return int64_t{panel_outputs} * SizeOf(dtype); }
-  // Of an output's first element in the block that starts at input `first`.
+  // The offset of an output's first element in the block that starts at input `first`.
   int64_t OffsetOf(int32_t first, int32_t output) const {
     const int64_t within = output % panel_outputs;
     const int64_t element =
@@ -47,7 +47,7 @@ struct WeightLayout {
 
 class PackedWeight final : public Weight {
  public:
-  // As Device::Pack.
+  // Implements Device::Pack.
   static absl::StatusOr<std::unique_ptr<Weight>> Make(const MicroKernels& micro,
                                                       const WeightLayout& layout,
                                                       const void* weight, const void* bias);
@@ -75,7 +75,7 @@ class PackedInputs {
     return int64_t{projection.tokens} * projection.inputs * SizeOf(DType::kF32);
   }
 
-  // `memory` has BytesOf(projection).
+  // `memory` has the size BytesOf(projection).
   PackedInputs(const Projection& projection, float* memory)
       : projection_(projection), data_(memory) {}
 
@@ -83,7 +83,7 @@ class PackedInputs {
   bool Fill(const MicroKernels& micro, std::span<const char* const> rows, SharedPacking& packing,
             Worker& worker, const std::stop_token& stop) const;
 
-  // Of the strip that starts at `token`, in the block that starts at input `first`.
+  // The address of the strip that starts at `token`, in the block that starts at input `first`.
   float* At(int32_t first, int32_t token) const {
     return data_ + int64_t{first} * projection_.tokens +
            int64_t{token} * DepthAt(first, projection_.inputs);

@@ -33,7 +33,8 @@ class TileSums {
     totals_.assign(run_.projection.inputs > kStretchInputs ? floats_ : 0, 0);
   }
 
-  // Call before the block that starts at input `first`. Before the last, the totals come back.
+  // Call before the block that starts at input `first`. Before the last block, the f64 totals move
+  // back into the sums.
   void BeginBlock(int32_t first) {
     if (totals_.empty()) return;
     if (IsLast(first)) {
@@ -134,7 +135,8 @@ class ProductDriver {
   // evened out over the tokens.
   static std::vector<TileShape> ShapesFor(const ProductKernels& product,
                                           const Projection& projection) {
-    constexpr float kFetchCost = 0.35F;  // Of a strip or a column, against multiplying the two.
+    // The cost of fetching a strip or a column, relative to multiplying the two.
+    constexpr float kFetchCost = 0.35F;
     const int32_t all_strips = CeilDiv(projection.tokens, product.strip_tokens);
     std::vector<TileShape> shapes;
     for (const int32_t most_strips : {16, 8, 2}) {
@@ -192,7 +194,7 @@ class ProductDriver {
         const Strip strip{run_.inputs.At(first, tile.first_token + token),
                           std::min(product_.strip_tokens, tile.tokens - token), depth};
         product_.multiply(strip, column, sums_.At(output, token), weights, inputs);
-        // Its stores drain under the next product.
+        // These stores drain while the next product runs.
         if (last) sums_.Finish(output, token, strip.tokens);
         weights.start += weights.bytes;
         inputs.start += inputs.bytes;
@@ -201,14 +203,15 @@ class ProductDriver {
     return true;
   }
 
-  // A column's block as contiguous floats, which is how a device's own form finds an f32 weight.
+  // A column's block as contiguous floats. An f32 weight is stored that way already for the
+  // device's own instruction set.
   const float* Column(int32_t first, int32_t output) const {
     const char* stored = run_.weight.At(first, output);
     const int32_t width = product_.column_outputs;
     const int32_t depth = DepthAt(first, layout_.inputs);
     const bool whole_panel = layout_.panel_outputs == width;
     if (whole_panel && layout_.dtype == DType::kF32) return reinterpret_cast<const float*>(stored);
-    const int32_t lines = whole_panel ? depth : 1;  // That lie end to end.
+    const int32_t lines = whole_panel ? depth : 1;  // The lines that lie end to end.
     for (int32_t line = 0; line < depth; line += lines) {
       micro_.widen(layout_.dtype, stored + line * layout_.pitch(), lines * width,
                    widened_ + line * width);
@@ -263,7 +266,7 @@ ProductRun::ProductRun(const BoundProjection& product, std::span<const TokenRows
       inputs(projection, memory),
       tiles(product.plan->domains) {
   const int64_t element = SizeOf(projection.dtype);
-  // Growing would take more than ScratchBytes.
+  // Letting the vector grow would take more memory than ScratchBytes allows.
   x.reserve(projection.tokens);
   y.reserve(projection.tokens);
   for (const TokenRows& own : rows) {

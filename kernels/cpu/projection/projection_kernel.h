@@ -1,4 +1,4 @@
-// What the CPU device asks of its projection kernels.
+// The interface between the CPU device and its projection kernels.
 #pragma once
 
 #include <memory>
@@ -14,7 +14,7 @@
 
 namespace attnd::cpu {
 
-// One run of one product, shared by its workers.
+// One run of one projection, shared by its workers.
 struct ProductRun {
   // `memory` is for the packed inputs.
   ProductRun(const BoundProjection& product, std::span<const TokenRows> rows, float* memory,
@@ -49,7 +49,8 @@ class CpuProjectionKernel : public ProjectionKernel {
 
 // For one strip of tokens, whose time goes to reading the weight.
 std::unique_ptr<ProjectionKernel> MakeStreamingProjection(const MicroKernels& micro);
-// For more tokens, in bf16 or where int8 is permitted. `micro` is the form that packed the weight.
+// For more tokens, in bf16 or where int8 is permitted. `micro` is the set of micro-kernels that
+// packed the weight.
 std::unique_ptr<ProjectionKernel> MakeDotProjection(const MicroKernels& micro,
                                                     const DotKernels& dot);
 // For any projection.

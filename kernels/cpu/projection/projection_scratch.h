@@ -1,4 +1,4 @@
-// The memory of a product on the CPU that grows with its tokens.
+// The scratch memory of a projection on the CPU, which grows with its tokens.
 #pragma once
 
 #include "kernels/api/projection.h"

@@ -12,7 +12,7 @@ bool SharedPacking::Share(int64_t pieces, const std::function<void(int64_t)>& pa
     if (++filled_ == pieces) waiters_.Notify();
     if (worker.ShouldPause()) return false;
   }
-  // A worker holds no piece while it makes way, so the wait is for one piece at most.
+  // A worker holds no piece while it yields to other work, so the wait is for one piece at most.
   waiters_.Await([&] { return filled_ == pieces; });
   return true;
 }

@@ -1,4 +1,4 @@
-// A part of a product, for when all of its x would not fit the workspace once packed.
+// A part of a projection, for when all of its x would not fit the workspace once packed.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace attnd::cpu {
 
-// The tokens [first, first + count) as a product of their own. Both ends lie between the plan's
+// The tokens [first, first + count) as a projection of their own. Both ends lie between the plan's
 // tiles, so each tile is computed as it is in the whole, and gives the same bits.
 class TokenRange {
  public:

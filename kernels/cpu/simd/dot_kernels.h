@@ -22,7 +22,7 @@ inline constexpr int kGranule = 64;
 struct DotProduct {
   const char* left;
   int64_t left_pitch;     // In bytes, like panel_pitch.
-  const int32_t* starts;  // Of each row of a signed left operand, as in PackedRow.
+  const int32_t* starts;  // The initial sum for each row of a signed left operand, as in PackedRow.
   const char* right;
   int64_t panel_pitch;
   int rows;     // A multiple of tile_rows.
@@ -36,7 +36,8 @@ struct DotProduct {
 struct PackedRow {
   float scale = 1;
   float centred = 0;
-  int32_t start = 0;  // What its sums as a left operand start from, to undo the right one's bias.
+  // The initial value of its sums as a left operand, which undoes the right operand's bias.
+  int32_t start = 0;
 };
 
 // Some rows of an item. Its arrays are aligned, and have a whole number of vectors.
@@ -66,8 +67,8 @@ struct DotKernels {
   int tile_rows;
   int tile_columns;  // Divides kGranule.
   int tile_groups;
-  // A step is the keys of one softmax, which in int8 share a scale in each row's weights. A band is
-  // the rows that pass over a panel before the next one is read.
+  // A step is the keys of one softmax, which in int8 share a scale in each row's probabilities. A
+  // band is the rows that pass over a panel before the next one is read.
   int step_keys;
   int band_rows;
   int64_t item_bytes;  // What an item's Q and output may take of a core's L2.
@@ -85,14 +86,14 @@ struct DotKernels {
   // Makes kDotLanes columns of a panel from as many packed rows, for a signed left operand.
   void (*transpose)(const char* from, int64_t pitch, int groups, char* to);
 
-  // scores = queries keys, with the scales and the centre.
+  // scores = queries · keys, with the scales and the centre.
   void (*score)(const DotProduct& product, const Band& band, const KeyScales& scales);
   // These three work on `count` scores of each row, whose first key is `first_key`.
   void (*modify)(const Band& band, int32_t first_key, int count, float softcap);
   void (*hide)(const Band& band, int32_t first_key, int count);
-  // Leaves the weights, times their values' scales, in packed rows.
+  // Leaves the probabilities, times their values' scales, in packed rows.
   void (*softmax)(const Band& band, int count, const KeyScales& scales);
-  // output = output * decay + weights values.
+  // output = output * decay + probabilities · values.
   void (*accumulate)(const DotProduct& product, const Band& band);
 
   DotProjectionKernels projection;

@@ -18,7 +18,7 @@ inline constexpr int32_t kStepInputs = kStepBlocks * kBlockInputs;
 // The outputs that are packed at a time. They divide a stored panel and a packed one.
 inline constexpr int32_t kPackedOutputs = 32;
 
-// One step of kPackedOutputs outputs, where the weight lies.
+// One step of kPackedOutputs outputs, in the weight's stored layout.
 struct StoredColumns {
   DType type;
   const char* blocks[kStepBlocks];  // Each output's first element in each block.
@@ -39,7 +39,7 @@ struct ScaledSums {
 struct DotProjectionKernels {
   // Makes `groups` groups of those columns of a panel, with zeros past the depth.
   void (*pack_columns)(const StoredColumns& from, int groups, char* to, float* scales);
-  // sums += left right, with the scales.
+  // sums += left · right, with the scales.
   void (*add_product)(const DotProduct& product, const ScaledSums& to);
 };
 

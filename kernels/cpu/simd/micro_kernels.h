@@ -22,17 +22,18 @@ struct Panel {
   float* queries;  // [key_dim]
   float* scores;   // [tile keys + strip]
   float* output;   // [value_dim, rounded up to a strip]
-  // One line each. Those that name a key count it as the line's first key would.
+  // These have one line each. Those that hold a key's index give it relative to the line's first
+  // key.
   float* max;
   float* sum;
-  float* decay;  // What the last softmax's new maximum does to earlier sums.
+  float* decay;  // The factor by which the last softmax's new maximum scales earlier sums.
   float* slope;
   int32_t* alibi_origin;
   int32_t* key_begin;
   int32_t* key_end;
 };
 
-// Rows that are needed later. A product may ask memory for them, at an even pace.
+// Rows that are needed later. A product may prefetch them, at an even pace.
 struct RowsAhead {
   const char* const* rows = nullptr;
   int count = 0;
@@ -48,9 +49,9 @@ struct FloatRows {
   RowsAhead ahead;
 };
 
-// Rows of K or V where they lie. They are read in chunks of two vectors, and `dim` is at least one
-// chunk. The last chunk ends at `dim`, so it may overlap the one before, and nothing past a row is
-// read. A chunk of bf16 comes as its even elements and then its odd ones, and fp8 is divided by
+// Rows of K or V as they are stored. They are read in chunks of two vectors, and `dim` is at least
+// one chunk. The last chunk ends at `dim`, so it may overlap the one before, and nothing past a row
+// is read. A chunk of bf16 comes as its even elements and then its odd ones, and fp8 is divided by
 // kFp8Unit.
 struct StoredRows {
   DType type;
@@ -63,7 +64,7 @@ inline constexpr int kStoredRowsStep = 16;
 inline constexpr float kFp8Unit = 256;
 
 // Cache lines that are needed later, since hardware cannot guess which page comes next. A product
-// asks memory for one for each kCacheLine bytes that it reads, so requests flow at an even pace.
+// prefetches one line for every kCacheLine bytes that it reads, so requests flow at an even pace.
 using Upcoming = const char* const*;
 inline constexpr int kCacheLine = 64;
 inline constexpr int kIntoL2 = 2;  // As __builtin_prefetch's locality.
@@ -76,7 +77,7 @@ inline constexpr int kMostLanes = 64;
 struct MicroKernels {
   const char* name;
   int lanes;          // A multiple of 4 up to kMostLanes. With SVE it need not be a power of two.
-  int panel_vectors;  // The most in a panel.
+  int panel_vectors;  // The most vectors in a panel's line.
   int strip;          // Lines that one register tile of a product makes.
 
   void (*widen)(DType type, const void* from, int count, float* to);
@@ -84,13 +85,13 @@ struct MicroKernels {
   void (*narrow)(DType type, const float* from, int count, void* to);
   // Stores from / scale as fp8 or int8, exactly as StoreElement does.
   void (*quantize)(DType type, const float* from, int count, float scale, void* to);
-  // scores = scale * keys queries.
+  // scores = scale * keys · queries.
   void (*score)(const Panel& panel, FloatRows keys, float scale);
   // These three work on `count` lines of scores, whose first key is `first_key`.
   void (*modify)(const Panel& panel, int32_t first_key, int count, float softcap);
   void (*hide)(const Panel& panel, int32_t first_key, int count);
   void (*softmax)(const Panel& panel, int count);
-  // output = output * decay + values^T scores.
+  // output = output * decay + values^T · scores.
   void (*accumulate)(const Panel& panel, FloatRows values);
   // The same two products for decode.
   void (*score_stored)(const Panel& panel, StoredRows keys, float scale, Upcoming lines);

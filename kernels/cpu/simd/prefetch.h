@@ -1,4 +1,4 @@
-// Asks memory early for what the hardware's prefetcher cannot guess.
+// Software prefetches, for the reads that the hardware's prefetcher cannot predict.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace attnd::cpu {
 
-// A head's rows may lie pages apart. This many are asked for before they are used.
+// A head's rows may lie pages apart. This many rows are prefetched before they are used.
 inline constexpr int32_t kRowsAhead = 8;
 
 // Inlined, since GCC drops a call whose only effect is to prefetch.
@@ -16,13 +16,13 @@ ATTND_SHARED void Prefetch(const char* start, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, kIntoL2);
 }
 
-// A row need not start on a line.
+// A row need not start on a cache line.
 ATTND_SHARED void PrefetchRow(const char* row, int64_t bytes) {
   Prefetch(row, bytes);
   __builtin_prefetch(row + bytes - 1, 0, kIntoL2);
 }
 
-// Asks for the rows that fall to [begin, end) of a product's `whole` extent.
+// Prefetches the rows that fall to [begin, end) of a product's `whole` extent.
 ATTND_SHARED void PrefetchShare(RowsAhead ahead, int begin, int end, int whole) {
   const int last = ahead.count * (end < whole ? end : whole) / whole;
   for (int i = ahead.count * begin / whole; i < last; ++i) {

@@ -24,15 +24,15 @@ struct Strip {
   int depth;
 };
 
-// Bytes that are needed later. A product asks memory for them at an even pace.
+// Bytes that are needed later. A product prefetches them at an even pace.
 struct Ahead {
   const char* start;
   int64_t bytes;
 };
 
 struct ProductKernels {
-  int strip_tokens;    // The most in a strip.
-  int column_outputs;  // Those of one register tile.
+  int strip_tokens;    // The most tokens in a strip.
+  int column_outputs;  // The outputs of one register tile.
 
   // sums += strip · weights, where weights are [depth][column_outputs] and sums are
   // [tokens][column_outputs], both aligned.

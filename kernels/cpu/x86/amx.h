@@ -46,7 +46,7 @@ struct Amx : DotVectors<Amx<Tiles, Int8>> {
     cpu::Prefetcher prefetcher(
         product.ahead, int64_t{product.columns / kColumns} * (product.rows / kRows) * turns);
     Sums sums[kRows][2];
-    int done = kRows;  // Of the rows in `sums`.
+    int done = kRows;  // The rows of `sums` that are finished.
     int last_first = 0;
     int last_column = 0;
     const auto finish_rows = [&](int count) {
@@ -76,7 +76,7 @@ struct Amx : DotVectors<Amx<Tiles, Int8>> {
 
  private:
   static constexpr int64_t kTileBytes = 64;
-  static constexpr int64_t kPitch = 2 * kTileBytes;  // Of a panel, and of the sums.
+  static constexpr int64_t kPitch = 2 * kTileBytes;  // The pitch of a panel, and of the sums.
 
   ATTND_SHARED static void ZeroSums() {
     Tiles::template Zero<0>();
@@ -101,8 +101,8 @@ struct Amx : DotVectors<Amx<Tiles, Int8>> {
     PrefetchQuarter(right, 3);
   }
 
-  // Tiles are not renamed, so a load cannot start early and would wait out L2's latency. The panel
-  // is therefore brought into L1 two turns ahead.
+  // The processor does not rename tile registers, so a load cannot start early and would wait out
+  // L2's latency. The panel is therefore brought into L1 two turns ahead.
   ATTND_SHARED static void PrefetchQuarter(const char* right, int64_t quarter) {
     constexpr int64_t kQuarter = kGroups * kPitch / 4;
 #pragma GCC unroll 8

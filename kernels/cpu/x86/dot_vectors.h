@@ -9,8 +9,8 @@
 
 namespace attnd::x86 {
 
-// `Form` only makes each form's copy its own. The masks of all ones spare GCC 12's false warning
-// that the plain intrinsics read an uninitialised vector.
+// `Form` serves only to give each form its own copy of this code. The masks of all ones avoid GCC
+// 12's false warning that the plain intrinsics read an uninitialised vector.
 template <typename Form>
 struct DotVectors {
   static constexpr int kLanes = cpu::kDotLanes;
@@ -19,7 +19,7 @@ struct DotVectors {
   using Ints = int32_t __attribute__((vector_size(64)));
 
   // A cubic for the fraction, within 1.1e-4. Results below 2^-64 are 0: they count for nothing
-  // beside the row's largest weight, and a denormal product would take a hundred cycles.
+  // beside the row's largest probability, and a denormal product would take a hundred cycles.
   static Floats Exp(Floats x) {
     const Floats power = x * 1.442695041F;
     const __mmask16 counts = _mm512_cmp_ps_mask(power, _mm512_set1_ps(-64), _CMP_NLT_UQ);

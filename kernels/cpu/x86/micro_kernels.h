@@ -8,9 +8,9 @@
 
 namespace attnd::x86 {
 
-// Those that this processor runs, fastest first. Empty on other architectures.
+// The micro-kernels that this processor runs, fastest first. Empty on other architectures.
 std::vector<cpu::MicroKernels> SupportedMicroKernels();
-// Likewise. It asks the system to let this process use AMX.
+// The same for the dot-product kernels. It asks the system to let this process use AMX.
 std::vector<cpu::DotKernels> SupportedDotKernels();
 
 // Each is built with its own instruction set, so call it only where that is present.

@@ -42,7 +42,7 @@ auto WithType(DType dtype, Body body) {
 template <typename T>
 using Four = std::conditional_t<sizeof(T) == 4, Chunk, HalfChunk>;
 
-// Rounds to nearest, but for bf16, where it adds `bias` to the bits that it then drops.
+// Rounds to nearest, except in bf16, where it adds `bias` to the bits that it then drops.
 template <typename T>
 ATTND_DEVICE Four<T> Narrow(Floats values, Chunk bias = Chunk{}) {
   if constexpr (std::is_same_v<T, BFloat>) {
@@ -55,8 +55,8 @@ ATTND_DEVICE Four<T> Narrow(Floats values, Chunk bias = Chunk{}) {
   }
 }
 
-// Rounds to nearest in 1.5 instructions an element. bf16's ties go up, and NaN may be lost, but the
-// row's sum keeps that.
+// Rounds to nearest in 1.5 instructions an element. bf16's ties go up, and NaN may be lost, but a
+// NaN still reaches the row's sum.
 template <typename T>
 ATTND_DEVICE Four<T> RoundWeights(Floats weights) {
   return Narrow<T>(weights, Chunk{} + 0x8000);

@@ -25,7 +25,7 @@ hipError_t LaunchOnLists(const Arguments& arguments, hipStream_t stream) {
   return error;
 }
 
-// This workgroup's entry, or null if its list is shorter.
+// This workgroup's entry, or null if its XCD's list is too short.
 template <typename Entry>
 ATTND_DEVICE const Entry* OwnEntry(const Entry* entries, const gpu::Domains& domains,
                                    uint32_t first_rank) {

@@ -41,7 +41,7 @@ ATTND_DEVICE Memory& Lds() {
   return memory;
 }
 
-// Of global memory or LDS. The address is a multiple of T's size.
+// Loads from global memory or LDS. The address is a multiple of T's size.
 template <typename T>
 ATTND_DEVICE T Load(const void* address) {
   ATTND_WATCH_ACCESS(address, sizeof(T), false);

@@ -31,7 +31,7 @@ struct Team {
         rank(wave % size),
         has_rows(number * kBlock < item.rows()) {}
 
-  // Which Result is that of this team's wave `other`.
+  // The index of the Result that belongs to this team's wave `other`.
   ATTND_DEVICE int ResultOf(int other) const { return number * (size - 1) + other - 1; }
 
   const int size;
@@ -118,7 +118,7 @@ __global__ __launch_bounds__(kThreads, kWavesOnSimd) void Decode(const gpu::Argu
   row.Write<T, false>(total, Group() == 0, [&](auto take) { output[0].ForEachFour(take); });
 }
 
-// Up to 64 rows cost what one does.
+// An item of up to 64 rows costs the same as an item of one row.
 Tiling TilingFor(const Problem& problem) {
   const int32_t keys = WithStream(problem, []<typename Tiles, bool>() { return Tiles::kKeys; });
   return {.rows = kRows,

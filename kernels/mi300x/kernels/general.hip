@@ -27,7 +27,7 @@ class OwnKeys {
     }
   }
 
-  // Of the slice at `first_column`, in `dim`-wide vectors that lie `stride` apart.
+  // Reads the slice at `first_column` from `dim`-wide vectors that lie `stride` apart.
   ATTND_DEVICE void Read(Chunk (&chunks)[4], const void* tensor, int first_column, int dim,
                          int stride) const {
     const int column = first_column + SliceTiles<T>::FirstColumn();

@@ -9,14 +9,14 @@
 namespace attnd::mi300x {
 
 // A wave can wait only for its loads in the order of their issue, and the compiler can count only
-// those that are always issued. So none is conditional: keys past the item's last repeat that one,
-// where their weights are 0, and columns past a head's last chunk repeat that one, where q is 0.
-// No slot outside the item is read. Page numbers are loaded one tile before the keys that they
-// locate.
+// those that are always issued. So no load is conditional: keys past the item's last repeat the
+// last key, and their probabilities are 0, and columns past a head's last chunk repeat the last
+// chunk, where q is 0. No slot outside the item is read. Page numbers are loaded one tile before
+// the keys that they locate.
 template <typename Tiles, bool Quantized>
 class KeyStream {
  public:
-  // The item has keys.
+  // The item must have keys.
   ATTND_DEVICE KeyStream(const gpu::Arguments& arguments, const Sequence& sequence,
                          const WorkItem& item)
       : arguments_(arguments),
@@ -98,7 +98,7 @@ class KeyStream {
   const Sequence& sequence_;
   const WorkItem& item_;
   const CacheLayer cache_;
-  int32_t key_;  // The next to look up.
+  int32_t key_;  // The next key to look up.
   uint32_t page_ = 0;
   uint32_t token_ = 0;
   int64_t vector_ = 0;

@@ -1,8 +1,8 @@
 // A tile of K and V in LDS, and attention's two products over it.
 //
-// Both are transposed: scores = K · Qᵀ and output = Vᵀ · weightsᵀ. A lane then holds one query
-// row throughout, so softmax needs one maximum and one sum a lane, and the weights go from one
-// product into the next without leaving their registers.
+// Both are transposed: scores = K · Qᵀ and output = Vᵀ · probabilitiesᵀ. A lane then holds one
+// query row throughout, so softmax needs one maximum and one sum a lane, and the probabilities go
+// from one product into the next without leaving their registers.
 #pragma once
 
 #include "kernels/mi300x/common/mfma.h"
@@ -20,7 +20,7 @@ struct KeyTiles {
   static constexpr int kKeys = 4 * kThreads / kChunks;
   static constexpr int kKeyBlocks = kKeys / kBlock;
 
-  // What this thread brings.
+  // The keys and the chunk that this thread loads.
   static ATTND_DEVICE int FirstKey() { return threadIdx.x / kChunks * 4; }
   static ATTND_DEVICE int FirstColumn() { return threadIdx.x % kChunks * kInChunk<T>; }
 

@@ -1,5 +1,5 @@
 // A wave merges 16 columns of one row. Each group takes four columns and its lanes divide the
-// parts, of which one long sequence may have hundreds. The order depends only on their number.
+// splits, of which one long sequence may have hundreds. The order depends only on their number.
 #include "kernels/gpu/kernels/merge.h"
 #include "kernels/gpu/kernels/portable.cuh"
 #include "kernels/mi300x/common/placement.h"
@@ -59,7 +59,7 @@ ATTND_DEVICE void MergeColumns(const Row& row, int column) {
 template <typename T>
 __global__ __launch_bounds__(kLanes) void Merge(const gpu::Arguments arguments,
                                                 const WorkItem* merges, int64_t units) {
-  // After a cancellation the places may hold another call's results.
+  // After a cancellation the partials may hold another call's results.
   if (arguments.cancellable && AnyLane(IsRaised(CancelWord(arguments)))) return;
   const int units_in_row = CeilDiv(arguments.value_dim, kColumns);
   for (int64_t unit = blockIdx.x; unit < units; unit += gridDim.x) {

@@ -8,11 +8,12 @@
 
 namespace attnd::mi300x {
 
-// Good to about 1e-6 of itself. Near 0 it is the Taylor series, as the exponential form cancels.
+// The relative error is about 1e-6. Near 0 it is the Taylor series, as the exponential form
+// cancels.
 ATTND_DEVICE float Tanh(float x) {
   const float u = x * x;
-  // One constant a step. A second would need a pair of vector registers, and a wait for any load
-  // into the unused one.
+  // Each step uses one constant. A second constant would need a pair of vector registers, and a
+  // wait for any load into the unused one.
   const float series = x - x * u * (1.0F / 3) * (1 - u * 0.4F);
   const float quotient = 1 - 2 * __builtin_amdgcn_rcpf(Exp2(2 * kLog2E * x) + 1);
   return fabsf(x) < 0.125F ? series : quotient;
@@ -31,8 +32,8 @@ class OnlineSoftmax {
     plain_ = arguments.softcap == 0 && !arguments.alibi_slopes && scale_ > 1e-30F && scale_ < 1e30F;
   }
 
-  // Turns q.k of the keys from `key` on into weights. If the row's maximum moves, it first calls
-  // decay(the factor for all that earlier weights have added up).
+  // Turns q.k of the keys from `key` on into probabilities. If the row's maximum moves, it first
+  // calls decay(the factor that rescales everything accumulated so far).
   template <int Blocks, typename Decay>
   ATTND_DEVICE Weights<T, Blocks> Absorb(Scores<Blocks>& scores, int32_t key, Decay decay) {
     const int32_t own = key + 4 * Group();
@@ -134,8 +135,8 @@ class OnlineSoftmax {
   int32_t origin_;
   float scale_;
   bool plain_;
-  float max_ = -FLT_MAX;  // Finite, so that a hidden score's weight is 0 and not NaN.
-  float sum_ = 0;         // Of this lane's keys.
+  float max_ = -FLT_MAX;  // Finite, so that a hidden score's probability is 0 and not NaN.
+  float sum_ = 0;         // The sum over this lane's keys.
 };
 
 }  // namespace attnd::mi300x

@@ -34,7 +34,7 @@ __global__ __launch_bounds__(kThreads,
   const WorkItem* entry = OwnEntry(arguments.items, arguments.domains, first_rank);
   if (entry == nullptr) return;
   WorkItem item = *entry;
-  item.first_member = -1;  // As it is in every plan, which the compiler cannot know.
+  item.first_member = -1;  // True of every plan, but the compiler cannot know that.
   const Sequence sequence = arguments.sequences[item.sequence];
   if (IsCancelled(CancelWord(arguments), &tiles)) return;
 

@@ -26,12 +26,12 @@ struct Stage {
   RowTile<kLines, kChunks> weight;
 };
 
-// Rows and slabs past the last repeat that one, so that no load is conditional. Unless `Ragged`, a
+// Rows and slabs past the last repeat the last, so that no load is conditional. Unless `Ragged`, a
 // row of x is whole chunks.
 template <typename T, int Size, bool Ragged>
 class Operands {
  public:
-  static constexpr int kSlabs = kLines / Size;  // In a step.
+  static constexpr int kSlabs = kLines / Size;  // The slabs in a step.
 
   ATTND_DEVICE Operands(const ProjectionArguments& arguments, const OutputTile& tile)
       : arguments_(arguments), tile_(tile) {
@@ -77,7 +77,7 @@ class Operands {
   Chunk weight_[kLoads];
 };
 
-// A wave's quarter of the tile. A tile of one block is all the first wave's.
+// A wave's quarter of the tile. The first wave computes all of a one-block tile.
 template <typename T, int Size>
 class Quarter {
  public:
@@ -132,7 +132,7 @@ class Quarter {
   }
 
  private:
-  static constexpr int kBlocks = CeilDiv(Size, 2 * kBlock);  // Each way.
+  static constexpr int kBlocks = CeilDiv(Size, 2 * kBlock);  // The blocks along each side.
 
   const int token_block_;
   const int output_block_;
@@ -176,8 +176,8 @@ __global__ __launch_bounds__(kThreads,
   ProjectTile<T, kGeneralSize, true>(arguments, first_rank);
 }
 
-// A tile's steps are in proportion to its size. They take about as long as a load does, but for the
-// largest, whose products take longer.
+// A tile's steps are in proportion to its size. They take about as long as a load does, except in
+// the largest tile, whose products take longer.
 std::vector<TileShape> Shapes(const Projection& /*projection*/, int /*multiprocessors*/) {
   return {{.tokens = 128, .outputs = 128, .cost = 10},
           {.tokens = 64, .outputs = 64, .cost = 4},

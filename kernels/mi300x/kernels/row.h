@@ -9,9 +9,10 @@ namespace attnd::mi300x {
 
 inline constexpr float kLog2E = 1.44269504F;
 
-// Of the weights exp(score - max) over some of a row's keys. With no keys, max is kNoScore.
+// The maximum score and the sum of the probabilities exp(score - max) over some of a row's keys.
+// With no keys, max is kNoScore.
 struct Total {
-  // What turns these weights into ones against a maximum that is at least as large.
+  // The factor that rescales these probabilities to a maximum that is at least as large.
   ATTND_DEVICE float FactorFor(float larger) const {
     return max == larger ? 1 : Exp2((max - larger) * kLog2E);
   }
@@ -35,7 +36,7 @@ struct Row {
   ATTND_DEVICE bool shared() const { return item.first_member >= 0; }
   ATTND_DEVICE const Member& member() const { return arguments.members[item.first_member + query]; }
 
-  // Counts vectors of q, out and lse.
+  // The row's index in q, out and lse, counted in vectors.
   ATTND_DEVICE int64_t vector() const {
     return int64_t{shared() ? member().query_row : sequence.query_row + query} * arguments.q_heads +
            head;
@@ -46,7 +47,7 @@ struct Row {
     return static_cast<const T*>(arguments.q) + vector() * arguments.key_dim;
   }
 
-  // In all parts.
+  // The keys that the row sees, over all splits.
   ATTND_DEVICE KeyRange keys() const {
     return shared() ? item.keys : arguments.visibility.KeysOf(sequence, query);
   }
@@ -55,7 +56,7 @@ struct Row {
     return arguments.alibi_slopes ? Load<float>(arguments.alibi_slopes + head) : 0;
   }
 
-  // Counts rows in SplitPartials.
+  // The row's index in SplitPartials, for the given split.
   ATTND_DEVICE int64_t place(int part) const {
     const int64_t rows = arguments.partials.rows;
     return shared() ? member().place * rows + member().row + index % item.heads
@@ -79,7 +80,7 @@ struct Row {
     });
   }
 
-  // The same for a result over the item's keys, which may be a part.
+  // The same for a result over the item's keys, which may be one split.
   template <typename T, bool Ragged, typename ForEachFour>
   ATTND_DEVICE void Write(Total total, bool leads, ForEachFour for_each_four) const {
     if (item.parts == 1 && !shared()) return WriteWhole<T, Ragged>(total, leads, for_each_four);

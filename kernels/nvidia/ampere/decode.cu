@@ -3,7 +3,8 @@
 // byte of K and V is read once.
 //
 // Memory is the limit. 4.5 TB/s over a latency of 0.8 us is 27 KiB in flight for each of 132
-// multiprocessors, and two blocks keep 128 KiB there. One covers the other's start and end.
+// multiprocessors, and two blocks keep 128 KiB there. One block's loads hide the other's start and
+// end.
 #include "kernels/nvidia/ampere/decode.h"
 #include "kernels/nvidia/ampere/decode_products.cuh"
 #include "kernels/nvidia/common/parts.cuh"
@@ -106,8 +107,8 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
       stage = stage == kStages - 1 ? 0 : stage + 1;
     }
   };
-  // A step's latency hardly grows with its keys, so it takes 32 where every warp gets that many. Up
-  // to eight rows are all a thread's first.
+  // A step's latency hardly grows with its keys, so it takes 32 where every warp gets that many.
+  // With up to eight rows, a thread uses only the first of its two rows.
   constexpr int kLeastKeys = S::kDim <= 128 && S::kKeys >= 32 * kWarps ? 32 : 16;
   if (item.rows() <= 8) {
     stream.template operator()<kLeastKeys, 1>();
@@ -214,7 +215,7 @@ bool Supports(const Problem& problem) {
   return problem.dtype != DType::kF32 && fits(problem.key_dim) && fits(problem.value_dim);
 }
 
-// Up to 64 rows cost what one does.
+// An item of up to 64 rows costs the same as an item of one row.
 Tiling TilingFor(const Problem& problem) {
   const int32_t keys = WithShape(problem, []<typename S>(S) { return S::kKeys; });
   return {.rows = kRows,

@@ -110,8 +110,8 @@ __device__ __forceinline__ int OutputColumn(int slot) {
   return slot / 4 * 16 + LaneIndex() % 4 * 4 + slot % 2 * 2 + slot / 2 % 2;
 }
 
-// output = output * decay + weights values, in a thread's first `Rows`. Tensor cores truncate as
-// they add, so each step's sums start from zero.
+// output = output * decay + probabilities · values, in a thread's first `Rows` rows. Tensor cores
+// truncate as they add, so each step's sums start from zero.
 template <typename S, int Rows, int Keys>
 __device__ __forceinline__ void Accumulate(Fragment<S::kDim>& output, const float (&decay)[2],
                                            const Fragment<Keys>& weights, Stage<S>& stage,

@@ -21,7 +21,8 @@ struct Shape {
   static constexpr int kDim = Dim;
   static constexpr int kElementBytes = SizeOf(Stored);
   static constexpr int kRowBytes = Dim * kElementBytes;
-  static constexpr int kKeys = kRowBytes < 128 ? 128 : (16 << 10) / kRowBytes;  // In a stage.
+  // The keys in a stage.
+  static constexpr int kKeys = kRowBytes < 128 ? 128 : (16 << 10) / kRowBytes;
 };
 
 // Rows of 16-byte chunks, which are permuted so that the eight rows of an ldmatrix meet all banks.
@@ -131,8 +132,8 @@ class Loader {
     key_ += S::kKeys;
   }
 
-  // The largest heads have no registers to spare for an address a row. For the others this would
-  // only be more code to fetch, which is what a short launch waits for.
+  // The largest heads have no registers to spare for an address a row. For smaller heads this path
+  // would only add code, and a short launch is bound by fetching its code.
   __device__ __forceinline__ void LoadRuns(Stage<S>& stage, int first_row, int64_t own) const {
     const uint64_t policy = Policy();
     const int lane_row = LaneIndex() / kChunks;
@@ -177,7 +178,7 @@ class Loader {
   const char* const keys_;
   const char* const values_;
   const bool in_runs_;  // Whether every kRunKeys lie together, with no padding to add.
-  int32_t key_;         // This warp's first in the next stage to load.
+  int32_t key_;         // This warp's first key in the next stage to load.
   Address next_;
 };
 

@@ -195,7 +195,7 @@ class Slice {
   SharedMemory& shared_;
   const WorkItem& item_;
   const Sequence sequence_;
-  const int first_row_;  // Of this warp.
+  const int first_row_;  // This warp's first row.
   const int first_column_;
   const float scale_;
   Row rows_[2];

@@ -37,7 +37,7 @@ __device__ __forceinline__ void AddScores(Scores& scores, const Tile& queries, i
   }
 }
 
-// sums += weights values, for the kStepBytes of columns at `offset`.
+// sums += probabilities · values, for the kStepBytes of columns at `offset`.
 template <typename T>
 __device__ __forceinline__ void WeighValues(float* sums, const Scores& weights, const Tile& values,
                                             int offset) {
@@ -54,8 +54,8 @@ __device__ __forceinline__ void WeighValues(float* sums, const Scores& weights, 
       Mma<T>(sums + 4, a, b[2], b[3]);
     }
   } else {
-    // A thread holds the weights of keys 2t and 2t + 1, where the instruction expects t and t + 4.
-    // The order of a sum is free, so the values are read to match.
+    // A thread holds the probabilities of keys 2t and 2t + 1, where the instruction expects t and t
+    // + 4. The order of a sum is free, so the values are read to match.
 #pragma unroll
     for (int key = 0; key < Tile::kRows; key += 8) {
       const float* w = &weights.values[key / 2];
@@ -69,7 +69,7 @@ __device__ __forceinline__ void WeighValues(float* sums, const Scores& weights, 
   }
 }
 
-// output = output * decay + weights values, over the first `bytes` of each value.
+// output = output * decay + probabilities · values, over the first `bytes` of each value.
 template <typename T>
 __device__ __forceinline__ void AddValues(Output<T>& output, const float (&decay)[2],
                                           const Scores& weights, const Tile& values, int bytes) {

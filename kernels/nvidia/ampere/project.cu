@@ -158,7 +158,7 @@ class Block {
   const ProjectionArguments& arguments_;
   const OutputTile tile_;
   char* const ring_;
-  const int first_token_;  // The warp's, in the tile.
+  const int first_token_;  // The warp's first token in the tile.
   const int first_output_;
   float sums_[kSums];
 };

@@ -15,7 +15,7 @@ using gpu::PackedWeight;
 constexpr int kTokens = 16;
 constexpr int kOutputs = 16;
 constexpr int kMostWarps = 16;
-constexpr int kResidentWarps = 32;  // On a multiprocessor, at 64 registers.
+constexpr int kResidentWarps = 32;  // The warps on a multiprocessor, at 64 registers each.
 
 // A lane's part of a slab: chunks lane % 4 and 4 + lane % 4 of its two rows. The order of a sum is
 // free, so each register goes to the tensor cores as it lies, on both sides.

@@ -84,7 +84,8 @@ __tile__ void Attend(const Task& task, int row_tile, int heads, int key_dim, int
       if constexpr (F == Form::kMasked) visible = ApplyMask(task, row, key, visible);
       scores = ct::select(visible, scores, ct::full<Scores>(-INFINITY));
     }
-    // The maximum comes off before the scale goes on. One fused step would overflow at huge scores.
+    // The maximum is subtracted before the scale is applied. One fused step would overflow at huge
+    // scores.
     const Column new_top = ct::max(top, ct::reduce_max(scores, kAlongRow));
     const Scores weights = ct::exp2((scores - new_top) * scale_log2, kSubnormals);
     const Column decay = ct::exp2((top - new_top) * scale_log2, kSubnormals);
@@ -93,7 +94,7 @@ __tile__ void Attend(const Task& task, int row_tile, int heads, int key_dim, int
     output = ct::mma(ct::element_cast<T>(weights), values.load_masked(tile, 0), output * decay);
   }
 
-  // FinishRow, for a column of rows.
+  // The same as FinishRow, for a column of rows.
   const auto blind = sum == 0.0F;
   const Column reference = top * task.scale;
   const Column highest = ct::max(reference, task.sink);

@@ -20,7 +20,7 @@ struct TileSize {
   bool operator==(const TileSize&) const = default;
 };
 
-// All that attention.cu is compiled for.
+// The parameters that attention.cu is compiled for.
 struct Variant {
   int architecture;
   TileSize tile;

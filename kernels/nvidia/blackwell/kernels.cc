@@ -15,7 +15,7 @@ namespace {
 
 constexpr int32_t kNarrow = 64;
 constexpr int32_t kWide = 128;
-// The ladder starts from this tile, and masked sequences get it.
+// The ablation in bench/ladder.py starts from this tile, and masked sequences get it.
 constexpr TileSize kSmall{64, 64};
 
 // One way to run the kernel.
@@ -27,7 +27,8 @@ struct Choice {
   bool longest_first = true;
 };
 
-// The ladder's own tile is built for f16 only, so the tuner's are those that have bf16.
+// The tuner's tiles are those that are built for bf16, since the tile that only bench/ladder.py
+// uses is built for f16 alone.
 std::vector<TileSize> TilesFor(int architecture) {
   std::vector<TileSize> tiles;
   for (const Image& image : Images()) {
@@ -124,7 +125,7 @@ std::vector<cuda::KernelSpec> LadderKernels(const cudaDeviceProp& device) {
   if (std::ranges::count(tiles, kSmall) == 0) tiles.push_back(kSmall);
   std::vector<cuda::KernelSpec> kernels;
   for (size_t index = 0; index < tiles.size(); ++index) {
-    // With no step off, a candidate is among TileKernels.
+    // A tuner's tile with no optimisation switched off is already among TileKernels.
     for (int off = index < candidates ? 1 : 0; off < 8; ++off) {
       kernels.push_back(
           SpecOf({architecture, tiles[index], (off & 1) == 0, (off & 2) == 0, (off & 4) == 0}));

@@ -11,8 +11,8 @@ namespace attnd::blackwell {
 // One for each of the device's tiles, the default first. The tuner chooses among them.
 std::vector<cuda::KernelSpec> TileKernels(const cudaDeviceProp& device);
 
-// For bench/ladder.py: those tiles and the small one, with each choice of steps switched off. They
-// take f16 only.
+// For bench/ladder.py: those tiles and the small one, with each choice of optimisations switched
+// off. They take f16 only.
 std::vector<cuda::KernelSpec> LadderKernels(const cudaDeviceProp& device);
 
 }  // namespace attnd::blackwell

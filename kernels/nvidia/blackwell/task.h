@@ -8,8 +8,8 @@ namespace attnd::blackwell {
 
 // What a kernel is compiled for, beside its sizes.
 enum class Form : uint8_t {
-  kFast,    // Flushes subnormal weights and divides approximately.
-  kExact,   // Does neither. Only the ladder runs it.
+  kFast,    // Flushes subnormal probabilities and divides approximately.
+  kExact,   // Does neither. Only bench/ladder.py runs it.
   kMasked,  // kFast, for the sequences that have a mask. The other forms leave those out.
 };
 

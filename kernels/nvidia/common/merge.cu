@@ -1,6 +1,6 @@
-// A unit is 128 columns of one row. A warp merges one with few parts, and a block of four warps one
-// with many. One block for a whole set of parts could take longer than the attention did: MLA's are
-// 128 KiB each.
+// Merges split-K partials. A unit is 128 columns of one row. One warp merges a unit that has few
+// splits, and a block of four warps merges one that has many. A single block for all of an item's
+// splits could take longer than the attention did: MLA's partials are 128 KiB each.
 #include "kernels/gpu/kernels/merge.h"
 #include "kernels/nvidia/common/parts.cuh"
 #include "kernels/nvidia/common/ptx/overlap.cuh"
@@ -34,7 +34,7 @@ __global__ __launch_bounds__(32 *
   const int first = team == 1 ? 0 : warp * share;
   const Row row(arguments, sequence, item, index);
   AwaitPrevious();
-  // After a cancellation the places may hold another call's results.
+  // After a cancellation the partials may hold another call's results.
   const bool cancelled = IsCancelled(arguments);
   const int count = present ? min(share, item.parts - first) : 0;
   Partial whole = MergePlaces<kFewParts>(arguments, item, index, column, first, count);

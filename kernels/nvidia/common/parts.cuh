@@ -1,13 +1,13 @@
-// Merges results over different keys of the same rows: those of a block's warps, and those of the
-// items that are parts.
+// Merges results over different keys of the same rows: those of a block's warps, and the partials
+// of split-K items.
 #pragma once
 
 #include "kernels/nvidia/common/row.cuh"
 
 namespace attnd::cuda {
 
-// Four columns of a row's weighted sum of values, with the weights exp(score - state.x), which add
-// up to state.y. Unlike (out, lse), this loses nothing when scores are large.
+// Four columns of a row's weighted sum of values, with the probabilities exp(score - state.x),
+// which add up to state.y. Unlike (out, lse), this loses nothing when scores are large.
 struct Partial {
   float2 state = {kNoScore, 0};
   float4 output = {0, 0, 0, 0};
@@ -44,13 +44,13 @@ __device__ __forceinline__ Partial Merge(int count, Load load) {
   return total;
 }
 
-// Counts rows in SplitPartials.
+// The index in SplitPartials of a row of the given split.
 __device__ __forceinline__ int64_t PlaceOf(const Arguments& arguments, const WorkItem& item,
                                            int part, int row) {
   return int64_t{item.first_place + part} * arguments.partials.rows + row;
 }
 
-// Writes a row of `output`, as far as `columns`, to the item's place from column `first` on.
+// Writes a row of `output`, as far as `columns`, to the item's partial from column `first` on.
 template <int Columns>
 __device__ __forceinline__ void StorePart(const Arguments& arguments, const WorkItem& item,
                                           int index, int first, int columns,
@@ -65,7 +65,7 @@ __device__ __forceinline__ void StorePart(const Arguments& arguments, const Work
   }
 }
 
-// Merges four columns of a row over `count` parts from `first` on.
+// Merges four columns of a row over `count` splits from `first` on.
 template <int Batch>
 __device__ __forceinline__ Partial MergePlaces(const Arguments& arguments, const WorkItem& item,
                                                int row, int column, int first, int count) {

@@ -7,7 +7,7 @@
 
 namespace attnd::cuda {
 
-// What turns q.k of the stored keys into a score.
+// The factor that turns q.k of the stored keys into a score.
 __device__ __forceinline__ float ScaleOf(const Arguments& arguments, const WorkItem& item) {
   return arguments.scale * (arguments.key_scales ? arguments.key_scales[item.kv_head] : 1);
 }
@@ -31,7 +31,7 @@ struct Row {
     keys = keys.Within(item.keys);
   }
 
-  // As QueryVectorOf, without its divisions.
+  // The same as QueryVectorOf, without its divisions.
   __device__ __forceinline__ int64_t Vector(const Arguments& arguments,
                                             const Sequence& sequence) const {
     return int64_t{sequence.query_row + query} * arguments.q_heads + head;
@@ -56,7 +56,8 @@ struct Row {
     }
   }
 
-  // Turns this row of `scores` into weights, and returns the factor by which earlier ones decay.
+  // Turns this row of `scores` into probabilities, and returns the factor by which earlier ones
+  // decay.
   template <int Keys>
   __device__ __forceinline__ float Absorb(Fragment<Keys>& scores, int row) {
     const float new_max = fmaxf(max, scores.RowMax(row));
@@ -88,7 +89,7 @@ struct Row {
   AlibiOrigin origin;
   float slope;
   float max = kNoScore;
-  float sum = 0;  // Of this thread's slots.
+  float sum = 0;  // The sum over this thread's slots.
 };
 
 }  // namespace attnd::cuda

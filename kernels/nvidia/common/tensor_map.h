@@ -1,12 +1,12 @@
 // TMA descriptors that move a run of one head's rows, and never touch a row past the run's end.
 //
 // In a ragged batch the rows after a sequence belong to its neighbour. They may hold NaN, which a
-// weight of 0 does not cancel, and a store must not reach them. TMA clips only at the bounds of a
-// dimension, so the rows appear in the descriptor twice, with the same stride: once as a dimension
-// that is exactly one box long, and once as the run's end. A run of n rows starts at coordinate
-// (box - n) of the first, which makes the hardware clip after n rows: loads give zeros there, and
-// stores are dropped. The base address is one box early to make up for it.
-// A run must not be empty: a box that is wholly clipped faults when that address is not mapped.
+// probability of 0 does not cancel, and a store must not reach them. TMA clips only at the bounds
+// of a dimension, so the rows appear in the descriptor twice, with the same stride: once as a
+// dimension that is exactly one box long, and once as the run's end. A run of n rows starts at
+// coordinate (box - n) of the first, which makes the hardware clip after n rows: loads give zeros
+// there, and stores are dropped. The base address is one box early to make up for it. A run must
+// not be empty: a box that is wholly clipped faults when that address is not mapped.
 //
 //   dimension 0   a head's elements, clipped likewise
 //   dimension 1   box - n

@@ -6,8 +6,8 @@
 
 namespace attnd::cuda {
 
-// For one thread of a block. An index into the plan, or past its end when the block should exit.
-// `steps` are those it has done.
+// One thread of a block calls this. It returns an index into the plan, or past its end when the
+// block should exit. `steps` counts the steps that the block has done.
 __device__ __forceinline__ uint32_t NextTicket(const Arguments& arguments, uint32_t steps) {
   if (steps >= arguments.slice_steps) return arguments.item_count;
   return arguments.resident + atomicAdd(arguments.tickets, 1);

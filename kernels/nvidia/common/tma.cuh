@@ -10,7 +10,7 @@ namespace attnd::hopper {
 
 using cuda::SharedAddress;
 
-inline constexpr int kMostSharedBytes = 227 * 1024;  // Of a block.
+inline constexpr int kMostSharedBytes = 227 * 1024;  // The limit for one block.
 
 // An mbarrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
 class Barrier {
@@ -21,7 +21,7 @@ class Barrier {
   __device__ __forceinline__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
-  // Arrives at this barrier's twin in block `rank` of the cluster.
+  // Arrives at the same barrier in block `rank` of the cluster.
   __device__ __forceinline__ void ArriveIn(uint32_t rank) {
     asm volatile(
         "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
@@ -176,7 +176,7 @@ __device__ __forceinline__ void LoadBytes(void* to, const void* from, uint32_t b
   SendBytes(to, from, bytes, barrier);
 }
 
-// Writes to the twin of `to` in block `rank`, and counts the bytes at the twin of `barrier`.
+// Writes to the address `to` in block `rank`, and counts the bytes at that block's `barrier`.
 __device__ __forceinline__ void SendFour(float4* to, const float* four, Barrier& barrier,
                                          uint32_t rank) {
   asm volatile(

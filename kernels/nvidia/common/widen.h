@@ -23,7 +23,7 @@ ATTND_SHARED CacheLayer WidenedOf(const Arguments& arguments) {
 // A sequence's K and V as [rows, kv_heads, dim]: the caller's own, or its widened pages.
 struct ContiguousKeys {
   CacheLayer cache;
-  int64_t first_row;  // Of key 0, which may not have been copied.
+  int64_t first_row;  // The row of key 0, which may not have been copied.
   int32_t value_stride;
 };
 

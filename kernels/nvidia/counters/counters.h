@@ -18,13 +18,13 @@ class L2Counters {
   // Samples come whether or not the GPU is busy, so this long without one is a fault.
   static constexpr std::chrono::seconds kLongestSilence{5};
 
-  // Loads nothing and claims nothing.
+  // The constructor neither loads CUPTI nor claims the counters.
   L2Counters(std::string cupti_file, int device);
   ~L2Counters();
 
-  // The first call starts the counting, and further ones must come every few seconds, or samples
-  // are lost and one fails. A failure gives up the counters. Unless it is of a kind that lasts,
-  // a call tries to claim them again, once in each kRetryInterval.
+  // The first call starts the counting, and further calls must come every few seconds, or samples
+  // are lost and a call fails. A failure gives up the counters. Unless the failure is permanent, a
+  // call tries to claim them again, once in each kRetryInterval.
   absl::StatusOr<CacheCounts> Read(Clock::time_point now);
 
  private:

@@ -10,9 +10,10 @@
 namespace attnd::cuda {
 namespace {
 
-// The hit rate itself takes two passes over a kernel, which sampling cannot make. These fit in one.
+// The hit rate itself takes two passes over a kernel, which sampling cannot make. These metrics fit
+// in one pass.
 constexpr const char* kL2Metric = "lts__t_sectors_srcunit_tex.sum";
-// The second is its name on the RTX 50 series.
+// The second is the metric's name on the RTX 50 series.
 constexpr std::array kDramMetrics = {"dram__sectors_read.sum", "dram__sectors_op_read.sum"};
 
 // A few milliseconds. It is in cycles because the A100 has no timer for it. A shorter interval

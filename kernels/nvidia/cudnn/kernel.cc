@@ -42,8 +42,8 @@ bool Supports(const Problem& problem) {
                              [&](const Sequence& each) { return IsPlain(each, plain.causal); });
 }
 
-// cuDNN cuts and orders the work itself. The plan says which sequences it takes, and serves a
-// repair.
+// cuDNN cuts and orders the work itself. The plan says which sequences it takes, and LaunchRepair
+// runs the general kernel on it.
 Tiling TilingFor(const Problem& problem) {
   Tiling tiling = cuda::GeneralKernel().tiling(problem);
   tiling.split_keys = 0;

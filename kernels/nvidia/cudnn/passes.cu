@@ -8,7 +8,8 @@ namespace attnd::cudnn {
 namespace {
 
 constexpr int kThreads = 256;
-// Below this, the rounding changes a weight by a thousandth, and all of a row's alike.
+// Below this, the rounding changes a probability by a thousandth, and changes all of a row's
+// probabilities alike.
 constexpr float kLargeLse = 1e4;
 
 // A thread takes an entry of the starts, and an item. A sequence's first item gives its counts.

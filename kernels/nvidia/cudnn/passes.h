@@ -7,7 +7,7 @@
 
 namespace attnd::cudnn {
 
-// Where a batch's sequences lie. These open Arguments::scratch.
+// Where a batch's sequences lie. These lists are at the start of Arguments::scratch.
 struct Lists {
   // For `sequences`, which is at least the problem's count.
   Lists(void* memory, int64_t sequences)

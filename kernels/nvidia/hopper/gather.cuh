@@ -53,8 +53,8 @@ class Gatherer {
   }
 
   // Starts to copy 16 or 32 rows from `first` on. Lane i has the number of row i's vector. Rows
-  // outside `wanted`, which counts from `first`, become zeros. One warp takes longer over a tile in
-  // this way than the tensor cores do.
+  // outside `wanted`, which counts from `first`, become zeros. One warp takes longer to copy a tile
+  // this way than the tensor cores take to multiply it.
   template <int Rows>
   __device__ __forceinline__ void Copy(int first, const Vectors& vectors, uint32_t own,
                                        KeyRange wanted) {

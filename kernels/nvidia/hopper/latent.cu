@@ -21,10 +21,10 @@ using cuda::QueryVectorOf, cuda::RowOf;
 constexpr int kKeyDim = 576;
 constexpr int kValueDim = 512;
 constexpr int kTeams = 2;
-constexpr int kWarps = 4;  // That multiply, in a team.
+constexpr int kWarps = 4;  // The warps of a team that multiply.
 constexpr int kThreads = 32 * kTeams * (kWarps + 1);
 constexpr int kRows = 16;
-constexpr int kKeys = 16;  // In a step.
+constexpr int kKeys = 16;  // The keys in a step.
 constexpr int kStride = kTeams * kKeys;
 constexpr int kStages = 5;
 constexpr int kColumns = kValueDim / kWarps;
@@ -81,7 +81,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const CUtensorM
       gatherer.Copy<kKeys>(0, vectors, look_up(key + LaneIndex()), {0, item.keys.end - key});
     }
     gatherer.Publish();
-    // Each lane answers for its own copies, which compute-sanitizer can follow.
+    // Each lane arrives for its own copies, which compute-sanitizer can follow.
     if (LaneIndex() > 0) filled.Arrive();
   }
 }
@@ -191,7 +191,8 @@ class Warp {
     }
   }
 
-  // The second team leaves its result in its ring, each thread for its twin in the first.
+  // The second team leaves its result in its ring, each thread for the same thread of the first
+  // team.
   __device__ __forceinline__ void Offer(const Row (&rows)[2]) const {
     auto& end = teams_[1].end;
     const int twin = threadIdx.x - 32 * kWarps;
@@ -209,7 +210,7 @@ class Warp {
     float2 shares[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      // Merging these two outputs gives each side's share.
+      // Merging the outputs (1, 0) and (0, 1) gives each team's share of the result.
       const Partial whole = cuda::Merge<2>(2, [&](int team) {
         return team == 0 ? Partial{{rows[row].max, rows[row].sum}, {1, 0}}
                          : Partial{end.states[row][threadIdx.x], {0, 1}};

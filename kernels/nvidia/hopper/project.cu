@@ -80,7 +80,7 @@ __device__ __forceinline__ void Store(Shared<Outputs>& shared, const Launch& lau
     if (token >= arguments.tokens || output + first >= arguments.outputs) break;
     constexpr int kBoxes = Shared<Outputs>::kBoxes;
     char* box = shared.boxes[warp][first / kBoxOutputs % kBoxes];
-    // The last tile may have left any of the boxes last.
+    // The previous tile's last store may have used any of the boxes.
     if (lane == 0) first == 0 ? AwaitStores<0>() : AwaitStores<kBoxes - 1>();
     __syncwarp();
 #pragma unroll

@@ -23,7 +23,7 @@ constexpr int kMostStages = 16;
 struct Launch {
   cuda::ProjectionArguments arguments;
   CUtensorMap x;
-  int outputs;  // Of a tile.
+  int outputs;  // The outputs of a tile.
   int parts;    // The blocks of a cluster.
   int log_parts;
   int stages;
@@ -112,7 +112,8 @@ class Block {
     }
   }
 
-  // The first part's sums start from the bias, whose load then hides under the first slab's.
+  // The sums of the cluster's first block start from the bias, whose load then overlaps the first
+  // slab's load.
   __device__ __forceinline__ void Multiply(int warp, Fragment<Tokens>& sums) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

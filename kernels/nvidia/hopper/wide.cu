@@ -1,7 +1,7 @@
 // Attention with up to 512 columns of V, which is too many for one warpgroup's registers. A block
-// takes 64 rows: one warpgroup loads, one computes the scores and passes the weights on through
-// shared memory, and two each hold half of the output. Heads are folded into the rows and keys may
-// be cut, so this is also the kernel for MLA decode with many heads.
+// takes 64 rows: one warpgroup loads, one computes the scores and passes the probabilities on
+// through shared memory, and two each hold half of the output. Heads are folded into the rows and
+// split-K is supported, so this is also the kernel for MLA decode with many heads.
 #include <algorithm>
 
 #include <cooperative_groups.h>

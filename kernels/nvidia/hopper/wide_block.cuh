@@ -46,8 +46,8 @@ struct Block {
   alignas(1024) char queries[kRows * S::kKeyDim * 2];
   char buffers[2][kKeys * S::kKeyDim * 2];
   char weights[kRows * kKeys * 2];
-  float decays[kRows];   // What `weights` do to the earlier ones.
-  float factors[kRows];  // What turns a row's last sum into its output.
+  float decays[kRows];   // The factors that rescale the earlier tiles' output.
+  float factors[kRows];  // The factors that normalise each row's output.
   WorkItem item;
   Sequence sequence;
   Ring<1> buffer_rings[2];

@@ -22,7 +22,8 @@ struct Domains {
   std::span<std::vector<WorkItem>> items;
 };
 
-// Contiguous K/V lies wherever the caller put it.
+// The number of homes (NUMA nodes) that hold the heads. Contiguous K/V lies wherever the caller put
+// it, so it counts as having one.
 int32_t HomesOf(const Problem& problem, const Topology& topology) {
   return problem.paged() ? topology.homes() : 1;
 }
@@ -100,7 +101,7 @@ void CutEachAlone(const Problem& problem, std::vector<Entry>& entries, Plan& pla
   entries = std::move(cut);
 }
 
-// A part counts as a block of its head.
+// Applies split-K to balance the workers. A split counts as a query block of its head.
 void Balance(const Problem& problem, const Topology& topology, std::vector<Entry>& entries,
              Plan& plan) {
   std::vector<WorkItem> items(entries.size());
@@ -175,7 +176,8 @@ void SortWithinCacheGroups(std::span<Entry> entries, const Problem& problem, int
   SortLongestFirst(entries.first(group_end));
 }
 
-// Gives each domain a range of the entries, in the order of a mapping under which it owns heads.
+// Gives each domain a range of the entries, for the mappings in which a domain owns heads, and
+// sorts it as the mapping says.
 void Own(std::span<Entry> entries, const Problem& problem, Mapping mapping,
          const Domains& domains) {
   const std::vector<std::span<Entry>> ranges = Cut(entries, domains.caches);

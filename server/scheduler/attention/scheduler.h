@@ -39,8 +39,8 @@ bool InPhase(Phase phase, const Sequence& sequence);
 // The most items in a plan: 128 MiB of them.
 inline constexpr int64_t kMaxItems = int64_t{1} << 22;
 
-// The size of the plan that MakePlan would give, found without building it. Where keys may be cut
-// it is an estimate, and the plan may have a few more items for each worker.
+// The size of the plan that MakePlan would give, found without building it. Where split-K is
+// possible it is an estimate, and the plan may have a few more items for each worker.
 int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase = Phase::kAll);
 
 // An item's time in arbitrary units: padded rows times steps, with one step for its start and end.
@@ -49,9 +49,10 @@ int64_t CostOf(const WorkItem& item, const Tiling& tiling);
 // Bytes of K and V that one key of one head holds.
 int64_t BytesPerKey(const Problem& problem);
 
-// Every row is in exactly one item or one set of parts, and the items are the same under every
+// Every row is in exactly one item or one set of splits, and the items are the same under every
 // mapping. Each domain gets a share of the cost in proportion to its workers. But a domain that
-// owns heads owns only those whose pages its home holds, by DivideHeads, so homes get equal shares.
+// owns heads owns only those whose pages its home (its NUMA node) holds, by DivideHeads, so homes
+// get equal shares.
 Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
               Mapping mapping, Phase phase = Phase::kAll);
 

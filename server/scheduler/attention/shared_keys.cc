@@ -8,9 +8,9 @@
 namespace attnd::scheduler {
 namespace {
 
-// Fewer keys are read again sooner than a part is merged.
+// With fewer shared keys than this, reading them again is faster than merging another split.
 constexpr int32_t kLeastKeys = 512;
-// Bounds the search, and the parts of a row.
+// Bounds the search, and the splits of a row.
 constexpr int kMostLevels = 8;
 
 // A sequence that may share its first `pages`.
@@ -25,7 +25,8 @@ class Search {
  public:
   explicit Search(int32_t page_size) : page_size_(page_size) {}
 
-  // All of `group` agree before page `at`, and the pages before `covered` are in `found` already.
+  // All of `group` have the same pages before page `at`, and the pages before `found_end` are in
+  // `found` already.
   void Divide(std::span<Candidate> group, int32_t covered, int32_t at, int levels) {
     const auto ended =
         std::ranges::partition(group, [at](const Candidate& c) { return c.pages > at; });
@@ -47,7 +48,7 @@ class Search {
     const int32_t* first = branch[0].table;
     int32_t end = branch[0].pages;
     for (const Candidate& other : branch.subspan(1)) {
-      // std::equal is a memcmp, which is many times faster.
+      // std::equal is a memcmp, which is many times faster than std::mismatch.
       if (other.pages >= end && std::equal(first + at, first + end, other.table + at)) continue;
       end = static_cast<int32_t>(
           std::mismatch(first + at, first + end, other.table + at, other.table + other.pages)

@@ -17,16 +17,17 @@ inline bool MayShareKeys(const Problem& problem) {
 // The value for Problem::shared: the long branches of the tree of the sequences' leading pages.
 std::vector<SharedKeys> FindSharedKeys(const Problem& problem, std::span<const int32_t> pages);
 
-// Moves shared keys to items of their own, and ties those to their members' places. Call the
-// methods in order. It borrows the problem.
+// Moves shared keys to items of their own, and points those items at the partials of the sequences
+// that share them, their members. Call the methods in order. It borrows the problem.
 class Sharing {
  public:
-  // `items` are those of decoding sequences, uncut.
+  // `items` are those of decoding sequences, before split-K.
   Sharing(const Problem& problem, const Tiling& tiling, std::vector<WorkItem>& items);
 
-  // `parts` are the items after cutting.
+  // Counts each sequence's shared splits. `splits` are the items after split-K.
   void Count(std::span<const WorkItem> parts);
-  // Returns how many shared parts an ordinary item's rows have. They get places from `first` on.
+  // Returns how many shared splits an ordinary item's rows have. They get the partials from `first`
+  // on.
   int32_t TakePlaces(const WorkItem& item, int32_t first);
   void ListMembers(std::span<WorkItem> parts, Plan& plan);
 
@@ -38,7 +39,8 @@ class Sharing {
   const Problem& problem_;
   // The sequences of each shared item. Until ListMembers, first_member is an index into this.
   std::vector<std::vector<int32_t>> teams_;
-  // For each KV head of each sequence, its shared parts, and later the next of their places.
+  // For each KV head of each sequence: first its number of shared splits, and after TakePartials
+  // the index of their next partial.
   std::vector<int32_t> entries_;
 };
 

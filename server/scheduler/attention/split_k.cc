@@ -12,15 +12,16 @@
 namespace attnd::scheduler {
 namespace {
 
-// A worker may take this part more than its share. Decode is bound by memory, so the last workers
-// speed up as the others end, while every cut costs a merge.
+// A worker may exceed its share by the share divided by this. Decode is bound by memory, so the
+// last workers speed up as the others end, while every split costs a merge.
 constexpr int64_t kOverrunDivisor = 8;
 
-// With no batch to look at, parts must be few enough for a full one and enough for a lone sequence.
+// Batch-invariant splits cannot depend on the batch, so they must be few enough for a full batch
+// and many enough for a lone sequence.
 constexpr int32_t kAloneFactor = 4;
 constexpr int32_t kMostAlone = 64;
 
-// Gives places to an item's parts, and to `shared` more after them.
+// Numbers an item's splits, and reserves partials for them and for `shared` more splits after them.
 void Number(std::span<WorkItem> parts, int32_t shared, Plan& plan) {
   const int32_t count = static_cast<int32_t>(parts.size()) + shared;
   if (count == 1) return;
@@ -35,7 +36,7 @@ void Number(std::span<WorkItem> parts, int32_t shared, Plan& plan) {
   plan.place_rows = std::max(plan.place_rows, parts.front().rows());
 }
 
-// Leaves the parts of an item together, with `part` counting them.
+// Keeps the splits of an item next to each other, numbered from 0.
 std::vector<WorkItem> Cut(std::vector<WorkItem> items, int32_t workers, const Tiling& tiling) {
   const auto cost = [&](const WorkItem& item) { return CostOf(item, tiling); };
   if (!std::ranges::is_sorted(items, std::greater(), cost)) {
@@ -70,7 +71,8 @@ std::vector<WorkItem> Cut(std::vector<WorkItem> items, int32_t workers, const Ti
   return parts;
 }
 
-// A home with few workers is cut for as many as the average, since others will come to help it.
+// A home with few workers gets splits for the average number of workers, since other homes' workers
+// will come to help it.
 std::vector<WorkItem> CutInHomes(std::vector<WorkItem> items, int32_t kv_heads, int32_t workers,
                                  int32_t homes, const Tiling& tiling) {
   if (homes == 1) return Cut(std::move(items), workers, tiling);

@@ -9,13 +9,14 @@ namespace {
 using Seconds = FairShare::Seconds;
 using State = LongCall::State;
 
-// A passed call is owed this part of the time of those that pass it.
+// A call that is overtaken is owed this fraction of the time of the calls that overtake it.
 constexpr double kOwedShare = 1.0 / 8;
-// So many calls of one size may be started, which leaves places for shorter ones.
+// Up to this many calls of one size class may be started, which leaves room for shorter calls.
 constexpr int kMostOfOneSize = 8;
 
-// Estimates are rough. If the time served counted sooner, equal calls that were all underestimated
-// would pass each other, and all end late.
+// A call's size is its estimated time, or a fraction of the time that it has run if that is more.
+// Estimates are rough. If the time run counted sooner, equal calls that were all underestimated
+// would overtake each other, and all end late.
 Seconds SizeOf(const LongCall& call) {
   constexpr int kWorstEstimate = 16;
   return std::max(call.estimate, call.served / kWorstEstimate);
@@ -25,7 +26,7 @@ bool Passes(const LongCall& call, const LongCall& earlier) {
   return 2 * SizeOf(call) < SizeOf(earlier);
 }
 
-// Sizes within one power of four count as one.
+// Sizes within one power of four form one size class.
 double SizeClassOf(const LongCall& call) { return std::floor(std::log2(SizeOf(call).count()) / 2); }
 
 }  // namespace
@@ -41,7 +42,8 @@ LongCall* CallOrder::NextToStart() const {
     if (call->state != State::kQueued) started.push_back(call);
   }
   if (std::ssize(started) >= kMostStarted) return nullptr;
-  // For each identity: its oldest call, or the last that passes the one noted before it.
+  // Each identity's leader is its oldest call, or the latest call that overtakes the previous
+  // leader.
   absl::flat_hash_map<IdentityKey, const LongCall*> leaders;
   LongCall* best = nullptr;
   for (LongCall* call : calls_) {
@@ -91,7 +93,8 @@ void CallOrder::Charge(LongCall& call, Seconds time) {
   }
 }
 
-// Short calls could use all of an identity's share, and its long ones would never be chosen.
+// Short calls could use all of an identity's share, and its long calls would then never be chosen.
+// So its oldest long call is owed a fraction of their time.
 void CallOrder::Charge(IdentityKey identity, Seconds time, const LongCall* running) {
   share_.Charge(identity, time);
   if (running == nullptr || running->identity == identity) return;

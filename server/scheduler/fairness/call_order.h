@@ -20,12 +20,12 @@ struct LongCall {
   FairShare::Seconds estimate{};
   State state = State::kQueued;
   FairShare::Seconds served{};
-  FairShare::Seconds owed{};  // For having been passed by its own identity's calls.
+  FairShare::Seconds owed{};  // Time owed to it for being overtaken by its own identity's calls.
 };
 
-// Between identities, the one that has used least goes first. Within one, calls go in order of
-// arrival, but a call passes those that are at least twice as long. An identity's oldest call gets
-// a ninth of its time however many pass, so every call ends.
+// Between identities, the one that has used the least device time goes first. Within one, calls go
+// in order of arrival, but a call overtakes those that are at least twice as long. An identity's
+// oldest call gets a ninth of its time however many calls overtake it, so every call ends.
 class CallOrder {
  public:
   using Seconds = FairShare::Seconds;
@@ -46,18 +46,19 @@ class CallOrder {
   LongCall* NextToStart() const;
   // The ready call that should compute for the next quantum, or null.
   LongCall* NextToRun() const;
-  // Whether the identity's short call may pass the long one that is computing, which may be null.
+  // Whether the identity's short call may overtake the long one that is computing, which may be
+  // null.
   bool MayPass(IdentityKey identity, const LongCall* running) const;
 
   const FairShare& share() const { return share_; }
   // Call when the identity is chosen to run.
   void Serve(IdentityKey identity) { share_.Serve(identity); }
   void Charge(LongCall& call, Seconds time);
-  // For a short call. `running` is as above.
+  // Charges the time of a short call. `running` is as in MayPass.
   void Charge(IdentityKey identity, Seconds time, const LongCall* running);
 
  private:
-  // Null if it has none.
+  // The identity's oldest call, or null if it has none.
   LongCall* OldestOf(IdentityKey identity) const;
 
   int concurrent_calls_;

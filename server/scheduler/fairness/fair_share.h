@@ -7,7 +7,7 @@
 
 namespace attnd::scheduler {
 
-// Tells identities apart, and is never followed.
+// Tells identities apart, and is never dereferenced.
 using IdentityKey = const void*;
 
 // Start-time fair queuing: whoever has used least goes next. Use is counted from a floor that
@@ -16,7 +16,7 @@ class FairShare {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  // How long one identity may run ahead of another before they change places.
+  // How long one identity may run ahead of another before they swap turns.
   static constexpr Seconds kQuantum{0.02};
 
   // Only differences between identities have a meaning.

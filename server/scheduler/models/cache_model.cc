@@ -29,7 +29,9 @@ class Replay {
   // K/V traffic of the next `reads`.
   Traffic Run(size_t first, int64_t warm_up, int64_t reads) {
     TileCache cache(cache_bytes_);
-    std::vector<WorkItem> workers;  // `keys` shrinks as one reads, and it leaves with the last.
+    // The running items. Each one's `keys` shrinks as it reads, and it is removed after its last
+    // tile.
+    std::vector<WorkItem> workers;
     const int64_t key_bytes = BytesPerKey(problem_);
     Traffic traffic;
     size_t next = first;
@@ -74,8 +76,8 @@ class Replay {
     size_t first = 0;
     int64_t skipped = 0;
     for (int64_t stretch = 0; stretch < stretches; ++stretch) {
-      // Near the middle of its share. The middle itself is often where one head gives way to the
-      // next, which is not typical.
+      // A stretch starts near the middle of its share of the reads. The middle itself is often
+      // where one head gives way to the next, which is not typical.
       const int64_t start = (reads - length) / (101 * stretches) * (101 * stretch + 47);
       while (skipped + ReadsOf(items_[first]) <= start) skipped += ReadsOf(items_[first++]);
       samples.push_back(Run(first, warm_up, counted));
@@ -92,7 +94,7 @@ class Replay {
     return next;
   }
 
-  // The tile's first vector in K.
+  // A tile's id is the index of its first vector in K.
   uint64_t IdOf(const WorkItem& item, int32_t tile) const {
     const uint64_t row = problem_.sequences[item.sequence].key_row + tile * tile_keys_;
     return row * problem_.kv_heads + item.kv_head;

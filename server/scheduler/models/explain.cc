@@ -5,7 +5,8 @@
 namespace attnd::scheduler {
 namespace {
 
-// Extends the last range where the head continues it. Two heads alone set no step but 1.
+// Extends the last range where the head continues it. A step other than 1 takes three heads to
+// establish.
 void AddHead(std::vector<HeadSeries>& ranges, int64_t head) {
   const size_t count = ranges.size();
   if (count >= 1 && ranges.back().last + ranges.back().step == head) {

@@ -23,7 +23,7 @@ struct ProjectionTraffic {
 // input stays, and ceil(K / b) MN + NK + MK when the weight does.
 ProjectionTraffic ModelTraffic(const Projection& projection, const ProjectionLayout& layout);
 
-// All have the same tiles.
+// The traffic of each scheme, all with the same tiles.
 struct SchemeTraffic {
   ProjectionTraffic no_reuse;  // 3 MNK: each multiplication moves an input, a weight and a sum.
   ProjectionTraffic input_stationary;

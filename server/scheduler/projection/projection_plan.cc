@@ -5,7 +5,8 @@
 namespace attnd::scheduler {
 namespace {
 
-// The rest is for the moving tiles and the outputs that pass through.
+// The cache is this many times as large as a stationary block. The rest is for the moving tiles and
+// the outputs that pass through.
 constexpr int64_t kBlocksInCache = 3;
 
 int64_t TilesAtOnce(const CacheDomain& domain, const TileShape& shape) {

@@ -52,8 +52,8 @@ struct ProjectionLayout {
 
 // Takes the first of `shapes` with the least cost times waves, and AdaptiveOrder unless `forced`.
 // Blocks are even, and fill at most a third of the smallest cache, but have at least one tile. Each
-// domain gets a range of tiles in proportion to how many it runs at once. Its time does not depend
-// on the sizes.
+// domain gets a range of tiles in proportion to how many it runs at once. This function's running
+// time does not depend on the sizes.
 ProjectionLayout LayOutProjection(const Projection& projection, const Topology& topology,
                                   std::span<const TileShape> shapes,
                                   std::optional<Stationary> forced = std::nullopt);

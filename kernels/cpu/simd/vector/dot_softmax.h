@@ -1,4 +1,4 @@
-// Turns a band's scores into packed weights. vector_dots.h says what `Form` gives.
+// Turns a band's scores into packed probabilities. vector_dots.h says what `Form` gives.
 #pragma once
 
 #include <cstdint>
@@ -105,8 +105,8 @@ class DotSoftmax {
     return top;
   }
 
-  // Returns the lanes' sums of a row's weights. In int8 the weights, times their values' scales,
-  // replace the scores until the row's largest is known.
+  // Returns the lanes' sums of a row's probabilities. In int8 the probabilities, times their
+  // values' scales, replace the scores until the largest of the row is known.
   ATTND_SHARED static Floats Weigh(const Band& band, int row, int count, float reference,
                                    const float* value_scales, Ints& largest_of_row) {
     Floats* const scores = ScoresOf(band, row);
@@ -127,7 +127,7 @@ class DotSoftmax {
         Form::StoreBf16(a, b, weights + i * sizeof(Floats) / 2);
       }
     }
-    // A negative NaN would pass for the smallest, but it is in the sum.
+    // A negative NaN would compare as the smallest value, but it still reaches the row's sum.
     largest_of_row = largest;
     return sum;
   }

@@ -52,7 +52,7 @@ class VectorDecode {
    public:
     explicit Prefetcher(Upcoming lines) : lines_(lines) {}
 
-    // Asks for the lines that are due for reading Bytes more bytes.
+    // Prefetches as many cache lines as are due after reading Bytes more bytes.
     template <int Bytes>
     ATTND_SHARED void Advance() {
       if constexpr (Bytes < kCacheLine) {

@@ -120,7 +120,7 @@ class VectorDotProjection {
     }
   }
 
-  // Each vector of sums asks for its share of the same row of the next left operand.
+  // Each vector of sums prefetches its share of the same row of the next left operand.
   static void AddProduct(const DotProduct& product, const ScaledSums& to) {
     const int64_t left_pitch = product.left_pitch;
     const int64_t share = left_pitch / product.columns;
@@ -128,7 +128,8 @@ class VectorDotProjection {
       __builtin_prefetch(to.next_left + token * left_pitch + output * share, 0, kIntoL2);
       Floats& total = *reinterpret_cast<Floats*>(to.sums + token * to.pitch + output);
       if constexpr (Form::kInt8) {
-        // The scales meet first, since either could overflow with the sum where the result fits.
+        // The scales are multiplied together first, since either could overflow when multiplied by
+        // the sum, even where the result fits.
         const Floats scales = *reinterpret_cast<const Floats*>(to.output_scales + output);
         total += __builtin_convertvector(sums, Floats) * (scales * to.token_scales[token]);
       } else {

@@ -4,12 +4,12 @@
 //   kInt8                      Whether elements are int8, whose sums are Ints, or bf16.
 //   kRows, kColumns, kGroups   DotKernels' tile.
 //   kBiasedRight               Whether a signed left operand needs 128 added to the right one.
-//   kUnsignedWeights           Whether weights may have codes up to 255.
+//   kUnsignedProbabilities     Whether probabilities may have codes up to 255.
 //   Enter(), Leave()
-//   Multiply<Weights>(product, finish)
+//   Multiply<Probabilities>(product, finish)
 //                              Calls finish(row, column, sums) once for each vector of sums. It
-//                              finishes a panel before it reads the next. `Weights` tells that the
-//                              left operand is weights, and not signed rows with `starts`.
+//                              finishes a panel before it reads the next. `Probabilities` says that
+//                              the left operand is those, and not signed rows with `starts`.
 //   Exp(x)                     For x <= 0: within 2e-4, exact at 0, 0 at -inf, and NaN for NaN.
 //   Widen<Type>(from)          A vector of a float type's elements, from any address.
 //   Round(x), StoreBytes<Unsigned>(a, b, c, d, to)   In int8. Codes in range lie in order.
@@ -33,8 +33,8 @@ struct DotBlocking {
   int64_t item_bytes;
 };
 
-// Form::Multiply, for a form whose MultiplyTile<Weights>(product, first_row, first_column, finish)
-// makes one tile in vector registers. A panel stays in L1 while the rows pass over it.
+// Form::Multiply, for a form whose MultiplyTile<Probabilities>(product, first_row, first_column,
+// finish) makes one tile in vector registers. A panel stays in L1 while the rows pass over it.
 template <typename Form>
 struct RegisterTiles {
   static constexpr int kGroups = 1;
@@ -93,7 +93,8 @@ class VectorDots {
     Form::template Multiply<false>(product, [band, scales](int row, int key, auto sums) {
       Floats& score = At(band.panel.scores + row * band.score_pitch + key);
       if constexpr (Form::kInt8) {
-        // The scales meet first, since either could overflow with the sum where the score fits.
+        // The scales are multiplied together first, since either could overflow when multiplied by
+        // the sum, even where the score fits.
         score =
             __builtin_convertvector(sums, Floats) * (At(scales.key + key) * band.query_scale[row]) +
             At(scales.centred + key) * band.centre_score[row];

@@ -56,8 +56,8 @@ class VectorProducts {
     }
   }
 
-  // A column has few strips to cover its successor's fetch, and a block of x has many. So weights
-  // get a prefetch at each input, and x one at each round.
+  // A column has few strips to cover the fetch of the next column, and a block of x has many. So
+  // weights get a prefetch at each input, and x one at each round.
   template <int Tokens>
   static void MultiplyTokens(Strip strip, const float* weights, float* sums, Ahead next_weights,
                              Ahead next_inputs) {
@@ -116,7 +116,7 @@ class VectorProducts {
                              int64_t pitch, float* sums) {
     WithFloatType(type, [&]<DType Type>() {
       WithCount<kTokens>(strip.tokens, [&]<int Tokens>() {
-        // As many as leave registers for the broadcast inputs.
+        // As many columns as leave registers for the broadcast inputs.
         constexpr int kFitting = kTokens * 2 / 3 / Tokens;
         constexpr int kColumns = kFitting >= kStreams ? kStreams : (kFitting >= 2 ? 2 : 1);
         for (int first = 0; first < count; first += kColumns) {

@@ -1,5 +1,5 @@
-// tanh to about 3e-6 of itself. The hardware's own is good to 5e-4, which a cap of 50 would turn
-// into an error of 0.025 in a score.
+// tanh with a relative error of about 3e-6. The hardware's own is good to 5e-4, which a cap of 50
+// would turn into an error of 0.025 in a score.
 #pragma once
 
 #include "kernels/nvidia/common/ptx/fragment.cuh"

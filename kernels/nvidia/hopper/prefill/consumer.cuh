@@ -62,7 +62,7 @@ class Consumer {
   using T = typename S::T;
   using Weights = uint32_t[S::kKeys / 4];
 
-  // Whether there are registers for the next weights, beside the scores and the present ones.
+  // Whether there are registers for the next probabilities, beside the scores and the present ones.
   static constexpr bool kPacksAhead = S::kConsumers == 2;
 
   // Tensor cores truncate as they add, which shrinks a sum by about 1e-9 of itself for each key. So
@@ -167,7 +167,8 @@ class Consumer {
     CommitProducts();
   }
 
-  // With two buffers of Q, a job's is free when the job is. `Later` tiles follow the job's first.
+  // With two buffers of Q, a job's buffer is released with the job. `Later` means that the tile is
+  // not the job's first.
   template <int Pending, bool Later = false>
   __device__ __forceinline__ void AbsorbScores(uint32_t job, bool last) {
     constexpr bool kTries = Later && (S::kModified || kPacksAhead);
@@ -193,7 +194,7 @@ class Consumer {
     key_ += S::kKeys;
   }
 
-  // The usual tile hides no key and moves no reference, and has a short way through the softmax.
+  // The usual tile hides no key and moves no reference, and takes a fast path through the softmax.
   __device__ __forceinline__ bool LooksUsual(const PolynomialSoftcap& cap) const {
     if (key_ < interior_.begin || key_ + S::kKeys > interior_.end) return false;
     if (!S::kModified || cap.absent()) return softmax_.HasSmallReferences();
@@ -209,8 +210,8 @@ class Consumer {
     return cap.usable() ? with(cap, cap.reach()) : with(Linear{cap.scale_log2()}, INFINITY);
   }
 
-  // ptxas wants the scores in other registers for the general way. Left to itself, it copies them
-  // before the ways part.
+  // ptxas wants the scores in other registers for the general path. Left to itself, it copies them
+  // before the two paths diverge.
   __device__ __forceinline__ void CopyScores() {
 #pragma unroll
     for (int i = 0; i < S::kKeys / 2; ++i) {

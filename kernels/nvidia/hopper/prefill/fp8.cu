@@ -1,10 +1,11 @@
 // Prefill with both products in e4m3. Q has a scale for each row, K and V one for each tile, and
-// the weights one for each row of a tile.
+// the probabilities one for each row of a tile.
 //
 // fp8 products keep only about 14 bits as they add, so a long sum would stop growing. Each tile's
 // product therefore starts from zero, and is added to the output in f32. The tensor cores leave 8
-// cycles for each of a thread's scores, which is all that an exponential takes. So weights are
-// coded without one, and summed by the second product. Three warpgroups keep the tensor cores busy.
+// cycles for each of a thread's scores, which is all that an exponential takes. So probabilities
+// are coded without one, and summed by the second product. Three warpgroups keep the tensor cores
+// busy.
 #include "kernels/nvidia/hopper/kernels.h"
 #include "kernels/nvidia/hopper/prefill/block.cuh"
 #include "kernels/nvidia/hopper/prefill/e4m3.cuh"
@@ -20,7 +21,7 @@ constexpr int kDim = Fp8Tile::kDim;
 template <typename T>
 struct Fp8Shape : Shape<T, kDim, kDim, false> {
   static constexpr bool kFp8 = true;
-  static constexpr int kValueStageDim = kDim + 8;  // Columns of ones, which sum the weights.
+  static constexpr int kValueStageDim = kDim + 8;  // Columns of ones sum the probabilities.
   static constexpr int kConsumers = 3;
   static constexpr int kStages = 2;
   static constexpr int kRows = kConsumers * kGroupRows;
@@ -73,13 +74,13 @@ class Fp8Consumer {
  private:
   // A row's reference lies this many octaves above the score that last moved it.
   static constexpr float kSlack = 8;
-  // Above this, the rounding of a row's offset would show in its weights.
+  // Above this, the rounding of a row's offset would show in its probabilities.
   static constexpr float kLargeOffset = 1024;
 
   __device__ __forceinline__ WarpRows<S> rows() const { return {pipeline_, arguments_, warp_}; }
 
-  // Quantizes Q in place, into its first piece, and clears the rows. It cannot stay in registers:
-  // ptxas 13.0 then gives the weights the same ones.
+  // Quantizes Q in place, into its first piece, and clears the rows. Q cannot stay in registers:
+  // ptxas 13.0 then gives the probabilities the same registers.
   __device__ __forceinline__ void Begin(uint32_t job) {
     constexpr bool kHalf = std::is_same_v<typename S::T, __half>;
     pipeline_.query_ring.AwaitFull(job);
@@ -144,7 +145,7 @@ class Fp8Consumer {
     pipeline_.value_ring.Release(step_);
   }
 
-  // Makes `weights_`, and returns the rows' largest scores in base 2.
+  // Fills `probabilities_`, and returns the rows' largest scores in base 2.
   __device__ __forceinline__ float2 Weigh(Fragment<S::kKeys>& scores, float key_scale) {
     constexpr float kOctave = WeightCode::kPerOctave * WeightCode::kUnit;
     // Never 0, which would turn a hidden score into NaN.
@@ -177,7 +178,8 @@ class Fp8Consumer {
     return {top[0] * factor[0], top[1] * factor[1]};
   }
 
-  // Moves the references above a tile's largest scores, and returns what its weights count for.
+  // Moves the references above a tile's largest scores, and returns the factors that scale its
+  // probabilities.
   __device__ __forceinline__ float2 Rescale(float2 tops) {
     const float top[2] = {tops.x, tops.y};
     if (__any_sync(cuda::kWholeWarp, top[0] > reference_[0] || top[1] > reference_[1])) {

@@ -12,7 +12,7 @@ __device__ __forceinline__ AlibiOrigin OriginOf(const Job<Rows>& job, int warp, 
   return AlibiOriginOf(job.sequence, QueryOf(job, warp, row), job.row_keys[RowInJob(warp, row)]);
 }
 
-// Turns q.k into scores, and leaves hidden ones so. The tile starts at `key`.
+// Turns q.k into scores, and keeps hidden scores hidden. The tile starts at `key`.
 template <int Rows, int Keys>
 __device__ __forceinline__ void ModifyScores(const cuda::Arguments& arguments, const Job<Rows>& job,
                                              int warp, int32_t key, cuda::Fragment<Keys>& scores) {

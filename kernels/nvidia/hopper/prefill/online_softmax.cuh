@@ -28,8 +28,9 @@ class OnlineSoftmax {
     sum_[0] = sum_[1] = 0;
   }
 
-  // Turns scores into weights. A row's reference moves only when a score passes it by more than a
-  // factor of 2^kSlack, so after the first tiles nearly all stay.
+  // Turns scores into probabilities. A row's reference is the score that is subtracted before
+  // exponentiating, in place of the exact running maximum. It moves only when a score passes it by
+  // more than a factor of 2^kSlack, so after the first tiles nearly all references stay.
   template <int Columns>
   __device__ __forceinline__ void Absorb(cuda::Fragment<Columns>& scores) {
     const RowMaxima maxima(scores);
@@ -85,8 +86,8 @@ class OnlineSoftmax {
     return true;
   }
 
-  // The same with room to pack the weights apart from the scores. That needs no maximum, as no
-  // weight is above their sum.
+  // The same, when there are registers to pack the probabilities apart from the scores. This needs
+  // no maximum, as no probability is above their sum.
   template <int Columns, typename Exponent>
   __device__ __forceinline__ bool Try(cuda::Fragment<Columns>& scores, Exponent exponent,
                                       float ceiling, uint32_t (&weights)[Columns / 4]) {
@@ -110,7 +111,7 @@ class OnlineSoftmax {
 
   __device__ __forceinline__ Linear plain() const { return {scale_log2_}; }
 
-  // Brings the output of the earlier tiles to the references of the last Absorb.
+  // Rescales the output of the earlier tiles to the references of the last Absorb.
   template <int Columns>
   __device__ __forceinline__ void Rescale(cuda::Fragment<Columns>& output) const {
     if (!moved_) return;
@@ -123,24 +124,25 @@ class OnlineSoftmax {
 
   __device__ __forceinline__ float reference(int row) const { return reference_[row]; }
 
-  // What has become of a weight that was taken against an earlier reference.
+  // The factor that rescales a probability from an earlier reference to the current one.
   __device__ __forceinline__ float DecaySince(int row, float earlier) const {
     return earlier == kNoScore ? 0 : cuda::Exp2((earlier - reference_[row]) * scale_log2_);
   }
 
-  // The score against which the row's weights were taken, and their sum.
+  // The row's reference, and the sum of its probabilities.
   __device__ __forceinline__ float2 State(int row) const {
     return {fmaf(reference_[row], scale_, kHeadroom * cuda::kLn2), cuda::QuadSum(sum_[row])};
   }
 
  private:
   static constexpr float kSlack = 8;
-  // For the sum of a thread's 32 weights in a row. If that passes it, a reference moves.
+  // The slack for the sum of a thread's 32 probabilities in a row. A larger sum moves the
+  // reference.
   static constexpr float kSumSlack = kSlack + 5;
-  // bf16 weights are kept at most 1, since its values reach f32's limit. f16 values are too small
-  // to overflow a sum, and its weights need the range.
+  // In bf16, probabilities are kept at most 1, since bf16 values reach f32's limit. f16 values are
+  // too small to overflow a sum, and f16 probabilities need the range.
   static constexpr float kHeadroom = std::is_same_v<T, __half> ? 0 : kSumSlack;
-  // Below this, an offset's rounding changes a weight by at most 2^-15.
+  // Below this, an offset's rounding changes a probability by at most 2^-15.
   static constexpr float kLargeOffset = 1024;
 
   __device__ __forceinline__ bool AllStay(bool own) {
@@ -193,7 +195,7 @@ class OnlineSoftmax {
   const float scale_;
   const float scale_log2_;
   float reference_[2];
-  float sum_[2];  // Of this thread's slots.
+  float sum_[2];  // The sums over this thread's slots.
   float decay_[2];
   bool moved_;
 };

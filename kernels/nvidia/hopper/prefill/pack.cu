@@ -12,7 +12,7 @@ constexpr int kKeys = cuda::Packed::kKeys;
 
 __device__ __forceinline__ float BlockMax(float own) {
   __shared__ float warps[kThreads / 32];
-  // The bits of floats that are not negative have their order.
+  // Floats that are not negative have the same order as their bits.
   own = __uint_as_float(__reduce_max_sync(cuda::kWholeWarp, __float_as_uint(own)));
   if (cuda::LaneIndex() == 0) warps[threadIdx.x / 32] = own;
   __syncthreads();
@@ -30,7 +30,7 @@ __global__ __launch_bounds__(kThreads) void PackFp8(
   const int warp = threadIdx.x / 32;
   const int chunk = warp % 4 * 4 + cuda::LaneIndex() % 4;
   const int group = warp / 4 * 8 + cuda::LaneIndex() / 4;
-  // The key at place 8 group + i of a row of Fp8Tile::values.
+  // The key at position 8 group + i of a row of Fp8Tile::values.
   const auto row_of = [&](int i) {
     return group / 2 * 16 + group % 2 * 4 + i / 4 * 2 + i % 2 + i / 2 % 2 * 8;
   };

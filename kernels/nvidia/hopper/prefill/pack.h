@@ -13,7 +13,7 @@ struct alignas(128) Fp8Tile {
   static constexpr int kDim = 128;
   uint8_t keys[cuda::Packed::kKeys * kDim];
   // Transposed, since fp8 products cannot transpose. Within each 16, the keys are in the order in
-  // which a quad holds their weights: 0 1 8 9, 2 3 10 11, and so on.
+  // which a quad holds their probabilities: 0 1 8 9, 2 3 10 11, and so on.
   uint8_t values[kDim * cuda::Packed::kKeys];
   float2 scales;  // An element of K or V is what is stored times this.
 };

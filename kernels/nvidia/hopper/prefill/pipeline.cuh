@@ -47,7 +47,7 @@ struct Job {
   WorkItem item;
   Sequence sequence;
   int32_t tiles;  // 0 when the plan has ended. An item with no keys has one tile, wholly hidden.
-  int32_t first_key;  // Of the first tile. It may lie before the item's keys.
+  int32_t first_key;  // The first tile's first key. It may lie before the item's keys.
   int32_t key_row;    // Where the sequence's keys start: in k and v, or among the packed ones.
   float sink;
   float scale;
@@ -68,7 +68,7 @@ struct Pipeline {
   char values[S::kStages][S::kKeys * S::kValueStageDim * kElementBytes];
   char output[S::kRows / kWarpRows][S::kDoubleBufferedQ ? kWarpRows * S::kValueDim * 2 : 2];
   Job<S::kRows> jobs[2];
-  float4 tile_scales[S::kStages];  // Of fp8 tiles. A copy has 16 bytes.
+  float4 tile_scales[S::kStages];  // The scales of fp8 tiles. A copy has 16 bytes.
   Ring<2> job_ring;
   Ring<kQueryStages> query_ring;
   Barrier job_wanted;

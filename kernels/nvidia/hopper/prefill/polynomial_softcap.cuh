@@ -5,8 +5,8 @@
 
 namespace attnd::hopper {
 
-// tanh x as x (1 + kCube x^2 + kFifth x^4), a minimax fit that is good to 2e-5 of itself up to
-// 0.45. Most of it fits in the time that the exponentials take anyway. It rises everywhere, so the
+// tanh x as x (1 + kCube x^2 + kFifth x^4), a minimax fit within a relative 2e-5 up to x = 0.45.
+// Most of it fits in the time that the exponentials take anyway. It rises everywhere, so the
 // largest q.k gives the largest score, and hidden keys stay hidden.
 class PolynomialSoftcap {
  public:
@@ -34,15 +34,16 @@ class PolynomialSoftcap {
   }
 
   __device__ __forceinline__ float ScoreOf(float dot) const { return cuda::kLn2 * (*this)(dot, 0); }
-  // What turns q.k into base 2, where the cap is absent.
+  // The factor that turns q.k into base 2, where the cap is absent.
   __device__ __forceinline__ float scale_log2() const { return scale_log2_; }
 
-  // Whether it serves a row with this reference, so long as no score is above its reach.
+  // Whether the polynomial is accurate enough for a row with this reference, so long as no score is
+  // above its reach.
   __device__ __forceinline__ bool Suits(float reference) const { return reference >= 12 - reach_; }
 
-  // Whether it serves a row of a tile whose largest score is `top`. No score may lie above its
-  // reach, and one below that must weigh under e^-12 of the row's best, so that its error cannot
-  // show.
+  // Whether the polynomial is accurate enough for a row of a tile whose largest score is `top`. No
+  // score may lie above its reach, and a score below that range must have a probability under e^-12
+  // of the row's largest, so that its error cannot show.
   __device__ __forceinline__ bool Serves(float top, float reference) const {
     return (top <= reach_) & ((top == kNoScore) | Suits(fmaxf(reference, top)));
   }

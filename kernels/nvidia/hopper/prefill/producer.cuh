@@ -22,7 +22,7 @@ template <typename S>
 __device__ __forceinline__ void Describe(Job<S::kRows>& job, const cuda::Arguments& arguments) {
   const WorkItem& item = job.item;
   const int32_t* packed = arguments.packed.tile_offsets;
-  // Packed fp8 tiles lie where they are, and a box must not cross a page's edge.
+  // Packed fp8 tiles have fixed boundaries, and a box must not cross a page's edge.
   const int32_t alignment = S::kFp8 ? S::kKeys : (ReadsPages(arguments) ? kPageBoxRows : 1);
   job.first_key = item.keys.size() > 0 ? item.keys.begin & -alignment : item.keys.begin;
   job.tiles = max(1, CeilDiv(item.keys.end - job.first_key, S::kKeys));
@@ -158,7 +158,7 @@ class TileProducer {
     return Keys ? pipeline_.keys[ring().StageOf(use_)] : pipeline_.values[ring().StageOf(use_)];
   }
 
-  // Of the item's key before `end` that is nearest to `key`. There must be one.
+  // The vector of the item's key before `end` that is nearest to `key`. There must be one.
   __device__ __forceinline__ uint32_t VectorOf(const Job<S::kRows>& job, int32_t key,
                                                int32_t end) const {
     const KeyLayout& layout = arguments_.layout;

@@ -28,7 +28,7 @@ class RowMaxima {
     top[1] = __int_as_float(OverQuad(own_[1], Greatest));
   }
 
-  // Makes a guess right. The whole warp calls this.
+  // Corrects the result of Guess. The whole warp calls this.
   __device__ __forceinline__ void Mend(float (&top)[2]) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

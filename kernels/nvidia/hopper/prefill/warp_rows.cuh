@@ -39,8 +39,8 @@ struct WarpRows {
     }
   }
 
-  // Writes lse, and returns the factors that normalise the thread's two rows. A row's state is the
-  // score against which its weights were taken, and their sum.
+  // Writes lse, and returns the factors that normalise the thread's two rows. A row's state is its
+  // reference score and the sum of its probabilities.
   __device__ __forceinline__ float2 Finish(uint32_t index, const float2 (&states)[2]) const {
     const auto& job = pipeline.jobs[index % 2];
     const RowResult rows[2] = {FinishRow(states[0].x, states[0].y, job.sink),
