@@ -94,10 +94,10 @@ Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& se
   row.lse = top + std::log(total);
   double squares = 0;
   for (const auto& [key, score] : scores) {
-    const double weight = std::exp(score - top) / total;
+    const double probability = std::exp(score - top) / total;
     const Vector v = VectorOf(problem, tensors, sequence, key, head, Side::kValue);
     for (int d = 0; d < problem.value_dim; ++d) {
-      const double term = weight * v[d];
+      const double term = probability * v[d];
       row.out[d] += term;
       squares += term * term;
     }

@@ -24,7 +24,7 @@ struct Sdot : cpu::RegisterTiles<Sdot<Rows>> {
   static constexpr int kLanes = cpu::kDotLanes;
   static constexpr bool kInt8 = true;
   static constexpr bool kBiasedRight = false;
-  static constexpr bool kUnsignedWeights = false;  // A64FX has no product of mixed signs.
+  static constexpr bool kUnsignedProbabilities = false;  // A64FX has no product of mixed signs.
   static constexpr int kRows = Rows;
   static constexpr int kVectors = 4;
   static constexpr int kColumns = kVectors * kLanes;
@@ -56,7 +56,7 @@ struct Sdot : cpu::RegisterTiles<Sdot<Rows>> {
     svst1(All(), reinterpret_cast<int8_t*>(to), svuzp1(halves(a, b), halves(c, d)));
   }
 
-  template <bool Weights, typename Finish>
+  template <bool Probabilities, typename Finish>
   ATTND_SHARED static void MultiplyTile(const cpu::DotProduct& product, int first, int column,
                                         Finish& finish) {
     const char* right = product.right + column / kColumns * product.panel_pitch;

@@ -128,15 +128,15 @@ void AccumulateChunks(const cpu::Panel& panel, cpu::StoredRows values, int64_t d
   constexpr int kCount = Chunks * Rows * 2;
   constexpr int kRunKeys = 8;  // The keys between two bursts of prefetches.
   Registers<kCount>::Zeroed([&](auto sums) {
-    const float* weights = panel.scores;
+    const float* probabilities = panel.scores;
     for (int key = 0; key < values.count;) {
       const int end = key + kRunKeys < values.count ? key + kRunKeys : values.count;
       prefetcher.Advance((end - key) * Chunks * ChunkBytes<Type>());
 #pragma GCC unroll 1
-      for (; key < end; ++key, weights += Rows) {
+      for (; key < end; ++key, probabilities += Rows) {
         const char* value = values.rows[key] + d * SizeOf(Type);
         sums.Each([&](int i) {
-          AddProduct(sums[i], Splat(weights[i / 2 % Rows]),
+          AddProduct(sums[i], Splat(probabilities[i / 2 % Rows]),
                      LoadHalf<Type>(value, i / 2 / Rows, i % 2));
         });
       }

@@ -45,11 +45,11 @@ template <int Width>
 void AccumulateStrip(const cpu::Panel& panel, cpu::FloatRows values, int d) {
   Registers<kStrip * Width>::Zeroed([&](auto sums) {
     const float* value = values.data + d;
-    const float* weights = panel.scores;
+    const float* probabilities = panel.scores;
     for (int key = 0; key < values.count; ++key) {
-      AddStep<Width>(sums, [&](int line) { return value[line]; }, weights, 0);
+      AddStep<Width>(sums, [&](int line) { return value[line]; }, probabilities, 0);
       value += values.pitch;
-      weights += Width * Lanes();
+      probabilities += Width * Lanes();
     }
     float* output = panel.output + d * Width * Lanes();
     Registers<Width>::Zeroed([&](auto decay) {

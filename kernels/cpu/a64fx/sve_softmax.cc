@@ -25,13 +25,13 @@ Floats MaxOverKeys(Floats x, int keys) {
 // the line.
 template <int Count, int Width>
 ATTND_SHARED void Exponentiate(float* scores, Registers<Width> references, Registers<Width> sums) {
-  Registers<Count>::Zeroed([&](auto weights) {
-    weights.Each(
-        [&](int i) { weights[i] = svsub_x(All(), Load(scores, i), references[i % Width]); });
-    Exp(weights);
-    weights.Each([&](int i) {
-      Store(scores, i, weights[i]);
-      sums[i % Width] = svadd_x(All(), sums[i % Width], weights[i]);
+  Registers<Count>::Zeroed([&](auto probabilities) {
+    probabilities.Each(
+        [&](int i) { probabilities[i] = svsub_x(All(), Load(scores, i), references[i % Width]); });
+    Exp(probabilities);
+    probabilities.Each([&](int i) {
+      Store(scores, i, probabilities[i]);
+      sums[i % Width] = svadd_x(All(), sums[i % Width], probabilities[i]);
     });
   });
 }

@@ -141,7 +141,7 @@ class DecodeDriver {
     Upcoming lines = upcoming_.data();
     for (const RowPanel& rows : active_) {
       micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, lines);
-      source.Weigh(rows, tile.keys);
+      source.ToProbabilities(rows, tile.keys);
       micro_.accumulate_stored(rows.panel, values, lines + keys_.tile_lines());
       lines = &upcoming_[upcoming_.size() / 2];
     }

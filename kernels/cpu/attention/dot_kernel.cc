@@ -79,9 +79,9 @@ class DotDriver {
         .panel = {.line_keys = 1},
         .score_pitch = Scratch::PitchFor(layout_.keys),
         .output_pitch = Scratch::PitchFor(output_columns_),
-        .weight_pitch = Scratch::BytePitchFor(int64_t{layout_.keys} * dot_.element_bytes())};
+        .probability_pitch = Scratch::BytePitchFor(int64_t{layout_.keys} * dot_.element_bytes())};
     common.panel.scores = scratch.Take(rows * common.score_pitch);
-    common.weights = scratch.TakeBytes(rows * common.weight_pitch);
+    common.probabilities = scratch.TakeBytes(rows * common.probability_pitch);
     common.weight_scale = scratch.Take(rows);
     for (RowBand& each : bands_) {
       Band& band = each.band = common;
@@ -145,8 +145,8 @@ class DotDriver {
                      band.score_pitch);
     dot_.softmax(band, keys.size(), scales);
     const int64_t skipped = int64_t{first} * dot_.tile_columns * dot_.element_bytes();
-    dot_.accumulate({.left = band.weights,
-                     .left_pitch = band.weight_pitch,
+    dot_.accumulate({.left = band.probabilities,
+                     .left_pitch = band.probability_pitch,
                      .right = step + layout_.values_at + skipped,
                      .panel_pitch = layout_.value_panel_bytes,
                      .rows = band.rows,

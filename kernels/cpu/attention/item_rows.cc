@@ -85,7 +85,7 @@ void ItemRows::Begin(RowPanel& rows) const {
   rows.interior = {panel.key_begin[rows.width - 1], panel.key_end[0]};
 }
 
-void ItemRows::Weigh(const RowPanel& rows, KeyRange keys) const {
+void ItemRows::ToProbabilities(const RowPanel& rows, KeyRange keys) const {
   const Panel& panel = rows.panel;
   const int lines = CeilDiv(keys.size(), panel.line_keys);
   if (problem_.softcap || !problem_.alibi_slopes.empty()) {

@@ -47,7 +47,7 @@ class ItemRows {
   // Starts the softmax of rows [first, first + count), whose panel has its shape and its lines.
   void Begin(RowPanel& rows) const;
   // Turns the panel's scores for `keys` into probabilities.
-  void Weigh(const RowPanel& rows, KeyRange keys) const;
+  void ToProbabilities(const RowPanel& rows, KeyRange keys) const;
   // Hides the keys that the sequence's mask excludes. `scores` points to the score of the first row
   // and the first key.
   void ApplyMask(const RowPanel& rows, KeyRange keys, float* scores, int64_t key_pitch,

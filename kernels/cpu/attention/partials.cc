@@ -51,9 +51,9 @@ void Partials::End(const ItemRows& rows) {
     std::fill_n(output.begin(), value_dim_, 0.0F);
     for (int32_t part = 0; part < item.parts; ++part) {
       const float* kept = RowAt(item, part, row);
-      const float weight = kept[kMax] == kNoScore ? 0 : std::exp(kept[kMax] - whole.max);
-      whole.sum += weight * kept[kSum];
-      for (int32_t d = 0; d < value_dim_; ++d) output[d] += weight * kept[kOutput + d];
+      const float factor = kept[kMax] == kNoScore ? 0 : std::exp(kept[kMax] - whole.max);
+      whole.sum += factor * kept[kSum];
+      for (int32_t d = 0; d < value_dim_; ++d) output[d] += factor * kept[kOutput + d];
     }
     rows.Finish(row, whole);
   }

@@ -147,7 +147,7 @@ class TiledDriver {
                   problem_.key_dim,
                   {next_.k.data() + first, share, BytesOf(problem_.key_dim)}},
                  source.score_scale());
-    source.Weigh(rows, keys);
+    source.ToProbabilities(rows, keys);
     micro_.accumulate(rows.panel, {values_ + skipped * value_pitch_,
                                    value_pitch_,
                                    count,

@@ -47,8 +47,8 @@ struct Band {
   int rows;
   int64_t score_pitch;  // In floats, like output_pitch.
   int64_t output_pitch;
-  char* weights;  // Packed rows.
-  int64_t weight_pitch;
+  char* probabilities;  // Packed rows.
+  int64_t probability_pitch;
   float* query_scale;
   float* centre_score;  // The row's score with the keys' centre.
   float* weight_scale;

@@ -37,10 +37,10 @@ struct Amx : DotVectors<Amx<Tiles, Int8>> {
 
   // A block's sums are finished a few rows at a time between the next block's products, so that
   // the vector units work while the tile unit does.
-  template <bool Weights, typename Finish>
+  template <bool Probabilities, typename Finish>
   ATTND_SHARED static void Multiply(const cpu::DotProduct product, Finish finish) {
     constexpr TileDot kKind =
-        Int8 ? (Weights ? TileDot::kUnsignedBySigned : TileDot::kSigned) : TileDot::kBf16;
+        Int8 ? (Probabilities ? TileDot::kUnsignedBySigned : TileDot::kSigned) : TileDot::kBf16;
     const int turns = product.groups / kGroups;
     const int rows_a_turn = (kRows + turns - 1) / turns;
     cpu::Prefetcher prefetcher(

@@ -14,7 +14,7 @@ namespace attnd::x86 {
 template <typename Form>
 struct DotVectors {
   static constexpr int kLanes = cpu::kDotLanes;
-  static constexpr bool kUnsignedWeights = true;
+  static constexpr bool kUnsignedProbabilities = true;
   using Floats = float __attribute__((vector_size(64)));
   using Ints = int32_t __attribute__((vector_size(64)));
 

@@ -21,7 +21,7 @@ struct Vnni : DotVectors<Vnni<Dots>>, cpu::RegisterTiles<Vnni<Dots>> {
   static constexpr int kVectors = 4;
   static constexpr int kColumns = kVectors * cpu::kDotLanes;
 
-  template <bool Weights, typename Finish>
+  template <bool Probabilities, typename Finish>
   ATTND_SHARED static void MultiplyTile(const cpu::DotProduct& product, int first, int column,
                                         Finish& finish) {
     const char* left = product.left + first * product.left_pitch;
@@ -30,7 +30,7 @@ struct Vnni : DotVectors<Vnni<Dots>>, cpu::RegisterTiles<Vnni<Dots>> {
     Ints sums[kRows * kVectors];
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i) {
-      sums[i] = Ints{} + (Weights ? 0 : product.starts[first + i / kVectors]);
+      sums[i] = Ints{} + (Probabilities ? 0 : product.starts[first + i / kVectors]);
     }
     int groups = product.groups;
     do {
@@ -39,8 +39,8 @@ struct Vnni : DotVectors<Vnni<Dots>>, cpu::RegisterTiles<Vnni<Dots>> {
         int32_t group = 0;
         std::memcpy(&group, left + i / kVectors * product.left_pitch, sizeof(group));
         const Ints row = Ints{} + group;
-        Weights ? Dots::Add(sums[i], row, right[i % kVectors])
-                : Dots::Add(sums[i], right[i % kVectors], row);
+        Probabilities ? Dots::Add(sums[i], row, right[i % kVectors])
+                      : Dots::Add(sums[i], right[i % kVectors], row);
       }
       left += cpu::kGroupBytes;
       right += kVectors;

@@ -58,8 +58,8 @@ ATTND_DEVICE Four<T> Narrow(Floats values, Chunk bias = Chunk{}) {
 // Rounds to nearest in 1.5 instructions an element. bf16's ties go up, and NaN may be lost, but a
 // NaN still reaches the row's sum.
 template <typename T>
-ATTND_DEVICE Four<T> RoundWeights(Floats weights) {
-  return Narrow<T>(weights, Chunk{} + 0x8000);
+ATTND_DEVICE Four<T> RoundProbabilities(Floats probabilities) {
+  return Narrow<T>(probabilities, Chunk{} + 0x8000);
 }
 
 // Rounds to nearest and saturates. NaN stays NaN in fp8, and is 0 in int8.

@@ -104,9 +104,9 @@ __global__ __launch_bounds__(kThreads, kWavesOnSimd) void Decode(const gpu::Argu
       for (int block = team.rank; block * kBlock < keys; block += team.size) {
         Scores<1> scores[1] = {};
         Dot(scores, query, memory.tiles, block);
-        const Weights<T, 1> weights[] = {softmax.Absorb(
+        const Probabilities<T, 1> probabilities[] = {softmax.Absorb(
             scores[0], key + block * kBlock, [&](float decay) { output[0].Scale(decay); })};
-        Accumulate(output, weights, memory.tiles, block);
+        Accumulate(output, probabilities, memory.tiles, block);
       }
       __syncthreads();
     }

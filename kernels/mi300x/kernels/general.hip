@@ -110,7 +110,7 @@ __global__ __launch_bounds__(kThreads) void General(const gpu::Arguments argumen
       if (has_rows) Dot(scores, query, tiles);
     }
     float decay = 1;
-    const Weights<T, Tiles::kKeyBlocks> weights[] = {
+    const Probabilities<T, Tiles::kKeyBlocks> probabilities[] = {
         softmax.Absorb(scores[0], key, [&](float factor) { decay = factor; })};
     for (int column = 0; column < arguments.value_dim; column += Tiles::kDim) {
       keys.Read(chunks, cache.v, column, arguments.value_dim, arguments.value_stride);
@@ -118,7 +118,7 @@ __global__ __launch_bounds__(kThreads) void General(const gpu::Arguments argumen
       tiles.PutValues(chunks);
       __syncthreads();
       Output<Tiles> added[1] = {};
-      if (has_rows) Accumulate(added, weights, tiles);
+      if (has_rows) Accumulate(added, probabilities, tiles);
       output.Add(column, decay, added[0]);
     }
   }

@@ -79,7 +79,7 @@ struct Scores {
 };
 
 template <typename T, int Blocks>
-struct Weights {
+struct Probabilities {
   Four<T> blocks[Blocks];
 };
 
@@ -135,8 +135,8 @@ ATTND_DEVICE void Dot(Scores<Blocks> (&scores)[Rows], const Query<Tiles> (&queri
 // Adds the weighted values of the key blocks from `first` on.
 template <typename Tiles, typename T, int Rows, int Blocks>
 ATTND_DEVICE void Accumulate(Output<Tiles> (&outputs)[Rows],
-                             const Weights<T, Blocks> (&weights)[Rows], const Tiles& tiles,
-                             int first = 0) {
+                             const Probabilities<T, Blocks> (&probabilities)[Rows],
+                             const Tiles& tiles, int first = 0) {
   constexpr int kSpans = Tiles::kSpans;
   const auto get = [&](int step) { return tiles.values.Get(first + step / kSpans, step % kSpans); };
   WithLoadsAhead<Blocks * kSpans>(get, [&](int step, Chunk values) {
@@ -145,7 +145,7 @@ ATTND_DEVICE void Accumulate(Output<Tiles> (&outputs)[Rows],
       const int row = i % Rows;
       const int four = i / Rows;
       Floats& sums = outputs[row].blocks[step % kSpans * kFoursInChunk<T> + four];
-      sums = Mfma<T>(FourOf<T>(values, four), weights[row].blocks[step / kSpans], sums);
+      sums = Mfma<T>(FourOf<T>(values, four), probabilities[row].blocks[step / kSpans], sums);
     }
   });
 }

@@ -35,7 +35,7 @@ class OnlineSoftmax {
   // Turns q.k of the keys from `key` on into probabilities. If the row's maximum moves, it first
   // calls decay(the factor that rescales everything accumulated so far).
   template <int Blocks, typename Decay>
-  ATTND_DEVICE Weights<T, Blocks> Absorb(Scores<Blocks>& scores, int32_t key, Decay decay) {
+  ATTND_DEVICE Probabilities<T, Blocks> Absorb(Scores<Blocks>& scores, int32_t key, Decay decay) {
     const int32_t own = key + 4 * Group();
     const int32_t end = key + Blocks * kBlock;
     if (__builtin_expect(!plain_, 0)) Modify(scores, own);
@@ -59,15 +59,15 @@ class OnlineSoftmax {
 
     // One multiply-add in place of these two would not give 0 for the largest of huge scores.
     scores.Map([&](float score, int) { return Exp2((score - max_) * (unit() * kLog2E)); });
-    Weights<T, Blocks> weights;
+    Probabilities<T, Blocks> probabilities;
     Floats sums = scores.blocks[0];
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
       if (block > 0) sums += scores.blocks[block];
-      weights.blocks[block] = RoundWeights<T>(scores.blocks[block]);
+      probabilities.blocks[block] = RoundProbabilities<T>(scores.blocks[block]);
     }
     sum_ += (sums[0] + sums[2]) + (sums[1] + sums[3]);
-    return weights;
+    return probabilities;
   }
 
   ATTND_DEVICE Total Finish() const {

@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kThreads,
     // Each barrier both publishes one tile and frees the other.
     for (int32_t key = item.keys.begin; key < item.keys.end; key += Tiles::kKeys) {
       const bool in_sight = key < seen.end && key + Tiles::kKeys > seen.begin;
-      Weights<T, Tiles::kKeyBlocks> weights[kLaneRows];
+      Probabilities<T, Tiles::kKeyBlocks> probabilities[kLaneRows];
       stream.StageKeys(tiles);
       __syncthreads();
       if (in_sight) {
@@ -61,13 +61,13 @@ __global__ __launch_bounds__(kThreads,
         Dot(scores, queries, tiles);
 #pragma unroll
         for (int row = 0; row < kLaneRows; ++row) {
-          weights[row] = softmax[row].Absorb(scores[row], key,
-                                             [&](float decay) { outputs[row].Scale(decay); });
+          probabilities[row] = softmax[row].Absorb(scores[row], key,
+                                                   [&](float decay) { outputs[row].Scale(decay); });
         }
       }
       stream.StageValues(tiles);
       __syncthreads();
-      if (in_sight) Accumulate(outputs, weights, tiles);
+      if (in_sight) Accumulate(outputs, probabilities, tiles);
     }
   }
 

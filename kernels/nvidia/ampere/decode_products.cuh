@@ -114,7 +114,7 @@ __device__ __forceinline__ int OutputColumn(int slot) {
 // truncate as they add, so each step's sums start from zero.
 template <typename S, int Rows, int Keys>
 __device__ __forceinline__ void Accumulate(Fragment<S::kDim>& output, const float (&decay)[2],
-                                           const Fragment<Keys>& weights, Stage<S>& stage,
+                                           const Fragment<Keys>& probabilities, Stage<S>& stage,
                                            int first_key) {
   using T = typename S::T;
   constexpr int kSums = 16 / S::kElementBytes;  // For two chunks.
@@ -122,7 +122,7 @@ __device__ __forceinline__ void Accumulate(Fragment<S::kDim>& output, const floa
   uint32_t a[Keys / 16][4];
 #pragma unroll
   for (int i = 0; i < Keys / 4; ++i)
-    a[i / 4][i % 4] = Pack<T>(weights.values[2 * i], weights.values[2 * i + 1]);
+    a[i / 4][i % 4] = Pack<T>(probabilities.values[2 * i], probabilities.values[2 * i + 1]);
 #pragma unroll
   for (int chunk = 0; chunk < S::kRowBytes / 16; chunk += 2) {
     float sums[kSums] = {};

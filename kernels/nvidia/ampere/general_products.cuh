@@ -39,13 +39,13 @@ __device__ __forceinline__ void AddScores(Scores& scores, const Tile& queries, i
 
 // sums += probabilities · values, for the kStepBytes of columns at `offset`.
 template <typename T>
-__device__ __forceinline__ void WeighValues(float* sums, const Scores& weights, const Tile& values,
-                                            int offset) {
+__device__ __forceinline__ void AddValueColumns(float* sums, const Scores& probabilities,
+                                                const Tile& values, int offset) {
   const int lane = LaneIndex();
   if constexpr (sizeof(T) == 2) {
 #pragma unroll
     for (int key = 0; key < Tile::kRows; key += 16) {
-      const float* w = &weights.values[key / 2];
+      const float* w = &probabilities.values[key / 2];
       const uint32_t a[4] = {Pack<T>(w[0], w[1]), Pack<T>(w[2], w[3]), Pack<T>(w[4], w[5]),
                              Pack<T>(w[6], w[7])};
       uint32_t b[4];
@@ -58,7 +58,7 @@ __device__ __forceinline__ void WeighValues(float* sums, const Scores& weights, 
     // + 4. The order of a sum is free, so the values are read to match.
 #pragma unroll
     for (int key = 0; key < Tile::kRows; key += 8) {
-      const float* w = &weights.values[key / 2];
+      const float* w = &probabilities.values[key / 2];
       const uint32_t a[4] = {__float_as_uint(w[0]), __float_as_uint(w[2]), __float_as_uint(w[1]),
                              __float_as_uint(w[3])};
       const auto value = [&](int row) {
@@ -72,13 +72,14 @@ __device__ __forceinline__ void WeighValues(float* sums, const Scores& weights, 
 // output = output * decay + probabilities · values, over the first `bytes` of each value.
 template <typename T>
 __device__ __forceinline__ void AddValues(Output<T>& output, const float (&decay)[2],
-                                          const Scores& weights, const Tile& values, int bytes) {
+                                          const Scores& probabilities, const Tile& values,
+                                          int bytes) {
   constexpr int kSums = kStepBytes / sizeof(T) / 2;
 #pragma unroll
   for (int step = 0; step < Tile::kBytes / kStepBytes; ++step) {
     if (step * kStepBytes >= bytes) break;
     float sums[kSums] = {};
-    WeighValues<T>(sums, weights, values, step * kStepBytes);
+    AddValueColumns<T>(sums, probabilities, values, step * kStepBytes);
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       float& total = output.values[step * kSums + i];

@@ -87,11 +87,12 @@ __tile__ void Attend(const Task& task, int row_tile, int heads, int key_dim, int
     // The maximum is subtracted before the scale is applied. One fused step would overflow at huge
     // scores.
     const Column new_top = ct::max(top, ct::reduce_max(scores, kAlongRow));
-    const Scores weights = ct::exp2((scores - new_top) * scale_log2, kSubnormals);
+    const Scores probabilities = ct::exp2((scores - new_top) * scale_log2, kSubnormals);
     const Column decay = ct::exp2((top - new_top) * scale_log2, kSubnormals);
     top = new_top;
-    sum = sum * decay + ct::sum(weights, kAlongRow);
-    output = ct::mma(ct::element_cast<T>(weights), values.load_masked(tile, 0), output * decay);
+    sum = sum * decay + ct::sum(probabilities, kAlongRow);
+    output =
+        ct::mma(ct::element_cast<T>(probabilities), values.load_masked(tile, 0), output * decay);
   }
 
   // The same as FinishRow, for a column of rows.

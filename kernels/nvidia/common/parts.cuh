@@ -29,12 +29,12 @@ __device__ __forceinline__ Partial Merge(int count, Load load) {
     const float reference = top == kNoScore ? 0 : top;
     Partial sum{.state = {top, 0}};
     const auto add = [&](const Partial& part) {
-      const float weight = Exp2((part.state.x - reference) * kLog2E);
-      sum.state.y = fmaf(weight, part.state.y, sum.state.y);
-      sum.output.x = fmaf(weight, part.output.x, sum.output.x);
-      sum.output.y = fmaf(weight, part.output.y, sum.output.y);
-      sum.output.z = fmaf(weight, part.output.z, sum.output.z);
-      sum.output.w = fmaf(weight, part.output.w, sum.output.w);
+      const float factor = Exp2((part.state.x - reference) * kLog2E);
+      sum.state.y = fmaf(factor, part.state.y, sum.state.y);
+      sum.output.x = fmaf(factor, part.output.x, sum.output.x);
+      sum.output.y = fmaf(factor, part.output.y, sum.output.y);
+      sum.output.z = fmaf(factor, part.output.z, sum.output.z);
+      sum.output.w = fmaf(factor, part.output.w, sum.output.w);
     };
     add(total);
 #pragma unroll

@@ -186,13 +186,13 @@ Graph AttentionGraph(const GraphShape& shape) {
   if (shape.causal) scores = HideFuture(graph, scores, queries, keys);
 
   const Tensor top = graph.ReduceRows(CUDNN_REDUCE_TENSOR_MAX, scores);
-  const Tensor weights =
+  const Tensor probabilities =
       graph.Map(CUDNN_POINTWISE_EXP, {graph.Map(CUDNN_POINTWISE_SUB, {scores, top})});
-  const Tensor sum = graph.ReduceRows(CUDNN_REDUCE_TENSOR_ADD, weights);
+  const Tensor sum = graph.ReduceRows(CUDNN_REDUCE_TENSOR_ADD, probabilities);
   graph.MapInto(Ragged(kLse, CUDNN_DATA_FLOAT, by_query(1)), CUDNN_POINTWISE_ADD, CUDNN_DATA_FLOAT,
                 {top, graph.Map(CUDNN_POINTWISE_LOG, {sum})});
   const Tensor shares = graph.Temporary(type, scores.sizes);
-  graph.MapInto(shares, CUDNN_POINTWISE_DIV, CUDNN_DATA_FLOAT, {weights, sum});
+  graph.MapInto(shares, CUDNN_POINTWISE_DIV, CUDNN_DATA_FLOAT, {probabilities, sum});
   graph.Multiply(shares, Ragged(kV, type, by_key(shape.value_dim)),
                  Ragged(kOut, type, by_query(shape.value_dim)), queries,
                  CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC, keys);

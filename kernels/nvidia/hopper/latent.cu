@@ -177,9 +177,10 @@ class Warp {
     }
   }
 
-  __device__ __forceinline__ void Accumulate(const Fragment<kKeys>& weights, const Stage& stage) {
+  __device__ __forceinline__ void Accumulate(const Fragment<kKeys>& probabilities,
+                                             const Stage& stage) {
     const int lane = LaneIndex();
-    const float* w = weights.values;
+    const float* w = probabilities.values;
     const uint32_t packed[4] = {Pack<T>(w[0], w[1]), Pack<T>(w[2], w[3]), Pack<T>(w[4], w[5]),
                                 Pack<T>(w[6], w[7])};
 #pragma unroll

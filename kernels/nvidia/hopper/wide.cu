@@ -74,10 +74,10 @@ __device__ __forceinline__ void Score(const Rows<S>& own) {
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       const float* w = &scores.values[key / 2];
-      StoreMatrices(
-          SharedAddress(block.weights) + SwizzledOffset(warp * 16 + lane % 16, key / 8 + lane / 16),
-          cuda::Pack<T>(w[0], w[1]), cuda::Pack<T>(w[2], w[3]), cuda::Pack<T>(w[4], w[5]),
-          cuda::Pack<T>(w[6], w[7]));
+      StoreMatrices(SharedAddress(block.probabilities) +
+                        SwizzledOffset(warp * 16 + lane % 16, key / 8 + lane / 16),
+                    cuda::Pack<T>(w[0], w[1]), cuda::Pack<T>(w[2], w[3]), cuda::Pack<T>(w[4], w[5]),
+                    cuda::Pack<T>(w[6], w[7]));
     }
     if (lane % 4 < 2) block.decays[own.InBlock(lane % 4)] = lane % 4 == 0 ? decay[0] : decay[1];
     FenceForCopies();
@@ -152,7 +152,7 @@ class Values {
   }
 
   __device__ __forceinline__ void Add(const char* tile) {
-    const Descriptor weights(own_.block.weights, 0);
+    const Descriptor probabilities(own_.block.probabilities, 0);
     const Descriptor values(tile + first_column_ * kKeys * 2, kKeys * kPieceRowBytes);
     Pin(quarters_[0]);
     Pin(quarters_[1]);
@@ -161,7 +161,7 @@ class Values {
     for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        Multiply<typename S::T, kByRow>(quarters_[i], weights.At(2 * key),
+        Multiply<typename S::T, kByRow>(quarters_[i], probabilities.At(2 * key),
                                         values.At(i * kColumns * kKeys * 2 + key * kPieceRowBytes));
       }
     }

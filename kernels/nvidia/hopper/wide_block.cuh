@@ -45,7 +45,7 @@ template <typename S>
 struct Block {
   alignas(1024) char queries[kRows * S::kKeyDim * 2];
   char buffers[2][kKeys * S::kKeyDim * 2];
-  char weights[kRows * kKeys * 2];
+  char probabilities[kRows * kKeys * 2];
   float decays[kRows];   // The factors that rescale the earlier tiles' output.
   float factors[kRows];  // The factors that normalise each row's output.
   WorkItem item;

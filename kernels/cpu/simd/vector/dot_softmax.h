@@ -56,7 +56,8 @@ class DotSoftmax {
       const Floats top = Math::Max(ByRow(tops, Math::Max), max);
       const Floats reference = top == kNoScore ? Floats{} : top;
       for (int row = 0; row < rows; ++row) {
-        sums[row] = Weigh(band, first + row, count, reference[row], scales.value, largest[row]);
+        sums[row] =
+            ToProbabilities(band, first + row, count, reference[row], scales.value, largest[row]);
       }
       // Form::Exp may be coarse, and its bias would compound over the steps of a rising maximum.
       const Floats decay = LineAt(panel.decay, first) = Math::Exp(max - reference);
@@ -107,10 +108,10 @@ class DotSoftmax {
 
   // Returns the lanes' sums of a row's probabilities. In int8 the probabilities, times their
   // values' scales, replace the scores until the largest of the row is known.
-  ATTND_SHARED static Floats Weigh(const Band& band, int row, int count, float reference,
-                                   const float* value_scales, Ints& largest_of_row) {
+  ATTND_SHARED static Floats ToProbabilities(const Band& band, int row, int count, float reference,
+                                             const float* value_scales, Ints& largest_of_row) {
     Floats* const scores = ScoresOf(band, row);
-    char* const weights = band.weights + row * band.weight_pitch;
+    char* const probabilities = band.probabilities + row * band.probability_pitch;
     Floats sum = {};
     Ints largest = {};
 #pragma GCC unroll 2
@@ -124,7 +125,7 @@ class DotSoftmax {
         largest = Packing::Larger(
             largest, Packing::Larger(reinterpret_cast<Ints>(a), reinterpret_cast<Ints>(b)));
       } else {
-        Form::StoreBf16(a, b, weights + i * sizeof(Floats) / 2);
+        Form::StoreBf16(a, b, probabilities + i * sizeof(Floats) / 2);
       }
     }
     // A negative NaN would compare as the smallest value, but it still reaches the row's sum.
@@ -134,15 +135,15 @@ class DotSoftmax {
 
   ATTND_SHARED static void Quantize(const Band& band, int first, int rows, int count,
                                     Floats range) {
-    constexpr float kLevels = Form::kUnsignedWeights ? 255 : 127;
+    constexpr float kLevels = Form::kUnsignedProbabilities ? 255 : 127;
     LineAt(band.weight_scale, first) = range * (1 / kLevels);
     const Floats inverses = kLevels / range;
     for (int row = 0; row < rows; ++row) {
-      const Floats* weights = ScoresOf(band, first + row);
+      const Floats* probabilities = ScoresOf(band, first + row);
       const float inverse = inverses[row];
-      Packing::template StoreCodes<Form::kUnsignedWeights>(
-          count, band.weights + (first + row) * band.weight_pitch,
-          [=](int i) { return Form::Round(weights[i] * inverse); });
+      Packing::template StoreCodes<Form::kUnsignedProbabilities>(
+          count, band.probabilities + (first + row) * band.probability_pitch,
+          [=](int i) { return Form::Round(probabilities[i] * inverse); });
     }
   }
 };

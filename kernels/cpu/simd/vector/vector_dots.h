@@ -42,14 +42,14 @@ struct RegisterTiles {
   static void Enter() {}
   static void Leave() {}
 
-  template <bool Weights, typename Finish>
+  template <bool Probabilities, typename Finish>
   ATTND_SHARED static void Multiply(const DotProduct product, Finish finish) {
     Prefetcher prefetcher(product.ahead,
                           int64_t{product.columns / Form::kColumns} * (product.rows / Form::kRows));
     for (int column = 0; column < product.columns; column += Form::kColumns) {
       for (int first = 0; first < product.rows; first += Form::kRows) {
         prefetcher.Turn();
-        Form::template MultiplyTile<Weights>(product, first, column, finish);
+        Form::template MultiplyTile<Probabilities>(product, first, column, finish);
       }
     }
   }

@@ -40,7 +40,7 @@ class Consumer {
         AbsorbScores<1, true>(job, tile == tiles - 1);
         AwaitValues();
         softmax_.Rescale(output_);
-        PackWeights<true>();
+        PackProbabilities<true>();
         if (tiles > kTilesPerSum && (tile % kTilesPerSum == 0 || tile == tiles - 1)) {
           Carry(carried, tile == kTilesPerSum, tile == tiles - 1);
         }
@@ -60,7 +60,7 @@ class Consumer {
 
  private:
   using T = typename S::T;
-  using Weights = uint32_t[S::kKeys / 4];
+  using Probabilities = uint32_t[S::kKeys / 4];
 
   // Whether there are registers for the next probabilities, beside the scores and the present ones.
   static constexpr bool kPacksAhead = S::kConsumers == 2;
@@ -107,7 +107,7 @@ class Consumer {
     turns_.Pass();
     Begin(job);
     AbsorbScores<0>(job, tiles == 1);
-    PackWeights();
+    PackProbabilities();
   }
 
   // A job's last step, by itself.
@@ -128,7 +128,7 @@ class Consumer {
     Begin(job + 1);
     AbsorbScores<1>(job + 1, tiles == 1);
     AwaitValues();
-    PackWeights();
+    PackProbabilities();
     Store(job, factors);
   }
 
@@ -161,7 +161,7 @@ class Consumer {
     BeginProducts();
 #pragma unroll
     for (int key = 0; key < S::kKeys; key += 16) {
-      Multiply<T, kByRow>(output_, &weights_[key / 4], values.At(key * kPieceRowBytes),
+      Multiply<T, kByRow>(output_, &probabilities_[key / 4], values.At(key * kPieceRowBytes),
                           add || key > 0);
     }
     CommitProducts();
@@ -188,7 +188,7 @@ class Consumer {
       } else {
         softmax_.Absorb(scores_);
       }
-      if (Later && kPacksAhead) Pack(next_weights_);
+      if (Later && kPacksAhead) Pack(next_probabilities_);
     }
     if (!(Later && kPacksAhead)) Pin(scores_);
     key_ += S::kKeys;
@@ -203,7 +203,7 @@ class Consumer {
 
   __device__ __forceinline__ bool TryUsual(const PolynomialSoftcap& cap) {
     const auto with = [&](auto exponent, float ceiling) {
-      return kPacksAhead ? softmax_.Try(scores_, exponent, ceiling, next_weights_)
+      return kPacksAhead ? softmax_.Try(scores_, exponent, ceiling, next_probabilities_)
                          : softmax_.Try(scores_, exponent, ceiling);
     };
     if (!S::kModified) return with(softmax_.plain(), INFINITY);
@@ -227,24 +227,27 @@ class Consumer {
     if (cuda::LaneIndex() == 0) pipeline_.value_ring.Release(step_ - 1);
   }
 
-  __device__ __forceinline__ void Pack(Weights& weights) {
+  __device__ __forceinline__ void Pack(Probabilities& probabilities) {
 #pragma unroll
     for (int i = 0; i < S::kKeys / 4; ++i) {
-      weights[i] = cuda::Pack<T>(scores_.values[2 * i], scores_.values[2 * i + 1]);
-      asm volatile("" : "+r"(weights[i])::"memory");
+      probabilities[i] = cuda::Pack<T>(scores_.values[2 * i], scores_.values[2 * i + 1]);
+      asm volatile("" : "+r"(probabilities[i])::"memory");
     }
   }
 
   // Ends a step. A plain copy would have ptxas pack into the registers that a product is reading.
   template <bool Later = false>
-  __device__ __forceinline__ void PackWeights() {
+  __device__ __forceinline__ void PackProbabilities() {
     if constexpr (Later && kPacksAhead) {
 #pragma unroll
       for (int i = 0; i < S::kKeys / 4; ++i) {
-        asm volatile("mov.b32 %0, %1;" : "=r"(weights_[i]) : "r"(next_weights_[i]) : "memory");
+        asm volatile("mov.b32 %0, %1;"
+                     : "=r"(probabilities_[i])
+                     : "r"(next_probabilities_[i])
+                     : "memory");
       }
     } else {
-      Pack(weights_);
+      Pack(probabilities_);
     }
     ++step_;
   }
@@ -279,8 +282,8 @@ class Consumer {
   KeyRange interior_;  // The keys that all of this warp's rows see.
   OnlineSoftmax<T> softmax_;
   Fragment<S::kKeys> scores_;
-  Weights next_weights_;
-  Weights weights_;
+  Probabilities next_probabilities_;
+  Probabilities probabilities_;
   Fragment<S::kValueDim> output_;
 };
 

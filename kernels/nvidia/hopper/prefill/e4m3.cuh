@@ -26,7 +26,7 @@ __device__ __forceinline__ uint32_t PackE4m3(float a, float b, float c, float d)
 // nearly 8 log2 of its value, so rounding 8x gives the code with no exponential. That is off by
 // 3.1% in the mean square, against 2.7% for exact rounding. At kTop the error is at its mean, so it
 // has no bias against the largest probability.
-struct WeightCode {
+struct ProbabilityCode {
   static constexpr float kTop = 126;
   static constexpr float kTopValue = 448;
   static constexpr float kPerOctave = 8;

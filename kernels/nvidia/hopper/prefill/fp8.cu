@@ -58,9 +58,9 @@ class Fp8Consumer {
         const float4 scales = pipeline_.tile_scales[pipeline_.key_ring.StageOf(step_)];
         Await(scores, pipeline_.key_ring);
         rows().Hide(index, key, interior, scores);
-        const float2 tops = Weigh(scores, has_keys ? scales.x : 1);
+        const float2 tops = ToProbabilities(scores, has_keys ? scales.x : 1);
         Fragment<S::kValueStageDim> product;
-        Issue(product, [&](int i) { return &weights_[4 * i]; }, pipeline_.value_ring, values);
+        Issue(product, [&](int i) { return &probabilities_[4 * i]; }, pipeline_.value_ring, values);
         const float2 shares = Rescale(tops);
         Await(product, pipeline_.value_ring);
         if (has_keys) Add(product, shares, scales.y);
@@ -146,8 +146,8 @@ class Fp8Consumer {
   }
 
   // Fills `probabilities_`, and returns the rows' largest scores in base 2.
-  __device__ __forceinline__ float2 Weigh(Fragment<S::kKeys>& scores, float key_scale) {
-    constexpr float kOctave = WeightCode::kPerOctave * WeightCode::kUnit;
+  __device__ __forceinline__ float2 ToProbabilities(Fragment<S::kKeys>& scores, float key_scale) {
+    constexpr float kOctave = ProbabilityCode::kPerOctave * ProbabilityCode::kUnit;
     // Never 0, which would turn a hidden score into NaN.
     const float factor[2] = {fmaxf(scale_log2_[0] * key_scale, 1e-30f),
                              fmaxf(scale_log2_[1] * key_scale, 1e-30f)};
@@ -168,12 +168,13 @@ class Fp8Consumer {
 #pragma unroll
     for (int i = 0; i < S::kKeys / 8; ++i) {
       const int row = i % 2;
-      const float shift = fmaf(offset[row], -kOctave, WeightCode::kTop * WeightCode::kUnit);
+      const float shift =
+          fmaf(offset[row], -kOctave, ProbabilityCode::kTop * ProbabilityCode::kUnit);
       const auto code = [&](int j) {
         return fmaf(scores.at(row, i / 2 * 4 + j), factor[row] * kOctave, shift);
       };
-      weights_[i] = WeightCode::Pack(code(0), code(1), code(2), code(3));
-      asm volatile("" : "+r"(weights_[i])::"memory");
+      probabilities_[i] = ProbabilityCode::Pack(code(0), code(1), code(2), code(3));
+      asm volatile("" : "+r"(probabilities_[i])::"memory");
     }
     return {top[0] * factor[0], top[1] * factor[1]};
   }
@@ -193,8 +194,8 @@ class Fp8Consumer {
       }
     }
     const auto share = [&](int row) {
-      const float weight = cuda::Exp2(top[row] - reference_[row]) * (1 / WeightCode::kTopValue);
-      return top[row] == kNoScore ? 0 : weight;
+      const float share = cuda::Exp2(top[row] - reference_[row]) * (1 / ProbabilityCode::kTopValue);
+      return top[row] == kNoScore ? 0 : share;
     };
     return {share(0), share(1)};
   }
@@ -226,7 +227,7 @@ class Fp8Consumer {
   float scale_log2_[2];
   float reference_[2];  // In base 2.
   float sum_[2];
-  uint32_t weights_[16];
+  uint32_t probabilities_[16];
   Fragment<kDim> output_;
 };
 

@@ -55,7 +55,7 @@ class OnlineSoftmax {
         }
       }
     }
-    Weigh(scores, offset, Linear{scale_log2_});
+    ToProbabilities(scores, offset, Linear{scale_log2_});
   }
 
   // The same where exponent(x, shift) is x's score in base 2, plus `shift`. `top` are the rows'
@@ -64,7 +64,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void Absorb(cuda::Fragment<Columns>& scores, const float (&top)[2],
                                          Exponent exponent) {
     MoveReferences(top);
-    Weigh(scores, {OffsetOf(0), OffsetOf(1)}, exponent);
+    ToProbabilities(scores, {OffsetOf(0), OffsetOf(1)}, exponent);
   }
 
   __device__ __forceinline__ bool HasSmallReferences() const {
@@ -82,7 +82,7 @@ class OnlineSoftmax {
       return exponent(maxima.Bound(row), ShiftOf(row)) <= LimitOf(row, kSlack, ceiling);
     };
     if (!AllStay(stays(0) & stays(1))) return false;
-    Weigh(scores, {reference_[0] * scale_log2_, reference_[1] * scale_log2_}, exponent);
+    ToProbabilities(scores, {reference_[0] * scale_log2_, reference_[1] * scale_log2_}, exponent);
     return true;
   }
 
@@ -90,7 +90,7 @@ class OnlineSoftmax {
   // no maximum, as no probability is above their sum.
   template <int Columns, typename Exponent>
   __device__ __forceinline__ bool Try(cuda::Fragment<Columns>& scores, Exponent exponent,
-                                      float ceiling, uint32_t (&weights)[Columns / 4]) {
+                                      float ceiling, uint32_t (&probabilities)[Columns / 4]) {
     float sums[2];
     bool stay = true;
 #pragma unroll
@@ -100,7 +100,7 @@ class OnlineSoftmax {
         const float low = cuda::Exp2(exponent(scores.at(row, slot), ShiftOf(row)));
         const float high = cuda::Exp2(exponent(scores.at(row, slot + 1), ShiftOf(row)));
         sums[row] = (slot == 0 ? low : sums[row] + low) + high;
-        weights[slot + row] = cuda::Pack<T>(low, high);
+        probabilities[slot + row] = cuda::Pack<T>(low, high);
       }
       stay &= sums[row] <= cuda::Exp2(LimitOf(row, kSumSlack, ceiling));
     }
@@ -176,8 +176,8 @@ class OnlineSoftmax {
   }
 
   template <int Columns, typename Exponent>
-  __device__ __forceinline__ void Weigh(cuda::Fragment<Columns>& scores, const float (&offset)[2],
-                                        Exponent exponent) {
+  __device__ __forceinline__ void ToProbabilities(cuda::Fragment<Columns>& scores,
+                                                  const float (&offset)[2], Exponent exponent) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float shift = -offset[row] - kHeadroom;
