@@ -144,7 +144,7 @@ absl::StatusOr<Attention::Launch> Attention::PrepareLaunch(const Pass& pass) {
     const int64_t rows = int64_t{plan.places} * plan.place_rows;
     ATTND_ASSIGN(void* states, context_.Allocate(rows * int64_t{sizeof(float2)}));
     ATTND_ASSIGN(void* outputs,
-                 context_.Allocate(rows * PlacePitch(arguments) * int64_t{sizeof(float)}));
+                 context_.Allocate(rows * PartialPitch(arguments) * int64_t{sizeof(float)}));
     arguments.partials = {static_cast<float2*>(states), static_cast<float*>(outputs),
                           plan.place_rows};
     launch.most_parts = std::ranges::max(plan.merges, std::less(), &WorkItem::parts).parts;

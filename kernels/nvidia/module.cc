@@ -40,8 +40,8 @@ std::vector<KernelSpec> KernelsFor(const cudaDeviceProp& device) {
   std::vector<KernelSpec> kernels = {DecodeKernel(),       hopper::LatentKernel(),
                                      hopper::Fp8Kernel(),  hopper::PrefillKernel(),
                                      hopper::WideKernel(), GeneralKernel()};
-  const auto add = [&](auto place, const std::vector<KernelSpec>& more) {
-    kernels.insert(place, more.begin(), more.end());
+  const auto add = [&](auto position, const std::vector<KernelSpec>& more) {
+    kernels.insert(position, more.begin(), more.end());
   };
   add(hopper::IsHopper(device) ? kernels.end() : kernels.end() - 1, blackwell::TileKernels(device));
 #ifdef ATTND_HAS_CUDNN

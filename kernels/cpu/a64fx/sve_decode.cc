@@ -71,16 +71,16 @@ void StoreTotals(Registers<kSums> sums, float scale, float* totals) {
     return Store(totals, 0, svmul_x(All(), all, scale));
   }
   // At other vector lengths, the remaining terms of each total are gathered.
-  float parts[kSums / 4 * cpu::kMostLanes];
+  float terms[kSums / 4 * cpu::kMostLanes];
 #pragma GCC unroll 4
-  for (int i = 0; i < kSums / 4; ++i) Store(parts, i, four(4 * i));
+  for (int i = 0; i < kSums / 4; ++i) Store(terms, i, four(4 * i));
   const int each = static_cast<int>(Lanes() / 4);
   for (int first = 0; first < kSums; first += Lanes()) {
     const svbool_t active = Within(first, kSums);
     Floats total = Splat(0);
-    for (int part = 0; part < each; ++part) {
-      const Ints places = svindex_s32(first * each + part, each);
-      total = svadd_x(All(), total, svld1_gather_index(active, parts, places));
+    for (int term = 0; term < each; ++term) {
+      const Ints indices = svindex_s32(first * each + term, each);
+      total = svadd_x(All(), total, svld1_gather_index(active, terms, indices));
     }
     svst1(active, totals + first, svmul_x(All(), total, scale));
   }

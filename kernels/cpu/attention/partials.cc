@@ -19,12 +19,12 @@ Partials::Partials(const Plan& plan, int32_t value_dim)
     : value_dim_(value_dim), sets_(plan.places) {}
 
 Partials::~Partials() {
-  for (const PartSet& set : sets_) delete[] set.floats.load();
+  for (const SplitSet& set : sets_) delete[] set.floats.load();
 }
 
-float* Partials::RowAt(const WorkItem& item, int32_t part, int32_t row) const {
+float* Partials::RowAt(const WorkItem& item, int32_t split, int32_t row) const {
   return sets_[item.first_place].floats +
-         (int64_t{part} * item.rows() + row) * (kOutput + value_dim_);
+         (int64_t{split} * item.rows() + row) * (kOutput + value_dim_);
 }
 
 void Partials::Keep(const WorkItem& item, int32_t row, const RowState& state) {
@@ -40,17 +40,17 @@ void Partials::Keep(const WorkItem& item, int32_t row, const RowState& state) {
 
 void Partials::End(const ItemRows& rows) {
   const WorkItem& item = rows.item();
-  PartSet& set = sets_[item.first_place];
+  SplitSet& set = sets_[item.first_place];
   if (set.ended.fetch_add(1, std::memory_order_acq_rel) + 1 < item.parts) return;
   std::array<float, kMaxHeadDim> output;
   for (int32_t row = 0; row < item.rows(); ++row) {
     RowState whole{.max = kNoScore, .sum = 0, .output = output.data()};
-    for (int32_t part = 0; part < item.parts; ++part) {
-      whole.max = std::max(whole.max, RowAt(item, part, row)[kMax]);
+    for (int32_t split = 0; split < item.parts; ++split) {
+      whole.max = std::max(whole.max, RowAt(item, split, row)[kMax]);
     }
     std::fill_n(output.begin(), value_dim_, 0.0F);
-    for (int32_t part = 0; part < item.parts; ++part) {
-      const float* kept = RowAt(item, part, row);
+    for (int32_t split = 0; split < item.parts; ++split) {
+      const float* kept = RowAt(item, split, row);
       const float factor = kept[kMax] == kNoScore ? 0 : std::exp(kept[kMax] - whole.max);
       whole.sum += factor * kept[kSum];
       for (int32_t d = 0; d < value_dim_; ++d) output[d] += factor * kept[kOutput + d];

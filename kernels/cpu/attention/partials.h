@@ -24,16 +24,16 @@ class Partials {
   void End(const ItemRows& rows);
 
  private:
-  struct PartSet {
+  struct SplitSet {
     std::atomic<float*> floats = nullptr;  // Owned.
     std::atomic<int32_t> ended = 0;
   };
 
   // A row's max, its sum, and then its output.
-  float* RowAt(const WorkItem& item, int32_t part, int32_t row) const;
+  float* RowAt(const WorkItem& item, int32_t split, int32_t row) const;
 
   int32_t value_dim_;
-  std::vector<PartSet> sets_;  // Indexed by the set's first partial.
+  std::vector<SplitSet> sets_;  // Indexed by the set's first partial.
 };
 
 }  // namespace attnd::cpu

@@ -17,7 +17,7 @@ namespace attnd::gpu {
 // The partial results of rows whose keys are cut.
 struct SplitPartials {
   float2* states;  // [places, rows]: the maximum score, and the sum of weights.
-  float* outputs;  // [places, rows, PlacePitch]
+  float* outputs;  // [places, rows, PartialPitch]
   int32_t rows;
 };
 
@@ -79,7 +79,9 @@ struct Arguments {
 };
 
 // The floats of a row in SplitPartials::outputs, which kernels move four at a time.
-ATTND_SHARED int PlacePitch(const Arguments& arguments) { return RoundUp(arguments.value_dim, 4); }
+ATTND_SHARED int PartialPitch(const Arguments& arguments) {
+  return RoundUp(arguments.value_dim, 4);
+}
 
 // What an item counts for in a block's slice.
 ATTND_SHARED uint32_t StepsOf(const WorkItem& item, int32_t tile_keys) {

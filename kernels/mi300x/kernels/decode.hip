@@ -62,11 +62,11 @@ ATTND_DEVICE void Combine(const Team<Tiles>& team, Memory<Tiles>& memory, Total&
   for (int other = 1; other < team.size; ++other) {
     const auto& result = memory.results[team.ResultOf(other)];
     const auto stored = Load<Floats>(&result.totals[lane]);
-    const Total part = {stored[0], stored[1]};
-    const float top = fmaxf(total.max, part.max);
+    const Total partial = {stored[0], stored[1]};
+    const float top = fmaxf(total.max, partial.max);
     const float own = total.FactorFor(top);
-    const float factor = part.FactorFor(top);
-    total = {top, total.sum * own + part.sum * factor};
+    const float factor = partial.FactorFor(top);
+    total = {top, total.sum * own + partial.sum * factor};
 #pragma unroll
     for (int i = 0; i < output.kBlocks; ++i) {
       output.blocks[i] = output.blocks[i] * own + Load<Floats>(&result.blocks[i][lane]) * factor;

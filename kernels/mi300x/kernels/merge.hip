@@ -16,8 +16,8 @@ ATTND_SHARED int64_t UnitsOfMerge(const gpu::Arguments& arguments) {
 }
 
 template <typename Combine>
-ATTND_DEVICE float OverGroup(float value, int parts, Combine combine) {
-  for (int mask = 1; mask < min(parts, kGroupLanes); mask *= 2) {
+ATTND_DEVICE float OverGroup(float value, int splits, Combine combine) {
+  for (int mask = 1; mask < min(splits, kGroupLanes); mask *= 2) {
     value = combine(value, Exchange(value, mask));
   }
   return value;
@@ -26,32 +26,32 @@ ATTND_DEVICE float OverGroup(float value, int parts, Combine combine) {
 template <typename T>
 ATTND_DEVICE void MergeColumns(const Row& row, int column) {
   const gpu::SplitPartials& partials = row.arguments.partials;
-  const int parts = row.item.parts;
-  const int pitch = gpu::PlacePitch(row.arguments);
-  const auto total_of = [&](int part) {
-    return BitCast<Total>(Load<HalfChunk>(partials.states + row.place(part)));
+  const int splits = row.item.parts;
+  const int pitch = gpu::PartialPitch(row.arguments);
+  const auto total_of = [&](int split) {
+    return BitCast<Total>(Load<HalfChunk>(partials.states + row.partial_row(split)));
   };
   float top = kNoScore;
 #pragma unroll 4
-  for (int part = LaneInGroup(); part < parts; part += kGroupLanes) {
-    top = fmaxf(top, total_of(part).max);
+  for (int split = LaneInGroup(); split < splits; split += kGroupLanes) {
+    top = fmaxf(top, total_of(split).max);
   }
-  top = OverGroup(top, parts, [](float a, float b) { return fmaxf(a, b); });
+  top = OverGroup(top, splits, [](float a, float b) { return fmaxf(a, b); });
 
   float sum = 0;
   Floats values = {};
 #pragma unroll 4
-  for (int part = LaneInGroup(); part < parts; part += kGroupLanes) {
-    const Total total = total_of(part);
+  for (int split = LaneInGroup(); split < splits; split += kGroupLanes) {
+    const Total total = total_of(split);
     const float factor = total.FactorFor(top);
     sum += factor * total.sum;
-    values +=
-        factor * Load<Floats>(partials.outputs + row.place(part) * pitch + min(column, pitch - 4));
+    values += factor * Load<Floats>(partials.outputs + row.partial_row(split) * pitch +
+                                    min(column, pitch - 4));
   }
   const auto plus = [](float a, float b) { return a + b; };
-  sum = OverGroup(sum, parts, plus);
+  sum = OverGroup(sum, splits, plus);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) values[i] = OverGroup(values[i], parts, plus);
+  for (int i = 0; i < 4; ++i) values[i] = OverGroup(values[i], splits, plus);
   if (LaneInGroup() > 0) return;
   row.WriteWhole<T, true>({top, sum}, column == 0, [&](auto take) { take(column, values); });
 }

@@ -57,10 +57,10 @@ struct Row {
   }
 
   // The row's index in SplitPartials, for the given split.
-  ATTND_DEVICE int64_t place(int part) const {
+  ATTND_DEVICE int64_t partial_row(int split) const {
     const int64_t rows = arguments.partials.rows;
     return shared() ? member().place * rows + member().row + index % item.heads
-                    : (item.first_place + part) * rows + index;
+                    : (item.first_place + split) * rows + index;
   }
 
   // Writes out and lse from a result over all of the row's keys. for_each_four(take) calls
@@ -85,11 +85,11 @@ struct Row {
   ATTND_DEVICE void Write(Total total, bool leads, ForEachFour for_each_four) const {
     if (item.parts == 1 && !shared()) return WriteWhole<T, Ragged>(total, leads, for_each_four);
     if (!present) return;
-    const int64_t own = place(item.part);
+    const int64_t own = partial_row(item.part);
     if (leads) Store(arguments.partials.states + own, BitCast<HalfChunk>(total));
-    float* output = arguments.partials.outputs + own * gpu::PlacePitch(arguments);
+    float* output = arguments.partials.outputs + own * gpu::PartialPitch(arguments);
     for_each_four([&](int column, Floats values) {
-      StoreColumns<false>(output, column, gpu::PlacePitch(arguments), values);
+      StoreColumns<false>(output, column, gpu::PartialPitch(arguments), values);
     });
   }
 

@@ -7,7 +7,7 @@
 // end.
 #include "kernels/nvidia/ampere/decode.h"
 #include "kernels/nvidia/ampere/decode_products.cuh"
-#include "kernels/nvidia/common/parts.cuh"
+#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/overlap.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
 
@@ -133,16 +133,16 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
   __syncthreads();
 }
 
-__device__ __forceinline__ void WritePlace(const Arguments& arguments, const WorkItem& item,
-                                           int row, int column, const Partial& partial) {
-  int64_t place = PlaceOf(arguments, item, item.part, row);
+__device__ __forceinline__ void WritePartial(const Arguments& arguments, const WorkItem& item,
+                                             int row, int column, const Partial& partial) {
+  int64_t partial_row = PartialRowOf(arguments, item, item.part, row);
   if (item.first_member >= 0) {
     const Member member = arguments.members[item.first_member + item.QueryOf(row)];
-    place = int64_t{member.place} * arguments.partials.rows + member.row + row % item.heads;
+    partial_row = int64_t{member.place} * arguments.partials.rows + member.row + row % item.heads;
   }
-  if (column == 0) arguments.partials.states[place] = partial.state;
-  *reinterpret_cast<float4*>(arguments.partials.outputs + place * PlacePitch(arguments) + column) =
-      partial.output;
+  if (column == 0) arguments.partials.states[partial_row] = partial.state;
+  *reinterpret_cast<float4*>(arguments.partials.outputs + partial_row * PartialPitch(arguments) +
+                             column) = partial.output;
 }
 
 template <typename S>
@@ -173,7 +173,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void DecodeAtte
                      *reinterpret_cast<const float4*>(&shared.end.outputs[line][column])};
     });
     if (item.parts > 1 || item.first_member >= 0) {
-      WritePlace(arguments, item, row, column, own);
+      WritePartial(arguments, item, row, column, own);
     } else {
       WriteResult(arguments, sequence, item, Row(arguments, sequence, item, row), column, own);
     }

@@ -4,7 +4,7 @@
 // one computes while another loads.
 #include "kernels/nvidia/ampere/general.h"
 #include "kernels/nvidia/ampere/general_products.cuh"
-#include "kernels/nvidia/common/parts.cuh"
+#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/quantized.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
 
@@ -169,10 +169,10 @@ class Slice {
     if (in_item >= item_.rows()) return;
     const bool leads = first_column_ == 0 && LaneIndex() % 4 == 0;
     if (item_.parts > 1) {
-      const int64_t place = PlaceOf(arguments_, item_, item_.part, in_item);
-      if (leads) arguments_.partials.states[place] = state;
-      return StoreColumns(arguments_.partials.outputs + place * PlacePitch(arguments_), output,
-                          index, 1);
+      const int64_t partial_row = PartialRowOf(arguments_, item_, item_.part, in_item);
+      if (leads) arguments_.partials.states[partial_row] = state;
+      return StoreColumns(arguments_.partials.outputs + partial_row * PartialPitch(arguments_),
+                          output, index, 1);
     }
     const RowResult result = row.Finish(arguments_, item_, state);
     const int64_t vector = row.Vector(arguments_, sequence_);

@@ -42,8 +42,8 @@ __tile__ bool IsCancelled(uint32_t* tickets) {
 template <typename Row, typename Key, typename Visible>
 __tile__ Visible ApplyMask(const Task& task, Row row, Key key, Visible visible) {
   const auto entries = task.mask + (ct::element_cast<int64_t>(row) * task.mask_stride + key);
-  const auto covered = visible & (key >= task.first_masked_key);
-  return visible & (ct::load_masked(entries, covered, uint8_t{1}) != uint8_t{0});
+  const auto under_mask = visible & (key >= task.first_masked_key);
+  return visible & (ct::load_masked(entries, under_mask, uint8_t{1}) != uint8_t{0});
 }
 
 // One tile of a task's rows against all its keys.

@@ -13,7 +13,7 @@ using gpu::Arguments;
 using gpu::kCancelled;
 using gpu::KernelSpec;
 using gpu::Packed;
-using gpu::PlacePitch;
+using gpu::PartialPitch;
 using gpu::ProjectionArguments;
 using gpu::ProjectionSpec;
 using gpu::StepsOf;

@@ -2,7 +2,7 @@
 // splits, and a block of four warps merges one that has many. A single block for all of an item's
 // splits could take longer than the attention did: MLA's partials are 128 KiB each.
 #include "kernels/gpu/kernels/merge.h"
-#include "kernels/nvidia/common/parts.cuh"
+#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/overlap.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
 
@@ -11,13 +11,13 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kColumns = 4 * 32;
-constexpr int kFewParts = 8;
+constexpr int kFewSplits = 8;
 
-ATTND_SHARED int WarpsForUnit(int parts) { return parts <= kFewParts ? 1 : kWarps; }
+ATTND_SHARED int WarpsForUnit(int splits) { return splits <= kFewSplits ? 1 : kWarps; }
 
 __global__ __launch_bounds__(32 *
-                             kWarps) void MergeParts(const __grid_constant__ Arguments arguments,
-                                                     const WorkItem* merges) {
+                             kWarps) void MergeSplits(const __grid_constant__ Arguments arguments,
+                                                      const WorkItem* merges) {
   __shared__ float2 states[kWarps][32];
   __shared__ float4 outputs[kWarps][32];
   const WorkItem item = merges[blockIdx.x];
@@ -37,7 +37,7 @@ __global__ __launch_bounds__(32 *
   // After a cancellation the partials may hold another call's results.
   const bool cancelled = IsCancelled(arguments);
   const int count = present ? min(share, item.parts - first) : 0;
-  Partial whole = MergePlaces<kFewParts>(arguments, item, index, column, first, count);
+  Partial whole = MergePartials<kFewSplits>(arguments, item, index, column, first, count);
   if (team > 1) {
     states[warp][lane] = whole.state;
     outputs[warp][lane] = whole.output;
@@ -51,11 +51,11 @@ __global__ __launch_bounds__(32 *
 
 cudaError_t Launch(const Arguments& arguments, const WorkItem* merges, uint32_t count,
                    int32_t most_parts, cudaStream_t stream) {
-  const cudaError_t error = AllowSharedMemory<MergeParts>(0);
+  const cudaError_t error = AllowSharedMemory<MergeSplits>(0);
   if (error != cudaSuccess) return error;
   const int units = arguments.partials.rows * CeilDiv(arguments.value_dim, kColumns);
   const dim3 blocks(count, CeilDiv(units * WarpsForUnit(most_parts), kWarps));
-  return LaunchEarly<MergeParts>(blocks, 32 * kWarps, 0, stream, arguments, merges);
+  return LaunchEarly<MergeSplits>(blocks, 32 * kWarps, 0, stream, arguments, merges);
 }
 
 }  // namespace

@@ -18,13 +18,13 @@ class PackSource {
         tile(blockIdx.x / 2 / arguments.layout.kv_heads),
         dim(is_key ? arguments.key_dim : arguments.value_dim),
         arguments_(arguments),
-        place_(arguments.packed.tiles[tile]),
-        sequence_(arguments.sequences[place_.sequence]),
+        origin_(arguments.packed.tiles[tile]),
+        sequence_(arguments.sequences[origin_.sequence]),
         visible_(arguments.visibility.KeysOf(sequence_, 0, sequence_.queries)) {}
 
   // Where a row's vector lies in the cache, or -1 if nothing sees it.
   __device__ __forceinline__ int64_t VectorOf(int row) const {
-    const int32_t key = place_.first_key + row;
+    const int32_t key = origin_.first_key + row;
     if (key < visible_.begin || key >= visible_.end) return -1;
     return arguments_.layout.VectorOf(sequence_, key, head);
   }
@@ -58,7 +58,7 @@ class PackSource {
 
  private:
   const Arguments& arguments_;
-  const Packed::Tile place_;
+  const Packed::Tile origin_;
   const Sequence sequence_;
   const KeyRange visible_;
 };

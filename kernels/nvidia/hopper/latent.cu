@@ -4,7 +4,7 @@
 // partial scores, and compute the same softmax.
 #include <algorithm>
 
-#include "kernels/nvidia/common/parts.cuh"
+#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/mma.cuh"
 #include "kernels/nvidia/common/ptx/overlap.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
@@ -234,8 +234,9 @@ class Warp {
     const float2 state = {row.max, cuda::QuadSum(row.sum)};
     if (item_.parts > 1) {
       if (has_state)
-        arguments_.partials.states[cuda::PlaceOf(arguments_, item_, item_.part, index)] = state;
-      return cuda::StorePart(arguments_, item_, index, warp() * kColumns, columns, output_, i);
+        arguments_.partials.states[cuda::PartialRowOf(arguments_, item_, item_.part, index)] =
+            state;
+      return cuda::StorePartial(arguments_, item_, index, warp() * kColumns, columns, output_, i);
     }
     const RowResult result = row.Finish(arguments_, item_, state);
     const auto vector = [&] { return QueryVectorOf(arguments_, sequence_, item_, index); };

@@ -6,7 +6,7 @@
 
 #include <cooperative_groups.h>
 
-#include "kernels/nvidia/common/parts.cuh"
+#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/overlap.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
 #include "kernels/nvidia/hopper/kernels.h"
@@ -90,7 +90,7 @@ __device__ __forceinline__ void Score(const Rows<S>& own) {
     const int index = own.InItem(row);
     if (lane % 4 != 0 || index >= item.rows()) continue;
     if (item.parts > 1) {
-      arguments.partials.states[cuda::PlaceOf(arguments, item, item.part, index)] = state;
+      arguments.partials.states[cuda::PartialRowOf(arguments, item, item.part, index)] = state;
     } else {
       const RowResult result = rows[row].Finish(arguments, item, state);
       arguments.lse[cuda::QueryVectorOf(arguments, sequence, item, index)] = result.lse;
@@ -192,7 +192,7 @@ class Values {
                   cuda::QueryVectorOf(arguments, sequence, item, index) * arguments.value_dim;
       return cuda::StoreRow(out + first, columns, output, row, block.factors[own_.InBlock(row)]);
     }
-    cuda::StorePart(arguments, item, index, first, columns, output, row);
+    cuda::StorePartial(arguments, item, index, first, columns, output, row);
   }
 
   const Rows<S>& own_;

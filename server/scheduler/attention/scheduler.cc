@@ -85,18 +85,18 @@ std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, P
 
 bool IsDecoding(const Sequence& sequence) { return sequence.queries <= kMaxDecodeQueries; }
 
-void CutEachAlone(const Problem& problem, std::vector<Entry>& entries, Plan& plan) {
+void SplitEachInvariantly(const Problem& problem, std::vector<Entry>& entries, Plan& plan) {
   std::vector<Entry> cut;
-  std::vector<WorkItem> parts;
+  std::vector<WorkItem> splits;
   for (const Entry& entry : entries) {
-    parts.clear();
+    splits.clear();
     if (IsDecoding(problem.sequences[entry.item.sequence])) {
-      CutAlone(entry.item, parts, plan);
+      SplitInvariantly(entry.item, splits, plan);
     } else {
-      parts.push_back(entry.item);
+      splits.push_back(entry.item);
     }
-    for (const WorkItem& part : parts)
-      cut.push_back({part, CostOf(part, plan.tiling), entry.block});
+    for (const WorkItem& split : splits)
+      cut.push_back({split, CostOf(split, plan.tiling), entry.block});
   }
   entries = std::move(cut);
 }
@@ -109,8 +109,8 @@ void Balance(const Problem& problem, const Topology& topology, std::vector<Entry
   entries.clear();
   const int32_t workers = topology.workers() * plan.tiling.items_per_worker;
   const int32_t homes = HomesOf(problem, topology);
-  for (const WorkItem& part : CutToBalance(problem, std::move(items), workers, homes, plan)) {
-    entries.push_back({part, CostOf(part, plan.tiling), part.part});
+  for (const WorkItem& split : SplitToBalance(problem, std::move(items), workers, homes, plan)) {
+    entries.push_back({split, CostOf(split, plan.tiling), split.part});
   }
 }
 
@@ -225,7 +225,7 @@ int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase) {
     if (!InPhase(phase, sequence)) continue;
     const bool cut = tiling.split_keys > 0 && problem.batch_invariant && IsDecoding(sequence);
     blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
-              (cut ? MostPartsAlone(sequence.keys, tiling) : 1);
+              (cut ? MostInvariantSplits(sequence.keys, tiling) : 1);
   }
   return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
 }
@@ -251,7 +251,7 @@ Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& ti
     return IsDecoding(problem.sequences[entry.item.sequence]);
   };
   if (tiling.split_keys > 0 && problem.batch_invariant) {
-    CutEachAlone(problem, entries, plan);
+    SplitEachInvariantly(problem, entries, plan);
   } else if (tiling.split_keys > 0 && std::ranges::all_of(entries, decoding)) {
     Balance(problem, topology, entries, plan);
     if (mapping == Mapping::kAuto) {

@@ -27,7 +27,7 @@ class Search {
 
   // All of `group` have the same pages before page `at`, and the pages before `found_end` are in
   // `found` already.
-  void Divide(std::span<Candidate> group, int32_t covered, int32_t at, int levels) {
+  void Divide(std::span<Candidate> group, int32_t found_end, int32_t at, int levels) {
     const auto ended =
         std::ranges::partition(group, [at](const Candidate& c) { return c.pages > at; });
     group = group.first(group.size() - ended.size());
@@ -36,7 +36,7 @@ class Search {
     while (!group.empty()) {
       const size_t size =
           std::ranges::upper_bound(group, page(group[0]), std::less(), page) - group.begin();
-      if (size > 1) Follow(group.first(size), covered, at, levels);
+      if (size > 1) Follow(group.first(size), found_end, at, levels);
       group = group.subspan(size);
     }
   }
@@ -44,7 +44,7 @@ class Search {
   std::vector<SharedKeys> found;
 
  private:
-  void Follow(std::span<Candidate> branch, int32_t covered, int32_t at, int levels) {
+  void Follow(std::span<Candidate> branch, int32_t found_end, int32_t at, int levels) {
     const int32_t* first = branch[0].table;
     int32_t end = branch[0].pages;
     for (const Candidate& other : branch.subspan(1)) {
@@ -55,13 +55,13 @@ class Search {
               .first -
           first);
     }
-    if ((end - covered) * page_size_ >= kLeastKeys) {
-      SharedKeys& shared = found.emplace_back(SharedKeys{covered * page_size_, end * page_size_});
+    if ((end - found_end) * page_size_ >= kLeastKeys) {
+      SharedKeys& shared = found.emplace_back(SharedKeys{found_end * page_size_, end * page_size_});
       for (const Candidate& member : branch) shared.sequences.push_back(member.sequence);
       std::ranges::sort(shared.sequences);
-      covered = end;
+      found_end = end;
     }
-    if (levels > 1) Divide(branch, covered, end, levels - 1);
+    if (levels > 1) Divide(branch, found_end, end, levels - 1);
   }
 
   int32_t page_size_;
@@ -129,28 +129,28 @@ Sharing::Sharing(const Problem& problem, const Tiling& tiling, std::vector<WorkI
   entries_.resize(problem.sequences.size() * problem.kv_heads);
 }
 
-void Sharing::Count(std::span<const WorkItem> parts) {
-  for (const WorkItem& part : parts) {
-    if (part.first_member < 0) continue;
-    for (const int32_t sequence : teams_[part.first_member]) ++EntryOf(sequence, part.kv_head);
+void Sharing::Count(std::span<const WorkItem> splits) {
+  for (const WorkItem& split : splits) {
+    if (split.first_member < 0) continue;
+    for (const int32_t sequence : teams_[split.first_member]) ++EntryOf(sequence, split.kv_head);
   }
 }
 
-int32_t Sharing::TakePlaces(const WorkItem& item, int32_t first) {
+int32_t Sharing::TakePartials(const WorkItem& item, int32_t first) {
   if (entries_.empty() || EntryOf(item.sequence, item.kv_head) == 0) return 0;
   return std::exchange(EntryOf(item.sequence, item.kv_head), first);
 }
 
-void Sharing::ListMembers(std::span<WorkItem> parts, Plan& plan) {
-  for (WorkItem& part : parts) {
-    if (part.first_member < 0) continue;
-    const std::vector<int32_t>& team = teams_[part.first_member];
-    part.first_member = static_cast<int32_t>(plan.members.size());
+void Sharing::ListMembers(std::span<WorkItem> splits, Plan& plan) {
+  for (WorkItem& split : splits) {
+    if (split.first_member < 0) continue;
+    const std::vector<int32_t>& team = teams_[split.first_member];
+    split.first_member = static_cast<int32_t>(plan.members.size());
     for (const int32_t index : team) {
       const Sequence& sequence = problem_.sequences[index];
-      const int32_t place = EntryOf(index, part.kv_head)++;
+      const int32_t partial = EntryOf(index, split.kv_head)++;
       for (int32_t query = 0; query < sequence.queries; ++query) {
-        plan.members.push_back({sequence.query_row + query, place, query * part.heads});
+        plan.members.push_back({sequence.query_row + query, partial, query * split.heads});
       }
     }
   }

@@ -25,11 +25,11 @@ class Sharing {
   Sharing(const Problem& problem, const Tiling& tiling, std::vector<WorkItem>& items);
 
   // Counts each sequence's shared splits. `splits` are the items after split-K.
-  void Count(std::span<const WorkItem> parts);
+  void Count(std::span<const WorkItem> splits);
   // Returns how many shared splits an ordinary item's rows have. They get the partials from `first`
   // on.
-  int32_t TakePlaces(const WorkItem& item, int32_t first);
-  void ListMembers(std::span<WorkItem> parts, Plan& plan);
+  int32_t TakePartials(const WorkItem& item, int32_t first);
+  void ListMembers(std::span<WorkItem> splits, Plan& plan);
 
  private:
   int32_t& EntryOf(int32_t sequence, int32_t kv_head) {

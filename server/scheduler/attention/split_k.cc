@@ -18,26 +18,27 @@ constexpr int64_t kOverrunDivisor = 8;
 
 // Batch-invariant splits cannot depend on the batch, so they must be few enough for a full batch
 // and many enough for a lone sequence.
-constexpr int32_t kAloneFactor = 4;
-constexpr int32_t kMostAlone = 64;
+constexpr int32_t kInvariantFactor = 4;
+constexpr int32_t kMostInvariantSplits = 64;
 
 // Numbers an item's splits, and reserves partials for them and for `shared` more splits after them.
-void Number(std::span<WorkItem> parts, int32_t shared, Plan& plan) {
-  const int32_t count = static_cast<int32_t>(parts.size()) + shared;
+void Number(std::span<WorkItem> splits, int32_t shared, Plan& plan) {
+  const int32_t count = static_cast<int32_t>(splits.size()) + shared;
   if (count == 1) return;
   int32_t index = 0;
-  for (WorkItem& part : parts) {
-    part.part = index++;
-    part.parts = count;
-    part.first_place = plan.places;
+  for (WorkItem& split : splits) {
+    split.part = index++;
+    split.parts = count;
+    split.first_place = plan.places;
   }
-  plan.merges.push_back(parts.front());
+  plan.merges.push_back(splits.front());
   plan.places += count;
-  plan.place_rows = std::max(plan.place_rows, parts.front().rows());
+  plan.place_rows = std::max(plan.place_rows, splits.front().rows());
 }
 
 // Keeps the splits of an item next to each other, numbered from 0.
-std::vector<WorkItem> Cut(std::vector<WorkItem> items, int32_t workers, const Tiling& tiling) {
+std::vector<WorkItem> SplitItems(std::vector<WorkItem> items, int32_t workers,
+                                 const Tiling& tiling) {
   const auto cost = [&](const WorkItem& item) { return CostOf(item, tiling); };
   if (!std::ranges::is_sorted(items, std::greater(), cost)) {
     std::ranges::stable_sort(items, std::greater(), cost);
@@ -48,81 +49,82 @@ std::vector<WorkItem> Cut(std::vector<WorkItem> items, int32_t workers, const Ti
   const int32_t least_keys = RoundUp(tiling.split_keys, tiling.keys);
 
   std::priority_queue loads(std::greater<>{}, std::vector<int64_t>(workers));
-  std::vector<WorkItem> parts;
-  parts.reserve(items.size() + workers);
+  std::vector<WorkItem> splits;
+  splits.reserve(items.size() + workers);
   for (WorkItem rest : items) {
     const int64_t step_cost = RoundUp(rest.rows(), tiling.row_step);
     do {
       const int64_t load = loads.top();
-      WorkItem& part = parts.emplace_back(rest);
+      WorkItem& split = splits.emplace_back(rest);
       if (load + cost(rest) > share + share / kOverrunDivisor) {
         const int64_t keys =
             std::max<int64_t>(CeilDiv(share - load, step_cost) * tiling.keys, least_keys);
         if (rest.keys.size() - keys >= least_keys) {
-          part.keys.end = part.keys.begin + static_cast<int32_t>(keys);
+          split.keys.end = split.keys.begin + static_cast<int32_t>(keys);
         }
       }
-      rest.keys.begin = part.keys.end;
+      rest.keys.begin = split.keys.end;
       ++rest.part;
       loads.pop();
-      loads.push(load + cost(part));
+      loads.push(load + cost(split));
     } while (rest.keys.size() > 0);
   }
-  return parts;
+  return splits;
 }
 
 // A home with few workers gets splits for the average number of workers, since other homes' workers
 // will come to help it.
-std::vector<WorkItem> CutInHomes(std::vector<WorkItem> items, int32_t kv_heads, int32_t workers,
-                                 int32_t homes, const Tiling& tiling) {
-  if (homes == 1) return Cut(std::move(items), workers, tiling);
-  std::vector<WorkItem> parts;
+std::vector<WorkItem> SplitInHomes(std::vector<WorkItem> items, int32_t kv_heads, int32_t workers,
+                                   int32_t homes, const Tiling& tiling) {
+  if (homes == 1) return SplitItems(std::move(items), workers, tiling);
+  std::vector<WorkItem> splits;
   for (const HeadRange& heads : DivideHeads(kv_heads, homes)) {
     std::vector<WorkItem> own;
     std::ranges::copy_if(items, std::back_inserter(own),
                          [&](const WorkItem& item) { return heads.Contains(item.kv_head); });
-    own = Cut(std::move(own), CeilDiv(workers * heads.homes.count, homes), tiling);
-    parts.insert(parts.end(), own.begin(), own.end());
+    own = SplitItems(std::move(own), CeilDiv(workers * heads.homes.count, homes), tiling);
+    splits.insert(splits.end(), own.begin(), own.end());
   }
-  return parts;
+  return splits;
 }
 
 }  // namespace
 
-std::vector<WorkItem> CutToBalance(const Problem& problem, std::vector<WorkItem> items,
-                                   int32_t workers, int32_t homes, Plan& plan) {
+std::vector<WorkItem> SplitToBalance(const Problem& problem, std::vector<WorkItem> items,
+                                     int32_t workers, int32_t homes, Plan& plan) {
   Sharing sharing(problem, plan.tiling, items);
-  std::vector<WorkItem> parts =
-      CutInHomes(std::move(items), problem.kv_heads, workers, homes, plan.tiling);
-  sharing.Count(parts);
-  for (auto first = parts.begin(); first != parts.end();) {
+  std::vector<WorkItem> splits =
+      SplitInHomes(std::move(items), problem.kv_heads, workers, homes, plan.tiling);
+  sharing.Count(splits);
+  for (auto first = splits.begin(); first != splits.end();) {
     const auto end =
-        std::find_if(first + 1, parts.end(), [](const WorkItem& item) { return item.part == 0; });
+        std::find_if(first + 1, splits.end(), [](const WorkItem& item) { return item.part == 0; });
     if (first->first_member < 0) {
       const auto own = static_cast<int32_t>(end - first);
-      Number({first, end}, sharing.TakePlaces(*first, plan.places + own), plan);
+      Number({first, end}, sharing.TakePartials(*first, plan.places + own), plan);
     }
     first = end;
   }
-  sharing.ListMembers(parts, plan);
-  return parts;
+  sharing.ListMembers(splits, plan);
+  return splits;
 }
 
-int32_t MostPartsAlone(int32_t keys, const Tiling& tiling) {
-  return std::clamp(keys / (kAloneFactor * tiling.split_keys), 1, kMostAlone);
+int32_t MostInvariantSplits(int32_t keys, const Tiling& tiling) {
+  return std::clamp(keys / (kInvariantFactor * tiling.split_keys), 1, kMostInvariantSplits);
 }
 
-void CutAlone(const WorkItem& item, std::vector<WorkItem>& parts, Plan& plan) {
+void SplitInvariantly(const WorkItem& item, std::vector<WorkItem>& splits, Plan& plan) {
   const int32_t size = item.keys.size();
-  const int32_t step = RoundUp(CeilDiv(size, MostPartsAlone(size, plan.tiling)), plan.tiling.keys);
-  const size_t first = parts.size();
+  const int32_t step =
+      RoundUp(CeilDiv(size, MostInvariantSplits(size, plan.tiling)), plan.tiling.keys);
+  const size_t first = splits.size();
   int32_t begin = item.keys.begin;
   do {
     const int32_t end = begin + std::min(step, item.keys.end - begin);
-    parts.emplace_back(item).keys = {begin, end};
+    splits.emplace_back(item).keys = {begin, end};
     begin = end;
   } while (begin < item.keys.end);
-  Number(std::span(parts).subspan(first), 0, plan);
+  Number(std::span(splits).subspan(first), 0, plan);
 }
 
 }  // namespace attnd::scheduler

@@ -13,13 +13,13 @@ namespace attnd::scheduler {
 // Shared keys get items of their own, and items that would end well after an even share of the
 // whole are split at that point. With several `homes`, all this holds for each of DivideHeads'
 // ranges in turn.
-std::vector<WorkItem> CutToBalance(const Problem& problem, std::vector<WorkItem> items,
-                                   int32_t workers, int32_t homes, Plan& plan);
+std::vector<WorkItem> SplitToBalance(const Problem& problem, std::vector<WorkItem> items,
+                                     int32_t workers, int32_t homes, Plan& plan);
 
 // For batch_invariant: appends the item's splits, which depend on that item alone.
-void CutAlone(const WorkItem& item, std::vector<WorkItem>& parts, Plan& plan);
+void SplitInvariantly(const WorkItem& item, std::vector<WorkItem>& splits, Plan& plan);
 
-// The most splits that CutAlone makes of an item with up to this many keys.
-int32_t MostPartsAlone(int32_t keys, const Tiling& tiling);
+// The most splits that SplitInvariantly makes of an item with up to this many keys.
+int32_t MostInvariantSplits(int32_t keys, const Tiling& tiling);
 
 }  // namespace attnd::scheduler

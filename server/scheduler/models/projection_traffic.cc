@@ -15,12 +15,12 @@ struct Reads {
 void AddWithinBlock(const ProjectionLayout& layout, int64_t begin, int64_t end, Reads& reads) {
   const int64_t block = layout.BlockOf(begin);
   const int64_t width = layout.WidthOf(block);
-  const int64_t place = begin - layout.FirstTileOf(block);
+  const int64_t in_block = begin - layout.FirstTileOf(block);
   const int64_t count = end - begin;
-  reads.moving += layout.moving.RowsOf(place / width, CeilDiv(place + count, width));
+  reads.moving += layout.moving.RowsOf(in_block / width, CeilDiv(in_block + count, width));
   // The stationary tiles run on to the block's end, and then from its start.
   const int64_t first = block * layout.block_tiles;
-  const int64_t from = place % width;
+  const int64_t from = in_block % width;
   const int64_t to = from + std::min(count, width);
   reads.staying += layout.staying.RowsOf(first + from, first + std::min(to, width));
   if (to > width) reads.staying += layout.staying.RowsOf(first, first + to - width);

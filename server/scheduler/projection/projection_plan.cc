@@ -38,14 +38,14 @@ int64_t BlockTiles(const Projection& projection, const Topology& topology,
 
 OutputTile TileAt(const ProjectionLayout& layout, int64_t index) {
   const int64_t block = layout.BlockOf(index);
-  const int64_t place = index - layout.FirstTileOf(block);
+  const int64_t in_block = index - layout.FirstTileOf(block);
   const int64_t width = layout.WidthOf(block);
   const auto rows = [](const TiledRows& of, int64_t tile) {
     return std::pair(static_cast<int32_t>(tile * of.side),
                      static_cast<int32_t>(of.RowsOf(tile, tile + 1)));
   };
-  auto tokens = rows(layout.staying, block * layout.block_tiles + place % width);
-  auto outputs = rows(layout.moving, place / width);
+  auto tokens = rows(layout.staying, block * layout.block_tiles + in_block % width);
+  auto outputs = rows(layout.moving, in_block / width);
   if (layout.stationary == Stationary::kWeight) std::swap(tokens, outputs);
   return {tokens.first, tokens.second, outputs.first, outputs.second};
 }

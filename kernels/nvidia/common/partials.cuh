@@ -18,64 +18,64 @@ template <int Batch, typename Load>
 __device__ __forceinline__ Partial Merge(int count, Load load) {
   Partial total;
   for (int first = 0; first < count; first += Batch) {
-    Partial parts[Batch];
+    Partial partials[Batch];
     float top = total.state.x;
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      if (first + i < count) parts[i] = load(first + i);
+      if (first + i < count) partials[i] = load(first + i);
     }
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) top = fmaxf(top, parts[i].state.x);
+    for (int i = 0; i < Batch; ++i) top = fmaxf(top, partials[i].state.x);
     const float reference = top == kNoScore ? 0 : top;
     Partial sum{.state = {top, 0}};
-    const auto add = [&](const Partial& part) {
-      const float factor = Exp2((part.state.x - reference) * kLog2E);
-      sum.state.y = fmaf(factor, part.state.y, sum.state.y);
-      sum.output.x = fmaf(factor, part.output.x, sum.output.x);
-      sum.output.y = fmaf(factor, part.output.y, sum.output.y);
-      sum.output.z = fmaf(factor, part.output.z, sum.output.z);
-      sum.output.w = fmaf(factor, part.output.w, sum.output.w);
+    const auto add = [&](const Partial& partial) {
+      const float factor = Exp2((partial.state.x - reference) * kLog2E);
+      sum.state.y = fmaf(factor, partial.state.y, sum.state.y);
+      sum.output.x = fmaf(factor, partial.output.x, sum.output.x);
+      sum.output.y = fmaf(factor, partial.output.y, sum.output.y);
+      sum.output.z = fmaf(factor, partial.output.z, sum.output.z);
+      sum.output.w = fmaf(factor, partial.output.w, sum.output.w);
     };
     add(total);
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) add(parts[i]);
+    for (int i = 0; i < Batch; ++i) add(partials[i]);
     total = sum;
   }
   return total;
 }
 
 // The index in SplitPartials of a row of the given split.
-__device__ __forceinline__ int64_t PlaceOf(const Arguments& arguments, const WorkItem& item,
-                                           int part, int row) {
-  return int64_t{item.first_place + part} * arguments.partials.rows + row;
+__device__ __forceinline__ int64_t PartialRowOf(const Arguments& arguments, const WorkItem& item,
+                                                int split, int row) {
+  return int64_t{item.first_place + split} * arguments.partials.rows + row;
 }
 
 // Writes a row of `output`, as far as `columns`, to the item's partial from column `first` on.
 template <int Columns>
-__device__ __forceinline__ void StorePart(const Arguments& arguments, const WorkItem& item,
-                                          int index, int first, int columns,
-                                          Fragment<Columns>& output, int row) {
-  float* place = arguments.partials.outputs + first +
-                 PlaceOf(arguments, item, item.part, index) * PlacePitch(arguments);
+__device__ __forceinline__ void StorePartial(const Arguments& arguments, const WorkItem& item,
+                                             int index, int first, int columns,
+                                             Fragment<Columns>& output, int row) {
+  float* to = arguments.partials.outputs + first +
+              PartialRowOf(arguments, item, item.part, index) * PartialPitch(arguments);
 #pragma unroll
   for (int slot = 0; slot < output.kSlots; slot += 2) {
     if (ColumnOf(slot) >= columns) continue;
-    *reinterpret_cast<float2*>(place + ColumnOf(slot)) = {output.at(row, slot),
-                                                          output.at(row, slot + 1)};
+    *reinterpret_cast<float2*>(to + ColumnOf(slot)) = {output.at(row, slot),
+                                                       output.at(row, slot + 1)};
   }
 }
 
 // Merges four columns of a row over `count` splits from `first` on.
 template <int Batch>
-__device__ __forceinline__ Partial MergePlaces(const Arguments& arguments, const WorkItem& item,
-                                               int row, int column, int first, int count) {
-  const int64_t place = PlaceOf(arguments, item, first, row);
-  const float2* states = arguments.partials.states + place;
-  const float* outputs = arguments.partials.outputs + place * PlacePitch(arguments) + column;
+__device__ __forceinline__ Partial MergePartials(const Arguments& arguments, const WorkItem& item,
+                                                 int row, int column, int first, int count) {
+  const int64_t first_row = PartialRowOf(arguments, item, first, row);
+  const float2* states = arguments.partials.states + first_row;
+  const float* outputs = arguments.partials.outputs + first_row * PartialPitch(arguments) + column;
   const int step = arguments.partials.rows;
-  return Merge<Batch>(count, [&](int part) {
-    const float* output = outputs + part * step * PlacePitch(arguments);
-    return Partial{__ldcg(states + part * step), __ldcg(reinterpret_cast<const float4*>(output))};
+  return Merge<Batch>(count, [&](int split) {
+    const float* output = outputs + split * step * PartialPitch(arguments);
+    return Partial{__ldcg(states + split * step), __ldcg(reinterpret_cast<const float4*>(output))};
   });
 }
 
