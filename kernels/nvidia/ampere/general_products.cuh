@@ -45,9 +45,9 @@ __device__ __forceinline__ void AddValueColumns(float* sums, const Scores& proba
   if constexpr (sizeof(T) == 2) {
 #pragma unroll
     for (int key = 0; key < Tile::kRows; key += 16) {
-      const float* w = &probabilities.values[key / 2];
-      const uint32_t a[4] = {Pack<T>(w[0], w[1]), Pack<T>(w[2], w[3]), Pack<T>(w[4], w[5]),
-                             Pack<T>(w[6], w[7])};
+      const float* p = &probabilities.values[key / 2];
+      const uint32_t a[4] = {Pack<T>(p[0], p[1]), Pack<T>(p[2], p[3]), Pack<T>(p[4], p[5]),
+                             Pack<T>(p[6], p[7])};
       uint32_t b[4];
       LoadMatrices<true>(b, &values.rows[key + lane % 16][offset + lane / 16 * 16]);
       Mma<T>(sums, a, b[0], b[1]);
@@ -58,9 +58,9 @@ __device__ __forceinline__ void AddValueColumns(float* sums, const Scores& proba
     // + 4. The order of a sum is free, so the values are read to match.
 #pragma unroll
     for (int key = 0; key < Tile::kRows; key += 8) {
-      const float* w = &probabilities.values[key / 2];
-      const uint32_t a[4] = {__float_as_uint(w[0]), __float_as_uint(w[2]), __float_as_uint(w[1]),
-                             __float_as_uint(w[3])};
+      const float* p = &probabilities.values[key / 2];
+      const uint32_t a[4] = {__float_as_uint(p[0]), __float_as_uint(p[2]), __float_as_uint(p[1]),
+                             __float_as_uint(p[3])};
       const auto value = [&](int row) {
         return reinterpret_cast<const uint32_t*>(&values.rows[row][offset])[lane / 4];
       };

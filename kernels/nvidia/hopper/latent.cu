@@ -180,9 +180,9 @@ class Warp {
   __device__ __forceinline__ void Accumulate(const Fragment<kKeys>& probabilities,
                                              const Stage& stage) {
     const int lane = LaneIndex();
-    const float* w = probabilities.values;
-    const uint32_t packed[4] = {Pack<T>(w[0], w[1]), Pack<T>(w[2], w[3]), Pack<T>(w[4], w[5]),
-                                Pack<T>(w[6], w[7])};
+    const float* p = probabilities.values;
+    const uint32_t packed[4] = {Pack<T>(p[0], p[1]), Pack<T>(p[2], p[3]), Pack<T>(p[4], p[5]),
+                                Pack<T>(p[6], p[7])};
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       uint32_t values[4];

@@ -73,11 +73,11 @@ __device__ __forceinline__ void Score(const Rows<S>& own) {
     Barrier& ready = block.weight_ring.AwaitEmpty(tile);
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      const float* w = &scores.values[key / 2];
+      const float* p = &scores.values[key / 2];
       StoreMatrices(SharedAddress(block.probabilities) +
                         SwizzledOffset(warp * 16 + lane % 16, key / 8 + lane / 16),
-                    cuda::Pack<T>(w[0], w[1]), cuda::Pack<T>(w[2], w[3]), cuda::Pack<T>(w[4], w[5]),
-                    cuda::Pack<T>(w[6], w[7]));
+                    cuda::Pack<T>(p[0], p[1]), cuda::Pack<T>(p[2], p[3]), cuda::Pack<T>(p[4], p[5]),
+                    cuda::Pack<T>(p[6], p[7]));
     }
     if (lane % 4 < 2) block.decays[own.InBlock(lane % 4)] = lane % 4 == 0 ? decay[0] : decay[1];
     FenceForCopies();

@@ -194,8 +194,8 @@ class Fp8Consumer {
       }
     }
     const auto share = [&](int row) {
-      const float share = cuda::Exp2(top[row] - reference_[row]) * (1 / ProbabilityCode::kTopValue);
-      return top[row] == kNoScore ? 0 : share;
+      const float scale = cuda::Exp2(top[row] - reference_[row]) * (1 / ProbabilityCode::kTopValue);
+      return top[row] == kNoScore ? 0 : scale;
     };
     return {share(0), share(1)};
   }
