@@ -1,10 +1,11 @@
 // Prefill with both products in e4m3. Q has a scale for each row, K and V one for each tile, and
-// the weights one for each row of a tile.
+// the probabilities one for each row of a tile.
 //
 // fp8 products keep only about 14 bits as they add, so a long sum would stop growing. Each tile's
 // product therefore starts from zero, and is added to the output in f32. The tensor cores leave 8
-// cycles for each of a thread's scores, which is all that an exponential takes. So weights are
-// coded without one, and summed by the second product. Three warpgroups keep the tensor cores busy.
+// cycles for each of a thread's scores, which is all that an exponential takes. So probabilities
+// are coded without one, and summed by the second product. Three warpgroups keep the tensor cores
+// busy.
 #include "kernels/nvidia/hopper/kernels.h"
 #include "kernels/nvidia/hopper/prefill/block.cuh"
 #include "kernels/nvidia/hopper/prefill/e4m3.cuh"
@@ -20,7 +21,7 @@ constexpr int kDim = Fp8Tile::kDim;
 template <typename T>
 struct Fp8Shape : Shape<T, kDim, kDim, false> {
   static constexpr bool kFp8 = true;
-  static constexpr int kValueStageDim = kDim + 8;  // Columns of ones, which sum the weights.
+  static constexpr int kValueStageDim = kDim + 8;  // Columns of ones sum the probabilities.
   static constexpr int kConsumers = 3;
   static constexpr int kStages = 2;
   static constexpr int kRows = kConsumers * kGroupRows;
@@ -57,9 +58,9 @@ class Fp8Consumer {
         const float4 scales = pipeline_.tile_scales[pipeline_.key_ring.StageOf(step_)];
         Await(scores, pipeline_.key_ring);
         rows().Hide(index, key, interior, scores);
-        const float2 tops = Weigh(scores, has_keys ? scales.x : 1);
+        const float2 tops = ToProbabilities(scores, has_keys ? scales.x : 1);
         Fragment<S::kValueStageDim> product;
-        Issue(product, [&](int i) { return &weights_[4 * i]; }, pipeline_.value_ring, values);
+        Issue(product, [&](int i) { return &probabilities_[4 * i]; }, pipeline_.value_ring, values);
         const float2 shares = Rescale(tops);
         Await(product, pipeline_.value_ring);
         if (has_keys) Add(product, shares, scales.y);
@@ -73,13 +74,13 @@ class Fp8Consumer {
  private:
   // A row's reference lies this many octaves above the score that last moved it.
   static constexpr float kSlack = 8;
-  // Above this, the rounding of a row's offset would show in its weights.
+  // Above this, the rounding of a row's offset would show in its probabilities.
   static constexpr float kLargeOffset = 1024;
 
   __device__ __forceinline__ WarpRows<S> rows() const { return {pipeline_, arguments_, warp_}; }
 
-  // Quantizes Q in place, into its first piece, and clears the rows. It cannot stay in registers:
-  // ptxas 13.0 then gives the weights the same ones.
+  // Quantizes Q in place, into its first piece, and clears the rows. Q cannot stay in registers:
+  // ptxas 13.0 then gives the probabilities the same registers.
   __device__ __forceinline__ void Begin(uint32_t job) {
     constexpr bool kHalf = std::is_same_v<typename S::T, __half>;
     pipeline_.query_ring.AwaitFull(job);
@@ -144,9 +145,9 @@ class Fp8Consumer {
     pipeline_.value_ring.Release(step_);
   }
 
-  // Makes `weights_`, and returns the rows' largest scores in base 2.
-  __device__ __forceinline__ float2 Weigh(Fragment<S::kKeys>& scores, float key_scale) {
-    constexpr float kOctave = WeightCode::kPerOctave * WeightCode::kUnit;
+  // Fills `probabilities_`, and returns the rows' largest scores in base 2.
+  __device__ __forceinline__ float2 ToProbabilities(Fragment<S::kKeys>& scores, float key_scale) {
+    constexpr float kOctave = ProbabilityCode::kPerOctave * ProbabilityCode::kUnit;
     // Never 0, which would turn a hidden score into NaN.
     const float factor[2] = {fmaxf(scale_log2_[0] * key_scale, 1e-30f),
                              fmaxf(scale_log2_[1] * key_scale, 1e-30f)};
@@ -167,17 +168,19 @@ class Fp8Consumer {
 #pragma unroll
     for (int i = 0; i < S::kKeys / 8; ++i) {
       const int row = i % 2;
-      const float shift = fmaf(offset[row], -kOctave, WeightCode::kTop * WeightCode::kUnit);
+      const float shift =
+          fmaf(offset[row], -kOctave, ProbabilityCode::kTop * ProbabilityCode::kUnit);
       const auto code = [&](int j) {
         return fmaf(scores.at(row, i / 2 * 4 + j), factor[row] * kOctave, shift);
       };
-      weights_[i] = WeightCode::Pack(code(0), code(1), code(2), code(3));
-      asm volatile("" : "+r"(weights_[i])::"memory");
+      probabilities_[i] = ProbabilityCode::Pack(code(0), code(1), code(2), code(3));
+      asm volatile("" : "+r"(probabilities_[i])::"memory");
     }
     return {top[0] * factor[0], top[1] * factor[1]};
   }
 
-  // Moves the references above a tile's largest scores, and returns what its weights count for.
+  // Moves the references above a tile's largest scores, and returns the factors that scale its
+  // probabilities.
   __device__ __forceinline__ float2 Rescale(float2 tops) {
     const float top[2] = {tops.x, tops.y};
     if (__any_sync(cuda::kWholeWarp, top[0] > reference_[0] || top[1] > reference_[1])) {
@@ -191,8 +194,8 @@ class Fp8Consumer {
       }
     }
     const auto share = [&](int row) {
-      const float weight = cuda::Exp2(top[row] - reference_[row]) * (1 / WeightCode::kTopValue);
-      return top[row] == kNoScore ? 0 : weight;
+      const float scale = cuda::Exp2(top[row] - reference_[row]) * (1 / ProbabilityCode::kTopValue);
+      return top[row] == kNoScore ? 0 : scale;
     };
     return {share(0), share(1)};
   }
@@ -224,7 +227,7 @@ class Fp8Consumer {
   float scale_log2_[2];
   float reference_[2];  // In base 2.
   float sum_[2];
-  uint32_t weights_[16];
+  uint32_t probabilities_[16];
   Fragment<kDim> output_;
 };
 
