@@ -35,13 +35,13 @@ absl::StatusOr<int> CountDevices(const BackendOptions& /*options*/) {
 }
 
 // Fastest first. The last one that a problem can reach by default is the general kernel, which
-// takes all. Those after it run only when the tuner or a request names them.
+// takes every problem. Those after it run only when the tuner or a request names them.
 std::vector<KernelSpec> KernelsFor(const cudaDeviceProp& device) {
   std::vector<KernelSpec> kernels = {DecodeKernel(),       hopper::LatentKernel(),
                                      hopper::Fp8Kernel(),  hopper::PrefillKernel(),
                                      hopper::WideKernel(), GeneralKernel()};
-  const auto add = [&](auto place, const std::vector<KernelSpec>& more) {
-    kernels.insert(place, more.begin(), more.end());
+  const auto add = [&](auto position, const std::vector<KernelSpec>& more) {
+    kernels.insert(position, more.begin(), more.end());
   };
   add(hopper::IsHopper(device) ? kernels.end() : kernels.end() - 1, blackwell::TileKernels(device));
 #ifdef ATTND_HAS_CUDNN

@@ -79,9 +79,9 @@ class DotDriver {
         .panel = {.line_keys = 1},
         .score_pitch = Scratch::PitchFor(layout_.keys),
         .output_pitch = Scratch::PitchFor(output_columns_),
-        .weight_pitch = Scratch::BytePitchFor(int64_t{layout_.keys} * dot_.element_bytes())};
+        .probability_pitch = Scratch::BytePitchFor(int64_t{layout_.keys} * dot_.element_bytes())};
     common.panel.scores = scratch.Take(rows * common.score_pitch);
-    common.weights = scratch.TakeBytes(rows * common.weight_pitch);
+    common.probabilities = scratch.TakeBytes(rows * common.probability_pitch);
     common.weight_scale = scratch.Take(rows);
     for (RowBand& each : bands_) {
       Band& band = each.band = common;
@@ -108,7 +108,8 @@ class DotDriver {
                                                  each.queries + row * query_pitch_, with_centre);
       each.starts[row] = packed.start;
       band.query_scale[row] = packed.scale * source.score_scale();
-      // If this overflows, so do the scores of keys near the centre. The others must not meet it.
+      // If this overflows, so do the scores of keys near the centre. The other keys' scores must
+      // not be computed from it.
       const float centre_score = with_centre * source.score_scale();
       band.centre_score[row] = std::isfinite(centre_score) ? centre_score : 0;
     }
@@ -144,8 +145,8 @@ class DotDriver {
                      band.score_pitch);
     dot_.softmax(band, keys.size(), scales);
     const int64_t skipped = int64_t{first} * dot_.tile_columns * dot_.element_bytes();
-    dot_.accumulate({.left = band.weights,
-                     .left_pitch = band.weight_pitch,
+    dot_.accumulate({.left = band.probabilities,
+                     .left_pitch = band.probability_pitch,
                      .right = step + layout_.values_at + skipped,
                      .panel_pitch = layout_.value_panel_bytes,
                      .rows = band.rows,
@@ -173,7 +174,7 @@ class DotDriver {
 
   char* own_step_ = nullptr;
   std::vector<RowBand> bands_;
-  std::span<RowBand> active_;  // Those that the item fills.
+  std::span<RowBand> active_;  // The bands that the item fills.
   HeadSteps* head_ = nullptr;
   int32_t next_key_ = 0;
 };
