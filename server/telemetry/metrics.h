@@ -1,4 +1,4 @@
-// The server's Prometheus metrics. docs/server.md describes each one.
+// The server's Prometheus metrics. docs/monitoring.md lists them.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Fails unless the manual names each flag of the server at $1, each limit and each RPC.
+# Fails unless the manual names each flag of the server at $1, each limit and each RPC, has no broken
+# link, and is within its limit of words.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 proto=proto/attnd/v1/attnd.proto
@@ -18,3 +19,4 @@ expect_in() {
 "$1" --help | grep -oP '^  (-h,)?\K--[a-z-]+' | expect_in docs/server.md
 sed -n '/^message Limits /,/^}/p' $proto | grep -oP '\w+(?= = \d)' | expect_in docs/server.md
 grep -oP '^  rpc \K\w+' $proto | expect_in docs/api.md
+python3 tests/manual/check_pages.py
