@@ -22,7 +22,8 @@ struct Domains {
   std::span<std::vector<WorkItem>> items;
 };
 
-// Contiguous K/V lies wherever the caller put it.
+// The number of homes (NUMA nodes) that hold the heads. Contiguous K/V lies wherever the caller put
+// it, so it counts as having one.
 int32_t HomesOf(const Problem& problem, const Topology& topology) {
   return problem.paged() ? topology.homes() : 1;
 }
@@ -84,23 +85,23 @@ std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, P
 
 bool IsDecoding(const Sequence& sequence) { return sequence.queries <= kMaxDecodeQueries; }
 
-void CutEachAlone(const Problem& problem, std::vector<Entry>& entries, Plan& plan) {
+void SplitEachInvariantly(const Problem& problem, std::vector<Entry>& entries, Plan& plan) {
   std::vector<Entry> cut;
-  std::vector<WorkItem> parts;
+  std::vector<WorkItem> splits;
   for (const Entry& entry : entries) {
-    parts.clear();
+    splits.clear();
     if (IsDecoding(problem.sequences[entry.item.sequence])) {
-      CutAlone(entry.item, parts, plan);
+      SplitInvariantly(entry.item, splits, plan);
     } else {
-      parts.push_back(entry.item);
+      splits.push_back(entry.item);
     }
-    for (const WorkItem& part : parts)
-      cut.push_back({part, CostOf(part, plan.tiling), entry.block});
+    for (const WorkItem& split : splits)
+      cut.push_back({split, CostOf(split, plan.tiling), entry.block});
   }
   entries = std::move(cut);
 }
 
-// A part counts as a block of its head.
+// Applies split-K to balance the workers. A split counts as a query block of its head.
 void Balance(const Problem& problem, const Topology& topology, std::vector<Entry>& entries,
              Plan& plan) {
   std::vector<WorkItem> items(entries.size());
@@ -108,8 +109,8 @@ void Balance(const Problem& problem, const Topology& topology, std::vector<Entry
   entries.clear();
   const int32_t workers = topology.workers() * plan.tiling.items_per_worker;
   const int32_t homes = HomesOf(problem, topology);
-  for (const WorkItem& part : CutToBalance(problem, std::move(items), workers, homes, plan)) {
-    entries.push_back({part, CostOf(part, plan.tiling), part.part});
+  for (const WorkItem& split : SplitToBalance(problem, std::move(items), workers, homes, plan)) {
+    entries.push_back({split, CostOf(split, plan.tiling), split.part});
   }
 }
 
@@ -175,7 +176,8 @@ void SortWithinCacheGroups(std::span<Entry> entries, const Problem& problem, int
   SortLongestFirst(entries.first(group_end));
 }
 
-// Gives each domain a range of the entries, in the order of a mapping under which it owns heads.
+// Gives each domain a range of the entries, for the mappings in which a domain owns heads, and
+// sorts it as the mapping says.
 void Own(std::span<Entry> entries, const Problem& problem, Mapping mapping,
          const Domains& domains) {
   const std::vector<std::span<Entry>> ranges = Cut(entries, domains.caches);
@@ -223,7 +225,7 @@ int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase) {
     if (!InPhase(phase, sequence)) continue;
     const bool cut = tiling.split_keys > 0 && problem.batch_invariant && IsDecoding(sequence);
     blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
-              (cut ? MostPartsAlone(sequence.keys, tiling) : 1);
+              (cut ? MostInvariantSplits(sequence.keys, tiling) : 1);
   }
   return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
 }
@@ -249,7 +251,7 @@ Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& ti
     return IsDecoding(problem.sequences[entry.item.sequence]);
   };
   if (tiling.split_keys > 0 && problem.batch_invariant) {
-    CutEachAlone(problem, entries, plan);
+    SplitEachInvariantly(problem, entries, plan);
   } else if (tiling.split_keys > 0 && std::ranges::all_of(entries, decoding)) {
     Balance(problem, topology, entries, plan);
     if (mapping == Mapping::kAuto) {
