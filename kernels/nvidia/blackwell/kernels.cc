@@ -15,7 +15,7 @@ namespace {
 
 constexpr int32_t kNarrow = 64;
 constexpr int32_t kWide = 128;
-// The ablation in bench/ladder.py starts from this tile, and masked sequences get it.
+// The ablation in bench/kernels/ladder.py starts from this tile, and masked sequences get it.
 constexpr TileSize kSmall{64, 64};
 
 // One way to run the kernel.
@@ -27,8 +27,8 @@ struct Choice {
   bool longest_first = true;
 };
 
-// The tuner's tiles are those that are built for bf16, since the tile that only bench/ladder.py
-// uses is built for f16 alone.
+// The tuner's tiles are those that are built for bf16, since the tile that only
+// bench/kernels/ladder.py uses is built for f16 alone.
 std::vector<TileSize> TilesFor(int architecture) {
   std::vector<TileSize> tiles;
   for (const Image& image : Images()) {

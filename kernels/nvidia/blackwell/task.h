@@ -9,7 +9,7 @@ namespace attnd::blackwell {
 // What a kernel is compiled for, beside its sizes.
 enum class Form : uint8_t {
   kFast,    // Flushes subnormal probabilities and divides approximately.
-  kExact,   // Does neither. Only bench/ladder.py runs it.
+  kExact,   // Does neither. Only bench/kernels/ladder.py runs it.
   kMasked,  // kFast, for the sequences that have a mask. The other forms leave those out.
 };
 
