@@ -15,13 +15,13 @@ target_link_libraries(attnd_test_support
   PUBLIC attnd_client attnd_reference attnd_rpc GTest::gmock GTest::gtest_main PRIVATE OpenSSL::Crypto)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_library(attnd_x86_model STATIC conformance/x86_model.cc)
+  add_library(attnd_x86_model STATIC modelled/x86_model.cc)
   target_link_libraries(attnd_x86_model PRIVATE attnd_api)
   target_compile_options(attnd_x86_model PRIVATE -mavx2 -mfma -mf16c -O2 -ffp-contract=fast -Wno-psabi)
   target_link_libraries(attnd_test_support INTERFACE attnd_x86_model)
 
   # It lies outside bin/, so it is never bundled.
-  add_executable(attnd_modelled conformance/modelled_server.cc $<TARGET_OBJECTS:attnd>)
+  add_executable(attnd_modelled modelled/main.cc $<TARGET_OBJECTS:attnd>)
   target_link_libraries(attnd_modelled PRIVATE $<TARGET_PROPERTY:attnd,LINK_LIBRARIES> attnd_x86_model)
   add_dependencies(attnd_modelled attnd)
   set_target_properties(attnd_modelled PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
@@ -62,10 +62,10 @@ attnd_test(client_test
 target_link_libraries(client_test PRIVATE attnd_cli)
 
 attnd_test(cache_test
-  service/batching_test.cc service/caller.cc service/malformed_state_test.cc service/pages_test.cc
-  service/property_test.cc service/regions_test.cc service/rig.cc service/sequences_test.cc
+  cache/batching_test.cc rig/caller.cc cache/malformed_state_test.cc cache/pages_test.cc
+  cache/property_test.cc cache/regions_test.cc rig/rig.cc cache/sequences_test.cc
   service/auth_test.cc service/draining_test.cc service/identities_test.cc service/limits_test.cc
-  service/fused_test.cc service/projection_test.cc service/traffic_test.cc
+  cache/fused_test.cc cache/projection_test.cc cache/traffic_test.cc
   service/fairness_test.cc service/http2_peer.cc service/neighbours_test.cc)
 
 add_subdirectory(faults)
@@ -74,7 +74,7 @@ add_subdirectory(harness)
 add_subdirectory(tsan EXCLUDE_FROM_ALL)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-  add_subdirectory(arm)
+  add_subdirectory(sve)
 endif()
 
 if(ATTND_HAS_HIP)
@@ -82,7 +82,7 @@ if(ATTND_HAS_HIP)
     OUTPUT_VARIABLE objdump OUTPUT_STRIP_TRAILING_WHITESPACE)
   cmake_path(GET objdump PARENT_PATH llvm_tools)
   add_test(NAME gfx942_test COMMAND python3
-    ${CMAKE_CURRENT_SOURCE_DIR}/code_objects/gfx942.py $<TARGET_FILE:attnd_hip> "${llvm_tools}")
+    ${CMAKE_CURRENT_SOURCE_DIR}/gfx942/code_objects.py $<TARGET_FILE:attnd_hip> "${llvm_tools}")
 endif()
 
 if(TARGET attnd_cuda)
@@ -90,7 +90,7 @@ if(TARGET attnd_cuda)
 endif()
 
 if(NOT CMAKE_CROSSCOMPILING)
-  add_test(NAME manual_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/service/manual.sh $<TARGET_FILE:attnd>)
+  add_test(NAME manual_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/manual/run.sh $<TARGET_FILE:attnd>)
 endif()
 
 add_test(NAME package_test COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/run.sh ${PROJECT_BINARY_DIR})

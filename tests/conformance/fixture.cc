@@ -16,7 +16,7 @@
 #include "server/rpc/convert/enums.h"
 #include "tests/conformance/remote.h"
 #include "tests/conformance/step_route.h"
-#include "tests/conformance/x86_model.h"
+#include "tests/modelled/x86_model.h"
 #include "tests/support/process.h"
 
 namespace attnd::test {

@@ -1,7 +1,7 @@
 # The NVIDIA module's tests that need no GPU.
 find_package(CUDAToolkit REQUIRED)
 list(JOIN ATTND_TILE_BUILT "," built)
-add_executable(cuda_choice_test choice_test.cc)
+add_executable(cuda_choice_test choice/choice_test.cc)
 target_link_libraries(cuda_choice_test
   PRIVATE attnd_api CUDA::toolkit GTest::gmock GTest::gtest_main ${CMAKE_DL_LIBS})
 target_compile_definitions(cuda_choice_test
@@ -13,10 +13,10 @@ add_dependencies(cuda_choice_test attnd_cuda)
 add_test(NAME cuda_choice_test COMMAND cuda_choice_test --gtest_brief=1)
 
 if(TARGET attnd_cupti)
-  add_library(fake_cupti SHARED fake_cupti.cc)
+  add_library(fake_cupti SHARED counters/fake_cupti.cc)
   target_include_directories(fake_cupti SYSTEM PRIVATE ${ATTND_CUPTI_INCLUDE})
   target_link_libraries(fake_cupti PRIVATE CUDA::toolkit)
-  add_executable(cuda_counters_test counters_test.cc)
+  add_executable(cuda_counters_test counters/counters_test.cc)
   target_link_libraries(cuda_counters_test
     PRIVATE attnd_cupti fake_cupti GTest::gmock GTest::gtest_main)
   target_compile_definitions(cuda_counters_test PRIVATE ATTND_FAKE_CUPTI="$<TARGET_FILE:fake_cupti>")

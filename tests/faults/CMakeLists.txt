@@ -1,6 +1,6 @@
 # A copy of the server that finds a module with a faulty device where it looks for the AMD one. Both
 # lie outside bin/ and lib/, so they are never bundled.
-add_library(attnd_faulty MODULE module.cc)
+add_library(attnd_faulty MODULE ../faulty/main.cc)
 target_link_libraries(attnd_faulty PRIVATE attnd_cpu)
 target_link_options(attnd_faulty PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_options(attnd_faulty PRIVATE -O1)

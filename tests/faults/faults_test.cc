@@ -8,9 +8,9 @@
 #include "attnd/tensor.h"
 #include "server/engine/devices/devices.h"
 #include "server/engine/devices/watched_device.h"
-#include "tests/faults/mishaps.h"
-#include "tests/service/forwarding_device.h"
-#include "tests/service/rig.h"
+#include "tests/faulty/mishaps.h"
+#include "tests/rig/rig.h"
+#include "tests/support/forwarding_device.h"
 
 namespace attnd::test {
 namespace {

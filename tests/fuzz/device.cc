@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/backend.h"
 #include "tests/fuzz/target.h"
-#include "tests/service/forwarding_device.h"
+#include "tests/support/forwarding_device.h"
 
 namespace attnd::fuzz {
 namespace {

@@ -8,7 +8,7 @@
 #include "server/base/text_file.h"
 #include "server/rpc/auth/pem.h"
 #include "server/rpc/auth/token_table.h"
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

@@ -1,7 +1,7 @@
 // What a server does between SIGTERM and its exit.
 #include <csignal>
 
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

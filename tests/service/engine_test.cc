@@ -7,7 +7,7 @@
 
 #include "server/engine/devices/devices.h"
 #include "server/rpc/server.h"
-#include "tests/service/forwarding_device.h"
+#include "tests/support/forwarding_device.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
 

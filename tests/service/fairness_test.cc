@@ -5,7 +5,7 @@
 #include <list>
 
 #include "attnd/tensor.h"
-#include "tests/service/caller.h"
+#include "tests/rig/caller.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
 

@@ -3,8 +3,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "attnd/tensor.h"
-#include "tests/service/memfds.h"
-#include "tests/service/rig.h"
+#include "tests/rig/memfds.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

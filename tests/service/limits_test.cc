@@ -8,8 +8,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_replace.h"
-#include "tests/service/memfds.h"
-#include "tests/service/rig.h"
+#include "tests/rig/memfds.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

@@ -8,7 +8,7 @@
 #include <sys/resource.h>
 
 #include "absl/strings/str_cat.h"
-#include "tests/service/caller.h"
+#include "tests/rig/caller.h"
 #include "tests/service/http2_peer.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "attnd/tensor.h"
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 #include "tests/support/machine.h"
 
 namespace attnd::test {

@@ -1,4 +1,4 @@
-#include "tests/cuda/fake_cupti.h"
+#include "tests/cuda/counters/fake_cupti.h"
 
 #include <cstring>
 

@@ -1,5 +1,5 @@
 // The source of a device's L2 figures, as its counters come and go.
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "server/base/descriptor.h"
-#include "tests/service/caller.h"
+#include "tests/rig/caller.h"
 
 namespace attnd::test {
 

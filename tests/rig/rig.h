@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "server/rpc/server.h"
-#include "tests/service/caller.h"
+#include "tests/rig/caller.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
 

@@ -5,7 +5,7 @@
 #include "attnd/tensor.h"
 #include "kernels/api/elements.h"
 #include "server/rpc/convert/enums.h"
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 #include "tests/support/machine.h"
 
 namespace attnd::test {

@@ -2,7 +2,7 @@
 #include <random>
 
 #include "attnd/tensor.h"
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "tests/service/caller.h"
+#include "tests/rig/caller.h"
 
 #include <cmath>
 

@@ -8,8 +8,8 @@
 
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/backend.h"
-#include "tests/faults/mishaps.h"
-#include "tests/service/forwarding_device.h"
+#include "tests/faulty/mishaps.h"
+#include "tests/support/forwarding_device.h"
 
 namespace attnd::test {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "attnd/tensor.h"
 #include "kernels/reference/layer.h"
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

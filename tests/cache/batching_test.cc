@@ -1,6 +1,6 @@
 // Short calls share launches and pass long ones, each sequence meets the kernel that suits it, and
 // each device gets work.
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

@@ -2,7 +2,7 @@
 #include <csignal>
 
 #include "server/engine/devices/host_memory.h"
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

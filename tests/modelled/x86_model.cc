@@ -1,9 +1,9 @@
-#include "tests/conformance/x86_model.h"
+#include "tests/modelled/x86_model.h"
 
 #include <cstdlib>
 #include <cstring>
 
-#include "tests/conformance/avx512_model.h"
+#include "tests/modelled/avx512_model.h"
 // The kernels come after the model of their intrinsics.
 #include "kernels/cpu/simd/vector/vector_products.h"
 #include "kernels/cpu/x86/amx.h"

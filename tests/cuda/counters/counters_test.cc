@@ -5,7 +5,7 @@
 
 #include <gmock/gmock.h>
 
-#include "tests/cuda/fake_cupti.h"
+#include "tests/cuda/counters/fake_cupti.h"
 
 namespace attnd::test {
 namespace {

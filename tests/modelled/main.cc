@@ -1,7 +1,7 @@
 // Linked ahead of the server's own answers, these give it the modelled AMX and VNNI kernels. Their
 // accuracy can then be measured on any processor with AVX2. Their speed means nothing.
 #include "kernels/cpu/x86/micro_kernels.h"
-#include "tests/conformance/x86_model.h"
+#include "tests/modelled/x86_model.h"
 
 namespace attnd::x86 {
 

@@ -3,7 +3,7 @@
 
 #include "attnd/tensor.h"
 #include "server/rpc/convert/tuning_file.h"
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 namespace attnd::test {
 namespace {

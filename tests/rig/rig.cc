@@ -1,4 +1,4 @@
-#include "tests/service/rig.h"
+#include "tests/rig/rig.h"
 
 #include <cstdlib>
 
@@ -6,7 +6,7 @@
 #include "kernels/api/elements.h"
 #include "kernels/base/status_macros.h"
 #include "server/engine/devices/devices.h"
-#include "tests/service/forwarding_device.h"
+#include "tests/support/forwarding_device.h"
 
 namespace attnd::test {
 namespace {
