@@ -5,6 +5,14 @@ set(ATTND_GPU_KERNELS kernels/pages.cu kernels/split_heads.cu)
 list(TRANSFORM ATTND_GPU_HOST PREPEND ${PROJECT_SOURCE_DIR}/kernels/gpu/)
 list(TRANSFORM ATTND_GPU_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/gpu/)
 
+# kernels/gpu knows no vendor. Whatever includes it is compiled with one of these lists of macros.
+set(ATTND_NVIDIA_HEADERS
+  [[ATTND_VENDOR_RUNTIME_HEADER="kernels/nvidia/common/vendor.h"]]
+  [[ATTND_VENDOR_KERNEL_HEADER="kernels/nvidia/common/portable.cuh"]])
+set(ATTND_AMD_HEADERS
+  [[ATTND_VENDOR_RUNTIME_HEADER="kernels/mi300x/common/vendor.h"]]
+  [[ATTND_VENDOR_KERNEL_HEADER="kernels/mi300x/common/portable.h"]])
+
 # Makes lib/attnd/lib<name>.so from the shared host code and the given sources.
 function(attnd_gpu_module name)
   add_library(${name} MODULE ${ATTND_GPU_HOST} ${ARGN})

@@ -72,9 +72,10 @@ endif()
 # Compiles the given sources for gfx942, and lists their objects in `objects`. CMake's own HIP
 # language needs a whole ROCm, and this way CI runs the commands that an owner's build does.
 function(attnd_compile_hip objects)
+  list(TRANSFORM ATTND_AMD_HEADERS PREPEND -D OUTPUT_VARIABLE headers)
   set(flags -x hip -std=c++20 -O3 -fPIC -fvisibility=hidden --offload-arch=gfx942
     -mcode-object-version=5 -include hip/hip_runtime.h -I${PROJECT_SOURCE_DIR} ${ATTND_HIP_FLAGS}
-    -Wall $<$<BOOL:${ATTND_WERROR}>:-Werror>)
+    ${headers} -Wall $<$<BOOL:${ATTND_WERROR}>:-Werror>)
   if(NOT ATTND_HAS_ROCM)  # For scripts/lint, whose clang-tidy may not read ROCm's own headers.
     file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/hip_flags/compile_flags.txt
       CONTENT "$<JOIN:${flags};--offload-device-only,\n>\n")

@@ -16,10 +16,10 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX
 add_library(attnd_harness_module OBJECT ${kernels} ${ATTND_HIP_HOST} ${ATTND_GPU_HOST})
 # The host code is linted with the modules.
 set_target_properties(attnd_harness_module PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-add_library(attnd_harness OBJECT devices.cc lds.cc memory.cc mfma.cc runtime.cc workgroup.cc)
+add_library(attnd_harness OBJECT lds.cc memory.cc mfma.cc runtime.cc workgroup.cc)
 foreach(target attnd_harness attnd_harness_module)
   target_include_directories(${target} BEFORE PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-  target_compile_definitions(${target} PRIVATE __HIP_PLATFORM_AMD__)
+  target_compile_definitions(${target} PRIVATE ${ATTND_AMD_HEADERS})
   # Fibers change stacks behind the back of a shadow stack.
   target_compile_options(${target} PRIVATE -march=x86-64-v3 -fcf-protection=none -fvisibility=hidden)
   target_link_libraries(${target} PUBLIC attnd_api absl::synchronization)

@@ -10,11 +10,7 @@
 
 #include <cstdint>
 
-#if defined(__HIP__) || defined(__HIP_PLATFORM_AMD__)
-#include "kernels/mi300x/common/portable.h"
-#else
-#include "kernels/nvidia/common/portable.cuh"
-#endif
+#include ATTND_VENDOR_KERNEL_HEADER  // The module's build names it.
 
 namespace attnd::gpu {
 

@@ -1,12 +1,8 @@
 // The code in this folder is compiled once for each vendor. CUDA and HIP mostly differ by a prefix,
-// which ATTND_GPU(Malloc) adds. The vendor's header has the rest.
+// which ATTND_GPU(Malloc) adds. The vendor's header, which the module's build names, has the rest.
 #pragma once
 
-#if defined(__HIP__) || defined(__HIP_PLATFORM_AMD__)
-#include "kernels/mi300x/common/vendor.h"
-#else
-#include "kernels/nvidia/common/vendor.h"
-#endif
+#include ATTND_VENDOR_RUNTIME_HEADER
 
 namespace attnd::gpu {
 
