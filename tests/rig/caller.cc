@@ -4,7 +4,7 @@
 
 #include <google/protobuf/text_format.h>
 #include <grpcpp/create_channel.h>
-#include <grpcpp/impl/client_unary_call.h>
+#include <grpcpp/generic/generic_stub.h>
 
 #include "attnd/tensor.h"
 #include "attnd/v1/attnd.grpc.pb.h"
@@ -25,6 +25,12 @@ void Sign(grpc::ClientContext& context, const Login& login) {
 }
 
 }  // namespace
+
+bool AwaitOperation(grpc::CompletionQueue& queue) {
+  void* tag = nullptr;
+  bool succeeded = false;
+  return queue.Next(&tag, &succeeded) && succeeded;
+}
 
 void MergeText(const std::string& text, Message& message) {
   if (!google::protobuf::TextFormat::MergeFromString(text, &message)) {
@@ -85,7 +91,6 @@ Caller::Caller(const std::string& address, Login login) : login_(std::move(login
   channel_ = grpc::CreateCustomChannel(address, credentials, arguments);
 }
 
-// It blocks on its own thread, as a server in this process needs gRPC's callback threads.
 absl::StatusOr<std::string> Caller::Send(const std::string& method, const std::string& request,
                                          const CallLimits& limits) const {
   const std::string path = method.starts_with('/') ? method : "/attnd.v1.Attnd/" + method;
@@ -95,15 +100,19 @@ absl::StatusOr<std::string> Caller::Send(const std::string& method, const std::s
   Sign(context, login_);
   context.set_deadline(std::chrono::system_clock::now() + limits.timeout);
   const std::stop_callback cancel(limits.stop, [&] { context.TryCancel(); });
-  const grpc::Status status = grpc::internal::BlockingUnaryCall(
-      channel_.get(), {path.c_str(), grpc::internal::RpcMethod::NORMAL_RPC}, &context,
-      grpc::ByteBuffer(&slice, 1), &response);
-  // The deadline can pass between the arrival of the status and the reading of the message.
-  if (status.error_message().starts_with("No message returned") &&
-      std::chrono::system_clock::now() >= context.deadline()) {
-    return absl::DeadlineExceededError(status.error_message());
-  }
+  grpc::CompletionQueue queue;
+  grpc::Status status;
+  const auto call = grpc::GenericStub(channel_).PrepareUnaryCall(
+      &context, path, grpc::ByteBuffer(&slice, 1), &queue);
+  call->StartCall();
+  call->Finish(&response, &status, nullptr);
+  AwaitOperation(queue);
   if (!status.ok()) return FromGrpc(status, context);
+  if (!response.Valid()) {
+    // The deadline can pass between the arrival of the status and the reading of the message.
+    const bool late = std::chrono::system_clock::now() >= context.deadline();
+    return absl::Status(late ? Code::kDeadlineExceeded : Code::kDataLoss, "no message came");
+  }
   grpc::Slice whole;
   response.DumpToSingleSlice(&whole);
   return std::string(whole.begin(), whole.end());

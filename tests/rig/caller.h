@@ -19,7 +19,8 @@
 
 namespace grpc {
 class Channel;
-}
+class CompletionQueue;
+}  // namespace grpc
 
 namespace attnd::test {
 
@@ -27,6 +28,9 @@ using absl::Substitute;
 using Code = absl::StatusCode;
 using Message = google::protobuf::Message;
 using StepResult = absl::StatusOr<v1::StepResponse>;
+
+// Waits for the one operation that is pending on `queue`, and returns whether it succeeded.
+bool AwaitOperation(grpc::CompletionQueue& queue);
 
 // These throw on text that does not parse.
 void MergeText(const std::string& text, Message& message);

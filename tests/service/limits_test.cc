@@ -3,7 +3,7 @@
 
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
-#include <grpcpp/support/sync_stream.h>
+#include <grpcpp/generic/generic_stub.h>
 #include <sys/resource.h>
 
 #include "absl/cleanup/cleanup.h"
@@ -189,23 +189,29 @@ TEST(Limits, OfReflectionStreams) {
   using Bytes = grpc::ByteBuffer;
   struct Stream {
     grpc::ClientContext context;
-    std::unique_ptr<grpc::ClientReaderWriter<Bytes, Bytes>> call;
+    std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
   };
   const Rig rig;
-  const grpc::internal::RpcMethod method(
-      "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
-      grpc::internal::RpcMethod::BIDI_STREAMING);
+  const std::string method = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo";
+  grpc::CompletionQueue queue;
   const grpc::Slice list_services(std::string("\x3a\x01*"));
   std::list<Stream> streams;
   for (bool answered = true; answered && streams.size() < 100;) {
     Stream& stream = streams.emplace_back();
-    stream.call.reset(grpc::internal::ClientReaderWriterFactory<Bytes, Bytes>::Create(
-        rig.channel().get(), method, &stream.context));
+    stream.call = grpc::GenericStub(rig.channel()).PrepareCall(&stream.context, method, &queue);
+    stream.call->StartCall(nullptr);
+    if (!AwaitOperation(queue)) break;
+    stream.call->Write(Bytes(&list_services, 1), nullptr);
+    if (!AwaitOperation(queue)) break;
     Bytes answer;
-    answered = stream.call->Write(Bytes(&list_services, 1)) && stream.call->Read(&answer);
+    stream.call->Read(&answer, nullptr);
+    answered = AwaitOperation(queue);
   }
   ASSERT_LE(streams.size(), 64);
-  EXPECT_EQ(streams.back().call->Finish().error_code(), grpc::RESOURCE_EXHAUSTED);
+  grpc::Status status;
+  streams.back().call->Finish(&status, nullptr);
+  ASSERT_TRUE(AwaitOperation(queue));
+  EXPECT_EQ(status.error_code(), grpc::RESOURCE_EXHAUSTED);
   EXPECT_TRUE(rig.IsServing());
   EXPECT_OK(rig.Try("GetStatus", ""));
 }

@@ -5,10 +5,10 @@
 #include <gmock/gmock.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "attnd/v1/attnd.grpc.pb.h"  // For the serialisation of any message.
 #include "grpc/health/v1/health.pb.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"

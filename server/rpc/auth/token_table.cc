@@ -5,7 +5,6 @@
 
 #include <CLI/Error.hpp>
 #include <CLI/Validators.hpp>
-#include <google/protobuf/stubs/common.h>
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
 
@@ -17,6 +16,7 @@
 #include "kernels/base/status_macros.h"
 #include "server/base/errors.h"
 #include "server/base/text_file.h"
+#include "server/base/utf8.h"
 
 namespace attnd::rpc {
 namespace {
@@ -79,7 +79,7 @@ absl::Status TokenTable::AddLine(std::string_view line) {
   const std::string& identity = words[0];
   const std::string& token = words[1];
   if (identity.size() > kMaxIdentityBytes || std::ranges::any_of(identity, absl::ascii_iscntrl) ||
-      !google::protobuf::internal::IsStructurallyValidUTF8(identity)) {
+      !IsUtf8(identity)) {
     return Invalid("the identity must be at most ", kMaxIdentityBytes, " bytes of printable UTF-8");
   }
   if (token.size() > kMaxTokenBytes || !std::ranges::all_of(token, absl::ascii_isgraph)) {

@@ -10,9 +10,9 @@ std::string Range(int64_t low, int64_t high) {
 }  // namespace
 
 std::string Field::str() const {
-  if (parent_ == nullptr) return name_;
-  return name_ == nullptr ? absl::StrCat(parent_->str(), "[", index_, "]")
-                          : absl::StrCat(parent_->str(), ".", name_);
+  if (parent_ == nullptr) return std::string(name_);
+  return name_.empty() ? absl::StrCat(parent_->str(), "[", index_, "]")
+                       : absl::StrCat(parent_->str(), ".", std::string(name_));
 }
 
 absl::Status OutOfRange(const std::string& field, int64_t value, int64_t low, int64_t high) {

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,17 +21,18 @@ namespace attnd::rpc {
 class Field {
  public:
   Field(const char* name) : name_(name) {}  // NOLINT(google-explicit-constructor)
+  explicit Field(std::string_view name) : name_(name) {}
 
-  Field Dot(const char* name) const { return {this, name, 0}; }
-  Field operator[](int64_t index) const { return {this, nullptr, index}; }
+  Field Dot(std::string_view name) const { return {this, name, 0}; }
+  Field operator[](int64_t index) const { return {this, {}, index}; }
   std::string str() const;
 
  private:
-  Field(const Field* parent, const char* name, int64_t index)
+  Field(const Field* parent, std::string_view name, int64_t index)
       : parent_(parent), name_(name), index_(index) {}
 
   const Field* parent_ = nullptr;
-  const char* name_;
+  std::string_view name_;  // Empty for an element of a list.
   int64_t index_ = 0;
 };
 

@@ -4,19 +4,42 @@
 #include <cstdlib>
 #include <string>
 
+#include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/wire_format.h>
 
 #include "absl/container/inlined_vector.h"
 #include "kernels/base/status_macros.h"
+#include "server/base/utf8.h"
 #include "server/rpc/convert/checks.h"
 
 namespace attnd::rpc {
 namespace {
 
 namespace pb = google::protobuf;
-using pb::internal::WireFormat;
-using pb::internal::WireFormatLite;
+
+// A tag is a field's number above these three bits. See protobuf.dev/programming-guides/encoding.
+enum class WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
+constexpr int kWireTypeBits = 3;
+
+// The API has no groups.
+WireType WireTypeOf(const pb::FieldDescriptor& field) {
+  switch (field.type()) {
+    case pb::FieldDescriptor::TYPE_DOUBLE:
+    case pb::FieldDescriptor::TYPE_FIXED64:
+    case pb::FieldDescriptor::TYPE_SFIXED64:
+      return WireType::kFixed64;
+    case pb::FieldDescriptor::TYPE_FLOAT:
+    case pb::FieldDescriptor::TYPE_FIXED32:
+    case pb::FieldDescriptor::TYPE_SFIXED32:
+      return WireType::kFixed32;
+    case pb::FieldDescriptor::TYPE_BYTES:
+    case pb::FieldDescriptor::TYPE_STRING:
+    case pb::FieldDescriptor::TYPE_MESSAGE:
+      return WireType::kDelimited;
+    default:
+      return WireType::kVarint;
+  }
+}
 
 // Names are quoted in errors, which travel in headers.
 constexpr int kMaxStringBytes = 256;
@@ -35,15 +58,14 @@ class Scanner {
     absl::InlinedVector<int, 16> repeats(type.field_count());
     while (input_.BytesUntilLimit() > 0) {
       const uint32_t tag = input_.ReadTag();
-      const int number = WireFormatLite::GetTagFieldNumber(tag);
-      if (number == 0) return Refuse(name, "is not a valid " + type.full_name());
+      const auto number = static_cast<int>(tag >> kWireTypeBits);
+      if (number == 0) return Refuse(name, absl::StrCat("is not a valid ", type.full_name()));
       const pb::FieldDescriptor* field = type.FindFieldByNumber(number);
       if (field == nullptr) {
         return Refuse(name, absl::StrCat("has field number ", number, ", which ", type.full_name(),
                                          " does not have in release " ATTND_VERSION));
       }
-      const Field child =
-          path == nullptr ? field->name().c_str() : path->Dot(field->name().c_str());
+      const Field child = path == nullptr ? Field(field->name()) : path->Dot(field->name());
       const bool listed =
           field->is_repeated() && field->type() == pb::FieldDescriptor::TYPE_MESSAGE;
       ATTND_TRY(ScanField(*field, tag, listed ? child[repeats[field->index()]++] : child));
@@ -58,16 +80,16 @@ class Scanner {
   }
 
   absl::Status ScanField(const pb::FieldDescriptor& field, uint32_t tag, const Field& path) {
-    const auto wire_type = WireFormatLite::GetTagWireType(tag);
-    const bool delimited = wire_type == WireFormatLite::WIRETYPE_LENGTH_DELIMITED;
+    const auto wire_type = static_cast<WireType>(tag & ((1U << kWireTypeBits) - 1));
+    const bool delimited = wire_type == WireType::kDelimited;
     const bool packed = delimited && field.is_packable();
-    if (!packed && wire_type != WireFormat::WireTypeForFieldType(field.type())) {
+    if (!packed && wire_type != WireTypeOf(field)) {
       return Refuse(path, absl::StrCat("is not encoded as ", field.type_name()));
     }
     int size = 0;
     const bool whole = delimited
                            ? input_.ReadVarintSizeAsInt(&size) && size <= input_.BytesUntilLimit()
-                           : WireFormatLite::SkipField(&input_, tag);
+                           : SkipNumber(wire_type);
     if (!whole) return Refuse(path, "is cut short");
     fields_ += packed ? 1 + int64_t{size} : 1;
     if (fields_ > kMaxFields) {
@@ -81,10 +103,15 @@ class Scanner {
     return absl::OkStatus();
   }
 
+  bool SkipNumber(WireType type) {
+    uint64_t ignored = 0;
+    if (type == WireType::kVarint) return input_.ReadVarint64(&ignored);
+    return input_.Skip(type == WireType::kFixed64 ? 8 : 4);
+  }
+
   absl::Status ScanString(const Field& path, int size) {
     std::string text;
-    if (size > kMaxStringBytes || !input_.ReadString(&text, size) ||
-        !pb::internal::IsStructurallyValidUTF8(text)) {
+    if (size > kMaxStringBytes || !input_.ReadString(&text, size) || !IsUtf8(text)) {
       return Refuse(path, absl::StrCat("must be at most ", kMaxStringBytes, " bytes of UTF-8"));
     }
     return absl::OkStatus();
@@ -97,8 +124,8 @@ class Scanner {
 // What precedes `size` bytes of a length-delimited field.
 std::string FieldPrefix(int number, uint64_t size) {
   std::array<uint8_t, 16> prefix{};
-  uint8_t* end = WireFormatLite::WriteTagToArray(number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED,
-                                                 prefix.data());
+  const uint32_t tag = number << kWireTypeBits | static_cast<int>(WireType::kDelimited);
+  uint8_t* end = pb::io::CodedOutputStream::WriteTagToArray(tag, prefix.data());
   return {prefix.data(), pb::io::CodedOutputStream::WriteVarint64ToArray(size, end)};
 }
 
