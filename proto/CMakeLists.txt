@@ -5,27 +5,35 @@ else()
   set(grpc_plugin $<TARGET_FILE:gRPC::grpc_cpp_plugin>)
 endif()
 
-# Builds `proto`, a path under `root`, into the library `target`. GRPC adds its service.
+# Builds the messages of `proto`, a path under `root`, into the library `target`.
 function(attnd_proto_library target root proto)
   string(REGEX REPLACE "\\.proto$" "" stem ${generated}/${proto})
-  set(outputs ${stem}.pb.h ${stem}.pb.cc)
-  set(flags --cpp_out=${generated})
-  if(GRPC IN_LIST ARGN)
-    list(APPEND outputs ${stem}.grpc.pb.h ${stem}.grpc.pb.cc)
-    list(APPEND flags --grpc_out=${generated} --plugin=protoc-gen-grpc=${grpc_plugin})
-  endif()
   add_custom_command(
-    OUTPUT ${outputs}
-    COMMAND protobuf::protoc -I ${root} ${flags} ${root}/${proto}
+    OUTPUT ${stem}.pb.h ${stem}.pb.cc
+    COMMAND protobuf::protoc -I ${root} --cpp_out=${generated} ${root}/${proto}
     DEPENDS ${root}/${proto})
-  add_library(${target} STATIC ${outputs})
-  # The fuzzers tell generated code by the name of its file.
-  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
-  target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
-  target_link_libraries(${target} PUBLIC protobuf::libprotobuf gRPC::grpc++)
+  add_library(${target} STATIC ${stem}.pb.h ${stem}.pb.cc)
+  target_include_directories(${target} SYSTEM PUBLIC ${generated})
+  target_link_libraries(${target} PUBLIC protobuf::libprotobuf)
 endfunction()
 
-attnd_proto_library(attnd_proto ${CMAKE_CURRENT_SOURCE_DIR} attnd/v1/attnd.proto GRPC)
+set(CMAKE_UNITY_BUILD OFF)  # The fuzzers tell generated code by the name of its file.
+
+# The server has a transport of its own, so it links only the messages.
+attnd_proto_library(attnd_messages ${CMAKE_CURRENT_SOURCE_DIR} attnd/v1/attnd.proto)
+
+# Clients get the messages and gRPC's stub in one library.
+set(api ${CMAKE_CURRENT_SOURCE_DIR}/attnd/v1/attnd.proto)
+set(stub ${generated}/attnd/v1/attnd.grpc.pb.h ${generated}/attnd/v1/attnd.grpc.pb.cc)
+add_custom_command(
+  OUTPUT ${stub}
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --grpc_out=${generated}
+    --plugin=protoc-gen-grpc=${grpc_plugin} ${api}
+  DEPENDS ${api})
+add_library(attnd_proto STATIC ${stub} $<TARGET_OBJECTS:attnd_messages>)
+add_dependencies(attnd_proto attnd_messages)
+target_include_directories(attnd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
+target_link_libraries(attnd_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
 set_target_properties(attnd_proto PROPERTIES EXPORT_NAME proto)
 install(FILES attnd/v1/attnd.proto ${generated}/attnd/v1/attnd.pb.h
               ${generated}/attnd/v1/attnd.grpc.pb.h

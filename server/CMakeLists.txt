@@ -17,16 +17,16 @@ attnd_sources(sources engine)
 add_library(attnd_engine STATIC ${sources})
 target_link_libraries(attnd_engine PUBLIC attnd_scheduler attnd_store attnd_telemetry
   PRIVATE attnd_cpu attnd_reference ${CMAKE_DL_LIBS})
-# The AMD kernels' harness and the request fuzzer link files of their own in place of these.
-set_source_files_properties(engine/devices/devices.cc engine/devices/self_check.cc
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 attnd_sources(sources rpc)
 add_library(attnd_rpc STATIC ${sources})
-target_link_libraries(attnd_rpc PUBLIC attnd_engine attnd_proto OpenSSL::SSL
+target_link_libraries(attnd_rpc PUBLIC attnd_engine attnd_messages OpenSSL::SSL
   PRIVATE attnd_health_proto attnd_reflection_proto absl::random_random CLI11::CLI11
           PkgConfig::nghttp2)
 
-add_executable(attnd main.cc options.cc)
-target_link_libraries(attnd PRIVATE attnd_rpc CLI11::CLI11)
+add_library(attnd_server STATIC options.cc run_server.cc)
+target_link_libraries(attnd_server PUBLIC attnd_rpc PRIVATE CLI11::CLI11)
+
+add_executable(attnd main.cc)
+target_link_libraries(attnd PRIVATE attnd_server)
 install(TARGETS attnd COMPONENT server)

@@ -4,71 +4,64 @@ find_package(GTest CONFIG REQUIRED)
 # first, so nothing more is taken from the archives that it is made of. cpu is last, or an inline
 # function that it compiled for AVX-512 could stand in for the others'.
 add_library(attnd_tested SHARED)
-foreach(part api client engine proto reference rpc scheduler store telemetry cpu)
+foreach(part api client engine messages proto reference rpc scheduler store telemetry cpu)
   target_sources(attnd_tested PRIVATE $<TARGET_OBJECTS:attnd_${part}>)
   target_link_libraries(attnd_tested PRIVATE attnd_${part})
 endforeach()
 set_target_properties(attnd_tested PROPERTIES LINKER_LANGUAGE CXX)
 
-add_library(attnd_test_support STATIC support/certificates.cc support/process.cc support/samples.cc)
+attnd_sources(sources support)
+add_library(attnd_test_support STATIC ${sources})
 target_link_libraries(attnd_test_support
   PUBLIC attnd_client attnd_reference attnd_rpc GTest::gmock GTest::gtest_main PRIVATE OpenSSL::Crypto)
+
+# A server in the test's own process, and a caller that sends it any bytes.
+attnd_sources(sources rig)
+add_library(attnd_test_rig STATIC ${sources})
+target_link_libraries(attnd_test_rig PUBLIC attnd_test_support)
+target_compile_options(attnd_test_rig PRIVATE ${ATTND_TEST_OPTIMISATION})
+
+# Builds NAME/main.cc, the server with other devices, as attnd_NAME. It lies outside bin/, so it is
+# never bundled.
+function(attnd_test_server name)
+  add_executable(attnd_${name} ${name}/main.cc)
+  target_link_libraries(attnd_${name} PRIVATE attnd_server attnd_cpu ${ARGN})
+  target_compile_options(attnd_${name} PRIVATE ${ATTND_TEST_OPTIMISATION})
+  set_target_properties(attnd_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
+attnd_test_server(faulty)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_library(attnd_x86_model STATIC modelled/x86_model.cc)
   target_link_libraries(attnd_x86_model PRIVATE attnd_api)
   target_compile_options(attnd_x86_model PRIVATE -mavx2 -mfma -mf16c -O2 -ffp-contract=fast -Wno-psabi)
   target_link_libraries(attnd_test_support INTERFACE attnd_x86_model)
-
-  # It lies outside bin/, so it is never bundled.
-  add_executable(attnd_modelled modelled/main.cc $<TARGET_OBJECTS:attnd>)
-  target_link_libraries(attnd_modelled PRIVATE $<TARGET_PROPERTY:attnd,LINK_LIBRARIES> attnd_x86_model)
-  add_dependencies(attnd_modelled attnd)
-  set_target_properties(attnd_modelled PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  attnd_test_server(modelled attnd_x86_model)
 endif()
 
-# Each suite is one binary and one CTest test, so that it starts its devices and server once.
+# Builds the folder NAME, with any further libraries, as NAME_test. Each suite is one binary and one
+# CTest test, so that it starts its devices and server once.
 function(attnd_test name)
-  add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE attnd_tested attnd_test_support)
+  set(test ${name}_test)
+  attnd_sources(sources ${name})
+  add_executable(${test} ${sources})
+  target_link_libraries(${test} PRIVATE attnd_tested ${ARGN} attnd_test_support)
   # Test bodies are long and run once. Optimising them would double the build's time.
-  target_compile_options(${name} PRIVATE ${ATTND_TEST_OPTIMISATION})
-  add_dependencies(${name} attnd attnctl attnd_modules)
-  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+  target_compile_options(${test} PRIVATE ${ATTND_TEST_OPTIMISATION})
+  add_dependencies(${test} attnd attnctl attnd_modules)
+  add_test(NAME ${test} COMMAND ${test} --gtest_brief=1)
+  set_tests_properties(${test} PROPERTIES TIMEOUT 900)
 endfunction()
 
-attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/split_k_test.cc
-  unit/cpu_counters_test.cc unit/homes_test.cc unit/memory_test.cc
-  unit/call_order_test.cc unit/error_bounds_test.cc unit/pieces_test.cc unit/spin_test.cc
-  unit/turn_queue_test.cc unit/workspace_test.cc
-  unit/micro_kernels_test.cc unit/projection_plan_test.cc unit/scheduler_test.cc)
-target_link_libraries(unit_test PRIVATE attnd_cpu)
+attnd_test(unit attnd_cpu)
+attnd_test(conformance)
+attnd_test(service attnd_test_rig attnd_health_proto)
+attnd_test(client attnd_cli)
+attnd_test(cache attnd_test_rig)
+attnd_test(faults attnd_test_rig)
+add_dependencies(faults_test attnd_faulty)
 
-attnd_test(conformance_test
-  conformance/callers.cc conformance/coarse_test.cc conformance/device_test.cc conformance/fixture.cc
-  conformance/known_answers_test.cc conformance/large_heads_test.cc conformance/layer_test.cc
-  conformance/pages_test.cc conformance/projection_test.cc conformance/random_test.cc
-  conformance/remote.cc conformance/shared_keys_test.cc conformance/step_route.cc)
-
-attnd_test(service_test
-  service/engine_test.cc service/malformed_test.cc service/server_test.cc)
-target_link_libraries(service_test PRIVATE attnd_health_proto)
-
-attnd_test(client_test
-  client/attnctl_test.cc client/failure_test.cc client/fixture.cc client/proxy.cc
-  client/region_test.cc client/servers_test.cc client/sharding_test.cc client/state_test.cc
-  client/process_test.cc client/tune_test.cc)
-target_link_libraries(client_test PRIVATE attnd_cli)
-
-attnd_test(cache_test
-  cache/batching_test.cc rig/caller.cc cache/malformed_state_test.cc cache/pages_test.cc
-  cache/property_test.cc cache/regions_test.cc rig/rig.cc cache/sequences_test.cc
-  service/auth_test.cc service/draining_test.cc service/identities_test.cc service/limits_test.cc
-  cache/fused_test.cc cache/projection_test.cc cache/traffic_test.cc
-  service/fairness_test.cc service/http2_peer.cc service/neighbours_test.cc)
-
-add_subdirectory(faults)
 add_subdirectory(fuzz EXCLUDE_FROM_ALL)
 add_subdirectory(harness)
 add_subdirectory(tsan EXCLUDE_FROM_ALL)

@@ -1,11 +1,13 @@
 #include "kernels/cpu/backend.h"
 
 #include "kernels/base/status_macros.h"
+#include "kernels/cpu/a64fx/detect.h"
 #include "kernels/cpu/attention/kernel.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/host/cpu_limit.h"
 #include "kernels/cpu/host/host.h"
 #include "kernels/cpu/projection/projection_kernel.h"
+#include "kernels/cpu/x86/micro_kernels.h"
 
 namespace attnd::cpu {
 
@@ -33,6 +35,17 @@ absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
   for (const MicroKernels& micro : forms) projections.push_back(MakeStreamingProjection(micro));
   for (const DotKernels& dot : dots) projections.push_back(MakeDotProjection(forms.front(), dot));
   for (const MicroKernels& micro : forms) projections.push_back(MakeTiledProjection(micro));
+  return backend;
+}
+
+absl::StatusOr<Backend> OpenBackend(const BackendOptions& options) {
+  std::vector<MicroKernels> forms = x86::SupportedMicroKernels();
+  if (forms.empty()) forms = a64fx::SupportedMicroKernels();
+  forms.push_back(PortableMicroKernels());
+  std::vector<DotKernels> dots = x86::SupportedDotKernels();
+  if (dots.empty()) dots = a64fx::SupportedDotKernels();
+  ATTND_ASSIGN(Backend backend, OpenBackend(options, forms, dots));
+  backend.device.caveat = a64fx::Caveat();
   return backend;
 }
 

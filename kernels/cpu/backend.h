@@ -16,4 +16,7 @@ absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
                                     std::span<const MicroKernels> forms,
                                     std::span<const DotKernels> dots = {});
 
+// The same with every kernel that this processor can run.
+absl::StatusOr<Backend> OpenBackend(const BackendOptions& options);
+
 }  // namespace attnd::cpu

@@ -147,7 +147,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
     const auto watched =
         std::make_shared<WatchedDevice>(backend, options.hang_limit, engine->fault_);
     backend.runtime = watched;
-    auto worker = std::make_unique<Worker>(std::move(backend), options.check_limit, metrics);
+    auto worker = std::make_unique<Worker>(std::move(backend), options.checkers,
+                                           options.check_limit, metrics);
     ATTND_TRY(engine->fault().cause());
     watched->StartWatchdog();
     const DeviceInfo& device = worker->device();

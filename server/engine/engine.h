@@ -25,6 +25,7 @@ struct EngineOptions {
   Seconds check_limit{60};    // For one kernel. A first launch may have to compile its PTX.
   Seconds hang_limit{60};     // For a call on a device, beside what its size allows. 0 is none.
   store::HandleLimits handles;
+  Checkers checkers;
 };
 
 // The caller's wishes. An empty name leaves the choice to the engine.

@@ -27,13 +27,16 @@ std::string DeviceNames() {
   return names == nullptr ? "auto,cpu" : names;
 }
 
+const std::vector<Backend>* backends_in_use = nullptr;  // Never destroyed.
+
 const std::vector<Backend>& Backends() {
-  static const auto* backends = new std::vector<Backend>(
-      RemoteAddress()
-          ? RemoteBackends()
-          : engine::OpenDevices(absl::StrSplit(DeviceNames(), ','), {.poison_buffers = true})
-                .value());
-  return *backends;
+  if (backends_in_use == nullptr) {
+    UseBackends(RemoteAddress() ? RemoteBackends()
+                                : engine::OpenDevices(absl::StrSplit(DeviceNames(), ','),
+                                                      {.poison_buffers = true})
+                                      .value());
+  }
+  return *backends_in_use;
 }
 
 // A second CPU device, with a model of each kernel that the first lacks the instructions for.
@@ -90,6 +93,10 @@ void RunReference(const Problem& problem, const Tensors& tensors) {
 }
 
 }  // namespace
+
+void UseBackends(std::vector<Backend> backends) {
+  backends_in_use = new std::vector(std::move(backends));
+}
 
 const std::string& ServerAddress() {
   if (const auto& remote = RemoteAddress()) return *remote;

@@ -32,6 +32,10 @@ struct Target {
   Precision precision() const;
 };
 
+// Gives the tests these back ends in place of the machine's. Call it before GoogleTest is
+// initialised, which is when the targets are listed.
+void UseBackends(std::vector<Backend> backends);
+
 void PrintTo(const Target& target, std::ostream* out);
 // The kernels with those kinds of arithmetic, each directly and through gRPC. The fixture lets each
 // problem permit its target's, and the tolerances follow. A processor with AVX2 also has the AMX

@@ -197,16 +197,16 @@ TEST(Faults, ACallThatOthersPassIsNeitherLateNorHung) {
   EXPECT_FALSE(fault->declared());
 }
 
-// The real binary, with the module of this folder as its device.
+// The server in a process of its own, with the device of tests/faulty.
 class FaultyServer : public testing::Test {
  protected:
   void SetUp() override {
-    const std::filesystem::path binary = "../tests/faults/bin/attnd";
+    const std::filesystem::path binary = "../tests/attnd_faulty";
     if (!exists(std::filesystem::canonical("/proc/self/exe").parent_path() / "../tests")) {
-      GTEST_SKIP() << "only a build tree has the faulty module";
+      GTEST_SKIP() << "only a build tree has the faulty server";
     }
     server_ = std::make_unique<ServerProcess>(
-        std::vector<std::string>{"--device", "hip:0", "--cpu-threads", "1", "--hang-seconds", "1"},
+        std::vector<std::string>{"--cpu-threads", "1", "--hang-seconds", "1"},
         std::vector<std::string>(), binary);
     caller_ = std::make_unique<Caller>(server_->address());
     ASSERT_TRUE(caller_->IsServing());

@@ -1,4 +1,4 @@
-// A back-end module that is the CPU, but for calls that ask for a mishap.
+// The server with one device, which is the CPU but for calls that ask for a mishap.
 #include <atomic>
 #include <csignal>
 #include <cstring>
@@ -8,6 +8,7 @@
 
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/backend.h"
+#include "server/run_server.h"
 #include "tests/faulty/mishaps.h"
 #include "tests/support/forwarding_device.h"
 
@@ -41,17 +42,20 @@ class UnluckyDevice final : public ForwardingDevice {
   std::atomic<bool> broken_ = false;
 };
 
-absl::StatusOr<Backend> Open(int /*index*/, const BackendOptions& options) {
+absl::StatusOr<std::vector<Backend>> OpenUnluckyCpu(const std::vector<std::string>& /*names*/,
+                                                    const BackendOptions& options) {
   const cpu::MicroKernels portable = cpu::PortableMicroKernels();
   ATTND_ASSIGN(Backend backend, cpu::OpenBackend(options, {&portable, 1}));
   backend.runtime = std::make_shared<UnluckyDevice>(backend.runtime);
   backend.projection_kernels.clear();
-  return backend;
+  std::vector<Backend> backends;
+  backends.push_back(std::move(backend));
+  return backends;
 }
 
 }  // namespace
 }  // namespace attnd::test
 
-extern "C" const attnd::Module attnd_module = {
-    ATTND_VERSION, [](const attnd::BackendOptions&) -> absl::StatusOr<int> { return 1; },
-    attnd::test::Open};
+int main(int argc, char** argv) {
+  return attnd::RunServer(argc, argv, attnd::test::OpenUnluckyCpu);
+}

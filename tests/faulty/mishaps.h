@@ -1,4 +1,4 @@
-// What the tests' own back-end module can be asked for.
+// What the faulty server's device can be asked for.
 #pragma once
 
 namespace attnd::test {

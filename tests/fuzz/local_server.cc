@@ -2,27 +2,8 @@
 
 #include <future>
 
-#include "server/engine/devices/self_check.h"
 #include "server/rpc/convert/batch_requests.h"
 #include "tests/fuzz/device.h"
-
-// These take the place of the checks at start, which are far too slow in this build.
-namespace attnd::engine {
-
-absl::Status CheckKernel(const std::shared_ptr<const Backend>&, const Kernel&, Seconds) {
-  return absl::OkStatus();
-}
-absl::Status CheckKernel(const std::shared_ptr<const Backend>&, const ProjectionKernel&, Seconds) {
-  return absl::OkStatus();
-}
-// NOLINTBEGIN(performance-unnecessary-value-param)
-absl::Status CheckFusedLayer(const std::shared_ptr<const Backend>&, std::vector<const Kernel*>,
-                             std::vector<const ProjectionKernel*>, Seconds) {
-  return absl::OkStatus();
-}
-// NOLINTEND(performance-unnecessary-value-param)
-
-}  // namespace attnd::engine
 
 namespace attnd::fuzz {
 namespace {
@@ -33,10 +14,14 @@ constexpr std::chrono::seconds kPatience(1);
 std::unique_ptr<engine::Engine> StartEngine(telemetry::Metrics& metrics) {
   std::vector<Backend> backends;
   backends.push_back(OpenCpu());
+  // The checks at start are far too slow in this build.
+  const auto pass = [](const auto&, const auto&, Seconds) { return absl::OkStatus(); };
+  const auto pass_layer = [](const auto&, auto, auto, Seconds) { return absl::OkStatus(); };
   const engine::EngineOptions options{.memory = {.queue_bytes = 8 * kLimitBytes,
                                                  .message_bytes = kLimitBytes,
                                                  .pool_bytes = kLimitBytes,
-                                                 .weight_bytes = kLimitBytes}};
+                                                 .weight_bytes = kLimitBytes},
+                                      .checkers = {pass, pass, pass_layer}};
   return engine::Engine::Start(std::move(backends), options, metrics).value();
 }
 

@@ -8,12 +8,13 @@
 
 #include "absl/strings/numbers.h"
 #include "kernels/reference/run.h"
-#include "server/engine/devices/devices.h"
 #include "server/engine/devices/self_check.h"
 #include "server/scheduler/projection/projection_plan.h"
 #include "tests/conformance/fixture.h"
 #include "tests/harness/controls.h"
 #include "tests/harness/faulty_kernels.h"
+
+extern "C" const attnd::Module attnd_module;
 
 namespace attnd::harness {
 namespace {
@@ -22,6 +23,12 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
+
+// The AMD module is linked into this binary.
+Backend OpenModule(const BackendOptions& options = {}) {
+  std::ignore = attnd_module.count_devices({}).value();
+  return attnd_module.open(0, options).value();
+}
 
 // The first failure of `check`, or nothing.
 std::string FailureOf(const std::function<void()>& check) {
@@ -182,7 +189,7 @@ TEST_P(HarnessAttention, OutOfMemoryAnywhereFailsThatCallAlone) {
   const Pass pass{GetParam().kernel, &plan};
   MarkRun();
   for (int64_t allocations = 0;; ++allocations) {
-    const auto device = engine::OpenDevices({}, {.poison_buffers = true}).value().front().runtime;
+    const auto device = OpenModule({.poison_buffers = true}).runtime;
     controls.allocations_left = allocations;
     const absl::Status status = reference::RunOn(*device, sample, {&pass, 1});
     controls = {};
@@ -204,7 +211,7 @@ TEST_P(HarnessAttention, AKernelThatDiesEndsTheDevicesHealth) {
   const Plan plan = PlanFor(sample.problem);
   const Pass pass{GetParam().kernel, &plan};
   MarkRun();
-  const auto device = engine::OpenDevices({}, {}).value().front().runtime;
+  const auto device = OpenModule().runtime;
   ASSERT_OK(reference::RunOn(*device, sample, {&pass, 1}));
   EXPECT_OK(device->Health());
   // This one problem does not need every barrier.
@@ -317,17 +324,15 @@ TEST_F(Harness, CountsBankConflicts) {
 }
 
 TEST_F(Harness, HealthAsksTheRuntime) {
-  const auto device = engine::OpenDevices({}, {}).value().front().runtime;
+  const auto device = OpenModule().runtime;
   controls.lost = true;
   EXPECT_THAT(device->Health().ToString(), HasSubstr("no such device"));
 }
 
-DeviceInfo Open() { return engine::OpenDevices({}, {}).value().front().device; }
-
 TEST_F(Harness, ModuleFollowsThePartitionMode) {
   for (const int xcds : {8, 4, 2, 1}) {
     controls.xcds = xcds;
-    const DeviceInfo device = Open();
+    const DeviceInfo device = OpenModule().device;
     EXPECT_EQ(device.topology.domains.size(), xcds);
     EXPECT_THAT(device.warnings, IsEmpty());
   }
@@ -335,7 +340,7 @@ TEST_F(Harness, ModuleFollowsThePartitionMode) {
 
 TEST_F(Harness, ProbeWarnsOfAnotherPlacement) {
   controls.xcd_step = 2;
-  EXPECT_THAT(Open().warnings, ElementsAre(HasSubstr("not dealt in turn")));
+  EXPECT_THAT(OpenModule().device.warnings, ElementsAre(HasSubstr("not dealt in turn")));
 }
 
 }  // namespace
@@ -343,6 +348,9 @@ TEST_F(Harness, ProbeWarnsOfAnotherPlacement) {
 
 // No server can load the harness, so the conformance tests that go through one are left out.
 int main(int count, char** arguments) {
+  std::vector<attnd::Backend> backends;
+  backends.push_back(attnd::harness::OpenModule({.poison_buffers = true}));
+  attnd::test::UseBackends(std::move(backends));
   testing::InitGoogleMock(&count, arguments);
   const std::string filter = GTEST_FLAG_GET(filter);
   GTEST_FLAG_SET(filter, filter + (filter.find('-') == std::string::npos ? "-" : ":") + "*_grpc*");

@@ -1,19 +1,26 @@
-// Linked ahead of the server's own answers, these give it the modelled AMX and VNNI kernels. Their
-// accuracy can then be measured on any processor with AVX2. Their speed means nothing.
+// The server with the modelled AMX and VNNI kernels. Their accuracy can then be measured on any
+// processor with AVX2. Their speed means nothing. The CPU is its only device.
+#include "kernels/base/status_macros.h"
+#include "kernels/cpu/backend.h"
 #include "kernels/cpu/x86/micro_kernels.h"
+#include "server/run_server.h"
 #include "tests/modelled/x86_model.h"
 
-namespace attnd::x86 {
+namespace attnd::test {
+namespace {
 
-std::vector<cpu::MicroKernels> SupportedMicroKernels() {
-  cpu::MicroKernels micro = Avx2MicroKernels();
-  micro.product = test::ModelledProducts();
-  return {micro};
+absl::StatusOr<std::vector<Backend>> OpenModelledCpu(const std::vector<std::string>& /*names*/,
+                                                     const BackendOptions& options) {
+  std::array forms = {x86::Avx2MicroKernels(), cpu::PortableMicroKernels()};
+  forms.front().product = ModelledProducts();
+  std::vector<Backend> backends;
+  ATTND_ASSIGN(backends.emplace_back(), cpu::OpenBackend(options, forms, ModelledDotKernels()));
+  return backends;
 }
 
-std::vector<cpu::DotKernels> SupportedDotKernels() {
-  const std::array dots = test::ModelledDotKernels();
-  return {dots.begin(), dots.end()};
-}
+}  // namespace
+}  // namespace attnd::test
 
-}  // namespace attnd::x86
+int main(int argc, char** argv) {
+  return attnd::RunServer(argc, argv, attnd::test::OpenModelledCpu);
+}

@@ -9,6 +9,7 @@ source "$here/../../scripts/lib.sh"
 work=$(mktemp -d)
 trap 'stop_server; rm -rf "$work"' EXIT
 cmake --install "$1" --prefix "$work/prefix" >/dev/null
+[[ $(ldd "$work/prefix/bin/attnd") != *libgrpc* ]] || die "the server links libgrpc"
 cmake -S "$here" -B "$work/build" -G Ninja -DCMAKE_PREFIX_PATH="$work/prefix"
 cmake --build "$work/build"
 

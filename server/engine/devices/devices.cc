@@ -11,9 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/cpu/a64fx/detect.h"
 #include "kernels/cpu/backend.h"
-#include "kernels/cpu/x86/micro_kernels.h"
 
 namespace attnd::engine {
 namespace {
@@ -63,16 +61,7 @@ spdlog::level::level_enum LevelOf(const absl::Status& no_gpus) {
 }
 
 absl::StatusOr<Backend> OpenDevice(const std::string& name, const BackendOptions& options) {
-  if (name == "cpu") {
-    std::vector<cpu::MicroKernels> forms = x86::SupportedMicroKernels();
-    if (forms.empty()) forms = a64fx::SupportedMicroKernels();
-    forms.push_back(cpu::PortableMicroKernels());
-    std::vector<cpu::DotKernels> dots = x86::SupportedDotKernels();
-    if (dots.empty()) dots = a64fx::SupportedDotKernels();
-    ATTND_ASSIGN(Backend backend, cpu::OpenBackend(options, forms, dots));
-    backend.device.caveat = a64fx::Caveat();
-    return backend;
-  }
+  if (name == "cpu") return cpu::OpenBackend(options);
   const std::pair<std::string, std::string> parts = absl::StrSplit(name, absl::MaxSplits(':', 1));
   int index = 0;
   if (std::ranges::count(kModuleKinds, parts.first) == 0 ||

@@ -21,4 +21,14 @@ absl::Status CheckFusedLayer(const std::shared_ptr<const Backend>& backend,
                              std::vector<const Kernel*> attention,
                              std::vector<const ProjectionKernel*> projection, Seconds limit);
 
+// The checks that a device's kernels go through. A test may pass in its own.
+struct Checkers {
+  template <typename Kind>
+  using ForKernel = absl::Status (*)(const std::shared_ptr<const Backend>&, const Kind&, Seconds);
+
+  ForKernel<Kernel> attention = CheckKernel;
+  ForKernel<ProjectionKernel> projection = CheckKernel;
+  decltype(&CheckFusedLayer) fused_layer = CheckFusedLayer;
+};
+
 }  // namespace attnd::engine

@@ -6,7 +6,6 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "server/base/no_throw.h"
-#include "server/engine/devices/self_check.h"
 #include "server/engine/queue/batching.h"
 #include "server/engine/queue/estimate.h"
 
@@ -44,11 +43,12 @@ prometheus::Counter& Declare(const std::string& device, const std::string& kerne
 template <typename Kind>
 std::vector<Checked<Kind>> CheckAll(const std::shared_ptr<const Backend>& backend,
                                     const std::vector<std::unique_ptr<Kind>>& kernels,
-                                    Seconds limit, telemetry::Metrics& metrics) {
+                                    Checkers::ForKernel<Kind> checker, Seconds limit,
+                                    telemetry::Metrics& metrics) {
   const std::string& device = backend->device.name;
   std::vector<Checked<Kind>> checked;
   for (const auto& kernel : kernels) {
-    const absl::Status check = CheckKernel(backend, *kernel, limit);
+    const absl::Status check = checker(backend, *kernel, limit);
     checked.push_back(
         {kernel.get(), kernel->name(), check, &Declare(device, kernel->name(), check, metrics)});
   }
@@ -72,10 +72,13 @@ void SetTimes(const KernelTimes& times, Report& report) {
 
 }  // namespace
 
-Worker::Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics)
+Worker::Worker(Backend backend, const Checkers& checkers, Seconds check_limit,
+               telemetry::Metrics& metrics)
     : backend_(std::make_shared<Backend>(std::move(backend))),
-      kernels_(CheckAll(backend_, backend_->kernels, check_limit, metrics)),
-      projector_(device(), CheckAll(backend_, backend_->projection_kernels, check_limit, metrics),
+      kernels_(CheckAll(backend_, backend_->kernels, checkers.attention, check_limit, metrics)),
+      projector_(device(),
+                 CheckAll(backend_, backend_->projection_kernels, checkers.projection, check_limit,
+                          metrics),
                  metrics),
       metrics_(metrics.DeclareDevice(device().name)),
       plans_(device().topology),
@@ -85,7 +88,7 @@ Worker::Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics
               (is_gpu() ? kShortOnGpu : kShortOnCpu).decode, long_calls_, metrics_.queue_depth) {
   if (projector_.kernels().empty()) return;
   layer_check_ =
-      CheckFusedLayer(backend_, Passed(kernels_), Passed(projector_.kernels()), check_limit);
+      checkers.fused_layer(backend_, Passed(kernels_), Passed(projector_.kernels()), check_limit);
   Declare(device().name, "fused-layer", layer_check_, metrics);
 }
 

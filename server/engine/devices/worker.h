@@ -12,6 +12,7 @@
 #include "server/base/task_queue.h"
 #include "server/engine/devices/plan_cache.h"
 #include "server/engine/devices/projector.h"
+#include "server/engine/devices/self_check.h"
 #include "server/engine/devices/traffic_meter.h"
 #include "server/engine/queue/decode_queue.h"
 #include "server/engine/queue/job.h"
@@ -24,7 +25,8 @@ namespace attnd::engine {
 class Worker {
  public:
   // Checks every kernel against the reference.
-  Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics);
+  Worker(Backend backend, const Checkers& checkers, Seconds check_limit,
+         telemetry::Metrics& metrics);
 
   const DeviceInfo& device() const { return backend_->device; }
   const std::shared_ptr<Device>& runtime() const { return backend_->runtime; }
