@@ -1,7 +1,10 @@
 # find_package(attnd) gives the target attnd::client.
 include(CMakeFindDependencyMacro)
 find_dependency(absl CONFIG)
-find_dependency(Protobuf)
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_dependency(Protobuf MODULE)
+endif()
 find_dependency(gRPC CONFIG)
 find_dependency(ZLIB)
 include(${CMAKE_CURRENT_LIST_DIR}/attnd-targets.cmake)

@@ -58,9 +58,9 @@ client::Pool CreatePool(const Session& session, const client::Lease& lease,
     group.clear_layers();
     for (int layer = 0; layer < layers; ++layer) group.add_layers(layer);
     if (client::ElementSize(spec.dtype()) == 1) {
-      const auto scales = static_cast<int>(layers * shape.kv_heads);
-      group.mutable_key_scales()->Resize(scales, ScaleOf(spec.dtype()));
-      group.mutable_value_scales()->Resize(scales, ScaleOf(spec.dtype()));
+      const std::vector<float> scales(layers * shape.kv_heads, ScaleOf(spec.dtype()));
+      group.mutable_key_scales()->Assign(scales.begin(), scales.end());
+      group.mutable_value_scales()->Assign(scales.begin(), scales.end());
     }
     absl::StatusOr<client::Pool> pool = client::Pool::Create(lease, spec, session.call);
     if (layers == 1 || !absl::IsResourceExhausted(pool.status())) return ValueOf(std::move(pool));

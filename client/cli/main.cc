@@ -4,7 +4,6 @@
 #include <iostream>
 
 #include <CLI/CLI.hpp>
-#include <grpc/support/log.h>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -444,7 +443,7 @@ void Run(int argc, const char* const* argv) {
 
 int main(int argc, char** argv) {
   // A failure is one line. What gRPC would log about it is in the call's status too.
-  if (std::getenv("GRPC_VERBOSITY") == nullptr) gpr_set_log_function([](gpr_log_func_args*) {});
+  setenv("GRPC_VERBOSITY", "NONE", /*overwrite=*/0);
   // Distributions build Abseil with this check on, which slows each of gRPC's locks.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   try {

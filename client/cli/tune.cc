@@ -97,7 +97,11 @@ void Update(v1::Tuning& tuning, const v1::Tuning& found, const std::string& path
   }
   json::JsonPrintOptions options;
   options.add_whitespace = true;
+#if GOOGLE_PROTOBUF_VERSION >= 5026000
+  options.always_print_fields_with_no_presence = true;
+#else
   options.always_print_primitive_fields = true;
+#endif
   options.preserve_proto_field_names = true;
   std::string text;
   if (!json::MessageToJsonString(tuning, &text, options).ok())

@@ -69,7 +69,7 @@ absl::Status Decode(Pieces pieces, Message& message) {
   // Knowing the size lets protobuf allocate a tensor's data at once.
   if (message.ParseFromBoundedZeroCopyStream(&whole, static_cast<int>(size)))
     return absl::OkStatus();
-  return absl::InternalError("the server's answer is not a " + message.GetTypeName());
+  return absl::InternalError("the server's answer is not a " + std::string(message.GetTypeName()));
 }
 
 }  // namespace attnd::client

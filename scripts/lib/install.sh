@@ -115,6 +115,20 @@ provide_hip() {
     unpack_packages "$tools" rocm-device-libs-17 libamdhip64-dev
 }
 
+new_grpc=${ATTND_GRPC_PREFIX:-$root/build/tools/grpc-1.83}
+
+# Puts conda-forge's gRPC 1.83, with its protobuf and Abseil, in $new_grpc.
+provide_new_grpc() {
+  [[ -e $new_grpc/lib/cmake/grpc ]] && return
+  [[ -z ${ATTND_GRPC_PREFIX:-} ]] || die "ATTND_GRPC_PREFIX is $new_grpc, which has no lib/cmake/grpc"
+  command -v micromamba >/dev/null ||
+    die "gRPC 1.83 is fetched with micromamba, which is not on PATH. Install it" \
+      "(https://mamba.readthedocs.io), or set ATTND_GRPC_PREFIX to an installation of gRPC"
+  echo "Installing gRPC 1.83 from conda-forge into $new_grpc"
+  rm -rf "$new_grpc"
+  micromamba create --quiet --yes --prefix "$new_grpc" --override-channels --channel conda-forge libgrpc=1.83
+}
+
 venv=$root/build/venv
 
 make_venv() {

@@ -60,7 +60,7 @@ std::optional<T> FindRepeat(std::vector<T> values) {
 template <typename Wire>
 std::string EnumName(Wire value) {
   const auto* known = google::protobuf::GetEnumDescriptor<Wire>()->FindValueByNumber(value);
-  return known == nullptr ? absl::StrCat(static_cast<int>(value)) : known->name();
+  return known == nullptr ? absl::StrCat(static_cast<int>(value)) : std::string(known->name());
 }
 
 template <typename Plain, typename Wire, size_t N>

@@ -99,8 +99,7 @@ class Scanner {
     if (!delimited) return absl::OkStatus();
     if (field.message_type() != nullptr) return Scan(*field.message_type(), &path, size);
     if (field.type() == pb::FieldDescriptor::TYPE_STRING) return ScanString(path, size);
-    input_.Skip(size);
-    return absl::OkStatus();
+    return input_.Skip(size) ? absl::OkStatus() : Refuse(path, "is cut short");
   }
 
   bool SkipNumber(WireType type) {
