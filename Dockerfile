@@ -35,7 +35,7 @@ ARG CMAKE_ARGS
 ARG CMAKE_BUILD_PARALLEL_LEVEL
 ARG CCACHE_DIR=/var/cache/ccache
 RUN --mount=type=cache,target=/var/cache/ccache \
-    CCACHE_BASEDIR=/src CMAKE_ARGS="-DATTND_TESTS=OFF $CMAKE_ARGS" scripts/package-deb /out
+    CCACHE_BASEDIR=/src CMAKE_ARGS="-DATTND_TESTS=OFF -DATTND_UNITY=ON $CMAKE_ARGS" scripts/package-deb /out
 
 FROM ${VARIANT:-cpu}-run
 RUN --mount=type=bind,from=build,source=/out,target=/mnt \
