@@ -16,6 +16,7 @@ std::unique_ptr<engine::Engine> StartEngine(telemetry::Metrics& metrics) {
   backends.push_back(OpenCpu());
   // The checks at start are far too slow in this build.
   const auto pass = [](const auto&, const auto&, Seconds) { return absl::OkStatus(); };
+  // NOLINTNEXTLINE(performance-unnecessary-value-param)
   const auto pass_layer = [](const auto&, auto, auto, Seconds) { return absl::OkStatus(); };
   const engine::EngineOptions options{.memory = {.queue_bytes = 8 * kLimitBytes,
                                                  .message_bytes = kLimitBytes,
