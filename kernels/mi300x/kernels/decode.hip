@@ -31,7 +31,7 @@ struct Team {
         rank(wave % size),
         has_rows(number * kBlock < item.rows()) {}
 
-  // Which Result is that of this team's wave `other`.
+  // The index of the Result that belongs to this team's wave `other`.
   ATTND_DEVICE int ResultOf(int other) const { return number * (size - 1) + other - 1; }
 
   const int size;
@@ -62,11 +62,11 @@ ATTND_DEVICE void Combine(const Team<Tiles>& team, Memory<Tiles>& memory, Total&
   for (int other = 1; other < team.size; ++other) {
     const auto& result = memory.results[team.ResultOf(other)];
     const auto stored = Load<Floats>(&result.totals[lane]);
-    const Total part = {stored[0], stored[1]};
-    const float top = fmaxf(total.max, part.max);
+    const Total partial = {stored[0], stored[1]};
+    const float top = fmaxf(total.max, partial.max);
     const float own = total.FactorFor(top);
-    const float factor = part.FactorFor(top);
-    total = {top, total.sum * own + part.sum * factor};
+    const float factor = partial.FactorFor(top);
+    total = {top, total.sum * own + partial.sum * factor};
 #pragma unroll
     for (int i = 0; i < output.kBlocks; ++i) {
       output.blocks[i] = output.blocks[i] * own + Load<Floats>(&result.blocks[i][lane]) * factor;
@@ -104,9 +104,9 @@ __global__ __launch_bounds__(kThreads, kWavesOnSimd) void Decode(const gpu::Argu
       for (int block = team.rank; block * kBlock < keys; block += team.size) {
         Scores<1> scores[1] = {};
         Dot(scores, query, memory.tiles, block);
-        const Weights<T, 1> weights[] = {softmax.Absorb(
+        const Probabilities<T, 1> probabilities[] = {softmax.Absorb(
             scores[0], key + block * kBlock, [&](float decay) { output[0].Scale(decay); })};
-        Accumulate(output, weights, memory.tiles, block);
+        Accumulate(output, probabilities, memory.tiles, block);
       }
       __syncthreads();
     }
@@ -118,7 +118,7 @@ __global__ __launch_bounds__(kThreads, kWavesOnSimd) void Decode(const gpu::Argu
   row.Write<T, false>(total, Group() == 0, [&](auto take) { output[0].ForEachFour(take); });
 }
 
-// Up to 64 rows cost what one does.
+// An item of up to 64 rows costs the same as an item of one row.
 Tiling TilingFor(const Problem& problem) {
   const int32_t keys = WithStream(problem, []<typename Tiles, bool>() { return Tiles::kKeys; });
   return {.rows = kRows,

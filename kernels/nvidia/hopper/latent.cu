@@ -4,7 +4,7 @@
 // partial scores, and compute the same softmax.
 #include <algorithm>
 
-#include "kernels/nvidia/common/parts.cuh"
+#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/mma.cuh"
 #include "kernels/nvidia/common/ptx/overlap.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
@@ -21,10 +21,10 @@ using cuda::QueryVectorOf, cuda::RowOf;
 constexpr int kKeyDim = 576;
 constexpr int kValueDim = 512;
 constexpr int kTeams = 2;
-constexpr int kWarps = 4;  // That multiply, in a team.
+constexpr int kWarps = 4;  // The warps of a team that multiply.
 constexpr int kThreads = 32 * kTeams * (kWarps + 1);
 constexpr int kRows = 16;
-constexpr int kKeys = 16;  // In a step.
+constexpr int kKeys = 16;  // The keys in a step.
 constexpr int kStride = kTeams * kKeys;
 constexpr int kStages = 5;
 constexpr int kColumns = kValueDim / kWarps;
@@ -81,7 +81,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const CUtensorM
       gatherer.Copy<kKeys>(0, vectors, look_up(key + LaneIndex()), {0, item.keys.end - key});
     }
     gatherer.Publish();
-    // Each lane answers for its own copies, which compute-sanitizer can follow.
+    // Each lane arrives for its own copies, which compute-sanitizer can follow.
     if (LaneIndex() > 0) filled.Arrive();
   }
 }
@@ -177,11 +177,12 @@ class Warp {
     }
   }
 
-  __device__ __forceinline__ void Accumulate(const Fragment<kKeys>& weights, const Stage& stage) {
+  __device__ __forceinline__ void Accumulate(const Fragment<kKeys>& probabilities,
+                                             const Stage& stage) {
     const int lane = LaneIndex();
-    const float* w = weights.values;
-    const uint32_t packed[4] = {Pack<T>(w[0], w[1]), Pack<T>(w[2], w[3]), Pack<T>(w[4], w[5]),
-                                Pack<T>(w[6], w[7])};
+    const float* p = probabilities.values;
+    const uint32_t packed[4] = {Pack<T>(p[0], p[1]), Pack<T>(p[2], p[3]), Pack<T>(p[4], p[5]),
+                                Pack<T>(p[6], p[7])};
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       uint32_t values[4];
@@ -191,7 +192,8 @@ class Warp {
     }
   }
 
-  // The second team leaves its result in its ring, each thread for its twin in the first.
+  // The second team leaves its result in its ring, each thread for the same thread of the first
+  // team.
   __device__ __forceinline__ void Offer(const Row (&rows)[2]) const {
     auto& end = teams_[1].end;
     const int twin = threadIdx.x - 32 * kWarps;
@@ -209,7 +211,7 @@ class Warp {
     float2 shares[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      // Merging these two outputs gives each side's share.
+      // Merging the outputs (1, 0) and (0, 1) gives each team's share of the result.
       const Partial whole = cuda::Merge<2>(2, [&](int team) {
         return team == 0 ? Partial{{rows[row].max, rows[row].sum}, {1, 0}}
                          : Partial{end.states[row][threadIdx.x], {0, 1}};
@@ -232,8 +234,9 @@ class Warp {
     const float2 state = {row.max, cuda::QuadSum(row.sum)};
     if (item_.parts > 1) {
       if (has_state)
-        arguments_.partials.states[cuda::PlaceOf(arguments_, item_, item_.part, index)] = state;
-      return cuda::StorePart(arguments_, item_, index, warp() * kColumns, columns, output_, i);
+        arguments_.partials.states[cuda::PartialRowOf(arguments_, item_, item_.part, index)] =
+            state;
+      return cuda::StorePartial(arguments_, item_, index, warp() * kColumns, columns, output_, i);
     }
     const RowResult result = row.Finish(arguments_, item_, state);
     const auto vector = [&] { return QueryVectorOf(arguments_, sequence_, item_, index); };

@@ -1,12 +1,12 @@
 // Attention with up to 512 columns of V, which is too many for one warpgroup's registers. A block
-// takes 64 rows: one warpgroup loads, one computes the scores and passes the weights on through
-// shared memory, and two each hold half of the output. Heads are folded into the rows and keys may
-// be cut, so this is also the kernel for MLA decode with many heads.
+// takes 64 rows: one warpgroup loads, one computes the scores and passes the probabilities on
+// through shared memory, and two each hold half of the output. Heads are folded into the rows and
+// split-K is supported, so this is also the kernel for MLA decode with many heads.
 #include <algorithm>
 
 #include <cooperative_groups.h>
 
-#include "kernels/nvidia/common/parts.cuh"
+#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/overlap.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
 #include "kernels/nvidia/hopper/kernels.h"
@@ -73,11 +73,11 @@ __device__ __forceinline__ void Score(const Rows<S>& own) {
     Barrier& ready = block.weight_ring.AwaitEmpty(tile);
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      const float* w = &scores.values[key / 2];
-      StoreMatrices(
-          SharedAddress(block.weights) + SwizzledOffset(warp * 16 + lane % 16, key / 8 + lane / 16),
-          cuda::Pack<T>(w[0], w[1]), cuda::Pack<T>(w[2], w[3]), cuda::Pack<T>(w[4], w[5]),
-          cuda::Pack<T>(w[6], w[7]));
+      const float* p = &scores.values[key / 2];
+      StoreMatrices(SharedAddress(block.probabilities) +
+                        SwizzledOffset(warp * 16 + lane % 16, key / 8 + lane / 16),
+                    cuda::Pack<T>(p[0], p[1]), cuda::Pack<T>(p[2], p[3]), cuda::Pack<T>(p[4], p[5]),
+                    cuda::Pack<T>(p[6], p[7]));
     }
     if (lane % 4 < 2) block.decays[own.InBlock(lane % 4)] = lane % 4 == 0 ? decay[0] : decay[1];
     FenceForCopies();
@@ -90,7 +90,7 @@ __device__ __forceinline__ void Score(const Rows<S>& own) {
     const int index = own.InItem(row);
     if (lane % 4 != 0 || index >= item.rows()) continue;
     if (item.parts > 1) {
-      arguments.partials.states[cuda::PlaceOf(arguments, item, item.part, index)] = state;
+      arguments.partials.states[cuda::PartialRowOf(arguments, item, item.part, index)] = state;
     } else {
       const RowResult result = rows[row].Finish(arguments, item, state);
       arguments.lse[cuda::QueryVectorOf(arguments, sequence, item, index)] = result.lse;
@@ -152,7 +152,7 @@ class Values {
   }
 
   __device__ __forceinline__ void Add(const char* tile) {
-    const Descriptor weights(own_.block.weights, 0);
+    const Descriptor probabilities(own_.block.probabilities, 0);
     const Descriptor values(tile + first_column_ * kKeys * 2, kKeys * kPieceRowBytes);
     Pin(quarters_[0]);
     Pin(quarters_[1]);
@@ -161,7 +161,7 @@ class Values {
     for (int key = 0; key < kKeys; key += 16) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        Multiply<typename S::T, kByRow>(quarters_[i], weights.At(2 * key),
+        Multiply<typename S::T, kByRow>(quarters_[i], probabilities.At(2 * key),
                                         values.At(i * kColumns * kKeys * 2 + key * kPieceRowBytes));
       }
     }
@@ -192,7 +192,7 @@ class Values {
                   cuda::QueryVectorOf(arguments, sequence, item, index) * arguments.value_dim;
       return cuda::StoreRow(out + first, columns, output, row, block.factors[own_.InBlock(row)]);
     }
-    cuda::StorePart(arguments, item, index, first, columns, output, row);
+    cuda::StorePartial(arguments, item, index, first, columns, output, row);
   }
 
   const Rows<S>& own_;
