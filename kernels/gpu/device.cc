@@ -8,7 +8,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/memory.h"
-#include "kernels/gpu/products.h"
+#include "kernels/gpu/projections.h"
 #include "kernels/gpu/weight.h"
 
 namespace attnd::gpu {

@@ -11,7 +11,7 @@
 
 #include "kernels/api/backend.h"
 #include "server/base/task_queue.h"
-#include "server/engine/devices/plan_cache.h"
+#include "server/engine/planning/plan_cache.h"
 #include "server/telemetry/metrics.h"
 
 namespace attnd::engine {

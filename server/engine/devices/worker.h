@@ -10,8 +10,8 @@
 
 #include "kernels/api/backend.h"
 #include "server/base/task_queue.h"
-#include "server/engine/devices/plan_cache.h"
-#include "server/engine/devices/projector.h"
+#include "server/engine/planning/plan_cache.h"
+#include "server/engine/planning/projector.h"
 #include "server/engine/devices/traffic_meter.h"
 #include "server/engine/queue/decode_queue.h"
 #include "server/engine/queue/job.h"

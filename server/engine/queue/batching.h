@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "server/engine/devices/projector.h"
+#include "server/engine/planning/projector.h"
 #include "server/engine/queue/job.h"
 
 namespace attnd::engine {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "server/engine/devices/projector.h"
+#include "server/engine/planning/projector.h"
 #include "server/scheduler/models/explain.h"
 
 namespace attnd::engine {

@@ -16,7 +16,7 @@
 #include "absl/container/inlined_vector.h"
 #include "kernels/api/backend.h"
 #include "server/engine/queue/admission.h"
-#include "server/engine/tuning/tuning.h"
+#include "server/engine/planning/tuned_setting.h"
 #include "server/scheduler/attention/scheduler.h"
 #include "server/scheduler/fairness/fair_share.h"
 

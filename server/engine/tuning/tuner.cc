@@ -8,7 +8,7 @@
 #include "kernels/api/elements.h"
 #include "kernels/api/rules/head_homes.h"
 #include "kernels/base/status_macros.h"
-#include "server/engine/devices/projector.h"
+#include "server/engine/planning/projector.h"
 
 namespace attnd::engine {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "server/engine/queue/job.h"
-#include "server/engine/tuning/tuning.h"
+#include "server/engine/planning/tuned_setting.h"
 
 namespace attnd::engine {
 

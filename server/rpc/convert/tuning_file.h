@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/engine/tuning/tuning.h"
+#include "server/engine/planning/tuned_setting.h"
 
 namespace attnd::rpc {
 

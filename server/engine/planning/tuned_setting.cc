@@ -1,4 +1,4 @@
-#include "server/engine/tuning/tuning.h"
+#include "server/engine/planning/tuned_setting.h"
 
 #include <algorithm>
 #include <bit>

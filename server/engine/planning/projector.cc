@@ -1,4 +1,4 @@
-#include "server/engine/devices/projector.h"
+#include "server/engine/planning/projector.h"
 
 #include <algorithm>
 

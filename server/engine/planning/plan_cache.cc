@@ -1,4 +1,4 @@
-#include "server/engine/devices/plan_cache.h"
+#include "server/engine/planning/plan_cache.h"
 
 #include <algorithm>
 #include <span>

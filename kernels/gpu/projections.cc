@@ -1,4 +1,4 @@
-#include "kernels/gpu/products.h"
+#include "kernels/gpu/projections.h"
 
 #include "kernels/base/status_macros.h"
 #include "kernels/gpu/attention.h"
