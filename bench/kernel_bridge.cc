@@ -150,7 +150,7 @@ extern "C" Job* attnd_bench_plan(const Backend* backend, const Request* request)
 extern "C" const char* attnd_bench_run(const Job* job) {
   const Pass pass{job->kernel, &job->plan};
   const auto times = job->backend->runtime->Run(job->problem, job->tensors, {&pass, 1},
-                                                {.urgent = job->kernel->for_decode()});
+                                                {.high_priority = job->kernel->for_decode()});
   if (times.ok()) return job->name.c_str();
   last_error = times.status().ToString();
   return nullptr;

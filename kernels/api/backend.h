@@ -106,7 +106,7 @@ class Turn {
 struct RunControl {
   std::stop_token stop;
   // A short call. Longer ones that are running make way for it, and then go on.
-  bool urgent = false;
+  bool high_priority = false;
   // Without it, a call keeps the device until it ends. The pieces change none of the result's bits.
   Turn* turn = nullptr;
   // The estimated time of a piece, on a device that must cut its work before it starts.
@@ -216,7 +216,7 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   Topology topology;
   // How many Run calls at once keep the device busy. On a GPU, some copy while another computes.
-  // It takes one urgent call beside these, and further calls that have a Turn.
+  // It takes one high-priority call beside these, and further calls that have a Turn.
   int32_t concurrent_calls = 1;
   std::string uuid;  // Of a GPU: 32 hexadecimal digits.
   // Rough rates, which tell a short call from a long one.

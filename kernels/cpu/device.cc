@@ -62,10 +62,9 @@ class CpuDevice final : public Device {
                  [&](Preemption& call) { return StoreAndAttend(problem, tensors, passes, call); });
   }
 
-  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
-                                      std::span<const TokenRows> rows,
+  absl::StatusOr<KernelTimes> Project(const BoundProjection& bound, std::span<const TokenRows> rows,
                                       const RunControl& control) override {
-    return Timed(control, [&](Preemption& call) { return Multiply(product, rows, call); });
+    return Timed(control, [&](Preemption& call) { return Multiply(bound, rows, call); });
   }
 
   absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
@@ -139,7 +138,7 @@ class CpuDevice final : public Device {
       task(worker);
     };
     for (;;) {
-      ATTND_TRY(pool_.Run(pausable, std::min(worth, pieces), call.control().urgent));
+      ATTND_TRY(pool_.Run(pausable, std::min(worth, pieces), call.control().high_priority));
       if (!call.paused()) return absl::OkStatus();
       ATTND_TRY(call.AwaitTurn());
     }
@@ -162,33 +161,33 @@ class CpuDevice final : public Device {
   }
 
   // x is packed in at most half of the workspace's room, which leaves some for calls that pass.
-  absl::Status Multiply(const BoundProjection& product, std::span<const TokenRows> rows,
+  absl::Status Multiply(const BoundProjection& bound, std::span<const TokenRows> rows,
                         Preemption& call) {
-    const int32_t tokens = product.projection.tokens;
-    const int32_t tile_tokens = product.plan->shape.tokens;
-    const int64_t token_bytes = PackedInputs::BytesOf(product.projection) / tokens;
+    const int32_t tokens = bound.projection.tokens;
+    const int32_t tile_tokens = bound.plan->shape.tokens;
+    const int64_t token_bytes = PackedInputs::BytesOf(bound.projection) / tokens;
     const int64_t fitting = std::max<int64_t>(workspace_.room() / 2 / token_bytes, tile_tokens);
-    if (tokens <= fitting) return MultiplyAtOnce(product, rows, call);
+    if (tokens <= fitting) return MultiplyAtOnce(bound, rows, call);
     const auto step = static_cast<int32_t>(fitting / tile_tokens * tile_tokens);
     for (int32_t first = 0; first < tokens && !call.control().stop.stop_requested();
          first += step) {
-      const TokenRange range(product, rows, first, std::min(step, tokens - first));
+      const TokenRange range(bound, rows, first, std::min(step, tokens - first));
       ATTND_TRY(MultiplyAtOnce(range.product(), range.rows(), call));
     }
     return absl::OkStatus();
   }
 
-  absl::Status MultiplyAtOnce(const BoundProjection& product, std::span<const TokenRows> rows,
+  absl::Status MultiplyAtOnce(const BoundProjection& bound, std::span<const TokenRows> rows,
                               Preemption& call) {
-    const Projection& projection = product.projection;
-    const auto& kernel = static_cast<const CpuProjectionKernel&>(*product.kernel);
+    const Projection& projection = bound.projection;
+    const auto& kernel = static_cast<const CpuProjectionKernel&>(*bound.kernel);
     ATTND_ASSIGN(const std::unique_ptr<Buffer> inputs,
                  workspace_.Borrow(PackedInputs::BytesOf(projection)));
-    ProductRun run(product, rows, static_cast<float*>(inputs->data()), call.control().stop);
+    ProductRun run(bound, rows, static_cast<float*>(inputs->data()), call.control().stop);
     const double seconds =
         std::max(projection.flops() / rates_.flops_per_second,
-                 static_cast<double>(product.weight->bytes()) / rates_.bytes_per_second);
-    return Share([&](Worker& worker) { kernel.Work(run, worker); }, seconds, product.plan->size(),
+                 static_cast<double>(bound.weight->bytes()) / rates_.bytes_per_second);
+    return Share([&](Worker& worker) { kernel.Work(run, worker); }, seconds, bound.plan->size(),
                  call);
   }
 

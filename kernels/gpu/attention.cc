@@ -137,7 +137,7 @@ absl::StatusOr<Attention::Launch> Attention::PrepareLaunch(const Pass& pass) {
   Launch launch{&spec, &plan, arguments_};
   Arguments& arguments = launch.arguments;
   ATTND_TRY(tables_.Get(std::span(plan.members), arguments.members));
-  arguments.cancellable = !context_.urgent();
+  arguments.cancellable = !context_.high_priority();
   ATTND_ASSIGN(arguments.tickets, context_.TakeTickets());
   if (spec.slice_steps > 0) context_.UseTickets();
   if (plan.places > 0) {

@@ -35,10 +35,10 @@ absl::StatusOr<Seconds> Compute(const Call& call, Work& work) {
   }
   launcher.End();
 
-  // Runs on the thread that asks to stop, while this one leaves the stream context alone. An urgent
-  // call is short, and is left to end.
+  // Runs on the thread that asks to stop, while this one leaves the stream context alone. A
+  // high-priority call is short, and is left to end.
   const std::stop_callback use_up_tickets(call.stop, [&] {
-    if (!context.urgent() && ATTND_GPU(SetDevice)(call.gpu.index) == kSuccess)
+    if (!context.high_priority() && ATTND_GPU(SetDevice)(call.gpu.index) == kSuccess)
       context.CancelTickets();
   });
   ATTND_TRY(call.gpu.NoteWait(Await(context.finished)));
@@ -50,11 +50,11 @@ absl::StatusOr<Seconds> Compute(const Call& call, Work& work) {
 
 Launcher::Launcher(const Call& call)
     : call_(call),
-      stream_(call.context.urgent() ? call.context.stream() : call.gpu.compute.get()),
+      stream_(call.context.high_priority() ? call.context.stream() : call.gpu.compute.get()),
       lock_(call.gpu.compute_mutex, std::defer_lock) {}
 
 absl::Status Launcher::Begin() {
-  if (call_.context.urgent()) return absl::OkStatus();
+  if (call_.context.high_priority()) return absl::OkStatus();
   ATTND_TRY(TakeTurn());
   ATTND_GPU_TRY(StreamWaitEvent(stream_, call_.context.uploaded.get(), 0));
   return absl::OkStatus();
@@ -65,7 +65,7 @@ void Launcher::End() {
 }
 
 absl::Status Launcher::Abandon() {
-  if (!lock_ && !call_.context.urgent()) return absl::OkStatus();
+  if (!lock_ && !call_.context.high_priority()) return absl::OkStatus();
   return call_.gpu.NoteWait(ATTND_GPU(StreamSynchronize)(stream_));
 }
 
@@ -118,7 +118,7 @@ absl::StatusOr<KernelTimes> Execute(const Call& call, Work& work) {
   const StreamContext& context = call.context;
   // Copies through the stream context end after this thread has issued them, so only the device can
   // time them.
-  const bool device_timed = !context.urgent() || work.CopiesIn();
+  const bool device_timed = !context.high_priority() || work.CopiesIn();
   if (device_timed) ATTND_GPU_TRY(EventRecord(context.began.get(), context.stream()));
   const Clock::time_point began = Clock::now();
   ATTND_TRY(work.Prepare());

@@ -17,7 +17,8 @@ struct Gpu {
   int index = 0;
   int multiprocessors = 0;
   double flops_per_second = 1;
-  // Kernels that are not urgent share one stream: each fills the GPU, and its time is then its own.
+  // Kernels that are of low priority share one stream: each fills the GPU, and its time is then its
+  // own.
   std::mutex compute_mutex;
   Stream compute;
   Stream overlap;  // For every second piece of a launch.

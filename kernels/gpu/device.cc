@@ -33,10 +33,11 @@ struct StreamSlot {
 // Stream contexts of one kind. Thread-safe.
 class StreamPool {
  public:
-  absl::Status Open(int count, bool urgent, bool poison) {
+  absl::Status Open(int count, bool high_priority, bool poison) {
     poison_ = poison;
     for (int i = 0; i < count; ++i) {
-      ATTND_ASSIGN(std::unique_ptr<StreamContext> context, StreamContext::Open(urgent, poison));
+      ATTND_ASSIGN(std::unique_ptr<StreamContext> context,
+                   StreamContext::Open(high_priority, poison));
       idle_.push_back(std::make_unique<StreamSlot>(std::move(context)));
     }
     return absl::OkStatus();
@@ -101,7 +102,7 @@ class GpuDevice final : public Device {
     read_counters_ = description.read_counters;
     ATTND_GPU_TRY(SetDevice(gpu_.index));
     // Freed buffers stay in the pool, since mapping them again costs more than most kernels. An
-    // urgent call must not be made to wait for another's buffer.
+    // high-priority call must not be made to wait for another's buffer.
     ATTND_GPU(MemPool_t) pool = nullptr;
     uint64_t keep = std::numeric_limits<uint64_t>::max();
     int never = 0;
@@ -113,7 +114,7 @@ class GpuDevice final : public Device {
     ATTND_GPU_CHECK(Create(gpu_.overlap));
     ATTND_ASSIGN(weights_, WeightMemory::Open(gpu_.index));
     ATTND_TRY(ordinary_.Open(kLongCalls, false, options.poison_buffers));
-    ATTND_TRY(urgent_.Open(1, true, options.poison_buffers));
+    ATTND_TRY(high_priority_.Open(1, true, options.poison_buffers));
     // A step may be waiting for its page to be copied, beside a large transfer.
     return movers_.Open(2, true, options.poison_buffers);
   }
@@ -227,8 +228,8 @@ class GpuDevice final : public Device {
  private:
   template <typename Body>
   absl::StatusOr<KernelTimes> OnStream(const RunControl& control, Body body) {
-    auto& slots = control.urgent ? urgent_ : ordinary_;
-    Turn* const turn = control.urgent ? nullptr : control.turn;
+    auto& slots = control.high_priority ? high_priority_ : ordinary_;
+    Turn* const turn = control.high_priority ? nullptr : control.turn;
     const Seconds piece = turn == nullptr ? Seconds() : control.piece;
     const auto on_slot = [&](StreamSlot& slot) -> absl::StatusOr<KernelTimes> {
       auto times = body(Call{gpu_, *slot.context, slot.tables, control.stop, turn, piece});
@@ -270,7 +271,7 @@ class GpuDevice final : public Device {
   decltype(Description::read_counters) read_counters_;
   std::shared_ptr<WeightMemory> weights_;
   StreamPool ordinary_;
-  StreamPool urgent_;
+  StreamPool high_priority_;
   StreamPool movers_;
 };
 

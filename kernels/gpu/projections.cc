@@ -9,29 +9,28 @@
 namespace attnd::gpu {
 namespace {
 
-// One product of dense operands.
-class ProductLaunch {
+// One projection of dense operands.
+class ProjectionLaunch {
  public:
-  ProductLaunch(const Call& call, const BoundProjection& product)
-      : call_(call), product_(product) {}
+  ProjectionLaunch(const Call& call, const BoundProjection& bound) : call_(call), bound_(bound) {}
 
-  int64_t x_row_bytes() const { return RowBytes(product_.projection.inputs); }
-  int64_t y_row_bytes() const { return RowBytes(product_.projection.outputs); }
+  int64_t x_row_bytes() const { return RowBytes(bound_.projection.inputs); }
+  int64_t y_row_bytes() const { return RowBytes(bound_.projection.outputs); }
   const uint32_t* cancel() const { return arguments_.cancel; }
 
   absl::Status Prepare(const void* x, void* y) {
-    const Projection& projection = product_.projection;
+    const Projection& projection = bound_.projection;
     arguments_ = {.x = x,
                   .y = y,
-                  .weight = static_cast<const DeviceWeight*>(product_.weight)->packed(),
+                  .weight = static_cast<const DeviceWeight*>(bound_.weight)->packed(),
                   .dtype = projection.dtype,
                   .tokens = projection.tokens,
                   .inputs = projection.inputs,
                   .outputs = projection.outputs};
-    if (!call_.context.urgent()) {
+    if (!call_.context.high_priority()) {
       ATTND_ASSIGN(arguments_.cancel, call_.context.TakeTickets());
     }
-    const ProjectionPlan& plan = *product_.plan;
+    const ProjectionPlan& plan = *bound_.plan;
     const Seconds tile(2.0 * plan.shape.tokens * plan.shape.outputs * projection.inputs /
                        call_.gpu.flops_per_second);
     pieces_ = CutIntoPieces(
@@ -46,7 +45,7 @@ class ProductLaunch {
       ProjectionArguments arguments = arguments_;
       arguments.tiles += pieces_[piece].offset;
       arguments.domains = pieces_[piece].domains;
-      return ToStatus(spec().launch(product_.projection, *product_.plan, arguments,
+      return ToStatus(spec().launch(bound_.projection, *bound_.plan, arguments,
                                     call_.gpu.multiprocessors, stream),
                       spec().name);
     });
@@ -54,40 +53,39 @@ class ProductLaunch {
 
  private:
   const ProjectionSpec& spec() const {
-    return static_cast<const DeviceProjectionKernel*>(product_.kernel)->spec();
+    return static_cast<const DeviceProjectionKernel*>(bound_.kernel)->spec();
   }
-  int64_t RowBytes(int64_t elements) const { return elements * SizeOf(product_.projection.dtype); }
+  int64_t RowBytes(int64_t elements) const { return elements * SizeOf(bound_.projection.dtype); }
 
   const Call& call_;
-  const BoundProjection& product_;
+  const BoundProjection& bound_;
   ProjectionArguments arguments_{};
   std::vector<Piece> pieces_;
 };
 
-class LoneProduct final : public Work {
+class LoneProjection final : public Work {
  public:
-  LoneProduct(const Call& call, const BoundProjection& product, std::span<const TokenRows> rows)
-      : product_(call, product),
-        rows_(call, rows, product_.x_row_bytes(), product_.y_row_bytes()) {}
+  LoneProjection(const Call& call, const BoundProjection& bound, std::span<const TokenRows> rows)
+      : bound_(call, bound), rows_(call, rows, bound_.x_row_bytes(), bound_.y_row_bytes()) {}
 
   bool CopiesIn() const override { return rows_.CopiesIn(); }
 
   absl::Status Prepare() override {
     ATTND_TRY(rows_.Prepare());
-    return product_.Prepare(rows_.x(), rows_.y());
+    return bound_.Prepare(rows_.x(), rows_.y());
   }
 
   absl::Status Enqueue(Launcher& launcher) override {
     StreamHandle stream = launcher.stream();
     ATTND_TRY(rows_.EnqueueGather(stream));
-    ATTND_TRY(product_.Enqueue(launcher));
+    ATTND_TRY(bound_.Enqueue(launcher));
     return rows_.EnqueueScatter(stream);
   }
 
   absl::Status Fetch() override { return rows_.Fetch(); }
 
  private:
-  ProductLaunch product_;
+  ProjectionLaunch bound_;
   DenseRows rows_;
 };
 
@@ -135,9 +133,9 @@ class Layer final : public Work {
   absl::Status Enqueue(Launcher& launcher) override {
     StreamHandle stream = launcher.stream();
     ATTND_TRY(rows_.EnqueueGather(stream));
-    // A cancelled product leaves another call's values in q, and attention's first blocks run even
-    // so. Only a y that is written in place could show what they make of them.
-    if (!call_.context.urgent() && layer_.rows.front().memory == Memory::kDevice) {
+    // A cancelled projection leaves another call's values in q, and attention's first blocks run
+    // even so. Only a y that is written in place could show what they make of them.
+    if (!call_.context.high_priority() && layer_.rows.front().memory == Memory::kDevice) {
       const TensorBytes& bytes = attention_.bytes();
       ATTND_GPU_TRY(
           MemsetAsync(const_cast<void*>(split_.qkv), 0, bytes.q + bytes.k + bytes.v, stream));
@@ -145,7 +143,7 @@ class Layer final : public Work {
     ATTND_TRY(qkv_.Enqueue(launcher));
     ATTND_GPU_CHECK(LaunchSplitHeads(split_, stream));
     // Cancelled attention leaves rows unwritten, and another call's must not reach y from there.
-    if (!call_.context.urgent()) {
+    if (!call_.context.high_priority()) {
       ATTND_GPU_TRY(MemsetAsync(tensors_.out, 0, attention_.bytes().out, stream));
     }
     ATTND_TRY(attention_.Enqueue(launcher));
@@ -163,8 +161,8 @@ class Layer final : public Work {
 
   const Call& call_;
   const FusedLayer& layer_;
-  ProductLaunch qkv_;
-  ProductLaunch out_;
+  ProjectionLaunch qkv_;
+  ProjectionLaunch out_;
   DenseRows rows_;
   HeadSplit split_;
   Tensors tensors_;
@@ -173,9 +171,9 @@ class Layer final : public Work {
 
 }  // namespace
 
-absl::StatusOr<KernelTimes> ExecuteProduct(const Call& call, const BoundProjection& product,
+absl::StatusOr<KernelTimes> ExecuteProduct(const Call& call, const BoundProjection& bound,
                                            std::span<const TokenRows> rows) {
-  LoneProduct work(call, product, rows);
+  LoneProjection work(call, bound, rows);
   return Execute(call, work);
 }
 

@@ -47,12 +47,12 @@ using Event =
 using DeviceMemory = std::unique_ptr<void, Destroyer<ATTND_GPU(Free)>>;
 using PinnedMemory = std::unique_ptr<void, Destroyer<FreePinned>>;
 
-// The blocks of an urgent stream are placed before all others that are waiting.
-inline Error Create(Stream& stream, bool urgent = false) {
+// The blocks of a high-priority stream are placed before all others that are waiting.
+inline Error Create(Stream& stream, bool high_priority = false) {
   constexpr int kHighest = -100;  // The runtime clamps it.
   StreamHandle handle = nullptr;
   const Error error = ATTND_GPU(StreamCreateWithPriority)(&handle, ATTND_GPU(StreamNonBlocking),
-                                                          urgent ? kHighest : 0);
+                                                          high_priority ? kHighest : 0);
   stream.reset(handle);
   return error;
 }

@@ -23,11 +23,12 @@ Error Await(const Event& event) {
   return ATTND_GPU(EventSynchronize)(event.get());
 }
 
-absl::StatusOr<std::unique_ptr<StreamContext>> StreamContext::Open(bool urgent, bool poison) {
+absl::StatusOr<std::unique_ptr<StreamContext>> StreamContext::Open(bool high_priority,
+                                                                   bool poison) {
   auto context = std::make_unique<StreamContext>();
   context->poison_ = poison;
-  context->urgent_ = urgent;
-  ATTND_GPU_CHECK(Create(context->stream_, urgent));
+  context->high_priority_ = high_priority;
+  ATTND_GPU_CHECK(Create(context->stream_, high_priority));
   ATTND_GPU_CHECK(Create(context->window_, kWindowBytes));
   ATTND_GPU_CHECK(Create(context->arena_, kArenaBytes));
   ATTND_GPU_CHECK(Create(context->tickets_, kTicketCounts * sizeof(uint32_t)));

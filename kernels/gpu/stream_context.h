@@ -22,9 +22,9 @@ Error Await(const Event& event);
 // copy engine moves another. Not thread-safe.
 class StreamContext {
  public:
-  static absl::StatusOr<std::unique_ptr<StreamContext>> Open(bool urgent, bool poison);
+  static absl::StatusOr<std::unique_ptr<StreamContext>> Open(bool high_priority, bool poison);
 
-  bool urgent() const { return urgent_; }
+  bool high_priority() const { return high_priority_; }
   StreamHandle stream() const { return stream_.get(); }
 
   // Host memory that kernels can reach. For a small call, that is quicker than any copy.
@@ -81,7 +81,7 @@ class StreamContext {
 
   absl::Status FillTickets(uint32_t count);
 
-  bool urgent_ = false;
+  bool high_priority_ = false;
   bool poison_ = false;
   Stream stream_;
   std::array<Chunk, 4> chunks_;

@@ -71,7 +71,7 @@ absl::StatusOr<std::shared_ptr<WeightMemory>> WeightMemory::Open(int device) {
   memory->device_ = device;
   // HIP has four hardware queues for each priority. Kernels and their stream contexts take the
   // ordinary ones, and a fifth stream would make two of them wait for each other.
-  ATTND_GPU_CHECK(Create(memory->stream_, /*urgent=*/true));
+  ATTND_GPU_CHECK(Create(memory->stream_, /*high_priority=*/true));
   return memory;
 }
 

@@ -198,18 +198,19 @@ absl::StatusOr<Engine::Choice> Engine::Choose(const Problem& problem,
   return best;
 }
 
-absl::StatusOr<Engine::ProductChoice> Engine::Choose(const Projection& projection,
-                                                     const std::string& device,
-                                                     const ProductWish& wish) const {
+absl::StatusOr<Engine::ProjectionChoice> Engine::Choose(
+    const Projection& projection, const std::string& device,
+    const ProjectionPlacement& placement) const {
   ATTND_ASSIGN(const auto named, Named("options.device", device));
-  ProductChoice best;
+  ProjectionChoice best;
   absl::Status refusal;
   for (const auto& worker : named) {
     if (!Better(*worker, best.worker)) continue;
-    auto planned = worker->projector().Choose(projection, wish);
+    auto planned = worker->projector().Choose(projection, placement);
     if (planned.ok()) {
       best = {worker.get(), *std::move(planned)};
-    } else if (refusal.ok() || FindKernel(worker->projector().kernels(), wish.kernel) != nullptr) {
+    } else if (refusal.ok() ||
+               FindKernel(worker->projector().kernels(), placement.kernel) != nullptr) {
       refusal = planned.status();
     }
   }

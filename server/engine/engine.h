@@ -70,9 +70,9 @@ class Engine {
     Worker* worker = nullptr;
     Route route;
   };
-  struct ProductChoice {
+  struct ProjectionChoice {
     Worker* worker = nullptr;
-    std::shared_ptr<const PlannedProduct> planned;
+    std::shared_ptr<const PlannedProjection> planned;
   };
 
   // Fails when a device has no kernel that passes its check, or has failed during them.
@@ -97,8 +97,8 @@ class Engine {
 
   absl::StatusOr<Choice> Choose(const Problem& problem, const Placement& placement) const;
   // An empty `device` leaves that choice to the engine.
-  absl::StatusOr<ProductChoice> Choose(const Projection& projection, const std::string& device,
-                                       const ProductWish& wish) const;
+  absl::StatusOr<ProjectionChoice> Choose(const Projection& projection, const std::string& device,
+                                          const ProjectionPlacement& placement) const;
 
   // The call waits for `signal` unless that is null. It may end before this returns.
   void Submit(const Choice& choice, DeviceCall call, const Signal* signal);

@@ -1,4 +1,4 @@
-// What a device does around its kernels: memory, stores, passes, parts and urgent runs.
+// What a device does around its kernels: memory, stores, passes, parts and high-priority runs.
 #include <algorithm>
 #include <cmath>
 #include <thread>
@@ -304,7 +304,7 @@ TEST_P(Passes, PiecesChangeNoBits) {
   }
 }
 
-// The urgent runs never let up, so this ends only if the long one makes progress among them.
+// The high-priority runs never let up, so this ends only if the long one makes progress among them.
 TEST_P(Passes, UrgentRunsDuringALongOne) {
   Problem prefill = MakeProblem(DType::kBF16, 128, {{700, 700}}, 8, 1);
   prefill.rules.causal = true;
@@ -319,7 +319,7 @@ TEST_P(Passes, UrgentRunsDuringALongOne) {
   step.appended = 1;
   const Plan step_plan = PlanFor(decode, Phase::kAll, quick);
   const std::array step_passes = {Pass{quick, &step_plan}};
-  ASSERT_OK(RunPasses(step, step_passes, {.urgent = true}));
+  ASSERT_OK(RunPasses(step, step_passes, {.high_priority = true}));
   ASSERT_OK(reference::Compare(step));
 
   Sample sample(prefill, 0);
@@ -330,7 +330,7 @@ TEST_P(Passes, UrgentRunsDuringALongOne) {
   });
   const Bytes expected = step.out;
   while (!done) {
-    EXPECT_OK(RunPasses(step, step_passes, {.urgent = true}));
+    EXPECT_OK(RunPasses(step, step_passes, {.high_priority = true}));
     EXPECT_EQ(step.out, expected);
   }
   EXPECT_OK(reference::Compare(sample, 97));

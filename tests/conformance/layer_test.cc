@@ -198,7 +198,7 @@ TEST_P(Layers, StoppedRunLeavesTheDeviceUsable) {
     const std::stop_source stop;
     stop.request_stop();
     EXPECT_TRUE(absl::IsCancelled(RunLayer(sample, {}, {stop.get_token()})));
-    ASSERT_OK(RunLayer(sample, {}, {.urgent = true}));
+    ASSERT_OK(RunLayer(sample, {}, {.high_priority = true}));
     EXPECT_OK(reference::Compare(sample));
   });
 }

@@ -458,7 +458,7 @@ TEST_P(Products, PiecesChangeNoBits) {
   ForEach({{4, 2056, 1032}, {100, info.is_gpu() ? 16 : 1100, outputs}}, check, {{DType::kBF16}});
 }
 
-// The urgent runs never let up, so this ends only if the long one makes progress among them.
+// The high-priority runs never let up, so this ends only if the long one makes progress among them.
 TEST_P(Products, UrgentRunsDuringALongOne) {
   const auto check = [](ProjectionSample& sample) {
     const auto weight = sample.linear.PackOn(device()).value();
@@ -466,7 +466,7 @@ TEST_P(Products, UrgentRunsDuringALongOne) {
     ProjectionSample quick = sample;
     std::ranges::rotate(quick.x, quick.x.begin() + SizeOf(sample.projection.dtype));
     const auto run_quick = [&] {
-      return RunFor({{Memory::kHost}}, quick, *weight, plan, {.urgent = true});
+      return RunFor({{Memory::kHost}}, quick, *weight, plan, {.high_priority = true});
     };
     ASSERT_OK(run_quick());
     ASSERT_OK(reference::Compare(quick));

@@ -66,7 +66,7 @@ TEST_F(Batching, AFailedLaunchIsTriedAgainCallByCall) {
   EXPECT_THAT(MeansOf(results[1].get()), ElementsAre(2));
 }
 
-TEST_F(Batching, ACancelledCallLeavesItsCompanyAlone) {
+TEST_F(Batching, ACancelledCallLeavesTheRestOfItsBatchAlone) {
   const v1::StepRequest doomed = NewStep(3);
   auto results = Queue({NewStep(1), NewStep(2)});
   const std::stop_source stop;
@@ -120,7 +120,7 @@ TEST_F(Batching, DecodePassesALongCall) {
       return rig_.Call<v1::StepResponse>("Attend", prefill, {.stop = stop.get_token()});
     });
   });
-  rig_.device.hold_urgent = false;
+  rig_.device.hold_short = false;
   EXPECT_THAT(MeansOf(rig_.Step(step)), ElementsAre(5));
   stop.request_stop();
   EXPECT_TRUE(absl::IsCancelled(held.get().status()));

@@ -115,7 +115,8 @@ class HeldDevice final : public ForwardingDevice {
   absl::StatusOr<KernelTimes> Controlled(const RunControl& control,
                                          const std::function<absl::StatusOr<KernelTimes>()>& run) {
     ++controls_.runs;
-    const std::atomic<bool>& held = control.urgent ? controls_.hold_urgent : controls_.hold_long;
+    const std::atomic<bool>& held =
+        control.high_priority ? controls_.hold_short : controls_.hold_long;
     Eventually([&] { return !held || control.stop.stop_requested(); });
     if (control.stop.stop_requested()) return absl::CancelledError("stopped while held");
     ATTND_ASSIGN(const KernelTimes times, run());

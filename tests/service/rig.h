@@ -19,7 +19,7 @@ inline constexpr const char* kScalar = "dtype: DATA_TYPE_F32 shape: [1, 1]";
 struct DeviceControls {
   // A run of that kind waits while this is set, unless it is stopped.
   std::atomic<bool> hold_long = false;
-  std::atomic<bool> hold_urgent = false;
+  std::atomic<bool> hold_short = false;
   // This many of the next runs, or copies, do their work and then fail.
   std::atomic<int> failing_runs = 0;
   std::atomic<int> failing_copies = 0;
@@ -60,13 +60,13 @@ class RigServer {
   // Returns once the call is on the device, where it stays until Resume.
   template <typename Start>
   auto Hold(const Start& start) {
-    device.hold_long = device.hold_urgent = true;
+    device.hold_long = device.hold_short = true;
     const int before = device.runs;
     auto result = start();
     EXPECT_TRUE(Eventually([&] { return device.runs > before; }));
     return result;
   }
-  void Resume() { device.hold_long = device.hold_urgent = false; }
+  void Resume() { device.hold_long = device.hold_short = false; }
 
   // "$0" in a series stands for the device's name.
   double Metric(const std::string& series) const;

@@ -92,7 +92,7 @@ TEST(ThreadPool, PinsItsWorkersAndSurvivesAFailedAllocation) {
   EXPECT_EQ(pinned, 2);
 }
 
-// The only worker is inside a task that ends only after the urgent ones have.
+// The only worker is inside a task that ends only after the high-priority ones have.
 TEST(ThreadPool, UrgentTasksPassALongOneInOtherScratch) {
   ThreadPool pool({CoreSlot{0, {sched_getcpu()}}});
   std::latch started(1);
@@ -103,14 +103,14 @@ TEST(ThreadPool, UrgentTasksPassALongOneInOtherScratch) {
     for (; passed < 3; std::this_thread::yield()) worker.MakeWay();
     EXPECT_EQ(worker.scratch(), std::vector<float>{1});
   };
-  const auto urgent = [&](Worker& worker) {
+  const auto high_priority = [&](Worker& worker) {
     worker.scratch() = {2, 3};
     worker.MakeWay();
     ++passed;
   };
   const std::jthread caller([&] { EXPECT_OK(pool.Run(patient, 1, false)); });
   started.wait();
-  for (int i = 0; i < 3; ++i) EXPECT_OK(pool.Run(urgent, 1, true));
+  for (int i = 0; i < 3; ++i) EXPECT_OK(pool.Run(high_priority, 1, true));
   EXPECT_EQ(passed, 3);
 }
 

@@ -10,9 +10,9 @@
 namespace attnd::cpu {
 namespace {
 
-// After urgent work, a worker keeps to its long task for this fraction of the time that it gave. A
-// flood of urgent calls therefore slows a long one at most ninefold.
-constexpr int kUrgentShare = 8;
+// After high-priority work, a worker keeps to its long task for this fraction of the time that it
+// gave. A flood of high-priority calls therefore slows a long one at most ninefold.
+constexpr int kHighPriorityShare = 8;
 
 Domain DomainOf(const CoreSlot& slot, const std::vector<CoreSlot>& slots) {
   size_t first = slot.domain;
@@ -37,13 +37,13 @@ absl::Status Attempt(const ThreadPool::Task& task, Worker& worker) {
 }  // namespace
 
 void Worker::MakeWay() {
-  if (pool_ == nullptr || !pool_->urgent_.open.load(std::memory_order_relaxed)) return;
+  if (pool_ == nullptr || !pool_->high_priority_.open.load(std::memory_order_relaxed)) return;
   const auto start = std::chrono::steady_clock::now();
   if (start < deaf_until_) return;
   std::unique_lock lock(pool_->mutex_);
-  ThreadPool::Join(pool_->urgent_, *urgent_, lock);
+  ThreadPool::Join(pool_->high_priority_, *high_priority_, lock);
   const auto end = std::chrono::steady_clock::now();
-  deaf_until_ = end + (end - start) / kUrgentShare;
+  deaf_until_ = end + (end - start) / kHighPriorityShare;
 }
 
 ThreadPool::ThreadPool(const std::vector<CoreSlot>& slots, const std::function<void(size_t)>& start)
@@ -87,8 +87,8 @@ void ThreadPool::Wake(int64_t workers, std::unique_lock<std::mutex>& lock) {
   }
 }
 
-absl::Status ThreadPool::Run(const Task& task, int64_t workers, bool urgent) {
-  WorkQueue& queue = urgent ? urgent_ : long_;
+absl::Status ThreadPool::Run(const Task& task, int64_t workers, bool high_priority) {
+  WorkQueue& queue = high_priority ? high_priority_ : long_;
   const std::lock_guard turn(queue.turn);
   std::unique_lock lock(mutex_);
   queue.task = &task;
@@ -116,18 +116,18 @@ void ThreadPool::Join(WorkQueue& queue, Worker& worker, std::unique_lock<std::mu
 }
 
 void ThreadPool::Serve(const Domain& domain, Sleepers& home) {
-  Worker urgent;
+  Worker high_priority;
   Worker patient;
-  urgent.domain_ = patient.domain_ = domain;
+  high_priority.domain_ = patient.domain_ = domain;
   patient.pool_ = this;
-  patient.urgent_ = &urgent;
+  patient.high_priority_ = &high_priority;
   std::unique_lock lock(mutex_);
   while (!closing_) {
     // The long task comes first, or a flood could keep it from starting. It makes way at once.
     Join(long_, patient, lock);
-    Join(urgent_, urgent, lock);
+    Join(high_priority_, high_priority, lock);
     ++home.count;
-    home.opened.wait(lock, [this] { return closing_ || long_.open || urgent_.open; });
+    home.opened.wait(lock, [this] { return closing_ || long_.open || high_priority_.open; });
     --home.count;
   }
 }

@@ -26,7 +26,8 @@ class Worker {
   const Domain& domain() const { return domain_; }
   // Stays with the thread from task to task.
   std::vector<float>& scratch() { return scratch_; }
-  // Does the urgent task that is waiting, if any, in other scratch. A task should call this often.
+  // Does the high-priority task that is waiting, if any, in other scratch. A task should call this
+  // often.
   void MakeWay();
   // Makes way, and then tells whether to go on.
   bool Proceed(const std::stop_token& stop) {
@@ -45,9 +46,10 @@ class Worker {
   Domain domain_;
   std::vector<float> scratch_;
   Preemption* preemption_ = nullptr;
-  // For a worker on a task that is not urgent: its pool, and itself as urgent tasks see it.
+  // For a worker on a task that is of low priority: its pool, and itself as high-priority tasks see
+  // it.
   ThreadPool* pool_ = nullptr;
-  Worker* urgent_ = nullptr;
+  Worker* high_priority_ = nullptr;
   std::chrono::steady_clock::time_point deaf_until_;
 };
 
@@ -65,8 +67,8 @@ class ThreadPool {
   int size() const { return static_cast<int>(threads_.size()); }
 
   // Wakes up to `workers` for `task`, evenly over the homes, and blocks until it is done. Calls
-  // take turns, but an urgent one passes one that is not.
-  absl::Status Run(const Task& task, int64_t workers, bool urgent);
+  // take turns, but a high-priority one passes one that is not.
+  absl::Status Run(const Task& task, int64_t workers, bool high_priority);
   // Runs `task` on the calling thread.
   static absl::Status RunHere(const Task& task);
 
@@ -98,7 +100,7 @@ class ThreadPool {
   std::mutex mutex_;
   std::vector<Sleepers> homes_;
   WorkQueue long_;
-  WorkQueue urgent_;
+  WorkQueue high_priority_;
   bool closing_ = false;
   std::vector<std::jthread> threads_;  // Last, so that they end before the rest is destroyed.
 };

@@ -10,9 +10,9 @@
 
 namespace attnd::cpu {
 
-// Keeps memory from call to call, since faulting in fresh pages can take as long as a product that
-// fills them. What is kept, lent and counted stays within the limit, as calls fit themselves to
-// room(). Only what a call cannot run without may pass it, and admission counts that: a fused
+// Keeps memory from call to call, since faulting in fresh pages can take as long as a projection
+// that fills them. What is kept, lent and counted stays within the limit, as calls fit themselves
+// to room(). Only what a call cannot run without may pass it, and admission counts that: a fused
 // layer's q, k and v, and one tile's tokens of a projection's x. Thread-safe.
 class Workspace {
  public:

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// Blocks are short, so that an urgent launch can pass between them.
+// Blocks are short, so that a high-priority launch can pass between them.
 uint32_t BlocksFor(int64_t threads) {
   return std::min<int64_t>(CeilDiv<int64_t>(threads, kThreads), kMostBlocks);
 }

@@ -1,4 +1,4 @@
-// The kernel between a fused layer's first product and its attention.
+// The kernel between a fused layer's first projection and its attention.
 #pragma once
 
 #include <cstdint>

@@ -81,8 +81,9 @@ Worker::Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics
       plans_(device().topology),
       traffic_(device(), *runtime(), metrics),
       long_calls_(device().concurrent_calls),
-      urgent_([this](std::span<Job> jobs) { Launch(jobs, {.urgent = true}); },
-              (is_gpu() ? kShortOnGpu : kShortOnCpu).decode, long_calls_, metrics_.queue_depth) {
+      high_priority_([this](std::span<Job> jobs) { Launch(jobs, {.high_priority = true}); },
+                     (is_gpu() ? kShortOnGpu : kShortOnCpu).decode, long_calls_,
+                     metrics_.queue_depth) {
   if (projector_.kernels().empty()) return;
   layer_check_ =
       CheckFusedLayer(backend_, Passed(kernels_), Passed(projector_.kernels()), check_limit);
@@ -128,7 +129,7 @@ void Worker::Submit(const Route& route, DeviceCall call, Thread thread) {
   const ShortCall& limits = is_gpu() ? kShortOnGpu : kShortOnCpu;
   Job job{std::move(call), route, estimate, shareable, Clock::now()};
   if (packs || estimate > (decodes ? limits.decode : limits.any)) return SubmitLong(std::move(job));
-  urgent_.Submit(std::move(job), estimate <= kLongestInPlace ? thread : Thread::kOther);
+  high_priority_.Submit(std::move(job), estimate <= kLongestInPlace ? thread : Thread::kOther);
 }
 
 void Worker::SubmitLong(Job job) {
@@ -160,7 +161,7 @@ void Worker::LaunchLong(uint64_t serial, Turn* turn) {
 }
 
 void Worker::FlushStopped() {
-  urgent_.FlushStopped();
+  high_priority_.FlushStopped();
   long_calls_.FlushStopped();
   mover_.FlushStopped();
 }

@@ -10,9 +10,9 @@
 
 #include "kernels/api/backend.h"
 #include "server/base/task_queue.h"
+#include "server/engine/devices/traffic_meter.h"
 #include "server/engine/planning/plan_cache.h"
 #include "server/engine/planning/projector.h"
-#include "server/engine/devices/traffic_meter.h"
 #include "server/engine/queue/decode_queue.h"
 #include "server/engine/queue/job.h"
 #include "server/engine/queue/turn_queue.h"
@@ -36,7 +36,7 @@ class Worker {
   const TrafficMeter& traffic() const { return traffic_; }
   // Fused steps are served only when this is OK.
   const absl::Status& layer_check() const { return layer_check_; }
-  int load() const { return urgent_.load() + long_calls_.load(); }
+  int load() const { return high_priority_.load() + long_calls_.load(); }
 
   // Takes the classes that were tuned on this kind of device. Call it before any other thread does.
   void Adopt(std::span<const TunedClass> classes);
@@ -51,7 +51,7 @@ class Worker {
 
   // The thread that reads, writes and copies this device's pages.
   TaskQueue& mover() { return mover_; }
-  // The threads that make Run calls which are not urgent.
+  // The threads that make Run calls which are of low priority.
   TurnQueue& long_calls() { return long_calls_; }
 
  private:
@@ -80,7 +80,7 @@ class Worker {
   uint64_t last_serial_ = 0;
   // Last, so that their tasks end before the rest is destroyed.
   TurnQueue long_calls_;
-  DecodeQueue urgent_;
+  DecodeQueue high_priority_;
   TaskQueue mover_{1};
 };
 

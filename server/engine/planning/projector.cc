@@ -18,27 +18,29 @@ Schedule ScheduleOf(std::string_view kernel, const scheduler::ProjectionLayout& 
   return {kernel, layout.stationary, layout.shape, layout.block()};
 }
 
-absl::StatusOr<std::shared_ptr<const PlannedProduct>> PlannedProduct::Make(
-    const Projection& projection, const ProductWish& wish, const CheckedProjectionKernel& kernel,
-    const Topology& topology, std::optional<Stationary> order) {
-  auto planned = std::make_shared<const PlannedProduct>(projection, wish, kernel, topology, order);
+absl::StatusOr<std::shared_ptr<const PlannedProjection>> PlannedProjection::Make(
+    const Projection& projection, const ProjectionPlacement& placement,
+    const CheckedProjectionKernel& kernel, const Topology& topology,
+    std::optional<Stationary> order) {
+  auto planned =
+      std::make_shared<const PlannedProjection>(projection, placement, kernel, topology, order);
   if (planned->layout.tiles() <= scheduler::kMaxItems) return planned;
   return Exhausted("the projection makes ", planned->layout.tiles(),
                    " tiles, but a plan holds at most ", scheduler::kMaxItems,
                    ": send fewer tokens");
 }
 
-PlannedProduct::PlannedProduct(const Projection& projection, ProductWish wish,
-                               const CheckedProjectionKernel& kernel, const Topology& topology,
-                               std::optional<Stationary> order)
+PlannedProjection::PlannedProjection(const Projection& projection, ProjectionPlacement placement,
+                                     const CheckedProjectionKernel& kernel,
+                                     const Topology& topology, std::optional<Stationary> order)
     : projection(projection),
-      wish(std::move(wish)),
+      placement(std::move(placement)),
       kernel(kernel),
       layout(scheduler::LayOutProjection(projection, topology, kernel.kernel->ShapesFor(projection),
                                          order)),
       traffic(scheduler::CompareSchemes(projection, topology, layout.shape)) {}
 
-BoundProjection PlannedProduct::With(const Weight* weight) const {
+BoundProjection PlannedProjection::With(const Weight* weight) const {
   const std::lock_guard lock(mutex_);
   if (!plan_) plan_ = scheduler::ListTiles(layout);
   return {projection, kernel.kernel, &*plan_, weight};
@@ -50,55 +52,56 @@ Projector::Projector(const DeviceInfo& device, std::vector<CheckedProjectionKern
       kernels_(std::move(kernels)),
       metrics_(metrics.DeclareProjections(device.name)) {}
 
-absl::StatusOr<std::shared_ptr<const PlannedProduct>> Projector::Choose(
-    const Projection& projection, const ProductWish& wish) {
+absl::StatusOr<std::shared_ptr<const PlannedProjection>> Projector::Choose(
+    const Projection& projection, const ProjectionPlacement& placement) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(recent_, [&](const auto& planned) {
-    return planned->projection == projection && planned->wish == wish;
+    return planned->projection == projection && planned->placement == placement;
   });
   if (found != recent_.end()) {
     recent_.splice(recent_.begin(), recent_, found);
     return recent_.front();
   }
-  ATTND_ASSIGN(auto planned, Plan(projection, wish));
+  ATTND_ASSIGN(auto planned, Plan(projection, placement));
   if (planned->layout.tiles() <= kMostKeptTiles) recent_.push_front(planned);
   if (recent_.size() > kMostProjectionPlans) recent_.pop_back();
   return planned;
 }
 
-absl::StatusOr<std::shared_ptr<const PlannedProduct>> Projector::Plan(
-    const Projection& projection, const ProductWish& wish) const {
+absl::StatusOr<std::shared_ptr<const PlannedProjection>> Projector::Plan(
+    const Projection& projection, const ProjectionPlacement& placement) const {
   // A class depends on the other tokens, and with batch_invariant a token's bits must not.
-  const bool tunable = wish.kernel.empty() && !projection.batch_invariant;
+  const bool tunable = placement.kernel.empty() && !projection.batch_invariant;
   if (const auto tuned = tuned_.find(ClassOf(projection)); tunable && tuned != tuned_.end()) {
     const Setting& setting = tuned->second;
     const CheckedProjectionKernel& kernel = *FindKernel(kernels_, setting.kernel);
     if (Fits(kernel, projection)) {
-      return PlannedProduct::Make(projection, wish, kernel, device_.topology,
-                                  wish.order ? wish.order : setting.stationary);
+      return PlannedProjection::Make(projection, placement, kernel, device_.topology,
+                                     placement.order ? placement.order : setting.stationary);
     }
   }
-  ATTND_ASSIGN(const CheckedProjectionKernel* const kernel, KernelFor(projection, wish));
-  return PlannedProduct::Make(projection, wish, *kernel, device_.topology, wish.order);
+  ATTND_ASSIGN(const CheckedProjectionKernel* const kernel, KernelFor(projection, placement));
+  return PlannedProjection::Make(projection, placement, *kernel, device_.topology, placement.order);
 }
 
-absl::StatusOr<const CheckedProjectionKernel*> Projector::KernelFor(const Projection& projection,
-                                                                    const ProductWish& wish) const {
+absl::StatusOr<const CheckedProjectionKernel*> Projector::KernelFor(
+    const Projection& projection, const ProjectionPlacement& placement) const {
   std::vector<std::string> known;
   for (const CheckedProjectionKernel& checked : kernels_) {
-    const bool named = checked.name == wish.kernel;
-    if ((named || wish.kernel.empty()) && Fits(checked, projection)) return &checked;
-    if (named) return Unfit(wish.field, wish.kernel, checked.check);
+    const bool named = checked.name == placement.kernel;
+    if ((named || placement.kernel.empty()) && Fits(checked, projection)) return &checked;
+    if (named) return Unfit(placement.field, placement.kernel, checked.check);
     known.push_back(checked.name);
   }
-  return wish.kernel.empty() ? OnlyDisabledKernels() : Unknown(wish.field, wish.kernel, known);
+  return placement.kernel.empty() ? OnlyDisabledKernels()
+                                  : Unknown(placement.field, placement.kernel, known);
 }
 
 void Projector::Count(const Products& products, Report& report) const {
   for (const ProductCall& call : products.calls) {
-    const PlannedProduct& planned = *call.planned;
+    const PlannedProjection& planned = *call.planned;
     const Stationary order = planned.layout.stationary;
-    report.products.push_back(ScheduleOf(planned.kernel.name, planned.layout));
+    report.projections.push_back(ScheduleOf(planned.kernel.name, planned.layout));
     planned.kernel.flops->Increment(planned.projection.flops());
     metrics_.tokens.Increment(planned.projection.tokens);
     (order == Stationary::kInput ? metrics_.input_stationary_products

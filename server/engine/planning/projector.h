@@ -30,12 +30,12 @@ inline bool Fits(const CheckedProjectionKernel& checked, const Projection& proje
 }
 
 // What the caller leaves empty is the engine's to choose.
-struct ProductWish {
+struct ProjectionPlacement {
   std::string kernel;
   std::optional<Stationary> order;
   const char* field = "options.kernel";  // What errors call `kernel`.
 
-  bool operator==(const ProductWish& other) const {
+  bool operator==(const ProjectionPlacement& other) const {
     return kernel == other.kernel && order == other.order;
   }
 };
@@ -44,21 +44,22 @@ Schedule ScheduleOf(std::string_view kernel, const scheduler::ProjectionLayout& 
 
 // A product's kernel and layout. Making one takes no time to speak of, as its tiles are listed only
 // when it first runs. Thread-safe.
-class PlannedProduct {
+class PlannedProjection {
  public:
   // RESOURCE_EXHAUSTED when the plan would be too large.
-  static absl::StatusOr<std::shared_ptr<const PlannedProduct>> Make(
-      const Projection& projection, const ProductWish& wish, const CheckedProjectionKernel& kernel,
-      const Topology& topology, std::optional<Stationary> order);
-  PlannedProduct(const Projection& projection, ProductWish wish,
-                 const CheckedProjectionKernel& kernel, const Topology& topology,
-                 std::optional<Stationary> order);
+  static absl::StatusOr<std::shared_ptr<const PlannedProjection>> Make(
+      const Projection& projection, const ProjectionPlacement& placement,
+      const CheckedProjectionKernel& kernel, const Topology& topology,
+      std::optional<Stationary> order);
+  PlannedProjection(const Projection& projection, ProjectionPlacement placement,
+                    const CheckedProjectionKernel& kernel, const Topology& topology,
+                    std::optional<Stationary> order);
 
   // The result borrows this object's plan.
   BoundProjection With(const Weight* weight) const;
 
   const Projection projection;
-  const ProductWish wish;
+  const ProjectionPlacement placement;
   const CheckedProjectionKernel& kernel;
   const scheduler::ProjectionLayout layout;
   const scheduler::SchemeTraffic traffic;
@@ -82,24 +83,24 @@ class Projector {
   int64_t tuned_classes() const { return std::ssize(tuned_); }
 
   // It keeps its last answers, since every layer of a model sends the same few shapes.
-  absl::StatusOr<std::shared_ptr<const PlannedProduct>> Choose(const Projection& projection,
-                                                               const ProductWish& wish);
+  absl::StatusOr<std::shared_ptr<const PlannedProjection>> Choose(
+      const Projection& projection, const ProjectionPlacement& placement);
 
   // Adds products that have run to the metrics and to their report.
   void Count(const Products& products, Report& report) const;
 
  private:
-  absl::StatusOr<std::shared_ptr<const PlannedProduct>> Plan(const Projection& projection,
-                                                             const ProductWish& wish) const;
-  absl::StatusOr<const CheckedProjectionKernel*> KernelFor(const Projection& projection,
-                                                           const ProductWish& wish) const;
+  absl::StatusOr<std::shared_ptr<const PlannedProjection>> Plan(
+      const Projection& projection, const ProjectionPlacement& placement) const;
+  absl::StatusOr<const CheckedProjectionKernel*> KernelFor(
+      const Projection& projection, const ProjectionPlacement& placement) const;
 
   const DeviceInfo& device_;
   const std::vector<CheckedProjectionKernel> kernels_;
   const telemetry::ProjectionMetrics metrics_;
   std::map<std::string, Setting> tuned_;
   std::mutex mutex_;
-  std::list<std::shared_ptr<const PlannedProduct>> recent_;  // The most recently used first.
+  std::list<std::shared_ptr<const PlannedProjection>> recent_;  // The most recently used first.
 };
 
 }  // namespace attnd::engine

@@ -34,8 +34,8 @@ auto KindOf(const Products& p) {
 }
 
 bool SameProduct(const ProductCall& one, const ProductCall& other) {
-  const auto options = [](const PlannedProduct& p) {
-    return std::tie(p.wish, p.projection.batch_invariant, p.projection.precision);
+  const auto options = [](const PlannedProjection& p) {
+    return std::tie(p.placement, p.projection.batch_invariant, p.projection.precision);
   };
   return one.weight != nullptr && one.weight == other.weight &&
          options(*one.planned) == options(*other.planned);
@@ -188,7 +188,7 @@ absl::StatusOr<Products> BatchProjections(std::span<const Job> jobs, Projector& 
   for (ProductCall& call : batched.calls) {
     Projection projection = call.planned->projection;
     projection.tokens = tokens;
-    ATTND_ASSIGN(call.planned, projector.Choose(projection, call.planned->wish));
+    ATTND_ASSIGN(call.planned, projector.Choose(projection, call.planned->placement));
   }
   return batched;
 }

@@ -10,8 +10,8 @@ namespace {
 
 // Between pageable host memory and a GPU.
 constexpr double kCopyBytesPerSecond = 1e10;
-// Covers slow types and options, a device that urgent calls or other programs share, and a low
-// clock.
+// Covers slow types and options, a device that high-priority calls or other programs share, and a
+// low clock.
 constexpr double kMargin = 100;
 // Tiles pad what is smaller than this, so it may take as long.
 constexpr int32_t kPaddedSize = 64;

@@ -15,8 +15,8 @@
 
 #include "absl/container/inlined_vector.h"
 #include "kernels/api/backend.h"
-#include "server/engine/queue/admission.h"
 #include "server/engine/planning/tuned_setting.h"
+#include "server/engine/queue/admission.h"
 #include "server/scheduler/attention/scheduler.h"
 #include "server/scheduler/fairness/fair_share.h"
 
@@ -100,15 +100,15 @@ struct Report {
   Seconds copy{};
   Seconds compute{};
   int64_t calls = 1;  // That shared the launch.
-  std::vector<Schedule> products;
+  std::vector<Schedule> projections;
 };
 
 using Done = std::function<void(const absl::StatusOr<Report>&)>;
 
-class PlannedProduct;
+class PlannedProjection;
 
 struct ProductCall {
-  std::shared_ptr<const PlannedProduct> planned;
+  std::shared_ptr<const PlannedProjection> planned;
   const Weight* weight = nullptr;
   // Without a weight, these are packed for the call.
   const void* inline_weight = nullptr;

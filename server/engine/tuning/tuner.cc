@@ -270,7 +270,7 @@ absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
   const auto enter = [&](const CheckedProjectionKernel& kernel,
                          std::optional<Stationary> order) -> absl::Status {
     ATTND_ASSIGN(const auto planned,
-                 PlannedProduct::Make(projection, {}, kernel, info.topology, order));
+                 PlannedProjection::Make(projection, {}, kernel, info.topology, order));
     Entrant& entrant = entrants.emplace_back();
     entrant.setting = {.kernel = kernel.name, .tile_rows = 0, .stationary = order};
     entrant.run = [&, planned] {

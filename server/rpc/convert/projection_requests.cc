@@ -232,9 +232,9 @@ absl::StatusOr<Projection> ReadProjection(const std::string& field,
                     .precision = precision};
 }
 
-absl::StatusOr<engine::ProductWish> ReadWish(const v1::ProjectionOptions& options) {
+absl::StatusOr<engine::ProjectionPlacement> ReadWish(const v1::ProjectionOptions& options) {
   ATTND_ASSIGN(const auto order, ReadEnum("options.stationary", options.stationary(), kOrders));
-  return engine::ProductWish{options.kernel(), order};
+  return engine::ProjectionPlacement{options.kernel(), order};
 }
 
 absl::StatusOr<engine::ImaginedDevice> ReadImaginedDevice(
@@ -275,7 +275,8 @@ absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engin
   layer.positions = batch.positions.rows;
   ATTND_ASSIGN(layer.heads, reader.ReadHeadRules());
 
-  engine::ProductWish wish{.kernel = wire.projection_kernel(), .field = "fused.projection_kernel"};
+  engine::ProjectionPlacement wish{.kernel = wire.projection_kernel(),
+                                   .field = "fused.projection_kernel"};
   ATTND_ASSIGN(wish.order, ReadEnum("fused.stationary", wire.stationary(), kOrders));
   ATTND_ASSIGN(engine::Worker* const worker, engine.FindWorker("pool", qkv->spec.device));
   if (!worker->layer_check().ok()) {

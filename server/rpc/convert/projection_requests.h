@@ -13,7 +13,7 @@ struct ProjectInputs {
   Projection projection;  // It has one token if the call has none.
   engine::ProductCall product;
   TokenRows rows;
-  engine::ProductWish wish;
+  engine::ProjectionPlacement wish;
   std::string device;  // Empty leaves the choice to the engine.
 };
 
@@ -22,7 +22,7 @@ absl::StatusOr<ProjectInputs> ReadProject(const v1::ProjectRequest& request, Ope
 // `field` is the message's path with a final dot, or empty for a request.
 absl::StatusOr<Projection> ReadProjection(const std::string& field,
                                           const v1::ExplainProjectionRequest& wire);
-absl::StatusOr<engine::ProductWish> ReadWish(const v1::ProjectionOptions& options);
+absl::StatusOr<engine::ProjectionPlacement> ReadWish(const v1::ProjectionOptions& options);
 absl::StatusOr<engine::ImaginedDevice> ReadImaginedDevice(
     const v1::ExplainProjectionRequest& request);
 

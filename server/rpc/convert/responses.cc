@@ -97,7 +97,7 @@ v1::Execution ToMessage(const engine::Report& report) {
   message.set_copy_us(Microseconds(report.copy));
   message.set_kernel_us(Microseconds(report.compute));
   message.set_batched_calls(report.calls);
-  for (const engine::Schedule& schedule : report.products) {
+  for (const engine::Schedule& schedule : report.projections) {
     *message.add_projections() = ToField(schedule);
   }
   return message;

@@ -54,7 +54,7 @@ absl::Status ReleaseWeights(StateCall& call, const v1::ReleaseWeightsRequest& re
 
 absl::Status ExplainProjection(StateCall& call, const v1::ExplainProjectionRequest& request) {
   ATTND_ASSIGN(const Projection projection, ReadProjection("", request));
-  ATTND_ASSIGN(const engine::ProductWish wish, ReadWish(request.options()));
+  ATTND_ASSIGN(const engine::ProjectionPlacement wish, ReadWish(request.options()));
   if (!request.topology().empty()) {
     ATTND_ASSIGN(const engine::ImaginedDevice device, ReadImaginedDevice(request));
     ATTND_ASSIGN(const auto explanation, engine::ExplainProjection(projection, device, wish.order));
@@ -63,7 +63,7 @@ absl::Status ExplainProjection(StateCall& call, const v1::ExplainProjectionReque
   ATTND_ASSIGN(const auto choice,
                call.engine().Choose(projection, request.options().device(), wish));
   const DeviceInfo& device = choice.worker->device();
-  const engine::PlannedProduct& planned = *choice.planned;
+  const engine::PlannedProjection& planned = *choice.planned;
   return call.Answer(ToMessage(engine::ProjectionExplanation{
       device.name, planned.kernel.name, device.topology, planned.layout, planned.traffic}));
 }
