@@ -106,7 +106,8 @@ void DevicePrefill::SampleRows() {
 absl::StatusOr<Seconds> DevicePrefill::RunAndCheck(const Pass& pass) {
   std::vector<uint8_t> rows(sampled_.size() * vector_bytes(), 0xff);  // NaN in every type.
   ATTND_TRY(device_.Scatter(sampled_, rows.data(), vector_bytes()));
-  ATTND_ASSIGN(const KernelTimes times, device_.Run(problem_, tensors_, {&pass, 1}, {}));
+  ATTND_ASSIGN(const KernelTimes times,
+               RunAndWait(device_, AttentionOp{&problem_, tensors_, {&pass, 1}}));
   ATTND_TRY(device_.Gather(rows.data(), sampled_, vector_bytes()));
   reference::RelativeError error;
   error.Add(reference::ToDoubles(problem_.dtype, rows), expected_);

@@ -149,8 +149,9 @@ extern "C" Job* attnd_bench_plan(const Backend* backend, const Request* request)
 // Blocks until the result is complete, and returns the kernel's name.
 extern "C" const char* attnd_bench_run(const Job* job) {
   const Pass pass{job->kernel, &job->plan};
-  const auto times = job->backend->runtime->Run(job->problem, job->tensors, {&pass, 1},
-                                                {.high_priority = job->kernel->for_decode()});
+  const auto times =
+      RunAndWait(*job->backend->runtime, AttentionOp{&job->problem, job->tensors, {&pass, 1}},
+                 {.high_priority = job->kernel->for_decode()});
   if (times.ok()) return job->name.c_str();
   last_error = times.status().ToString();
   return nullptr;
@@ -199,7 +200,8 @@ extern "C" const char* attnd_bench_describe(const ProductJob* job) {
 
 // Blocks until the result is complete, and returns the job.
 extern "C" const ProductJob* attnd_bench_project(const ProductJob* job) {
-  const auto times = job->backend->runtime->Project(job->product, {&job->rows, 1}, {});
+  const auto times =
+      RunAndWait(*job->backend->runtime, ProjectionOp{job->product, {&job->rows, 1}});
   if (times.ok()) return job;
   last_error = times.status().ToString();
   return nullptr;

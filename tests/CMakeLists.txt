@@ -41,7 +41,7 @@ endfunction()
 attnd_test(unit_test unit/client_test.cc unit/cpu_test.cc unit/split_k_test.cc
   unit/cpu_counters_test.cc unit/homes_test.cc unit/memory_test.cc
   unit/call_order_test.cc unit/error_bounds_test.cc unit/pieces_test.cc unit/spin_test.cc
-  unit/turn_queue_test.cc unit/workspace_test.cc
+  unit/decode_queue_test.cc unit/turn_queue_test.cc unit/workspace_test.cc
   unit/micro_kernels_test.cc unit/projection_plan_test.cc unit/scheduler_test.cc)
 target_link_libraries(unit_test PRIVATE attnd_cpu)
 

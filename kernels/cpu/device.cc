@@ -6,6 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/api/elements.h"
+#include "kernels/api/rules/dense_tensors.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/attention/heads.h"
 #include "kernels/cpu/attention/kernel.h"
@@ -55,23 +56,11 @@ class CpuDevice final : public Device {
 
   const HomeMemory& memory() const { return memory_; }
 
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
-                                  std::span<const Pass> passes,
-                                  const RunControl& control) override {
-    return Timed(control,
-                 [&](Preemption& call) { return StoreAndAttend(problem, tensors, passes, call); });
-  }
-
-  absl::StatusOr<KernelTimes> Project(const BoundProjection& bound, std::span<const TokenRows> rows,
+  std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                       const RunControl& control) override {
-    return Timed(control, [&](Preemption& call) { return Multiply(bound, rows, call); });
-  }
-
-  absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
-                                       std::span<const Pass> passes, const FusedLayer& layer,
-                                       const RunControl& control) override {
-    return Timed(control,
-                 [&](Preemption& call) { return Layer(problem, tensors, passes, layer, call); });
+    return std::make_unique<Completed>(Timed(control, [&](Preemption& call) {
+      return std::visit([&](const auto& each) { return Compute(each, call); }, operation);
+    }));
   }
 
   absl::StatusOr<std::unique_ptr<Weight>> Pack(DType dtype, int32_t outputs, int32_t inputs,
@@ -191,9 +180,34 @@ class CpuDevice final : public Device {
                  call);
   }
 
+  absl::Status Compute(const ProjectionOp& operation, Preemption& call) {
+    return Multiply(operation.bound, operation.rows, call);
+  }
+
+  absl::Status Compute(const AttentionOp& operation, Preemption& call) {
+    return StoreAndAttend(*operation.problem, operation.tensors, operation.passes, call);
+  }
+
+  absl::Status Compute(const GatheredAttentionOp& operation, Preemption& call) {
+    auto [problem, tensors, passes] = operation.attention;
+    const TensorBytes bytes = BytesOf(*problem, std::ssize(tensors.slots));
+    ATTND_ASSIGN(const std::unique_ptr<Buffer> buffer,
+                 workspace_.Borrow(DenseTensors::BytesFor(bytes)));
+    const DenseTensors dense = DenseTensors::In(buffer->data(), bytes);
+    dense.LendTo(*problem, tensors);
+    const auto copy = [](void* to, const void* from, int64_t size) { std::memcpy(to, from, size); };
+    dense.ForEachInput(operation.callers, copy);
+    ATTND_TRY(StoreAndAttend(*problem, tensors, passes, call));
+    // Rows that a stopped operation has not written hold what another call left there.
+    if (!call.control().stop.stop_requested()) dense.ForEachOutput(operation.callers, copy);
+    return absl::OkStatus();
+  }
+
   // After a stop request, each stage returns at once.
-  absl::Status Layer(const Problem& problem, Tensors tensors, std::span<const Pass> passes,
-                     const FusedLayer& layer, Preemption& call) {
+  absl::Status Compute(const FusedLayerOp& operation, Preemption& call) {
+    const FusedLayer& layer = operation.layer;
+    const Problem& problem = *operation.attention.problem;
+    Tensors tensors = operation.attention.tensors;
     const int32_t tokens = layer.qkv.projection.tokens;
     const TensorBytes bytes = BytesOf(problem, tokens);
     const int64_t head_bytes = bytes.q + bytes.k + bytes.v;
@@ -219,7 +233,7 @@ class CpuDevice final : public Device {
     ATTND_TRY(ShareTokens(tokens, seconds, call, [&](int64_t token) {
       MakeHeads(micro_, problem, layer, token, joined, heads);
     }));
-    ATTND_TRY(StoreAndAttend(problem, tensors, passes, call));
+    ATTND_TRY(StoreAndAttend(problem, tensors, operation.attention.passes, call));
     return Multiply(layer.out, from_attention, call);
   }
 

@@ -1,6 +1,7 @@
 // Attention on a GPU: stages its tensors and tables, and launches its kernels.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -87,5 +88,16 @@ class Attention final : public Work {
   NewTokens new_tokens_{};
   std::vector<Launch> launches_;
 };
+
+// The work borrows both arguments.
+inline std::unique_ptr<Work> MakeWork(const Call& call, const AttentionOp& operation) {
+  return std::make_unique<Attention>(call, *operation.problem, operation.tensors, operation.passes);
+}
+
+// For work that gives Attention its own q, k, v and outputs.
+inline Tensors OnDevice(Tensors tensors) {
+  tensors.memory = Memory::kDevice;
+  return tensors;
+}
 
 }  // namespace attnd::gpu

@@ -1,6 +1,5 @@
 #include "kernels/gpu/call.h"
 
-#include "absl/cleanup/cleanup.h"
 #include "kernels/base/status_macros.h"
 
 namespace attnd::gpu {
@@ -21,40 +20,22 @@ absl::Status Enqueue(const StreamContext& context, Work& work, Launcher& launche
   return absl::OkStatus();
 }
 
-// Returns the time that went to other calls.
-absl::StatusOr<Seconds> Compute(const Call& call, Work& work) {
-  StreamContext& context = call.context;
-  const absl::Cleanup release = [&] {
-    if (call.turn != nullptr) call.turn->Release();
-  };
-  Launcher launcher(call);
-  ATTND_TRY(launcher.Begin());
-  if (absl::Status enqueued = Enqueue(context, work, launcher); !enqueued.ok()) {
-    ATTND_TRY(launcher.Abandon());
-    return enqueued;
-  }
-  launcher.End();
-
-  // Runs on the thread that asks to stop, while this one leaves the stream context alone. A
-  // high-priority call is short, and is left to end.
-  const std::stop_callback use_up_tickets(call.stop, [&] {
-    if (!context.high_priority() && ATTND_GPU(SetDevice)(call.gpu.index) == kSuccess)
-      context.CancelTickets();
-  });
-  ATTND_TRY(call.gpu.NoteWait(Await(context.finished)));
-  if (call.stop.stop_requested()) return absl::CancelledError("stopped during the kernel");
-  return launcher.paused();
-}
-
 }  // namespace
 
 Launcher::Launcher(const Call& call)
     : call_(call),
       stream_(call.context.high_priority() ? call.context.stream() : call.gpu.compute.get()),
-      lock_(call.gpu.compute_mutex, std::defer_lock) {}
+      lock_(call.context.high_priority() ? call.gpu.high_priority_mutex : call.gpu.compute_mutex,
+            std::defer_lock) {}
 
 absl::Status Launcher::Begin() {
-  if (call_.context.high_priority()) return absl::OkStatus();
+  if (call_.context.high_priority()) {
+    lock_.lock();
+    if (EventHandle last = call_.gpu.last_high_priority) {
+      ATTND_GPU_TRY(StreamWaitEvent(stream_, last, 0));
+    }
+    return absl::OkStatus();
+  }
   ATTND_TRY(TakeTurn());
   ATTND_GPU_TRY(StreamWaitEvent(stream_, call_.context.uploaded.get(), 0));
   return absl::OkStatus();
@@ -65,7 +46,7 @@ void Launcher::End() {
 }
 
 absl::Status Launcher::Abandon() {
-  if (!lock_ && !call_.context.high_priority()) return absl::OkStatus();
+  if (!lock_) return absl::OkStatus();
   return call_.gpu.NoteWait(ATTND_GPU(StreamSynchronize)(stream_));
 }
 
@@ -114,28 +95,79 @@ absl::Status Launcher::InPieces(size_t count, bool overlap, Launch launch) {
   return status;
 }
 
-absl::StatusOr<KernelTimes> Execute(const Call& call, Work& work) {
-  const StreamContext& context = call.context;
-  // Copies through the stream context end after this thread has issued them, so only the device can
-  // time them.
-  const bool device_timed = !context.high_priority() || work.CopiesIn();
-  if (device_timed) ATTND_GPU_TRY(EventRecord(context.began.get(), context.stream()));
-  const Clock::time_point began = Clock::now();
-  ATTND_TRY(work.Prepare());
-  KernelTimes times{.copy = Clock::now() - began};
-  if (device_timed) ATTND_GPU_TRY(EventRecord(context.uploaded.get(), context.stream()));
+Execution::~Execution() {
+  if (in_flight_) AwaitKernels().IgnoreError();
+  if (call_.turn != nullptr) call_.turn->Release();
+}
 
-  ATTND_ASSIGN(const Seconds paused, Compute(call, work));
-  if (device_timed) {
+absl::Status Execution::Start() {
+  const StreamContext& context = call_.context;
+  // Only the device can time copies that end after this thread has issued them, or a wait for
+  // another call's kernels.
+  device_timed_ =
+      !context.high_priority() || work_.CopiesIn() || call_.gpu.last_high_priority != nullptr;
+  if (device_timed_) ATTND_GPU_TRY(EventRecord(context.began.get(), context.stream()));
+  const Clock::time_point began = Clock::now();
+  ATTND_TRY(work_.Prepare());
+  staging_ = Clock::now() - began;
+  if (device_timed_) ATTND_GPU_TRY(EventRecord(context.uploaded.get(), context.stream()));
+  return Launch();
+}
+
+absl::Status Execution::Launch() {
+  const StreamContext& context = call_.context;
+  Launcher launcher(call_);
+  ATTND_TRY(launcher.Begin());
+  if (absl::Status enqueued = Enqueue(context, work_, launcher); !enqueued.ok()) {
+    ATTND_TRY(launcher.Abandon());
+    return enqueued;
+  }
+  in_flight_ = true;
+  paused_ = launcher.paused();
+  if (context.high_priority()) call_.gpu.last_high_priority = context.finished.get();
+  launcher.End();
+  return absl::OkStatus();
+}
+
+bool Execution::KernelsEnded() const {
+  const Error error = ATTND_GPU(EventQuery)(call_.context.finished.get());
+  Forget(error);
+  return error != ATTND_GPU(ErrorNotReady);
+}
+
+absl::Status Execution::AwaitKernels() {
+  StreamContext& context = call_.context;
+  // Runs on the thread that asks to stop, while this one leaves the stream context alone. A
+  // high-priority call is short, and is left to end.
+  const std::stop_callback use_up_tickets(call_.stop, [&] {
+    if (!context.high_priority() && ATTND_GPU(SetDevice)(call_.gpu.index) == kSuccess) {
+      context.CancelTickets();
+    }
+  });
+  const Error error = Await(context.finished);
+  in_flight_ = false;
+  EventHandle own = context.finished.get();
+  call_.gpu.last_high_priority.compare_exchange_strong(own, nullptr);
+  return call_.gpu.NoteWait(error);
+}
+
+absl::StatusOr<KernelTimes> Execution::Finish() {
+  ATTND_TRY(AwaitKernels());
+  if (call_.turn != nullptr) call_.turn->Release();
+  if (call_.stop.stop_requested()) return absl::CancelledError("stopped during the kernel");
+
+  const StreamContext& context = call_.context;
+  KernelTimes times{.copy = staging_};
+  if (device_timed_) {
     ATTND_ASSIGN(times.copy, Between(context.began, context.uploaded));
     ATTND_ASSIGN(times.wait, Between(context.uploaded, context.launched));
   }
   ATTND_ASSIGN(times.kernel, Between(context.launched, context.finished));
-  times.wait += paused;
-  times.kernel -= paused;
+  times.wait += paused_;
+  times.kernel -= paused_;
 
   const Clock::time_point computed = Clock::now();
-  ATTND_TRY(work.Fetch());
+  ATTND_TRY(work_.Fetch());
   times.copy += Clock::now() - computed;
   return times;
 }

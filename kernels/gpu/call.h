@@ -22,6 +22,11 @@ struct Gpu {
   std::mutex compute_mutex;
   Stream compute;
   Stream overlap;  // For every second piece of a launch.
+  // Each high-priority call has its own stream, so that it copies while the one before it computes.
+  // Its kernels wait for that one's. The mutex is held while a call launches.
+  std::mutex high_priority_mutex;
+  // Marks the end of the last such call's kernels. Null once that call has been waited for.
+  std::atomic<EventHandle> last_high_priority = nullptr;
   // The last error of a wait for kernels. Even where the runtime could go on, a kernel that has
   // died may have written anywhere.
   std::atomic<Error> fault = kSuccess;
@@ -91,7 +96,31 @@ class Work {
   virtual absl::Status Fetch() = 0;
 };
 
-// Blocks, and leaves no kernel running, even after an error.
-absl::StatusOr<KernelTimes> Execute(const Call& call, Work& work);
+// Takes one call's work through its stages. It borrows both arguments.
+class Execution {
+ public:
+  Execution(const Call& call, Work& work) : call_(call), work_(work) {}
+  Execution(const Execution&) = delete;
+  Execution& operator=(const Execution&) = delete;
+  // Leaves no kernel running.
+  ~Execution();
+
+  // Stages the inputs and launches the kernels. Call the others only if it succeeds.
+  absl::Status Start();
+  bool KernelsEnded() const;
+  // Waits for the kernels, and fetches the outputs.
+  absl::StatusOr<KernelTimes> Finish();
+
+ private:
+  absl::Status Launch();
+  absl::Status AwaitKernels();
+
+  const Call& call_;
+  Work& work_;
+  bool device_timed_ = false;  // Whether events time the copies in and the wait.
+  bool in_flight_ = false;
+  Seconds staging_{};
+  Seconds paused_{};  // The time between pieces that went to other calls.
+};
 
 }  // namespace attnd::gpu

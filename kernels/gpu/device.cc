@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/synchronization/mutex.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/gpu/attention.h"
+#include "kernels/gpu/gathered_attention.h"
 #include "kernels/gpu/memory.h"
 #include "kernels/gpu/projections.h"
+#include "kernels/gpu/stream_pool.h"
 #include "kernels/gpu/weight.h"
 
 namespace attnd::gpu {
@@ -16,75 +17,52 @@ namespace {
 
 // One call can copy in, a second compute and a third copy out.
 constexpr int kLongCalls = 3;
-// The tables that a stream context keeps, on the GPU and on the host. Spare stream contexts may be
-// many.
-constexpr int64_t kTableBytes = int64_t{32} << 20;
-constexpr int64_t kSpareTableBytes = int64_t{1} << 20;
+// One short call computes while the next is staged and enqueued behind it. A third would gain
+// nothing, and the calls that it took could no longer share a later launch.
+constexpr int kShortCalls = 2;
 
-struct StreamSlot {
-  explicit StreamSlot(std::unique_ptr<StreamContext> opened)
-      : context(std::move(opened)), tables(*context) {}
-
-  std::unique_ptr<StreamContext> context;
-  TableCache tables;
-  bool spare = false;  // Opened for a call that passes others.
-};
-
-// Stream contexts of one kind. Thread-safe.
-class StreamPool {
+// An operation on a stream context, which it holds until it has been waited for.
+class GpuCompletion final : public Completion {
  public:
-  absl::Status Open(int count, bool high_priority, bool poison) {
-    poison_ = poison;
-    for (int i = 0; i < count; ++i) {
-      ATTND_ASSIGN(std::unique_ptr<StreamContext> context,
-                   StreamContext::Open(high_priority, poison));
-      idle_.push_back(std::make_unique<StreamSlot>(std::move(context)));
-    }
-    return absl::OkStatus();
+  GpuCompletion(Gpu& gpu, StreamPool::Loan slot, Operation operation, const RunControl& control)
+      : slot_(std::move(slot)),
+        operation_(std::move(operation)),
+        stop_(control.stop),
+        call_{gpu,   *slot_->context, slot_->tables,
+              stop_, TurnOf(control), TurnOf(control) == nullptr ? Seconds() : control.piece},
+        work_(std::visit([this](const auto& each) { return MakeWork(call_, each); }, operation_)),
+        execution_(std::in_place, call_, *work_),
+        started_(execution_->Start()) {}
+
+  static Turn* TurnOf(const RunControl& control) {
+    return control.high_priority ? nullptr : control.turn;
   }
 
-  // Waits for a free slot on GPU `device`, and returns body(slot). The calls that hold the
-  // slots may be waiting for one that has a Turn, so that one gets a spare slot, memory permitting.
-  template <typename Body>
-  auto Use(int device, Body body, bool has_turn = false)
-      -> decltype(body(std::declval<StreamSlot&>())) {
-    ATTND_GPU_TRY(SetDevice(device));
-    std::unique_ptr<StreamSlot> slot = has_turn ? TakeOrOpen() : Take();
-    const absl::Cleanup give_back = [&] {
+  bool Ready() override { return !started_.ok() || !execution_ || execution_->KernelsEnded(); }
+
+  absl::StatusOr<KernelTimes> Wait() override {
+    // This may be another thread than the one that enqueued.
+    started_.Update(ToStatus(ATTND_GPU(SetDevice)(call_.gpu.index), "choosing the device"));
+    absl::StatusOr<KernelTimes> times = started_.ok() ? execution_->Finish() : started_;
+    execution_.reset();
+    const StreamPool::Loan slot = std::move(slot_);
+    // What the call did get would stay in the pool, and leave the driver none for other needs.
+    if (absl::IsResourceExhausted(times.status())) {
       slot->context->Reset();
-      slot->tables.Trim(slot->spare ? kSpareTableBytes : kTableBytes);
-      const absl::MutexLock lock(&mutex_);
-      const auto place = slot->spare ? idle_.begin() : idle_.end();
-      idle_.insert(place, std::move(slot));
-    };
-    return body(*slot);
+      ATTND_GPU_CHECK(slot->context->Drain());
+      ATTND_TRY(TrimPool(call_.gpu.index));
+    }
+    return times;
   }
 
  private:
-  std::unique_ptr<StreamSlot> Take() {
-    const auto has_slot = [this] { return !idle_.empty(); };
-    const absl::MutexLock lock(&mutex_, absl::Condition(&has_slot));
-    return Pop();
-  }
-
-  std::unique_ptr<StreamSlot> TakeOrOpen() {
-    if (const absl::MutexLock lock(&mutex_); !idle_.empty()) return Pop();
-    absl::StatusOr<std::unique_ptr<StreamContext>> context = StreamContext::Open(false, poison_);
-    if (!context.ok()) return Take();
-    auto slot = std::make_unique<StreamSlot>(*std::move(context));
-    slot->spare = true;
-    return slot;
-  }
-
-  std::unique_ptr<StreamSlot> Pop() {
-    std::unique_ptr<StreamSlot> slot = std::move(idle_.back());
-    idle_.pop_back();
-    return slot;
-  }
-
-  bool poison_ = false;
-  absl::Mutex mutex_;
-  std::vector<std::unique_ptr<StreamSlot>> idle_;
+  StreamPool::Loan slot_;
+  const Operation operation_;
+  const std::stop_token stop_;
+  const Call call_;
+  const std::unique_ptr<Work> work_;
+  std::optional<Execution> execution_;
+  absl::Status started_;
 };
 
 absl::StatusOr<Blocks> UploadList(StreamContext& context, std::span<void* const> blocks) {
@@ -114,32 +92,17 @@ class GpuDevice final : public Device {
     ATTND_GPU_CHECK(Create(gpu_.overlap));
     ATTND_ASSIGN(weights_, WeightMemory::Open(gpu_.index));
     ATTND_TRY(ordinary_.Open(kLongCalls, false, options.poison_buffers));
-    ATTND_TRY(high_priority_.Open(1, true, options.poison_buffers));
+    ATTND_TRY(high_priority_.Open(kShortCalls, true, options.poison_buffers));
     // A step may be waiting for its page to be copied, beside a large transfer.
     return movers_.Open(2, true, options.poison_buffers);
   }
 
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
-                                  std::span<const Pass> passes,
-                                  const RunControl& control) override {
-    return OnStream(control, [&](const Call& call) {
-      Attention attention(call, problem, tensors, passes);
-      return Execute(call, attention);
-    });
-  }
-
-  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
-                                      std::span<const TokenRows> rows,
+  std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                       const RunControl& control) override {
-    return OnStream(control, [&](const Call& call) { return ExecuteProduct(call, product, rows); });
-  }
-
-  absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
-                                       std::span<const Pass> passes, const FusedLayer& layer,
-                                       const RunControl& control) override {
-    return OnStream(control, [&](const Call& call) {
-      return ExecuteLayer(call, problem, tensors, passes, layer);
-    });
+    StreamPool& pool = control.high_priority ? high_priority_ : ordinary_;
+    auto slot = pool.Borrow(gpu_.index, GpuCompletion::TurnOf(control) != nullptr);
+    if (!slot.ok()) return std::make_unique<Completed>(slot.status());
+    return std::make_unique<GpuCompletion>(gpu_, *std::move(slot), operation, control);
   }
 
   // The stream context is given up between pieces, so that a step's page copy does not wait for all
@@ -150,18 +113,17 @@ class GpuDevice final : public Device {
     const WeightSource source{dtype, outputs, inputs, weight, bias};
     std::unique_ptr<DeviceWeight> packed;
     for (int64_t begin = 0; begin < source.bytes(); begin += kPieceBytes) {
-      ATTND_TRY(movers_.Use(gpu_.index, [&](StreamSlot& slot) -> absl::Status {
-        StreamContext& context = *slot.context;
-        if (packed == nullptr) {
-          ATTND_ASSIGN(void* data, weights_->Allocate(source.bytes(), context.stream()));
-          packed = std::make_unique<DeviceWeight>(weights_, data, source);
-        }
-        absl::Status sent = context.Send(
-            packed->data() + begin, std::min(kPieceBytes, source.bytes() - begin), {},
-            [&](char* to, int64_t offset, int64_t size) { source.Read(to, begin + offset, size); });
-        ATTND_GPU_CHECK(context.Drain());
-        return sent;
-      }));
+      ATTND_ASSIGN(const StreamPool::Loan slot, movers_.Borrow(gpu_.index));
+      StreamContext& context = *slot->context;
+      if (packed == nullptr) {
+        ATTND_ASSIGN(void* data, weights_->Allocate(source.bytes(), context.stream()));
+        packed = std::make_unique<DeviceWeight>(weights_, data, source);
+      }
+      const absl::Status sent = context.Send(
+          packed->data() + begin, std::min(kPieceBytes, source.bytes() - begin), {},
+          [&](char* to, int64_t offset, int64_t size) { source.Read(to, begin + offset, size); });
+      ATTND_GPU_CHECK(context.Drain());
+      ATTND_TRY(sent);
     }
     return packed;
   }
@@ -226,24 +188,6 @@ class GpuDevice final : public Device {
   }
 
  private:
-  template <typename Body>
-  absl::StatusOr<KernelTimes> OnStream(const RunControl& control, Body body) {
-    auto& slots = control.high_priority ? high_priority_ : ordinary_;
-    Turn* const turn = control.high_priority ? nullptr : control.turn;
-    const Seconds piece = turn == nullptr ? Seconds() : control.piece;
-    const auto on_slot = [&](StreamSlot& slot) -> absl::StatusOr<KernelTimes> {
-      auto times = body(Call{gpu_, *slot.context, slot.tables, control.stop, turn, piece});
-      // What the call did get would stay in the pool, and leave the driver none for other needs.
-      if (absl::IsResourceExhausted(times.status())) {
-        slot.context->Reset();
-        ATTND_GPU_CHECK(slot.context->Drain());
-        ATTND_TRY(TrimPool(gpu_.index));
-      }
-      return times;
-    };
-    return slots.Use(gpu_.index, on_slot, turn != nullptr);
-  }
-
   absl::Status CopyAndWait(StreamContext& context, Blocks targets, Blocks sources, int64_t count,
                            int64_t bytes) {
     if (count * bytes == 0) return absl::OkStatus();
@@ -259,10 +203,9 @@ class GpuDevice final : public Device {
     const int64_t step = std::max<int64_t>(1, StreamContext::kArenaBytes * 3 / 4 / (bytes + 16));
     for (int64_t first = 0; first < std::ssize(blocks); first += step) {
       const int64_t count = std::min(step, std::ssize(blocks) - first);
-      ATTND_TRY(movers_.Use(gpu_.index, [&](StreamSlot& slot) -> absl::Status {
-        ATTND_ASSIGN(const Blocks list, UploadList(*slot.context, blocks.subspan(first, count)));
-        return move(*slot.context, list, first, count);
-      }));
+      ATTND_ASSIGN(const StreamPool::Loan slot, movers_.Borrow(gpu_.index));
+      ATTND_ASSIGN(const Blocks list, UploadList(*slot->context, blocks.subspan(first, count)));
+      ATTND_TRY(move(*slot->context, list, first, count));
     }
     return absl::OkStatus();
   }
@@ -283,6 +226,7 @@ Backend Offer(const Description& gpu) {
   backend.device.memory_bytes = static_cast<int64_t>(gpu.properties.totalGlobalMem);
   backend.device.integrated = gpu.properties.integrated != 0;
   backend.device.concurrent_calls = kLongCalls;
+  backend.device.short_calls_in_flight = kShortCalls;
   for (const KernelSpec& spec : gpu.kernels) {
     if (!spec.runs_on(gpu.properties)) continue;
     backend.kernels.push_back(std::make_unique<DeviceKernel>(spec));

@@ -154,11 +154,6 @@ class Layer final : public Work {
   absl::Status Fetch() override { return rows_.Fetch(); }
 
  private:
-  static Tensors OnDevice(Tensors tensors) {
-    tensors.memory = Memory::kDevice;
-    return tensors;
-  }
-
   const Call& call_;
   const FusedLayer& layer_;
   ProjectionLaunch qkv_;
@@ -171,17 +166,13 @@ class Layer final : public Work {
 
 }  // namespace
 
-absl::StatusOr<KernelTimes> ExecuteProduct(const Call& call, const BoundProjection& bound,
-                                           std::span<const TokenRows> rows) {
-  LoneProjection work(call, bound, rows);
-  return Execute(call, work);
+std::unique_ptr<Work> MakeWork(const Call& call, const ProjectionOp& operation) {
+  return std::make_unique<LoneProjection>(call, operation.bound, operation.rows);
 }
 
-absl::StatusOr<KernelTimes> ExecuteLayer(const Call& call, const Problem& problem,
-                                         const Tensors& tensors, std::span<const Pass> passes,
-                                         const FusedLayer& layer) {
-  Layer work(call, problem, tensors, passes, layer);
-  return Execute(call, work);
+std::unique_ptr<Work> MakeWork(const Call& call, const FusedLayerOp& operation) {
+  const auto& [problem, tensors, passes] = operation.attention;
+  return std::make_unique<Layer>(call, *problem, tensors, passes, operation.layer);
 }
 
 }  // namespace attnd::gpu

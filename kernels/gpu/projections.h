@@ -1,7 +1,7 @@
 // Projections on a GPU: alone, and on both sides of attention in a fused layer.
 #pragma once
 
-#include <span>
+#include <memory>
 
 #include "kernels/api/backend.h"
 #include "kernels/gpu/call.h"
@@ -26,12 +26,9 @@ class DeviceProjectionKernel final : public ProjectionKernel {
   int multiprocessors_;
 };
 
-// These serve Device::Project and Device::RunLayer. Every product has a DeviceProjectionKernel and
-// a DeviceWeight.
-absl::StatusOr<KernelTimes> ExecuteProduct(const Call& call, const BoundProjection& product,
-                                           std::span<const TokenRows> rows);
-absl::StatusOr<KernelTimes> ExecuteLayer(const Call& call, const Problem& problem,
-                                         const Tensors& tensors, std::span<const Pass> passes,
-                                         const FusedLayer& layer);
+// The work borrows both arguments. Every projection has a DeviceProjectionKernel and a
+// DeviceWeight.
+std::unique_ptr<Work> MakeWork(const Call& call, const ProjectionOp& operation);
+std::unique_ptr<Work> MakeWork(const Call& call, const FusedLayerOp& operation);
 
 }  // namespace attnd::gpu

@@ -182,7 +182,8 @@ absl::Status RunOn(Device& device, LayerSample& sample, std::span<const Pass> pa
                         .caches = caches,
                         .pages = sample.pages.table,
                         .slots = sample.pages.slots};
-  absl::Status ran = device.RunLayer(sample.problem, tensors, passes, layer, control).status();
+  absl::Status ran =
+      RunAndWait(device, FusedLayerOp{{&sample.problem, tensors, passes}, layer}, control).status();
   if (!absl::IsCancelled(ran)) ATTND_TRY(ran);
   sample.held = sample.pages.before;
   for (size_t i = 0; i < caches.size(); ++i) ATTND_TRY(copies.Download(caches[i], sample.held[i]));

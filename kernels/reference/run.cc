@@ -37,7 +37,7 @@ absl::Status RunOn(Device& device, Sample& sample, std::span<const Pass> passes,
   DeviceCopies copies(device);
   ATTND_ASSIGN(const std::vector<CacheLayer> caches, copies.Upload(sample.pages.before));
   tensors.caches = caches;
-  ATTND_TRY(device.Run(problem, tensors, passes, control).status());
+  ATTND_TRY(RunAndWait(device, AttentionOp{&problem, tensors, passes}, control).status());
 
   for (size_t i = 0; i < caches.size(); ++i) {
     CacheBytes held = sample.pages.before[i];
@@ -51,7 +51,9 @@ absl::Status RunOn(Device& device, ProjectionSample& sample, const ProjectionKer
                    const ProjectionPlan& plan, const RunControl& control) {
   ATTND_ASSIGN(const std::unique_ptr<Weight> weight, sample.linear.PackOn(device));
   const TokenRows rows = sample.PrepareRun();
-  return device.Project({sample.projection, &kernel, &plan, weight.get()}, {&rows, 1}, control)
+  return RunAndWait(device,
+                    ProjectionOp{{sample.projection, &kernel, &plan, weight.get()}, {&rows, 1}},
+                    control)
       .status();
 }
 

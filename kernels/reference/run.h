@@ -14,7 +14,7 @@ namespace attnd::reference {
 // Copies of host bytes in a device's own memory. They last as long as this does.
 class DeviceCopies {
  public:
-  explicit DeviceCopies(Device& device) : device_(device) {}
+  explicit DeviceCopies(MemoryManager& device) : device_(device) {}
 
   absl::StatusOr<void*> Upload(std::span<const uint8_t> bytes);
   absl::StatusOr<std::vector<CacheLayer>> Upload(std::span<const CacheBytes> caches);
@@ -23,7 +23,7 @@ class DeviceCopies {
   absl::Status Download(const CacheLayer& layer, CacheBytes& bytes) const;
 
  private:
-  Device& device_;
+  MemoryManager& device_;
   std::vector<std::unique_ptr<Buffer>> buffers_;
 };
 

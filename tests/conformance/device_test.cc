@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "kernels/api/elements.h"
+#include "kernels/reference/run.h"
 #include "tests/conformance/brief_turn.h"
 #include "tests/conformance/fixture.h"
 
@@ -158,7 +159,7 @@ TEST_P(OnDevice, SlotMinusOneIsNotWritten) {
   const std::vector<Slot> slots = {{0}, {-1}};
   const Tensors tensors{
       .k = tokens.data(), .v = tokens.data(), .caches = {&cache, 1}, .slots = slots};
-  ASSERT_OK(device().Run(problem, tensors, {}, {}).status());
+  ASSERT_OK(RunAndWait(device(), AttentionOp{&problem, tensors}).status());
   std::fill_n(&expected[kCacheFloats], 128, 1.0F);
   std::vector<float> held(expected.size());
   ASSERT_OK(device().Gather(held.data(), {&data, 1}, bytes));
@@ -191,7 +192,7 @@ TEST_P(OnDevice, PagesPast32Bits) {
     tensors.slots = slots;
     const Plan plan = PlanFor(problem, Phase::kAll, kernel.get());
     const Pass pass{kernel.get(), &plan};
-    ASSERT_OK(device().Run(problem, tensors, {&pass, 1}, {}).status());
+    ASSERT_OK(RunAndWait(device(), AttentionOp{&problem, tensors, {&pass, 1}}).status());
     ExpectRows(sample, {1, 7, 9});
   }
 }
@@ -334,6 +335,81 @@ TEST_P(Passes, UrgentRunsDuringALongOne) {
     EXPECT_EQ(step.out, expected);
   }
   EXPECT_OK(reference::Compare(sample, 97));
+}
+
+// The second operation's q is the first one's output, which is complete only if they run in order.
+TEST_P(OnDevice, ShortOperationsInFlightRunInOrder) {
+  const Problem problem = MakeProblem(DType::kBF16, 64, {{1, 900}, {2, 70}}, 4, 2);
+  ASSERT_TRUE(Supports(problem));
+  const Plan plan = PlanFor(problem);
+  const Pass pass{GetParam().kernel, &plan};
+  reference::DeviceCopies copies(device());
+  std::array samples = {Sample(problem, 1), Sample(problem, 2)};
+  std::array<Tensors, 2> tensors;
+  for (size_t i = 0; i < samples.size(); ++i) {
+    samples[i].want_lse = false;
+    samples[i].PrepareRun();
+    tensors[i] = {.q = i == 0 ? copies.Upload(samples[i].q).value() : tensors[0].out,
+                  .k = copies.Upload(samples[i].k).value(),
+                  .v = copies.Upload(samples[i].v).value(),
+                  .out = copies.Upload(samples[i].out).value(),
+                  .memory = Memory::kDevice};
+  }
+  const auto first =
+      device().Enqueue(AttentionOp{&problem, tensors[0], {&pass, 1}}, {.high_priority = true});
+  const auto second =
+      device().Enqueue(AttentionOp{&problem, tensors[1], {&pass, 1}}, {.high_priority = true});
+  while (!second->Ready()) std::this_thread::yield();
+  EXPECT_TRUE(first->Ready());
+  ASSERT_OK(second->Wait().status());
+  std::jthread([&] { EXPECT_OK(first->Wait().status()); }).join();
+  for (size_t i = 0; i < samples.size(); ++i)
+    ASSERT_OK(copies.Download(tensors[i].out, samples[i].out));
+  samples[1].q = samples[0].out;
+  for (const Sample& sample : samples) EXPECT_OK(reference::Compare(sample));
+}
+
+// Each sequence is one caller's. Heads of size 3 leave rows unaligned, and the longest caller's
+// keys take several blocks to copy.
+TEST_P(OnDevice, GatheredCallersGetTheirOwnRows) {
+  for (const auto& [dim, high_priority] : {std::pair{64, true}, {64, false}, {3, true}}) {
+    const Lengths lengths = {{1, 300}, {0, 5}, {3, 0}, {2, 17}};
+    Sample sample(MakeProblem(DType::kBF16, dim, lengths, 3, 1), dim);
+    const Problem& problem = sample.problem;
+    const auto& kernels = GetParam().backend->kernels;
+    const Kernel* kernel =
+        std::ranges::find_if(kernels, [&](const auto& each) {
+          return each->precision() == Precision::kExact && each->Supports(problem);
+        })->get();
+    const Plan plan = PlanFor(problem, Phase::kAll, kernel);
+    const Pass pass{kernel, &plan};
+    sample.PrepareRun();
+    const std::span lse(reinterpret_cast<uint8_t*>(sample.lse.data()),
+                        sample.lse.size() * sizeof(float));
+
+    reference::DeviceCopies copies(device());
+    std::vector<AttentionRows> callers;
+    std::vector<std::pair<void*, std::span<uint8_t>>> outputs;
+    TensorBytes used;
+    const auto upload = [&](std::span<uint8_t> tensor, int64_t& offset, int64_t bytes) {
+      const std::span own = tensor.subspan(std::exchange(offset, offset + bytes), bytes);
+      void* data = own.empty() ? nullptr : copies.Upload(std::span<const uint8_t>(own)).value();
+      if (data != nullptr && (&offset == &used.out || &offset == &used.lse))
+        outputs.emplace_back(data, own);
+      return data;
+    };
+    for (const auto& length : lengths) {
+      const TensorBytes bytes = BytesOf(MakeProblem(problem.dtype, dim, {length}, 3, 1));
+      callers.push_back({upload(sample.q, used.q, bytes.q), upload(sample.k, used.k, bytes.k),
+                         upload(sample.v, used.v, bytes.v), upload(sample.out, used.out, bytes.out),
+                         static_cast<float*>(upload(lse, used.lse, bytes.lse)), bytes});
+    }
+    ASSERT_OK(RunAndWait(device(), GatheredAttentionOp{{&problem, {}, {&pass, 1}}, callers},
+                         {.high_priority = high_priority})
+                  .status());
+    for (const auto& [data, own] : outputs) ASSERT_OK(copies.Download(data, own));
+    EXPECT_OK(reference::Compare(sample)) << dim;
+  }
 }
 
 }  // namespace

@@ -183,7 +183,8 @@ absl::Status Conformance::RunDirectly(const Problem& problem, const Tensors& ten
   const Plan plan = scheduler::MakePlan(problem, target.backend->device.topology,
                                         target.kernel->TilingFor(problem), mapping);
   const Pass pass{target.kernel, &plan};
-  return target.backend->runtime->Run(problem, tensors, {&pass, 1}, {stop}).status();
+  return RunAndWait(*target.backend->runtime, AttentionOp{&problem, tensors, {&pass, 1}}, {stop})
+      .status();
 }
 
 Plan Conformance::PlanFor(const Problem& problem, scheduler::Phase phase, const Kernel* kernel) {

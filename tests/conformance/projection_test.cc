@@ -144,7 +144,7 @@ class Products : public Projections {
     ATTND_ASSIGN(Callers callers, Callers::Make(device(), memories, sample.x, projection.tokens,
                                                 projection.outputs * SizeOf(projection.dtype)));
     const BoundProjection product{projection, &kernel(), &plan, &weight};
-    ATTND_TRY(device().Project(product, callers.rows(), control).status());
+    ATTND_TRY(RunAndWait(device(), ProjectionOp{product, callers.rows()}, control).status());
     ATTND_ASSIGN(sample.y, callers.Collect());
     return absl::OkStatus();
   }

@@ -146,11 +146,6 @@ class SlowToAllocate final : public ForwardingDevice {
   explicit SlowToAllocate(std::function<bool()> busy)
       : ForwardingDevice(nullptr), busy_(std::move(busy)) {}
 
-  absl::StatusOr<KernelTimes> Run(const Problem& /*problem*/, const Tensors& /*tensors*/,
-                                  std::span<const Pass> /*passes*/,
-                                  const RunControl& /*control*/) override {
-    return KernelTimes();
-  }
   absl::StatusOr<std::unique_ptr<Buffer>> AllocateInHomes(
       int64_t /*bytes*/, std::span<const Segment> segments) override {
     Eventually([this] { return !busy_(); });
@@ -192,7 +187,8 @@ TEST(Faults, ACallThatOthersPassIsNeitherLateNorHung) {
   const auto fault = std::make_shared<engine::Fault>();
   engine::WatchedDevice device(engine::OpenDevices({"cpu"}, {})->front(), Seconds(0.5), fault);
   device.StartWatchdog();
-  EXPECT_OK(device.Run(MakeProblem(DType::kF32, 4, {}), {}, {}, {.turn = &turn}).status());
+  const Problem problem = MakeProblem(DType::kF32, 4, {});
+  EXPECT_OK(RunAndWait(device, AttentionOp{&problem}, {.turn = &turn}).status());
   EXPECT_EQ(turn.takes, 1);
   EXPECT_FALSE(fault->declared());
 }

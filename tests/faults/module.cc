@@ -18,9 +18,13 @@ class UnluckyDevice final : public ForwardingDevice {
  public:
   using ForwardingDevice::ForwardingDevice;
 
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
-                                  std::span<const Pass> passes,
-                                  const RunControl& control) override {
+  std::unique_ptr<Completion> Enqueue(const Operation& operation,
+                                      const RunControl& control) override {
+    return std::make_unique<Completed>(Run(std::get<AttentionOp>(operation), control));
+  }
+
+  absl::StatusOr<KernelTimes> Run(const AttentionOp& operation, const RunControl& control) {
+    const Problem& problem = *operation.problem;
     if (problem.scale == kScaleThatBreaks) broken_ = true;
     while (problem.scale == kScaleThatHangs) pause();
     if (problem.scale == kScaleThatSuspends) {
@@ -28,8 +32,9 @@ class UnluckyDevice final : public ForwardingDevice {
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
     }
     ATTND_TRY(Health());
-    ATTND_ASSIGN(const KernelTimes times, real().Run(problem, tensors, passes, control));
-    if (problem.q_heads == kHeadsThatGiveZeros) std::memset(tensors.out, 0, BytesOf(problem).out);
+    ATTND_ASSIGN(const KernelTimes times, RunAndWait(real(), operation, control));
+    if (problem.q_heads == kHeadsThatGiveZeros)
+      std::memset(operation.tensors.out, 0, BytesOf(problem).out);
     return times;
   }
 

@@ -26,11 +26,6 @@ class HeapDevice final : public test::ForwardingDevice {
  public:
   using ForwardingDevice::ForwardingDevice;
 
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
-                                  std::span<const Pass> passes,
-                                  const RunControl& control) override {
-    return real().Run(problem, tensors, passes, control);
-  }
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
     return HeapBuffer(bytes);
   }

@@ -1,5 +1,6 @@
 // Short calls share launches and pass long ones, each sequence meets the kernel that suits it, and
 // each device gets work.
+#include "kernels/reference/run.h"
 #include "tests/service/rig.h"
 
 namespace attnd::test {
@@ -108,6 +109,42 @@ TEST_F(Batching, SmallAttendsGiveTheSameBitsTogetherAsAlone) {
     EXPECT_TRUE(response.out().data() == alone[i]);
     TakeOutputs(response, samples[i]);
     EXPECT_OK(reference::Compare(samples[i]));
+  }
+}
+
+// A process cannot open its own IPC handles, so the calls go straight to the worker.
+TEST_F(Batching, CallsInTheDevicesMemoryShareALaunch) {
+  engine::Worker& worker = *rig_.engine->workers().front();
+  reference::DeviceCopies copies(*worker.runtime());
+  struct Client {
+    Sample sample;
+    Tensors tensors;
+    std::promise<absl::StatusOr<engine::Report>> report;
+  };
+  std::list<Client> clients;
+  Queue({});
+  for (const Lengths& lengths : {Lengths{{1, 300}}, {{12, 20}, {2, 0}}, {{0, 3}, {3, 70}}}) {
+    const Problem problem = MakeProblem(DType::kBF16, 64, lengths, 4, 2);
+    auto& [sample, tensors, report] = clients.emplace_back(Client{Sample(problem, clients.size())});
+    sample.want_lse = false;
+    sample.PrepareRun();
+    tensors = {.q = copies.Upload(sample.q).value(),
+               .k = copies.Upload(sample.k).value(),
+               .v = copies.Upload(sample.v).value(),
+               .out = copies.Upload(sample.out).value(),
+               .memory = Memory::kDevice};
+    const engine::Route route = rig_.engine->router().Choose(problem, {}).value().route;
+    // The plans that a call carries are its own, and must not be used for the shared launch.
+    worker.Submit({.work = engine::AttentionWork{&sample.problem, tensors, route,
+                                                 worker.Plan(problem, route)},
+                   .done = [promise = &report](const auto& result) { promise->set_value(result); }},
+                  engine::Thread::kOther);
+  }
+  rig_.Resume();
+  for (auto& [sample, tensors, report] : clients) {
+    EXPECT_EQ(report.get_future().get().value().calls, 3);
+    ASSERT_OK(copies.Download(tensors.out, sample.out));
+    EXPECT_OK(reference::Compare(sample));
   }
 }
 

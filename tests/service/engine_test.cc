@@ -38,7 +38,7 @@ class ControlledKernel final : public Kernel {
     Problem changed = problem;
     if (controls_->wrong) changed.scale *= 1.01F;
     const Pass pass{&real(), &plan};
-    return Cpu().runtime->Run(changed, tensors, {&pass, 1}, {stop});
+    return RunAndWait(*Cpu().runtime, AttentionOp{&changed, tensors, {&pass, 1}}, {stop});
   }
 
   static const Backend& Cpu() {
@@ -57,16 +57,16 @@ class ControlledDevice final : public ForwardingDevice {
  public:
   ControlledDevice() : ForwardingDevice(ControlledKernel::Cpu().runtime) {}
 
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
-                                  std::span<const Pass> passes,
-                                  const RunControl& control) override {
+  std::unique_ptr<Completion> Enqueue(const Operation& operation,
+                                      const RunControl& control) override {
+    const auto& [problem, tensors, passes] = std::get<AttentionOp>(operation);
     absl::StatusOr<KernelTimes> times = KernelTimes{};
     for (const auto& [kernel, plan] : passes) {
       times =
-          static_cast<const ControlledKernel*>(kernel)->Run(problem, tensors, *plan, control.stop);
+          static_cast<const ControlledKernel*>(kernel)->Run(*problem, tensors, *plan, control.stop);
       if (!times.ok()) break;
     }
-    return times;
+    return std::make_unique<Completed>(times);
   }
 };
 

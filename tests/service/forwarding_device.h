@@ -7,20 +7,14 @@
 
 namespace attnd::test {
 
-// Leaves all but attention to a real device.
+// Leaves to a real device all that is not overridden.
 class ForwardingDevice : public Device {
  public:
   explicit ForwardingDevice(std::shared_ptr<Device> real) : real_(std::move(real)) {}
 
-  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
-                                      std::span<const TokenRows> rows,
+  std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                       const RunControl& control) override {
-    return real_->Project(product, rows, control);
-  }
-  absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
-                                       std::span<const Pass> passes, const FusedLayer& layer,
-                                       const RunControl& control) override {
-    return real_->RunLayer(problem, tensors, passes, layer, control);
+    return real_->Enqueue(operation, control);
   }
   absl::StatusOr<std::unique_ptr<Weight>> Pack(DType dtype, int32_t outputs, int32_t inputs,
                                                const void* weight, const void* bias) override {

@@ -49,32 +49,11 @@ class HeldDevice final : public ForwardingDevice {
         controls_(controls),
         domains_(real.device.topology.domains.size()) {}
 
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
-                                  std::span<const Pass> passes,
-                                  const RunControl& control) override {
-    if (const std::lock_guard lock(mutex_); std::exchange(table_, tensors.pages) != tensors.pages) {
-      ++controls_.new_tables;
-    }
-    Tensors on_host = tensors;
-    if (lent_ipc_memory_) on_host.memory = Memory::kHost;  // The tuner's is the device's own.
-    return Controlled(control, [&] { return real().Run(problem, on_host, passes, control); });
-  }
-
-  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
-                                      std::span<const TokenRows> rows,
+  // Each operation has ended when this returns, so the queue starts no other while one is held.
+  std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                       const RunControl& control) override {
-    auto times = Controlled(control, [&] { return real().Project(product, rows, control); });
-    if (product.kernel->name() == controls_.wrong_projection_kernel) Spoil(product, rows);
-    return times;
-  }
-
-  absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
-                                       std::span<const Pass> passes, const FusedLayer& layer,
-                                       const RunControl& control) override {
-    auto times = Controlled(
-        control, [&] { return real().RunLayer(problem, tensors, passes, layer, control); });
-    if (controls_.wrong_layers) Spoil(layer.out, layer.rows);
-    return times;
+    const auto run = [&](const auto& each) { return Run(each, control); };
+    return std::make_unique<Completed>(std::visit(run, operation));
   }
 
   absl::StatusOr<std::unique_ptr<Weight>> Pack(DType dtype, int32_t outputs, int32_t inputs,
@@ -112,14 +91,39 @@ class HeldDevice final : public ForwardingDevice {
   }
 
  private:
-  absl::StatusOr<KernelTimes> Controlled(const RunControl& control,
-                                         const std::function<absl::StatusOr<KernelTimes>()>& run) {
+  absl::StatusOr<KernelTimes> Run(AttentionOp operation, const RunControl& control) {
+    Tensors& tensors = operation.tensors;
+    if (const std::lock_guard lock(mutex_); std::exchange(table_, tensors.pages) != tensors.pages) {
+      ++controls_.new_tables;
+    }
+    if (lent_ipc_memory_) tensors.memory = Memory::kHost;  // The tuner's is the device's own.
+    return Controlled(operation, control);
+  }
+
+  absl::StatusOr<KernelTimes> Run(const GatheredAttentionOp& operation, const RunControl& control) {
+    return Controlled(operation, control);
+  }
+
+  absl::StatusOr<KernelTimes> Run(const ProjectionOp& operation, const RunControl& control) {
+    auto times = Controlled(operation, control);
+    if (operation.bound.kernel->name() == controls_.wrong_projection_kernel)
+      Spoil(operation.bound, operation.rows);
+    return times;
+  }
+
+  absl::StatusOr<KernelTimes> Run(const FusedLayerOp& operation, const RunControl& control) {
+    auto times = Controlled(operation, control);
+    if (controls_.wrong_layers) Spoil(operation.layer.out, operation.layer.rows);
+    return times;
+  }
+
+  absl::StatusOr<KernelTimes> Controlled(const Operation& operation, const RunControl& control) {
     ++controls_.runs;
     const std::atomic<bool>& held =
         control.high_priority ? controls_.hold_short : controls_.hold_long;
     Eventually([&] { return !held || control.stop.stop_requested(); });
     if (control.stop.stop_requested()) return absl::CancelledError("stopped while held");
-    ATTND_ASSIGN(const KernelTimes times, run());
+    ATTND_ASSIGN(const KernelTimes times, RunAndWait(real(), operation, control));
     ATTND_TRY(Injected(controls_.failing_runs, controls_.run_failure));
     return times;
   }

@@ -65,8 +65,9 @@ TEST(ScratchLimit, ChangesNoBitsOfAProjection) {
                                TokenRows{&sample.x[kFirst * 2 * projection.inputs],
                                          &sample.y[kFirst * 2 * projection.outputs],
                                          static_cast<int32_t>(all.tokens - kFirst)}};
-      EXPECT_OK(
-          backend.runtime->Project({projection, &kernel, &plan, weight.get()}, rows, {}).status());
+      EXPECT_OK(RunAndWait(*backend.runtime,
+                           ProjectionOp{{projection, &kernel, &plan, weight.get()}, rows})
+                    .status());
       return sample.y;
     };
     EXPECT_TRUE(run(roomy) == run(tight)) << roomy.projection_kernels[i]->name();

@@ -73,6 +73,15 @@ Error LaunchAppendType(const Arguments& arguments, const NewTokens& tokens, Stre
   return LaunchInTurn<Append<T, Width>>(BlocksFor(threads), kThreads, stream, arguments, tokens);
 }
 
+__device__ __forceinline__ void CopyUpTo16(char* to, const char* from, int64_t bytes) {
+  const int size = Clamp<int64_t>(bytes, 0, 16);
+  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | size) % 16 == 0) {
+    *reinterpret_cast<Run<uint32_t, 4>*>(to) = *reinterpret_cast<const Run<uint32_t, 4>*>(from);
+  } else {
+    for (int i = 0; i < size; ++i) to[i] = from[i];
+  }
+}
+
 // A thread moves 16 bytes.
 __global__ __launch_bounds__(kThreads) void CopyBlocks(Blocks targets, Blocks sources,
                                                        int64_t count, int64_t bytes) {
@@ -84,15 +93,15 @@ __global__ __launch_bounds__(kThreads) void CopyBlocks(Blocks targets, Blocks so
       return offset + (blocks.list ? static_cast<char*>(blocks.list[block])
                                    : static_cast<char*>(blocks.first) + block * bytes);
     };
-    char* to = at(targets);
-    const char* from = at(sources);
-    const int size = Clamp<int64_t>(bytes - offset, 0, 16);
-    if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | size) % 16 == 0) {
-      *reinterpret_cast<Run<uint32_t, 4>*>(to) = *reinterpret_cast<const Run<uint32_t, 4>*>(from);
-    } else {
-      for (int i = 0; i < size; ++i) to[i] = from[i];
-    }
+    CopyUpTo16(at(targets), at(sources), bytes - offset);
   });
+}
+
+__global__ __launch_bounds__(kThreads) void CopyRanges(const ByteRange* ranges) {
+  const ByteRange range = ranges[blockIdx.x];
+  for (int64_t offset = threadIdx.x * 16; offset < range.bytes; offset += kThreads * 16) {
+    CopyUpTo16(range.to + offset, range.from + offset, range.bytes - offset);
+  }
 }
 
 }  // namespace
@@ -107,6 +116,10 @@ Error LaunchCopy(Blocks targets, Blocks sources, int64_t count, int64_t bytes,
                  StreamHandle stream) {
   return LaunchInTurn<CopyBlocks>(BlocksFor(count * CeilDiv<int64_t>(bytes, 16)), kThreads, stream,
                                   targets, sources, count, bytes);
+}
+
+Error LaunchCopyRanges(const ByteRange* ranges, uint32_t count, StreamHandle stream) {
+  return LaunchInTurn<CopyRanges>(count, kThreads, stream, ranges);
 }
 
 }  // namespace attnd::gpu

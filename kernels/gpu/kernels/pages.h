@@ -30,4 +30,16 @@ struct Blocks {
 // Copies at least one block, of any size and alignment.
 Error LaunchCopy(Blocks targets, Blocks sources, int64_t count, int64_t bytes, StreamHandle stream);
 
+// Bytes that one block of threads copies, with any alignment.
+struct ByteRange {
+  static constexpr int64_t kMostBytes = 16 << 10;
+
+  char* to;
+  const char* from;
+  int64_t bytes;
+};
+
+// Copies at least one range. The device must be able to read the list.
+Error LaunchCopyRanges(const ByteRange* ranges, uint32_t count, StreamHandle stream);
+
 }  // namespace attnd::gpu

@@ -1,4 +1,4 @@
-// What a device allocates to run a product, which admission counts beside the call's tensors.
+// What a device allocates to run a projection, which admission counts beside the call's tensors.
 #pragma once
 
 #include "kernels/cpu/projection/projection_scratch.h"

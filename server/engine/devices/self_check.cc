@@ -137,9 +137,10 @@ absl::Status Check(const Backend& backend, const ProjectionKernel& kernel,
       const ProjectionPlan plan =
           scheduler::PlanProjection(projection, backend.device.topology, {&shape, 1});
       const TokenRows rows = sample.PrepareRun();
-      ATTND_TRY(
-          backend.runtime->Project({projection, &kernel, &plan, weight.get()}, {&rows, 1}, {stop})
-              .status());
+      ATTND_TRY(RunAndWait(*backend.runtime,
+                           ProjectionOp{{projection, &kernel, &plan, weight.get()}, {&rows, 1}},
+                           {stop})
+                    .status());
       ATTND_TRY(reference::Compare(sample, expected));
     }
   }

@@ -27,7 +27,8 @@ void RaiseTo(prometheus::Counter& counter, uint64_t total) {
 
 }  // namespace
 
-TrafficMeter::TrafficMeter(const DeviceInfo& device, Device& runtime, telemetry::Metrics& metrics)
+TrafficMeter::TrafficMeter(const DeviceInfo& device, HealthMonitor& runtime,
+                           telemetry::Metrics& metrics)
     : device_(device),
       runtime_(runtime),
       metrics_(metrics),

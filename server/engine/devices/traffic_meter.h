@@ -20,7 +20,7 @@ namespace attnd::engine {
 class TrafficMeter {
  public:
   // All three are borrowed.
-  TrafficMeter(const DeviceInfo& device, Device& runtime, telemetry::Metrics& metrics);
+  TrafficMeter(const DeviceInfo& device, HealthMonitor& runtime, telemetry::Metrics& metrics);
 
   // Counts one run of the plan. A plan is modelled once, on the meter's own thread.
   void Count(const std::shared_ptr<Planned>& planned);
@@ -40,7 +40,7 @@ class TrafficMeter {
   void Export(const std::vector<scheduler::Traffic>& domains, int64_t runs);
 
   const DeviceInfo& device_;
-  Device& runtime_;
+  HealthMonitor& runtime_;
   telemetry::Metrics& metrics_;
   const telemetry::L2SourceMetrics source_;
   std::mutex reading_mutex_;  // Held while the device is read. Guards the next one.

@@ -1,5 +1,7 @@
 #include "server/engine/devices/watched_device.h"
 
+#include <optional>
+
 #include <spdlog/spdlog.h>
 
 #include "absl/strings/str_cat.h"
@@ -31,6 +33,11 @@ class WatchedTurn final : public Turn {
   Watchdog::Watch& watch_;
 };
 
+struct PassStop {
+  std::stop_source& to;
+  void operator()() const { to.request_stop(); }
+};
+
 }  // namespace
 
 void WatchedDevice::StartWatchdog() {
@@ -60,10 +67,8 @@ absl::Status WatchedDevice::Refusal() const {
       absl::StrCat("the server is exiting, as ", fault_->cause().message()));
 }
 
-template <typename Call>
-auto WatchedDevice::Vet(const Call& call) -> decltype(call()) {
-  ATTND_TRY(Refusal());
-  auto result = call();
+template <typename Result>
+Result WatchedDevice::Vouch(Result result) {
   if (!result.ok()) ATTND_TRY(Health());
   // The kernel that failed beside this one may have written over its pages or its outputs.
   ATTND_TRY(Refusal());
@@ -71,58 +76,70 @@ auto WatchedDevice::Vet(const Call& call) -> decltype(call()) {
 }
 
 // No estimate holds under an emulator or on a crowded machine. A device that stops when asked is
-// alive, and a call's inputs outlast a stop, so lateness alone never fails it.
-template <typename Call>
-absl::StatusOr<KernelTimes> WatchedDevice::Guard(Seconds allowance, const RunControl& control,
-                                                 const Call& call) {
-  for (;;) {
-    Watchdog::Watch watch(watchdog_, allowance);
-    const std::stop_callback pass_on(control.stop, [&] { watch.stop().request_stop(); });
-    RunControl watched = control;
-    watched.stop = watch.stop().get_token();
-    WatchedTurn turn(control.turn, watch);
-    if (control.turn != nullptr) watched.turn = &turn;
-    absl::StatusOr<KernelTimes> times = Vet([&] { return call(watched); });
-    const bool late = watched.stop.stop_requested() && !control.stop.stop_requested();
-    if (!late || !absl::IsCancelled(times.status())) return times;
-    allowance = kMoreTime * watch.limit();
-    spdlog::warn("{} is slow: a call starts again after {:.1f} s (raise --hang-seconds)",
-                 info_.name, watch.limit().count());
+// alive, and an operation's inputs outlast a stop, so a late operation starts again with more time.
+class WatchedDevice::WatchedCompletion final : public Completion {
+ public:
+  WatchedCompletion(WatchedDevice& device, Operation operation, RunControl control)
+      : device_(device), operation_(std::move(operation)), control_(std::move(control)) {
+    attempt_.emplace(*this, Allowance(device.info_, operation_));
   }
-}
+
+  bool Ready() override { return !attempt_ || attempt_->completion->Ready(); }
+
+  absl::StatusOr<KernelTimes> Wait() override {
+    for (;;) {
+      absl::StatusOr<KernelTimes> times = device_.Vouch(attempt_->completion->Wait());
+      const bool late = attempt_->watch.stop().stop_requested() && !control_.stop.stop_requested();
+      if (!late || !absl::IsCancelled(times.status())) {
+        attempt_.reset();
+        return times;
+      }
+      const Seconds limit = attempt_->watch.limit();
+      spdlog::warn("{} is slow: a call starts again after {:.1f} s (raise --hang-seconds)",
+                   device_.info_.name, limit.count());
+      attempt_.emplace(*this, kMoreTime * limit);
+    }
+  }
+
+ private:
+  // One run of the operation, which the caller or the watchdog can stop.
+  struct Attempt {
+    Attempt(const WatchedCompletion& owner, Seconds allowance)
+        : watch(owner.device_.watchdog_, allowance),
+          pass_on(owner.control_.stop, PassStop{watch.stop()}),
+          turn(owner.control_.turn, watch) {
+      RunControl watched = owner.control_;
+      watched.stop = watch.stop().get_token();
+      if (watched.turn != nullptr) watched.turn = &turn;
+      completion = owner.device_.real_->Enqueue(owner.operation_, watched);
+    }
+
+    Watchdog::Watch watch;
+    std::stop_callback<PassStop> pass_on;
+    WatchedTurn turn;
+    std::unique_ptr<Completion> completion;
+  };
+
+  WatchedDevice& device_;
+  const Operation operation_;
+  const RunControl control_;
+  std::optional<Attempt> attempt_;
+};
 
 // On a CPU these are plain loops on the calling thread, which can be slow but cannot hang.
 template <typename Call>
 auto WatchedDevice::GuardMove(int64_t bytes, const Call& call) -> decltype(call()) {
-  if (!info_.is_gpu()) return Vet(call);
+  ATTND_TRY(Refusal());
+  if (!info_.is_gpu()) return Vouch(call());
   const Watchdog::Watch watch(watchdog_, AllowanceToMove(bytes));
-  return Vet(call);
+  return Vouch(call());
 }
 
-absl::StatusOr<KernelTimes> WatchedDevice::Run(const Problem& problem, const Tensors& tensors,
-                                               std::span<const Pass> passes,
-                                               const RunControl& control) {
-  return Guard(Allowance(info_, problem, std::ssize(tensors.slots)), control,
-               [&](auto& watched) { return real_->Run(problem, tensors, passes, watched); });
-}
-
-absl::StatusOr<KernelTimes> WatchedDevice::Project(const BoundProjection& product,
-                                                   std::span<const TokenRows> rows,
+std::unique_ptr<Completion> WatchedDevice::Enqueue(const Operation& operation,
                                                    const RunControl& control) {
-  return Guard(Allowance(info_, product.projection), control,
-               [&](auto& watched) { return real_->Project(product, rows, watched); });
-}
-
-absl::StatusOr<KernelTimes> WatchedDevice::RunLayer(const Problem& problem, const Tensors& tensors,
-                                                    std::span<const Pass> passes,
-                                                    const FusedLayer& layer,
-                                                    const RunControl& control) {
-  const Seconds allowance = Allowance(info_, layer.qkv.projection) +
-                            Allowance(info_, problem, std::ssize(tensors.slots)) +
-                            Allowance(info_, layer.out.projection);
-  return Guard(allowance, control, [&](auto& watched) {
-    return real_->RunLayer(problem, tensors, passes, layer, watched);
-  });
+  if (absl::Status refusal = Refusal(); !refusal.ok())
+    return std::make_unique<Completed>(std::move(refusal));
+  return std::make_unique<WatchedCompletion>(*this, operation, control);
 }
 
 absl::StatusOr<std::unique_ptr<Weight>> WatchedDevice::Pack(DType dtype, int32_t outputs,

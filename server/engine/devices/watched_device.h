@@ -1,4 +1,4 @@
-// Stands before a device, notices when that has failed or hung, and lets no result through after.
+// Wraps a device, notices when it has failed or hung, and lets no result through after that.
 #pragma once
 
 #include <memory>
@@ -23,14 +23,9 @@ class WatchedDevice final : public Device {
   // Until then only a failed call makes it look at the device, and no call is late.
   void StartWatchdog();
 
-  absl::StatusOr<KernelTimes> Run(const Problem& problem, const Tensors& tensors,
-                                  std::span<const Pass> passes, const RunControl& control) override;
-  absl::StatusOr<KernelTimes> Project(const BoundProjection& product,
-                                      std::span<const TokenRows> rows,
+  // The watchdog times an operation until it has been waited for.
+  std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                       const RunControl& control) override;
-  absl::StatusOr<KernelTimes> RunLayer(const Problem& problem, const Tensors& tensors,
-                                       std::span<const Pass> passes, const FusedLayer& layer,
-                                       const RunControl& control) override;
   absl::StatusOr<std::unique_ptr<Weight>> Pack(DType dtype, int32_t outputs, int32_t inputs,
                                                const void* weight, const void* bias) override;
   int64_t PackedBytes(DType dtype, int32_t outputs, int32_t inputs) const override {
@@ -50,13 +45,12 @@ class WatchedDevice final : public Device {
   absl::StatusOr<std::vector<CacheCounts>> ReadCounters() override { return real_->ReadCounters(); }
 
  private:
-  // Returns call(), unless a device has failed before it or by its end.
-  template <typename Call>
-  auto Vet(const Call& call) -> decltype(call());
-  // The same for call(control), with a control that the watchdog can stop too.
-  template <typename Call>
-  absl::StatusOr<KernelTimes> Guard(Seconds allowance, const RunControl& control, const Call& call);
-  // The same for a call that moves so many bytes and cannot be stopped.
+  class WatchedCompletion;
+
+  // Returns the result of a call that has ended, unless a device has failed by now.
+  template <typename Result>
+  Result Vouch(Result result);
+  // Makes a call that moves so many bytes and cannot be stopped, unless a device has failed.
   template <typename Call>
   auto GuardMove(int64_t bytes, const Call& call) -> decltype(call());
   absl::Status Refusal() const;

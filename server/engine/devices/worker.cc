@@ -2,10 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include "absl/container/inlined_vector.h"
-#include "absl/strings/str_cat.h"
-#include "kernels/base/status_macros.h"
-#include "server/base/no_throw.h"
+#include "kernels/base/overloaded.h"
 #include "server/engine/devices/self_check.h"
 #include "server/engine/queue/batching.h"
 #include "server/engine/queue/estimate.h"
@@ -21,11 +18,11 @@ struct ShortCall {
 };
 constexpr ShortCall kShortOnGpu{Seconds(1e-3), Seconds(20e-3)};
 constexpr ShortCall kShortOnCpu{Seconds(2e-3), Seconds(200e-3)};
-// The longest that may hold up the thread that handed it in.
+// The longest call that may run on the thread that submits it.
 constexpr Seconds kLongestInPlace(2e-3);
-// Products of at most this many tokens are taken to be decoding.
+// Projections of at most this many tokens are taken to be decoding.
 constexpr int32_t kMostDecodeTokens = 64;
-// The longest launch that long products share, which none of them can cancel.
+// The longest launch that long projections share, which none of them can cancel.
 constexpr Seconds kLongestShared(1);
 // Such a launch keeps its first call's place in the queue, so it is at most this many times as
 // long.
@@ -64,10 +61,23 @@ std::vector<const Kind*> Passed(const std::vector<Checked<Kind>>& kernels) {
   return passed;
 }
 
-void SetTimes(const KernelTimes& times, Report& report) {
-  report.queue = times.wait;
-  report.copy = times.copy;
-  report.compute = times.kernel;
+bool Decodes(const AttentionWork& work) {
+  return work.route.kernels.back() == nullptr && work.problem->query_rows() > 0;
+}
+
+bool IsShort(const Job& job, const ShortCall& limits) {
+  const auto fits = [&](bool decodes) {
+    return job.estimate.whole <= (decodes ? limits.decode : limits.any);
+  };
+  const Overloaded is_short{
+      [&](const AttentionWork& work) { return fits(Decodes(work)); },
+      [&](const FusedWork& work) { return fits(Decodes(work.attention)); },
+      // Freeing a weight that was packed for the call may wait for all that the device is running.
+      [&](const ProjectionWork& work) {
+        return !std::holds_alternative<InlineWeight>(work.weight) &&
+               fits(work.rows.tokens <= kMostDecodeTokens);
+      }};
+  return std::visit(is_short, job.call.work);
 }
 
 }  // namespace
@@ -80,10 +90,12 @@ Worker::Worker(Backend backend, Seconds check_limit, telemetry::Metrics& metrics
       metrics_(metrics.DeclareDevice(device().name)),
       plans_(device().topology),
       traffic_(device(), *runtime(), metrics),
+      runner_(*backend_, plans_, projector_, traffic_, metrics_),
       long_calls_(device().concurrent_calls),
-      high_priority_([this](std::span<Job> jobs) { Launch(jobs, {.high_priority = true}); },
-                     (is_gpu() ? kShortOnGpu : kShortOnCpu).decode, long_calls_,
-                     metrics_.queue_depth) {
+      short_calls_([this](std::span<Job> jobs,
+                          auto enqueued) { runner_.Run(jobs, {.high_priority = true}, enqueued); },
+                   {(is_gpu() ? kShortOnGpu : kShortOnCpu).decode, device().short_calls_in_flight},
+                   long_calls_, metrics_.queue_depth) {
   if (projector_.kernels().empty()) return;
   layer_check_ =
       CheckFusedLayer(backend_, Passed(kernels_), Passed(projector_.kernels()), check_limit);
@@ -119,23 +131,17 @@ const Setting* Worker::TunedFor(const Problem& problem, scheduler::Phase phase) 
   return found == tuned_.end() ? nullptr : &found->second;
 }
 
-void Worker::Submit(const Route& route, DeviceCall call, Thread thread) {
-  const auto [estimate, shareable] = Estimate(device(), call);
-  const bool decodes = call.problem == nullptr
-                           ? call.products->rows.front().tokens <= kMostDecodeTokens
-                           : route.kernels.back() == nullptr && call.problem->query_rows() > 0;
-  // Freeing a packed weight may wait for all that the device is running.
-  const bool packs = call.products != nullptr && call.products->calls.front().weight == nullptr;
-  const ShortCall& limits = is_gpu() ? kShortOnGpu : kShortOnCpu;
-  Job job{std::move(call), route, estimate, shareable, Clock::now()};
-  if (packs || estimate > (decodes ? limits.decode : limits.any)) return SubmitLong(std::move(job));
-  high_priority_.Submit(std::move(job), estimate <= kLongestInPlace ? thread : Thread::kOther);
+void Worker::Submit(DeviceCall call, Thread thread) {
+  const TimeEstimate estimate = call.estimate ? *call.estimate : Estimate(device(), call.work);
+  Job job{std::move(call), estimate, Clock::now()};
+  if (!IsShort(job, is_gpu() ? kShortOnGpu : kShortOnCpu)) return SubmitLong(std::move(job));
+  short_calls_.Submit(std::move(job), estimate.whole <= kLongestInPlace ? thread : Thread::kOther);
 }
 
 void Worker::SubmitLong(Job job) {
   std::stop_token stop = job.call.stop;
   const IdentityKey identity = job.call.identity;
-  const Seconds estimate = job.estimate;
+  const Seconds estimate = job.estimate.whole;
   std::unique_lock lock(long_mutex_);
   const uint64_t serial = job.serial = ++last_serial_;
   long_jobs_.push_back(std::move(job));
@@ -150,149 +156,20 @@ void Worker::LaunchLong(uint64_t serial, Turn* turn) {
   std::unique_lock lock(long_mutex_);
   const auto own = std::ranges::find(long_jobs_, serial, &Job::serial);
   if (own == long_jobs_.end()) return;  // It has shared an earlier launch.
-  const Seconds longest = own->call.problem == nullptr
-                              ? std::min(kLongestShared, kMostGrowth * own->estimate)
+  const Seconds longest = std::holds_alternative<ProjectionWork>(own->call.work)
+                              ? std::min(kLongestShared, kMostGrowth * own->estimate.whole)
                               : Seconds();
   std::vector<Job> jobs = TakeBatch(long_jobs_, own, longest);
   lock.unlock();
   metrics_.queue_depth.Decrement(static_cast<double>(jobs.size()));
-  Launch(jobs, {.turn = turn});
+  runner_.Run(jobs, {.turn = turn}, [] {});
   for (const Job& job : jobs) job.call.done(job.result);
 }
 
 void Worker::FlushStopped() {
-  high_priority_.FlushStopped();
+  short_calls_.FlushStopped();
   long_calls_.FlushStopped();
   mover_.FlushStopped();
-}
-
-// A shared launch is short, so it runs to its end whoever cancels. If it fails, each call runs
-// alone and gets its own answer.
-void Worker::Launch(std::span<Job> jobs, const RunControl& control) {
-  if (jobs.size() > 1) {
-    const Clock::time_point start = Clock::now();
-    if (const auto shared = NoThrow([&] { return RunTogether(jobs, control); }); shared.ok()) {
-      for (Job& job : jobs) Conclude(job, shared, start);
-      return;
-    }
-  }
-  for (Job& job : jobs) {
-    const Clock::time_point start = Clock::now();
-    Conclude(job, NoThrow([&] { return RunAlone(job, control); }), start);
-    if (job.result.ok()) metrics_.batch_calls.Observe(1);
-  }
-}
-
-absl::StatusOr<Report> Worker::RunAlone(const Job& job, RunControl control) {
-  const DeviceCall& call = job.call;
-  if (call.stop.stop_requested()) return absl::CancelledError("stopped in the queue");
-  control.stop = call.stop;
-  if (call.problem == nullptr) return Project(*call.products, control);
-  return Attend(*call.problem, call.tensors, job.route, call.products, control);
-}
-
-absl::StatusOr<Report> Worker::RunTogether(std::span<const Job> jobs, const RunControl& control) {
-  const DeviceCall& first = jobs.front().call;
-  std::vector<int32_t> positions;
-  Products products;
-  if (first.products != nullptr) {
-    ATTND_ASSIGN(products, BatchProjections(jobs, projector_, positions));
-  }
-  Report report;
-  if (first.problem == nullptr) {
-    ATTND_ASSIGN(report, Project(products, control));
-  } else {
-    const BatchedCall batched(jobs);
-    ATTND_TRY(CheckPlanSizes(batched.problem(), batched.route()).status());
-    ATTND_ASSIGN(report, Attend(batched.problem(), batched.tensors(), batched.route(),
-                                first.products == nullptr ? nullptr : &products, control));
-    batched.Scatter();
-  }
-  report.calls = std::ssize(jobs);
-  metrics_.batch_calls.Observe(static_cast<double>(jobs.size()));
-  return report;
-}
-
-absl::StatusOr<Report> Worker::Project(const Products& product, const RunControl& control) {
-  const ProductCall& call = product.calls.front();
-  const CheckedProjectionKernel& chosen = call.planned->kernel;
-  Report report{
-      .device = device().name, .kernel = chosen.name, .precision = chosen.kernel->precision()};
-  const Clock::time_point start = Clock::now();
-  BoundProjection bound = call.planned->With(call.weight);
-  report.plan = Clock::now() - start;
-  std::unique_ptr<Weight> packed;
-  Seconds packing{};
-  if (call.weight == nullptr) {
-    const Projection& sizes = bound.projection;
-    ATTND_ASSIGN(packed, runtime()->Pack(sizes.dtype, sizes.outputs, sizes.inputs,
-                                         call.inline_weight, call.inline_bias));
-    bound.weight = packed.get();
-    packing = Clock::now() - start - report.plan;
-  }
-  ATTND_ASSIGN(const KernelTimes times, runtime()->Project(bound, product.rows, control));
-  SetTimes(times, report);
-  report.copy += packing;
-  projector_.Count(product, report);
-  return report;
-}
-
-absl::StatusOr<Report> Worker::Attend(const Problem& problem, const Tensors& tensors,
-                                      const Route& route, const Products* layer,
-                                      const RunControl& control) {
-  Report report{.device = device().name};
-  const Clock::time_point start = Clock::now();
-  std::array<std::shared_ptr<Planned>, kPhases.size()> plans;
-  absl::InlinedVector<Pass, kPhases.size()> passes;
-  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
-    const CheckedKernel* chosen = route.kernels[pass];
-    if (chosen == nullptr || (problem.paged() && problem.sequences.empty())) continue;
-    const Kernel& kernel = *chosen->kernel;
-    plans[pass] =
-        plans_.Get(problem, route.TilingFor(problem, pass), route.MappingOf(pass), kPhases[pass]);
-    if (plans[pass]->plan.size() > 0) passes.push_back({&kernel, &plans[pass]->plan});
-    if (report.kernel != chosen->name) {
-      absl::StrAppend(&report.kernel, report.kernel.empty() ? "" : "+", chosen->name);
-    }
-    if (kernel.precision() != Precision::kExact) report.precision = kernel.precision();
-  }
-  if (layer != nullptr) {
-    const auto bind = [](const ProductCall& call) { return call.planned->With(call.weight); };
-    const FusedLayer fused{bind(layer->calls.front()), layer->heads, layer->positions,
-                           bind(layer->calls.back()), layer->rows};
-    report.plan = Clock::now() - start;
-    ATTND_ASSIGN(const KernelTimes times,
-                 runtime()->RunLayer(problem, tensors, passes, fused, control));
-    SetTimes(times, report);
-    projector_.Count(*layer, report);
-  } else {
-    report.plan = Clock::now() - start;
-    if (!passes.empty() || !tensors.slots.empty()) {
-      ATTND_ASSIGN(const KernelTimes times, runtime()->Run(problem, tensors, passes, control));
-      SetTimes(times, report);
-    }
-  }
-
-  metrics_.batch_sequences.Observe(static_cast<double>(problem.sequences.size()));
-  metrics_.query_tokens.Increment(static_cast<double>(problem.query_rows()));
-  metrics_.key_tokens.Increment(static_cast<double>(problem.key_rows()));
-  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
-    if (plans[pass] == nullptr) continue;
-    route.kernels[pass]->flops->Increment(plans[pass]->flops);
-    traffic_.Count(plans[pass]);
-  }
-  return report;
-}
-
-void Worker::Conclude(Job& job, absl::StatusOr<Report> result, Clock::time_point start) const {
-  job.result = std::move(result);
-  if (!job.result.ok()) return;
-  Report& report = *job.result;
-  report.queue += start - job.submitted;
-  metrics_.queue_seconds.Observe(report.queue.count());
-  metrics_.plan_seconds.Observe(report.plan.count());
-  metrics_.copy_seconds.Observe(report.copy.count());
-  metrics_.kernel_seconds.Observe(report.compute.count());
 }
 
 }  // namespace attnd::engine

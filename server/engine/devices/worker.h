@@ -10,6 +10,7 @@
 
 #include "kernels/api/backend.h"
 #include "server/base/task_queue.h"
+#include "server/engine/devices/job_runner.h"
 #include "server/engine/devices/traffic_meter.h"
 #include "server/engine/planning/plan_cache.h"
 #include "server/engine/planning/projector.h"
@@ -36,7 +37,7 @@ class Worker {
   const TrafficMeter& traffic() const { return traffic_; }
   // Fused steps are served only when this is OK.
   const absl::Status& layer_check() const { return layer_check_; }
-  int load() const { return high_priority_.load() + long_calls_.load(); }
+  int load() const { return short_calls_.load() + long_calls_.load(); }
 
   // Takes the classes that were tuned on this kind of device. Call it before any other thread does.
   void Adopt(std::span<const TunedClass> classes);
@@ -44,28 +45,23 @@ class Worker {
   // For the sequences that `phase` takes, or null.
   const Setting* TunedFor(const Problem& problem, scheduler::Phase phase) const;
 
+  // The plans for AttentionWork::plans. They serve every problem that differs from this one only in
+  // its scale, softcap, sinks, slopes or K/V scales, if the route's kernels tile it the same way.
+  Plans Plan(const Problem& problem, const Route& route) { return plans_.Get(problem, route); }
+
   // A short call takes the decode queue, and passes the long ones, which take turns. Blocks only
   // with Thread::kAny, and then for a call that is estimated at a millisecond or two.
-  void Submit(const Route& route, DeviceCall call, Thread thread);
+  void Submit(DeviceCall call, Thread thread);
   void FlushStopped();
 
   // The thread that reads, writes and copies this device's pages.
   TaskQueue& mover() { return mover_; }
-  // The threads that make Run calls which are of low priority.
+  // The threads that run long calls.
   TurnQueue& long_calls() { return long_calls_; }
 
  private:
   void SubmitLong(Job job);
   void LaunchLong(uint64_t serial, Turn* turn);
-  // `control` has no stop token.
-  void Launch(std::span<Job> jobs, const RunControl& control);
-  absl::StatusOr<Report> RunAlone(const Job& job, RunControl control);
-  absl::StatusOr<Report> RunTogether(std::span<const Job> jobs, const RunControl& control);
-  // `layer` is null unless the call is fused.
-  absl::StatusOr<Report> Attend(const Problem& problem, const Tensors& tensors, const Route& route,
-                                const Products* layer, const RunControl& control);
-  absl::StatusOr<Report> Project(const Products& product, const RunControl& control);
-  void Conclude(Job& job, absl::StatusOr<Report> result, Clock::time_point start) const;
 
   std::shared_ptr<const Backend> backend_;
   std::vector<CheckedKernel> kernels_;
@@ -75,12 +71,13 @@ class Worker {
   const telemetry::DeviceMetrics metrics_;
   PlanCache plans_;
   TrafficMeter traffic_;
+  JobRunner runner_;
   std::mutex long_mutex_;     // Guards the next two.
   std::list<Job> long_jobs_;  // Each has a task in long_calls_.
   uint64_t last_serial_ = 0;
   // Last, so that their tasks end before the rest is destroyed.
   TurnQueue long_calls_;
-  DecodeQueue high_priority_;
+  DecodeQueue short_calls_;
   TaskQueue mover_{1};
 };
 

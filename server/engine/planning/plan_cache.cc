@@ -62,4 +62,15 @@ std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& ti
   return planned;
 }
 
+Plans PlanCache::Get(const Problem& problem, const Route& route) {
+  Plans plans;
+  if (problem.paged() && problem.sequences.empty()) return plans;
+  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
+    if (route.kernels[pass] == nullptr) continue;
+    plans[pass] =
+        Get(problem, route.TilingFor(problem, pass), route.MappingOf(pass), kPhases[pass]);
+  }
+  return plans;
+}
+
 }  // namespace attnd::engine

@@ -1,13 +1,14 @@
 // Keeps the last few plans, since every layer of a model sends a batch of the same shape.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <vector>
 
-#include "server/scheduler/attention/scheduler.h"
+#include "server/engine/planning/route.h"
 #include "server/scheduler/models/cache_model.h"
 
 namespace attnd::engine {
@@ -28,6 +29,9 @@ struct Planned {
   int64_t bytes() const;
 };
 
+// Parallel to kPhases, and null where the route has no kernel or there is no sequence to plan.
+using Plans = std::array<std::shared_ptr<Planned>, kPhases.size()>;
+
 // `problem` without the queries of the sequences that `phase` leaves out.
 Problem OnlyPhase(Problem problem, scheduler::Phase phase);
 
@@ -39,6 +43,7 @@ class PlanCache {
   std::shared_ptr<Planned> Get(const Problem& problem, const Tiling& tiling,
                                scheduler::Mapping mapping,
                                scheduler::Phase phase = scheduler::Phase::kAll);
+  Plans Get(const Problem& problem, const Route& route);
 
  private:
   const Topology& topology_;

@@ -97,22 +97,19 @@ absl::StatusOr<const CheckedProjectionKernel*> Projector::KernelFor(
                                   : Unknown(placement.field, placement.kernel, known);
 }
 
-void Projector::Count(const Products& products, Report& report) const {
-  for (const ProductCall& call : products.calls) {
-    const PlannedProjection& planned = *call.planned;
-    const Stationary order = planned.layout.stationary;
-    report.projections.push_back(ScheduleOf(planned.kernel.name, planned.layout));
-    planned.kernel.flops->Increment(planned.projection.flops());
-    metrics_.tokens.Increment(planned.projection.tokens);
-    (order == Stationary::kInput ? metrics_.input_stationary_products
-                                 : metrics_.weight_stationary_products)
-        .Increment();
-    metrics_.planned_bytes.Increment(planned.traffic.Of(order).total());
-    metrics_.no_reuse_bytes.Increment(planned.traffic.no_reuse.total());
-    metrics_.input_stationary_bytes.Increment(planned.traffic.input_stationary.total());
-    metrics_.weight_stationary_bytes.Increment(planned.traffic.weight_stationary.total());
-    metrics_.adaptive_bytes.Increment(planned.traffic.adaptive.total());
-  }
+Schedule Projector::Count(const PlannedProjection& planned) const {
+  const Stationary order = planned.layout.stationary;
+  planned.kernel.flops->Increment(planned.projection.flops());
+  metrics_.tokens.Increment(planned.projection.tokens);
+  (order == Stationary::kInput ? metrics_.input_stationary_products
+                               : metrics_.weight_stationary_products)
+      .Increment();
+  metrics_.planned_bytes.Increment(planned.traffic.Of(order).total());
+  metrics_.no_reuse_bytes.Increment(planned.traffic.no_reuse.total());
+  metrics_.input_stationary_bytes.Increment(planned.traffic.input_stationary.total());
+  metrics_.weight_stationary_bytes.Increment(planned.traffic.weight_stationary.total());
+  metrics_.adaptive_bytes.Increment(planned.traffic.adaptive.total());
+  return ScheduleOf(planned.kernel.name, planned.layout);
 }
 
 }  // namespace attnd::engine

@@ -1,4 +1,4 @@
-// Chooses a device's kernel and plan for each product, and counts the products that have run.
+// Chooses a device's kernel and plan for each projection, and counts the projections that have run.
 #pragma once
 
 #include <list>
@@ -9,7 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "server/engine/queue/job.h"
+#include "kernels/api/backend.h"
+#include "server/engine/planning/checked_kernel.h"
+#include "server/engine/planning/tuned_setting.h"
 #include "server/scheduler/models/projection_traffic.h"
 #include "server/telemetry/metrics.h"
 
@@ -25,10 +27,6 @@ inline int64_t OutputBytes(const Projection& p) {
   return int64_t{p.tokens} * p.outputs * SizeOf(p.dtype);
 }
 
-inline bool Fits(const CheckedProjectionKernel& checked, const Projection& projection) {
-  return checked.check.ok() && checked.kernel->Supports(projection);
-}
-
 // What the caller leaves empty is the engine's to choose.
 struct ProjectionPlacement {
   std::string kernel;
@@ -40,10 +38,18 @@ struct ProjectionPlacement {
   }
 };
 
+// How one projection runs.
+struct Schedule {
+  std::string_view kernel;
+  Stationary stationary = Stationary::kInput;
+  TileShape shape;
+  int32_t block = 0;
+};
+
 Schedule ScheduleOf(std::string_view kernel, const scheduler::ProjectionLayout& layout);
 
-// A product's kernel and layout. Making one takes no time to speak of, as its tiles are listed only
-// when it first runs. Thread-safe.
+// A projection's kernel and layout. Making one takes no time to speak of, as its tiles are listed
+// only when it first runs. Thread-safe.
 class PlannedProjection {
  public:
   // RESOURCE_EXHAUSTED when the plan would be too large.
@@ -86,8 +92,8 @@ class Projector {
   absl::StatusOr<std::shared_ptr<const PlannedProjection>> Choose(
       const Projection& projection, const ProjectionPlacement& placement);
 
-  // Adds products that have run to the metrics and to their report.
-  void Count(const Products& products, Report& report) const;
+  // Adds a projection that has run to the metrics, and returns its schedule for the report.
+  Schedule Count(const PlannedProjection& planned) const;
 
  private:
   absl::StatusOr<std::shared_ptr<const PlannedProjection>> Plan(

@@ -15,7 +15,7 @@ namespace attnd::engine {
 inline constexpr int32_t kMostTileRows = 1 << 12;
 inline constexpr int32_t kMostSplitKeys = 1 << 20;
 
-// One way to run a pass, or a product, which has only a kernel and `stationary`.
+// One way to run a pass, or a projection, which has only a kernel and `stationary`.
 struct Setting {
   std::string kernel;
   int32_t tile_rows = 1;

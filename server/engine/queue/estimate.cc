@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "server/engine/planning/projector.h"
+#include "kernels/base/overloaded.h"
 #include "server/scheduler/models/explain.h"
 
 namespace attnd::engine {
@@ -60,32 +60,64 @@ Seconds Attending(const DeviceInfo& device, const Problem& problem, bool from_ab
   return Computing(device, flops, keys * problem.kv_heads * scheduler::BytesPerKey(problem));
 }
 
+Seconds Moving(const DeviceInfo& device, int64_t bytes, Memory memory) {
+  const bool copied = device.is_gpu() && memory == Memory::kHost;
+  return Seconds(static_cast<double>(bytes) /
+                 (copied ? kCopyBytesPerSecond : device.bytes_per_second));
+}
+
+void AddProjecting(const DeviceInfo& device, const Projection& projection, TimeEstimate& time) {
+  const Seconds alone = Computing(device, projection.flops(), WeightBytes(projection));
+  time.whole += alone;
+  time.shareable += alone - Computing(device, projection.flops(), 0);
+}
+
+TimeEstimate TimeOf(const DeviceInfo& device, const AttentionWork& work) {
+  const TensorBytes bytes = BytesOf(*work.problem, std::ssize(work.tensors.slots));
+  return {Attending(device, *work.problem) +
+          Moving(device, bytes.q + bytes.k + bytes.v + bytes.outputs(), work.tensors.memory)};
+}
+
+TimeEstimate TimeOf(const DeviceInfo& device, const ProjectionWork& work) {
+  const Projection& projection = work.planned->projection;
+  TimeEstimate time{
+      Moving(device, InputBytes(projection) + OutputBytes(projection), work.rows.memory)};
+  AddProjecting(device, projection, time);
+  return time;
+}
+
+TimeEstimate TimeOf(const DeviceInfo& device, const FusedWork& work) {
+  const Projection& qkv = work.projections.qkv.planned->projection;
+  const Projection& out = work.projections.out.planned->projection;
+  TimeEstimate time{
+      Attending(device, *work.attention.problem) +
+      Moving(device, InputBytes(qkv) + OutputBytes(out), work.projections.rows.memory)};
+  AddProjecting(device, qkv, time);
+  AddProjecting(device, out, time);
+  return time;
+}
+
+Seconds AllowanceFor(const DeviceInfo& device, const AttentionOp& operation) {
+  const Problem& problem = *operation.problem;
+  const TensorBytes bytes = BytesOf(problem, std::ssize(operation.tensors.slots));
+  int32_t longest = 0;
+  for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
+  return kMargin * Attending(device, problem, true) + longest * kSerialKey +
+         AllowanceToMove(bytes.q + bytes.k + bytes.v + bytes.masks + bytes.outputs());
+}
+
+Seconds AllowanceFor(const DeviceInfo& device, const Projection& projection) {
+  Projection padded = projection;
+  padded.inputs = std::max(projection.inputs, kPaddedSize);
+  padded.outputs = std::max(projection.outputs, kPaddedSize);
+  return kMargin * Computing(device, padded.flops(), WeightBytes(padded)) +
+         AllowanceToMove(InputBytes(projection) + OutputBytes(projection));
+}
+
 }  // namespace
 
-TimeEstimate Estimate(const DeviceInfo& device, const DeviceCall& call) {
-  const auto moving = [&](int64_t bytes, Memory memory) {
-    const bool copied = device.is_gpu() && memory == Memory::kHost;
-    return Seconds(static_cast<double>(bytes) /
-                   (copied ? kCopyBytesPerSecond : device.bytes_per_second));
-  };
-  TimeEstimate time;
-  if (call.problem != nullptr) time.whole = Attending(device, *call.problem);
-  if (call.products == nullptr) {
-    const TensorBytes bytes = BytesOf(*call.problem, std::ssize(call.tensors.slots));
-    time.whole += moving(bytes.q + bytes.k + bytes.v + bytes.outputs(), call.tensors.memory);
-    return time;
-  }
-  const auto& products = call.products->calls;
-  for (const ProductCall& product : products) {
-    const Projection& projection = product.planned->projection;
-    const Seconds alone = Computing(device, projection.flops(), WeightBytes(projection));
-    time.whole += alone;
-    time.shareable += alone - Computing(device, projection.flops(), 0);
-  }
-  time.whole += moving(InputBytes(products.front().planned->projection) +
-                           OutputBytes(products.back().planned->projection),
-                       call.products->rows.front().memory);
-  return time;
+TimeEstimate Estimate(const DeviceInfo& device, const Work& work) {
+  return std::visit([&](const auto& each) { return TimeOf(device, each); }, work);
 }
 
 Seconds EstimateTuning(const DeviceInfo& device, const Problem& problem) {
@@ -103,20 +135,16 @@ Seconds EstimateExplaining(const Problem& problem, const Tiling& tiling, int64_t
   return scheduler::kMappings.size() * (items * kPlanningItem + reads * kReplayingRead);
 }
 
-Seconds Allowance(const DeviceInfo& device, const Problem& problem, int64_t appended) {
-  const TensorBytes bytes = BytesOf(problem, appended);
-  int32_t longest = 0;
-  for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
-  return kMargin * Attending(device, problem, true) + longest * kSerialKey +
-         AllowanceToMove(bytes.q + bytes.k + bytes.v + bytes.masks + bytes.outputs());
-}
-
-Seconds Allowance(const DeviceInfo& device, const Projection& projection) {
-  Projection padded = projection;
-  padded.inputs = std::max(projection.inputs, kPaddedSize);
-  padded.outputs = std::max(projection.outputs, kPaddedSize);
-  return kMargin * Computing(device, padded.flops(), WeightBytes(padded)) +
-         AllowanceToMove(InputBytes(projection) + OutputBytes(projection));
+Seconds Allowance(const DeviceInfo& device, const Operation& operation) {
+  const Overloaded allowance{
+      [&](const AttentionOp& op) { return AllowanceFor(device, op); },
+      [&](const GatheredAttentionOp& op) { return AllowanceFor(device, op.attention); },
+      [&](const ProjectionOp& op) { return AllowanceFor(device, op.bound.projection); },
+      [&](const FusedLayerOp& op) {
+        return AllowanceFor(device, op.layer.qkv.projection) + AllowanceFor(device, op.attention) +
+               AllowanceFor(device, op.layer.out.projection);
+      }};
+  return std::visit(allowance, operation);
 }
 
 Seconds AllowanceToMove(int64_t bytes) {

@@ -81,27 +81,28 @@ int TurnQueue::load() const {
 
 bool TurnQueue::BeginShort(IdentityKey identity) {
   const std::lock_guard lock(mutex_);
-  const Clock::time_point now = Settle();
+  Settle();
   if (!order_.MayPass(identity, running_)) return false;
   order_.Serve(identity);
-  short_began_ = now;
+  ++short_launches_;
   return true;
 }
 
-void TurnQueue::EndShort(std::span<const Job> jobs) {
+void TurnQueue::EndShort(std::span<const Job> jobs, Seconds elapsed) {
   // No call is free, and the estimates may all be 0.
   constexpr Seconds kLeast(1e-6);
   Seconds estimated{};
-  for (const Job& job : jobs) estimated += job.estimate + kLeast;
+  for (const Job& job : jobs) estimated += job.estimate.whole + kLeast;
   const std::lock_guard lock(mutex_);
-  const Clock::time_point now = Settle();
-  Seconds time = now - std::exchange(short_began_, std::nullopt).value_or(now);
+  Settle();
+  --short_launches_;
+  Seconds time = elapsed;
   // A launch that failed has no report, and its calls then ran one by one.
   if (const auto& report = jobs.front().result; report.ok() && report->calls == std::ssize(jobs)) {
     time = report->plan + report->copy + report->compute;
   }
   for (const Job& job : jobs) {
-    order_.Charge(job.call.identity, time * ((job.estimate + kLeast) / estimated), running_);
+    order_.Charge(job.call.identity, time * ((job.estimate.whole + kLeast) / estimated), running_);
   }
 }
 
@@ -166,8 +167,8 @@ Clock::time_point TurnQueue::Settle() {
   const Clock::time_point now = Clock::now();
   const Seconds time = now - std::exchange(settled_, now);
   if (running_ == nullptr) return now;
-  order_.Charge(*running_, short_began_ ? kShareBesideShortCalls * time : time);
-  // With no review, it has in effect been chosen at every moment.
+  order_.Charge(*running_, short_launches_ > 0 ? kShareBesideShortCalls * time : time);
+  // A call that is alone keeps its turn without being chosen again, so it is served here.
   if (review_.load() == Clock::time_point::max()) order_.Serve(running_->identity);
   return now;
 }

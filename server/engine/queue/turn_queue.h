@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
@@ -32,10 +31,11 @@ class TurnQueue {
   // Tasks queued or started.
   int load() const;
 
-  // One launch of short calls at a time lies between these. BeginShort refuses an identity that is
-  // ahead of the long call which is computing. The jobs divide the time by their estimates.
+  // Each launch of short calls lies between these. BeginShort refuses an identity that is ahead of
+  // the long call which is computing. EndShort charges the jobs, in proportion to their estimates,
+  // for the time in their report, or for `elapsed` if they have none in common.
   bool BeginShort(IdentityKey identity);
-  void EndShort(std::span<const Job> jobs);
+  void EndShort(std::span<const Job> jobs, Seconds elapsed);
   scheduler::FairShare share() const;
 
  private:
@@ -49,7 +49,7 @@ class TurnQueue {
   // These need mutex_.
   // Charges the running call for the time until now, and returns that moment.
   Clock::time_point Settle();
-  // Gives a quantum to the call that should have it. The running one, if any, has to be that.
+  // Gives the next quantum to `call`, which may be null. No other call may be computing.
   void Grant(Call* call, Clock::time_point now);
   void GrantNext(Clock::time_point now);
   // Sees to it that a thread takes the next call that should start.
@@ -59,9 +59,9 @@ class TurnQueue {
   scheduler::CallOrder order_;
   Call* running_ = nullptr;
   Clock::time_point settled_;
-  // When the running call next has to justify its turn. A call that is alone never does.
+  // When the order next decides whether the running call keeps its turn: never, if it is alone.
   std::atomic<Clock::time_point> review_ = Clock::time_point::max();
-  std::optional<Clock::time_point> short_began_;
+  int short_launches_ = 0;  // In flight.
   int idle_threads_ = 0;
   std::condition_variable_any startable_;
   std::condition_variable emptied_;

@@ -9,7 +9,7 @@ namespace attnd::engine {
 absl::Status StepRun::Start(const Placement& placement) {
   const store::Selection& selection = call_.batch->selection;
   store::Describe(*call_.batch, call_.spec, call_.problem);
-  ATTND_ASSIGN(choice_, engine_.Choose(call_.problem, placement));
+  ATTND_ASSIGN(choice_, engine_.router().Choose(call_.problem, placement));
   ATTND_ASSIGN(const int64_t items, CheckPlanSizes(call_.problem, choice_.route));
   ATTND_TRY(AdmitPlans(items, call_.requester));
   std::optional<uint64_t> writer;
@@ -65,11 +65,13 @@ void StepRun::CopySharedPages() {
 }
 
 void StepRun::Submit(Thread thread) {
-  choice_.worker->Submit(choice_.route,
-                         {&call_.problem, std::move(call_.tensors), call_.stop,
-                          [this](const absl::StatusOr<Report>& result) { End(result); },
-                          call_.layer ? &*call_.layer : nullptr, call_.requester.identity},
-                         thread);
+  AttentionWork attention{&call_.problem, std::move(call_.tensors), choice_.route};
+  Work work = call_.layer ? Work(FusedWork{std::move(attention), *call_.layer})
+                          : Work(std::move(attention));
+  choice_.worker->Submit(
+      {std::move(work), call_.stop, [this](const absl::StatusOr<Report>& result) { End(result); },
+       call_.requester.identity},
+      thread);
 }
 
 void StepRun::End(const absl::StatusOr<Report>& result) {

@@ -15,9 +15,9 @@ namespace attnd::engine {
 struct StepCall {
   store::Batch* batch = nullptr;
   store::StepSpec spec;
-  Problem problem;                // Its type, heads and options.
-  Tensors tensors;                // q, k, v and the outputs.
-  std::optional<Products> layer;  // In their place, for a fused step that has tokens.
+  Problem problem;                        // Its type, heads and options.
+  Tensors tensors;                        // q, k, v and the outputs.
+  std::optional<LayerProjections> layer;  // In their place, for a fused step that has tokens.
   const Signal* signal = nullptr;
   std::stop_token stop;
   Requester requester;
@@ -41,7 +41,7 @@ class StepRun {
 
   Engine& engine_;
   StepCall call_;
-  Engine::Choice choice_;
+  Choice choice_;
   std::unique_ptr<store::SequenceLock> held_;
   std::unique_ptr<store::Step> step_;
   std::vector<Slot> nowhere_;  // The slots of a fused step that is a retry.

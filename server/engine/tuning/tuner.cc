@@ -44,7 +44,7 @@ Memory MemoryOf(const DeviceInfo& info) { return info.is_gpu() ? Memory::kDevice
 // Zeros would draw less power, and run faster than real data does.
 class RandomData {
  public:
-  explicit RandomData(Device& device) : device_(device) {}
+  explicit RandomData(MemoryManager& device) : device_(device) {}
 
   // At least `bytes` of the device's memory, which last as long as this does.
   absl::StatusOr<void*> Normal(DType type, int64_t bytes, std::span<const Segment> segments = {}) {
@@ -80,7 +80,7 @@ class RandomData {
     return block;
   }
 
-  Device& device_;
+  MemoryManager& device_;
   std::minstd_rand random_;
   std::vector<std::unique_ptr<Buffer>> buffers_;
 };
@@ -117,7 +117,7 @@ class Workload {
   const Problem& problem() const { return problem_; }
 
   absl::StatusOr<KernelTimes> Run(const Pass& pass, const RunControl& control) const {
-    return device_.Run(problem_, tensors_, {&pass, 1}, control);
+    return RunAndWait(device_, AttentionOp{&problem_, tensors_, {&pass, 1}}, control);
   }
 
  private:
@@ -274,7 +274,7 @@ absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
     Entrant& entrant = entrants.emplace_back();
     entrant.setting = {.kernel = kernel.name, .tile_rows = 0, .stationary = order};
     entrant.run = [&, planned] {
-      return device.Project(planned->With(weight.get()), {&rows, 1}, control);
+      return RunAndWait(device, ProjectionOp{planned->With(weight.get()), {&rows, 1}}, control);
     };
     return absl::OkStatus();
   };

@@ -1,10 +1,11 @@
-// Times the ways to run a batch or a product, on random data that it makes on the device.
+// Times the ways to run a batch or a projection, on random data that it makes on the device.
 #pragma once
 
 #include <span>
 #include <vector>
 
-#include "server/engine/queue/job.h"
+#include "kernels/api/backend.h"
+#include "server/engine/planning/route.h"
 #include "server/engine/planning/tuned_setting.h"
 
 namespace attnd::engine {
@@ -19,7 +20,7 @@ struct TuneResult {
   std::vector<Candidate> candidates;  // The default first.
 };
 
-// The memory that Tune takes. A projection's footprint.h comes on top.
+// The memory that Tune takes. A projection also needs what devices/footprint.h counts.
 int64_t BytesToTune(const Problem& problem);
 int64_t BytesToTune(const Projection& projection);
 
@@ -29,7 +30,7 @@ absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
                                 std::span<const CheckedKernel* const> kernels, Problem problem,
                                 scheduler::Phase phase, const RunControl& control);
 
-// The same for a product, whose kernel and order are chosen in turn.
+// The same for a projection, whose kernel and order are chosen in turn.
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
                                 std::span<const CheckedProjectionKernel* const> kernels,
                                 const Projection& projection, const RunControl& control);

@@ -31,17 +31,18 @@ Projection ProjectionOf(const WeightSpec& weight, int32_t tokens, bool batch_inv
 }
 
 absl::StatusOr<WeightSpec> ReadInlineWeight(const v1::ProjectRequest& request, Operands& operands,
-                                            engine::ProductCall& product) {
+                                            engine::WeightOperand& operand) {
   const v1::Tensor& weight = request.inline_weight();
   ATTND_ASSIGN(const DType dtype, ReadEnum("inline_weight.dtype", weight.dtype(), kDTypes));
   ATTND_TRY(CheckShape("inline_weight", weight, SizeOf(dtype),
                        {{"outputs", 1, kMaxFeatures}, {"inputs", 1, kMaxFeatures}}));
-  ATTND_ASSIGN(product.inline_weight, operands.OnHost("inline_weight", weight));
+  auto& given = operand.emplace<engine::InlineWeight>();
+  ATTND_ASSIGN(given.weight, operands.OnHost("inline_weight", weight));
   if (request.has_bias()) {
     ATTND_TRY(CheckType("bias", request.bias(), weight.dtype(), "the weight's"));
     ATTND_TRY(
         CheckShape("bias", request.bias(), SizeOf(dtype), {Exactly("outputs", weight.shape(0))}));
-    ATTND_ASSIGN(product.inline_bias, operands.OnHost("bias", request.bias()));
+    ATTND_ASSIGN(given.bias, operands.OnHost("bias", request.bias()));
   }
   return WeightSpec{.dtype = dtype,
                     .shape = {weight.shape().begin(), weight.shape().end()},
@@ -49,7 +50,7 @@ absl::StatusOr<WeightSpec> ReadInlineWeight(const v1::ProjectRequest& request, O
 }
 
 absl::StatusOr<WeightSpec> ReadResidentWeight(const v1::ProjectRequest& request, Operands& operands,
-                                              engine::ProductCall& product) {
+                                              engine::WeightOperand& operand) {
   if (request.has_bias()) {
     return Invalid("bias is set, but only inline_weight takes one: a resident weight has its own");
   }
@@ -60,7 +61,7 @@ absl::StatusOr<WeightSpec> ReadResidentWeight(const v1::ProjectRequest& request,
     return Invalid("options.device is \"", device, "\", but the weight is on ",
                    weight->spec.device);
   }
-  product.weight = weight->packed();
+  operand = weight->packed();
   return weight->spec;
 }
 
@@ -193,9 +194,9 @@ absl::StatusOr<ProjectInputs> ReadProject(const v1::ProjectRequest& request, Ope
   if (request.regions().has_lse()) return Invalid("regions.lse is set, but a projection has none");
   ProjectInputs inputs;
   ATTND_ASSIGN(inputs.wish, ReadWish(request.options()));
-  ATTND_ASSIGN(const WeightSpec weight,
-               request.has_inline_weight() ? ReadInlineWeight(request, operands, inputs.product)
-                                           : ReadResidentWeight(request, operands, inputs.product));
+  ATTND_ASSIGN(const WeightSpec weight, request.has_inline_weight()
+                                            ? ReadInlineWeight(request, operands, inputs.weight)
+                                            : ReadResidentWeight(request, operands, inputs.weight));
   const v1::Tensor& x = request.x();
   ATTND_TRY(CheckType("x", x, ToWire(kDTypes, weight.dtype), "the weight's"));
   ATTND_TRY(
@@ -267,8 +268,9 @@ absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engin
   ATTND_TRY(CheckShape("fused.hidden", wire.hidden(), SizeOf(call.problem.dtype),
                        {Exactly("the batch's queries", batch.queries()),
                         Exactly("qkv_weight's inputs", qkv->spec.columns())}));
-  engine::Products& layer = call.layer.emplace();
-  TokenRows& rows = layer.rows.emplace_back(TokenRows{.tokens = batch.queries()});
+  engine::LayerProjections& layer = call.layer.emplace();
+  TokenRows& rows = layer.rows;
+  rows.tokens = batch.queries();
   ATTND_ASSIGN(rows.x, operands.Input("fused.hidden", wire.hidden()));
   rows.memory = operands.memory();
   ATTND_TRY(ListQueryPositions(batch));
@@ -278,16 +280,16 @@ absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engin
   engine::ProjectionPlacement wish{.kernel = wire.projection_kernel(),
                                    .field = "fused.projection_kernel"};
   ATTND_ASSIGN(wish.order, ReadEnum("fused.stationary", wire.stationary(), kOrders));
-  ATTND_ASSIGN(engine::Worker* const worker, engine.FindWorker("pool", qkv->spec.device));
+  ATTND_ASSIGN(engine::Worker* const worker, engine.router().FindWorker("pool", qkv->spec.device));
   if (!worker->layer_check().ok()) {
     return absl::UnimplementedError(absl::StrCat("fused layers failed their check at start: ",
                                                  worker->layer_check().message()));
   }
-  for (const StoredWeight* weight : {qkv, out}) {
+  for (const auto& [weight, resident] : {std::pair{qkv, &layer.qkv}, {out, &layer.out}}) {
     const Projection projection =
         ProjectionOf(weight->spec, rows.tokens, call.problem.batch_invariant);
     ATTND_ASSIGN(auto planned, worker->projector().Choose(projection, wish));
-    layer.calls.push_back({std::move(planned), weight->packed()});
+    *resident = {std::move(planned), weight->packed()};
   }
   return absl::OkStatus();
 }

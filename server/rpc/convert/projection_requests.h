@@ -11,7 +11,7 @@ absl::StatusOr<store::WeightSpec> ReadWeightSpec(const v1::WeightSpec& wire);
 // A Project call, but for its y.
 struct ProjectInputs {
   Projection projection;  // It has one token if the call has none.
-  engine::ProductCall product;
+  engine::WeightOperand weight;
   TokenRows rows;
   engine::ProjectionPlacement wish;
   std::string device;  // Empty leaves the choice to the engine.

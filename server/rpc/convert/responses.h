@@ -3,6 +3,7 @@
 
 #include "attnd/v1/attnd.pb.h"
 #include "server/engine/engine.h"
+#include "server/engine/tuning/tuner.h"
 #include "server/store/kv/sequences.h"
 
 namespace attnd::rpc {

@@ -35,8 +35,14 @@ class Attend final : public Call {
       operands_.Release();
       Reply(outputs_.Encode<v1::AttendResponse>(report));
     };
-    return services().engine.Attend(placement, {&problem_, tensors, stop_token(), done}, event,
-                                    {&caller(), &reservation()});
+    ATTND_ASSIGN(const auto choice, services().engine.router().Choose(problem_, placement));
+    ATTND_ASSIGN(const int64_t items, engine::CheckPlanSizes(problem_, choice.route));
+    ATTND_TRY(engine::AdmitPlans(items, {&caller(), &reservation()}));
+    services().engine.Submit(
+        *choice.worker,
+        {engine::AttentionWork{&problem_, tensors, choice.route}, stop_token(), done, &caller()},
+        event);
+    return absl::OkStatus();
   }
 
   absl::Status FindInputs(Tensors& tensors) {
@@ -74,7 +80,7 @@ class ExplainPlan final : public Call {
     ATTND_ASSIGN(Problem problem, ReadProblem(request));
     ATTND_ASSIGN(const engine::Placement placement, ReadPlacement(request.placement()));
     ATTND_TRY(Admit(std::ssize(problem.sequences) * int64_t{sizeof(Sequence)}));
-    return services().engine.Explain(
+    return services().engine.explainer().Explain(
         std::move(problem), request.topology(), placement, {&caller(), &reservation()},
         stop_token(),
         [this, mapping = placement.mapping](const absl::StatusOr<engine::Explanation>& result) {

@@ -61,7 +61,7 @@ absl::Status ExplainProjection(StateCall& call, const v1::ExplainProjectionReque
     return call.Answer(ToMessage(explanation));
   }
   ATTND_ASSIGN(const auto choice,
-               call.engine().Choose(projection, request.options().device(), wish));
+               call.engine().router().Choose(projection, request.options().device(), wish));
   const DeviceInfo& device = choice.worker->device();
   const engine::PlannedProjection& planned = *choice.planned;
   return call.Answer(ToMessage(engine::ProjectionExplanation{
@@ -79,7 +79,7 @@ class Project final : public Call {
     const Projection& projection = inputs.projection;
     ATTND_TRY(services().limits.CheckWork(projection.flops()));
     ATTND_ASSIGN(const auto choice,
-                 services().engine.Choose(projection, inputs.device, inputs.wish));
+                 services().engine.router().Choose(projection, inputs.device, inputs.wish));
     if (request_.has_inline_weight()) {
       ATTND_TRY(Admit(engine::PackedBytes(*choice.worker, projection)));
     }
@@ -100,17 +100,14 @@ class Project final : public Call {
       return absl::OkStatus();
     }
     inputs.rows.y = places.out;
-    inputs.product.planned = choice.planned;
-    product_.calls.push_back(std::move(inputs.product));
-    product_.rows.push_back(inputs.rows);
-    services().engine.Submit(
-        {choice.worker},
-        {.stop = stop_token(), .done = done, .products = &product_, .identity = &caller()}, event);
+    services().engine.Submit(*choice.worker,
+                             {engine::ProjectionWork{choice.planned, inputs.weight, inputs.rows},
+                              stop_token(), done, &caller()},
+                             event);
     return absl::OkStatus();
   }
 
   v1::ProjectRequest request_;
-  engine::Products product_;
   Operands operands_{services().engine.store(), caller()};
   Outputs outputs_;
 };

@@ -79,7 +79,7 @@ absl::StatusOr<CallersPool> FindCallersPool(StateCall& call, store::Handle handl
   ATTND_ASSIGN(const store::Selection found, call.store().FindPool(call.caller(), handle));
   ATTND_TRY(CheckOwner(*found.pool, false));
   ATTND_ASSIGN(engine::Worker* const worker,
-               call.engine().FindWorker("pool", found.pool->spec.device));
+               call.engine().router().FindWorker("pool", found.pool->spec.device));
   return CallersPool{found, *found.pool, &worker->mover()};
 }
 
@@ -254,7 +254,7 @@ absl::Status RegisterRegion(StateCall& call, const v1::RegisterRegionRequest& re
   const bool has_event = !cuda.event_handle().empty();
   if (has_event) ATTND_TRY(CheckIpcHandle("cuda.event_handle", cuda.event_handle()));
   ATTND_ASSIGN(engine::Worker* const worker,
-               call.engine().FindWorker("cuda.device", cuda.device()));
+               call.engine().router().FindWorker("cuda.device", cuda.device()));
   ATTND_TRY(call.HoldLease(request.lease()));
   const auto map = [&, worker, has_event]() -> absl::StatusOr<store::RegionMemory> {
     Device& device = *worker->runtime();

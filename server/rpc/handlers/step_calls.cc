@@ -53,8 +53,8 @@ class Step final : public Call {
     store::Describe(*call.batch, call.spec, call.problem);
     double projected = 0;
     if (call.layer) {
-      for (const auto& product : call.layer->calls)
-        projected += product.planned->projection.flops();
+      projected =
+          call.layer->qkv.planned->projection.flops() + call.layer->out.planned->projection.flops();
     }
     return services().limits.CheckWork(call.problem, projected);
   }
@@ -72,10 +72,10 @@ class Step final : public Call {
     return absl::OkStatus();
   }
 
-  absl::Status PrepareHiddenStates(engine::Products& layer) {
-    const Projection& qkv = layer.calls.front().planned->projection;
-    const Projection& out = layer.calls.back().planned->projection;
-    TokenRows& rows = layer.rows.front();
+  absl::Status PrepareHiddenStates(engine::LayerProjections& layer) {
+    const Projection& qkv = layer.qkv.planned->projection;
+    const Projection& out = layer.out.planned->projection;
+    TokenRows& rows = layer.rows;
     const OutputSpec spec{
         "out, with no regions.out,", out.dtype, {rows.tokens, out.outputs}, request_.regions()};
     ATTND_ASSIGN(const OutputPlaces places,
@@ -84,7 +84,7 @@ class Step final : public Call {
     // On the host, what lies between the stages takes memory as a request's tensors do: q, k and v
     // before and after their heads are treated, and the result of attention.
     ATTND_ASSIGN(const engine::Worker* const worker,
-                 services().engine.FindWorker("pool", batch_->placement.device));
+                 services().engine.router().FindWorker("pool", batch_->placement.device));
     if (!worker->is_gpu()) {
       ATTND_TRY(Admit(2 * engine::OutputBytes(qkv) + engine::InputBytes(out)));
     }

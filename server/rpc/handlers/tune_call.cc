@@ -2,6 +2,7 @@
 
 #include "kernels/base/status_macros.h"
 #include "server/engine/devices/footprint.h"
+#include "server/engine/tuning/tune_request.h"
 #include "server/rpc/convert/checks.h"
 #include "server/rpc/convert/enums.h"
 #include "server/rpc/convert/projection_requests.h"
@@ -97,18 +98,20 @@ class Tune final : public Call {
       std::string device = request.projection().options().device();
       if (device.empty()) device = engine.workers().front()->device().name;
       ATTND_ASSIGN(const engine::Worker* const worker,
-                   engine.FindWorker("projection.options.device", device));
+                   engine.router().FindWorker("projection.options.device", device));
       ATTND_TRY(Admit(engine::BytesToTune(projection) + engine::PackedBytes(*worker, projection) +
                       engine::ScratchBytes(*worker, projection)));
-      return engine.Tune(projection, device, {&caller(), &reservation()}, stop_token(), done);
+      return engine::StartTuning(engine.router(), projection, device, {&caller(), &reservation()},
+                                 stop_token(), done);
     }
     const Limits& limits = services().limits;
     ATTND_TRY(limits.CheckSequences("batch.sequences", request.batch().sequences_size()));
     ATTND_ASSIGN(Problem problem, ReadBatch(request));
     ATTND_TRY(Admit(engine::BytesToTune(problem)));
     ATTND_TRY(limits.CheckWork(problem));
-    return engine.Tune(std::move(problem), request.batch().placement().device(),
-                       {&caller(), &reservation()}, stop_token(), done);
+    return engine::StartTuning(engine.router(), std::move(problem),
+                               request.batch().placement().device(), {&caller(), &reservation()},
+                               stop_token(), done);
   }
 };
 

@@ -1,0 +1,44 @@
+// What a kernel declares: the problems that it takes, and how it wants them cut.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/api/plan.h"
+#include "kernels/api/problem.h"
+#include "kernels/api/projection.h"
+
+namespace attnd {
+
+// One way to compute attention on one device. All methods are thread-safe.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  virtual std::string name() const = 0;
+  virtual Precision precision() const { return Precision::kExact; }
+  // Such a kernel takes sequences of any length, but is chosen only for those that are decoding.
+  virtual bool for_decode() const { return false; }
+
+  // Whether the kernel honours every option of `problem`. With batch_invariant, the answer must
+  // not depend on the sequences, as a sequence has to meet the same kernel in any batch.
+  virtual bool Supports(const Problem& problem) const = 0;
+
+  // With batch_invariant, this must not depend on the sequences either.
+  virtual Tiling TilingFor(const Problem& problem) const = 0;
+};
+
+// One way to compute projections on one device. All methods are thread-safe.
+class ProjectionKernel {
+ public:
+  virtual ~ProjectionKernel() = default;
+
+  virtual std::string name() const = 0;
+  virtual Precision precision() const { return Precision::kExact; }
+  // With batch_invariant, the answer must not depend on the tokens.
+  virtual bool Supports(const Projection& projection) const = 0;
+  // The tiles that it can run, at least one. Of equally quick ones, the scheduler takes the first.
+  virtual std::vector<TileShape> ShapesFor(const Projection& projection) const = 0;
+};
+
+}  // namespace attnd

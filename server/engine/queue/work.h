@@ -1,0 +1,61 @@
+// What a call asks of a device: attention, a projection, or a fused layer.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <variant>
+
+#include "server/engine/planning/plan_cache.h"
+#include "server/engine/planning/projector.h"
+#include "server/engine/planning/route.h"
+
+namespace attnd::engine {
+
+struct AttentionWork {
+  const Problem* problem;  // Borrowed, and never null.
+  Tensors tensors;
+  Route route;
+  // From Worker::Plan, for this route and a problem of the same shape. With them, the worker looks
+  // up no plan. A launch that several calls share is planned anew.
+  std::optional<Plans> plans;
+};
+
+// A weight and its bias on the host, which are packed for one call.
+struct InlineWeight {
+  const void* weight = nullptr;
+  const void* bias = nullptr;  // May be null.
+};
+using WeightOperand = std::variant<const Weight*, InlineWeight>;
+
+struct ProjectionWork {
+  std::shared_ptr<const PlannedProjection> planned;
+  WeightOperand weight;
+  TokenRows rows;
+};
+
+// A projection with a weight that the device holds.
+struct ResidentProjection {
+  std::shared_ptr<const PlannedProjection> planned;
+  const Weight* weight = nullptr;
+
+  BoundProjection Bind() const { return planned->With(weight); }
+};
+
+// What surrounds attention in a fused layer. See FusedLayer.
+struct LayerProjections {
+  ResidentProjection qkv;
+  ResidentProjection out;
+  TokenRows rows;
+  HeadRules heads;
+  std::span<const int32_t> positions;
+};
+
+struct FusedWork {
+  AttentionWork attention;  // Its tensors have no q, k, v, out or lse.
+  LayerProjections projections;
+};
+
+using Work = std::variant<AttentionWork, ProjectionWork, FusedWork>;
+
+}  // namespace attnd::engine
