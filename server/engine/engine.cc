@@ -49,7 +49,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
     // The rest of a GPU is for the tensors of calls.
     const int64_t share = device.uses_host_memory() ? host.limit / 2 : device.memory_bytes / 10 * 9;
     const auto limit = [share](int64_t option) { return option > 0 ? option : share; };
-    engine->store_.AddDevice(
+    engine->store_.quotas().AddDevice(
         device, worker->runtime(),
         {limit(options.memory.pool_bytes), limit(options.memory.weight_bytes),
          std::max(share, options.memory.pool_bytes + options.memory.weight_bytes)});

@@ -5,7 +5,7 @@ namespace attnd::engine {
 telemetry::StateRecord DescribeState(store::Store& store) {
   store::StoreStats stats = store.Stats();
   telemetry::StateRecord state{.leases = stats.leases, .regions = stats.regions};
-  for (const store::DeviceQuota& target : store.device_quotas()) {
+  for (const store::DeviceQuota& target : store.quotas().devices()) {
     telemetry::DeviceRecord record{.device = target.info.name,
                                    .pool_bytes = target.pool_bytes.used(),
                                    .pool_limit_bytes = target.pool_bytes.limit(),

@@ -1,8 +1,8 @@
 // A tile of K and V in LDS, and attention's two products over it.
 //
-// Both are transposed: scores = K · Qᵀ and output = Vᵀ · weightsᵀ. A lane then holds one query
-// row throughout, so softmax needs one maximum and one sum a lane, and the weights go from one
-// product into the next without leaving their registers.
+// Both are transposed: scores = K · Qᵀ and output = Vᵀ · probabilitiesᵀ. A lane then holds one
+// query row throughout, so softmax needs one maximum and one sum a lane, and the probabilities go
+// from one product into the next without leaving their registers.
 #pragma once
 
 #include "kernels/mi300x/common/mfma.h"
@@ -20,7 +20,7 @@ struct KeyTiles {
   static constexpr int kKeys = 4 * kThreads / kChunks;
   static constexpr int kKeyBlocks = kKeys / kBlock;
 
-  // What this thread brings.
+  // The keys and the chunk that this thread loads.
   static ATTND_DEVICE int FirstKey() { return threadIdx.x / kChunks * 4; }
   static ATTND_DEVICE int FirstColumn() { return threadIdx.x % kChunks * kInChunk<T>; }
 
@@ -79,7 +79,7 @@ struct Scores {
 };
 
 template <typename T, int Blocks>
-struct Weights {
+struct Probabilities {
   Four<T> blocks[Blocks];
 };
 
@@ -135,8 +135,8 @@ ATTND_DEVICE void Dot(Scores<Blocks> (&scores)[Rows], const Query<Tiles> (&queri
 // Adds the weighted values of the key blocks from `first` on.
 template <typename Tiles, typename T, int Rows, int Blocks>
 ATTND_DEVICE void Accumulate(Output<Tiles> (&outputs)[Rows],
-                             const Weights<T, Blocks> (&weights)[Rows], const Tiles& tiles,
-                             int first = 0) {
+                             const Probabilities<T, Blocks> (&probabilities)[Rows],
+                             const Tiles& tiles, int first = 0) {
   constexpr int kSpans = Tiles::kSpans;
   const auto get = [&](int step) { return tiles.values.Get(first + step / kSpans, step % kSpans); };
   WithLoadsAhead<Blocks * kSpans>(get, [&](int step, Chunk values) {
@@ -145,7 +145,7 @@ ATTND_DEVICE void Accumulate(Output<Tiles> (&outputs)[Rows],
       const int row = i % Rows;
       const int four = i / Rows;
       Floats& sums = outputs[row].blocks[step % kSpans * kFoursInChunk<T> + four];
-      sums = Mfma<T>(FourOf<T>(values, four), weights[row].blocks[step / kSpans], sums);
+      sums = Mfma<T>(FourOf<T>(values, four), probabilities[row].blocks[step / kSpans], sums);
     }
   });
 }

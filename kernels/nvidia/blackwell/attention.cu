@@ -42,8 +42,8 @@ __tile__ bool IsCancelled(uint32_t* tickets) {
 template <typename Row, typename Key, typename Visible>
 __tile__ Visible ApplyMask(const Task& task, Row row, Key key, Visible visible) {
   const auto entries = task.mask + (ct::element_cast<int64_t>(row) * task.mask_stride + key);
-  const auto covered = visible & (key >= task.first_masked_key);
-  return visible & (ct::load_masked(entries, covered, uint8_t{1}) != uint8_t{0});
+  const auto under_mask = visible & (key >= task.first_masked_key);
+  return visible & (ct::load_masked(entries, under_mask, uint8_t{1}) != uint8_t{0});
 }
 
 // One tile of a task's rows against all its keys.
@@ -84,16 +84,18 @@ __tile__ void Attend(const Task& task, int row_tile, int heads, int key_dim, int
       if constexpr (F == Form::kMasked) visible = ApplyMask(task, row, key, visible);
       scores = ct::select(visible, scores, ct::full<Scores>(-INFINITY));
     }
-    // The maximum comes off before the scale goes on. One fused step would overflow at huge scores.
+    // The maximum is subtracted before the scale is applied. One fused step would overflow at huge
+    // scores.
     const Column new_top = ct::max(top, ct::reduce_max(scores, kAlongRow));
-    const Scores weights = ct::exp2((scores - new_top) * scale_log2, kSubnormals);
+    const Scores probabilities = ct::exp2((scores - new_top) * scale_log2, kSubnormals);
     const Column decay = ct::exp2((top - new_top) * scale_log2, kSubnormals);
     top = new_top;
-    sum = sum * decay + ct::sum(weights, kAlongRow);
-    output = ct::mma(ct::element_cast<T>(weights), values.load_masked(tile, 0), output * decay);
+    sum = sum * decay + ct::sum(probabilities, kAlongRow);
+    output =
+        ct::mma(ct::element_cast<T>(probabilities), values.load_masked(tile, 0), output * decay);
   }
 
-  // FinishRow, for a column of rows.
+  // The same as FinishRow, for a column of rows.
   const auto blind = sum == 0.0F;
   const Column reference = top * task.scale;
   const Column highest = ct::max(reference, task.sink);

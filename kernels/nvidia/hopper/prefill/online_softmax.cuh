@@ -28,8 +28,9 @@ class OnlineSoftmax {
     sum_[0] = sum_[1] = 0;
   }
 
-  // Turns scores into weights. A row's reference moves only when a score passes it by more than a
-  // factor of 2^kSlack, so after the first tiles nearly all stay.
+  // Turns scores into probabilities. A row's reference is the score that is subtracted before
+  // exponentiating, in place of the exact running maximum. It moves only when a score passes it by
+  // more than a factor of 2^kSlack, so after the first tiles nearly all references stay.
   template <int Columns>
   __device__ __forceinline__ void Absorb(cuda::Fragment<Columns>& scores) {
     const RowMaxima maxima(scores);
@@ -54,7 +55,7 @@ class OnlineSoftmax {
         }
       }
     }
-    Weigh(scores, offset, Linear{scale_log2_});
+    ToProbabilities(scores, offset, Linear{scale_log2_});
   }
 
   // The same where exponent(x, shift) is x's score in base 2, plus `shift`. `top` are the rows'
@@ -63,7 +64,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void Absorb(cuda::Fragment<Columns>& scores, const float (&top)[2],
                                          Exponent exponent) {
     MoveReferences(top);
-    Weigh(scores, {OffsetOf(0), OffsetOf(1)}, exponent);
+    ToProbabilities(scores, {OffsetOf(0), OffsetOf(1)}, exponent);
   }
 
   __device__ __forceinline__ bool HasSmallReferences() const {
@@ -81,15 +82,15 @@ class OnlineSoftmax {
       return exponent(maxima.Bound(row), ShiftOf(row)) <= LimitOf(row, kSlack, ceiling);
     };
     if (!AllStay(stays(0) & stays(1))) return false;
-    Weigh(scores, {reference_[0] * scale_log2_, reference_[1] * scale_log2_}, exponent);
+    ToProbabilities(scores, {reference_[0] * scale_log2_, reference_[1] * scale_log2_}, exponent);
     return true;
   }
 
-  // The same with room to pack the weights apart from the scores. That needs no maximum, as no
-  // weight is above their sum.
+  // The same, when there are registers to pack the probabilities apart from the scores. This needs
+  // no maximum, as no probability is above their sum.
   template <int Columns, typename Exponent>
   __device__ __forceinline__ bool Try(cuda::Fragment<Columns>& scores, Exponent exponent,
-                                      float ceiling, uint32_t (&weights)[Columns / 4]) {
+                                      float ceiling, uint32_t (&probabilities)[Columns / 4]) {
     float sums[2];
     bool stay = true;
 #pragma unroll
@@ -99,7 +100,7 @@ class OnlineSoftmax {
         const float low = cuda::Exp2(exponent(scores.at(row, slot), ShiftOf(row)));
         const float high = cuda::Exp2(exponent(scores.at(row, slot + 1), ShiftOf(row)));
         sums[row] = (slot == 0 ? low : sums[row] + low) + high;
-        weights[slot + row] = cuda::Pack<T>(low, high);
+        probabilities[slot + row] = cuda::Pack<T>(low, high);
       }
       stay &= sums[row] <= cuda::Exp2(LimitOf(row, kSumSlack, ceiling));
     }
@@ -110,7 +111,7 @@ class OnlineSoftmax {
 
   __device__ __forceinline__ Linear plain() const { return {scale_log2_}; }
 
-  // Brings the output of the earlier tiles to the references of the last Absorb.
+  // Rescales the output of the earlier tiles to the references of the last Absorb.
   template <int Columns>
   __device__ __forceinline__ void Rescale(cuda::Fragment<Columns>& output) const {
     if (!moved_) return;
@@ -123,24 +124,25 @@ class OnlineSoftmax {
 
   __device__ __forceinline__ float reference(int row) const { return reference_[row]; }
 
-  // What has become of a weight that was taken against an earlier reference.
+  // The factor that rescales a probability from an earlier reference to the current one.
   __device__ __forceinline__ float DecaySince(int row, float earlier) const {
     return earlier == kNoScore ? 0 : cuda::Exp2((earlier - reference_[row]) * scale_log2_);
   }
 
-  // The score against which the row's weights were taken, and their sum.
+  // The row's reference, and the sum of its probabilities.
   __device__ __forceinline__ float2 State(int row) const {
     return {fmaf(reference_[row], scale_, kHeadroom * cuda::kLn2), cuda::QuadSum(sum_[row])};
   }
 
  private:
   static constexpr float kSlack = 8;
-  // For the sum of a thread's 32 weights in a row. If that passes it, a reference moves.
+  // The slack for the sum of a thread's 32 probabilities in a row. A larger sum moves the
+  // reference.
   static constexpr float kSumSlack = kSlack + 5;
-  // bf16 weights are kept at most 1, since its values reach f32's limit. f16 values are too small
-  // to overflow a sum, and its weights need the range.
+  // In bf16, probabilities are kept at most 1, since bf16 values reach f32's limit. f16 values are
+  // too small to overflow a sum, and f16 probabilities need the range.
   static constexpr float kHeadroom = std::is_same_v<T, __half> ? 0 : kSumSlack;
-  // Below this, an offset's rounding changes a weight by at most 2^-15.
+  // Below this, an offset's rounding changes a probability by at most 2^-15.
   static constexpr float kLargeOffset = 1024;
 
   __device__ __forceinline__ bool AllStay(bool own) {
@@ -174,8 +176,8 @@ class OnlineSoftmax {
   }
 
   template <int Columns, typename Exponent>
-  __device__ __forceinline__ void Weigh(cuda::Fragment<Columns>& scores, const float (&offset)[2],
-                                        Exponent exponent) {
+  __device__ __forceinline__ void ToProbabilities(cuda::Fragment<Columns>& scores,
+                                                  const float (&offset)[2], Exponent exponent) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float shift = -offset[row] - kHeadroom;
@@ -193,7 +195,7 @@ class OnlineSoftmax {
   const float scale_;
   const float scale_log2_;
   float reference_[2];
-  float sum_[2];  // Of this thread's slots.
+  float sum_[2];  // The sums over this thread's slots.
   float decay_[2];
   bool moved_;
 };
