@@ -60,7 +60,7 @@ absl::StatusOr<Binding*> BoundStep::Bind(const store::StepSpec& spec, Problem op
     ATTND_TRY(charge.Add(std::ssize(batch().sequences) * int64_t{sizeof(Sequence)}));
     options.sequences = batch().sequences;
   }
-  ATTND_ASSIGN(const Engine::Choice choice, engine_.Choose(options, placed_->placement));
+  ATTND_ASSIGN(const Choice choice, engine_.router().Choose(options, placed_->placement));
   ATTND_ASSIGN(const int64_t items, CheckPlanSizes(options, choice.route));
   Binding& made = bindings_.emplace_front(spec, std::move(options), std::move(charge));
   made.choice_ = choice;

@@ -26,7 +26,7 @@ class Binding {
 
   // It has the scales and sinks of the layer that was last bound.
   const Problem& problem() const { return problem_; }
-  const Engine::Choice& choice() const { return choice_; }
+  const Choice& choice() const { return choice_; }
   int64_t plan_items() const { return plan_items_; }
 
   // Points the sequences into `table`, which the store has lent the layer, and finds the keys that
@@ -42,7 +42,7 @@ class Binding {
   const bool attends_;
   const store::Charge charge_;
   Problem problem_;
-  Engine::Choice choice_;
+  Choice choice_;
   int64_t plan_items_ = 0;
   // It is not kept alive, as only the batch's own copy is counted.
   std::weak_ptr<const std::vector<int32_t>> table_;

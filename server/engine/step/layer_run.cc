@@ -15,8 +15,8 @@ absl::Status LayerRun::Admit() const {
                   (call_.spec.appends ? batch_.appended * int64_t{sizeof(Slot)} : 0);
   if (call_.fused) {
     const Worker& worker = *binding_.choice().worker;
-    const Projection& qkv = call_.fused->calls.front().planned->projection;
-    const Projection& out = call_.fused->calls.back().planned->projection;
+    const Projection& qkv = call_.fused->qkv.planned->projection;
+    const Projection& out = call_.fused->out.planned->projection;
     // On the host, that includes q, k and v before and after their heads are treated, and the
     // result of attention. The projections run one after the other.
     if (!worker.is_gpu()) bytes += 2 * OutputBytes(qkv) + InputBytes(out);
@@ -69,11 +69,12 @@ void LayerRun::CopySharedPages() {
 }
 
 void LayerRun::Submit(Thread thread) {
+  AttentionWork attention{&binding_.problem(), std::move(call_.tensors), binding_.choice().route};
+  Work work = call_.fused ? Work(FusedWork{std::move(attention), *call_.fused})
+                          : Work(std::move(attention));
   binding_.choice().worker->Submit(
-      binding_.choice().route,
-      {&binding_.problem(), std::move(call_.tensors), call_.stop,
-       [this](const absl::StatusOr<Report>& result) { End(result); },
-       call_.fused ? &*call_.fused : nullptr, call_.requester.identity},
+      {std::move(work), call_.stop, [this](const absl::StatusOr<Report>& result) { End(result); },
+       call_.requester.identity},
       thread);
 }
 

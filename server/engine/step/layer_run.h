@@ -13,8 +13,8 @@ namespace attnd::engine {
 // What it points to is borrowed until `done`.
 struct LayerCall {
   store::StepSpec spec;
-  Tensors tensors;                // q, k, v and the outputs.
-  std::optional<Products> fused;  // In their place, for a fused step that has tokens.
+  Tensors tensors;                        // q, k, v and the outputs.
+  std::optional<LayerProjections> fused;  // In their place, for a fused step that has tokens.
   const Signal* signal = nullptr;
   std::stop_token stop;
   Requester requester;

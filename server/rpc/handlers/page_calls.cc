@@ -19,7 +19,7 @@ absl::StatusOr<CallersPool> FindCallersPool(StateCall& call, store::Handle handl
   ATTND_ASSIGN(const store::Selection found, call.store().pools().Find(call.caller(), handle));
   ATTND_TRY(CheckOwner(*found.pool, false));
   ATTND_ASSIGN(engine::Worker* const worker,
-               call.engine().FindWorker("pool", found.pool->spec.device));
+               call.engine().router().FindWorker("pool", found.pool->spec.device));
   return CallersPool{found, *found.pool, &worker->mover()};
 }
 

@@ -52,16 +52,16 @@ absl::Status ReleaseWeights(StateCall& call, const v1::ReleaseWeightsRequest& re
 
 absl::Status ExplainProjection(StateCall& call, const v1::ExplainProjectionRequest& request) {
   ATTND_ASSIGN(const Projection projection, ReadProjection("", request));
-  ATTND_ASSIGN(const engine::ProductWish wish, ReadWish(request.options()));
+  ATTND_ASSIGN(const engine::ProjectionPlacement wish, ReadWish(request.options()));
   if (!request.topology().empty()) {
     ATTND_ASSIGN(const engine::ImaginedDevice device, ReadImaginedDevice(request));
     ATTND_ASSIGN(const auto explanation, engine::ExplainProjection(projection, device, wish.order));
     return call.Answer(ToMessage(explanation));
   }
   ATTND_ASSIGN(const auto choice,
-               call.engine().Choose(projection, request.options().device(), wish));
+               call.engine().router().Choose(projection, request.options().device(), wish));
   const DeviceInfo& device = choice.worker->device();
-  const engine::PlannedProduct& planned = *choice.planned;
+  const engine::PlannedProjection& planned = *choice.planned;
   return call.Answer(ToMessage(engine::ProjectionExplanation{
       device.name, planned.kernel.name, device.topology, planned.layout, planned.traffic}));
 }
@@ -77,7 +77,7 @@ class Project final : public Call {
     const Projection& projection = inputs.projection;
     ATTND_TRY(services().limits.CheckWork(projection.flops()));
     ATTND_ASSIGN(const auto choice,
-                 services().engine.Choose(projection, inputs.device, inputs.wish));
+                 services().engine.router().Choose(projection, inputs.device, inputs.wish));
     if (request_.has_inline_weight()) {
       ATTND_TRY(Admit(engine::PackedBytes(*choice.worker, projection)));
     }
@@ -98,17 +98,14 @@ class Project final : public Call {
       return absl::OkStatus();
     }
     inputs.rows.y = places.out;
-    inputs.product.planned = choice.planned;
-    product_.calls.push_back(std::move(inputs.product));
-    product_.rows.push_back(inputs.rows);
-    services().engine.Submit(
-        {choice.worker},
-        {.stop = stop_token(), .done = done, .products = &product_, .identity = &caller()}, event);
+    services().engine.Submit(*choice.worker,
+                             {engine::ProjectionWork{choice.planned, inputs.weight, inputs.rows},
+                              stop_token(), done, &caller()},
+                             event);
     return absl::OkStatus();
   }
 
   v1::ProjectRequest request_;
-  engine::Products product_;
   Operands operands_{services().engine.store(), caller()};
   Outputs outputs_;
 };

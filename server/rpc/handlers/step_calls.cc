@@ -46,8 +46,8 @@ class Step final : public Call {
 
   static double ProjectedFlops(const engine::LayerCall& call) {
     if (!call.fused) return 0;
-    return call.fused->calls.front().planned->projection.flops() +
-           call.fused->calls.back().planned->projection.flops();
+    return call.fused->qkv.planned->projection.flops() +
+           call.fused->out.planned->projection.flops();
   }
 
   absl::Status PrepareAttention(const Problem& problem, Tensors& tensors) {
@@ -63,9 +63,9 @@ class Step final : public Call {
     return absl::OkStatus();
   }
 
-  absl::Status PrepareHiddenStates(engine::Products& layer) {
-    const Projection& out = layer.calls.back().planned->projection;
-    TokenRows& rows = layer.rows.front();
+  absl::Status PrepareHiddenStates(engine::LayerProjections& layer) {
+    const Projection& out = layer.out.planned->projection;
+    TokenRows& rows = layer.rows;
     const OutputSpec spec{
         "out, with no regions.out,", out.dtype, {rows.tokens, out.outputs}, request_.regions()};
     ATTND_ASSIGN(const OutputPlaces places,
