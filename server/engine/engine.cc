@@ -30,7 +30,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
                                                       telemetry::Metrics& metrics) {
   HostMemory host{.limit = HostMemoryLimit(), .resident = ResidentBytes()};
   for (const Backend& backend : backends) {
-    if (!backend.device.is_gpu()) host.scratch += options.scratch_bytes;
+    host.scratch += backend.device.is_gpu() ? kHostBytesOfGpu : options.scratch_bytes;
     if (backend.device.uses_host_memory()) ++host.devices;
     host.integrated_gpu |= backend.device.integrated;
   }

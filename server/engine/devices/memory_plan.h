@@ -33,6 +33,10 @@ struct MemoryPlan {
   int64_t total_bytes = 0;
 };
 
+// What a GPU may come to take of the host's memory: the pinned buffers of its spare streams, and
+// its copies of page tables.
+inline constexpr int64_t kHostBytesOfGpu = int64_t{400} << 20;
+
 // The CPU device's working memory on a host with that limit.
 int64_t ScratchFor(int64_t host_limit);
 

@@ -135,7 +135,7 @@ const Setting* Worker::TunedFor(const Problem& problem, scheduler::Phase phase) 
 }
 
 void Worker::Submit(DeviceCall call, Thread thread) {
-  const TimeEstimate estimate = call.estimate ? *call.estimate : Estimate(device(), call.work);
+  const TimeEstimate estimate = Estimate(device(), call.work);
   Job job{std::move(call), estimate, Clock::now()};
   if (!IsShort(job, is_gpu() ? kShortOnGpu : kShortOnCpu)) return SubmitLong(std::move(job));
   short_calls_.Submit(std::move(job), estimate.whole <= kLongestInPlace ? thread : Thread::kOther);

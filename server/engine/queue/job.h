@@ -2,7 +2,6 @@
 #pragma once
 
 #include <chrono>
-#include <optional>
 #include <stop_token>
 
 #include "server/engine/queue/estimate.h"
@@ -21,8 +20,6 @@ struct DeviceCall {
   std::stop_token stop;
   Done done;
   IdentityKey identity = nullptr;  // It is charged for the device's time.
-  // Estimate(device, work), if the caller has kept it from work of the same shape.
-  std::optional<TimeEstimate> estimate;
 };
 
 struct Job {

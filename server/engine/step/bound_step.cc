@@ -11,6 +11,8 @@ namespace {
 
 // A model has one or two kinds of layer.
 constexpr size_t kMostBindings = 8;
+// The kernel of a larger plan takes far longer than planning it again.
+constexpr int64_t kMostKeptItems = 1 << 14;
 
 // All that the choice of kernels and their plans depend on, beside the group and the batch.
 auto LayerKindOf(const Problem& p) {
@@ -34,12 +36,43 @@ bool Binding::Takes(const store::StepSpec& spec, const Problem& options) const {
 void Binding::UseTable(const store::Batch& batch, const PageTable& table) {
   if (!attends_ || table == nullptr || table == table_.lock()) return;
   table_.reset();
+  plans_.reset();
+  charge_.Remove(std::exchange(plan_bytes_, 0));
   store::PointIntoTable(batch, group_, problem_.sequences);
   problem_.shared.clear();
   if (scheduler::MayShareKeys(problem_)) {
     problem_.shared = scheduler::FindSharedKeys(problem_, *table);
   }
   table_ = table;
+}
+
+std::optional<Plans> Binding::PlansForLayer() {
+  if (plans_ || !std::exchange(has_run_, true) || plan_items_ > kMostKeptItems) return plans_;
+  const Plans plans = choice_.worker->Plan(problem_, choice_.route);
+  int64_t bytes = 0;
+  for (const std::shared_ptr<Planned>& planned : plans) bytes += planned ? planned->bytes() : 0;
+  if (charge_.Add(bytes).ok()) {
+    plan_bytes_ = bytes;
+    plans_ = plans;
+  }
+  return plans;
+}
+
+absl::StatusOr<std::shared_ptr<const PlannedProjection>> BoundStep::Bind(
+    const Projection& projection, const ProjectionPlacement& placement) {
+  for (const auto& planned : projections_) {
+    if (planned->projection == projection && planned->placement == placement) return planned;
+  }
+  ATTND_ASSIGN(Worker* const worker, engine_.router().FindWorker("pool", device()));
+  if (!worker->layer_check().ok()) {
+    return absl::UnimplementedError(absl::StrCat("fused layers failed their check at start: ",
+                                                 worker->layer_check().message()));
+  }
+  ATTND_ASSIGN(auto planned, worker->projector().Choose(projection, placement));
+  if (projections_.size() < kMostBindings && planned->layout.tiles() <= kMostKeptItems) {
+    projections_.push_back(planned);
+  }
+  return planned;
 }
 
 absl::StatusOr<Binding*> BoundStep::Bind(const store::StepSpec& spec, Problem options) {

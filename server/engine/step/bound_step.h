@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "server/engine/engine.h"
 #include "server/store/kv/step.h"
@@ -32,6 +33,9 @@ class Binding {
   // Points the sequences into `table`, which the store has lent the layer, and finds the keys that
   // they share. That is done again only when the table changes.
   void UseTable(const store::Batch& batch, const PageTable& table);
+  // For a layer that is about to run. The first is planned by its worker, as it may be the only
+  // one. So is every layer whose plans are too large to keep.
+  std::optional<Plans> PlansForLayer();
 
  private:
   friend class BoundStep;
@@ -40,10 +44,13 @@ class Binding {
 
   const int32_t group_;
   const bool attends_;
-  const store::Charge charge_;
+  store::Charge charge_;
   Problem problem_;
   Choice choice_;
   int64_t plan_items_ = 0;
+  bool has_run_ = false;
+  std::optional<Plans> plans_;
+  int64_t plan_bytes_ = 0;  // In the charge.
   // It is not kept alive, as only the batch's own copy is counted.
   std::weak_ptr<const std::vector<int32_t>> table_;
 };
@@ -62,11 +69,15 @@ class BoundStep {
   // kind chooses the kernels and checks the size of their plans. The result is good until the next
   // call.
   absl::StatusOr<Binding*> Bind(const store::StepSpec& spec, Problem options);
+  // The kernel and plan of a fused layer's projection, which are chosen once for each shape.
+  absl::StatusOr<std::shared_ptr<const PlannedProjection>> Bind(
+      const Projection& projection, const ProjectionPlacement& placement);
 
  private:
   Engine& engine_;
   const std::unique_ptr<PlacedBatch> placed_;
   std::list<Binding> bindings_;  // The most recently used first.
+  std::vector<std::shared_ptr<const PlannedProjection>> projections_;
 };
 
 }  // namespace attnd::engine

@@ -51,6 +51,7 @@ void LayerRun::Reserve(Thread thread) {
   const absl::Status reserved = NoThrow([&] {
     ATTND_TRY(step_->Reserve(binding_.problem().rules, call_.tensors));
     binding_.UseTable(batch_, call_.tensors.pages);
+    plans_ = binding_.PlansForLayer();
     if (call_.fused && call_.tensors.slots.empty()) {
       nowhere_.resize(binding_.problem().query_rows());
       call_.tensors.slots = nowhere_;
@@ -69,7 +70,8 @@ void LayerRun::CopySharedPages() {
 }
 
 void LayerRun::Submit(Thread thread) {
-  AttentionWork attention{&binding_.problem(), std::move(call_.tensors), binding_.choice().route};
+  AttentionWork attention{&binding_.problem(), std::move(call_.tensors), binding_.choice().route,
+                          std::move(plans_)};
   Work work = call_.fused ? Work(FusedWork{std::move(attention), *call_.fused})
                           : Work(std::move(attention));
   binding_.choice().worker->Submit(

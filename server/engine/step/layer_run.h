@@ -44,6 +44,7 @@ class LayerRun {
   LayerCall call_;
   std::unique_ptr<store::SequenceLock> held_;
   std::unique_ptr<store::Step> step_;
+  std::optional<Plans> plans_;
   std::vector<Slot> nowhere_;  // The slots of a fused step that is a retry.
 };
 

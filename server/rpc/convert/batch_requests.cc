@@ -328,8 +328,7 @@ absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> ReadBatch(v1::StepBatch& wi
   return placed;
 }
 
-absl::Status ReadStep(const v1::StepRequest& request, engine::Engine& engine, Operands& operands,
-                      StepInputs& step) {
+absl::Status ReadStep(const v1::StepRequest& request, Operands& operands, StepInputs& step) {
   const store::Pool& pool = *step.batch.selection.pool;
   ATTND_ASSIGN(step.call.spec.layer, pool.layout.Find(request.layer()));
   ATTND_TRY(CheckParts(request));
@@ -345,7 +344,7 @@ absl::Status ReadStep(const v1::StepRequest& request, engine::Engine& engine, Op
   if (request.has_fused()) {
     ATTND_TRY(CheckFusable(step));
     ATTND_ASSIGN(step.call.spec.order, ReadOrder(request.order(), pool));
-    return ReadFusedStep(request, engine, operands, step);
+    return ReadFusedStep(request, operands, step);
   }
   if (request.has_q()) ATTND_TRY(ReadQueries(request, operands, step));
   if (request.has_k()) ATTND_TRY(ReadNewTokens(request, operands, step));

@@ -14,7 +14,6 @@ absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> ReadBatch(v1::StepBatch& wi
                                                                Operands& operands);
 
 // Sets the layer's options, and its call's spec and inputs.
-absl::Status ReadStep(const v1::StepRequest& request, engine::Engine& engine, Operands& operands,
-                      StepInputs& step);
+absl::Status ReadStep(const v1::StepRequest& request, Operands& operands, StepInputs& step);
 
 }  // namespace attnd::rpc

@@ -254,8 +254,7 @@ absl::StatusOr<engine::ImaginedDevice> ReadImaginedDevice(
   return device;
 }
 
-absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engine,
-                           Operands& operands, StepInputs& step) {
+absl::Status ReadFusedStep(const v1::StepRequest& request, Operands& operands, StepInputs& step) {
   const v1::FusedStep& wire = request.fused();
   store::Batch& batch = step.batch;
   FusedReader reader(wire, operands, step);
@@ -280,15 +279,10 @@ absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engin
   engine::ProjectionPlacement wish{.kernel = wire.projection_kernel(),
                                    .field = "fused.projection_kernel"};
   ATTND_ASSIGN(wish.order, ReadEnum("fused.stationary", wire.stationary(), kOrders));
-  ATTND_ASSIGN(engine::Worker* const worker, engine.router().FindWorker("pool", qkv->spec.device));
-  if (!worker->layer_check().ok()) {
-    return absl::UnimplementedError(absl::StrCat("fused layers failed their check at start: ",
-                                                 worker->layer_check().message()));
-  }
   for (const auto& [weight, resident] : {std::pair{qkv, &layer.qkv}, {out, &layer.out}}) {
     const Projection projection =
         ProjectionOf(weight->spec, rows.tokens, step.options.batch_invariant);
-    ATTND_ASSIGN(auto planned, worker->projector().Choose(projection, wish));
+    ATTND_ASSIGN(auto planned, step.bound.Bind(projection, wish));
     *resident = {std::move(planned), weight->packed()};
   }
   return absl::OkStatus();

@@ -29,7 +29,6 @@ absl::StatusOr<engine::ImaginedDevice> ReadImaginedDevice(
 // Sets the call's `fused` but for its y, and the query heads and options. `step` must have its
 // layer, type and other sizes. The projections have one token if
 // the step has none.
-absl::Status ReadFusedStep(const v1::StepRequest& request, engine::Engine& engine,
-                           Operands& operands, StepInputs& step);
+absl::Status ReadFusedStep(const v1::StepRequest& request, Operands& operands, StepInputs& step);
 
 }  // namespace attnd::rpc

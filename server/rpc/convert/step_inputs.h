@@ -6,7 +6,8 @@
 namespace attnd::rpc {
 
 struct StepInputs {
-  store::Batch& batch;
+  engine::BoundStep& bound;
+  store::Batch& batch = bound.batch();
   Problem options;  // Its type, heads and options.
   engine::LayerCall call;
 };

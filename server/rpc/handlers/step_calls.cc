@@ -15,8 +15,8 @@ class Step final : public Call {
     ATTND_TRY(Parse(request_));
     if (request_.has_batch()) ATTND_TRY(ReplaceBatch());
     if (!step_) return Invalid("batch is missing");
-    StepInputs inputs{step_->batch()};
-    ATTND_TRY(ReadStep(request_, services().engine, operands_, inputs));
+    StepInputs inputs{*step_};
+    ATTND_TRY(ReadStep(request_, operands_, inputs));
     engine::LayerCall& call = inputs.call;
     ATTND_ASSIGN(engine::Binding* const binding, step_->Bind(call.spec, std::move(inputs.options)));
     ATTND_TRY(services().limits.CheckWork(binding->problem(), ProjectedFlops(call)));
