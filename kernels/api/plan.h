@@ -15,7 +15,7 @@ struct Tiling {
   int32_t keys = 64;        // Keys read in one step.
   int32_t row_step = 128;   // An item costs as much as if its rows were rounded up to this.
   bool fold_heads = false;  // Whether an item may hold several query heads of one KV head.
-  // The keys of a decoding sequence may be cut into parts of at least this many, which the kernel
+  // The keys of a decoding sequence may be cut into splits of at least this many, which the kernel
   // merges. 0 when it cannot.
   int32_t split_keys = 0;
   int32_t items_per_worker = 1;  // How many items a worker runs at once.
@@ -35,12 +35,12 @@ struct alignas(16) WorkItem {
   int32_t first_query = 0;
   int32_t queries = 0;
   KeyRange keys;
-  // When the rows' keys are cut, this is part `part` of `parts`, and the parts keep their partial
-  // results in places [first_place, first_place + parts). They are merged in that order, and the
-  // sink is counted then.
-  int32_t part = 0;
-  int32_t parts = 1;
-  int32_t first_place = 0;
+  // When the rows' keys are divided by split-K, this is split `split` of `splits`, and the splits
+  // keep their partial results at indices [first_partial, first_partial + splits). They are merged
+  // in that order, and the sink is counted then.
+  int32_t split = 0;
+  int32_t splits = 1;
+  int32_t first_partial = 0;
   // Unless this is -1, the keys are shared and all visible, and query i is
   // Plan::members[first_member
   // + i]. `sequence` then only gives the pages.
@@ -52,10 +52,10 @@ struct alignas(16) WorkItem {
 };
 
 // A query of an item whose keys are shared. Its heads' partial results go to one of its own
-// sequence's places, from `row` on.
+// sequence's partials, from `row` on.
 struct Member {
   int32_t query_row = 0;
-  int32_t place = 0;
+  int32_t partial = 0;
   int32_t row = 0;
 };
 
@@ -63,9 +63,9 @@ struct Plan {
   Tiling tiling;
   std::vector<std::vector<WorkItem>> domains;  // Parallel to Topology::domains.
   std::vector<Member> members;
-  std::vector<WorkItem> merges;  // Part 0 of each set of parts.
-  int32_t places = 0;            // For partial results.
-  int32_t place_rows = 0;        // The most rows of an item that is a part.
+  std::vector<WorkItem> merges;  // Split 0 of each set of splits.
+  int32_t partials = 0;          // For partial results.
+  int32_t partial_rows = 0;      // The most rows of an item that is a split.
 
   int64_t size() const {
     int64_t total = 0;

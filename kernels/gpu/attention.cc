@@ -140,14 +140,14 @@ absl::StatusOr<Attention::Launch> Attention::PrepareLaunch(const Pass& pass) {
   arguments.cancellable = !context_.high_priority();
   ATTND_ASSIGN(arguments.tickets, context_.TakeTickets());
   if (spec.slice_steps > 0) context_.UseTickets();
-  if (plan.places > 0) {
-    const int64_t rows = int64_t{plan.places} * plan.place_rows;
+  if (plan.partials > 0) {
+    const int64_t rows = int64_t{plan.partials} * plan.partial_rows;
     ATTND_ASSIGN(void* states, context_.Allocate(rows * int64_t{sizeof(float2)}));
     ATTND_ASSIGN(void* outputs,
                  context_.Allocate(rows * PartialPitch(arguments) * int64_t{sizeof(float)}));
     arguments.partials = {static_cast<float2*>(states), static_cast<float*>(outputs),
-                          plan.place_rows};
-    launch.most_parts = std::ranges::max(plan.merges, std::less(), &WorkItem::parts).parts;
+                          plan.partial_rows};
+    launch.most_splits = std::ranges::max(plan.merges, std::less(), &WorkItem::splits).splits;
     ATTND_TRY(tables_.Get(std::span(plan.merges), launch.merges));
   }
   if (const int64_t bytes = spec.packed_bytes == nullptr ? 0 : spec.packed_bytes(problem_)) {
@@ -248,7 +248,7 @@ absl::Status Attention::Enqueue(Launcher& launcher) {
     }));
     if (launch.merges == nullptr) continue;
     ATTND_GPU_CHECK(LaunchMerge(launch.arguments, launch.merges, launch.plan->merges.size(),
-                                launch.most_parts, stream));
+                                launch.most_splits, stream));
   }
   return absl::OkStatus();
 }

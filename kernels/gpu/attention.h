@@ -60,7 +60,7 @@ class Attention final : public Work {
     Arguments arguments;  // For packing and merging, and what the grids have in common.
     std::vector<Grid> grids;
     const WorkItem* merges = nullptr;  // Null when the plan has no parts.
-    int32_t most_parts = 0;
+    int32_t most_splits = 0;
   };
 
   Staging ChooseStaging() const;

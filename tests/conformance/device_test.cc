@@ -230,17 +230,17 @@ Plan WithParts(const Plan& plan, int32_t keys, int32_t parts) {
   for (const std::vector<WorkItem>& items : plan.domains) {
     std::vector<WorkItem>& own = cut.domains.emplace_back();
     for (WorkItem item : items) {
-      if (item.part > 0) continue;
-      item.parts = parts;
-      item.first_place = cut.places;
+      if (item.split > 0) continue;
+      item.splits = parts;
+      item.first_partial = cut.partials;
       if (parts > 1) cut.merges.push_back(item);
-      for (item.part = 0; item.part < parts; ++item.part) {
-        item.keys = {item.part * keys / parts, (item.part + 1) * keys / parts};
+      for (item.split = 0; item.split < parts; ++item.split) {
+        item.keys = {item.split * keys / parts, (item.split + 1) * keys / parts};
         own.push_back(item);
       }
       if (parts == 1) continue;
-      cut.places += parts;
-      cut.place_rows = std::max(cut.place_rows, item.rows());
+      cut.partials += parts;
+      cut.partial_rows = std::max(cut.partial_rows, item.rows());
     }
   }
   return cut;

@@ -69,22 +69,22 @@ TEST(SharedKeys, AreReadOnceAndFillEveryPlace) {
   const Plan plan =
       scheduler::MakePlan(problem, {"L2", {{132, 0}}}, tiling, scheduler::Mapping::kAuto);
   int64_t keys = 0;
-  std::vector<int> rows(plan.places);
+  std::vector<int> rows(plan.partials);
   for (const WorkItem& item : plan.domains.front()) {
     keys += item.keys.size();
-    if (item.first_member < 0 && item.parts > 1)
-      rows.at(item.first_place + item.part) += item.rows();
+    if (item.first_member < 0 && item.splits > 1)
+      rows.at(item.first_partial + item.split) += item.rows();
     for (int32_t i = 0; item.first_member >= 0 && i < item.queries; ++i) {
-      rows.at(plan.members.at(item.first_member + i).place) += item.heads;
+      rows.at(plan.members.at(item.first_member + i).partial) += item.heads;
     }
   }
   EXPECT_EQ(keys, 2 * (problem.key_rows() - 10 * 528 - 2 * 576));
   for (const WorkItem& merge : plan.merges) {
-    for (int32_t part = 0; part < merge.parts; ++part) {
-      EXPECT_EQ(std::exchange(rows.at(merge.first_place + part), 0), merge.rows());
+    for (int32_t part = 0; part < merge.splits; ++part) {
+      EXPECT_EQ(std::exchange(rows.at(merge.first_partial + part), 0), merge.rows());
     }
   }
-  EXPECT_EQ(std::ranges::count(rows, 0), plan.places);
+  EXPECT_EQ(std::ranges::count(rows, 0), plan.partials);
 }
 
 }  // namespace

@@ -31,12 +31,12 @@ auto PartsOf(const Plan& plan) {
       blocks[{item.sequence, item.first_head, item.first_query}].push_back(item);
     }
   }
-  for (auto& [rows, parts] : blocks) std::ranges::sort(parts, std::less(), &WorkItem::part);
+  for (auto& [rows, parts] : blocks) std::ranges::sort(parts, std::less(), &WorkItem::split);
   return blocks;
 }
 
 void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Phase phase) {
-  std::vector<int> uses(plan.places);
+  std::vector<int> uses(plan.partials);
   int64_t rows = 0;
   for (const auto& [block, parts] : PartsOf(plan)) {
     const WorkItem& first = parts.front();
@@ -45,14 +45,14 @@ void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Phase phase) {
     rows += first.rows();
     for (int32_t index = 0; index < std::ssize(parts); ++index) {
       const WorkItem& part = parts[index];
-      ASSERT_EQ(std::tuple(part.part, part.parts, part.first_place, part.keys.begin),
-                std::tuple(index, std::ssize(parts), first.first_place, left.begin));
+      ASSERT_EQ(std::tuple(part.split, part.splits, part.first_partial, part.keys.begin),
+                std::tuple(index, std::ssize(parts), first.first_partial, left.begin));
       left.begin = part.keys.end;
-      if (part.parts == 1) continue;
+      if (part.splits == 1) continue;
       ASSERT_GT(part.keys.size(), 0);
-      ASSERT_LE(part.rows(), plan.place_rows);
+      ASSERT_LE(part.rows(), plan.partial_rows);
       ASSERT_LE(sequence.queries, kMaxDecodeQueries);
-      ++uses.at(part.first_place + index);
+      ++uses.at(part.first_partial + index);
     }
     ASSERT_EQ(left.size(), 0);
   }
@@ -62,11 +62,11 @@ void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Phase phase) {
   EXPECT_EQ(rows, 0);
   int32_t merged = 0;
   for (const WorkItem& merge : plan.merges) {
-    EXPECT_EQ(merge.first_place, merged);
-    merged += merge.parts;
+    EXPECT_EQ(merge.first_partial, merged);
+    merged += merge.splits;
   }
-  EXPECT_EQ(merged, plan.places);
-  EXPECT_EQ(std::ranges::count(uses, 1), plan.places);
+  EXPECT_EQ(merged, plan.partials);
+  EXPECT_EQ(std::ranges::count(uses, 1), plan.partials);
 }
 
 // The last worker's end over the mean, when each takes the next item as it comes free.
@@ -102,7 +102,7 @@ TEST(KeyParts, JoinUpInRandomBatches) {
         const Plan plan =
             MakePlan(problem, topology, kDecodeTiling, kMappings[round / 3 % 5], phase);
         ExpectPartsJoinUp(problem, plan, phase);
-        cut += plan.places > 0 ? 1 : 0;
+        cut += plan.partials > 0 ? 1 : 0;
       }
     }
   }
@@ -123,7 +123,7 @@ TEST(KeyParts, EvenOutTheWorkers) {
 
 TEST(KeyParts, AreNotMadeWhereWholeItemsFit) {
   const Problem problem = MakeProblem(DType::kBF16, 128, Lengths(64, {1, 4096}), 32, 8);
-  EXPECT_EQ(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto).places, 0);
+  EXPECT_EQ(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto).partials, 0);
 }
 
 TEST(KeyParts, IgnoreTheBatchWhenInvariant) {

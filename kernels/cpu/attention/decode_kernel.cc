@@ -151,7 +151,7 @@ class DecodeDriver {
 
   void End(const ItemRows& source) {
     for (const RowPanel& rows : active_) Finish(source, rows);
-    if (source.item().parts > 1) run_.partials.End(source);
+    if (source.item().splits > 1) run_.partials.End(source);
   }
 
  private:
@@ -189,7 +189,7 @@ class DecodeDriver {
       for (int lane = column; lane < micro_.lanes; lane += rows.width) state.sum += panel.sum[lane];
       values_.ForEach(rows, column,
                       [&](int d, int index) { output[d] = panel.output[index] * unit_; });
-      if (source.item().parts > 1) {
+      if (source.item().splits > 1) {
         run_.partials.Keep(source.item(), rows.first + column, state);
       } else {
         source.Finish(rows.first + column, state);

@@ -16,8 +16,8 @@ namespace attnd::gpu {
 
 // The partial results of rows whose keys are cut.
 struct SplitPartials {
-  float2* states;  // [places, rows]: the maximum score, and the sum of weights.
-  float* outputs;  // [places, rows, PartialPitch]
+  float2* states;  // [partials, rows]: the maximum score, and the sum of probabilities.
+  float* outputs;  // [partials, rows, PartialPitch]
   int32_t rows;
 };
 

@@ -26,7 +26,7 @@ ATTND_DEVICE float OverGroup(float value, int splits, Combine combine) {
 template <typename T>
 ATTND_DEVICE void MergeColumns(const Row& row, int column) {
   const gpu::SplitPartials& partials = row.arguments.partials;
-  const int splits = row.item.parts;
+  const int splits = row.item.splits;
   const int pitch = gpu::PartialPitch(row.arguments);
   const auto total_of = [&](int split) {
     return BitCast<Total>(Load<HalfChunk>(partials.states + row.partial_row(split)));
@@ -77,7 +77,7 @@ __global__ __launch_bounds__(kLanes) void Merge(const gpu::Arguments arguments,
 namespace attnd::gpu {
 
 Error LaunchMerge(const Arguments& arguments, const WorkItem* merges, uint32_t count,
-                  int32_t /*most_parts*/, StreamHandle stream) {
+                  int32_t /*most_splits*/, StreamHandle stream) {
   const int64_t units = count * mi300x::UnitsOfMerge(arguments);
   return mi300x::WithType(arguments.dtype, [&]<typename T>(T) {
     return LaunchInTurn<mi300x::Merge<T>>(std::min(units, kMostBlocks), mi300x::kLanes, stream,

@@ -59,8 +59,8 @@ struct Row {
   // The row's index in SplitPartials, for the given split.
   ATTND_DEVICE int64_t partial_row(int split) const {
     const int64_t rows = arguments.partials.rows;
-    return shared() ? member().place * rows + member().row + index % item.heads
-                    : (item.first_place + split) * rows + index;
+    return shared() ? member().partial * rows + member().row + index % item.heads
+                    : (item.first_partial + split) * rows + index;
   }
 
   // Writes out and lse from a result over all of the row's keys. for_each_four(take) calls
@@ -83,9 +83,9 @@ struct Row {
   // The same for a result over the item's keys, which may be one split.
   template <typename T, bool Ragged, typename ForEachFour>
   ATTND_DEVICE void Write(Total total, bool leads, ForEachFour for_each_four) const {
-    if (item.parts == 1 && !shared()) return WriteWhole<T, Ragged>(total, leads, for_each_four);
+    if (item.splits == 1 && !shared()) return WriteWhole<T, Ragged>(total, leads, for_each_four);
     if (!present) return;
-    const int64_t own = partial_row(item.part);
+    const int64_t own = partial_row(item.split);
     if (leads) Store(arguments.partials.states + own, BitCast<HalfChunk>(total));
     float* output = arguments.partials.outputs + own * gpu::PartialPitch(arguments);
     for_each_four([&](int column, Floats values) {

@@ -135,10 +135,10 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
 
 __device__ __forceinline__ void WritePartial(const Arguments& arguments, const WorkItem& item,
                                              int row, int column, const Partial& partial) {
-  int64_t partial_row = PartialRowOf(arguments, item, item.part, row);
+  int64_t partial_row = PartialRowOf(arguments, item, item.split, row);
   if (item.first_member >= 0) {
     const Member member = arguments.members[item.first_member + item.QueryOf(row)];
-    partial_row = int64_t{member.place} * arguments.partials.rows + member.row + row % item.heads;
+    partial_row = int64_t{member.partial} * arguments.partials.rows + member.row + row % item.heads;
   }
   if (column == 0) arguments.partials.states[partial_row] = partial.state;
   *reinterpret_cast<float4*>(arguments.partials.outputs + partial_row * PartialPitch(arguments) +
@@ -172,7 +172,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void DecodeAtte
       return Partial{shared.end.states[line],
                      *reinterpret_cast<const float4*>(&shared.end.outputs[line][column])};
     });
-    if (item.parts > 1 || item.first_member >= 0) {
+    if (item.splits > 1 || item.first_member >= 0) {
       WritePartial(arguments, item, row, column, own);
     } else {
       WriteResult(arguments, sequence, item, Row(arguments, sequence, item, row), column, own);

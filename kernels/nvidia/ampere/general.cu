@@ -168,8 +168,8 @@ class Slice {
     const float2 state = {row.max, QuadSum(row.sum)};
     if (in_item >= item_.rows()) return;
     const bool leads = first_column_ == 0 && LaneIndex() % 4 == 0;
-    if (item_.parts > 1) {
-      const int64_t partial_row = PartialRowOf(arguments_, item_, item_.part, in_item);
+    if (item_.splits > 1) {
+      const int64_t partial_row = PartialRowOf(arguments_, item_, item_.split, in_item);
       if (leads) arguments_.partials.states[partial_row] = state;
       return StoreColumns(arguments_.partials.outputs + partial_row * PartialPitch(arguments_),
                           output, index, 1);

@@ -24,19 +24,19 @@ __global__ __launch_bounds__(32 *
   const Sequence sequence = arguments.sequences[item.sequence];
   const int lane = LaneIndex();
   const int warp = threadIdx.x / 32;
-  const int team = WarpsForUnit(item.parts);
+  const int team = WarpsForUnit(item.splits);
   const int unit = team == 1 ? blockIdx.y * kWarps + warp : blockIdx.y;
   const int units_in_row = CeilDiv(arguments.value_dim, kColumns);
   const int index = unit / units_in_row;
   const int column = unit % units_in_row * kColumns + 4 * lane;
   const bool present = index < item.rows() && column < arguments.value_dim;
-  const int share = CeilDiv(item.parts, team);
+  const int share = CeilDiv(item.splits, team);
   const int first = team == 1 ? 0 : warp * share;
   const Row row(arguments, sequence, item, index);
   AwaitPrevious();
   // After a cancellation the partials may hold another call's results.
   const bool cancelled = IsCancelled(arguments);
-  const int count = present ? min(share, item.parts - first) : 0;
+  const int count = present ? min(share, item.splits - first) : 0;
   Partial whole = MergePartials<kFewSplits>(arguments, item, index, column, first, count);
   if (team > 1) {
     states[warp][lane] = whole.state;
@@ -50,11 +50,11 @@ __global__ __launch_bounds__(32 *
 }
 
 cudaError_t Launch(const Arguments& arguments, const WorkItem* merges, uint32_t count,
-                   int32_t most_parts, cudaStream_t stream) {
+                   int32_t most_splits, cudaStream_t stream) {
   const cudaError_t error = AllowSharedMemory<MergeSplits>(0);
   if (error != cudaSuccess) return error;
   const int units = arguments.partials.rows * CeilDiv(arguments.value_dim, kColumns);
-  const dim3 blocks(count, CeilDiv(units * WarpsForUnit(most_parts), kWarps));
+  const dim3 blocks(count, CeilDiv(units * WarpsForUnit(most_splits), kWarps));
   return LaunchEarly<MergeSplits>(blocks, 32 * kWarps, 0, stream, arguments, merges);
 }
 
@@ -62,6 +62,6 @@ cudaError_t Launch(const Arguments& arguments, const WorkItem* merges, uint32_t 
 }  // namespace attnd::cuda
 
 cudaError_t attnd::gpu::LaunchMerge(const Arguments& arguments, const WorkItem* merges,
-                                    uint32_t count, int32_t most_parts, cudaStream_t stream) {
-  return cuda::Launch(arguments, merges, count, most_parts, stream);
+                                    uint32_t count, int32_t most_splits, cudaStream_t stream) {
+  return cuda::Launch(arguments, merges, count, most_splits, stream);
 }

@@ -47,7 +47,7 @@ __device__ __forceinline__ Partial Merge(int count, Load load) {
 // The index in SplitPartials of a row of the given split.
 __device__ __forceinline__ int64_t PartialRowOf(const Arguments& arguments, const WorkItem& item,
                                                 int split, int row) {
-  return int64_t{item.first_place + split} * arguments.partials.rows + row;
+  return int64_t{item.first_partial + split} * arguments.partials.rows + row;
 }
 
 // Writes a row of `output`, as far as `columns`, to the item's partial from column `first` on.
@@ -56,7 +56,7 @@ __device__ __forceinline__ void StorePartial(const Arguments& arguments, const W
                                              int index, int first, int columns,
                                              Fragment<Columns>& output, int row) {
   float* to = arguments.partials.outputs + first +
-              PartialRowOf(arguments, item, item.part, index) * PartialPitch(arguments);
+              PartialRowOf(arguments, item, item.split, index) * PartialPitch(arguments);
 #pragma unroll
   for (int slot = 0; slot < output.kSlots; slot += 2) {
     if (ColumnOf(slot) >= columns) continue;

@@ -232,9 +232,9 @@ class Warp {
     const int columns = index < item_.rows() ? kColumns : 0;
     const bool has_state = columns > 0 && warp() == 0 && LaneIndex() % 4 == 0;
     const float2 state = {row.max, cuda::QuadSum(row.sum)};
-    if (item_.parts > 1) {
+    if (item_.splits > 1) {
       if (has_state)
-        arguments_.partials.states[cuda::PartialRowOf(arguments_, item_, item_.part, index)] =
+        arguments_.partials.states[cuda::PartialRowOf(arguments_, item_, item_.split, index)] =
             state;
       return cuda::StorePartial(arguments_, item_, index, warp() * kColumns, columns, output_, i);
     }

@@ -89,8 +89,8 @@ __device__ __forceinline__ void Score(const Rows<S>& own) {
     const float2 state = {rows[row].max, cuda::QuadSum(rows[row].sum)};
     const int index = own.InItem(row);
     if (lane % 4 != 0 || index >= item.rows()) continue;
-    if (item.parts > 1) {
-      arguments.partials.states[cuda::PartialRowOf(arguments, item, item.part, index)] = state;
+    if (item.splits > 1) {
+      arguments.partials.states[cuda::PartialRowOf(arguments, item, item.split, index)] = state;
     } else {
       const RowResult result = rows[row].Finish(arguments, item, state);
       arguments.lse[cuda::QueryVectorOf(arguments, sequence, item, index)] = result.lse;
@@ -187,7 +187,7 @@ class Values {
     const int index = own_.InItem(row);
     const int first = first_column_ + quarter * kColumns;
     const int columns = index < item.rows() ? arguments.value_dim - first : 0;
-    if (item.parts == 1) {
+    if (item.splits == 1) {
       auto* out = static_cast<typename S::T*>(arguments.out) +
                   cuda::QueryVectorOf(arguments, sequence, item, index) * arguments.value_dim;
       return cuda::StoreRow(out + first, columns, output, row, block.factors[own_.InBlock(row)]);

@@ -110,7 +110,7 @@ void Balance(const Problem& problem, const Topology& topology, std::vector<Entry
   const int32_t workers = topology.workers() * plan.tiling.items_per_worker;
   const int32_t homes = HomesOf(problem, topology);
   for (const WorkItem& split : SplitToBalance(problem, std::move(items), workers, homes, plan)) {
-    entries.push_back({split, CostOf(split, plan.tiling), split.part});
+    entries.push_back({split, CostOf(split, plan.tiling), split.split});
   }
 }
 

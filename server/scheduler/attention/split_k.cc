@@ -27,13 +27,13 @@ void Number(std::span<WorkItem> splits, int32_t shared, Plan& plan) {
   if (count == 1) return;
   int32_t index = 0;
   for (WorkItem& split : splits) {
-    split.part = index++;
-    split.parts = count;
-    split.first_place = plan.places;
+    split.split = index++;
+    split.splits = count;
+    split.first_partial = plan.partials;
   }
   plan.merges.push_back(splits.front());
-  plan.places += count;
-  plan.place_rows = std::max(plan.place_rows, splits.front().rows());
+  plan.partials += count;
+  plan.partial_rows = std::max(plan.partial_rows, splits.front().rows());
 }
 
 // Keeps the splits of an item next to each other, numbered from 0.
@@ -64,7 +64,7 @@ std::vector<WorkItem> SplitItems(std::vector<WorkItem> items, int32_t workers,
         }
       }
       rest.keys.begin = split.keys.end;
-      ++rest.part;
+      ++rest.split;
       loads.pop();
       loads.push(load + cost(split));
     } while (rest.keys.size() > 0);
@@ -98,10 +98,10 @@ std::vector<WorkItem> SplitToBalance(const Problem& problem, std::vector<WorkIte
   sharing.Count(splits);
   for (auto first = splits.begin(); first != splits.end();) {
     const auto end =
-        std::find_if(first + 1, splits.end(), [](const WorkItem& item) { return item.part == 0; });
+        std::find_if(first + 1, splits.end(), [](const WorkItem& item) { return item.split == 0; });
     if (first->first_member < 0) {
       const auto own = static_cast<int32_t>(end - first);
-      Number({first, end}, sharing.TakePartials(*first, plan.places + own), plan);
+      Number({first, end}, sharing.TakePartials(*first, plan.partials + own), plan);
     }
     first = end;
   }
