@@ -7,8 +7,9 @@
 #include <string>
 #include <utility>
 
+#include <hip/hip_runtime_api.h>
+
 #include "tests/harness/controls.h"
-#include "tests/harness/hip/hip_runtime_api.h"
 #include "tests/harness/memory.h"
 #include "tests/harness/workgroup.h"
 
