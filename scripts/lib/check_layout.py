@@ -1,4 +1,4 @@
-"""Checks that no source folder is crowded, and that folders do not include each other in circles."""
+"""Checks that no source folder is crowded, and that no folders include each other in a circle."""
 
 import re
 import subprocess
