@@ -51,7 +51,7 @@ struct ProductRequest {
 // A planned projection.
 struct ProductJob {
   const Backend* backend = nullptr;
-  BoundProjection product;
+  BoundProjection bound;
   ProjectionPlan plan;
   TokenRows rows;
   std::string description;  // In JSON.
@@ -98,21 +98,21 @@ void Describe(const Request& request, Job& job) {
   }
 }
 
-std::string Describe(const BoundProjection& product, const scheduler::ProjectionLayout& layout,
+std::string Describe(const BoundProjection& bound, const scheduler::ProjectionLayout& layout,
                      std::span<const TileShape> offer) {
   const auto name = [](std::string* out, const TileShape& shape) {
     absl::StrAppendFormat(out, R"("%dx%d/%d")", shape.tokens, shape.outputs, shape.workers);
   };
   std::string tile;
   name(&tile, layout.shape);
-  const scheduler::ProjectionTraffic model = scheduler::ModelTraffic(product.projection, layout);
+  const scheduler::ProjectionTraffic model = scheduler::ModelTraffic(bound.projection, layout);
   return absl::StrFormat(
       R"({"kernel": "%s", "tile": %s, "offer": [%s], "order": "%s", "block": %d,)"
       R"( "read_bytes": %.0f, "written_bytes": %.0f, "precision": %d})",
-      product.kernel->name(), tile, absl::StrJoin(offer, ", ", name),
+      bound.kernel->name(), tile, absl::StrJoin(offer, ", ", name),
       layout.stationary == Stationary::kInput ? "input" : "weight", layout.block(),
       model.input_bytes + model.weight_bytes, model.output_bytes,
-      static_cast<int>(product.kernel->precision()));
+      static_cast<int>(bound.kernel->precision()));
 }
 
 }  // namespace
@@ -189,8 +189,8 @@ extern "C" ProductJob* attnd_bench_plan_product(const Backend* backend,
   auto* job = new ProductJob{.backend = backend,
                              .plan = scheduler::ListTiles(layout),
                              .rows = {request->x, request->y, request->tokens, Memory::kDevice}};
-  job->product = {projection, kernel->get(), &job->plan, request->weight};
-  job->description = Describe(job->product, layout, offer);
+  job->bound = {projection, kernel->get(), &job->plan, request->weight};
+  job->description = Describe(job->bound, layout, offer);
   return job;
 }
 
@@ -200,8 +200,7 @@ extern "C" const char* attnd_bench_describe(const ProductJob* job) {
 
 // Blocks until the result is complete, and returns the job.
 extern "C" const ProductJob* attnd_bench_project(const ProductJob* job) {
-  const auto times =
-      RunAndWait(*job->backend->runtime, ProjectionOp{job->product, {&job->rows, 1}});
+  const auto times = RunAndWait(*job->backend->runtime, ProjectionOp{job->bound, {&job->rows, 1}});
   if (times.ok()) return job;
   last_error = times.status().ToString();
   return nullptr;

@@ -17,8 +17,8 @@ namespace {
 
 // One call can copy in, a second compute and a third copy out.
 constexpr int kLongCalls = 3;
-// One short call computes while the next is staged and enqueued behind it. A third would gain
-// nothing, and the calls that it took could no longer share a later launch.
+// One short call computes while the next is staged and enqueued behind it. Each further one would
+// take calls from the queue that could have shared a later launch.
 constexpr int kShortCalls = 2;
 
 // An operation on a stream context, which it holds until it has been waited for.

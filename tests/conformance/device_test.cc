@@ -306,7 +306,7 @@ TEST_P(Passes, PiecesChangeNoBits) {
 }
 
 // The high-priority runs never let up, so this ends only if the long one makes progress among them.
-TEST_P(Passes, UrgentRunsDuringALongOne) {
+TEST_P(Passes, ShortRunsDuringALongOne) {
   Problem prefill = MakeProblem(DType::kBF16, 128, {{700, 700}}, 8, 1);
   prefill.rules.causal = true;
   Problem decode = MakeProblem(DType::kBF16, 128, {{1, 1100}, {2, 70}}, 8, 2);

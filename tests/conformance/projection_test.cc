@@ -459,7 +459,7 @@ TEST_P(Products, PiecesChangeNoBits) {
 }
 
 // The high-priority runs never let up, so this ends only if the long one makes progress among them.
-TEST_P(Products, UrgentRunsDuringALongOne) {
+TEST_P(Products, ShortRunsDuringALongOne) {
   const auto check = [](ProjectionSample& sample) {
     const auto weight = sample.linear.PackOn(device()).value();
     const ProjectionPlan plan = PlanOf(sample.projection);

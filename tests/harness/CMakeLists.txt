@@ -35,7 +35,7 @@ set_target_properties(harness_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_C
 # These are left to a run by hand. They take most of the time, and the first takes 8 GiB of memory.
 set(large OffsetsPast32Bits MillionKeys RandomData.LongSequence LongUncutSum VeryLongInputs
   LargeInEveryPlan ManyItemsAWorker ManyTiles HeadSizes.SeededBatches Paged.BatchInvariantBits
-  RandomData.BatchInvariantBits CallsAtOnce UrgentRuns)
+  RandomData.BatchInvariantBits CallsAtOnce ShortRuns)
 list(JOIN large "*:*" large)
 add_test(NAME harness_test COMMAND harness_test --gtest_brief=1 "--gtest_filter=-*${large}*")
 set_tests_properties(harness_test PROPERTIES TIMEOUT 900)

@@ -18,8 +18,8 @@ struct HostMemory {
   int64_t limit = 0;            // The machine's, or the cgroup's.
   int64_t resident = 0;         // What the process has taken by the time that its devices are open.
   int64_t scratch = 0;          // What devices may take to work in.
-  int devices = 0;              // Those that keep their pools and weights in it.
-  bool integrated_gpu = false;  // Its copy of each call's tensors lies in it too.
+  int devices = 0;              // How many keep their pools and weights in host memory.
+  bool integrated_gpu = false;  // Such a GPU copies each call's tensors into host memory.
 };
 
 struct MemoryPlan {

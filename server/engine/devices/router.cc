@@ -11,8 +11,8 @@ namespace {
 
 using scheduler::Phase;
 
-// Load moves a call only among devices of one model: another would give other bits, and a busy GPU
-// is still faster than an idle CPU.
+// Load decides only among devices of one model, since another model would give other bits, and a
+// busy GPU is still faster than an idle CPU.
 bool Better(const Worker& worker, const Worker* best) {
   return best == nullptr ||
          (worker.device().model == best->device().model && worker.load() < best->load());

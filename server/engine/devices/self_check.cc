@@ -40,8 +40,8 @@ Problem Prefill(Problem problem) {
   return problem;
 }
 
-// With `cut`, the keys come in parts if the kernel can merge them. batch_invariant makes sure of
-// that on a device of any size.
+// With `cut`, the kernel uses split-K if it can. batch_invariant forces the splits on a device of
+// any size.
 Problem Decode(Problem problem, const Kernel& kernel, bool cut) {
   problem.batch_invariant = cut;
   const Tiling tiling = kernel.TilingFor(problem);
@@ -54,7 +54,7 @@ Problem Decode(Problem problem, const Kernel& kernel, bool cut) {
   return problem;
 }
 
-// Each type meets each head size contiguous, and each kind of page once.
+// Runs each type with each head size on contiguous K/V, and with each kind of page once.
 std::vector<Problem> ProblemsFor(const Kernel& kernel) {
   constexpr std::array kDims = {64, 128, 37};
   constexpr std::array<std::optional<DType>, 3> kCaches = {DType::kInt8, std::nullopt, DType::kFp8};
@@ -178,10 +178,10 @@ absl::Status CheckLayer(const Backend& backend, const std::vector<const Kernel*>
                                         scheduler::Mapping::kAuto);
   const Pass pass{kernel, &plan};
   const auto prepare = [&](const Projection& each, ProjectionPlan& tiles,
-                           BoundProjection& product) -> absl::Status {
-    ATTND_ASSIGN(product.kernel, FirstFor(projection, each));
-    tiles = scheduler::PlanProjection(each, topology, product.kernel->ShapesFor(each));
-    product.plan = &tiles;
+                           BoundProjection& bound) -> absl::Status {
+    ATTND_ASSIGN(bound.kernel, FirstFor(projection, each));
+    tiles = scheduler::PlanProjection(each, topology, bound.kernel->ShapesFor(each));
+    bound.plan = &tiles;
     return absl::OkStatus();
   };
   FusedLayer layer{};

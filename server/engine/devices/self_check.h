@@ -13,7 +13,7 @@ namespace attnd::engine {
 // hangs.
 absl::Status CheckKernel(const std::shared_ptr<const Backend>& backend, const Kernel& kernel,
                          Seconds limit);
-// The same with small products of every type, in each tile shape that the kernel offers.
+// The same with small projections of every type, in each tile shape that the kernel offers.
 absl::Status CheckKernel(const std::shared_ptr<const Backend>& backend,
                          const ProjectionKernel& kernel, Seconds limit);
 // The same for what a fused layer adds, with the first of these kernels that take its parts.

@@ -20,7 +20,7 @@ constexpr int64_t kMostBacklogBytes = 8 << 20;
 // change of source must be seen.
 constexpr std::chrono::seconds kPollInterval{1};
 
-// A counter ignores a step down.
+// A Prometheus counter ignores a negative increment.
 void RaiseTo(prometheus::Counter& counter, uint64_t total) {
   counter.Increment(static_cast<double>(total) - counter.Value());
 }

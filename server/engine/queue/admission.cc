@@ -87,8 +87,8 @@ bool Admission::Fits(const Reservation& reservation, int64_t more) const {
   return !tenant.named || only_call || tenant.held + more <= kHeldPerFreeByte * left;
 }
 
-// A call that is first in line may need room that will not come soon, so it holds up only calls
-// that would take much of that.
+// The first waiting call may need room that will not come soon. So it holds up only the calls that
+// would take much of the room that it waits for.
 bool Admission::MayPass(const Tenant& tenant, int64_t bytes, bool can_wait) const {
   const Tenant* const first = NextInLine();
   if (first == nullptr) return true;
@@ -118,7 +118,7 @@ void Admission::Change(Reservation& reservation, int64_t bytes) {
   gauge_.Set(static_cast<double>(held_));
 }
 
-// Its identity goes to the back, so that those that hold the same take turns.
+// The call's identity goes to the back, so identities that hold equal bytes take turns.
 void Admission::LeaveLine(Reservation& reservation) {
   Tenant* const tenant = reservation.tenant_;
   reservation.wanted_ = 0;

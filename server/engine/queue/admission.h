@@ -18,9 +18,10 @@
 
 namespace attnd::engine {
 
-// A named identity may hold 3/4 of the queue, and with several calls three times what it leaves
-// free, which is 3/7 beside another that is as busy. Room that comes free goes to the waiting
-// identity that holds least. All methods are thread-safe, and only Drain blocks.
+// A named identity may hold 3/4 of the queue. With several calls, it may hold three times the room
+// that it leaves free, which comes to 3/7 of the queue beside an equally busy identity. Freed room
+// goes to the waiting identity that holds least. All methods are thread-safe, and only Drain
+// blocks.
 class Admission {
   struct Tenant;
 
@@ -35,8 +36,8 @@ class Admission {
 
     // Admits a call for `bytes`, and for as much of `spare` as one call may have. It gives
     // RESOURCE_EXHAUSTED when they do not fit, and UNAVAILABLE once draining. If the refusal is
-    // Busy and there is an `admitted`, the call waits in line: that is then called by a destructor
-    // or a ReleaseSpare that makes room.
+    // Busy and `admitted` is given, the call waits. The destructor or ReleaseSpare that makes room
+    // for it then calls `admitted`.
     absl::Status Open(int64_t bytes, int64_t spare = 0, std::function<void()> admitted = nullptr);
     // For a call that has been admitted. It takes the spare bytes first.
     absl::Status Add(int64_t bytes);
@@ -51,8 +52,8 @@ class Admission {
     const store::Identity& caller_;
     Tenant* tenant_ = nullptr;  // From Open on.
     int64_t bytes_ = 0;
-    int64_t spare_ = 0;   // Of those.
-    int64_t wanted_ = 0;  // While it waits.
+    int64_t spare_ = 0;   // The part of bytes_ that is spare.
+    int64_t wanted_ = 0;  // The bytes that a waiting call asks for.
     std::function<void()> admitted_;
   };
 
@@ -88,7 +89,7 @@ class Admission {
   int64_t held_ = 0;
   bool draining_ = false;
   absl::node_hash_map<const store::Identity*, Tenant> tenants_;
-  std::vector<Tenant*> waiting_;  // Those with waiters.
+  std::vector<Tenant*> waiting_;  // The tenants that have waiting calls.
 };
 
 }  // namespace attnd::engine

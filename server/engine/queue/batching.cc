@@ -16,11 +16,11 @@ constexpr int64_t kMostSequences = 1 << 16;
 constexpr int64_t kMostTokens = 1 << 16;
 // How far down the queue a call looks for others to batch with.
 constexpr int kMostCandidates = 256;
-// What one identity's calls may add to a launch while the device is shared. It is enough for the
-// launch's own cost not to matter.
+// The time that one identity's calls may add to a launch while others use the device. It is long
+// enough that the launch's fixed cost does not matter.
 constexpr Seconds kMostOfEach(4e-3);
 
-// All of a problem but its sequences.
+// What calls must have in common to share a launch: for a problem, all but its sequences.
 auto KindOf(const Problem& p) {
   return std::tie(p.dtype, p.q_heads, p.kv_heads, p.key_dim, p.value_dim, p.v_in_k, p.rules,
                   p.scale, p.softcap, p.sinks, p.alibi_slopes, p.precision, p.batch_invariant,
@@ -60,7 +60,7 @@ bool Alike(const FusedWork& one, const FusedWork& other) {
 
 // What a call adds to a launch.
 struct Load {
-  int64_t bytes = 0;  // That joining the calls copies. The rows of projections stay where they are.
+  int64_t bytes = 0;  // Copied to join the calls. The rows of projections are not counted.
   int64_t sequences = 0;
   int64_t keys = 0;
   int64_t tokens = 0;  // Of projections.
@@ -68,7 +68,7 @@ struct Load {
   std::span<const CacheLayer> caches;  // At most one.
 };
 
-// With everything but q, k, v and the outputs.
+// Counts everything but q, k, v and the outputs.
 Load TablesOf(const AttentionWork& work, const TensorBytes& bytes) {
   const int64_t entries = work.tensors.pages == nullptr ? 0 : std::ssize(*work.tensors.pages);
   return {.bytes = bytes.masks + entries * int64_t{sizeof(int32_t)},

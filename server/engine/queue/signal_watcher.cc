@@ -38,7 +38,7 @@ void SignalWatcher::Work(const std::stop_token& closing) {
   std::list<Wait> waits;
   const auto arrival = [this] { return !arrived_.empty(); };
   Clock::time_point last_arrival;
-  // Returns whether a wait is over or has arrived. Going on with a call is no part of the spin.
+  // Whether a wait has ended or a new one has arrived. Callbacks run later, outside the spin.
   const auto changed = [&] {
     if (const std::lock_guard lock(mutex_); arrival()) return true;
     return std::ranges::any_of(waits, [](const Wait& wait) {

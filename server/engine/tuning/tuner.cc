@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kBlockBytes = 1 << 20;
 // A setting must beat the one before it by more than the noise.
 constexpr double kLeastGain = 1.03;
-// One that is this much slower in its second run is not timed again.
+// A setting that is this much slower than the best in its second run is not timed again.
 constexpr double kHopeless = 1.5;
 constexpr size_t kLeastRounds = 5;
 constexpr size_t kMostRounds = 41;
@@ -121,7 +121,7 @@ class Workload {
   }
 
  private:
-  // Pages lie as a pool's would, or the mappings that keep heads at home could not win by it.
+  // Places pages as a pool does, so that a mapping gains from running each head on its NUMA node.
   absl::Status FillCache(const TensorBytes& bytes, int32_t homes) {
     if (homes == 1) {
       ATTND_ASSIGN(cache_.k, data_.Normal(problem_.kv_dtype(), bytes.k));
@@ -157,7 +157,7 @@ struct Entrant {
   }
 };
 
-// Runs them in turn, so that they share clocks and cache state. The first round warms up.
+// Runs the entrants in turn, so that they share clocks and cache state. The first round warms up.
 absl::Status Race(std::span<Entrant> entrants) {
   const Entrant& holder = entrants.front();
   for (size_t round = 0; round <= kMostRounds; ++round) {

@@ -93,7 +93,7 @@ TEST(ThreadPool, PinsItsWorkersAndSurvivesAFailedAllocation) {
 }
 
 // The only worker is inside a task that ends only after the high-priority ones have.
-TEST(ThreadPool, UrgentTasksPassALongOneInOtherScratch) {
+TEST(ThreadPool, HighPriorityTasksPassALongOneInOtherScratch) {
   ThreadPool pool({CoreSlot{0, {sched_getcpu()}}});
   std::latch started(1);
   std::atomic<int> passed = 0;
@@ -114,7 +114,7 @@ TEST(ThreadPool, UrgentTasksPassALongOneInOtherScratch) {
   EXPECT_EQ(passed, 3);
 }
 
-TEST(ThreadPool, LongTasksEndUnderAFloodOfUrgentOnes) {
+TEST(ThreadPool, LongTasksEndUnderAFloodOfHighPriorityOnes) {
   const int cpu = sched_getcpu();
   ThreadPool pool({{0, {cpu}}, {0, {cpu}}});
   const auto flood = [&](const std::stop_token& stop) {
