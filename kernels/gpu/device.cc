@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <optional>
 
 #include "kernels/base/status_macros.h"
 #include "kernels/gpu/attention.h"
@@ -31,7 +30,7 @@ class GpuCompletion final : public Completion {
         call_{gpu,   *slot_->context, slot_->tables,
               stop_, TurnOf(control), TurnOf(control) == nullptr ? Seconds() : control.piece},
         work_(std::visit([this](const auto& each) { return MakeWork(call_, each); }, operation_)),
-        execution_(std::in_place, call_, *work_),
+        execution_(std::make_unique<Execution>(call_, *work_)),
         started_(execution_->Start()) {}
 
   static Turn* TurnOf(const RunControl& control) {
@@ -61,7 +60,7 @@ class GpuCompletion final : public Completion {
   const std::stop_token stop_;
   const Call call_;
   const std::unique_ptr<Work> work_;
-  std::optional<Execution> execution_;
+  std::unique_ptr<Execution> execution_;
   absl::Status started_;
 };
 

@@ -1,7 +1,5 @@
 #include "server/engine/devices/watched_device.h"
 
-#include <optional>
-
 #include <spdlog/spdlog.h>
 
 #include "absl/strings/str_cat.h"
@@ -80,9 +78,10 @@ Result WatchedDevice::Vouch(Result result) {
 class WatchedDevice::WatchedCompletion final : public Completion {
  public:
   WatchedCompletion(WatchedDevice& device, Operation operation, RunControl control)
-      : device_(device), operation_(std::move(operation)), control_(std::move(control)) {
-    attempt_.emplace(*this, Allowance(device.info_, operation_));
-  }
+      : device_(device),
+        operation_(std::move(operation)),
+        control_(std::move(control)),
+        attempt_(std::make_unique<Attempt>(*this, Allowance(device.info_, operation_))) {}
 
   bool Ready() override { return !attempt_ || attempt_->completion->Ready(); }
 
@@ -97,7 +96,8 @@ class WatchedDevice::WatchedCompletion final : public Completion {
       const Seconds limit = attempt_->watch.limit();
       spdlog::warn("{} is slow: a call starts again after {:.1f} s (raise --hang-seconds)",
                    device_.info_.name, limit.count());
-      attempt_.emplace(*this, kMoreTime * limit);
+      attempt_.reset();
+      attempt_ = std::make_unique<Attempt>(*this, kMoreTime * limit);
     }
   }
 
@@ -123,7 +123,7 @@ class WatchedDevice::WatchedCompletion final : public Completion {
   WatchedDevice& device_;
   const Operation operation_;
   const RunControl control_;
-  std::optional<Attempt> attempt_;
+  std::unique_ptr<Attempt> attempt_;
 };
 
 // On a CPU these are plain loops on the calling thread, which can be slow but cannot hang.
