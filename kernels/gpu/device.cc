@@ -78,7 +78,7 @@ class GpuDevice final : public Device {
     gpu_.flops_per_second = description.info.flops_per_second;
     read_counters_ = description.read_counters;
     ATTND_GPU_TRY(SetDevice(gpu_.index));
-    // Freed buffers stay in the pool, since mapping them again costs more than most kernels. An
+    // Freed buffers stay in the pool, since mapping them again costs more than most kernels. A
     // high-priority call must not be made to wait for another's buffer.
     ATTND_GPU(MemPool_t) pool = nullptr;
     uint64_t keep = std::numeric_limits<uint64_t>::max();

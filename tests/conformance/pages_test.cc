@@ -94,7 +94,7 @@ TEST_P(Paged, AwkwardHeadSizes) {
   }
 }
 
-// One sequence leaves workers idle, so a kernel that can cut its keys does.
+// One sequence leaves workers idle, so a kernel that can split its keys does.
 TEST_P(Paged, GroupsAndQueriesOverCutKeys) {
   const Lengths shapes = {{1, 1}, {1, 8}, {2, 3},  {3, 1},  {4, 1},  {4, 4},   {5, 7},  {7, 2},
                           {8, 1}, {8, 8}, {16, 1}, {17, 5}, {64, 1}, {128, 1}, {128, 2}};

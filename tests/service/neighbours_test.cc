@@ -5,8 +5,10 @@
 #include <random>
 #include <set>
 
+#include <sched.h>
 #include <sys/resource.h>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "tests/rig/caller.h"
 #include "tests/service/http2_peer.h"
@@ -185,6 +187,39 @@ TEST_F(Neighbours, ALeaseOutlastsAPauseOfTheServerAndItsEndIsLogged) {
   EXPECT_TRUE(
       Eventually([&] { return server_->err().find("lease has expired") != std::string::npos; }));
   EXPECT_EQ(Metric("attnd_leases"), 0);
+}
+
+// Each step would keep it polling until long after the next.
+TEST_F(Neighbours, OnABusyCoreTheServerSleepsBetweenSteps) {
+  cpu_set_t allowed;
+  sched_getaffinity(0, sizeof(allowed), &allowed);
+  cpu_set_t one{};
+  CPU_SET(sched_getcpu(), &one);
+  sched_setaffinity(0, sizeof(one), &one);
+  Start({"--poll-us=1000000"});
+  const std::jthread busy([](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+    }
+  });
+  sched_setaffinity(0, sizeof(allowed), &allowed);
+
+  const Caller caller(address());
+  const uint64_t lease = caller.OpenLease();
+  const uint64_t pool =
+      caller.CreatePool(lease, RampPool("SERVER", "layers: 0 page_size: 16 pages: 16"));
+  const uint64_t sequence = caller.CreateSequence(lease, pool);
+  StepStream stream = caller.OpenStream();
+  const auto runnable = [](const std::filesystem::directory_entry& thread) {
+    return absl::StrContains(ReadFile(thread.path() / "status"), "R (running)");
+  };
+  bool slept = false;
+  for (int step = 0; step < 200 && !slept; ++step) {
+    ASSERT_OK(stream.Step(RampStep(pool, sequence, step, {1}, step + 1)).status());
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    slept = std::ranges::none_of(
+        std::filesystem::directory_iterator(Substitute("/proc/$0/task", server_->pid())), runnable);
+  }
+  EXPECT_TRUE(slept);
 }
 
 TEST_F(Neighbours, StraySignalsChangeNothing) {

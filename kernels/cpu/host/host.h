@@ -37,8 +37,8 @@ struct Host {
 // Asks the processor, since hwloc 2.9 names none that is 64-bit Arm.
 bool IsA64fx();
 
-// Seats `threads` workers on the CPUs that the process may use, but for an A64FX's assistant cores.
-// 0 asks for one on each physical core, but no more than `cpu_limit` pays for.
+// Places `threads` workers on the CPUs that the process may use, but for an A64FX's assistant
+// cores. 0 asks for one on each physical core, but no more than `cpu_limit` pays for.
 absl::StatusOr<Host> DescribeHost(int threads, std::optional<double> cpu_limit,
                                   bool a64fx = IsA64fx());
 

@@ -14,7 +14,7 @@
 
 namespace attnd::gpu {
 
-// The partial results of rows whose keys are cut.
+// The partial results of rows whose keys are split.
 struct SplitPartials {
   float2* states;  // [partials, rows]: the maximum score, and the sum of probabilities.
   float* outputs;  // [partials, rows, PartialPitch]
@@ -57,7 +57,7 @@ struct Arguments {
   Packed packed;
   // The first `resident` blocks of each domain start with the item of their rank in its list. Every
   // other item is number resident + tickets[domain]++. A block ends once it has done `slice_steps`,
-  // which lets an urgent launch have its place. The host cancels a launch by raising every count to
+  // which lets a short call have its place. The host cancels a launch by raising every count to
   // kCancelled. A kernel with no slice_steps only reads them.
   uint32_t* tickets;
   bool cancellable;

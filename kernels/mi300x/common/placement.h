@@ -1,6 +1,6 @@
 // How workgroups find their work. Each does one entry of a plan: workgroup w runs on XCD w mod X,
 // and does entry w div X of that XCD's list. The dispatcher starts them in order as room comes
-// free, so no counter is shared between XCDs, and an urgent launch can start whenever one ends.
+// free, so no counter is shared between XCDs, and a short call can start whenever one ends.
 #pragma once
 
 #include <algorithm>

@@ -160,8 +160,8 @@ std::vector<TileShape> Shapes(const Projection& /*projection*/, int /*multiproce
   return shapes;
 }
 
-// A long product is cut into launches of about 0.7 ms. Urgent work passes between them, and all but
-// the first look for a cancellation.
+// A long projection is cut into launches of about 0.7 ms. Short calls pass between them, and all
+// but the first look for a cancellation.
 template <typename T, int Outputs>
 cudaError_t LaunchTiles(Launch& launch, int multiprocessors, cudaStream_t stream) {
   constexpr int64_t kSlabOutputs = 1200 * 256;

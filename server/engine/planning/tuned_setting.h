@@ -23,8 +23,8 @@ struct Setting {
   scheduler::Mapping mapping = scheduler::Mapping::kAuto;
   std::optional<Stationary> stationary;  // Absent for the adaptive order.
 
-  // Any setting gives a tiling that the kernel can run: it never raises the rows, or cuts the keys
-  // of a kernel that cannot merge them.
+  // Any setting gives a tiling that the kernel can run: it never raises the rows, or splits the
+  // keys of a kernel that cannot merge them.
   Tiling Adjust(Tiling tiling) const;
 
   bool operator==(const Setting&) const = default;

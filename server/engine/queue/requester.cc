@@ -4,7 +4,7 @@ namespace attnd::engine {
 
 absl::Status AdmitPlans(int64_t items, const Requester& requester) {
   // A plan is sorted in a list of wider entries, of which a stable sort takes half again, and
-  // cutting keys makes a second list.
+  // split-K makes a second list.
   constexpr int64_t kBytesPerItem = 4 * sizeof(WorkItem);
   constexpr int64_t kUncountedBytes = 1 << 20;
   const int64_t bytes = items * kBytesPerItem;

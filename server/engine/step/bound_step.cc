@@ -37,6 +37,7 @@ void Binding::UseTable(const store::Batch& batch, const PageTable& table) {
   if (!attends_ || table == nullptr || table == table_.lock()) return;
   table_.reset();
   plans_.reset();
+  has_run_ = false;
   charge_.Remove(std::exchange(plan_bytes_, 0));
   store::PointIntoTable(batch, group_, problem_.sequences);
   problem_.shared.clear();
@@ -51,7 +52,10 @@ std::optional<Plans> Binding::PlansForLayer() {
   const Plans plans = choice_.worker->Plan(problem_, choice_.route);
   int64_t bytes = 0;
   for (const std::shared_ptr<Planned>& planned : plans) bytes += planned ? planned->bytes() : 0;
-  if (charge_.Add(bytes).ok()) {
+  // Keeping them only saves time, so it must not take the room of a call that needs it.
+  const store::Budget& budget = charge_.budget();
+  const auto has_room = [](const store::Quota& quota) { return quota.used() < quota.limit() / 2; };
+  if (has_room(budget.own) && has_room(budget.shared) && charge_.Add(bytes).ok()) {
     plan_bytes_ = bytes;
     plans_ = plans;
   }

@@ -33,8 +33,8 @@ class Binding {
   // Points the sequences into `table`, which the store has lent the layer, and finds the keys that
   // they share. That is done again only when the table changes.
   void UseTable(const store::Batch& batch, const PageTable& table);
-  // For a layer that is about to run. The first is planned by its worker, as it may be the only
-  // one. So is every layer whose plans are too large to keep.
+  // For a layer that is about to run. The first on a table is planned by its worker, as it may be
+  // the only one. So is every layer whose plans are too large to keep.
   std::optional<Plans> PlansForLayer();
 
  private:

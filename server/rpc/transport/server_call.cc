@@ -18,7 +18,7 @@ constexpr int64_t kMostLookahead = 1 << 20;
 // It covers a millisecond at 400 Gb/s.
 constexpr int64_t kMostWindow = 64 << 20;
 constexpr int64_t kPadding = 256;  // The most that a frame may have, which the window counts too.
-constexpr std::chrono::seconds kMostWait(1);
+constexpr std::chrono::milliseconds kMostWait(500);
 constexpr int64_t kHugePage = 2 << 20;
 
 char* AllocateMessage(int64_t bytes) {

@@ -12,7 +12,7 @@ from attnd import _project, errors
 from attnd._data import _tensors
 from attnd._data._payload import Result
 from attnd._data._tensors import CACHE_TYPES, CacheType, T, Tensor
-from attnd._project import Product
+from attnd._project import ProjectionInputs
 from attnd._split import _attend
 from attnd._split._attend import Part, Sequence
 from attnd._state._lease import Lease
@@ -176,7 +176,7 @@ class Client:
         the call.
         """
         deadline = self._servers.deadline(timeout)
-        product = Product.of(x, weight, bias)
+        product = ProjectionInputs.of(x, weight, bias)
         call = functools.partial(_project_on, product, options or pb.ProjectionOptions(), deadline)
         if isinstance(weight, WeightHandle):
             result = await self._beside(weight, call, deadline)
@@ -334,7 +334,7 @@ async def _attend_on(
 
 
 async def _project_on(
-    whole: Product,
+    whole: ProjectionInputs,
     options: pb.ProjectionOptions,
     deadline: float,
     sessions: StepSessions,
@@ -346,7 +346,7 @@ async def _project_on(
         gpu = sessions.gpu(whole.payload().device, whole.weight.spec.device)
     settings = request.SerializeToString()
 
-    async def send(part: Product) -> Result[Any]:
+    async def send(part: ProjectionInputs) -> Result[Any]:
         transfer = Transfer(part.payload(), [*part.tensors().values()], gpu, deadline)
         return await session.call("Project", settings, transfer)
 

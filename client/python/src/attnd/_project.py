@@ -15,7 +15,7 @@ from attnd.v1 import attnd_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Product:
+class ProjectionInputs:
     """A projection, or a block of one."""
 
     x: Any  # [tokens, inputs]
@@ -23,7 +23,7 @@ class Product:
     bias: Any
 
     @staticmethod
-    def of(x: Any, weight: Any, bias: Any) -> "Product":
+    def of(x: Any, weight: Any, bias: Any) -> "ProjectionInputs":
         """Flattens x's leading dimensions."""
         if not isinstance(weight, WeightHandle):
             inputs = weight_form(weight, bias).shape[1]
@@ -38,7 +38,7 @@ class Product:
             raise errors.InvalidArgument(
                 f"x has shape {list(shape)}, but must end with the weight's {inputs} inputs"
             )
-        return Product(x.reshape(math.prod(shape[:-1]), inputs), weight, bias)
+        return ProjectionInputs(x.reshape(math.prod(shape[:-1]), inputs), weight, bias)
 
     @property
     def resident(self) -> bool:
@@ -52,15 +52,17 @@ class Product:
         outputs = (self.weight.spec if self.resident else self.weight).shape[0]
         return describe_product(pb.ProjectRequest, self.tensors(), outputs)
 
-    def block(self, tokens: slice, outputs: slice) -> "Product":
+    def block(self, tokens: slice, outputs: slice) -> "ProjectionInputs":
         weight = self.weight if self.resident else self.weight[outputs]
-        return Product(self.x[tokens], weight, None if self.bias is None else self.bias[outputs])
+        return ProjectionInputs(
+            self.x[tokens], weight, None if self.bias is None else self.bias[outputs]
+        )
 
 
-Send = Callable[[Product], Awaitable[Result[Any]]]
+Send = Callable[[ProjectionInputs], Awaitable[Result[Any]]]
 
 
-async def project(whole: Product, limits: Limits, send: Send) -> Result[Any]:
+async def project(whole: ProjectionInputs, limits: Limits, send: Send) -> Result[Any]:
     """An inline weight that leaves no room for all of x gets half of each message."""
     payload = whole.payload()
     y = payload.outputs["out"]
