@@ -13,7 +13,14 @@ Error Await(const Event& event) {
   // Waking takes well under a hundredth of this.
   constexpr std::chrono::milliseconds kLongestSpin(20);
   Error error = kSuccess;
+  // Each query takes the driver's lock, and a profiler records it, so they thin out as time passes.
+  constexpr int kWaitedPerPause = 32;
+  const auto start = std::chrono::steady_clock::now();
+  auto next_query = start;
   const auto ended = [&] {
+    const auto now = std::chrono::steady_clock::now();
+    if (now < next_query) return false;
+    next_query = now + (now - start) / kWaitedPerPause;
     error = ATTND_GPU(EventQuery)(event.get());
     if (error != ATTND_GPU(ErrorNotReady)) return true;
     Forget(error);

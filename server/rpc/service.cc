@@ -41,7 +41,8 @@ class Service::MethodHandler final : public Handler {
     absl::Status allowed = Authenticate();
     allowed.Update(services_.CheckRequestSize(bytes));
     if (!allowed.ok()) return {allowed};
-    reservation_.emplace(services_.engine.admission(), caller_);
+    reservation_ =
+        std::make_unique<engine::Admission::Reservation>(services_.engine.admission(), caller_);
     if (!endpoint_.method.queued && bytes <= kMostUnqueuedBytes) return {};
     // A large request is not taken without room for as much again. That holds its copy while it is
     // parsed and then its response, so that it is not refused once its bytes have been sent.
@@ -119,7 +120,7 @@ class Service::MethodHandler final : public Handler {
   // Of the present request.
   engine::Clock::time_point arrived_ = engine::Clock::now();
   int64_t received_ = 0;
-  std::optional<engine::Admission::Reservation> reservation_;
+  std::unique_ptr<engine::Admission::Reservation> reservation_;
   RequestBytes request_;
   std::unique_ptr<Call> running_;
 };

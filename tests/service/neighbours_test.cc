@@ -4,6 +4,7 @@
 #include <list>
 #include <random>
 #include <set>
+#include <thread>
 
 #include <sched.h>
 #include <sys/resource.h>

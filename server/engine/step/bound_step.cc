@@ -49,7 +49,7 @@ void Binding::UseTable(const store::Batch& batch, const PageTable& table) {
 
 std::optional<Plans> Binding::PlansForLayer() {
   if (plans_ || !std::exchange(has_run_, true) || plan_items_ > kMostKeptItems) return plans_;
-  const Plans plans = choice_.worker->Plan(problem_, choice_.route);
+  Plans plans = choice_.worker->Plan(problem_, choice_.route);
   int64_t bytes = 0;
   for (const std::shared_ptr<Planned>& planned : plans) bytes += planned ? planned->bytes() : 0;
   // Keeping them only saves time, so it must not take the room of a call that needs it.

@@ -160,7 +160,7 @@ struct Connection::Callbacks {
 Connection::Connection(Shared& shared, Descriptor socket)
     : shared_(shared),
       peer_(PeerOf(socket.get())),
-      socket_(std::in_place, std::move(socket), shared.router.tls().get()),
+      socket_(std::make_unique<Socket>(std::move(socket), shared.router.tls().get())),
       session_(Callbacks::NewSession(*this), nghttp2_session_del) {
   const std::array<nghttp2_settings_entry, 2> settings = {
       {{NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, ServerCall::kInitialWindow},

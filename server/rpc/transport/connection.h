@@ -89,7 +89,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::atomic<bool> authenticated_ = false;
 
   std::mutex mutex_;
-  std::optional<Socket> socket_;  // Until it is closed.
+  std::unique_ptr<Socket> socket_;  // Until it is closed.
   bool established_ = false;
   std::optional<std::string> certificate_;  // Fixed once it is established.
   FrameFilter filter_;
