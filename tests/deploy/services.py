@@ -42,9 +42,15 @@ def run(command: Command, text: str = "", env: Mapping[str, str] | None = None) 
     return done.stdout
 
 
+# Linux gives no connection a port below 32768, so none can take one before its server starts.
+_ports = iter(range(20000 + os.getpid() % 100 * 100, 32768))
+
+
 def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise RuntimeError("no port is free")
 
 
 def get(url: str) -> str:
