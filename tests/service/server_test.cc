@@ -105,17 +105,19 @@ TEST(Server, SigtermFailsReadinessThenFinishesAcceptedCalls) {
   ServerProcess server(
       {"--device", "cpu", "--cpu-threads", "1", "--shutdown-grace-seconds", "100"});
   const client::Client client(server.address());
-  Sample accepted(MakeProblem(DType::kF32, 64, {{4000, 4000}}), 0);
-  // Minutes of work, which keeps the other long call waiting until the test cancels it.
+  // Its request is larger than all that the blocker holds, so the queue's size shows its admission.
+  Sample accepted(MakeProblem(DType::kF32, 64, {{250, 64000}}), 0);
+  // Minutes of work, which keeps the server from stopping until the test cancels it.
   const auto blocker = ToRequest(Sample(MakeProblem(DType::kF32, 1, {{1 << 20, 1 << 20}}), 0));
   const std::stop_source stop;
   auto blocked = std::async(std::launch::async,
                             [&] { return client.Attend(blocker, {.stop = stop.get_token()}); });
   EXPECT_TRUE(Eventually([&] { return StatusOf(server).queue_bytes() > 20 << 20; }));
   auto result =
-      std::async(std::launch::async, [&] { return AttendAndCompare(client, accepted, 500); });
+      std::async(std::launch::async, [&] { return AttendAndCompare(client, accepted, 50); });
   EXPECT_TRUE(Eventually([&] {
-    return MetricValue(server.Get("/metrics").body, R"(attnd_queue_depth{device="cpu"})") == 1;
+    return StatusOf(server).queue_bytes() > 40 << 20 ||
+           result.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   }));
 
   server.Signal(SIGTERM);
