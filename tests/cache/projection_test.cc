@@ -327,8 +327,8 @@ TEST_F(Projections, ATunedSettingAppliesToItsClassAlone) {
   MergeText("stationary: STATIONARY_INPUT kernel: '" + last + "'", *found.mutable_setting());
   std::string json;
   ASSERT_TRUE(google::protobuf::util::MessageToJsonString(tuned.tuning(), &json).ok());
-  const Rig loaded({.projects = true});
-  loaded.engine->workers()[0]->Adopt(rpc::ReadTuningFile(TempDir().Write("t.json", json)).value());
+  const Rig loaded(
+      {.projects = true, .tuned = rpc::ReadTuningFile(TempDir().Write("t.json", json)).value()});
   EXPECT_EQ(loaded.GetStatus().devices(0).tuned_classes(), 1);
 
   const auto schedule = [&](const std::string& rest) {

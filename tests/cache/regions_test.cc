@@ -236,6 +236,8 @@ TEST_F(Regions, AStepWaitsForItsEventWithoutHoldingTheDevice) {
   std::fill_n(&memory[16 + 256 / 4], 2 * kRampDim, 8.0F);
   rig_.device.event_ready = true;
   EXPECT_FALSE(waiting.get().value().has_lse());
+  // ThreadSanitizer sees the order that this lock gives, and not the order that a socket gives.
+  EXPECT_TRUE(Eventually([&] { return rig_.engine->admission().held_bytes() == 0; }));
   EXPECT_NEAR(memory[16 + 512 / 4], 8, 1e-5);
 }
 

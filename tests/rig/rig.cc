@@ -153,6 +153,7 @@ RigServer::RigServer(RigOptions options) {
     describe(backends.back().device);
   }
   engine = engine::Engine::Start(std::move(backends), options.engine, metrics).value();
+  if (!options.tuned.empty()) engine->workers()[0]->Adopt(options.tuned);
   options.rpc.address = "127.0.0.1:0";
   server = rpc::Server::Start(options.rpc, *engine, metrics).value();
 }

@@ -50,6 +50,7 @@ struct RigOptions {
   // Further devices, which are the CPU under other names and are not held.
   std::vector<std::function<void(DeviceInfo&)>> others;
   std::function<void(DeviceInfo&, DeviceControls&)> before_start;
+  std::vector<engine::TunedClass> tuned;  // For the first device.
 };
 
 class RigServer {
