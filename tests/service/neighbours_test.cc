@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <csignal>
 #include <list>
+#include <memory>
 #include <random>
 #include <set>
 #include <thread>
@@ -28,7 +29,7 @@ class Neighbours : public testing::Test {
  protected:
   void Start(std::vector<std::string> flags, const std::vector<std::string>& variables = {}) {
     flags.insert(flags.end(), {"--device=cpu", "--cpu-threads=1"});
-    server_.emplace(flags, variables);
+    server_ = std::make_unique<ServerProcess>(flags, variables);
   }
   std::string Tokens() const {
     return "--token-file=" + files_.Write("tokens", Substitute("ann $0\nbob $1\n", kAnn, kBob));
@@ -54,7 +55,7 @@ class Neighbours : public testing::Test {
   }
 
   TempDir files_;
-  std::optional<ServerProcess> server_;
+  std::unique_ptr<ServerProcess> server_;
 };
 
 TEST_F(Neighbours, ARequestThatIsRefusedIsNotReceived) {
