@@ -142,6 +142,13 @@ bool WatchForks() {
     reset_poller = reinterpret_cast<ResetPoller (*)()>(get)();
     set_reset_poller = reinterpret_cast<void (*)(ResetPoller)>(set);
   }
+  if (kForkSupport) {
+    // With fork support, closing the last channel edits a static list in gRPC. One of gRPC's
+    // threads may do that after exit has destroyed the list, so this channel stays. It never
+    // connects.
+    [[maybe_unused]] static const auto* const idle = new std::shared_ptr<grpc::Channel>(
+        grpc::CreateChannel("unix:/dev/null", grpc::InsecureChannelCredentials()));
+  }
   return pthread_atfork(BeforeFork, AfterForkInParent, AfterForkInChild) == 0;
 }
 
