@@ -734,12 +734,14 @@ class RegionUse(_message.Message):
     def __init__(self, out: _Optional[_Union[RegionSlice, _Mapping]] = ..., lse: _Optional[_Union[RegionSlice, _Mapping]] = ..., await_event_of: _Optional[int] = ...) -> None: ...
 
 class Regions(_message.Message):
-    __slots__ = ["gpu", "socket"]
+    __slots__ = ["gpu", "same_user_socket", "socket"]
     GPU_FIELD_NUMBER: _ClassVar[int]
+    SAME_USER_SOCKET_FIELD_NUMBER: _ClassVar[int]
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     gpu: bool
+    same_user_socket: str
     socket: str
-    def __init__(self, socket: _Optional[str] = ..., gpu: bool = ...) -> None: ...
+    def __init__(self, socket: _Optional[str] = ..., gpu: bool = ..., same_user_socket: _Optional[str] = ...) -> None: ...
 
 class RegisterRegionRequest(_message.Message):
     __slots__ = ["cuda", "lease", "region_key", "request_id", "size"]
