@@ -267,6 +267,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   std::string config;
   std::string hardware_counters = "auto";
   bool allow_unauthenticated = false;
+  bool no_same_user_regions = false;
   double hang = options.engine.hang_limit.count();
   double stall = options.rpc.stall_limit.count();
   double grace = options.shutdown_grace.count();
@@ -294,9 +295,11 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
                  "off leaves the cache counters to a profiler or DCGM, and exports the model")
       ->check(CLI::IsMember({"auto", "off"}));
   app.add_option("--region-socket", options.rpc.region_socket,
-                 "Take clients' shared memory on a Unix socket at this path");
+                 "Take other users' shared memory on a Unix socket at this path");
   app.add_flag("--gpu-regions", options.rpc.gpu_regions,
-               "Let clients on this machine share GPU memory through CUDA IPC");
+               "Let any caller on this machine share GPU memory through CUDA IPC");
+  app.add_flag("--no-same-user-regions", no_same_user_regions,
+               "Share no host or GPU memory with the server's own user, beyond what any user may");
   app.add_option("--shutdown-grace-seconds", grace,
                  "How long clients may keep their state, and admitted calls run, after SIGTERM")
       ->check(CLI::Range(0.0, 86400.0));
@@ -336,6 +339,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   WarnOfUnknownVariables(app, options.warnings);
   if (options.devices.empty()) return absl::InvalidArgumentError("--device names no device");
   options.backend.hardware_counters = hardware_counters == "auto";
+  options.rpc.same_user_regions = !no_same_user_regions;
   options.rpc.stall_limit = Seconds(stall);
   options.engine.hang_limit = Seconds(hang);
   options.shutdown_grace = Seconds(grace);

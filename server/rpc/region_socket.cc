@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 #include <filesystem>
+#include <future>
 
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -11,7 +12,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "absl/random/random.h"
+#include "server/base/no_throw.h"
 #include "server/rpc/convert/checks.h"
+#include "server/rpc/convert/region_requests.h"
 #include "server/rpc/convert/responses.h"
 #include "server/rpc/convert/wire.h"
 
@@ -22,15 +26,34 @@ namespace {
 constexpr size_t kMaxClients = 128;
 constexpr size_t kMaxRequestBytes = 512;
 constexpr int kSocketType = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK;
+// The kernel shows every user that the server's namespace does not map as this one.
+constexpr uid_t kOverflowUid = 65534;
 
-struct Packet {
+bool IsSameUser(int client) {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  return getsockopt(client, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
+bool SendReply(int client, const absl::StatusOr<std::shared_ptr<store::Region>>& region) {
+  v1::RegionSocketReply reply;
+  reply.set_code(static_cast<int32_t>(region.status().code()));
+  reply.set_message(std::string(region.status().message()));
+  if (region.ok()) *reply.mutable_region() = ToMessage(**region);
+  const std::string bytes = reply.SerializeAsString();
+  return send(client, bytes.data(), bytes.size(), MSG_NOSIGNAL) >= 0;
+}
+
+}  // namespace
+
+struct RegionSocket::Packet {
   std::string bytes;
   std::vector<Descriptor> descriptors;
   bool truncated = false;
 };
 
 // The kernel closes the descriptors that do not fit.
-std::optional<Packet> Receive(int client) {
+std::optional<RegionSocket::Packet> RegionSocket::Receive(int client) {
   Packet packet{.bytes = std::string(kMaxRequestBytes, 0)};
   iovec data{packet.bytes.data(), packet.bytes.size()};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
@@ -55,28 +78,36 @@ std::optional<Packet> Receive(int client) {
   return packet;
 }
 
-absl::StatusOr<std::shared_ptr<store::Region>> Register(const Packet& packet, store::Store& store,
-                                                        const Authenticator& authenticator) {
+RegionSocket::Registered RegionSocket::Register(const Packet& packet) const {
   if (packet.truncated) return Invalid("the request has over ", kMaxRequestBytes, " bytes");
   v1::RegisterRegionRequest request;
   ATTND_TRY(Parse(packet.bytes, request));
-  if (request.has_cuda()) return Invalid("cuda is set, but GPU memory is registered over gRPC");
+  store::Store& store = engine_.store();
+  const auto add = [&](const OpenRegion& open) -> Registered {
+    ATTND_ASSIGN(store::Identity* const caller,
+                 authenticator_.Identify(request.lease(), request.region_key()));
+    return store.regions().Add({*caller, request.lease(), request.request_id(), "RegisterRegion"},
+                               open);
+  };
+  if (request.has_cuda()) {
+    if (kind_ == Kind::kFile) return Invalid("cuda is set, but this socket takes only host memory");
+    if (!packet.descriptors.empty()) return Invalid("cuda is set, but a descriptor came too");
+    ATTND_ASSIGN(const OpenRegion open, ReadGpuRegion(request, engine_.router()));
+    const auto task = std::make_shared<std::packaged_task<Registered()>>([&] { return add(open); });
+    std::future<Registered> added = task->get_future();
+    store.housekeeper().Post([task] { (*task)(); });
+    return added.get();
+  }
   ATTND_TRY(InRange("size", request.size(), 1, store::kMaxRegionSize));
   if (packet.descriptors.size() != 1) {
     return Invalid("the request came with ", packet.descriptors.empty() ? "no" : "several",
                    " descriptors, but must have one memfd");
   }
-  ATTND_ASSIGN(store::Identity* const caller,
-               authenticator.Identify(request.lease(), request.region_key()));
-  return store.regions().Add(
-      {*caller, request.lease(), request.request_id(), "RegisterRegion"},
-      [&] { return store::MapMemfd(packet.descriptors.front().get(), request.size()); });
+  return add([&] { return store::MapMemfd(packet.descriptors.front().get(), request.size()); });
 }
 
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Start(
-    const std::string& path, store::Store& store, const Authenticator& authenticator) {
+absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::AtPath(
+    const std::string& path, engine::Engine& engine, const Authenticator& authenticator) {
   const auto refuse = [&](const std::string& cause) {
     return Unmet("--region-socket ", path, ": ", cause);
   };
@@ -110,21 +141,44 @@ absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Start(
       bind(listener.get(), name, sizeof(address)) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
     return failed();
   }
-  return std::make_unique<RegionSocket>(file, std::move(listener), std::move(wakeup), store,
-                                        authenticator);
+  return std::make_unique<RegionSocket>(Kind::kFile, file, std::move(listener), std::move(wakeup),
+                                        engine, authenticator);
 }
 
-RegionSocket::RegionSocket(std::string path, Descriptor listener, Descriptor wakeup,
-                           store::Store& store, const Authenticator& authenticator)
-    : path_(std::move(path)),
+absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::ForSameUser(
+    engine::Engine& engine, const Authenticator& authenticator) {
+  if (geteuid() == kOverflowUid) {
+    return Unmet("the server runs as user ", kOverflowUid, ", which stands for all unmapped users");
+  }
+  absl::BitGen random;
+  const std::string name =
+      absl::StrCat("attnd-", absl::Hex(absl::Uniform<uint64_t>(random), absl::kZeroPad16));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  std::ranges::copy(name, address.sun_path + 1);
+  const socklen_t size = offsetof(sockaddr_un, sun_path) + 1 + name.size();
+  Descriptor listener(socket(AF_UNIX, kSocketType, 0));
+  Descriptor wakeup(eventfd(0, EFD_CLOEXEC));
+  if (listener.get() < 0 || wakeup.get() < 0 ||
+      bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
+    return Unmet("there is no abstract Unix socket: ", std::generic_category().message(errno));
+  }
+  return std::make_unique<RegionSocket>(Kind::kSameUser, name, std::move(listener),
+                                        std::move(wakeup), engine, authenticator);
+}
+
+RegionSocket::RegionSocket(Kind kind, std::string name, Descriptor listener, Descriptor wakeup,
+                           engine::Engine& engine, const Authenticator& authenticator)
+    : kind_(kind),
+      name_(std::move(name)),
       listener_(std::move(listener)),
       wakeup_(std::move(wakeup)),
-      store_(store),
+      engine_(engine),
       authenticator_(authenticator),
       thread_([this] { Work(); }) {}
 
 RegionSocket::~RegionSocket() {
-  unlink(path_.c_str());
+  if (kind_ == Kind::kFile) unlink(name_.c_str());
   eventfd_write(wakeup_.get(), 1);
   thread_.join();
 }
@@ -151,6 +205,13 @@ void RegionSocket::Accept(std::vector<Descriptor>& clients) const {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     return;
   }
+  // An abstract socket has no permissions. A stranger must not take a client's place either.
+  if (kind_ == Kind::kSameUser && !IsSameUser(client.get())) {
+    SendReply(client.get(),
+              absl::PermissionDeniedError(
+                  "this socket serves only the server's own user: see --region-socket"));
+    return;
+  }
   if (clients.size() == kMaxClients) clients.erase(clients.begin());
   clients.push_back(std::move(client));
 }
@@ -158,14 +219,9 @@ void RegionSocket::Accept(std::vector<Descriptor>& clients) const {
 bool RegionSocket::Serve(int client) const {
   std::optional<Packet> packet = Receive(client);
   if (!packet) return false;
-  const auto region = Register(*packet, store_, authenticator_);
+  const Registered region = engine::NoThrow([&] { return Register(*packet); });
   packet.reset();
-  v1::RegionSocketReply reply;
-  reply.set_code(static_cast<int32_t>(region.status().code()));
-  reply.set_message(std::string(region.status().message()));
-  if (region.ok()) *reply.mutable_region() = ToMessage(**region);
-  const std::string bytes = reply.SerializeAsString();
-  return send(client, bytes.data(), bytes.size(), MSG_NOSIGNAL) >= 0;
+  return SendReply(client, region);
 }
 
 }  // namespace attnd::rpc

@@ -46,15 +46,25 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   auto server = std::make_unique<Server>(engine);
   ATTND_ASSIGN(server->authenticator_, Authenticator::Start(options.auth, engine.store()));
   if (!options.region_socket.empty()) {
-    ATTND_ASSIGN(server->region_socket_, RegionSocket::Start(options.region_socket, engine.store(),
-                                                             *server->authenticator_));
+    ATTND_ASSIGN(server->region_socket_,
+                 RegionSocket::AtPath(options.region_socket, engine, *server->authenticator_));
+  }
+  if (options.same_user_regions) {
+    auto socket = RegionSocket::ForSameUser(engine, *server->authenticator_);
+    if (socket.ok()) {
+      server->same_user_socket_ = *std::move(socket);
+    } else {
+      spdlog::warn("memory is not shared with the server's own user, as {}",
+                   std::string(socket.status().message()));
+    }
   }
   const Services services{
       .engine = engine,
       .authenticator = *server->authenticator_,
       // 53 bits, so that every JSON reader keeps it whole.
       .epoch = absl::Uniform<uint64_t>(absl::BitGen(), 1U, uint64_t{1} << 53),
-      .region_socket = server->region_socket_ ? server->region_socket_->path() : "",
+      .region_socket = server->region_socket_ ? server->region_socket_->name() : "",
+      .same_user_socket = server->same_user_socket_ ? server->same_user_socket_->name() : "",
       .gpu_regions = options.gpu_regions,
       .limits = options.limits};
   // The next layer's step follows soon.
@@ -119,6 +129,7 @@ bool Server::Shutdown(Seconds grace) {
   if (finishing_.exchange(true)) return true;
   FailHealth();
   region_socket_.reset();
+  same_user_socket_.reset();
   transport_->EndStreamsWhenIdle(ShuttingDown());
   const bool drained = engine_.admission().Drain(grace);
   transport_.reset();

@@ -22,10 +22,11 @@ class Transport;
 
 struct ServerOptions {
   std::string address;        // HOST:PORT. Port 0 takes a free one.
-  std::string region_socket;  // A path, or empty for no host regions.
+  std::string region_socket;  // A path, or empty.
   int64_t poll_us = 1000;
   Seconds stall_limit{20};
   bool gpu_regions = false;
+  bool same_user_regions = true;
   AuthOptions auth;
   Limits limits;
 };
@@ -67,6 +68,7 @@ class Server final : private Router {
   std::atomic<bool> finishing_ = false;
   std::unique_ptr<Authenticator> authenticator_;
   std::unique_ptr<RegionSocket> region_socket_;
+  std::unique_ptr<RegionSocket> same_user_socket_;
   Health health_;
   Reflection reflection_;
   std::unique_ptr<Service> service_;

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "attnd/tensor.h"
@@ -251,17 +252,120 @@ TEST_F(Regions, GpuRegistrationIsChecked) {
       {"device: 'tpu'", "cuda.device is \"tpu\""}};
   for (const auto& [cuda, words] : cases) {
     EXPECT_THAT(rig_.Try("RegisterRegion", GpuRequest(cuda)), Fails(Code::kInvalidArgument, words));
+    const auto request = FromText<v1::RegisterRegionRequest>(GpuRequest(cuda));
+    EXPECT_THAT(Offer(SameUserSocket(rig_), request.SerializeAsString(), {}).status(),
+                Fails(Code::kInvalidArgument, words));
   }
   EXPECT_THAT(rig_.Try("RegisterRegion", "size: 16"),
               Fails(Code::kInvalidArgument, "cuda is missing"));
 }
 
-TEST(RegionOptions, BothKindsAreOffByDefault) {
-  const ServerProcess server;
-  const Caller caller(server.address());
-  EXPECT_EQ(caller.GetStatus().regions().ByteSizeLong(), 0);
-  EXPECT_THAT(caller.Try("RegisterRegion", "cuda {}"),
+std::string Registration(uint64_t lease, const std::string& rest = "size: 4096") {
+  return FromText<v1::RegisterRegionRequest>(Substitute("lease: $0 $1", lease, rest))
+      .SerializeAsString();
+}
+
+TEST(SameUser, SharesHostAndGpuMemoryWithNoOption) {
+  Rig rig;
+  const std::string socket = SameUserSocket(rig);
+  const Descriptor file = Memfd();
+  const std::string cuda = Substitute("size: 1024 cuda { device: '$0' memory_handle: '$1' }",
+                                      rig.GetStatus().devices(0).name(), std::string(64, 'm'));
+  const uint64_t host = Offer(socket, Registration(rig.lease), {file.get()}).value();
+  const uint64_t gpu = Offer(socket, Registration(rig.lease, cuda), {}).value();
+  EXPECT_THAT(Offer(socket, Registration(rig.lease, cuda), {file.get()}).status(),
+              Fails(Code::kInvalidArgument, "a descriptor came too"));
+  EXPECT_THAT(rig.Try("RegisterRegion", Substitute("lease: $0 $1", rig.lease, cuda)),
               Fails(Code::kFailedPrecondition, "--gpu-regions"));
+
+  const float seven = 7;
+  ASSERT_EQ(pwrite(file.get(), &seven, sizeof(seven), 0), sizeof(seven));
+  rig.device.ipc_memory[0] = 8;
+  for (const uint64_t region : {host, gpu}) {
+    auto request = FromText<v1::AttendRequest>("sequences { queries: 1 keys: 1 }");
+    *request.mutable_q() = RampTensor({1});
+    *request.mutable_q()->mutable_slice() = Slice(region, 0, kRow);
+    *request.mutable_k() = *request.mutable_v() = request.q();
+    *request.mutable_regions()->mutable_out() = Slice(region, 64, kRow);
+    EXPECT_OK(rig.Call<v1::AttendResponse>("Attend", request).status());
+  }
+  float out = 0;
+  ASSERT_EQ(pread(file.get(), &out, sizeof(out), 64), sizeof(out));
+  EXPECT_NEAR(out, 7, 1e-5);
+  EXPECT_TRUE(Eventually([&] { return rig.engine->admission().held_bytes() == 0; }));
+  EXPECT_NEAR(rig.device.ipc_memory[16], 8, 1e-5);
+}
+
+TEST(SameUser, AnotherUserIsTurnedAway) {
+  if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
+  const Rig rig;
+  const std::string socket = SameUserSocket(rig);
+  for (const uid_t user : {1000, 65534}) {
+    // The system call changes one thread, where glibc's function would change the server's too.
+    std::jthread([&] {
+      ASSERT_EQ(syscall(SYS_setresuid, -1, user, -1), 0);
+      EXPECT_THAT(ReadReply(Socket(socket)).status(), Fails(Code::kPermissionDenied, "own user"));
+    }).join();
+  }
+  std::jthread([&] {
+    ASSERT_EQ(syscall(SYS_setresuid, -1, 65534, -1), 0);
+    const auto authenticator = rpc::Authenticator::Start({}, rig.engine->store()).value();
+    EXPECT_THAT(rpc::RegionSocket::ForSameUser(*rig.engine, *authenticator).status(),
+                Fails(Code::kFailedPrecondition, "unmapped users"));
+  }).join();
+}
+
+TEST(SameUser, AnIntegratedGpusCopiesOfRegionsCountAgainstTheQueue) {
+  constexpr int64_t kBytes = 1 << 20;
+  for (const bool integrated : {false, true}) {
+    const Rig rig(
+        {.engine = {.memory = {.queue_bytes = kBytes}}, .others = {[&](DeviceInfo& device) {
+                                                          device.name = "other";
+                                                          device.integrated = integrated;
+                                                        }}});
+    const Descriptor file = Memfd();
+    ASSERT_EQ(ftruncate(file.get(), kBytes), 0);
+    const std::string offer = Registration(rig.lease, Substitute("size: $0", kBytes));
+    const uint64_t region = Offer(SameUserSocket(rig), offer, {file.get()}).value();
+    auto request =
+        FromText<v1::AttendRequest>(Substitute("sequences { queries: 1 keys: $0 }", kBytes / kRow));
+    *request.mutable_q() = *request.mutable_k() = RampTensor({1});
+    request.mutable_k()->set_shape(0, kBytes / kRow);
+    *request.mutable_k()->mutable_slice() = Slice(region, 0, kBytes);
+    *request.mutable_v() = request.k();
+    EXPECT_THAT(
+        rig.Call<v1::AttendResponse>("Attend", request).status(),
+        integrated ? Fails(Code::kResourceExhausted, "--max-queue-bytes") : Fails(Code::kOk, ""));
+  }
+}
+
+TEST(SameUser, RegionsDoNotHoldUpADrain) {
+  ServerProcess server({"--device", "cpu", "--shutdown-grace-seconds", "3600"});
+  const Caller caller(server.address());
+  const std::string offer = Registration(caller.OpenLease());
+  const Descriptor idle = Socket(SameUserSocket(caller));
+  ASSERT_OK(Offer(SameUserSocket(caller), offer, {Memfd().get()}).status());
+  server.Signal(SIGTERM);
+  EXPECT_EQ(server.Wait(), 0);
+  EXPECT_THAT(server.err(), testing::Not(testing::HasSubstr("draining")));
+}
+
+TEST(RegionOptions, OnlyTheServersUserSharesMemoryByDefault) {
+  const ServerProcess server;
+  const v1::Regions regions = Caller(server.address()).GetStatus().regions();
+  EXPECT_EQ(regions.socket(), "");
+  EXPECT_FALSE(regions.gpu());
+  EXPECT_NE(regions.same_user_socket(), "");
+  EXPECT_NE(regions.same_user_socket(), Rig().GetStatus().regions().same_user_socket());
+}
+
+TEST(RegionOptions, AFlagOrAKeyTurnsThatOff) {
+  const TempDir folder;
+  const std::string config = folder.Write("attnd.toml", "no-same-user-regions = true");
+  for (const std::string& option : {std::string("--no-same-user-regions"), "--config=" + config}) {
+    const ServerProcess server({"--device", "cpu", option});
+    EXPECT_EQ(Caller(server.address()).GetStatus().regions().ByteSizeLong(), 0);
+  }
 }
 
 TEST(RegionOptions, TheSocketReplacesOnlyAStaleOneAndIsRemovedAtExit) {

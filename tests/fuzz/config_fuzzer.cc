@@ -32,7 +32,8 @@ absl::StatusOr<std::string> ReadConfig(const std::string& path) {
                  absl::StrJoin(read->devices, ","), read->tuning, read->log_level,
                  read->shutdown_grace.count(), read->backend.cpu_threads, plan.queue_bytes,
                  engine.memory.pool_bytes, plan.message_bytes, read->rpc.region_socket,
-                 read->rpc.gpu_regions, auth.tls_cert, auth.token_file, auth.max_identity_bytes),
+                 read->rpc.gpu_regions, read->rpc.same_user_regions, auth.tls_cert, auth.token_file,
+                 auth.max_identity_bytes),
       "|");
 }
 

@@ -23,13 +23,28 @@ inline Descriptor Memfd(int seals = F_SEAL_SHRINK) {
   return file;
 }
 
+// How Socket and Offer name the socket for the server's own user.
+inline std::string SameUserSocket(const Caller& caller) {
+  return '\0' + caller.GetStatus().regions().same_user_socket();
+}
+
 // `join` is connect or bind.
 inline Descriptor Socket(const std::string& path, decltype(connect) join = connect) {
   Descriptor end(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
   sockaddr_un address{.sun_family = AF_UNIX};
   std::ranges::copy(path, address.sun_path);
-  EXPECT_EQ(join(end.get(), reinterpret_cast<sockaddr*>(&address), sizeof(address)), 0);
+  const socklen_t size = offsetof(sockaddr_un, sun_path) + path.size();
+  EXPECT_EQ(join(end.get(), reinterpret_cast<sockaddr*>(&address), size), 0);
   return end;
+}
+
+inline absl::StatusOr<uint64_t> ReadReply(const Descriptor& connection) {
+  std::string answer(1024, 0);
+  answer.resize(std::max<ssize_t>(0, recv(connection.get(), answer.data(), answer.size(), 0)));
+  v1::RegionSocketReply reply;
+  EXPECT_TRUE(!answer.empty() && reply.ParseFromString(answer));
+  if (reply.code() != 0) return absl::Status(static_cast<Code>(reply.code()), reply.message());
+  return reply.region().region();
 }
 
 inline absl::StatusOr<uint64_t> Offer(const std::string& path, std::string bytes,
@@ -42,12 +57,7 @@ inline absl::StatusOr<uint64_t> Offer(const std::string& path, std::string bytes
   std::ranges::copy(files, reinterpret_cast<int*>(control.data() + CMSG_LEN(0)));
   const msghdr message{nullptr, 0, &data, 1, control.data(), control.size()};
   EXPECT_GE(sendmsg(connection.get(), &message, MSG_NOSIGNAL), 0);
-  std::string answer(1024, 0);
-  answer.resize(std::max<ssize_t>(0, recv(connection.get(), answer.data(), answer.size(), 0)));
-  v1::RegionSocketReply reply;
-  EXPECT_TRUE(!answer.empty() && reply.ParseFromString(answer));
-  if (reply.code() != 0) return absl::Status(static_cast<Code>(reply.code()), reply.message());
-  return reply.region().region();
+  return ReadReply(connection);
 }
 
 inline v1::RegionSlice Slice(uint64_t region, int64_t offset, int64_t size) {

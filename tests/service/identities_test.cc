@@ -171,6 +171,16 @@ TEST_F(Identities, AnothersHandleIsAsGoodAsNoneInEveryPlaceOfEveryRpc) {
 TEST_F(Identities, TheRegionSocketNeedsTheLeasesKeyAndALiveToken) {
   for (const std::string& key : {std::string(), bob_.key, ann_.key.substr(1), ann_.key + "0"}) {
     EXPECT_EQ(bob_.AddRegion(file_, ann_.lease, key).status(), store::Lost("lease", ann_.lease));
+    for (const bool gpu : {false, true}) {
+      auto request = FromText<v1::RegisterRegionRequest>(
+          Substitute("lease: $0 size: 16 cuda { device: 'cpu' memory_handle: '$1' }", ann_.lease,
+                     std::string(64, 'm')));
+      request.set_region_key(key);
+      if (!gpu) request.clear_cuda();
+      const std::vector<int> files(gpu ? 0 : 1, file_.get());
+      EXPECT_EQ(Offer(SameUserSocket(bob_), request.SerializeAsString(), files).status(),
+                store::Lost("lease", ann_.lease));
+    }
   }
   EXPECT_EQ(ann_.bytes(), 0);
   EXPECT_OK(ann_.AddRegion(file_, ann_.lease, ann_.key).status());

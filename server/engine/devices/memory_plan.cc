@@ -20,7 +20,7 @@ int64_t ScratchFor(int64_t host_limit) {
 }
 
 MemoryPlan PlanMemory(const HostMemory& host, const MemoryOptions& options) {
-  MemoryPlan plan;
+  MemoryPlan plan{.copies_to_host = host.integrated_gpu};
   plan.backlog_bytes = std::clamp(host.limit / 64, 4 * kMiB, 1024 * kMiB);
   plan.connections = std::clamp<int64_t>(host.limit / 32 / kConnectionBytes, 128, 1 << 16);
   const int64_t fixed = host.resident + host.scratch + kUncountedBytes + host.limit / 32 +

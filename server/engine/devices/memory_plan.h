@@ -27,6 +27,8 @@ struct MemoryPlan {
   int64_t message_bytes = 0;
   int64_t backlog_bytes = 0;  // Of requests that wait for room, or are sent ahead.
   int64_t connections = 0;
+  // Calls are copied into host memory, so their tensors in host regions count against the queue.
+  bool copies_to_host = false;
   // Pools, weights, uploads, host regions, records and batch descriptions together.
   int64_t state_bytes = 0;
   // The sum of it all. It passes the host's limit only if that is tiny, or if options ask for more.

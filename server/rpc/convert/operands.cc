@@ -93,6 +93,12 @@ absl::StatusOr<const Signal*> Operands::EventOf(store::Handle region) {
   return Invalid("regions.await_event_of is ", region, ", which was registered without an event");
 }
 
+int64_t Operands::bytes_in_host_regions() const {
+  int64_t bytes = 0;
+  for (const Extent& extent : extents_) bytes += extent.memory->device.empty() ? extent.bytes : 0;
+  return bytes;
+}
+
 absl::Status Operands::CheckDevice(const char* field, const std::string& device) const {
   if (gpu_.empty() || gpu_ == device) return absl::OkStatus();
   return Invalid(first_placed_, " is ", Where(gpu_), ", but ", field, " is ", device);

@@ -36,6 +36,7 @@ class Operands {
   // The GPU that holds the device's tensors, or empty.
   std::string_view gpu() const { return gpu_; }
   Memory memory() const { return gpu_.empty() ? Memory::kHost : Memory::kDevice; }
+  int64_t bytes_in_host_regions() const;
   // That `device`, which errors call `field`, can reach them.
   absl::Status CheckDevice(const char* field, const std::string& device) const;
 

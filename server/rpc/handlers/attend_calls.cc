@@ -25,6 +25,7 @@ class Attend final : public Call {
         const OutputPlaces places,
         outputs_.Prepare(AttentionOutput(problem_, problem_.query_rows(), request_.regions(), true),
                          services(), reservation(), operands_));
+    ATTND_TRY(AdmitCopies(operands_));
     tensors.out = places.out;
     tensors.lse = places.lse;
     tensors.memory = operands_.memory();

@@ -29,6 +29,11 @@ absl::Status Call::Parse(google::protobuf::Message& request) const {
   return rpc::Parse(bytes.view(), request);
 }
 
+absl::Status Call::AdmitCopies(const Operands& operands) const {
+  if (!services_.engine.memory().copies_to_host) return absl::OkStatus();
+  return Admit(operands.bytes_in_host_regions());
+}
+
 void Call::Reply(absl::StatusOr<absl::Cord> response) {
   std::exchange(exchange_.reply, nullptr)(std::move(response));
 }

@@ -15,6 +15,7 @@
 #include "server/engine/step/bound_step.h"
 #include "server/rpc/auth/authenticator.h"
 #include "server/rpc/convert/limits.h"
+#include "server/rpc/convert/operands.h"
 #include "server/rpc/transport/handler.h"
 
 namespace attnd::rpc {
@@ -25,6 +26,7 @@ struct Services {
   const Authenticator& authenticator;
   uint64_t epoch;
   std::string region_socket;
+  std::string same_user_socket;
   bool gpu_regions;
   Limits limits;
 
@@ -64,6 +66,9 @@ class Call {
   absl::Status Parse(google::protobuf::Message& request) const;
   // Counts more bytes than the request's against the queue, until the call is done.
   absl::Status Admit(int64_t bytes) const { return reservation().Add(bytes); }
+  // Counts what an integrated GPU will copy out of and into host regions. Call it after all tensors
+  // have been found.
+  absl::Status AdmitCopies(const Operands& operands) const;
   // The call may be deleted before this returns.
   void Reply(absl::StatusOr<absl::Cord> response);
 

@@ -88,6 +88,7 @@ class Project final : public Call {
                                    {inputs.rows.tokens, projection.outputs},
                                    request_.regions()},
                                   services(), reservation(), operands_));
+    ATTND_TRY(AdmitCopies(operands_));
     ATTND_ASSIGN(const Signal* const event, operands_.EventOf(request_.regions().await_event_of()));
     const auto done = [this](const absl::StatusOr<engine::Report>& report) {
       operands_.Release();

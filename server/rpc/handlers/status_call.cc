@@ -55,6 +55,7 @@ class GetStatus final : public Call {
     response.set_queue_bytes(engine.admission().held_bytes());
     response.mutable_regions()->set_socket(services().region_socket);
     response.mutable_regions()->set_gpu(services().gpu_regions);
+    response.mutable_regions()->set_same_user_socket(services().same_user_socket);
     const store::Quota& quota = caller().bytes;
     v1::Identity& identity = *response.mutable_identity();
     identity.set_name(caller().name);

@@ -22,6 +22,7 @@ class Step final : public Call {
     ATTND_TRY(services().limits.CheckWork(binding->problem(), ProjectedFlops(call)));
     ATTND_TRY(call.fused ? PrepareHiddenStates(*call.fused)
                          : PrepareAttention(binding->problem(), call.tensors));
+    ATTND_TRY(AdmitCopies(operands_));
     if (inputs.batch.queries() == 0) call.fused.reset();
     ATTND_TRY(operands_.CheckDevice("the pool's device", step_->device()));
     ATTND_ASSIGN(call.signal, operands_.EventOf(request_.regions().await_event_of()));
