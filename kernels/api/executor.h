@@ -81,8 +81,7 @@ class Executor {
   // kernels and returns. Such operations' kernels run in the order in which they were enqueued. It
   // can still block in these cases:
   //  - DeviceInfo::short_calls_in_flight of them have not been waited for.
-  //  - Inputs on the host pass through 8 MiB of pinned memory, so larger ones wait for their
-  //  copies.
+  //  - At most 8 MiB of copies from the host are in flight, so larger inputs wait for theirs.
   //  - The driver blocks, as it may when it loads a kernel or finds more memory.
   //  - An operation of low priority waits for a stream and its turn, and launches all its pieces.
   //  - A CPU computes on the calling thread and its workers, and returns an operation that has

@@ -70,6 +70,12 @@ class MemoryManager {
   virtual absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
                             int64_t bytes) = 0;
 
+  // Lets the device, and others of its kind, copy straight from and to this memory of the host,
+  // which becomes resident and must share no page with other pinned memory. Null where that gains
+  // nothing or is refused, and copies are then staged. Destroying the result unpins it and waits
+  // for the device, and no operation may be using it by then.
+  virtual std::unique_ptr<Buffer> Pin(std::span<char> /*host*/) { return nullptr; }
+
   // Maps [offset, offset + bytes) of another process's allocation, which must be that large.
   virtual absl::StatusOr<std::unique_ptr<Buffer>> OpenMemory(std::string_view /*handle*/,
                                                              int64_t /*offset*/,

@@ -7,6 +7,7 @@
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/gathered_attention.h"
 #include "kernels/gpu/memory.h"
+#include "kernels/gpu/pinned.h"
 #include "kernels/gpu/projections.h"
 #include "kernels/gpu/stream_pool.h"
 #include "kernels/gpu/weight.h"
@@ -162,6 +163,8 @@ class GpuDevice final : public Device {
           return CopyAndWait(context, list, from, count, bytes);
         });
   }
+
+  std::unique_ptr<Buffer> Pin(std::span<char> host) override { return PinHost(gpu_.index, host); }
 
   absl::StatusOr<std::unique_ptr<Buffer>> OpenMemory(std::string_view handle, int64_t offset,
                                                      int64_t bytes) override {

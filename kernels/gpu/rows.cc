@@ -80,6 +80,9 @@ absl::Status DenseRows::Prepare() {
       std::memcpy(piece + offset, run, bytes);
     });
   };
+  if (!x_.in_window && rows_.size() == 1) {
+    return call_.context.CopyIn(x_.stage, rows_.front().x, StageBytes(x_), call_.stop);
+  }
   if (!x_.in_window) return call_.context.Send(x_.stage, StageBytes(x_), call_.stop, fill);
   fill(x_.stage, 0, StageBytes(x_));
   return absl::OkStatus();
@@ -103,6 +106,9 @@ absl::Status DenseRows::Fetch() const {
       std::memcpy(run, piece + offset, bytes);
     });
   };
+  if (!y_.in_window && rows_.size() == 1) {
+    return call_.context.Download(rows_.front().y, y_.stage, StageBytes(y_), call_.stop);
+  }
   if (!y_.in_window) return call_.context.Receive(y_.stage, StageBytes(y_), call_.stop, drain);
   drain(y_.stage, 0, StageBytes(y_));
   return absl::OkStatus();

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "kernels/api/plan.h"
 #include "kernels/base/spin.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/gpu/pinned.h"
 
 namespace attnd::gpu {
 
@@ -72,8 +74,27 @@ void* StreamContext::AllocateInWindow(int64_t bytes) {
   return memory;
 }
 
+// The chunks lend only their events.
+absl::Status StreamContext::CopyDirectly(void* to, const void* from, int64_t bytes,
+                                         ATTND_GPU(MemcpyKind) kind, const std::stop_token& stop) {
+  copied_directly_ = true;
+  for (int64_t offset = 0; offset < bytes; offset += kChunkBytes) {
+    if (stop.stop_requested()) return absl::CancelledError("stopped while copying");
+    const Chunk& chunk = chunks_[next_chunk_++ % chunks_.size()];
+    ATTND_GPU_CHECK(Await(chunk.copied));
+    ATTND_GPU_TRY(MemcpyAsync(static_cast<char*>(to) + offset,
+                              static_cast<const char*>(from) + offset,
+                              std::min(kChunkBytes, bytes - offset), kind, stream()));
+    ATTND_GPU_TRY(EventRecord(chunk.copied.get(), stream()));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status StreamContext::CopyIn(void* device, const void* host, int64_t bytes,
                                    const std::stop_token& stop) {
+  if (IsPinned(host, bytes)) {
+    return CopyDirectly(device, host, bytes, ATTND_GPU(MemcpyHostToDevice), stop);
+  }
   return Send(device, bytes, stop, [&](char* piece, int64_t offset, int64_t size) {
     std::memcpy(piece, static_cast<const char*>(host) + offset, size);
   });
@@ -126,6 +147,11 @@ void StreamContext::CancelTickets() {
 
 absl::Status StreamContext::Download(void* host, const void* device, int64_t bytes,
                                      const std::stop_token& stop) {
+  if (IsPinned(host, bytes)) {
+    ATTND_TRY(CopyDirectly(host, device, bytes, ATTND_GPU(MemcpyDeviceToHost), stop));
+    return ToStatus(Await(chunks_[(next_chunk_ - 1) % chunks_.size()].copied),
+                    "copying the outputs");
+  }
   return Receive(device, bytes, stop, [&](const char* piece, int64_t offset, int64_t size) {
     std::memcpy(static_cast<char*>(host) + offset, piece, size);
   });
@@ -160,6 +186,7 @@ Error StreamContext::Drain() {
 }
 
 void StreamContext::Reset() {
+  if (std::exchange(copied_directly_, false)) Forget(ATTND_GPU(StreamSynchronize)(stream()));
   for (void* memory : allocations_) Forget(ATTND_GPU(FreeAsync)(memory, stream()));
   allocations_.clear();
   arena_used_ = 0;

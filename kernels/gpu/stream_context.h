@@ -19,7 +19,8 @@ namespace attnd::gpu {
 Error Await(const Event& event);
 
 // Copies pass through a ring of pinned chunks, so that the host fills or drains one chunk while the
-// copy engine moves another. Not thread-safe.
+// copy engine moves another. Memory that is pinned itself is copied directly, in pieces of the same
+// size, so that other calls' copies can pass. Not thread-safe.
 class StreamContext {
  public:
   static absl::StatusOr<std::unique_ptr<StreamContext>> Open(bool high_priority, bool poison);
@@ -38,7 +39,8 @@ class StreamContext {
 
   // The memory lasts until Reset. Never returns null.
   absl::StatusOr<void*> Allocate(int64_t bytes);
-  // Allocates and fills. Returns once `host` has been read; the copy completes on stream().
+  // Allocates and fills. The copy completes on stream(). `host` has been read when this returns,
+  // unless it is pinned: then it is in use until Reset.
   absl::StatusOr<void*> Upload(const void* host, int64_t bytes, const std::stop_token& stop);
   // The same into memory of the caller's.
   absl::Status CopyIn(void* device, const void* host, int64_t bytes, const std::stop_token& stop);
@@ -61,7 +63,8 @@ class StreamContext {
   // Waits for all that is on stream().
   Error Drain();
 
-  // Frees the call's device memory, in stream order.
+  // Frees the call's device memory, in stream order. It first waits for direct copies, which a
+  // call that has failed may have left in flight.
   void Reset();
 
   // Marks on the call's timeline.
@@ -79,6 +82,8 @@ class StreamContext {
     Event copied;
   };
 
+  absl::Status CopyDirectly(void* to, const void* from, int64_t bytes, ATTND_GPU(MemcpyKind) kind,
+                            const std::stop_token& stop);
   absl::Status FillTickets(uint32_t count);
 
   bool high_priority_ = false;
@@ -86,6 +91,7 @@ class StreamContext {
   Stream stream_;
   std::array<Chunk, 4> chunks_;
   size_t next_chunk_ = 0;
+  bool copied_directly_ = false;  // Since Reset.
   PinnedMemory window_;
   int64_t window_used_ = 0;
   DeviceMemory arena_;

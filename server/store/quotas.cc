@@ -31,6 +31,13 @@ void Quotas::AddDevice(const DeviceInfo& info, std::shared_ptr<Device> device,
   devices_.emplace_back(info, std::move(device), limits, &whole);
 }
 
+std::unique_ptr<Buffer> Quotas::Pin(std::span<char> host) const {
+  for (const DeviceQuota& each : devices_) {
+    if (std::unique_ptr<Buffer> pinned = each.device->Pin(host)) return pinned;
+  }
+  return nullptr;
+}
+
 Identity& Quotas::IdentityNamed(const std::string& name) {
   const std::lock_guard lock(identities_mutex_);
   return identities_.try_emplace(name, name).first->second;

@@ -42,6 +42,9 @@ class Quotas {
                  const DeviceLimits& limits);
   const std::deque<DeviceQuota>& devices() const { return devices_; }
 
+  // MemoryManager::Pin, on the first device that does it.
+  std::unique_ptr<Buffer> Pin(std::span<char> host) const;
+
   // The identity is made at first, and lasts as long as the store.
   Identity& IdentityNamed(const std::string& name);
 

@@ -14,9 +14,12 @@
 namespace attnd::store {
 
 inline constexpr int64_t kMaxRegionSize = int64_t{1} << 50;
+// Pinning makes every page resident, and launches on the GPU wait for it.
+inline constexpr int64_t kMaxPinnedRegionSize = int64_t{1} << 30;
 
 struct RegionMemory {
   std::unique_ptr<Buffer> buffer;
+  std::unique_ptr<Buffer> pinned;  // May be null. It ends before the mapping.
   int64_t size = 0;
   std::string device;              // Empty for host memory.
   std::unique_ptr<Signal> signal;  // May be null.

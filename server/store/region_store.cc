@@ -10,6 +10,10 @@ absl::StatusOr<std::shared_ptr<Region>> RegionStore::Add(
   // The pages of a memfd count against the process that touches them first.
   Charge charge(request.caller.Within(registry_.quotas.host_regions()));
   if (memory.device.empty()) ATTND_TRY(charge.Add(memory.size));
+  if (memory.device.empty() && memory.size <= kMaxPinnedRegionSize) {
+    memory.pinned =
+        registry_.quotas.Pin(std::span(static_cast<char*>(memory.buffer->data()), memory.size));
+  }
   const auto region =
       registry_.FreedByHousekeeper(std::make_unique<Region>(std::move(memory), std::move(charge)));
   const std::lock_guard lock(registry_.mutex);

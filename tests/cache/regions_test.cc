@@ -124,10 +124,12 @@ TEST_F(Regions, UnregisteringInMidCallIsDeferred) {
   ASSERT_OK(rig_.Try("UnregisterRegion", Substitute("region: $0", region_)));
   EXPECT_THAT(rig_.Step(request).status(), Fails(Code::kNotFound, "cache lost: region"));
   EXPECT_NE(ftruncate(file_.get(), 0), 0);
+  EXPECT_EQ(rig_.device.pinned_bytes, kMemfdBytes);
   rig_.Resume();
   ASSERT_OK(running.get().status());
   EXPECT_NEAR(FloatAt(512), 3, 1e-5);
   EXPECT_EQ(rig_.Metric("attnd_regions"), 0);
+  EXPECT_TRUE(Eventually([&] { return rig_.device.pinned_bytes == 0; }));
 }
 
 TEST_F(Regions, AFenceWaitsForEarlierCallsAndRefusesLateOnes) {

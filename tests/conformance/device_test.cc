@@ -7,6 +7,7 @@
 #include "kernels/reference/run.h"
 #include "tests/conformance/brief_turn.h"
 #include "tests/conformance/fixture.h"
+#include "tests/conformance/pinned_sample.h"
 
 namespace attnd::test {
 namespace {
@@ -82,6 +83,34 @@ TEST_P(OnDevice, MovesBlocksOfAnySize) {
     EXPECT_EQ(gathered, given);
     EXPECT_OK(device().Copy({}, {}, bytes));
   }
+}
+
+// Each copy has more pieces than may be in flight, and the last range passes the pinned one's end.
+TEST_P(OnDevice, MovesPinnedMemoryAtAnyAddress) {
+  constexpr int64_t kBytes = (9 << 20) + 5;
+  Bytes given(kBytes);
+  std::ranges::generate(given, std::minstd_rand(1));
+  std::vector<char> host(kBytes + 3);
+  const std::unique_ptr<Buffer> pin = device().Pin(std::span(host).first(kBytes + 2));
+  EXPECT_EQ(pin != nullptr, GetParam().backend->device.is_gpu());
+  for (const int shift : {0, 1, 2, 3}) {
+    const auto buffer = device().Allocate(kBytes).value();
+    void* const data = buffer->data();
+    std::memcpy(&host[shift], given.data(), kBytes);
+    ASSERT_OK(device().Scatter({&data, 1}, &host[shift], kBytes));
+    std::ranges::fill(host, 0);
+    ASSERT_OK(device().Gather(&host[shift], {&data, 1}, kBytes));
+    EXPECT_EQ(std::memcmp(&host[shift], given.data(), kBytes), 0) << shift;
+  }
+}
+
+TEST_P(Passes, ReadAndWritePinnedMemory) {
+  const size_t shift = GetParam().backend->device.is_gpu() ? 1 : 0;
+  InEachType(MakeProblem(DType::kF32, 128, {{2, 700}, {1, 30}}, 2, 1), [&](Sample& sample) {
+    PinnedSample pinned(*GetParam().backend->runtime, sample, shift);
+    ASSERT_OK(RunDirectly(sample.problem, pinned.tensors(), scheduler::Mapping::kAuto));
+    EXPECT_OK(pinned.Compare());
+  });
 }
 
 TEST_P(OnDevice, AppendsWithoutQueries) {

@@ -30,6 +30,9 @@ struct Controls {
 struct Observations {
   std::set<Barrier> barriers;
   int64_t matrix_instructions = 0;
+  // Of the copies from and to registered memory: those that were enqueued, and those that have run.
+  int64_t direct_bytes = 0;
+  int64_t direct_bytes_copied = 0;
   // With count_conflicts: the cycles that LDS takes with no conflict, and those that conflicts add.
   int64_t lds_cycles = 0;
   int64_t conflict_cycles = 0;

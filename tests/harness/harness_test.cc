@@ -11,6 +11,7 @@
 #include "server/engine/devices/self_check.h"
 #include "server/scheduler/projection/projection_plan.h"
 #include "tests/conformance/fixture.h"
+#include "tests/conformance/pinned_sample.h"
 #include "tests/harness/controls.h"
 #include "tests/harness/faulty_kernels.h"
 
@@ -203,6 +204,36 @@ TEST_P(HarnessAttention, OutOfMemoryAnywhereFailsThatCallAlone) {
     EXPECT_GE(allocations, 5);
     break;
   }
+}
+
+// The first allocation that fails is the pinning, after which the tensors are staged.
+TEST_P(HarnessAttention, NoCopyOfPinnedMemoryOutlastsItsCall) {
+  test::Sample sample(test::MakeProblem(DType::kF16, 64, {{9, 20}, {0, 8192}}), 0);
+  const Plan plan = PlanFor(sample.problem);
+  const Pass pass{GetParam().kernel, &plan};
+  MarkRun();
+  int failed_after_copying = 0;
+  for (int64_t allocations = 0;; ++allocations) {
+    const auto device = OpenModule({.poison_buffers = true}).runtime;
+    observations = {};
+    controls.allocations_left = allocations;
+    test::PinnedSample pinned(*device, sample);
+    if (!pinned.pinned()) controls = {};
+    const AttentionOp operation{&sample.problem, pinned.tensors(), {&pass, 1}};
+    const absl::Status status = RunAndWait(*device, operation).status();
+    controls = {};
+    EXPECT_EQ(observations.direct_bytes_copied, observations.direct_bytes);
+    if (!status.ok()) {
+      ASSERT_TRUE(absl::IsResourceExhausted(status)) << status;
+      if (observations.direct_bytes > 0) ++failed_after_copying;
+      continue;
+    }
+    EXPECT_OK(pinned.Compare());
+    const size_t all = sample.q.size() + sample.k.size() + sample.v.size() + sample.out.size();
+    EXPECT_EQ(observations.direct_bytes, pinned.pinned() ? all : 0);
+    if (pinned.pinned()) break;
+  }
+  EXPECT_GE(failed_after_copying, 2);
 }
 
 // This runtime reports a fault once, and would then go on.

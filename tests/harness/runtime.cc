@@ -150,6 +150,13 @@ hipError_t hipFree(void* memory) {
   return memory == nullptr || Free(memory) ? error : Fail(hipErrorInvalidValue);
 }
 
+hipError_t hipHostRegister(void* /*memory*/, size_t /*bytes*/, unsigned /*flags*/) {
+  const Lock lock(mutex);
+  return controls.allocations_left-- <= 0 ? Fail(hipErrorOutOfMemory) : hipSuccess;
+}
+
+hipError_t hipHostUnregister(void* /*memory*/) { return hipDeviceSynchronize(); }
+
 hipError_t hipFreeAsync(void* memory, hipStream_t stream) {
   const Lock lock(mutex);
   if (AllocationAt(memory).data() != memory) return Fail(hipErrorInvalidValue);
@@ -181,7 +188,17 @@ hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKin
       (kind != hipMemcpyHostToDevice && !IsAllocated(from, bytes))) {
     return Fail(hipErrorInvalidValue);
   }
-  stream->queue->Do([=] { std::memcpy(to, from, bytes); });
+  if (kind == hipMemcpyDeviceToDevice ||
+      IsAllocated(kind == hipMemcpyHostToDevice ? from : to, bytes)) {
+    stream->queue->Do([=] { std::memcpy(to, from, bytes); });
+    return hipSuccess;
+  }
+  // As late as may be, so that a missing wait shows.
+  observations.direct_bytes += static_cast<int64_t>(bytes);
+  stream->queue->Defer([=] {
+    std::memcpy(to, from, bytes);
+    observations.direct_bytes_copied += static_cast<int64_t>(bytes);
+  });
   return hipSuccess;
 }
 

@@ -20,6 +20,21 @@ class BorrowedBuffer final : public Buffer {
   void* data_;
 };
 
+class CountedPin final : public Buffer {
+ public:
+  CountedPin(std::unique_ptr<Buffer> real, std::span<char> host, DeviceControls& controls)
+      : real_(std::move(real)), host_(host), controls_(controls) {
+    controls_.pinned_bytes += std::ssize(host_);
+  }
+  ~CountedPin() override { controls_.pinned_bytes -= std::ssize(host_); }
+  void* data() const override { return host_.data(); }
+
+ private:
+  std::unique_ptr<Buffer> real_;
+  std::span<char> host_;
+  DeviceControls& controls_;
+};
+
 class ControlledSignal final : public Signal {
  public:
   explicit ControlledSignal(DeviceControls& controls) : controls_(controls) {}
@@ -72,6 +87,10 @@ class HeldDevice final : public ForwardingDevice {
                     int64_t bytes) override {
     ATTND_TRY(real().Copy(targets, sources, bytes));
     return Injected(controls_.failing_copies);
+  }
+
+  std::unique_ptr<Buffer> Pin(std::span<char> host) override {
+    return std::make_unique<CountedPin>(real().Pin(host), host, controls_);
   }
 
   absl::StatusOr<std::unique_ptr<Buffer>> OpenMemory(std::string_view /*handle*/, int64_t offset,

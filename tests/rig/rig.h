@@ -27,7 +27,8 @@ struct DeviceControls {
   std::atomic<Code> run_failure = Code::kUnknown;
   std::atomic<bool> broken = false;  // Its health fails.
   std::atomic<int> runs = 0;
-  std::atomic<int> new_tables = 0;  // Runs with another page table than the run before.
+  std::atomic<int> new_tables = 0;        // Runs with another page table than the run before.
+  std::atomic<int64_t> pinned_bytes = 0;  // What it has been asked to pin, until that is undone.
   // The first output of these is wrong.
   std::string wrong_projection_kernel;
   bool wrong_layers = false;

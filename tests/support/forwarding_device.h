@@ -40,6 +40,7 @@ class ForwardingDevice : public Device {
                     int64_t bytes) override {
     return real_->Copy(targets, sources, bytes);
   }
+  std::unique_ptr<Buffer> Pin(std::span<char> host) override { return real_->Pin(host); }
   absl::Status Health() override { return real_->Health(); }
 
  protected:

@@ -38,6 +38,7 @@ class WatchedDevice final : public Device {
   absl::Status Scatter(std::span<void* const> targets, const void* host, int64_t bytes) override;
   absl::Status Copy(std::span<void* const> targets, std::span<void* const> sources,
                     int64_t bytes) override;
+  std::unique_ptr<Buffer> Pin(std::span<char> host) override { return real_->Pin(host); }
   absl::StatusOr<std::unique_ptr<Buffer>> OpenMemory(std::string_view handle, int64_t offset,
                                                      int64_t bytes) override;
   absl::StatusOr<std::unique_ptr<Signal>> OpenSignal(std::string_view handle) override;

@@ -36,6 +36,7 @@ inline constexpr unsigned hipStreamNonBlocking = 1;
 inline constexpr unsigned hipEventBlockingSync = 1;
 inline constexpr unsigned hipHostMallocMapped = 1;
 inline constexpr unsigned hipHostMallocCoherent = 2;
+inline constexpr unsigned hipHostRegisterPortable = 1;
 inline constexpr unsigned hipIpcMemLazyEnablePeerAccess = 1;
 
 using hipStream_t = attnd::harness::Stream*;
@@ -92,6 +93,8 @@ inline hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned) {
   return hipMalloc(memory, bytes);
 }
 inline hipError_t hipHostFree(void* memory) { return hipFree(memory); }
+hipError_t hipHostRegister(void* memory, size_t bytes, unsigned flags);
+hipError_t hipHostUnregister(void* memory);
 
 // Nothing is pooled.
 inline hipError_t hipDeviceGetDefaultMemPool(hipMemPool_t*, int) { return hipSuccess; }
