@@ -16,7 +16,9 @@ Engine::Engine(const HostMemory& host, const EngineOptions& options, telemetry::
     : metrics_(metrics),
       memory_(PlanMemory(host, options.memory)),
       admission_(memory_.queue_bytes, metrics.QueueBytes()),
-      store_(host.limit, memory_.state_bytes, options.handles) {
+      store_(host.limit, memory_.state_bytes, options.handles),
+      buffers_(memory_.buffer_bytes, options.buffer_idle_limit,
+               [this](std::span<char> memory) { return store_.quotas().Pin(memory); }) {
   if (memory_.total_bytes <= host.limit) return;
   spdlog::warn(
       "the limits on the queue, pools and weights allow {} MiB in all, but there are only {}",
@@ -54,6 +56,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
         device, worker->runtime(),
         {limit(options.memory.pool_bytes), limit(options.memory.weight_bytes),
          std::max(share, options.memory.pool_bytes + options.memory.weight_bytes)});
+    engine->has_cpu_ |= !device.is_gpu();
     engine->router_.Add(std::move(worker));
   }
   metrics.WatchState([self = engine.get()] {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "server/base/buffer_pool.h"
 #include "server/base/task_queue.h"
 #include "server/engine/devices/fault.h"
 #include "server/engine/devices/memory_plan.h"
@@ -22,6 +23,7 @@ struct EngineOptions {
   int64_t scratch_bytes = 0;  // What the back ends were allowed.
   Seconds check_limit{60};    // For one kernel. A first launch may have to compile its PTX.
   Seconds hang_limit{60};     // For a call on a device, beside what its size allows. 0 is none.
+  std::chrono::milliseconds buffer_idle_limit{10'000};
   store::HandleLimits handles;
   Checkers checkers;
 };
@@ -37,6 +39,8 @@ class Engine {
   ~Engine();
 
   const Router& router() const { return router_; }
+  // Whether a device computes on tensors where they lie on the host. A GPU only copies them.
+  bool has_cpu() const { return has_cpu_; }
   // Parallel to the store's devices.
   const std::vector<std::unique_ptr<Worker>>& workers() const { return router_.workers(); }
   Explainer& explainer() { return explainer_; }
@@ -45,6 +49,7 @@ class Engine {
   const MemoryPlan& memory() const { return memory_; }
   Admission& admission() { return admission_; }
   store::Store& store() { return store_; }
+  BufferPool& buffers() { return buffers_; }
   SignalWatcher& signals() { return signals_; }
   // Where a call goes on after it has waited for its turn. Its tasks must not block.
   TaskQueue& resumer() { return resumer_; }
@@ -59,8 +64,10 @@ class Engine {
   telemetry::Metrics& metrics_;
   const MemoryPlan memory_;
   const std::shared_ptr<Fault> fault_ = std::make_shared<Fault>();
+  bool has_cpu_ = false;
   Admission admission_;
   store::Store store_;
+  BufferPool buffers_;
   Router router_;
   SignalWatcher signals_;
   TaskQueue resumer_{1};

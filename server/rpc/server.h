@@ -58,6 +58,7 @@ class Server final : private Router {
  private:
   std::shared_ptr<SSL_CTX> tls() const override { return authenticator_->tls(); }
   absl::StatusOr<Route> Open(ServerCall& call) override;
+  BufferPool& buffers() override { return engine_.buffers(); }
   void OnCancelled() override { engine_.FlushStopped(); }
   void OnUnreachable() override { engine_.store().leases().ReportUnreachable(); }
   absl::StatusOr<Route> OpenAuthenticated(ServerCall& call);

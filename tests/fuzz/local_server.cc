@@ -39,8 +39,7 @@ absl::StatusOr<std::string> LocalServer::Send(const rpc::Method& method, const s
   ATTND_TRY(services_.CheckRequestSize(std::ssize(request)));
   engine::Admission::Reservation reservation(engine_->admission(), caller());
   if (method.queued) ATTND_TRY(reservation.Open(std::ssize(request)));
-  rpc::RequestBytes bytes{.size = std::ssize(request)};
-  bytes.data.reset(static_cast<char*>(std::malloc(request.size())));
+  rpc::RequestBytes bytes{engine_->buffers().Take(std::ssize(request)), std::ssize(request)};
   request.copy(bytes.data.get(), request.size());
 
   const std::stop_source stop;

@@ -22,9 +22,11 @@ int64_t ScratchFor(int64_t host_limit) {
 MemoryPlan PlanMemory(const HostMemory& host, const MemoryOptions& options) {
   MemoryPlan plan{.copies_to_host = host.integrated_gpu};
   plan.backlog_bytes = std::clamp(host.limit / 64, 4 * kMiB, 1024 * kMiB);
+  plan.buffer_bytes = std::min(host.limit / 32, 1024 * kMiB);
   plan.connections = std::clamp<int64_t>(host.limit / 32 / kConnectionBytes, 128, 1 << 16);
   const int64_t fixed = host.resident + host.scratch + kUncountedBytes + host.limit / 32 +
-                        plan.backlog_bytes + plan.connections * kConnectionBytes;
+                        plan.backlog_bytes + plan.buffer_bytes +
+                        plan.connections * kConnectionBytes;
   const int64_t room = host.limit - fixed;
 
   // A weight is held twice while it is packed. Records need room beside what was asked for.

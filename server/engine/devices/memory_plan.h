@@ -26,6 +26,7 @@ struct MemoryPlan {
   int64_t queue_bytes = 0;
   int64_t message_bytes = 0;
   int64_t backlog_bytes = 0;  // Of requests that wait for room, or are sent ahead.
+  int64_t buffer_bytes = 0;   // Of large messages, kept from call to call.
   int64_t connections = 0;
   // Calls are copied into host memory, so their tensors in host regions count against the queue.
   bool copies_to_host = false;

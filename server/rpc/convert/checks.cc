@@ -1,5 +1,7 @@
 #include "server/rpc/convert/checks.h"
 
+#include "server/rpc/convert/borrowed_tensors.h"
+
 namespace attnd::rpc {
 namespace {
 
@@ -53,7 +55,7 @@ absl::Status CheckShape(const Field& field, const v1::Tensor& tensor, int elemen
                    "], but a tensor has at most ", kMaxElements, " elements");
   }
   const int64_t bytes = static_cast<int64_t>(elements) * element_bytes;
-  const int64_t given = tensor.has_slice() ? tensor.slice().size() : std::ssize(tensor.data());
+  const int64_t given = tensor.has_slice() ? tensor.slice().size() : std::ssize(DataOf(tensor));
   if (given == bytes) return absl::OkStatus();
   return Invalid(field.str(), tensor.has_slice() ? ".slice" : ".data", " has ", given,
                  " bytes, but shape [", absl::StrJoin(tensor.shape(), ", "), "] needs ", bytes);

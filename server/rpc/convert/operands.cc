@@ -1,6 +1,7 @@
 #include "server/rpc/convert/operands.h"
 
 #include "kernels/base/status_macros.h"
+#include "server/rpc/convert/borrowed_tensors.h"
 
 namespace attnd::rpc {
 namespace {
@@ -45,7 +46,7 @@ absl::Status Operands::Place(const char* name, int64_t bytes, std::string_view g
 }
 
 absl::StatusOr<const void*> Operands::OnHost(const Field& field, const v1::Tensor& tensor) {
-  if (!tensor.has_slice()) return tensor.data().data();
+  if (!tensor.has_slice()) return DataOf(tensor).data();
   ATTND_ASSIGN(const Extent extent, Locate(field.Dot("slice"), tensor.slice()));
   if (extent.memory->device.empty()) return extent.data;
   return Invalid(field.str(), " is ", Where(extent.memory->device), ", but must be on the host");
@@ -53,8 +54,8 @@ absl::StatusOr<const void*> Operands::OnHost(const Field& field, const v1::Tenso
 
 absl::StatusOr<const void*> Operands::Input(const char* name, const v1::Tensor& tensor) {
   if (!tensor.has_slice()) {
-    ATTND_TRY(Place(name, std::ssize(tensor.data()), ""));
-    return tensor.data().data();
+    ATTND_TRY(Place(name, std::ssize(DataOf(tensor)), ""));
+    return DataOf(tensor).data();
   }
   ATTND_ASSIGN(const Extent extent, Locate(Field(name).Dot("slice"), tensor.slice()));
   ATTND_TRY(Place(name, extent.bytes, extent.memory->device));

@@ -1,7 +1,6 @@
 #include "server/rpc/convert/wire.h"
 
 #include <array>
-#include <cstdlib>
 #include <string>
 
 #include <google/protobuf/descriptor.h>
@@ -130,11 +129,14 @@ std::string FieldPrefix(int number, uint64_t size) {
 
 }  // namespace
 
+absl::Status CheckFields(absl::string_view bytes, const pb::Descriptor& type) {
+  return Scanner(bytes).Scan(type, nullptr, static_cast<int>(bytes.size()));
+}
+
 absl::Status Parse(absl::string_view bytes, pb::Message& message) {
   if (bytes.empty()) return absl::OkStatus();
-  const auto size = static_cast<int>(bytes.size());
-  ATTND_TRY(Scanner(bytes).Scan(*message.GetDescriptor(), nullptr, size));
-  if (message.ParseFromArray(bytes.data(), size)) return absl::OkStatus();
+  ATTND_TRY(CheckFields(bytes, *message.GetDescriptor()));
+  if (message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return absl::OkStatus();
   return Invalid("the request is not a valid ", message.GetTypeName());
 }
 
@@ -145,12 +147,13 @@ OutputTensor::OutputTensor(v1::DataType dtype, absl::Span<const int64_t> shape) 
   header_.mutable_shape()->Assign(shape.begin(), shape.end());
 }
 
-absl::Status OutputTensor::Allocate(int64_t bytes) {
+absl::Status OutputTensor::Allocate(BufferPool& buffers, int64_t bytes) {
   if (bytes == 0) return absl::OkStatus();
-  memory_ = std::calloc(bytes, 1);
+  BufferPool::Loan loan = buffers.TakeZeros(bytes);
+  memory_ = loan.get();
   if (memory_ == nullptr) return absl::ResourceExhaustedError("the server is out of memory");
   data_ = absl::MakeCordFromExternal({static_cast<char*>(memory_), static_cast<size_t>(bytes)},
-                                     [memory = memory_] { std::free(memory); });
+                                     [loan = std::move(loan)] {});
   return absl::OkStatus();
 }
 

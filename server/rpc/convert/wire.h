@@ -10,11 +10,14 @@
 #include "absl/strings/cord.h"
 #include "absl/types/span.h"
 #include "attnd/v1/attnd.pb.h"
+#include "server/base/buffer_pool.h"
 
 namespace attnd::rpc {
 
 // Beyond what protobuf checks, it refuses unknown fields, and messages of so many small fields that
 // they would grow many times over in memory.
+absl::Status CheckFields(absl::string_view bytes, const google::protobuf::Descriptor& type);
+// It checks the fields first.
 absl::Status Parse(absl::string_view bytes, google::protobuf::Message& message);
 
 absl::Cord Serialize(const google::protobuf::Message& message);
@@ -26,7 +29,7 @@ class OutputTensor {
 
   // The memory is cleared, so that not even a faulty kernel can send what another caller left
   // there.
-  absl::Status Allocate(int64_t bytes);
+  absl::Status Allocate(BufferPool& buffers, int64_t bytes);
   void* data() const { return memory_; }
   // The tensor lies in a region instead.
   void Refer(const v1::RegionSlice& slice) { *header_.mutable_slice() = slice; }

@@ -1,8 +1,9 @@
 #include "server/rpc/handlers/call.h"
 
+#include "kernels/base/status_macros.h"
 #include "server/base/errors.h"
 #include "server/base/no_throw.h"
-#include "server/rpc/convert/wire.h"
+#include "server/rpc/convert/borrowed_tensors.h"
 
 namespace attnd::rpc {
 
@@ -25,8 +26,17 @@ void Call::Start() {
 }
 
 absl::Status Call::Parse(google::protobuf::Message& request) const {
-  const RequestBytes bytes = std::move(exchange_.request);
-  return rpc::Parse(bytes.view(), request);
+  RequestBytes& bytes = exchange_.request;
+  ATTND_ASSIGN(const int64_t borrowed, ParseBorrowing(std::span(bytes.data.get(), bytes.size),
+                                                      services_.engine.has_cpu(), request));
+  if (borrowed == 0) {
+    bytes = {};
+    return absl::OkStatus();
+  }
+  // What was copied is now held twice. A little of that is part of what any call costs.
+  constexpr int64_t kUncountedBytes = 8 << 10;
+  const int64_t copied = bytes.size - borrowed;
+  return copied <= kUncountedBytes ? absl::OkStatus() : Admit(copied);
 }
 
 absl::Status Call::AdmitCopies(const Operands& operands) const {
@@ -35,6 +45,7 @@ absl::Status Call::AdmitCopies(const Operands& operands) const {
 }
 
 void Call::Reply(absl::StatusOr<absl::Cord> response) {
+  exchange_.request = {};  // The client's next request can then have the same buffer.
   std::exchange(exchange_.reply, nullptr)(std::move(response));
 }
 

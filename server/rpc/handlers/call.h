@@ -62,7 +62,7 @@ class Call {
   // for no longer than a short call takes.
   virtual absl::Status Handle() = 0;
 
-  // It frees the request's bytes.
+  // Read its tensors with DataOf, and only until Reply: they may borrow the request's bytes.
   absl::Status Parse(google::protobuf::Message& request) const;
   // Counts more bytes than the request's against the queue, until the call is done.
   absl::Status Admit(int64_t bytes) const { return reservation().Add(bytes); }

@@ -40,12 +40,12 @@ absl::StatusOr<OutputPlaces> Outputs::Prepare(const OutputSpec& spec, const Serv
   ATTND_TRY(services.CheckResponseSize(sent));
   ATTND_TRY(reservation.Add(sent));
   if (!regions.has_out()) {
-    ATTND_TRY(out.Allocate(out_bytes));
+    ATTND_TRY(out.Allocate(services.engine.buffers(), out_bytes));
     places.out = out.data();
   }
   if (lse_in_response) {
     OutputTensor& lse = add_lse();
-    ATTND_TRY(lse.Allocate(lse_bytes));
+    ATTND_TRY(lse.Allocate(services.engine.buffers(), lse_bytes));
     places.lse = static_cast<float*>(lse.data());
   }
   return places;

@@ -37,8 +37,8 @@ absl::Status ReadPages(StateCall& call, const v1::ReadPagesRequest& request) {
       found.selection, std::nullopt, found.mover, [=, &call, &group]() -> StateCall::Result {
         OutputTensor k(dtype, {count * group.page_size, group.kv_heads, group.key_dim});
         OutputTensor v(dtype, {count * group.page_size, group.kv_heads, group.value_dim});
-        ATTND_TRY(k.Allocate(count * page.k));
-        ATTND_TRY(v.Allocate(count * page.v));
+        ATTND_TRY(k.Allocate(call.engine().buffers(), count * page.k));
+        ATTND_TRY(v.Allocate(call.engine().buffers(), count * page.v));
         ATTND_TRY(store::ReadPages(call.held(), *layer, pages, k.data(), v.data()));
         Response response;
         response.Add(v1::ReadPagesResponse::kKFieldNumber, k);

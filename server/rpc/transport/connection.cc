@@ -16,6 +16,8 @@ namespace {
 constexpr size_t kTurnBytes = 1 << 20;
 // It stays in the core's L2 between the socket and the message.
 constexpr size_t kReadBytes = 256 << 10;
+// Less of a frame is not worth a system call of its own.
+constexpr size_t kLeastInPlaceBytes = 32 << 10;
 // nghttp2 reserves a frame's size for each connection, though data never passes through it.
 constexpr size_t kSentFrameBytes = 128 << 10;
 // A connection may always have this many calls. More need the server's total to be below as many
@@ -121,10 +123,9 @@ struct Connection::Callbacks {
 
   static int SendFrame(nghttp2_session* /*session*/, nghttp2_frame* frame, const uint8_t* header,
                        size_t size, nghttp2_data_source* /*source*/, void* user) {
-    constexpr size_t kHeaderBytes = 9;
     Connection& self = Of(user);
     const std::shared_ptr<ServerCall>& call = self.calls_.at(frame->hd.stream_id);
-    self.output_.Append(ViewOf(header, kHeaderBytes));
+    self.output_.Append(ViewOf(header, FrameFilter::kHeaderBytes));
     self.output_.Append(call->TakeOutput(size));
     if (call->output_.empty()) self.flushing_.push_back(call);
     return self.output_.size() < kTurnBytes ? 0 : NGHTTP2_ERR_PAUSE;
@@ -217,9 +218,24 @@ void Connection::Locked(absl::FunctionRef<void()> change, bool last_in_task) {
   }
 }
 
+std::span<char> Connection::RoomInRequest() const {
+  const FrameFilter::Data ahead = filter_.DataAhead();
+  if (socket_->encrypted() || ahead.bytes < kLeastInPlaceBytes) return {};
+  const ServerCall* const call = Find(ahead.stream);
+  const std::span<char> room = call == nullptr ? std::span<char>() : call->Room();
+  return room.first(std::min(room.size(), ahead.bytes));
+}
+
 absl::Status Connection::Read() {
-  thread_local std::vector<char> buffer(kReadBytes);
+  thread_local std::vector<char> shared_buffer(kReadBytes);
   for (size_t total = 0; total < kTurnBytes;) {
+    std::span<char> buffer = RoomInRequest();
+    const bool follows_in_place = std::exchange(read_in_place_, !buffer.empty());
+    if (buffer.empty()) {
+      // The next frame is likely to be as large, and its header says where it belongs.
+      buffer =
+          std::span(shared_buffer).first(follows_in_place ? FrameFilter::kHeaderBytes : kReadBytes);
+    }
     ATTND_ASSIGN(const size_t size, socket_->Read(buffer));
     if (!established_ && socket_->established()) {
       established_ = true;
@@ -235,7 +251,7 @@ absl::Status Connection::Read() {
     if (!output_.empty() && unsent > kMostUnsentFrames + 3 * calls_.size()) {
       return Http2Error(NGHTTP2_ERR_FLOODED);
     }
-    if (size + Socket::kRecordBytes <= buffer.size()) break;
+    if (size + (socket_->encrypted() ? Socket::kRecordBytes : 1) <= buffer.size()) break;
     total += size;
   }
   return absl::OkStatus();

@@ -76,6 +76,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
  private:
   struct Callbacks;
 
+  // Where the next bytes belong, if they are much of a request, or else nothing.
+  std::span<char> RoomInRequest() const;
   absl::Status Read();
   absl::Status Write();
   void Drop(const absl::Status& cause);
@@ -93,6 +95,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool established_ = false;
   std::optional<std::string> certificate_;  // Fixed once it is established.
   FrameFilter filter_;
+  bool read_in_place_ = false;  // The last read went straight into a request.
   std::unique_ptr<nghttp2_session, decltype(&nghttp2_session_del)> session_;
   absl::flat_hash_map<int32_t, std::shared_ptr<ServerCall>> calls_;
   absl::InlinedVector<EventLoop::Task, 2> deferred_;

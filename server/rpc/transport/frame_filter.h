@@ -1,4 +1,4 @@
-// Mends the one way in which gRPC's clients break HTTP/2.
+// Follows the frames that arrive, and mends the one way in which gRPC's clients break HTTP/2.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +16,21 @@ namespace attnd::rpc {
 // that nghttp2 ignores.
 class FrameFilter {
  public:
+  static constexpr size_t kHeaderBytes = 9;
+
+  struct Data {
+    int32_t stream = 0;
+    size_t bytes = 0;
+  };
+  // What is still to come of the present frame, if that is all a stream's data.
+  Data DataAhead() const {
+    if (payload_left_ == 0 || last_opened_ == 0 || header_[3] != NGHTTP2_DATA ||
+        (header_[4] & NGHTTP2_FLAG_PADDED) != 0) {
+      return {};
+    }
+    return {static_cast<int32_t>(BigEndian(5, 4) & INT32_MAX), payload_left_};
+  }
+
   // Takes some bytes off `input`, and returns those to parse, which are good until the next call.
   absl::string_view Next(absl::string_view& input) {
     if (payload_left_ > 0) {
@@ -48,7 +63,7 @@ class FrameFilter {
   }
 
   size_t payload_left_ = NGHTTP2_CLIENT_MAGIC_LEN;
-  std::array<char, 9> header_{};
+  std::array<char, kHeaderBytes> header_{};
   size_t filled_ = 0;
   uint32_t last_opened_ = 0;
 };

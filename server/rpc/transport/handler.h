@@ -4,7 +4,6 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <cstdlib>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -13,7 +12,7 @@
 #include <openssl/types.h>
 
 #include "absl/status/statusor.h"
-#include "absl/strings/string_view.h"
+#include "server/base/buffer_pool.h"
 
 namespace attnd::rpc {
 
@@ -21,13 +20,7 @@ class ServerCall;
 
 // The bytes of one request message.
 struct RequestBytes {
-  absl::string_view view() const { return {data.get(), static_cast<size_t>(size)}; }
-
-  struct Free {
-    void operator()(char* memory) const { std::free(memory); }
-  };
-
-  std::unique_ptr<char, Free> data;
+  BufferPool::Loan data;
   int64_t size = 0;
 };
 
@@ -87,6 +80,8 @@ class Router {
   virtual std::shared_ptr<SSL_CTX> tls() const = 0;
   // Locked. The call's headers have arrived, and nothing of its request has been kept.
   virtual absl::StatusOr<Route> Open(ServerCall& call) = 0;
+  // Where requests are received.
+  virtual BufferPool& buffers() = 0;
   // A stop has been requested of a call that is running.
   virtual void OnCancelled() = 0;
   // A client has been turned away for want of connections.

@@ -5,7 +5,6 @@
 
 #include <arpa/inet.h>
 #include <spdlog/spdlog.h>
-#include <sys/mman.h>
 
 #include "server/base/errors.h"
 #include "server/rpc/transport/connection.h"
@@ -19,15 +18,6 @@ constexpr int64_t kMostLookahead = 1 << 20;
 constexpr int64_t kMostWindow = 64 << 20;
 constexpr int64_t kPadding = 256;  // The most that a frame may have, which the window counts too.
 constexpr std::chrono::milliseconds kMostWait(500);
-constexpr int64_t kHugePage = 2 << 20;
-
-char* AllocateMessage(int64_t bytes) {
-  if (bytes < 16 * kHugePage) return static_cast<char*>(std::malloc(std::max<int64_t>(bytes, 1)));
-  // Memory of this size is always fresh, and its page faults would take longer than the transfer.
-  void* memory = nullptr;
-  if (posix_memalign(&memory, kHugePage, bytes) == 0) madvise(memory, bytes, MADV_HUGEPAGE);
-  return static_cast<char*>(memory);
-}
 
 }  // namespace
 
@@ -61,6 +51,11 @@ void ServerCall::Receive(absl::string_view data) {
   AddToBacklog(Consume(data));
 }
 
+std::span<char> ServerCall::Room() const {
+  if (state_ != State::kReceiving) return {};
+  return std::span(request_.data.get() + received_, request_.size - received_);
+}
+
 absl::string_view ServerCall::Consume(absl::string_view data) {
   while (reading()) {
     if (state_ == State::kPrefix) {
@@ -70,7 +65,9 @@ absl::string_view ServerCall::Consume(absl::string_view data) {
       if (prefix_bytes_ < prefix_.size()) break;
       Announce();
     } else {
-      const size_t taken = data.copy(request_.data.get() + received_, request_.size - received_);
+      const std::span<char> room = Room();
+      const size_t taken = std::min(data.size(), room.size());
+      if (data.data() != room.data()) data.copy(room.data(), taken);
       data.remove_prefix(taken);
       received_ += static_cast<int64_t>(taken);
       if (received_ < request_.size) break;
@@ -120,7 +117,7 @@ void ServerCall::Announce() {
 void ServerCall::BeginReceiving() {
   state_ = State::kReceiving;
   stall_.Reset();
-  request_.data.reset(AllocateMessage(request_.size));
+  request_.data = connection_->shared().router.buffers().Take(request_.size);
   if (request_.data == nullptr) End(Exhausted("the server is out of memory"));
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <memory>
+#include <span>
 #include <stop_token>
 
 #include <nghttp2/nghttp2.h>
@@ -50,6 +51,8 @@ class ServerCall : public std::enable_shared_from_this<ServerCall> {
 
   // For the connection, which is locked. So is it for all below but Run and Conclude.
   void Open();
+  // Where the rest of the request goes. Receive does not copy what has been read straight into it.
+  std::span<char> Room() const;
   void Receive(absl::string_view data);
   void ClientHasFinished();
   // The stream is gone, whether it ended well or not.

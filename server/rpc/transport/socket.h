@@ -17,13 +17,14 @@ namespace attnd::rpc {
 // Nothing blocks. Not thread-safe.
 class Socket {
  public:
-  // The least that Read must have room for.
+  // The least that Read must have room for with TLS.
   static constexpr size_t kRecordBytes = 16 << 10;
 
   // `tls` may be null.
   Socket(Descriptor descriptor, SSL_CTX* tls);
 
   int descriptor() const { return descriptor_.get(); }
+  bool encrypted() const { return tls_ != nullptr; }
   // Whether the handshake, which Read carries out, is over.
   bool established() const;
   // Whether the handshake is waiting for room to write.
