@@ -7,3 +7,6 @@ add_executable(attnd_sweep kernels/device_prefill.cc kernels/sweep.cc)
 target_link_libraries(attnd_sweep PRIVATE attnd_engine attnd_reference CLI11::CLI11)
 target_compile_options(attnd_sweep PRIVATE -O1)  # It only waits for kernels.
 add_dependencies(attnd_sweep attnd_modules)
+
+add_executable(attnd_grpc_exchange lib/grpc_exchange.cc)
+target_link_libraries(attnd_grpc_exchange PRIVATE gRPC::grpc++ absl::strings)

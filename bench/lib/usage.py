@@ -1,4 +1,4 @@
-"""The memory and the CPU time that a server has taken."""
+"""The memory and the CPU time that a server, or this process, has taken."""
 
 import os
 import subprocess
@@ -7,14 +7,15 @@ from pathlib import Path
 from bench.lib.harness import MIB, Server
 
 
-def host_bytes(server: Server, field: str) -> int:
-    lines = Path(f"/proc/{server.pid}/status").read_text().splitlines()
+def host_bytes(server: Server | None, field: str) -> int:
+    """Without a server, this process's."""
+    lines = Path(f"/proc/{server.pid if server else 'self'}/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
-def reset_peak(server: Server) -> None:
+def reset_peak(server: Server | None) -> None:
     """Resets the peak of resident memory, VmHWM, to its present value."""
-    Path(f"/proc/{server.pid}/clear_refs").write_text("5")
+    Path(f"/proc/{server.pid if server else 'self'}/clear_refs").write_text("5")
 
 
 def cpu_seconds(server: Server) -> float:
