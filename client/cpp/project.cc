@@ -1,167 +1,188 @@
-// Client::Project, which cuts y into blocks when a call is too large for one message.
+// Client::Project, which cuts y into blocks when a call is too large for one message. Within this
+// file, x, the weight, the bias and y stand in Tensors as q, k, v and out.
 #include <algorithm>
 
 #include "attnd/tensor.h"
-#include "client/cpp/split/parts.h"
-#include "client/cpp/transport/servers.h"
+#include "client/cpp/base/workers.h"
+#include "client/cpp/state/sessions.h"
 
 namespace attnd::client {
 namespace {
 
-using Request = v1::ProjectRequest;
-
-// Some tokens of x against some rows of an inline weight, or against all of a resident one.
-struct Block {
-  Range tokens;
-  Range outputs;
-};
-
-bool UsesRegions(const Request& request) {
-  return request.x().has_slice() || request.inline_weight().has_slice() ||
-         request.bias().has_slice() || request.regions().ByteSizeLong() > 0;
-}
-
 // Checks the fields that splitting relies on. The server checks the others in each part.
-absl::Status CheckCuttable(const Request& request) {
-  if (!IsWellFormed(request.x(), 2) || request.x().shape(1) == 0) {
-    return Refuse("x must be [tokens, inputs], with data of that size");
-  }
-  if (request.has_weight() && !request.has_bias()) return absl::OkStatus();
-  return CheckWeight("inline_weight", request.inline_weight(),
-                     request.has_bias() ? &request.bias() : nullptr);
+absl::Status CheckCuttable(const v1::ProjectRequest& settings, const Tensors& tensors) {
+  const auto& [x, weight, bias, y, lse] = tensors;
+  if (x.shape.size() != 2 || x.shape[1] == 0) return Refuse("x must be [tokens, inputs]");
+  if (!settings.has_weight()) return CheckWeight("inline_weight", weight, bias);
+  return weight || bias ? Refuse("a resident weight takes no other weight or bias") : absl::OkStatus();
 }
+
+struct BlockSize {
+  int64_t tokens;
+  int64_t outputs;
+};
 
 // The largest blocks whose request and response both fit. An inline weight that leaves no room for
 // all of x gets half of a message. A row that does not fit is left to the server to refuse.
-Block LargestBlock(const Request& request, int64_t outputs, PartLimits limits) {
+BlockSize LargestBlock(const Tensors& tensors, int64_t outputs, PartLimits limits) {
+  const auto& [x, weight, bias, y, lse] = tensors;
   const int64_t room = limits.bytes - kMessageBytes;
-  const v1::Tensor& x = request.x();
-  const int64_t size = ElementSize(x.dtype());
+  const int64_t size = ElementSize(x.dtype);
   int64_t left = room;
-  if (request.has_inline_weight()) {
-    const int64_t row = RowBytes(request.inline_weight()) + RowBytes(request.bias());
-    const int64_t share = std::max(room / 2, room - std::ssize(x.data()));
-    outputs = std::clamp<int64_t>(share / row, 1, outputs);
+  if (weight) {
+    const int64_t row = RowBytes(weight) + RowBytes(bias);
+    outputs = std::clamp<int64_t>(std::max(room / 2, room - x.bytes()) / row, 1, outputs);
     left -= outputs * row;
   }
   // A CPU also charges the queue for x in f32 and for two pointers a token. That scratch may take
   // as many bytes as a message.
-  const int64_t tokens = std::min({left / size / x.shape(1), room / size / outputs,
-                                   room / 4 / (std::min(x.shape(1), room) + 4)});
-  return {{0, std::max<int64_t>(1, tokens)}, {0, outputs}};
+  const int64_t tokens = std::min({left / size / x.shape[1], room / size / outputs,
+                                   room / 4 / (std::min(x.shape[1], room) + 4)});
+  return {std::max<int64_t>(1, tokens), outputs};
 }
 
 // One call of Project.
 class Projector {
  public:
-  Projector(Connection& connection, const Request& request, const Budget& budget)
-      : connection_(connection), request_(request), budget_(budget) {}
+  // With no `staging`, tensors go inline.
+  Projector(Connection& connection, const v1::ProjectRequest& settings, Staging* staging,
+            const Budget& budget)
+      : connection_(connection), settings_(settings), staging_(staging), budget_(budget) {}
 
-  absl::StatusOr<v1::ProjectResponse> Run() {
-    if (UsesRegions(request_)) return Send(nullptr);
-    if (absl::Status status = CheckCuttable(request_); !status.ok()) {
-      // A malformed request is sent whole, since the server gives the best error for it.
-      if (request_.ByteSizeLong() <= kAlwaysFits.bytes) return Send(nullptr);
-      return status;
-    }
-    const int64_t tokens = request_.x().shape(0);
-    const absl::StatusOr<int64_t> outputs = Outputs();
-    if (!outputs.ok()) return outputs.status();
-    const auto fits = [&](PartLimits limits) {
-      const Block most = LargestBlock(request_, *outputs, limits);
-      return tokens <= most.tokens.size() && *outputs == most.outputs.size();
+  absl::StatusOr<v1::ProjectResponse> Send(Operands& operands) {
+    const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
+      encoder.AddFields(settings_);
+      operands.Encode({settings_.kXFieldNumber, settings_.kInlineWeightFieldNumber, settings_.kBiasFieldNumber},
+                      settings_.kRegionsFieldNumber, guard, encoder);
     };
-    const absl::StatusOr<PartLimits> limits = connection_.LimitsFor(fits, budget_);
-    if (!limits.ok()) return limits.status();
-    if (fits(*limits)) return Send(nullptr);
-    return InBlocks(tokens, *outputs, LargestBlock(request_, *outputs, *limits));
+    v1::ProjectResponse response;
+    ATTND_TRY(RegionGuard::Run(connection_, budget_, encode, [&](const Encoder& bytes) {
+      return connection_.Send("Project", bytes, {response, operands.out}, budget_);
+    }));
+    return response;
   }
 
- private:
-  // Finds the size of another client's weight from the answer to a call with no tokens.
-  absl::StatusOr<int64_t> Outputs() {
-    if (request_.has_inline_weight()) return request_.inline_weight().shape(0);
-    if (const auto known = connection_.OutputsOf(request_.weight())) return *known;
-    const Block nothing;
-    const absl::StatusOr<v1::ProjectResponse> empty = Send(&nothing);
-    if (!empty.ok()) return empty.status();
-    if (empty->y().shape_size() != 2 || empty->y().shape(1) < 1) return WrongSize();
-    connection_.NoteOutputs(request_.weight(), empty->y().shape(1));
-    return empty->y().shape(1);
-  }
+  // Without a view of y, the response has it.
+  absl::StatusOr<v1::ProjectResponse> Run(Tensors tensors) {
+    const int64_t tokens = tensors.q.rows();
+    ATTND_ASSIGN(const int64_t outputs, FindOutputs(tensors));
+    if (tensors.out) ATTND_TRY(CheckShape("y", tensors.out, tensors.q.dtype, {tokens, outputs}));
+    const auto fits = [&](PartLimits limits) {
+      const BlockSize most = LargestBlock(tensors, outputs, limits);
+      return tokens <= most.tokens && outputs == most.outputs;
+    };
+    ATTND_ASSIGN(PartLimits limits, connection_.LimitsFor(fits, budget_));
+    if (staging_ != nullptr && !tensors.k) limits = staging_->Narrow(limits, tensors);
+    if (staging_ != nullptr && !fits(limits)) {
+      ATTND_ASSIGN(limits, staging_->Widen(limits, tensors, device_, 0, budget_));
+    }
+    if (fits(limits)) return Send(tensors);
 
-  absl::StatusOr<v1::ProjectResponse> InBlocks(int64_t tokens, int64_t outputs, Block most) {
-    const v1::DataType dtype = request_.x().dtype();
-    const int64_t size = ElementSize(dtype);
     v1::ProjectResponse whole;
-    Block block;
+    const auto& [x, weight, bias, y, lse] = tensors;
+    if (!y) tensors.out = Allocate(x.dtype, {tokens, outputs}, *whole.mutable_y());
+    const BlockSize most = LargestBlock(tensors, outputs, limits);
+    Range rows;
     do {
-      block.tokens = {block.tokens.end, std::min(tokens, block.tokens.end + most.tokens.size())};
-      for (block.outputs = {}; block.outputs.end < outputs;) {
-        const int64_t first = block.outputs.end;
-        block.outputs = {first, std::min(outputs, first + most.outputs.size())};
-        const absl::StatusOr<v1::ProjectResponse> part = Send(&block);
-        if (!part.ok()) return part.status();
-        if (!whole.has_y()) {  // Only now has the server accepted the sizes.
-          *whole.mutable_y() =
-              MakeTensor(dtype, {tokens, outputs}, std::string(tokens * outputs * size, 0));
-        }
-        absl::Status status = Scatter(part->y(), block.tokens, block.outputs, *whole.mutable_y());
-        if (!status.ok()) return status;
-        AddTimes(part->execution(), *whole.mutable_execution());
+      rows = {rows.end, std::min(tokens, rows.end + most.tokens)};
+      for (Range columns; columns.end < outputs;) {
+        columns = {columns.end, std::min(outputs, columns.end + most.outputs)};
+        ATTND_ASSIGN(const auto part, Send({RowsOf(x, rows), RowsOf(weight, columns), RowsOf(bias, columns), ColumnsOf(RowsOf(y, rows), columns)}));
+        AddTimes(part.execution(), *whole.mutable_execution());
       }
-    } while (block.tokens.end < tokens);
+    } while (rows.end < tokens);
     return whole;
   }
 
-  // With no `block`, it sends the request as it is.
-  absl::StatusOr<v1::ProjectResponse> Send(const Block* block) {
-    Request settings;
-    if (request_.has_weight()) settings.set_weight(request_.weight());
-    *settings.mutable_options() = request_.options();
-    if (request_.has_regions()) *settings.mutable_regions() = request_.regions();
-    const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
-      const auto add = [&](int number, const v1::Tensor& tensor, Range Block::* axis) {
-        if (block == nullptr) return guard.Encode(number, tensor, encoder);
-        v1::Tensor header = HeaderOf(tensor);
-        header.set_shape(0, (block->*axis).size());
-        const Range bytes = (block->*axis).Times(RowBytes(tensor));
-        encoder.AddTensor(number, header,
-                          std::string_view(tensor.data()).substr(bytes.begin, bytes.size()));
-      };
-      if (settings.has_regions()) guard.Stamp(*settings.mutable_regions());
-      encoder.AddFields(settings);
-      if (request_.has_x()) add(Request::kXFieldNumber, request_.x(), &Block::tokens);
-      if (request_.has_inline_weight()) {
-        add(Request::kInlineWeightFieldNumber, request_.inline_weight(), &Block::outputs);
-      }
-      if (request_.has_bias()) add(Request::kBiasFieldNumber, request_.bias(), &Block::outputs);
-    };
-    v1::ProjectResponse response;
-    absl::Status status = RegionGuard::Run(connection_, budget_, encode, [&](const Encoder& bytes) {
-      return connection_.Send("Project", bytes, response, budget_);
-    });
-    if (!status.ok()) return status;
+ private:
+  // It also finds the device. Those of another client's weight come from a call with no tokens.
+  absl::StatusOr<int64_t> FindOutputs(const Tensors& tensors) {
+    if (tensors.k) return tensors.k.rows();
+    std::optional<WeightFacts> facts = connection_.FactsOf(settings_.weight());
+    if (!facts) {
+      Operands nothing = Operands::Inline({RowsOf(tensors.q, {})});
+      ATTND_ASSIGN(const auto empty, Send(nothing));
+      if (empty.y().shape_size() != 2 || empty.y().shape(1) < 1) return WrongSize();
+      facts = {empty.y().shape(1), empty.execution().device()};
+      connection_.NoteFacts(settings_.weight(), *facts);
+    }
+    device_ = facts->device;
+    return facts->outputs;
+  }
+
+  absl::StatusOr<v1::ProjectResponse> Send(const Tensors& tensors) {
+    if (staging_ == nullptr) {
+      Operands operands = Operands::Inline(tensors);
+      return Send(operands);
+    }
+    absl::StatusOr<v1::ProjectResponse> response;
+    ATTND_TRY(staging_->Run(tensors, device_, budget_, [&](Operands& operands) { return (response = Send(operands)).status(); }));
     return response;
   }
 
   Connection& connection_;
-  const Request& request_;
-  const Budget budget_;
+  const v1::ProjectRequest& settings_;
+  Staging* const staging_;
+  const Budget& budget_;
+  Staging::Device device_;  // An inline weight cannot be in a GPU's region.
 };
+
+absl::StatusOr<Tensors> CuttableViews(const v1::ProjectRequest& request) {
+  Tensors views;
+  ATTND_ASSIGN(views.q, ViewOf("x", request.x(), 2));
+  ATTND_ASSIGN(views.k, request.has_weight() ? TensorView() : ViewOf("inline_weight", request.inline_weight(), 2));
+  ATTND_ASSIGN(views.v, request.has_bias() ? ViewOf("bias", request.bias(), 1) : TensorView());
+  ATTND_TRY(CheckCuttable(request, views));
+  return views;
+}
 
 }  // namespace
 
-absl::StatusOr<v1::ProjectResponse> Client::Project(const Request& request,
+absl::StatusOr<v1::ProjectResponse> Client::Project(const v1::ProjectRequest& request,
                                                     const CallOptions& options) const {
   const uint64_t region =
       std::max({request.x().slice().region(), request.inline_weight().slice().region(),
                 request.bias().slice().region(), AnyRegionOf(request.regions())});
+  const absl::StatusOr<Tensors> views = CuttableViews(request);
+  // A malformed request is sent whole, since the server gives the best error for it.
+  if (region == 0 && !views.ok() && request.ByteSizeLong() > kAlwaysFits.bytes) return views.status();
+  v1::ProjectRequest settings;
+  if (request.has_weight()) settings.set_weight(request.weight());
+  *settings.mutable_options() = request.options();
   const uint64_t handle = request.weight() != 0 ? request.weight() : region;
-  const Budget budget(options, handle != 0);
-  return Route(*this, handle, budget, [&](const Client& server) {
-    return Projector(*server.connection(), request, budget).Run();
+  return Route(*this, handle, Budget(options, handle != 0), [&](const Server& server, const Budget& budget) {
+    Projector projector(*server, settings, nullptr, budget);
+    if (region == 0 && views.ok()) return projector.Run(*views);
+    Operands operands = {{Operand::Of(request.x(), request.has_x()),
+                          Operand::Of(request.inline_weight(), request.has_inline_weight()),
+                          Operand::Of(request.bias(), request.has_bias())},
+                         request.regions()};
+    return projector.Send(operands);
   });
+}
+
+absl::StatusOr<v1::Execution> Client::Project(const v1::ProjectRequest& settings,
+                                              const ProjectionTensors& tensors,
+                                              const CallOptions& options) const {
+  if (!tensors.y) return Refuse("y is missing");
+  const Budget whole(options, settings.has_weight());
+  absl::StatusOr<v1::ProjectResponse> response;
+  ATTND_TRY(WithSafeOutputs({tensors.x, tensors.weight, tensors.bias, tensors.y}, [&](const Tensors& safe) -> absl::Status {
+    ATTND_TRY(CheckCuttable(settings, safe));
+    return OnHolder(*this, settings.weight(), whole, [&](const Server& server, const Budget& budget) {
+      return sessions_->With(server, budget, [&](Sessions& sessions) {
+        return sessions.With([&](Session& session) {
+          return (response = Projector(*server, settings, &session.staging, budget).Run(safe)).status();
+        });
+      });
+    });
+  }));
+  return response->execution();
+}
+
+void Client::ProjectAsync(v1::ProjectRequest settings, ProjectionTensors tensors,
+                          const CallOptions& options, Completion done) const {
+  StartCall(options, [*this, settings = std::move(settings), tensors = std::move(tensors), done = std::move(done)](const CallOptions& left) { done(Project(settings, tensors, left)); });
 }
 
 }  // namespace attnd::client

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/base/descriptor.h"
+#include "kernels/base/descriptor.h"
 #include "server/rpc/auth/authenticator.h"
 #include "server/store/store.h"
 

@@ -9,7 +9,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "server/base/descriptor.h"
+#include "kernels/base/descriptor.h"
 #include "tests/rig/caller.h"
 
 namespace attnd::test {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "server/base/descriptor.h"
+#include "kernels/base/descriptor.h"
 
 namespace attnd::test {
 

@@ -1,32 +1,19 @@
 #include "attnd/sharded_pool.h"
 
 #include <algorithm>
-#include <future>
-#include <iterator>
 #include <map>
+#include <mutex>
 #include <set>
 #include <utility>
 
-#include "attnd/sequence.h"
-#include "attnd/step_stream.h"
+#include "client/cpp/base/workers.h"
 #include "client/cpp/shard/sharding.h"
-#include "client/cpp/split/parts.h"
-#include "client/cpp/split/split_step.h"
-#include "client/cpp/transport/connection.h"
+#include "client/cpp/transport/servers.h"
 
 namespace attnd::client {
 namespace {
 
 constexpr int64_t kMostRangeTokens = int64_t{1} << 30;
-
-// Runs `call` for each of `count` shards at once, and waits for them all.
-std::vector<absl::Status> Together(size_t count, absl::FunctionRef<absl::Status(size_t)> call) {
-  std::vector<std::future<absl::Status>> others;
-  for (size_t i = 1; i < count; ++i) others.push_back(std::async(std::launch::async, call, i));
-  std::vector<absl::Status> results = {call(0)};
-  for (std::future<absl::Status>& other : others) results.push_back(other.get());
-  return results;
-}
 
 // Picks the error to report: a lost cache first, and then a call that may still take effect.
 absl::Status Worst(const std::vector<absl::Status>& results) {
@@ -39,285 +26,210 @@ absl::Status Worst(const std::vector<absl::Status>& results) {
 
 class ShardedPool::State {
  public:
+  // A sequence's handle on each shard, and the shard of its first keys.
+  struct Spread {
+    std::vector<uint64_t> handles;
+    int64_t first = 0;
+  };
+
+  // The shards' forms of a batch. They last for all of its layers.
+  struct Dealt {
+    Batch whole;
+    std::optional<int64_t> masked_chunk;
+    std::vector<ShardBatch> parts;
+    std::vector<size_t> used;
+    std::set<const v1::LayerGroup*> checked;  // Under the mutex.
+  };
+
   static absl::StatusOr<ShardedPool> Create(std::span<const Client> servers, Sharding sharding,
                                             const CallOptions& options) {
-    if (absl::Status status = sharding.Check(); !status.ok()) return status;
+    ATTND_TRY(sharding.Check());
     std::vector<absl::StatusOr<Lease>> leases(servers.size());
     std::vector<absl::StatusOr<Pool>> pools(servers.size());
     const Budget budget(options);
-    absl::Status status = Worst(Together(servers.size(), [&](size_t shard) {
-      leases[shard] = Lease::Open(servers[shard], absl::Seconds(60), options);
+    ATTND_TRY(Worst(Together(servers.size(), options, [&](size_t shard) {
+      const Client& server = servers[shard];
+      leases[shard] = Lease::Open(server, SettingsOf(server)->options.lease_ttl, options);
       if (!leases[shard].ok()) return leases[shard].status();
       pools[shard] = Pool::Create(*leases[shard], sharding.SpecOf(shard), budget.Left());
       return pools[shard].status();
-    }));
-    if (!status.ok()) return status;
+    })));
     auto state = std::make_unique<State>();
-    state->sharding_ = std::move(sharding);
+    state->sharding = std::move(sharding);
     for (size_t shard = 0; shard < servers.size(); ++shard) {
-      state->streams_.emplace_back(leases[shard]->client());
-      state->pools_.push_back(*std::move(pools[shard]));
-      state->leases_.push_back(*std::move(leases[shard]));
+      state->pools.push_back(*std::move(pools[shard]));
+      state->leases.push_back(*std::move(leases[shard]));
     }
     return ShardedPool(std::move(state));
   }
 
-  std::span<const Pool> pools() const { return pools_; }
-
-  absl::StatusOr<std::vector<uint64_t>> CreateSequences(int64_t count, const CallOptions& options) {
-    return Make(
-        [&](size_t shard) {
-          return Sequence::Create(leases_[shard], pools_[shard], count, options);
-        },
-        [&](size_t) { return sharding_.by_keys() ? next_first_++ % sharding_.shards : 0; });
+  static std::vector<uint64_t> On(size_t shard, std::span<const Spread> spreads) {
+    std::vector<uint64_t> own;
+    for (const Spread& spread : spreads) own.push_back(spread.handles[shard]);
+    return own;
   }
 
-  absl::StatusOr<std::vector<uint64_t>> Fork(Handles parents, const CallOptions& options) {
-    if (absl::Status status = CheckKnown(parents); !status.ok()) return status;
-    forked_ = true;
-    return Make(
-        [&](size_t shard) {
-          return Sequence::ForkAll(leases_[shard], On(shard, parents), options);
-        },
-        [&](size_t index) { return sequences_.at(parents[index]).first; });
+  absl::Status OnEach(const CallOptions& options, absl::FunctionRef<absl::Status(size_t)> call) const {
+    return Worst(Together(pools.size(), options, call));
   }
 
-  absl::StatusOr<v1::InspectSequencesResponse> Inspect(Handles handles,
-                                                       const CallOptions& options) {
-    if (absl::Status status = CheckKnown(handles); !status.ok()) return status;
-    std::vector<absl::StatusOr<v1::InspectSequencesResponse>> parts(pools_.size());
-    absl::Status status = Worst(Together(pools_.size(), [&](size_t shard) {
-      parts[shard] = Sequence::InspectAll(leases_[shard].client(), On(shard, handles), options);
-      return parts[shard].status();
-    }));
-    if (!status.ok()) return status;
-    v1::InspectSequencesResponse whole;
-    for (int i = 0; i < std::ssize(handles); ++i) {
-      std::vector<const v1::SequenceState*> states;
-      states.reserve(parts.size());
-      for (const auto& part : parts) states.push_back(&part->sequences(i));
-      *whole.add_sequences() = sharding_.Join(states, sequences_.at(handles[i]).first);
-    }
-    return whole;
-  }
-
-  absl::Status Truncate(Handles handles, std::span<const int64_t> lengths,
-                        const CallOptions& options) {
-    if (handles.size() != lengths.size()) {
-      return Refuse("lengths has ", lengths.size(), " entries, but sequences has ", handles.size());
-    }
-    // Each server sees only its own keys, so the client checks the lengths against the whole.
-    const Budget budget(options);
-    const auto states = Inspect(handles, options);
-    if (!states.ok()) return states.status();
-    for (int i = 0; i < std::ssize(lengths); ++i) {
-      if (lengths[i] < 0) {
-        return Refuse("lengths[", i, "] is ", lengths[i], ", but must be 0 or more");
-      }
-      for (const int64_t held : states->sequences(i).lengths()) {
-        if (held >= lengths[i]) continue;
-        return absl::FailedPreconditionError(absl::StrCat(
-            "lengths[", i, "] is ", lengths[i], ", but a layer has only ", held, " tokens"));
-      }
-    }
-    if (sharding_.by_keys() &&
-        std::ranges::any_of(sharding_.spec.groups(), &v1::LayerGroup::has_window_left)) {
-      // One shard may have freed keys that a length needs. Truncating forks first tests that
-      // safely.
-      const auto trial = Fork(handles, budget.Left());
-      if (!trial.ok()) return trial.status();
-      absl::Status status = Cut(*trial, lengths, budget.Left());
-      Release(*trial, kCleanupOptions).IgnoreError();
-      if (!status.ok()) return status;
-    }
-    return Cut(handles, lengths, budget.Left());
-  }
-
-  absl::Status Release(Handles handles, const CallOptions& options) {
-    std::vector<std::vector<Sequence>> parts(pools_.size());
+  absl::StatusOr<std::vector<Spread>> Find(Handles handles) {
+    ATTND_TRY(origin.Check());
+    std::vector<Spread> spreads;
+    const std::lock_guard lock(mutex);
     for (const uint64_t handle : handles) {
-      auto entry = sequences_.extract(handle);
-      for (size_t shard = 0; entry && shard < parts.size(); ++shard) {
-        parts[shard].push_back(std::move(entry.mapped().parts[shard]));
+      const auto found = sequences.find(handle);
+      if (found == sequences.end()) {
+        return absl::NotFoundError(absl::StrCat("cache lost: sequence ", handle,
+                                                " was released, or is not of this sharded pool"));
       }
+      spreads.push_back(found->second);
     }
-    return Worst(Together(
-        parts.size(), [&](size_t shard) { return Sequence::ReleaseAll(parts[shard], options); }));
+    return spreads;
   }
 
-  absl::StatusOr<v1::StepResponse> Step(const v1::StepRequest& request,
-                                        const CallOptions& options) {
-    if (absl::Status status = Deal(request); !status.ok()) return status;
-    std::vector<size_t> used;
-    for (size_t shard = 0; shard < partition_.size(); ++shard) {
-      if (partition_[shard].used) used.push_back(shard);
+  // Forgets those of the sequences that it knows.
+  std::vector<Spread> Take(Handles handles) {
+    std::vector<Spread> spreads;
+    if (origin.inherited()) return spreads;
+    const std::lock_guard lock(mutex);
+    for (const uint64_t handle : handles) {
+      if (auto entry = sequences.extract(handle)) spreads.push_back(std::move(entry.mapped()));
     }
-    const Budget budget(options);
-    if (absl::Status status = CheckFirst(request, used, budget); !status.ok()) return status;
-    std::vector<v1::StepResponse> parts(used.size());
-    const std::vector<absl::Status> results = Together(used.size(), [&](size_t index) {
-      const size_t shard = used[index];
-      v1::StepRequest part = sharding_.PartOf(request, partition_, shard);
-      if (!streams_have_batch_) *part.mutable_batch() = partition_[shard].batch;
-      absl::StatusOr<v1::StepResponse> response = streams_[shard].Step(part, budget.Left());
-      if (response.ok()) parts[index].Swap(&*response);
-      return InShard(shard, response.status());
+    return spreads;
+  }
+
+  // Creates sequences on every shard. If one shard fails, the others' sequences are released.
+  absl::StatusOr<std::vector<uint64_t>> Make(
+      const CallOptions& options, absl::FunctionRef<absl::StatusOr<std::vector<uint64_t>>(size_t)> make,
+      absl::FunctionRef<int64_t(size_t)> first_of) {
+    std::vector<absl::StatusOr<std::vector<uint64_t>>> made(pools.size());
+    const absl::Status status = OnEach(options, [&](size_t shard) { return (made[shard] = make(shard)).status(); });
+    for (size_t shard = 0; !status.ok() && shard < made.size(); ++shard) {
+      if (made[shard].ok()) pools[shard].Discard(*made[shard]);
+    }
+    ATTND_TRY(status);
+    const std::lock_guard lock(mutex);
+    for (size_t index = 0; index < made[0]->size(); ++index) {
+      Spread& spread = sequences[(*made[0])[index]] = {.first = first_of(index)};
+      for (const auto& part : made) spread.handles.push_back((*part)[index]);
+    }
+    return made[0];
+  }
+
+  absl::Status Cut(Handles handles, std::span<const int64_t> lengths, const CallOptions& options) {
+    ATTND_ASSIGN(const auto spreads, Find(handles));
+    return OnEach(options, [&](size_t shard) {
+      std::vector<int64_t> own(lengths.size());
+      for (size_t i = 0; i < own.size(); ++i) own[i] = sharding.LengthOn(shard, spreads[i].first, lengths[i]);
+      return pools[shard].Truncate(On(shard, spreads), own, options);
     });
-    streams_have_batch_ = true;
+  }
+
+  absl::StatusOr<v1::Execution> Step(const Batch& batch, const WholeStep& step, const Budget& budget) {
+    ATTND_ASSIGN(const std::shared_ptr<Dealt> dealt, Deal(batch, sharding.MaskedChunk(step)));
+    const std::vector<size_t>& used = dealt->used;
+    std::vector<ShardStep> parts(used.size());
+    for (size_t i = 0; i < used.size(); ++i) ATTND_TRY(sharding.Cut(step, dealt->parts, used[i], parts[i]));
+    ATTND_TRY(CheckFirst(step, *dealt, parts, budget));
+    const std::vector<absl::Status> results = Together(used.size(), budget, [&](size_t i) {
+      const Batch own(dealt, &dealt->parts[used[i]].batch);
+      const auto ran = pools[used[i]].Step(own, parts[i].settings, parts[i].tensors, budget.Left());
+      if (ran.ok()) *parts[i].result.mutable_execution() = *ran;
+      return InShard(used[i], ran.status());
+    });
     absl::Status status = Worst(results);
-    if (status.ok()) return sharding_.Join(request, std::move(parts));
-    if (IsCacheLost(status) || !request.has_k() || !servers_pages()) return status;
+    if (status.ok()) return JoinShards(parts, step.tensors);
+    if (IsCacheLost(status) || !step.tensors.k || !servers_pages()) return status;
 
     // The caller may resend a step that has its own write number, and an undo would prevent that.
     bool level = !IsInDoubt(status);
-    for (size_t index = 0; level && index < used.size(); ++index) {
-      if (results[index].ok()) level = !request.has_order() && UndoOn(used[index], request.layer());
+    for (size_t i = 0; level && i < used.size(); ++i) {
+      if (results[i].ok()) level = !step.request.has_order() && UndoOn(used[i], *dealt, step.request.layer());
     }
     if (level) return status;
     return WithNote(status,
                     "some shards may hold the step: truncate its sequences to their positions");
   }
 
+  const OwningProcess origin;
+  Sharding sharding;
+  Batch last_batch;  // Of the steps on messages.
+  std::atomic<bool> forked = false;
+  std::mutex mutex;
+  int64_t next_first = 0;
+  std::shared_ptr<Dealt> last_dealt;
+  std::map<uint64_t, Spread> sequences;
+  // The leases are destroyed first, so that what they own needs no calls to free it.
+  std::vector<Pool> pools;
+  std::vector<Lease> leases;
+
  private:
-  struct ShardedSequence {
-    std::vector<Sequence> parts;  // By shard.
-    int64_t first = 0;            // The shard of its first keys.
-  };
+  bool servers_pages() const { return sharding.spec.owner() == v1::PAGE_OWNER_SERVER; }
 
-  bool servers_pages() const { return sharding_.spec.owner() == v1::PAGE_OWNER_SERVER; }
-
-  absl::Status CheckKnown(Handles handles) const {
-    for (const uint64_t handle : handles) {
-      if (sequences_.contains(handle)) continue;
-      return absl::NotFoundError(absl::StrCat("cache lost: sequence ", handle,
-                                              " was released, or is not of this sharded pool"));
+  absl::StatusOr<std::shared_ptr<Dealt>> Deal(const Batch& batch, std::optional<int64_t> chunk) {
+    ATTND_TRY(origin.Check());
+    if (const std::lock_guard lock(mutex); last_dealt && last_dealt->whole == batch && last_dealt->masked_chunk == chunk) {
+      return last_dealt;
     }
-    return absl::OkStatus();
-  }
-
-  std::vector<uint64_t> On(size_t shard, Handles handles) const {
-    std::vector<uint64_t> own;
-    for (const uint64_t handle : handles) {
-      own.push_back(sequences_.at(handle).parts[shard].handle());
-    }
-    return own;
-  }
-
-  absl::Status Cut(Handles handles, std::span<const int64_t> lengths,
-                   const CallOptions& options) const {
-    return Worst(Together(pools_.size(), [&](size_t shard) {
-      std::vector<int64_t> own(lengths.size());
-      for (size_t i = 0; i < own.size(); ++i) {
-        own[i] = sharding_.LengthOn(shard, sequences_.at(handles[i]).first, lengths[i]);
-      }
-      return Sequence::TruncateAll(leases_[shard].client(), On(shard, handles), own, options);
-    }));
-  }
-
-  // Creates sequences on every shard. If one shard fails, the others' sequences are released.
-  absl::StatusOr<std::vector<uint64_t>> Make(
-      absl::FunctionRef<absl::StatusOr<std::vector<Sequence>>(size_t)> make,
-      absl::FunctionRef<int64_t(size_t)> first_of) {
-    std::vector<absl::StatusOr<std::vector<Sequence>>> made(pools_.size());
-    absl::Status status = Worst(
-        Together(made.size(), [&](size_t shard) { return (made[shard] = make(shard)).status(); }));
-    if (!status.ok()) return status;
     std::vector<uint64_t> handles;
-    for (size_t index = 0; index < made[0]->size(); ++index) {
-      ShardedSequence spread = {.first = first_of(index)};
-      for (auto& part : made) spread.parts.push_back(std::move((*part)[index]));
-      handles.push_back(spread.parts[0].handle());
-      sequences_.emplace(handles.back(), std::move(spread));
-    }
-    return handles;
-  }
-
-  // Brings `partition_` up to date. It lasts for all layers of a batch.
-  absl::Status Deal(const v1::StepRequest& request) {
-    if (request.has_batch()) {
-      batch_ = request.batch();
-      partition_.clear();
-      checked_.clear();
-    }
-    if (!batch_) return Refuse("batch is missing, and the pool has had none yet");
-    if (absl::Status status = sharding_.CheckStep(request, *batch_); !status.ok()) return status;
-    const std::optional<int64_t> chunk = sharding_.MaskedChunk(request);
-    if (!partition_.empty() && chunk == masked_chunk_) return absl::OkStatus();
-
-    std::vector<uint64_t> handles;
-    for (const v1::StepSequence& sequence : batch_->sequences()) {
+    for (const v1::StepSequence& sequence : batch->sequences()) {
       if (servers_pages()) handles.push_back(sequence.sequence());
     }
-    if (absl::Status status = CheckKnown(handles); !status.ok()) return status;
+    ATTND_ASSIGN(const auto spreads, Find(handles));
     std::vector<int64_t> firsts;
-    std::ranges::transform(handles, std::back_inserter(firsts),
-                           [&](uint64_t handle) { return sequences_.at(handle).first; });
-    partition_ = sharding_.Deal(*batch_, firsts, chunk);
-    for (size_t shard = 0; shard < partition_.size(); ++shard) {
-      v1::StepBatch& batch = partition_[shard].batch;
-      batch.set_pool(pools_[shard].handle());
-      int index = 0;
-      for (const uint64_t own : On(shard, handles)) {
-        batch.mutable_sequences(index++)->set_sequence(own);
-      }
+    std::ranges::transform(spreads, std::back_inserter(firsts), &Spread::first);
+    auto dealt = std::make_shared<Dealt>(Dealt{batch, chunk, sharding.Deal(*batch, firsts, chunk)});
+    for (size_t shard = 0; shard < pools.size(); ++shard) {
+      v1::StepBatch& own = dealt->parts[shard].batch;
+      own.set_pool(pools[shard].handle());
+      for (int i = 0; i < std::ssize(spreads); ++i) own.mutable_sequences(i)->set_sequence(spreads[i].handles[shard]);
+      if (dealt->parts[shard].used) dealt->used.push_back(shard);
     }
-    masked_chunk_ = chunk;
-    streams_have_batch_ = false;
-    return absl::OkStatus();
+    const std::lock_guard lock(mutex);
+    return last_dealt = dealt;
   }
 
   absl::Status InShard(size_t shard, const absl::Status& status) const {
     if (status.ok() || IsInDoubt(status)) return status;
-    return WithNote(status, "in the shard at " + leases_[shard].client().address());
+    return WithNote(status, "in the shard at " + pools[shard].address());
   }
 
   // An undo cannot restore pages that left a window, or share a copied page again. When sharded by
   // key range, one server may be full while another is not, so every server checks a group's first
   // step before any runs it.
-  absl::Status CheckFirst(const v1::StepRequest& request, const std::vector<size_t>& used,
+  absl::Status CheckFirst(const WholeStep& step, Dealt& dealt, std::span<const ShardStep> parts,
                           const Budget& budget) {
-    const v1::LayerGroup& group = GroupOf(sharding_.spec, request.layer());
-    if (!sharding_.by_keys() || used.size() < 2 || !request.has_k() || request.has_order() ||
-        !(forked_ || group.has_window_left()) || checked_.contains(&group)) {
+    const v1::LayerGroup& group = GroupOf(sharding.spec, step.request.layer());
+    if (const std::lock_guard lock(mutex);
+        !sharding.by_keys() || parts.size() < 2 || !step.tensors.k || step.request.has_order() ||
+        !(forked || group.has_window_left()) || dealt.checked.contains(&group)) {
       return absl::OkStatus();
     }
-    streams_have_batch_ = false;
-    absl::Status status = Worst(Together(used.size(), [&](size_t index) {
-      const size_t shard = used[index];
-      const v1::StepBatch& batch = partition_[shard].batch;
-      const auto limits = leases_[shard].client().connection()->LimitsFor(
-          [&](PartLimits tried) { return batch.sequences_size() <= tried.sequences; }, budget);
-      if (!limits.ok()) return limits.status();
-      const auto send = [&](const auto& part) { return streams_[shard].Step(part, budget.Left()); };
+    ATTND_TRY(Worst(Together(parts.size(), budget, [&](size_t i) -> absl::Status {
+      const size_t shard = dealt.used[i];
+      const v1::StepBatch& batch = dealt.parts[shard].batch;
+      const auto fits = [&](PartLimits tried) { return batch.sequences_size() <= tried.sequences; };
+      ATTND_ASSIGN(const auto limits, leases[shard].client().connection()->LimitsFor(fits, budget));
+      const auto send = [&](const auto&... part) -> absl::StatusOr<v1::StepResponse> {
+        ATTND_TRY(pools[shard].Step(part..., budget.Left()).status());
+        return v1::StepResponse();
+      };
       GrownSequences unused;
-      return InShard(shard, Announce({sharding_.PartOf(request, partition_, shard), batch},
-                                     v1::STEP_PHASE_CHECK, *limits, send, unused));
-    }));
-    if (status.ok()) checked_.insert(&group);
-    return status;
+      return InShard(shard, Announce({parts[i].settings, batch, parts[i].tensors}, v1::STEP_PHASE_CHECK, limits, send, unused));
+    })));
+    const std::lock_guard lock(mutex);
+    dealt.checked.insert(&group);
+    return absl::OkStatus();
   }
 
-  bool UndoOn(size_t shard, int64_t layer) const {
+  bool UndoOn(size_t shard, const Dealt& dealt, int64_t layer) const {
     GrownSequences grown;
-    for (const v1::StepSequence& sequence : partition_[shard].batch.sequences()) {
+    for (const v1::StepSequence& sequence : dealt.parts[shard].batch.sequences()) {
       if (AppendedBy(sequence) > 0) grown.emplace(sequence.sequence(), sequence.position());
     }
-    return Undo(*leases_[shard].client().connection(), layer, grown);
+    return Undo(*leases[shard].client().connection(), WriteNumbers::OfProcess(), layer, grown);
   }
-
-  Sharding sharding_;
-  int64_t next_first_ = 0;
-  std::optional<v1::StepBatch> batch_;
-  std::vector<ShardBatch> partition_;
-  std::optional<int64_t> masked_chunk_;
-  bool streams_have_batch_ = false;
-  bool forked_ = false;
-  std::set<const v1::LayerGroup*> checked_;  // For this batch.
-  // The leases are destroyed first, so that what they own needs no calls to free it.
-  std::map<uint64_t, ShardedSequence> sequences_;
-  std::vector<Pool> pools_;
-  std::vector<Lease> leases_;
-  std::vector<StepStream> streams_;
 };
 
 absl::StatusOr<ShardedPool> ShardedPool::ByHeads(std::span<const Client> servers,
@@ -342,33 +254,115 @@ ShardedPool::~ShardedPool() = default;
 
 absl::StatusOr<v1::StepResponse> ShardedPool::Step(const v1::StepRequest& request,
                                                    const CallOptions& options) {
-  return state_->Step(request, options);
+  if (request.has_batch()) state_->last_batch = std::make_shared<v1::StepBatch>(request.batch());
+  if (request.has_fused() || request.regions().ByteSizeLong() > 0 || request.q().has_slice() ||
+      request.k().has_slice() || request.v().has_slice()) {
+    return absl::UnimplementedError("a sharded pool takes neither fused steps nor regions");
+  }
+  ATTND_ASSIGN(Tensors tensors, ViewsOf(request));
+  v1::StepResponse response;
+  if (const TensorView& q = tensors.q) {
+    const int64_t width = GroupOf(state_->sharding.spec, request.layer()).value_dim();
+    ATTND_TRY(CheckTokens("q", q));
+    tensors.out = Allocate(q.dtype, {q.shape[0], q.shape[1], width}, *response.mutable_out());
+    if (request.want_lse()) tensors.lse = Allocate(v1::DATA_TYPE_F32, {q.shape[0], q.shape[1]}, *response.mutable_lse());
+  }
+  ATTND_ASSIGN(*response.mutable_execution(), Step(state_->last_batch, SettingsOf(request), tensors, options));
+  return response;
+}
+
+absl::StatusOr<v1::Execution> ShardedPool::Step(const Batch& batch, const v1::StepRequest& settings,
+                                                const Tensors& tensors, const CallOptions& options) const {
+  if (batch == nullptr) return Refuse("batch is missing, and the pool has had none yet");
+  absl::StatusOr<v1::Execution> execution;
+  ATTND_TRY(WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::Status {
+    const WholeStep step = {settings, *batch, safe};
+    ATTND_TRY(state_->sharding.CheckStep(step));
+    ATTND_TRY(CheckStepOutputs(settings, safe, GroupOf(state_->sharding.spec, settings.layer()).value_dim()));
+    return (execution = state_->Step(batch, step, Budget(options))).status();
+  }));
+  return execution;
 }
 
 absl::StatusOr<std::vector<uint64_t>> ShardedPool::CreateSequences(int64_t count,
-                                                                   const CallOptions& options) {
-  return state_->CreateSequences(count, options);
+                                                                   const CallOptions& options) const {
+  const Sharding& sharding = state_->sharding;
+  return state_->Make(
+      options, [&](size_t shard) { return shards()[shard].CreateSequences(count, options); },
+      [&](size_t) { return sharding.by_keys() ? state_->next_first++ % sharding.shards : 0; });
 }
 
 absl::StatusOr<std::vector<uint64_t>> ShardedPool::Fork(Handles parents,
-                                                        const CallOptions& options) {
-  return state_->Fork(parents, options);
+                                                        const CallOptions& options) const {
+  ATTND_ASSIGN(const auto spreads, state_->Find(parents));
+  state_->forked = true;
+  return state_->Make(
+      options, [&](size_t shard) { return shards()[shard].Fork(State::On(shard, spreads), options); },
+      [&](size_t index) { return spreads[index].first; });
 }
 
 absl::Status ShardedPool::Truncate(Handles sequences, std::span<const int64_t> lengths,
-                                   const CallOptions& options) {
-  return state_->Truncate(sequences, lengths, options);
+                                   const CallOptions& options) const {
+  if (sequences.size() != lengths.size()) {
+    return Refuse("lengths has ", lengths.size(), " entries, but sequences has ", sequences.size());
+  }
+  // Each server sees only its own keys, so the client checks the lengths against the whole.
+  const Budget budget(options);
+  ATTND_ASSIGN(const auto states, Inspect(sequences, options));
+  for (int i = 0; i < std::ssize(lengths); ++i) {
+    if (lengths[i] < 0) return Refuse("lengths[", i, "] is ", lengths[i], ", but must be 0 or more");
+    for (const int64_t held : states.sequences(i).lengths()) {
+      if (held >= lengths[i]) continue;
+      return absl::FailedPreconditionError(
+          absl::StrCat("lengths[", i, "] is ", lengths[i], ", but a layer has ", held, " tokens"));
+    }
+  }
+  const Sharding& sharding = state_->sharding;
+  if (sharding.by_keys() && std::ranges::any_of(sharding.spec.groups(), &v1::LayerGroup::has_window_left)) {
+    // One shard may have freed keys that a length needs. Truncating forks first tests that safely.
+    ATTND_ASSIGN(const auto trial, Fork(sequences, budget.Left()));
+    const absl::Status status = state_->Cut(trial, lengths, budget.Left());
+    Discard(trial);
+    ATTND_TRY(status);
+  }
+  return state_->Cut(sequences, lengths, budget.Left());
 }
 
 absl::StatusOr<v1::InspectSequencesResponse> ShardedPool::Inspect(Handles sequences,
-                                                                  const CallOptions& options) {
-  return state_->Inspect(sequences, options);
+                                                                  const CallOptions& options) const {
+  ATTND_ASSIGN(const auto spreads, state_->Find(sequences));
+  std::vector<absl::StatusOr<v1::InspectSequencesResponse>> parts(shards().size());
+  ATTND_TRY(state_->OnEach(options, [&](size_t shard) {
+    return (parts[shard] = shards()[shard].Inspect(State::On(shard, spreads), options)).status();
+  }));
+  v1::InspectSequencesResponse whole;
+  for (int i = 0; i < std::ssize(sequences); ++i) {
+    std::vector<const v1::SequenceState*> states;
+    states.reserve(parts.size());
+    for (const auto& part : parts) states.push_back(&part->sequences(i));
+    *whole.add_sequences() = state_->sharding.Join(states, spreads[i].first);
+  }
+  return whole;
 }
 
-absl::Status ShardedPool::Release(Handles sequences, const CallOptions& options) {
-  return state_->Release(sequences, options);
+absl::Status ShardedPool::Release(Handles sequences, const CallOptions& options) const {
+  const auto spreads = state_->Take(sequences);
+  return state_->OnEach(options, [&](size_t shard) {
+    absl::Status status = shards()[shard].Release(State::On(shard, spreads), options);
+    // Their handles are forgotten, so the caller could not try again.
+    if (!status.ok()) shards()[shard].Discard(State::On(shard, spreads));
+    return status;
+  });
 }
 
-std::span<const Pool> ShardedPool::shards() const { return state_->pools(); }
+void ShardedPool::Discard(Handles sequences) const {
+  const auto spreads = state_->Take(sequences);
+  state_->OnEach({}, [&](size_t shard) {
+    shards()[shard].Discard(State::On(shard, spreads));
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+std::span<const Pool> ShardedPool::shards() const { return state_->pools; }
 
 }  // namespace attnd::client

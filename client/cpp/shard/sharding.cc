@@ -21,17 +21,17 @@ Range HeadsOf(int64_t kv_heads, int64_t shard, int64_t shards) {
 
 int64_t FloorDiv(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
 
-absl::Status CheckHeads(const v1::StepRequest& request, int64_t kv_heads) {
-  for (const auto& [name, tensor] : {std::pair{"k", &request.k()}, {"v", &request.v()}}) {
-    if (tensor->shape().empty() || tensor->shape(1) == kv_heads) continue;
-    return Refuse(name, " has ", tensor->shape(1), " heads, but the layer has ", kv_heads);
+absl::Status CheckHeads(const WholeStep& step, int64_t kv_heads) {
+  const auto& [q, k, v, out, lse] = step.tensors;
+  for (const auto& [name, tensor] : {std::pair{"k", &k}, {"v", &v}}) {
+    if (!*tensor || tensor->shape[1] == kv_heads) continue;
+    return Refuse(name, " has ", tensor->shape[1], " heads, but the layer has ", kv_heads);
   }
-  if (!request.has_q()) return absl::OkStatus();
-  if (request.q().shape(1) % kv_heads != 0) {
-    return Refuse("the layer has ", kv_heads, " KV heads, which does not divide q's ",
-                  request.q().shape(1));
+  if (!q) return absl::OkStatus();
+  if (q.shape[1] % kv_heads != 0) {
+    return Refuse("the layer has ", kv_heads, " KV heads, which does not divide q's ", q.shape[1]);
   }
-  return CheckPerHead(request.options(), request.q().shape(1));
+  return CheckPerHead(step.request.options(), q.shape[1]);
 }
 
 absl::Status CheckPositions(const v1::StepSequence& sequence, int index) {
@@ -96,34 +96,20 @@ v1::StepSequence RangeOf(const v1::StepSequence& whole, Range held) {
   return part;
 }
 
-v1::Tensor RowsIn(const v1::Tensor& whole, std::span<const Range> runs) {
-  v1::Tensor part = RowsOf(whole, {});
-  for (const Range rows : runs) AppendRows(RowsOf(whole, rows), part);
+// Several runs of rows are gathered into `memory`.
+absl::StatusOr<TensorView> RowsIn(const TensorView& whole, std::span<const Range> runs,
+                                  v1::Tensor& memory) {
+  if (!whole || runs.size() < 2) return RowsOf(whole, runs.empty() ? Range() : runs[0]);
+  TensorView::Sizes shape = whole.shape;
+  shape[0] = 0;
+  for (const Range rows : runs) shape[0] += rows.size();
+  const TensorView part = Allocate(whole.dtype, shape, memory);
+  Range filled;
+  for (const Range rows : runs) {
+    filled = {filled.end, filled.end + rows.size()};
+    ATTND_TRY(Copy(RowsOf(whole, rows), RowsOf(part, filled)));
+  }
   return part;
-}
-
-// Puts tensors [tokens, some heads, ...] side by side.
-absl::Status JoinHeads(std::span<const v1::Tensor* const> parts, v1::Tensor& whole) {
-  std::vector<int64_t> shape(parts[0]->shape().begin(), parts[0]->shape().end());
-  if (shape.size() < 2) return WrongSize();
-  shape[1] = 0;
-  size_t bytes = 0;
-  for (const v1::Tensor* part : parts) {
-    if (!IsWellFormed(*part, std::ssize(shape)) || CellBytes(*part) != CellBytes(*parts[0]) ||
-        part->shape(0) != shape[0]) {
-      return WrongSize();
-    }
-    shape[1] += part->shape(1);
-    bytes += part->data().size();
-  }
-  whole = MakeTensor(parts[0]->dtype(), shape, std::string(bytes, 0));
-  Range heads;
-  absl::Status status;
-  for (const v1::Tensor* part : parts) {
-    heads = {heads.end, heads.end + part->shape(1)};
-    status.Update(Scatter(*part, {0, shape[0]}, heads, whole));
-  }
-  return status;
 }
 
 }  // namespace
@@ -138,8 +124,8 @@ absl::Status Sharding::Check() const {
   for (int i = 0; i < spec.groups_size(); ++i) {
     const v1::LayerGroup& group = spec.groups(i);
     if (group.kv_heads() < shards || group.kv_heads() > kMaxTokens) {
-      return Refuse("spec.groups[", i, "].kv_heads is ", group.kv_heads(), ", but must be from ",
-                    shards, ", one for each server, to ", kMaxTokens);
+      return Refuse("spec.groups[", i, "].kv_heads is ", group.kv_heads(), ", but must be at least ",
+                    shards, ", one for each server, and at most ", kMaxTokens);
     }
     const int64_t wanted = group.layers_size() * group.kv_heads();
     for (const auto& [name, size] : {std::pair{"key_scales", group.key_scales_size()},
@@ -198,15 +184,12 @@ v1::SequenceState Sharding::Join(std::span<const v1::SequenceState* const> state
   return whole;
 }
 
-absl::Status Sharding::CheckStep(const v1::StepRequest& request, const v1::StepBatch& batch) const {
-  if (request.has_fused() || request.regions().ByteSizeLong() > 0 || request.q().has_slice() ||
-      request.k().has_slice() || request.v().has_slice()) {
-    return absl::UnimplementedError("a sharded pool takes neither fused steps nor regions");
-  }
-  const int64_t kv_heads = GroupOf(spec, request.layer()).kv_heads();
-  if (kv_heads == 0) {
-    return Refuse("layer is ", request.layer(), ", but the pool has no such layer");
-  }
+absl::Status Sharding::CheckStep(const WholeStep& step) const {
+  const v1::StepRequest& request = step.request;
+  const v1::StepBatch& batch = step.batch;
+  if (request.has_fused()) return absl::UnimplementedError("a sharded pool takes no fused steps");
+  const v1::LayerGroup& group = GroupOf(spec, request.layer());
+  ATTND_TRY(CheckLayer(group, request.layer()));
   // The batch decides which shard has the sinks.
   if (by_keys() && request.options().batch_invariant() && !request.options().sinks().empty()) {
     return absl::UnimplementedError("a pool sharded by keys cannot be batch_invariant with sinks");
@@ -214,17 +197,17 @@ absl::Status Sharding::CheckStep(const v1::StepRequest& request, const v1::StepB
   if (by_keys() && !batch.tables().empty()) {
     return Refuse("batch.tables must be empty, as the pool's pages are the server's");
   }
-  absl::Status status = CheckCuttable(request, batch);
-  if (status.ok()) status = CheckHeads(request, kv_heads);
+  absl::Status status = CheckCuttable(step);
+  if (status.ok()) status = CheckHeads(step, group.kv_heads());
   for (int i = 0; by_keys() && status.ok() && i < batch.sequences_size(); ++i) {
     status = CheckPositions(batch.sequences(i), i);
   }
   return status;
 }
 
-std::optional<int64_t> Sharding::MaskedChunk(const v1::StepRequest& request) const {
-  const int64_t chunk = request.options().chunk();
-  if (!request.has_q() || chunk < 1 || range_tokens % chunk == 0) return std::nullopt;
+std::optional<int64_t> Sharding::MaskedChunk(const WholeStep& step) const {
+  const int64_t chunk = step.request.options().chunk();
+  if (!step.tensors.q || chunk < 1 || range_tokens % chunk == 0) return std::nullopt;
   return chunk;
 }
 
@@ -245,7 +228,9 @@ std::vector<ShardBatch> Sharding::Deal(const v1::StepBatch& batch, std::span<con
       own.used |= held.begin == 0 || part.position() + part.appended() > 0;
       if (part.appended() > 0) {
         const int64_t skipped = held.begin + part.position() - whole.position();
-        own.rows.push_back(Range{0, part.appended()}.Plus(row + skipped));
+        const Range rows = Range{0, part.appended()}.Plus(row + skipped);
+        if (own.rows.empty() || own.rows.back().end != rows.begin) own.rows.push_back(rows);
+        own.rows.back().end = rows.end;
       }
       row += AppendedBy(whole);
     }
@@ -253,74 +238,48 @@ std::vector<ShardBatch> Sharding::Deal(const v1::StepBatch& batch, std::span<con
   return dealt;
 }
 
-v1::StepRequest Sharding::PartOf(const v1::StepRequest& request,
-                                 std::span<const ShardBatch> batches, int64_t shard) const {
-  v1::StepRequest part = SettingsOf(request);
-  if (request.has_order()) *part.mutable_order() = request.order();
-  const int64_t kv_heads = GroupOf(spec, request.layer()).kv_heads();
-  const Range heads = HeadsOf(kv_heads, shard, shards);
-  const auto share = [&](const v1::Tensor& whole) {
-    return by_keys() ? RowsIn(whole, batches[shard].rows)
-                     : Gather(whole, {0, whole.shape(0)}, heads);
-  };
-  if (request.has_k()) *part.mutable_k() = share(request.k());
-  if (request.has_v()) *part.mutable_v() = share(request.v());
-  if (!request.has_q()) return part;
-
-  const v1::Tensor& q = request.q();
-  v1::AttentionOptions& options = *part.mutable_options();
+absl::Status Sharding::Cut(const WholeStep& step, std::span<const ShardBatch> batches, int64_t shard,
+                           ShardStep& part) const {
+  const auto& [q, k, v, out, lse] = step.tensors;
+  part.settings = step.request;
+  v1::AttentionOptions& options = *part.settings.mutable_options();
   if (!by_keys()) {
-    const Range query_heads = heads.Times(q.shape(1) / kv_heads);
-    *part.mutable_q() = Gather(q, {0, q.shape(0)}, query_heads);
-    KeepHeads(query_heads, options);
-    return part;
+    const int64_t kv_heads = GroupOf(spec, step.request.layer()).kv_heads();
+    const Range own = HeadsOf(kv_heads, shard, shards);
+    const Range heads = own.Times(q ? q.shape[1] / kv_heads : 0);
+    part.tensors = {ColumnsOf(q, heads), ColumnsOf(k, own), ColumnsOf(v, own), ColumnsOf(out, heads), ColumnsOf(lse, heads)};
+    if (q) KeepHeads(heads, options);
+    return absl::OkStatus();
   }
-  *part.mutable_q() = q;
-  if (std::ranges::count(batches, true, &ShardBatch::used) > 1) part.set_want_lse(true);
+  part.tensors = step.tensors;
+  ATTND_ASSIGN(part.tensors.k, RowsIn(k, batches[shard].rows, part.k));
+  ATTND_ASSIGN(part.tensors.v, RowsIn(v, batches[shard].rows, part.v));
+  if (!q) return absl::OkStatus();
+  if (std::ranges::count(batches, true, &ShardBatch::used) > 1) {
+    part.tensors.out = Allocate(out.dtype, out.shape, *part.result.mutable_out());
+    part.tensors.lse = Allocate(v1::DATA_TYPE_F32, {q.shape[0], q.shape[1]}, *part.result.mutable_lse());
+  }
   if (std::ranges::any_of(batches.first(shard), &ShardBatch::used)) options.clear_sinks();
-  if (const std::optional<int64_t> chunk = MaskedChunk(request)) {
+  if (const std::optional<int64_t> chunk = MaskedChunk(step)) {
     options.clear_chunk();
     options.set_window_left(
         std::min(options.has_window_left() ? options.window_left() : INT64_MAX, *chunk - 1));
   }
-  return part;
+  return absl::OkStatus();
 }
 
-absl::StatusOr<v1::StepResponse> Sharding::Join(const v1::StepRequest& request,
-                                                std::vector<v1::StepResponse> parts) const {
-  if (parts.size() == 1) return std::move(parts[0]);
-  v1::StepResponse whole;
+absl::StatusOr<v1::Execution> JoinShards(std::span<const ShardStep> parts, const Tensors& whole) {
+  if (parts[0].result.has_out()) {
+    Merger merger;
+    for (const ShardStep& part : parts) ATTND_TRY(merger.Add(part.result));
+    ATTND_TRY(merger.Write(whole.out, whole.lse));
+  }
   // Servers may have different kernels, so the step reports its shards' lowest precision.
-  const auto rank = [](const v1::StepResponse& part) {
-    const v1::Execution& ran = part.execution();
+  const auto rank = [](const ShardStep& part) {
+    const v1::Execution& ran = part.result.execution();
     return std::pair(ran.precision() != v1::PRECISION_EXACT, ran.kernel_us());
   };
-  *whole.mutable_execution() = std::ranges::max_element(parts, {}, rank)->execution();
-  if (!request.has_q()) return whole;
-  absl::Status status;
-  if (by_keys()) {
-    Merger merger;
-    for (v1::StepResponse& part : parts) {
-      v1::AttendResponse range;
-      range.mutable_out()->Swap(part.mutable_out());
-      range.mutable_lse()->Swap(part.mutable_lse());
-      status.Update(merger.Add(range));
-    }
-    v1::AttendResponse merged = merger.Result();
-    whole.mutable_out()->Swap(merged.mutable_out());
-    if (request.want_lse()) whole.mutable_lse()->Swap(merged.mutable_lse());
-  } else {
-    std::vector<const v1::Tensor*> outs;
-    std::vector<const v1::Tensor*> lses;
-    for (const v1::StepResponse& part : parts) {
-      outs.push_back(&part.out());
-      lses.push_back(&part.lse());
-    }
-    status = JoinHeads(outs, *whole.mutable_out());
-    if (request.want_lse()) status.Update(JoinHeads(lses, *whole.mutable_lse()));
-  }
-  if (!status.ok()) return status;
-  return whole;
+  return std::ranges::max_element(parts, {}, rank)->result.execution();
 }
 
 }  // namespace attnd::client

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "attnd/v1/attnd.pb.h"
-#include "client/cpp/split/parts.h"
+#include "client/cpp/split/split_step.h"
 
 namespace attnd::client {
 
@@ -18,6 +18,19 @@ struct ShardBatch {
   bool used = true;
   std::vector<Range> rows;  // When sharded by key range, the rows of k that it takes.
 };
+
+// What one shard gets of a step.
+struct ShardStep {
+  v1::StepRequest settings;
+  Tensors tensors;
+  // The memory of those tensors that are not the caller's. Outputs that are here must be merged.
+  v1::Tensor k;
+  v1::Tensor v;
+  v1::AttendResponse result;
+};
+
+// Completes the step's outputs from those of the shards that were used.
+absl::StatusOr<v1::Execution> JoinShards(std::span<const ShardStep> parts, const Tensors& whole);
 
 struct Sharding {
   bool by_keys() const { return range_tokens > 0; }
@@ -33,23 +46,19 @@ struct Sharding {
   v1::SequenceState Join(std::span<const v1::SequenceState* const> states, int64_t first) const;
 
   // Checks the fields that the other functions rely on. Each server checks its own part.
-  absl::Status CheckStep(const v1::StepRequest& request, const v1::StepBatch& batch) const;
+  absl::Status CheckStep(const WholeStep& step) const;
 
   // Each shard counts positions from its own first key. That changes no rule but `chunk`, which
   // becomes a mask where ranges do not start at its edges. Returns the chunk if so.
-  std::optional<int64_t> MaskedChunk(const v1::StepRequest& request) const;
+  std::optional<int64_t> MaskedChunk(const WholeStep& step) const;
 
   // `firsts` has the first shard of each sequence.
   std::vector<ShardBatch> Deal(const v1::StepBatch& batch, std::span<const int64_t> firsts,
                                std::optional<int64_t> masked_chunk) const;
 
-  // One shard's request, without its batch.
-  v1::StepRequest PartOf(const v1::StepRequest& request, std::span<const ShardBatch> batches,
-                         int64_t shard) const;
-
-  // `parts` are those of the shards that were used, in order.
-  absl::StatusOr<v1::StepResponse> Join(const v1::StepRequest& request,
-                                        std::vector<v1::StepResponse> parts) const;
+  // Fills in one shard's part of a step.
+  absl::Status Cut(const WholeStep& step, std::span<const ShardBatch> batches, int64_t shard,
+                   ShardStep& part) const;
 
   v1::PoolSpec spec;
   int64_t shards = 0;

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "attnd/tensor.h"
+#include "client/cpp/base/views.h"
 
 namespace attnd::client {
 
@@ -47,6 +48,19 @@ v1::AttendResponse Merger::Result() const {
   *result.mutable_lse() = FromFloats(v1::DATA_TYPE_F32, {shape_[0], shape_[1]},
                                      std::vector<float>(lse_.begin(), lse_.end()));
   return result;
+}
+
+absl::Status Merger::Add(const TensorView& out, const TensorView& lse) {
+  v1::AttendResponse part;
+  ATTND_TRY(Copy(out, Allocate(out.dtype, out.shape, *part.mutable_out())));
+  ATTND_TRY(Copy(lse, Allocate(lse.dtype, lse.shape, *part.mutable_lse())));
+  return Add(part);
+}
+
+absl::Status Merger::Write(const TensorView& out, const TensorView& lse) const {
+  const v1::AttendResponse result = Result();
+  ATTND_TRY(Copy(TensorView::Of(result.out()), out));
+  return lse ? Copy(TensorView::Of(result.lse()), lse) : absl::OkStatus();
 }
 
 }  // namespace attnd::client

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -13,12 +14,36 @@ int64_t RoomIn(PartLimits limits, const v1::AttentionOptions& options) {
   return limits.bytes - kMessageBytes - static_cast<int64_t>(options.ByteSizeLong());
 }
 
-absl::Status CheckTokens(const char* name, const v1::Tensor& tensor) {
-  const auto sane = [&](int axis) {
-    return tensor.shape(axis) > 0 && tensor.shape(axis) < 1 << 20;
-  };
-  if (IsWellFormed(tensor, 3) && sane(1) && sane(2)) return absl::OkStatus();
-  return Refuse(name, " must be [tokens, heads, head size], with data of that size");
+absl::StatusOr<TensorView> ViewOf(const char* name, const v1::Tensor& tensor, int rank) {
+  if (IsWellFormed(tensor, rank)) return TensorView::Of(tensor);
+  return Refuse(name, " must have ", rank, " dimensions, with data of that size");
+}
+
+absl::Status CheckTokens(const char* name, const TensorView& tensor) {
+  const auto sane = [&](int axis) { return tensor.shape[axis] > 0 && tensor.shape[axis] < 1 << 20; };
+  if (!tensor || (tensor.shape.size() == 3 && sane(1) && sane(2))) return absl::OkStatus();
+  return Refuse(name, " must be [tokens, heads, head size], with heads and a size from 1 up");
+}
+
+absl::Status CheckOutputs(const Tensors& tensors, int64_t value_dim) {
+  const TensorView::Sizes& shape = tensors.q.shape;
+  ATTND_TRY(CheckShape("out", tensors.out, tensors.q.dtype, {shape[0], shape[1], value_dim}));
+  if (!tensors.lse) return absl::OkStatus();
+  return CheckShape("lse", tensors.lse, v1::DATA_TYPE_F32, {shape[0], shape[1]});
+}
+
+absl::Status CheckStepOutputs(const v1::StepRequest& settings, const Tensors& tensors, int64_t width) {
+  const auto& [q, k, v, out, lse] = tensors;
+  if (lse && (!q || settings.has_fused())) return Refuse("only a plain step with q has an lse");
+  if (!q) return out ? Refuse("out is given, but q is not") : absl::OkStatus();
+  if (settings.has_fused()) return CheckShape("out", out, q.dtype, {q.rows(), width});
+  ATTND_TRY(CheckTokens("q", q));
+  return CheckOutputs(tensors, width);
+}
+
+absl::Status CheckRowsTaken(const char* name, int64_t taken, int64_t rows) {
+  if (taken == rows) return absl::OkStatus();
+  return Refuse("the sequences take ", taken, " rows of ", name, ", but it has ", rows);
 }
 
 absl::Status CheckPerHead(const v1::AttentionOptions& options, int64_t heads) {
@@ -46,21 +71,25 @@ const v1::LayerGroup& GroupOf(const v1::PoolSpec& spec, int64_t layer) {
   return v1::LayerGroup::default_instance();
 }
 
-absl::Status CheckWeight(const char* name, const v1::Tensor& weight, const v1::Tensor* bias) {
-  if (!IsWellFormed(weight, 2) || weight.data().empty()) {
-    return Refuse(name, " must be [outputs, inputs], both from 1 up, with data of that size");
+absl::Status CheckWeight(const char* name, const TensorView& weight, const TensorView& bias) {
+  if (weight.shape.size() != 2 || weight.bytes() == 0) {
+    return Refuse(name, " must be [outputs, inputs], both from 1 up");
   }
-  if (bias == nullptr || (IsWellFormed(*bias, 1) && bias->shape(0) == weight.shape(0) &&
-                          bias->dtype() == weight.dtype())) {
-    return absl::OkStatus();
-  }
-  return Refuse("bias must be [", weight.shape(0), "] in the type of ", name,
-                ", with data of that size");
+  if (!bias || CheckShape("bias", bias, weight.dtype, {weight.rows()}).ok()) return absl::OkStatus();
+  return Refuse("bias must be [", weight.rows(), "] in the type of ", name);
 }
 
-int64_t QueryHeadBytes(const v1::Tensor& q, int64_t value_dim) {
-  const int64_t size = ElementSize(q.dtype());
-  return std::max(q.shape(2) * size, value_dim * size + ElementSize(v1::DATA_TYPE_F32));
+int64_t QueryHeadBytes(const TensorView& q, int64_t value_dim) {
+  return std::max(CellBytes(q), value_dim * ElementSize(q.dtype) + ElementSize(v1::DATA_TYPE_F32));
+}
+
+int64_t BytesOf(const Tensors& tensors) {
+  const auto& [q, k, v, out, lse] = tensors;
+  return q.bytes() + k.bytes() + v.bytes() + out.bytes() + lse.bytes();
+}
+
+int64_t RowBytes(const TensorView& tensor) {
+  return tensor.rows() > 0 ? tensor.bytes() / tensor.rows() : 0;
 }
 
 int64_t RowBytes(const v1::Tensor& tensor) {
@@ -68,12 +97,16 @@ int64_t RowBytes(const v1::Tensor& tensor) {
   return std::ssize(tensor.data()) / tensor.shape(0);
 }
 
+int64_t CellBytes(const TensorView& tensor) {
+  return ElementSize(tensor.dtype) * (tensor.shape.size() == 3 ? tensor.shape[2] : 1);
+}
+
 v1::Tensor RowsOf(const v1::Tensor& tensor, Range rows) {
-  const Range bytes = rows.Times(RowBytes(tensor));
-  v1::Tensor part = MakeTensor(tensor.dtype(), {tensor.shape().begin(), tensor.shape().end()},
-                               tensor.data().substr(bytes.begin, bytes.size()));
-  part.set_shape(0, rows.size());
-  return part;
+  return MessageOf(RowsOf(TensorView::Of(tensor), rows));
+}
+
+v1::Tensor Gather(const v1::Tensor& whole, Range rows, Range columns) {
+  return MessageOf(ColumnsOf(RowsOf(TensorView::Of(whole), rows), columns));
 }
 
 void AppendRows(const v1::Tensor& rows, v1::Tensor& whole) {
@@ -83,34 +116,6 @@ void AppendRows(const v1::Tensor& rows, v1::Tensor& whole) {
     whole.set_shape(0, whole.shape(0) + rows.shape(0));
     whole.mutable_data()->append(rows.data());
   }
-}
-
-int64_t CellBytes(const v1::Tensor& tensor) {
-  return ElementSize(tensor.dtype()) * (tensor.shape_size() == 3 ? tensor.shape(2) : 1);
-}
-
-v1::Tensor Gather(const v1::Tensor& whole, Range rows, Range columns) {
-  const int64_t cell = CellBytes(whole);
-  std::string data;
-  data.reserve(rows.size() * columns.size() * cell);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    data.append(whole.data(), (row * whole.shape(1) + columns.begin) * cell, columns.size() * cell);
-  }
-  std::vector<int64_t> shape = {rows.size(), columns.size()};
-  if (whole.shape_size() == 3) shape.push_back(whole.shape(2));
-  return MakeTensor(whole.dtype(), shape, std::move(data));
-}
-
-absl::Status Scatter(const v1::Tensor& piece, Range rows, Range columns, v1::Tensor& whole) {
-  const int64_t cell = CellBytes(whole);
-  const int64_t line = columns.size() * cell;
-  if (std::ssize(piece.data()) != rows.size() * line) return WrongSize();
-  for (int64_t i = 0; i < rows.size(); ++i) {
-    std::memcpy(
-        whole.mutable_data()->data() + ((rows.begin + i) * whole.shape(1) + columns.begin) * cell,
-        piece.data().data() + i * line, line);
-  }
-  return absl::OkStatus();
 }
 
 std::vector<int64_t> SortedIndices(const v1::Tensor& tensor) {
@@ -144,22 +149,35 @@ v1::StepRequest SettingsOf(const v1::StepRequest& request) {
   settings.set_layer(request.layer());
   settings.set_want_lse(request.want_lse());
   if (request.has_options()) *settings.mutable_options() = request.options();
-  if (request.has_regions()) *settings.mutable_regions() = request.regions();
+  if (request.has_order()) *settings.mutable_order() = request.order();
+  if (!request.has_fused()) return settings;
+  const v1::FusedStep& whole = request.fused();
+  v1::FusedStep& fused = *settings.mutable_fused();
+  fused.set_qkv_weight(whole.qkv_weight());
+  fused.set_out_weight(whole.out_weight());
+  fused.set_q_norm(whole.q_norm());
+  fused.set_k_norm(whole.k_norm());
+  fused.set_norm_epsilon(whole.norm_epsilon());
+  fused.set_rotary(whole.rotary());
+  fused.set_interleaved(whole.interleaved());
+  fused.set_projection_kernel(whole.projection_kernel());
+  fused.set_stationary(whole.stationary());
   return settings;
 }
 
-v1::FusedStep SettingsOf(const v1::FusedStep& fused) {
-  v1::FusedStep settings;
-  settings.set_qkv_weight(fused.qkv_weight());
-  settings.set_out_weight(fused.out_weight());
-  settings.set_q_norm(fused.q_norm());
-  settings.set_k_norm(fused.k_norm());
-  settings.set_norm_epsilon(fused.norm_epsilon());
-  settings.set_rotary(fused.rotary());
-  settings.set_interleaved(fused.interleaved());
-  settings.set_projection_kernel(fused.projection_kernel());
-  settings.set_stationary(fused.stationary());
-  return settings;
+absl::StatusOr<Tensors> ViewsOf(const v1::StepRequest& request) {
+  Tensors views;
+  for (const auto& [name, tensor, present, view] : {std::tuple{"q", &request.q(), request.has_q(), &views.q},
+                                   {"k", &request.k(), request.has_k(), &views.k},
+                                   {"v", &request.v(), request.has_v(), &views.v}}) {
+    if (!present) continue;
+    if (request.has_fused()) return Refuse("fused is set, so ", name, " must not be");
+    ATTND_ASSIGN(*view, ViewOf(name, *tensor, 3));
+  }
+  if (request.has_fused()) {
+    ATTND_ASSIGN(views.q, ViewOf("fused.hidden", request.fused().hidden(), 2));
+  }
+  return views;
 }
 
 }  // namespace attnd::client

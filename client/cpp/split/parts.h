@@ -4,9 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
-#include "attnd/v1/attnd.pb.h"
+#include "client/cpp/base/views.h"
 #include "client/cpp/transport/limits.h"
 
 namespace attnd::client {
@@ -26,14 +24,11 @@ struct Range {
   Range SecondHalf() const { return {begin + size() / 2, end}; }
 };
 
-template <typename... Words>
-absl::Status Refuse(const Words&... words) {
-  return absl::InvalidArgumentError(absl::StrCat(words...));
-}
-
-inline absl::Status WrongSize() {
-  return absl::InternalError("the server answered with a tensor of the wrong size");
-}
+// How a call that may fit a message is cut all the same, to bound the memory that it is staged in.
+struct Pipeline {
+  int64_t part_bytes = INT64_MAX;
+  int64_t parts = 1;  // How many are under way at once.
+};
 
 // Adds without undefined overflow. The server refuses a position that large in any case.
 inline int64_t Moved(int64_t position, int64_t offset) {
@@ -43,8 +38,17 @@ inline int64_t Moved(int64_t position, int64_t offset) {
 // The bytes of one message that are left for tensors and sequences.
 int64_t RoomIn(PartLimits limits, const v1::AttentionOptions& options);
 
-// Accepts an inline [tokens, heads, head size] tensor whose sizes are safe to multiply.
-absl::Status CheckTokens(const char* name, const v1::Tensor& tensor);
+// A view of a request's tensor, which must be inline, with that rank and data of its size.
+absl::StatusOr<TensorView> ViewOf(const char* name, const v1::Tensor& tensor, int rank);
+
+// Accepts a [tokens, heads, head size] tensor whose sizes are safe to multiply, or an absent one.
+absl::Status CheckTokens(const char* name, const TensorView& tensor);
+// Accepts `out` and `lse` for attention with `q` to values of that size.
+absl::Status CheckOutputs(const Tensors& tensors, int64_t value_dim);
+// The same for a step, whose `out` has that last dimension. One that only appends has no outputs.
+absl::Status CheckStepOutputs(const v1::StepRequest& settings, const Tensors& tensors, int64_t width);
+// Accepts sequences that take `taken` of a tensor's rows.
+absl::Status CheckRowsTaken(const char* name, int64_t taken, int64_t rows);
 
 // Accepts sinks and ALiBi slopes that are absent, or one for each of `heads` query heads.
 absl::Status CheckPerHead(const v1::AttentionOptions& options, int64_t heads);
@@ -54,25 +58,37 @@ void KeepHeads(Range heads, v1::AttentionOptions& options);
 // An empty group if the pool has no such layer.
 const v1::LayerGroup& GroupOf(const v1::PoolSpec& spec, int64_t layer);
 
+inline absl::Status CheckLayer(const v1::LayerGroup& group, int64_t layer) {
+  if (!group.layers().empty()) return absl::OkStatus();
+  return Refuse("layer is ", layer, ", but the pool has no such layer");
+}
+
 inline int64_t AppendedBy(const v1::StepSequence& sequence) {
   return sequence.has_appended() ? sequence.appended() : sequence.queries();
 }
 
-// Accepts an inline [outputs, inputs] tensor, and a `bias` that suits it or is null.
-absl::Status CheckWeight(const char* name, const v1::Tensor& weight, const v1::Tensor* bias);
+// Accepts an [outputs, inputs] tensor, and a `bias` that suits it or is absent.
+absl::Status CheckWeight(const char* name, const TensorView& weight, const TensorView& bias);
 
 // The larger of what one head of one query takes in a request and in its response.
-int64_t QueryHeadBytes(const v1::Tensor& q, int64_t value_dim);
+int64_t QueryHeadBytes(const TensorView& q, int64_t value_dim);
 
-// These take well-formed tensors, and treat the first dimension as rows.
+int64_t BytesOf(const Tensors& tensors);
+
+// These treat the first dimension as rows, and the second as columns. A third dimension, if any,
+// lies inside a cell. Messages must be well formed.
+int64_t RowBytes(const TensorView& tensor);
 int64_t RowBytes(const v1::Tensor& tensor);
+int64_t CellBytes(const TensorView& tensor);
+inline TensorView RowsOf(const TensorView& tensor, Range rows) {
+  return tensor.Slice(0, rows.begin, rows.end);
+}
+inline TensorView ColumnsOf(const TensorView& tensor, Range columns) {
+  return tensor.Slice(1, columns.begin, columns.end);
+}
 v1::Tensor RowsOf(const v1::Tensor& tensor, Range rows);
-void AppendRows(const v1::Tensor& rows, v1::Tensor& whole);
-
-// These treat the second dimension as columns. A third dimension, if any, lies inside a cell.
-int64_t CellBytes(const v1::Tensor& tensor);
 v1::Tensor Gather(const v1::Tensor& whole, Range rows, Range columns);
-absl::Status Scatter(const v1::Tensor& piece, Range rows, Range columns, v1::Tensor& whole);
+void AppendRows(const v1::Tensor& rows, v1::Tensor& whole);
 
 // Empty unless the tensor is of i32 or i64.
 std::vector<int64_t> SortedIndices(const v1::Tensor& tensor);
@@ -80,9 +96,9 @@ std::vector<int64_t> SortedIndices(const v1::Tensor& tensor);
 // Adds the part's times to `total`, and copies its other fields.
 void AddTimes(const v1::Execution& part, v1::Execution& total);
 
-// The fields that a step's parts have in common: all but its batch, tensors, order and `fused`.
+// All of a step but its batch, tensors and regions.
 v1::StepRequest SettingsOf(const v1::StepRequest& request);
-// A copy without the hidden states.
-v1::FusedStep SettingsOf(const v1::FusedStep& fused);
+// Its inline tensors.
+absl::StatusOr<Tensors> ViewsOf(const v1::StepRequest& request);
 
 }  // namespace attnd::client

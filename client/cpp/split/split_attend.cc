@@ -1,11 +1,14 @@
 #include "client/cpp/split/split_attend.h"
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
 #include <utility>
 #include <vector>
 
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
+#include "client/cpp/base/workers.h"
 
 namespace attnd::client {
 namespace {
@@ -18,61 +21,13 @@ struct Part {
   Range keys;
 };
 
-int64_t ValueDimOf(const v1::AttendRequest& request) {
-  if (request.has_v_dim_in_k()) return request.v_dim_in_k();
-  return request.v().shape_size() == 3 ? request.v().shape(2) : 0;
-}
-
-// Checks the fields that splitting relies on. The server checks the others in each part.
-absl::Status CheckCuttable(const v1::AttendRequest& request) {
-  const v1::Tensor& q = request.q();
-  const v1::Tensor& k = request.k();
-  const v1::Tensor& v = request.has_v_dim_in_k() ? k : request.v();
-  for (const auto& [name, tensor] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}}) {
-    if (absl::Status status = CheckTokens(name, *tensor); !status.ok()) return status;
-  }
-  if (q.shape(1) % k.shape(1) != 0) {
-    return Refuse("k has ", k.shape(1), " heads, which does not divide q's ", q.shape(1));
-  }
-  if (v.shape(0) != k.shape(0) || v.shape(1) != k.shape(1)) {
-    return Refuse("v must have k's ", k.shape(0), " tokens and ", k.shape(1), " heads");
-  }
-  if (ValueDimOf(request) < 1 || ValueDimOf(request) > v.shape(2)) {
-    return Refuse("v_dim_in_k is ", request.v_dim_in_k(), ", but must be 1 to ", k.shape(2));
-  }
-  if (absl::Status status = CheckPerHead(request.options(), q.shape(1)); !status.ok()) {
-    return status;
-  }
-  int64_t queries = q.shape(0);
-  int64_t keys = k.shape(0);
-  for (int i = 0; i < request.sequences_size(); ++i) {
-    const v1::Sequence& sequence = request.sequences(i);
-    if (sequence.queries() < 0 || sequence.queries() > queries || sequence.keys() < 0 ||
-        sequence.keys() > keys) {
-      return Refuse("sequences[", i, "] has ", sequence.queries(), " queries and ", sequence.keys(),
-                    " keys, but only 0 to ", queries, " and 0 to ", keys, " are left in q and k");
-    }
-    const v1::Tensor& mask = sequence.mask();
-    if (sequence.has_mask() && (!IsWellFormed(mask, 2) || mask.shape(0) != sequence.queries() ||
-                                mask.shape(1) > sequence.keys())) {
-      return Refuse("sequences[", i, "].mask must be [queries, at most keys]");
-    }
-    queries -= sequence.queries();
-    keys -= sequence.keys();
-  }
-  if (request.sequences_size() > 0 && (queries != 0 || keys != 0)) {
-    return Refuse("sequences leave ", queries, " rows of q and ", keys, " rows of k unused");
-  }
-  return absl::OkStatus();
-}
-
 // The one estimate of size. Fits and the splitter must agree, or a sequence would be sent whole
 // when alone and cut when in a batch.
 struct Sizes {
-  Sizes(const v1::AttendRequest& request, PartLimits limits)
+  Sizes(const v1::AttendRequest& request, const Tensors& tensors, PartLimits limits)
       : room(RoomIn(limits, request.options())),
-        query_head(QueryHeadBytes(request.q(), ValueDimOf(request))),
-        key_head(CellBytes(request.k()) + CellBytes(request.v())) {}
+        query_head(QueryHeadBytes(tensors.q, ValueDimOf(request, tensors))),
+        key_head(CellBytes(tensors.k) + CellBytes(tensors.v)) {}
 
   int64_t room;        // For tensors and sequences, in one message.
   int64_t query_head;  // One head of one query.
@@ -81,41 +36,48 @@ struct Sizes {
 
 class Splitter {
  public:
-  Splitter(const v1::AttendRequest& request, PartLimits limits, const SendAttend& send)
+  Splitter(const v1::AttendRequest& request, const Tensors& tensors, PartLimits limits,
+           Pipeline pipeline, SendAttend send)
       : request_(request),
+        tensors_(tensors),
         send_(send),
-        group_(request.q().shape(1) / request.k().shape(1)),
-        max_sequences_(limits.sequences),
-        sizes_(request, limits) {
-    only_sequence_.set_queries(request.q().shape(0));
-    only_sequence_.set_keys(request.k().shape(0));
-    for (int64_t i = 0; i < std::max(1, request.sequences_size()); ++i) {
+        group_(tensors.q.shape[1] / tensors.k.shape[1]),
+        sizes_(request, tensors, limits),
+        wanted_(std::min(sizes_.room, pipeline.part_bytes)) {
+    only_sequence_.set_queries(tensors.q.rows());
+    only_sequence_.set_keys(tensors.k.rows());
+    const int64_t count = std::max(1, request.sequences_size());
+    for (int64_t i = 0; i < count; ++i) {
       query_rows_.push_back(query_rows_.back() + SequenceAt(i).queries());
       key_rows_.push_back(key_rows_.back() + SequenceAt(i).keys());
     }
-  }
-
-  absl::StatusOr<v1::AttendResponse> Run() {
-    const v1::Tensor& q = request_.q();
-    const int64_t rows = q.shape(0) * q.shape(1);
-    const int64_t dim = ValueDimOf(request_);
-    *response_.mutable_out() = MakeTensor(q.dtype(), {q.shape(0), q.shape(1), dim},
-                                          std::string(rows * dim * ElementSize(q.dtype()), 0));
-    *response_.mutable_lse() = MakeTensor(v1::DATA_TYPE_F32, {q.shape(0), q.shape(1)},
-                                          std::string(rows * sizeof(float), 0));
-    const int64_t count = std::ssize(query_rows_) - 1;
     for (int64_t first = 0, end = 0; first < count; first = end) {
       int64_t bytes = BytesOf(Whole({first, first + 1}));
-      for (end = first + 1; end < count && end - first < max_sequences_; ++end) {
+      for (end = first + 1; end < count && end - first < limits.sequences; ++end) {
         bytes += BytesOf(Whole({end, end + 1}));
-        if (bytes > sizes_.room) break;
+        if (bytes > wanted_) break;
       }
-      const Part part = Whole({first, end});
-      if (absl::Status status = end - first > 1 ? Attend(part) : Cut(part); !status.ok()) {
-        return status;
-      }
+      end - first > 1 ? parts_.push_back(Whole({first, end})) : Cut(Whole({first, end}));
     }
-    return std::move(response_);
+    // Parts that could not be made small would multiply the memory.
+    const int64_t largest = BytesOf(std::ranges::max(parts_, {}, [&](const Part& part) { return BytesOf(part); }));
+    in_flight_ = std::clamp(pipeline.parts * wanted_ / largest, int64_t{1}, std::min(pipeline.parts, std::ssize(parts_)));
+  }
+
+  absl::StatusOr<v1::Execution> Run(const CallOptions& options) {
+    std::atomic<size_t> next = 0;
+    const auto work = [&](size_t /*thread*/) {
+      absl::Status status;
+      for (size_t index = 0; status.ok() && (index = next++) < parts_.size();) {
+        const Part& part = parts_[index];
+        const bool fits = part.sequences.size() > 1 || BytesOf(part) <= sizes_.room;
+        status = fits ? Send(Build(part), TensorsOf(part)) : AttendByKeys(part);
+      }
+      if (!status.ok()) next = parts_.size();
+      return status;
+    };
+    for (const absl::Status& status : Together(in_flight_, options, work)) ATTND_TRY(status);
+    return execution_;
   }
 
  private:
@@ -126,12 +88,12 @@ class Splitter {
 
   Part Whole(Range sequences) const {
     return {sequences,
-            {0, request_.k().shape(1)},
+            {0, tensors_.k.shape[1]},
             {query_rows_[sequences.begin], query_rows_[sequences.end]},
             {key_rows_[sequences.begin], key_rows_[sequences.end]}};
   }
 
-  // The next four functions need a part that lies within one sequence.
+  // The next four functions count the mask of a part's first sequence only.
   int64_t MaskKeys(const Part& part) const {
     const v1::Sequence& sequence = SequenceAt(part.sequences.begin);
     return sequence.has_mask() ? sequence.mask().shape(1) : 0;
@@ -148,57 +110,62 @@ class Splitter {
            part.queries.size() * MaskKeys(part);
   }
 
-  absl::Status Cut(const Part& part) {
-    if (BytesOf(part) <= sizes_.room) return Attend(part);
+  // Only a part that does not fit a message is cut by anything but heads.
+  void Cut(const Part& part) {
     const bool keys_fit = part.keys.size() * BytesPerKey(part) <= sizes_.room / 2;
-    Range Part::* axis = nullptr;
-    if (part.kv_heads.size() > 1) {
-      axis = &Part::kv_heads;
-    } else if (part.queries.size() > 1 && (keys_fit || QueryBytes(part) > sizes_.room / 2)) {
+    Range Part::* axis = &Part::kv_heads;
+    if (part.kv_heads.size() == 1 || BytesOf(part) <= wanted_) {
+      if (BytesOf(part) <= sizes_.room || part.queries.size() <= 1 ||
+          (!keys_fit && QueryBytes(part) <= sizes_.room / 2)) {
+        return parts_.push_back(part);
+      }
       axis = &Part::queries;
-    } else {
-      return AttendByKeys(part);
     }
     for (const Range half : {(part.*axis).FirstHalf(), (part.*axis).SecondHalf()}) {
       Part piece = part;
       piece.*axis = half;
-      if (absl::Status status = Cut(piece); !status.ok()) return status;
+      Cut(piece);
     }
-    return absl::OkStatus();
   }
-
-  absl::Status Attend(const Part& part) { return Keep(part, Send(Build(part))); }
 
   absl::Status AttendByKeys(const Part& part) {
     const int64_t per_key = BytesPerKey(part) + (MaskKeys(part) > 0 ? part.queries.size() : 0);
     const int64_t step = std::max<int64_t>(1, (sizes_.room - QueryBytes(part)) / per_key);
+    const Tensors whole = TensorsOf(part);
+    const TensorView::Sizes& shape = whole.out.shape;
+    v1::AttendResponse range;
+    const TensorView out = Allocate(whole.out.dtype, shape, *range.mutable_out());
+    const TensorView lse = Allocate(v1::DATA_TYPE_F32, {shape[0], shape[1]}, *range.mutable_lse());
     Merger merger;
     Part piece = part;
     do {
       piece.keys.end = std::min(piece.keys.begin + step, part.keys.end);
       v1::AttendRequest request = Build(piece);
       if (piece.keys.begin != part.keys.begin) request.mutable_options()->clear_sinks();
-      const absl::StatusOr<v1::AttendResponse> result = Send(request);
-      if (absl::Status status = result.ok() ? merger.Add(*result) : result.status(); !status.ok()) {
-        return status;
-      }
+      const Tensors own = TensorsOf(piece);
+      ATTND_TRY(Send(request, {own.q, own.k, own.v, out, lse}));
+      ATTND_TRY(merger.Add(range));
       piece.keys.begin = piece.keys.end;
     } while (piece.keys.begin < part.keys.end);
-    return Keep(part, merger.Result());
+    return merger.Write(whole.out, whole.lse);
+  }
+
+  Tensors TensorsOf(const Part& part) const {
+    const auto of_queries = [&](const TensorView& whole) {
+      return ColumnsOf(RowsOf(whole, part.queries), part.kv_heads.Times(group_));
+    };
+    const auto of_keys = [&](const TensorView& whole) {
+      return ColumnsOf(RowsOf(whole, part.keys), part.kv_heads);
+    };
+    const auto& [q, k, v, out, lse] = tensors_;
+    return {of_queries(q), of_keys(k), of_keys(v), of_queries(out), of_queries(lse)};
   }
 
   v1::AttendRequest Build(const Part& part) const {
-    const Range heads = part.kv_heads.Times(group_);
     v1::AttendRequest request;
-    *request.mutable_q() = Gather(request_.q(), part.queries, heads);
-    *request.mutable_k() = Gather(request_.k(), part.keys, part.kv_heads);
-    if (request_.has_v_dim_in_k()) {
-      request.set_v_dim_in_k(request_.v_dim_in_k());
-    } else {
-      *request.mutable_v() = Gather(request_.v(), part.keys, part.kv_heads);
-    }
+    if (request_.has_v_dim_in_k()) request.set_v_dim_in_k(request_.v_dim_in_k());
     *request.mutable_placement() = request_.placement();
-    KeepHeads(heads, *request.mutable_options() = request_.options());
+    KeepHeads(part.kv_heads.Times(group_), *request.mutable_options() = request_.options());
     for (int64_t i = part.sequences.begin; i < part.sequences.end; ++i) {
       *request.add_sequences() = part.sequences.size() > 1 ? SequenceAt(i) : PieceOfSequence(part);
     }
@@ -225,54 +192,86 @@ class Splitter {
     return piece;
   }
 
-  absl::StatusOr<v1::AttendResponse> Send(const v1::AttendRequest& request) {
-    absl::StatusOr<v1::AttendResponse> result = send_(request);
-    if (result.ok()) AddTimes(result->execution(), *response_.mutable_execution());
-    return result;
-  }
-
-  absl::Status Keep(const Part& part, const absl::StatusOr<v1::AttendResponse>& result) {
-    if (!result.ok()) return result.status();
-    const Range heads = part.kv_heads.Times(group_);
-    absl::Status status = Scatter(result->out(), part.queries, heads, *response_.mutable_out());
-    status.Update(Scatter(result->lse(), part.queries, heads, *response_.mutable_lse()));
-    return status;
+  absl::Status Send(const v1::AttendRequest& request, const Tensors& tensors) {
+    ATTND_ASSIGN(const v1::Execution part, send_(request, tensors));
+    const std::lock_guard lock(mutex_);
+    AddTimes(part, execution_);
+    return absl::OkStatus();
   }
 
   const v1::AttendRequest& request_;
-  const SendAttend& send_;
+  const Tensors& tensors_;
+  const SendAttend send_;
   const int64_t group_;
-  const int64_t max_sequences_;
   const Sizes sizes_;
+  const int64_t wanted_;  // The most bytes of a part, where sequences and heads allow.
   v1::Sequence only_sequence_;
   std::vector<int64_t> query_rows_ = {0};  // Where each sequence starts, and the last one ends.
   std::vector<int64_t> key_rows_ = {0};
-  v1::AttendResponse response_;
+  std::vector<Part> parts_;
+  int64_t in_flight_;
+  std::mutex mutex_;
+  v1::Execution execution_;
 };
 
 }  // namespace
 
-bool Fits(const v1::AttendRequest& request, PartLimits limits) {
-  if (request.sequences_size() > limits.sequences) return false;
-  const v1::Tensor& q = request.q();
-  const v1::Tensor& k = request.k();
-  // A malformed request is sent whole, since the server gives the best error for it.
-  if (!CheckCuttable(request).ok())
-    return std::cmp_less_equal(request.ByteSizeLong(), limits.bytes);
-  const Sizes sizes(request, limits);
+absl::Status CheckCuttable(const v1::AttendRequest& request, const Tensors& tensors) {
+  const auto& [q, k, v, out, lse] = tensors;
+  if (!q || !k || request.has_v_dim_in_k() == static_cast<bool>(v)) {
+    return Refuse("the call needs q, k, and either v or v_dim_in_k");
+  }
+  for (const auto& [name, tensor] : {std::pair{"q", &q}, {"k", &k}, {"v", &v}}) {
+    ATTND_TRY(CheckTokens(name, *tensor));
+  }
+  if (q.shape[1] % k.shape[1] != 0) {
+    return Refuse("k has ", k.shape[1], " heads, which does not divide q's ", q.shape[1]);
+  }
+  if (v && (v.rows() != k.rows() || v.shape[1] != k.shape[1])) {
+    return Refuse("v must have k's ", k.rows(), " tokens and ", k.shape[1], " heads");
+  }
+  if (!v && (request.v_dim_in_k() < 1 || request.v_dim_in_k() > k.shape[2])) {
+    return Refuse("v_dim_in_k is ", request.v_dim_in_k(), ", but must be 1 to ", k.shape[2]);
+  }
+  ATTND_TRY(CheckPerHead(request.options(), q.shape[1]));
+  int64_t queries = 0;
+  int64_t keys = 0;
+  for (int i = 0; i < request.sequences_size(); ++i) {
+    const v1::Sequence& sequence = request.sequences(i);
+    if (sequence.queries() < 0 || sequence.queries() > q.rows() || sequence.keys() < 0 ||
+        sequence.keys() > k.rows()) {
+      return Refuse("sequences[", i, "] has ", sequence.queries(), " queries and ", sequence.keys(),
+                    " keys, but must have 0 to ", q.rows(), " and 0 to ", k.rows());
+    }
+    const v1::Tensor& mask = sequence.mask();
+    if (sequence.has_mask() && (!IsWellFormed(mask, 2) || mask.shape(0) != sequence.queries() ||
+                                mask.shape(1) > sequence.keys())) {
+      return Refuse("sequences[", i, "].mask must be [queries, at most keys]");
+    }
+    queries += sequence.queries();
+    keys += sequence.keys();
+  }
+  if (request.sequences().empty()) return absl::OkStatus();
+  ATTND_TRY(CheckRowsTaken("q", queries, q.rows()));
+  return CheckRowsTaken("k", keys, k.rows());
+}
+
+bool Fits(const v1::AttendRequest& request, const Tensors& tensors, PartLimits limits) {
+  const Sizes sizes(request, tensors, limits);
   int64_t bytes = std::max(1, request.sequences_size()) * kSequenceBytes +
-                  q.shape(0) * q.shape(1) * sizes.query_head +
-                  k.shape(0) * k.shape(1) * sizes.key_head;
+                  tensors.q.rows() * tensors.q.shape[1] * sizes.query_head +
+                  tensors.k.rows() * tensors.k.shape[1] * sizes.key_head;
   for (const v1::Sequence& sequence : request.sequences()) {
     bytes += std::ssize(sequence.mask().data());
   }
-  return bytes <= sizes.room;
+  return bytes <= sizes.room && request.sequences_size() <= limits.sequences;
 }
 
-absl::StatusOr<v1::AttendResponse> AttendInParts(const v1::AttendRequest& request,
-                                                 PartLimits limits, const SendAttend& send) {
-  if (absl::Status status = CheckCuttable(request); !status.ok()) return status;
-  return Splitter(request, limits, send).Run();
+absl::StatusOr<v1::Execution> AttendInParts(const v1::AttendRequest& request,
+                                            const Tensors& tensors, PartLimits limits,
+                                            Pipeline pipeline, SendAttend send,
+                                            const CallOptions& options) {
+  return Splitter(request, tensors, limits, pipeline, send).Run(options);
 }
 
 }  // namespace attnd::client

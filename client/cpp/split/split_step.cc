@@ -6,25 +6,18 @@
 #include <vector>
 
 #include "attnd/tensor.h"
-#include "client/cpp/transport/wire.h"
 
 namespace attnd::client {
 namespace {
 
 constexpr int64_t kMaxHeadDim = 576;
 
-// A fused step's hidden states are cut as q is.
-bool Attends(const v1::StepRequest& request) { return request.has_q() || request.has_fused(); }
-const v1::Tensor& QueriesOf(const v1::StepRequest& request) {
-  return request.has_fused() ? request.fused().hidden() : request.q();
-}
-
 // The rows of q and k that each sequence takes. Rows of k belong to sequences only in the server's
 // pool: in a caller's they belong to slots.
 class Rows {
  public:
-  Rows(const v1::StepRequest& request, const v1::StepBatch& batch)
-      : has_q_(Attends(request)), owns_keys_(request.has_k() && batch.tables().empty()) {}
+  explicit Rows(const WholeStep& step)
+      : has_q_(step.tensors.q), owns_keys_(step.tensors.k && step.batch.tables().empty()) {}
 
   bool owns_keys() const { return owns_keys_; }
   int64_t Queries(const v1::StepSequence& sequence) const {
@@ -39,19 +32,18 @@ class Rows {
   bool owns_keys_;
 };
 
-int64_t RowCount(const v1::Tensor& tensor) { return tensor.shape().empty() ? 0 : tensor.shape(0); }
-
-absl::Status CheckFused(const v1::StepRequest& request, const v1::StepBatch& batch) {
-  if (request.has_q() || request.has_k() || request.has_v() || request.want_lse()) {
-    return Refuse("fused is set, so q, k, v and want_lse must not be");
+absl::Status CheckFused(const WholeStep& step) {
+  const auto& [hidden, k, v, out, lse] = step.tensors;
+  const v1::StepBatch& batch = step.batch;
+  if (k || v || step.request.want_lse()) {
+    return Refuse("fused is set, so k, v and want_lse must not be");
   }
-  const v1::Tensor& hidden = request.fused().hidden();
-  if (!IsWellFormed(hidden, 2) || hidden.shape(1) == 0) {
-    return Refuse("fused.hidden must be [tokens, inputs], with data of that size");
+  if (hidden.shape.size() != 2 || hidden.shape[1] == 0) {
+    return Refuse("fused.hidden must be [tokens, inputs]");
   }
   if (batch.has_positions() &&
-      (!IsWellFormed(batch.positions(), 1) || batch.positions().shape(0) != hidden.shape(0))) {
-    return Refuse("batch.positions must be [", hidden.shape(0), "], with data of that size");
+      (!IsWellFormed(batch.positions(), 1) || batch.positions().shape(0) != hidden.rows())) {
+    return Refuse("batch.positions must be [", hidden.rows(), "], with data of that size");
   }
   for (int i = 0; i < batch.sequences_size(); ++i) {
     const v1::StepSequence& sequence = batch.sequences(i);
@@ -62,16 +54,15 @@ absl::Status CheckFused(const v1::StepRequest& request, const v1::StepBatch& bat
   return absl::OkStatus();
 }
 
-absl::Status CheckTensors(const v1::StepRequest& request, const v1::StepBatch& batch) {
-  absl::Status status = request.has_fused() ? CheckFused(request, batch) : absl::OkStatus();
-  if (request.has_q()) status.Update(CheckTokens("q", request.q()));
-  if (request.has_k()) status.Update(CheckTokens("k", request.k()));
-  if (request.has_v()) status.Update(CheckTokens("v", request.v()));
-  if (!status.ok()) return status;
-  const int64_t keys = RowCount(request.has_fused() ? request.fused().hidden() : request.k());
-  if (request.has_v() && (!request.has_k() || request.v().shape(0) != keys)) {
-    return Refuse("v has ", request.v().shape(0), " tokens, but k has ", keys);
-  }
+absl::Status CheckTensors(const WholeStep& step) {
+  const auto& [q, k, v, out, lse] = step.tensors;
+  const v1::StepBatch& batch = step.batch;
+  const bool fused = step.request.has_fused();
+  ATTND_TRY(fused ? CheckFused(step) : CheckTokens("q", q));
+  ATTND_TRY(CheckTokens("k", k));
+  ATTND_TRY(CheckTokens("v", v));
+  const int64_t keys = (fused ? q : k).rows();
+  if (v && (!k || v.rows() != keys)) return Refuse("v has ", v.rows(), " tokens, but k has ", keys);
   for (int i = 0; i < batch.tables_size(); ++i) {
     const v1::GroupTables& tables = batch.tables(i);
     if (tables.has_block_table() && (!IsWellFormed(tables.block_table(), 2) ||
@@ -79,7 +70,7 @@ absl::Status CheckTensors(const v1::StepRequest& request, const v1::StepBatch& b
       return Refuse("batch.tables[", i, "].block_table must be [", batch.sequences_size(),
                     ", pages], with data of that size");
     }
-    if ((request.has_k() || request.has_fused()) && tables.has_slots() &&
+    if (step.writes() && tables.has_slots() &&
         (!IsWellFormed(tables.slots(), 1) || tables.slots().shape(0) != keys)) {
       return Refuse("batch.tables[", i, "].slots must be [", keys, "], with data of that size");
     }
@@ -91,22 +82,20 @@ absl::Status CheckTensors(const v1::StepRequest& request, const v1::StepBatch& b
 struct StepSizes {
   StepSizes(const WholeStep& step, PartLimits limits)
       : room(RoomIn(limits, step.request.options()) - step.batch.tables_size() * kSequenceBytes),
-        key(RowBytes(step.request.k()) + RowBytes(step.request.v())) {
-    const v1::StepRequest& request = step.request;
+        key(RowBytes(step.tensors.k) + RowBytes(step.tensors.v)) {
+    const auto& [q, k, v, out, lse] = step.tensors;
     for (const v1::GroupTables& tables : step.batch.tables()) {
       sequence += RowBytes(tables.block_table());
       key += RowBytes(tables.slots());
     }
-    if (request.has_fused()) {
-      const v1::Tensor& hidden = request.fused().hidden();
-      const int64_t answer = step.outputs.value_or(0) * ElementSize(hidden.dtype());
-      query = std::max(RowBytes(hidden) + RowBytes(step.batch.positions()) + key, answer);
+    if (step.request.has_fused()) {
+      const int64_t answer = step.outputs.value_or(0) * ElementSize(q.dtype);
+      query = std::max(RowBytes(q) + RowBytes(step.batch.positions()) + key, answer);
+    } else if (q) {
+      // A step that only attends does not say what Dv is.
+      const int64_t values = step.outputs.value_or(k ? (v ? v : k).shape[2] : kMaxHeadDim);
+      query = q.shape[1] * QueryHeadBytes(q, values);
     }
-    if (!request.has_q()) return;
-    // A step that only attends does not say what Dv is.
-    const v1::Tensor& values = request.has_v() ? request.v() : request.k();
-    query = request.q().shape(1) *
-            QueryHeadBytes(request.q(), request.has_k() ? values.shape(2) : kMaxHeadDim);
   }
 
   int64_t room;
@@ -115,25 +104,30 @@ struct StepSizes {
   int64_t query = 0;
 };
 
-// A request with the fields that all parts of the step share.
-v1::StepRequest NewPart(const WholeStep& step, v1::StepPhase phase) {
-  v1::StepRequest part = SettingsOf(step.request);
-  if (step.request.has_fused()) *part.mutable_fused() = SettingsOf(step.request.fused());
-  part.mutable_batch()->set_pool(step.batch.pool());
-  *part.mutable_batch()->mutable_placement() = step.batch.placement();
-  part.mutable_batch()->set_phase(phase);
-  return part;
-}
+// It starts with the fields that all parts of the step share.
+struct StepPart {
+  StepPart(const WholeStep& step, v1::StepPhase phase) : whole(step.tensors), settings(step.request) {
+    batch.set_pool(step.batch.pool());
+    *batch.mutable_placement() = step.batch.placement();
+    batch.set_phase(phase);
+  }
 
-void AddKeyRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& part) {
-  *part.mutable_k() = RowsOf(whole.k(), rows);
-  if (whole.has_v()) *part.mutable_v() = RowsOf(whole.v(), rows);
-}
+  void TakeKeys(Range rows) {
+    tensors.k = RowsOf(whole.k, rows);
+    tensors.v = RowsOf(whole.v, rows);
+  }
 
-void AddQueryRows(const v1::StepRequest& whole, Range rows, v1::StepRequest& part) {
-  *(whole.has_fused() ? part.mutable_fused()->mutable_hidden() : part.mutable_q()) =
-      RowsOf(QueriesOf(whole), rows);
-}
+  void TakeQueries(Range rows) {
+    tensors.q = RowsOf(whole.q, rows);
+    tensors.out = RowsOf(whole.out, rows);
+    tensors.lse = RowsOf(whole.lse, rows);
+  }
+
+  const Tensors& whole;
+  v1::StepRequest settings;
+  v1::StepBatch batch;
+  Tensors tensors;
+};
 
 // Finds faults that the server would refuse in the whole step, but cannot see in any one part.
 absl::Status CheckAcrossParts(const v1::StepBatch& batch) {
@@ -168,7 +162,7 @@ class StepSplitter {
       : step_(step),
         request_(step.request),
         batch_(step.batch),
-        rows_(step.request, step.batch),
+        rows_(step),
         sizes_(step, limits),
         limits_(limits),
         send_(send),
@@ -180,7 +174,7 @@ class StepSplitter {
   }
 
   absl::StatusOr<v1::StepResponse> Run() {
-    absl::Status status = request_.has_k() || request_.has_fused() ? Prepare() : absl::OkStatus();
+    absl::Status status = step_.writes() ? Prepare() : absl::OkStatus();
     // A fused step cannot only append, so a first round fills a caller's slots.
     if (status.ok() && request_.has_fused() && !batch_.tables().empty()) status = SendAll();
     response_.clear_out();
@@ -205,8 +199,8 @@ class StepSplitter {
   }
 
   absl::Status SendAll() {
-    if (request_.has_k() && !rows_.owns_keys()) {
-      if (absl::Status status = FillSlots(); !status.ok() || !request_.has_q()) return status;
+    if (step_.tensors.k && !rows_.owns_keys()) {
+      if (absl::Status status = FillSlots(); !status.ok() || !step_.tensors.q) return status;
     }
     return SendSequences();
   }
@@ -257,18 +251,16 @@ class StepSplitter {
     return std::max<int64_t>(1, (sizes_.room - taken) / std::max<int64_t>(1, bytes));
   }
 
-  void AddKeys(Range keys, v1::StepRequest& part) const {
-    AddKeyRows(request_, checking() ? Range() : keys, part);
-  }
+  void AddKeys(Range keys, StepPart& part) const { part.TakeKeys(checking() ? Range() : keys); }
 
-  void AddQueries(Range queries, Range sequences, v1::StepRequest& part) const {
+  void AddQueries(Range queries, Range sequences, StepPart& part) const {
     const bool fused = request_.has_fused();
-    AddQueryRows(request_, checking() ? Range() : queries, part);
+    part.TakeQueries(checking() ? Range() : queries);
     if (fused && batch_.has_positions()) {
-      *part.mutable_batch()->mutable_positions() = RowsOf(batch_.positions(), queries);
+      *part.batch.mutable_positions() = RowsOf(batch_.positions(), queries);
     }
     for (const v1::GroupTables& whole : batch_.tables()) {
-      v1::GroupTables& tables = *part.mutable_batch()->add_tables();
+      v1::GroupTables& tables = *part.batch.add_tables();
       tables.set_group(whole.group());
       if (fused && whole.has_slots()) *tables.mutable_slots() = RowsOf(whole.slots(), queries);
       if (!whole.has_block_table()) continue;
@@ -278,14 +270,14 @@ class StepSplitter {
 
   // Any sequence of a caller's pool may read any slot, so all are written first.
   absl::Status FillSlots() {
-    const int64_t count = RowCount(request_.k());
+    const int64_t count = step_.tensors.k.rows();
     Range keys;
     do {
       keys = {keys.end, std::min(count, keys.end + Most(sizes_.key, 0))};
-      v1::StepRequest part = NewPart(step_, phase_);
+      StepPart part(step_, phase_);
       AddKeys(keys, part);
       for (const v1::GroupTables& whole : batch_.tables()) {
-        v1::GroupTables& tables = *part.mutable_batch()->add_tables();
+        v1::GroupTables& tables = *part.batch.add_tables();
         tables.set_group(whole.group());
         if (whole.has_slots()) *tables.mutable_slots() = RowsOf(whole.slots(), keys);
       }
@@ -295,10 +287,10 @@ class StepSplitter {
   }
 
   absl::Status SendWhole(int first, int end) {
-    v1::StepRequest part = NewPart(step_, phase_);
-    for (int i = first; i < end; ++i) *part.mutable_batch()->add_sequences() = batch_.sequences(i);
+    StepPart part(step_, phase_);
+    for (int i = first; i < end; ++i) *part.batch.add_sequences() = batch_.sequences(i);
     if (rows_.owns_keys()) AddKeys({key_rows_[first], key_rows_[end]}, part);
-    if (Attends(request_)) AddQueries({query_rows_[first], query_rows_[end]}, {first, end}, part);
+    if (step_.tensors.q) AddQueries({query_rows_[first], query_rows_[end]}, {first, end}, part);
     return Send(std::move(part));
   }
 
@@ -324,8 +316,8 @@ class StepSplitter {
   // The ranges count from the sequence's own first rows.
   absl::Status SendPiece(int index, Range queries, Range keys) {
     const v1::StepSequence& whole = batch_.sequences(index);
-    v1::StepRequest part = NewPart(step_, phase_);
-    v1::StepSequence& piece = *part.mutable_batch()->add_sequences();
+    StepPart part(step_, phase_);
+    v1::StepSequence& piece = *part.batch.add_sequences();
     piece.set_queries(queries.size());
     piece.set_keys(whole.keys());
     piece.set_sequence(whole.sequence());
@@ -358,9 +350,10 @@ class StepSplitter {
     if (columns > 0) *piece.mutable_mask() = Gather(whole.mask(), queries, {0, columns});
   }
 
-  absl::Status Send(v1::StepRequest part) {
-    if (!part.has_q()) part.clear_want_lse();
-    const absl::StatusOr<v1::StepResponse> result = send_(part);
+  absl::Status Send(StepPart part) {
+    if (!part.tensors.q) part.settings.clear_want_lse();
+    const absl::StatusOr<v1::StepResponse> result =
+        send_(std::make_shared<v1::StepBatch>(std::move(part.batch)), part.settings, part.tensors);
     if (!result.ok()) return result.status();
     if (checking()) return absl::OkStatus();
     if (result->has_out()) AppendRows(result->out(), *response_.mutable_out());
@@ -385,41 +378,38 @@ class StepSplitter {
 
 }  // namespace
 
-absl::Status CheckCuttable(const v1::StepRequest& request, const v1::StepBatch& batch) {
-  if (absl::Status status = CheckTensors(request, batch); !status.ok()) return status;
-  const Rows rows(request, batch);
-  int64_t queries = RowCount(QueriesOf(request));
-  int64_t keys = rows.owns_keys() ? RowCount(request.k()) : 0;
-  for (int i = 0; i < batch.sequences_size(); ++i) {
-    const v1::StepSequence& sequence = batch.sequences(i);
-    const int64_t its_queries = rows.Queries(sequence);
-    const int64_t its_keys = rows.Keys(sequence);
-    if (its_queries < 0 || its_queries > queries || its_keys < 0 || its_keys > keys) {
-      return Refuse("batch.sequences[", i, "] takes ", its_queries, " rows of q and ", its_keys,
-                    " of k, but only 0 to ", queries, " and 0 to ", keys, " are left");
+absl::Status CheckCuttable(const WholeStep& step) {
+  constexpr int64_t kMostRows = int64_t{1} << 32;  // No sum of them overflows.
+  ATTND_TRY(CheckTensors(step));
+  const Rows rows(step);
+  int64_t queries = 0;
+  int64_t keys = 0;
+  for (int i = 0; i < step.batch.sequences_size(); ++i) {
+    const v1::StepSequence& sequence = step.batch.sequences(i);
+    const auto [least, most] = std::minmax({rows.Queries(sequence), rows.Keys(sequence)});
+    if (least < 0 || most >= kMostRows) {
+      return Refuse("batch.sequences[", i, "] takes ", rows.Queries(sequence), " rows of q and ",
+                    rows.Keys(sequence), " of k, but must take 0 to ", kMostRows - 1);
     }
     if (sequence.has_mask() &&
         (!IsWellFormed(sequence.mask(), 2) || sequence.mask().shape(0) != sequence.queries())) {
       return Refuse("batch.sequences[", i, "].mask must be [queries, at most keys]");
     }
-    queries -= its_queries;
-    keys -= its_keys;
+    queries += rows.Queries(sequence);
+    keys += rows.Keys(sequence);
   }
-  if (queries == 0 && keys == 0) return absl::OkStatus();
-  return Refuse("batch.sequences leave ", queries, " rows of q and ", keys, " rows of k unused");
+  ATTND_TRY(CheckRowsTaken(step.request.has_fused() ? "hidden" : "q", queries, step.tensors.q.rows()));
+  return CheckRowsTaken("k", keys, rows.owns_keys() ? step.tensors.k.rows() : 0);
 }
 
 bool Fits(const WholeStep& step, PartLimits limits) {
-  const v1::StepRequest& request = step.request;
   const v1::StepBatch& batch = step.batch;
   if (batch.sequences_size() > limits.sequences) return false;
   // A malformed request is sent whole, since the server gives the best error for it.
-  if (!CheckCuttable(request, batch).ok()) {
-    return std::cmp_less_equal(request.ByteSizeLong(), limits.bytes);
-  }
+  if (!CheckCuttable(step).ok()) return BytesOf(step.tensors) <= limits.bytes;
   const StepSizes sizes(step, limits);
-  int64_t bytes = batch.sequences_size() * sizes.sequence +
-                  RowCount(QueriesOf(request)) * sizes.query + RowCount(request.k()) * sizes.key;
+  int64_t bytes = batch.sequences_size() * sizes.sequence + step.tensors.q.rows() * sizes.query +
+                  step.tensors.k.rows() * sizes.key;
   for (const v1::StepSequence& sequence : batch.sequences()) {
     bytes += std::ssize(sequence.mask().data());
   }
@@ -428,8 +418,8 @@ bool Fits(const WholeStep& step, PartLimits limits) {
 
 absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits limits,
                                              SendStep send, GrownSequences& grown) {
-  if (absl::Status status = CheckCuttable(step.request, step.batch); !status.ok()) return status;
-  if (step.batch.sequences().empty() && RowCount(step.request.k()) == 0) {
+  ATTND_TRY(CheckCuttable(step));
+  if (step.batch.sequences().empty() && step.tensors.k.rows() == 0) {
     return Refuse("the step has no sequences and no keys, yet does not fit ", limits.bytes,
                   " bytes");
   }
@@ -438,11 +428,10 @@ absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits l
 
 absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits limits, SendStep send,
                       GrownSequences& grown) {
-  const v1::StepRequest& request = step.request;
-  v1::StepRequest outline = NewPart(step, phase);
-  if (request.has_k()) AddKeyRows(request, {}, outline);
-  if (Attends(request)) AddQueryRows(request, {}, outline);
-  v1::StepBatch& batch = *outline.mutable_batch();
+  StepPart outline(step, phase);
+  outline.TakeKeys({});
+  outline.TakeQueries({});
+  v1::StepBatch& batch = outline.batch;
   if (step.batch.has_positions()) {
     const std::vector<int64_t> rows = SortedIndices(step.batch.positions());
     *batch.mutable_positions() = rows.empty()
@@ -450,17 +439,34 @@ absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits lim
                                      : FromInts({2}, std::array{rows.front(), rows.back()});
   }
   const int64_t most = std::max<int64_t>(
-      1, std::min(limits.sequences, RoomIn(limits, request.options()) / kSequenceBytes));
+      1, std::min(limits.sequences, RoomIn(limits, step.request.options()) / kSequenceBytes));
   for (int next = 0; next < step.batch.sequences_size(); batch.clear_sequences()) {
     while (next < step.batch.sequences_size() && batch.sequences_size() < most) {
       (*batch.add_sequences() = step.batch.sequences(next++)).clear_mask();
     }
-    if (absl::Status status = send(outline).status(); !status.ok()) return status;
+    ATTND_TRY(send(std::make_shared<v1::StepBatch>(batch), outline.settings, outline.tensors).status());
     for (const v1::StepSequence& sequence : batch.sequences()) {
       if (AppendedBy(sequence) > 0) grown.emplace(sequence.sequence(), sequence.position());
     }
   }
   return absl::OkStatus();
+}
+
+bool Undo(Connection& connection, WriteNumbers& numbers, int64_t layer, const GrownSequences& grown) {
+  const Budget budget({.timeout = absl::Seconds(5)});
+  for (auto next = grown.begin(); next != grown.end();) {
+    v1::TruncateSequencesRequest request;
+    request.set_layer(layer);
+    request.mutable_order()->set_number(numbers.Next());
+    for (; next != grown.end() && request.sequences_size() < kAlwaysFits.sequences; ++next) {
+      request.add_sequences(next->first);
+      request.add_lengths(next->second);
+    }
+    if (!connection.Call<v1::TruncateSequencesResponse>("TruncateSequences", request, budget).ok()) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace attnd::client

@@ -5,33 +5,36 @@
 #include <map>
 #include <optional>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
-#include "attnd/client.h"
+#include "attnd/cache.h"
 #include "client/cpp/split/parts.h"
+#include "client/cpp/transport/connection.h"
 
 namespace attnd::client {
 
 struct WholeStep {
-  const v1::StepRequest& request;
-  const v1::StepBatch& batch;  // Stands for the request's own, which a stream may have left out.
-  // Of a fused step's out_weight. If they are not known, they are taken to be no more than the
-  // hidden states' width.
+  bool writes() const { return tensors.k || request.has_fused(); }
+
+  const v1::StepRequest& request;  // Its settings.
+  const v1::StepBatch& batch;
+  // Without `out`, the outputs come in the response.
+  const Tensors& tensors;
+  // The last dimension of `out`, if it is known. Otherwise a fused step's is taken to be no more
+  // than the hidden states' width.
   std::optional<int64_t> outputs;
 };
 
 // Checks the fields that splitting relies on. The server checks the others in each part.
-absl::Status CheckCuttable(const v1::StepRequest& request, const v1::StepBatch& batch);
+absl::Status CheckCuttable(const WholeStep& step);
 
 // Whether the request and its response are each within the limits.
 bool Fits(const WholeStep& step, PartLimits limits);
 
-using SendStep = absl::FunctionRef<absl::StatusOr<v1::StepResponse>(const v1::StepRequest&)>;
+using SendStep = absl::FunctionRef<absl::StatusOr<v1::StepResponse>(const Batch&, const v1::StepRequest&, const Tensors&)>;
 
 // The lengths that sequences of the server's pool had before a step took pages for them, by handle.
 using GrownSequences = std::map<uint64_t, int64_t>;
 
-// Each part that `send` gets has a batch and no `order`. `grown` gets what to undo on a failure.
+// The step has no `order`. `grown` gets what to undo on a failure.
 absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits limits,
                                              SendStep send, GrownSequences& grown);
 
@@ -40,6 +43,6 @@ absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits lim
                       GrownSequences& grown);
 
 // Truncates one layer of the sequences to their earlier lengths. Returns whether that succeeded.
-bool Undo(Connection& connection, int64_t layer, const GrownSequences& grown);
+bool Undo(Connection& connection, WriteNumbers& numbers, int64_t layer, const GrownSequences& grown);
 
 }  // namespace attnd::client

@@ -25,7 +25,7 @@ void LeaseState::Keep(const std::stop_token& stop) {
   // Two renewals in a row may fail, and the lease still lives.
   const absl::Duration period = std::min(ttl_ / 4, absl::Seconds(5));
   const CallOptions options = {.timeout = std::max(period, absl::Seconds(1)), .stop = stop};
-  absl::Time expiry = absl::Now() + ttl_;
+  absl::Time expiry = Now() + ttl_;
   for (Pause(period, stop); !stop.stop_requested(); Pause(period, stop)) {
     const auto renewed = connection().Call<v1::Lease>("RenewLease", request, Budget(options));
     const absl::Status& status = renewed.status();
@@ -33,10 +33,10 @@ void LeaseState::Keep(const std::stop_token& stop) {
     {
       // What refuses connections may be a relay that comes back, so the renewals go on.
       const std::lock_guard lock(mutex_);
-      refused_ = IsCacheLost(status) && absl::Now() > expiry ? status : absl::OkStatus();
+      refused_ = IsCacheLost(status) && Now() > expiry ? status : absl::OkStatus();
     }
     if (!status.ok()) continue;
-    expiry = absl::Now() + ttl_;
+    expiry = Now() + ttl_;
     FreeDropped(options);
   }
 }
@@ -48,50 +48,49 @@ absl::Status LeaseState::Close(const CallOptions& options) {
   return connection().Call<v1::CloseLeaseResponse>("CloseLease", request, Budget(options)).status();
 }
 
-absl::Status LeaseState::Free(Leased::Kind kind, uint64_t handle,
+absl::Status LeaseState::Free(Leased::Kind kind, std::span<const uint64_t> handles,
                               const CallOptions& options) const {
   if (kind == Leased::Kind::kBorrowed || absl::IsNotFound(status())) return absl::OkStatus();
-  const Budget budget(options);
+  const auto call = [&](const char* method, const Message& request) {
+    return connection().Call<v1::CloseLeaseResponse>(method, request, Budget(options)).status();
+  };
   if (kind == Leased::Kind::kPool) {
     v1::DeletePoolRequest request;
-    request.set_pool(handle);
-    return connection().Call<v1::DeletePoolResponse>("DeletePool", request, budget).status();
+    request.set_pool(handles[0]);
+    return call("DeletePool", request);
   }
   if (kind == Leased::Kind::kSequence) {
     v1::ReleaseSequencesRequest request;
-    request.add_sequences(handle);
-    v1::ReleaseSequencesResponse response;
-    return connection().Call("ReleaseSequences", request, response, budget);
+    request.mutable_sequences()->Assign(handles.begin(), handles.end());
+    return call("ReleaseSequences", request);
   }
   if (kind == Leased::Kind::kWeight) {
     v1::ReleaseWeightsRequest request;
-    request.add_weights(handle);
-    v1::ReleaseWeightsResponse response;
-    return connection().Call("ReleaseWeights", request, response, budget);
+    request.add_weights(handles[0]);
+    return call("ReleaseWeights", request);
   }
   v1::UnregisterRegionRequest request;
-  request.set_region(handle);
-  v1::UnregisterRegionResponse response;
-  return connection().Call("UnregisterRegion", request, response, budget);
+  request.set_region(handles[0]);
+  return call("UnregisterRegion", request);
 }
 
-void LeaseState::Drop(Leased::Kind kind, uint64_t handle) {
+void LeaseState::Drop(Leased::Kind kind, std::span<const uint64_t> handles) {
   if (kind == Leased::Kind::kBorrowed) return;
   std::unique_lock lock(mutex_);
   if (dropped_.empty()) {
     lock.unlock();
-    if (Free(kind, handle, kCleanupOptions).ok()) return;
+    if (Free(kind, handles, kCleanupOptions).ok()) return;
     lock.lock();
   }
-  dropped_.emplace_back(kind, handle);
+  dropped_.emplace_back(kind, std::vector(handles.begin(), handles.end()));
 }
 
 void LeaseState::FreeDropped(const CallOptions& options) {
   std::unique_lock lock(mutex_);
   while (!dropped_.empty()) {
-    const auto [kind, handle] = dropped_.front();
+    const auto [kind, handles] = dropped_.front();
     lock.unlock();
-    const absl::Status status = Free(kind, handle, options);
+    const absl::Status status = Free(kind, handles, options);
     if (IsInDoubt(status) || IsBusy(status)) return;
     lock.lock();
     dropped_.pop_front();
@@ -105,19 +104,18 @@ absl::StatusOr<Lease> Lease::Open(const Client& client, absl::Duration ttl,
   Encoder encoder;
   encoder.AddFields(request);
   const Budget budget = Budget::Stateless(options);
-  Client server = client;
-  v1::Lease lease;
+  std::shared_ptr<LeaseState> state;
   // A lease whose answer was lost owns nothing, and expires.
-  absl::Status status = Retry(budget, [&] {
-    if (client.server_set() != nullptr) {
-      const auto next = FindServers(client, ServerSet::Want::kNext, budget);
-      if (!next.ok()) return next.status();
-      server = next->front();
-    }
-    return server.connection()->Send("OpenLease", encoder, lease, budget);
-  });
-  if (!status.ok()) return status;
-  return Lease(std::make_shared<LeaseState>(server, lease));
+  const auto open = [&](const Server& server, const Budget& own) -> absl::Status {
+    v1::Lease lease;
+    ATTND_TRY(server->Send("OpenLease", encoder, {lease}, own));
+    state = std::make_shared<LeaseState>(Client(server), lease);
+    return absl::OkStatus();
+  };
+  ATTND_TRY(client.server_set() != nullptr
+                ? Offer(client, nullptr, budget, open)
+                : Retry(budget, [&] { return open(client.connection(), budget); }));
+  return Lease(state);
 }
 
 Lease::Lease(std::shared_ptr<LeaseState> state)
@@ -172,13 +170,15 @@ Leased& Leased::operator=(Leased&& other) noexcept {
 
 Leased::~Leased() {
   if (lease_ == nullptr || lease_->origin().inherited()) return;
-  lease_->Drop(kind_, handle_);
+  lease_->Drop(kind_, {&handle_, 1});
   lease_->connection().LetGo(handle_);
 }
 
+const std::string& Leased::address() const { return lease_->connection().address(); }
+
 absl::Status Leased::Release(const CallOptions& options) {
   if (lease_ == nullptr) return absl::OkStatus();
-  absl::Status status = lease_->Free(kind_, handle_, options);
+  absl::Status status = lease_->Free(kind_, {&handle_, 1}, options);
   if (status.ok()) Disown();
   return status;
 }

@@ -1,11 +1,12 @@
 #include "attnd/pool.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "attnd/tensor.h"
-#include "client/cpp/split/parts.h"
-#include "client/cpp/state/lease_state.h"
+#include "client/cpp/base/workers.h"
+#include "client/cpp/state/sessions.h"
 
 namespace attnd::client {
 namespace {
@@ -66,10 +67,50 @@ absl::Status CheckTargets(const char* name, Pages targets, Pages sources = {}) {
   return absl::OkStatus();
 }
 
+// The shapes of K and V in so many pages. That of V is empty with v_in_k.
+absl::StatusOr<std::array<TensorView::Sizes, 2>> ShapesOf(const v1::PoolSpec& spec, int64_t layer,
+                                                          Pages pages) {
+  const v1::LayerGroup& group = GroupOf(spec, layer);
+  ATTND_TRY(CheckLayer(group, layer));
+  const int64_t rows = std::ssize(pages) * group.page_size();
+  std::array<TensorView::Sizes, 2> shapes = {{{rows, group.kv_heads(), group.key_dim()}}};
+  if (!group.v_in_k()) shapes[1] = {rows, group.kv_heads(), group.value_dim()};
+  return shapes;
+}
+
+absl::Status CheckPages(const v1::PoolSpec& spec, int64_t layer, Pages pages, const TensorView& k,
+                        const TensorView& v) {
+  ATTND_ASSIGN(const auto shapes, ShapesOf(spec, layer, pages));
+  if (k.gpu != TensorView::kHost || v.gpu != TensorView::kHost) return Refuse("pages must be on the host");
+  ATTND_TRY(CheckShape("k", k, spec.dtype(), shapes[0]));
+  if (!shapes[1].empty()) return CheckShape("v", v, spec.dtype(), shapes[1]);
+  return v ? Refuse("v is given, but the layer has v_in_k") : absl::OkStatus();
+}
+
+absl::Status SendPages(Connection& connection, uint64_t pool, int64_t layer, Pages pages,
+                       Operands operands, const Budget& budget) {
+  return WriteInOrder(connection, pool, budget, [&](const v1::WriteOrder& order) {
+    v1::WritePagesRequest request;
+    request.set_pool(pool);
+    request.set_layer(layer);
+    request.mutable_pages()->Assign(pages.begin(), pages.end());
+    *request.mutable_order() = order;
+    const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
+      encoder.AddFields(request);
+      operands.Encode({0, request.kKFieldNumber, request.kVFieldNumber}, 0, guard, encoder);
+    };
+    return RegionGuard::Run(connection, budget, encode, [&](const Encoder& encoder) {
+      v1::WritePagesResponse response;
+      return connection.Send("WritePages", encoder, {response}, budget);
+    });
+  });
+}
+
 }  // namespace
 
 Pool::Pool(const Lease& lease, Kind kind, const v1::Pool& pool)
-    : Leased(StateOf(lease), kind, pool.pool()), spec_(pool.spec()) {}
+    : Leased(lease.state(), kind, pool.pool()), spec_(pool.spec()),
+ sessions_(std::make_shared<Sessions>(lease.client().connection(), lease.state())) {}
 
 absl::StatusOr<Pool> Pool::Create(const Lease& lease, const v1::PoolSpec& spec,
                                   const CallOptions& options) {
@@ -78,7 +119,7 @@ absl::StatusOr<Pool> Pool::Create(const Lease& lease, const v1::PoolSpec& spec,
   *request.mutable_spec() = spec;
   request.set_request_id(RandomId());
   const auto pool =
-      StateOf(lease)->connection().Call<v1::Pool>("CreatePool", request, Budget(options));
+      lease.state()->connection().Call<v1::Pool>("CreatePool", request, Budget(options));
   if (!pool.ok()) return pool.status();
   return Pool(lease, Kind::kPool, *pool);
 }
@@ -97,68 +138,94 @@ absl::StatusOr<v1::Pool> Pool::Inspect(const CallOptions& options) const {
   return lease()->connection().Call<v1::Pool>("InspectPool", request, Budget(options));
 }
 
+absl::StatusOr<v1::Execution> Pool::Step(const Batch& batch, const v1::StepRequest& settings,
+                                         const Tensors& tensors, const CallOptions& options) const {
+  ATTND_TRY(lease()->origin().Check());
+  if (batch == nullptr || batch->pool() != handle()) return Refuse("the batch is of another pool");
+  const v1::LayerGroup& group = GroupOf(spec_, settings.layer());
+  ATTND_TRY(CheckLayer(group, settings.layer()));
+  int64_t width = group.value_dim();
+  if (settings.has_fused()) {
+    const auto facts = lease()->connection().FactsOf(settings.fused().out_weight());
+    width = facts ? facts->outputs : tensors.out.shape.empty() ? 0 : tensors.out.shape.back();
+  }
+  ATTND_TRY(CheckStepOutputs(settings, tensors, width));
+  const Budget budget(options);
+  const Staging::Device device = spec_.device();
+  absl::StatusOr<v1::StepResponse> response;
+  ATTND_TRY(WithSafeOutputs(tensors, [&](const Tensors& safe) {
+    return sessions_->With([&](Session& session) {
+      const Stepper::Route route = {session.staging, device, lease()->numbers()};
+      response = session.stepper.Run(batch, {settings, *batch, safe, width}, &route, budget);
+      return response.status();
+    });
+  }));
+  return std::move(*response->mutable_execution());
+}
+
+void Cache::StepAsync(Batch batch, v1::StepRequest settings, Tensors tensors,
+                      const CallOptions& options, Completion done) const {
+  StartCall(options, [this, batch = std::move(batch), settings = std::move(settings), tensors = std::move(tensors), done = std::move(done)](const CallOptions& left) { done(Step(batch, settings, tensors, left)); });
+}
+
+absl::StatusOr<SharedBuffer> Pool::Share(int64_t bytes, int gpu, const CallOptions& options) const {
+  ATTND_TRY(lease()->origin().Check());
+  Sharing& sharing = sessions_->sharing();
+  ATTND_ASSIGN(const auto shared, sharing.Share(gpu, spec_.device(), std::max<int64_t>(bytes, 1), Inherit::kSnapshot, Budget(options)));
+  if (shared == nullptr) return SharedBuffer();
+  sharing.Expose(shared);
+  return SharedBuffer{shared->memory, shared};
+}
+
 absl::StatusOr<v1::ReadPagesResponse> Pool::ReadPages(int64_t layer, Pages pages,
                                                       const CallOptions& options) const {
+  ATTND_ASSIGN(const auto shapes, ShapesOf(spec_, layer, pages));
+  v1::ReadPagesResponse whole;
+  const TensorView k = Allocate(spec_.dtype(), shapes[0], *whole.mutable_k());
+  const TensorView v = shapes[1].empty() ? TensorView() : Allocate(spec_.dtype(), shapes[1], *whole.mutable_v());
+  ATTND_TRY(ReadPages(layer, pages, k, v, options));
+  return whole;
+}
+
+absl::Status Pool::ReadPages(int64_t layer, Pages pages, const TensorView& k, const TensorView& v,
+                             const CallOptions& options) const {
+  ATTND_TRY(CheckPages(spec_, layer, pages, k, v));
   const Budget budget(options);
   Connection& connection = lease()->connection();
   v1::ReadPagesRequest request;
   request.set_pool(handle());
   request.set_layer(layer);
-  v1::ReadPagesResponse whole;
-  const auto read = [&](Range run) {
+  return InRuns(connection, std::ssize(pages), PageBytes(spec_, layer), budget, [&](Range run) {
     Assign(*request.mutable_pages(), pages, run);
-    if (run.begin == 0) return connection.Call("ReadPages", request, whole, budget);
-    v1::ReadPagesResponse part;
-    absl::Status status = connection.Call("ReadPages", request, part, budget);
-    if (part.has_k()) AppendRows(part.k(), *whole.mutable_k());
-    if (part.has_v()) AppendRows(part.v(), *whole.mutable_v());
-    return status;
-  };
-  absl::Status status =
-      InRuns(connection, std::ssize(pages), PageBytes(spec_, layer), budget, read);
-  if (!status.ok()) return status;
-  return whole;
+    const Range rows = run.Times(GroupOf(spec_, layer).page_size());
+    v1::ReadPagesResponse rest;
+    return connection.Call("ReadPages", request, {rest, RowsOf(k, rows), RowsOf(v, rows)}, budget);
+  });
 }
 
 absl::Status Pool::WritePages(int64_t layer, Pages pages, const v1::Tensor& k, const v1::Tensor& v,
                               const CallOptions& options) const {
+  const bool has_v = v.ByteSizeLong() > 0;
+  if (k.has_slice() || v.has_slice()) {
+    return SendPages(lease()->connection(), handle(), layer, pages,
+                     {{std::nullopt, Operand::Of(k, true), Operand::Of(v, has_v)}}, Budget(options));
+  }
+  ATTND_ASSIGN(const TensorView keys, ViewOf("k", k, 3));
+  ATTND_ASSIGN(const TensorView values, has_v ? ViewOf("v", v, 3) : TensorView());
+  return WritePages(layer, pages, keys, values, options);
+}
+
+absl::Status Pool::WritePages(int64_t layer, Pages pages, const TensorView& k, const TensorView& v,
+                              const CallOptions& options) const {
+  ATTND_TRY(CheckTargets("pages", pages));
+  ATTND_TRY(CheckRange("pages", pages, GroupOf(spec_, layer)));
+  ATTND_TRY(CheckPages(spec_, layer, pages, k, v));
   const Budget budget(options);
   Connection& connection = lease()->connection();
-  const auto write = [&](Range run, const v1::Tensor& keys, const v1::Tensor& values) {
-    return WriteInOrder(connection, handle(), budget, [&](const auto& order) {
-      v1::WritePagesRequest request;
-      request.set_pool(handle());
-      request.set_layer(layer);
-      Assign(*request.mutable_pages(), pages, run);
-      *request.mutable_order() = order;
-      const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
-        encoder.AddFields(request);
-        guard.Encode(request.kKFieldNumber, keys, encoder);
-        if (values.ByteSizeLong() > 0) guard.Encode(request.kVFieldNumber, values, encoder);
-      };
-      return RegionGuard::Run(connection, budget, encode, [&](const Encoder& encoder) {
-        v1::WritePagesResponse response;
-        return connection.Send("WritePages", encoder, response, budget);
-      });
-    });
-  };
-  const int64_t count = std::ssize(pages);
-  if (k.has_slice() || v.has_slice()) return write({0, count}, k, v);
-  absl::Status status = CheckTargets("pages", pages);
-  status.Update(CheckRange("pages", pages, GroupOf(spec_, layer)));
-  if (!status.ok()) return status;
-
-  const int64_t page_size = GroupOf(spec_, layer).page_size();
-  const bool has_v = v.ByteSizeLong() > 0;
-  return InRuns(connection, count, PageBytes(spec_, layer), budget, [&](Range run) {
-    if (run.size() == count) return write(run, k, v);
-    for (const auto& [name, tensor] : {std::pair{"k", &k}, {"v", has_v ? &v : &k}}) {
-      if (IsWellFormed(*tensor, 3) && tensor->shape(0) == count * page_size) continue;
-      return Refuse(name, " must be [", count * page_size, ", heads, head size] for ", count,
-                    " pages of layer ", layer, ", with data of that size");
-    }
-    const Range rows = run.Times(page_size);
-    return write(run, RowsOf(k, rows), has_v ? RowsOf(v, rows) : v1::Tensor());
+  return InRuns(connection, std::ssize(pages), PageBytes(spec_, layer), budget, [&](Range run) {
+    const Range rows = run.Times(GroupOf(spec_, layer).page_size());
+    return SendPages(connection, handle(), layer, pages.subspan(run.begin, run.size()),
+                     Operands::Inline({.k = RowsOf(k, rows), .v = RowsOf(v, rows)}), budget);
   });
 }
 

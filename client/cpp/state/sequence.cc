@@ -1,3 +1,4 @@
+// The calls on sequences: as objects, and by handle through their pool.
 #include "attnd/sequence.h"
 
 #include <array>
@@ -9,11 +10,7 @@
 namespace attnd::client {
 namespace {
 
-v1::ForkSequencesRequest ForkRequest(Sequence::Handles parents) {
-  v1::ForkSequencesRequest request;
-  request.mutable_parents()->Assign(parents.begin(), parents.end());
-  return request;
-}
+using Handles = Sequence::Handles;
 
 absl::Status CheckCount(int64_t answered, int64_t asked) {
   if (answered == asked) return absl::OkStatus();
@@ -21,45 +18,77 @@ absl::Status CheckCount(int64_t answered, int64_t asked) {
       absl::StrCat("the server answered for ", answered, " sequences, not ", asked));
 }
 
-absl::Status CallOn(const Client& client, Sequence::Handles sequences, const char* method,
-                    const Message& request, Message& response, const CallOptions& options) {
-  const Budget budget(options);
-  return OnHolder(client, sequences.empty() ? 0 : sequences[0], budget, [&](const Client& server) {
-    return server.connection()->Call(method, request, response, budget);
-  });
+template <typename Request>
+absl::StatusOr<std::vector<uint64_t>> MakeSequences(const LeaseState& lease, const char* method,
+                                                    Request& request, int64_t count,
+                                                    const CallOptions& options) {
+  request.set_lease(lease.handle());
+  request.set_request_id(RandomId());
+  v1::SequenceHandles made;
+  ATTND_TRY(lease.connection().Call(method, request, {made}, Budget(options)));
+  ATTND_TRY(CheckCount(made.sequences_size(), count));
+  return std::vector(made.sequences().begin(), made.sequences().end());
+}
+
+absl::StatusOr<std::vector<uint64_t>> CreateIn(const LeaseState& lease, uint64_t pool, int64_t count,
+                                               const CallOptions& options) {
+  v1::CreateSequencesRequest request;
+  request.set_pool(pool);
+  request.set_count(count);
+  return MakeSequences(lease, "CreateSequences", request, count, options);
+}
+
+absl::StatusOr<std::vector<uint64_t>> ForkIn(const LeaseState& lease, Handles parents,
+                                             const CallOptions& options) {
+  v1::ForkSequencesRequest request;
+  request.mutable_parents()->Assign(parents.begin(), parents.end());
+  return MakeSequences(lease, "ForkSequences", request, std::ssize(parents), options);
+}
+
+template <typename Response, typename Request>
+absl::StatusOr<Response> CallOn(const Client& client, const char* method, Request request,
+                                Handles sequences, const CallOptions& options) {
+  request.mutable_sequences()->Assign(sequences.begin(), sequences.end());
+  return Route(client, sequences.empty() ? 0 : sequences[0], Budget(options),
+               [&](const Server& server, const Budget& budget) {
+                 return server->Call<Response>(method, request, budget);
+               });
+}
+
+absl::Status TruncateOn(const Client& client, WriteNumbers& numbers, Handles sequences,
+                        std::span<const int64_t> lengths, const CallOptions& options) {
+  v1::TruncateSequencesRequest request;
+  request.mutable_lengths()->Assign(lengths.begin(), lengths.end());
+  request.mutable_order()->set_number(numbers.Next());
+  return CallOn<v1::TruncateSequencesResponse>(client, "TruncateSequences", request, sequences, options).status();
+}
+
+absl::StatusOr<v1::InspectSequencesResponse> InspectOn(const Client& client, WriteNumbers& numbers,
+                                                       Handles sequences, const CallOptions& options) {
+  ATTND_ASSIGN(auto response, CallOn<v1::InspectSequencesResponse>(client, "InspectSequences", v1::InspectSequencesRequest(), sequences, options));
+  ATTND_TRY(CheckCount(response.sequences_size(), std::ssize(sequences)));
+  for (const v1::SequenceState& state : response.sequences()) numbers.Outnumber(state.write_number());
+  return response;
 }
 
 }  // namespace
 
-template <typename Request>
-absl::StatusOr<std::vector<Sequence>> Sequence::Make(const std::shared_ptr<LeaseState>& lease,
-                                                     const char* method, Request request,
-                                                     int64_t count, const CallOptions& options) {
-  request.set_lease(lease->handle());
-  request.set_request_id(RandomId());
-  v1::SequenceHandles made;
-  absl::Status status = lease->connection().Call(method, request, made, Budget(options));
-  if (status.ok()) status = CheckCount(made.sequences_size(), count);
-  if (!status.ok()) return status;
+absl::StatusOr<std::vector<Sequence>> Sequence::Own(
+    const std::shared_ptr<LeaseState>& lease, const absl::StatusOr<std::vector<uint64_t>>& made) {
+  if (!made.ok()) return made.status();
   std::vector<Sequence> sequences;
-  for (const uint64_t handle : made.sequences()) {
-    sequences.push_back(Sequence(lease, Kind::kSequence, handle));
-  }
+  for (const uint64_t handle : *made) sequences.push_back(Sequence(lease, Kind::kSequence, handle));
   return sequences;
 }
 
 absl::StatusOr<std::vector<Sequence>> Sequence::Create(const Lease& lease, const Pool& pool,
                                                        int64_t count, const CallOptions& options) {
-  v1::CreateSequencesRequest request;
-  request.set_pool(pool.handle());
-  request.set_count(count);
-  return Make(StateOf(lease), "CreateSequences", request, count, options);
+  return Own(lease.state(), CreateIn(*lease.state(), pool.handle(), count, options));
 }
 
 absl::StatusOr<Sequence> Sequence::Fork(const CallOptions& options) const {
-  auto children = Make(lease(), "ForkSequences", ForkRequest(std::array{handle()}), 1, options);
-  if (!children.ok()) return children.status();
-  return std::move(children->front());
+  ATTND_ASSIGN(auto children, Own(lease(), ForkIn(*lease(), std::array{handle()}, options)));
+  return std::move(children.front());
 }
 
 absl::Status Sequence::Truncate(int64_t length, const CallOptions& options) const {
@@ -67,54 +96,67 @@ absl::Status Sequence::Truncate(int64_t length, const CallOptions& options) cons
 }
 
 absl::StatusOr<v1::SequenceState> Sequence::Inspect(const CallOptions& options) const {
-  const auto response = InspectAll(lease()->client(), std::array{handle()}, options);
-  if (!response.ok()) return response.status();
-  return response->sequences(0);
+  ATTND_ASSIGN(const auto response, InspectAll(lease()->client(), std::array{handle()}, options));
+  return response.sequences(0);
 }
 
 absl::StatusOr<std::vector<Sequence>> Sequence::ForkAll(const Lease& lease, Handles parents,
                                                         const CallOptions& options) {
-  return Make(StateOf(lease), "ForkSequences", ForkRequest(parents), std::ssize(parents), options);
+  return Own(lease.state(), ForkIn(*lease.state(), parents, options));
 }
 
 absl::Status Sequence::TruncateAll(const Client& client, Handles sequences,
                                    std::span<const int64_t> lengths, const CallOptions& options) {
-  v1::TruncateSequencesRequest request;
-  request.mutable_sequences()->Assign(sequences.begin(), sequences.end());
-  request.mutable_lengths()->Assign(lengths.begin(), lengths.end());
-  request.mutable_order()->set_number(NextWriteNumber());
-  v1::TruncateSequencesResponse response;
-  return CallOn(client, sequences, "TruncateSequences", request, response, options);
+  return TruncateOn(client, WriteNumbers::OfProcess(), sequences, lengths, options);
 }
 
 absl::StatusOr<v1::InspectSequencesResponse> Sequence::InspectAll(const Client& client,
                                                                   Handles sequences,
                                                                   const CallOptions& options) {
-  v1::InspectSequencesRequest request;
-  request.mutable_sequences()->Assign(sequences.begin(), sequences.end());
-  v1::InspectSequencesResponse response;
-  absl::Status status = CallOn(client, sequences, "InspectSequences", request, response, options);
-  if (status.ok()) status = CheckCount(response.sequences_size(), std::ssize(sequences));
-  if (!status.ok()) return status;
-  for (const v1::SequenceState& state : response.sequences()) OutnumberWrites(state.write_number());
-  return response;
+  return InspectOn(client, WriteNumbers::OfProcess(), sequences, options);
 }
 
 absl::Status Sequence::ReleaseAll(std::span<Sequence> sequences, const CallOptions& options) {
-  std::map<Connection*, v1::ReleaseSequencesRequest> requests;
+  std::map<const LeaseState*, std::vector<uint64_t>> by_lease;
   for (const Sequence& sequence : sequences) {
     if (sequence.lease() == nullptr) continue;  // It was moved from.
-    requests[&sequence.lease()->connection()].add_sequences(sequence.handle());
+    by_lease[sequence.lease().get()].push_back(sequence.handle());
   }
   const Budget budget(options);
   absl::Status status;
-  for (const auto& [server, request] : requests) {
-    v1::ReleaseSequencesResponse response;
-    status.Update(server->Call("ReleaseSequences", request, response, budget));
+  for (const auto& [lease, handles] : by_lease) {
+    status.Update(lease->Free(Kind::kSequence, handles, budget.Left()));
   }
   if (!status.ok()) return status;
   for (Sequence& sequence : sequences) sequence.Disown();
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<uint64_t>> Pool::CreateSequences(int64_t count,
+                                                            const CallOptions& options) const {
+  return CreateIn(*lease(), handle(), count, options);
+}
+
+absl::StatusOr<std::vector<uint64_t>> Pool::Fork(Handles parents, const CallOptions& options) const {
+  return ForkIn(*lease(), parents, options);
+}
+
+absl::Status Pool::Truncate(Handles sequences, std::span<const int64_t> lengths,
+                            const CallOptions& options) const {
+  return TruncateOn(lease()->client(), lease()->numbers(), sequences, lengths, options);
+}
+
+absl::StatusOr<v1::InspectSequencesResponse> Pool::Inspect(Handles sequences,
+                                                           const CallOptions& options) const {
+  return InspectOn(lease()->client(), lease()->numbers(), sequences, options);
+}
+
+absl::Status Pool::Release(Handles sequences, const CallOptions& options) const {
+  return lease()->Free(Kind::kSequence, sequences, options);
+}
+
+void Pool::Discard(Handles sequences) const {
+  if (!lease()->origin().inherited()) lease()->Drop(Kind::kSequence, sequences);
 }
 
 }  // namespace attnd::client

@@ -24,33 +24,43 @@ v1::WeightSpec SpecOf(const v1::Tensor& tensor, const std::string& device) {
 }
 
 // Returns the checksum.
-absl::StatusOr<uint32_t> SendChunks(Connection& connection, uint64_t handle, Pieces bytes,
-                                    const Budget& budget) {
+absl::StatusOr<uint32_t> SendChunks(Connection& connection, uint64_t handle,
+                                    std::span<const TensorView> tensors, const Budget& budget) {
   int64_t longest = 0;
-  for (const std::string_view piece : bytes) longest = std::max(longest, std::ssize(piece));
+  for (const TensorView& tensor : tensors) longest = std::max(longest, tensor.bytes());
   const auto most = [](PartLimits limits) {
     return std::clamp<int64_t>(limits.bytes - kMessageBytes, 1, kChunkBytes);
   };
-  const absl::StatusOr<PartLimits> limits =
-      connection.LimitsFor([&](PartLimits tried) { return longest <= most(tried); }, budget);
-  if (!limits.ok()) return limits.status();
+  ATTND_ASSIGN(const PartLimits limits,
+               connection.LimitsFor([&](PartLimits tried) { return longest <= most(tried); }, budget));
 
   uLong checksum = 0;
   v1::UploadChunkRequest request;
   request.set_weight(handle);
-  for (std::string_view left : bytes) {
+  const auto send = [&](std::string_view left) -> absl::Status {
     while (!left.empty()) {
-      const std::string_view chunk = left.substr(0, most(*limits));
+      const std::string_view chunk = left.substr(0, most(limits));
       Encoder encoder;
       encoder.AddFields(request);
       encoder.AddBytes(v1::UploadChunkRequest::kDataFieldNumber, chunk);
       v1::UploadChunkResponse response;
-      absl::Status status =
-          Retry(budget, [&] { return connection.Send("UploadChunk", encoder, response, budget); });
-      if (!status.ok()) return status;
+      ATTND_TRY(Retry(budget, [&] { return connection.Send("UploadChunk", encoder, {response}, budget); }));
       checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
       request.set_offset(request.offset() + std::ssize(chunk));
       left.remove_prefix(chunk.size());
+    }
+    return absl::OkStatus();
+  };
+  for (const TensorView& tensor : tensors) {
+    const int64_t step = std::max<int64_t>(1, most(limits) / std::max<int64_t>(1, RowBytes(tensor)));
+    for (int64_t row = 0; row < tensor.rows(); row += step) {
+      TensorView rows = RowsOf(tensor, {row, std::min(tensor.rows(), row + step)});
+      v1::Tensor gathered;
+      if (rows.gpu != TensorView::kHost || !IsDense(rows)) {
+        ATTND_TRY(Copy(rows, Allocate(rows.dtype, rows.shape, gathered)));
+        rows = TensorView::Of(gathered);
+      }
+      ATTND_TRY(send({rows.data, static_cast<size_t>(rows.bytes())}));
     }
   }
   return static_cast<uint32_t>(checksum);
@@ -59,14 +69,15 @@ absl::StatusOr<uint32_t> SendChunks(Connection& connection, uint64_t handle, Pie
 }  // namespace
 
 Weight::Weight(const Lease& lease, const v1::Weight& begun)
-    : Leased(StateOf(lease), Kind::kWeight, begun.weight()) {}
+    : Leased(lease.state(), Kind::kWeight, begun.weight()) {}
 
 absl::StatusOr<Weight> Weight::Upload(const Lease& lease, const v1::Tensor& weight,
                                       const v1::Tensor& bias, const std::string& device,
                                       const CallOptions& options) {
   const bool has_bias = bias.ByteSizeLong() > 0;
-  absl::Status status = CheckWeight("weight", weight, has_bias ? &bias : nullptr);
-  if (!status.ok()) return status;
+  ATTND_ASSIGN(const TensorView matrix, ViewOf("weight", weight, 2));
+  if (has_bias) ATTND_TRY(ViewOf("bias", bias, 1).status());
+  ATTND_TRY(CheckWeight("weight", matrix, has_bias ? TensorView::Of(bias) : TensorView()));
   v1::WeightSpec spec = SpecOf(weight, device);
   spec.set_bias(has_bias);
   return UploadBytes(lease, spec, std::array<std::string_view, 2>{weight.data(), bias.data()},
@@ -85,8 +96,16 @@ absl::StatusOr<Weight> Weight::UploadTable(const Lease& lease, const v1::Tensor&
 
 absl::StatusOr<Weight> Weight::UploadBytes(const Lease& lease, const v1::WeightSpec& spec,
                                            Pieces bytes, const CallOptions& options) {
+  std::vector<TensorView> views;
+  std::ranges::transform(bytes, std::back_inserter(views), BytesView);
+  return UploadViews(lease, spec, views, options);
+}
+
+absl::StatusOr<Weight> Weight::UploadViews(const Lease& lease, const v1::WeightSpec& spec,
+                                           std::span<const TensorView> tensors,
+                                           const CallOptions& options) {
   const Budget budget(options);
-  Connection& connection = StateOf(lease)->connection();
+  Connection& connection = lease.state()->connection();
   v1::BeginUploadRequest begin;
   begin.set_lease(lease.handle());
   *begin.mutable_spec() = spec;
@@ -95,15 +114,15 @@ absl::StatusOr<Weight> Weight::UploadBytes(const Lease& lease, const v1::WeightS
   if (!begun.ok()) return begun.status();
 
   Weight weight(lease, *begun);  // From here on, a failure releases it.
-  const absl::StatusOr<uint32_t> checksum = SendChunks(connection, weight.handle(), bytes, budget);
+  const absl::StatusOr<uint32_t> checksum = SendChunks(connection, weight.handle(), tensors, budget);
   if (!checksum.ok()) return checksum.status();
   v1::FinishUploadRequest finish;
   finish.set_weight(weight.handle());
   finish.set_crc32(*checksum);
-  absl::Status status = connection.Call("FinishUpload", finish, weight.described_, budget);
+  absl::Status status = connection.Call("FinishUpload", finish, {weight.described_}, budget);
   if (!status.ok()) return status;
   if (!spec.table() && !spec.shape().empty()) {
-    connection.NoteOutputs(weight.handle(), spec.shape(0));
+    connection.NoteFacts(weight.handle(), {spec.shape(0), weight.spec().device()});
   }
   return weight;
 }

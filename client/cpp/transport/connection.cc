@@ -1,119 +1,103 @@
 #include "client/cpp/transport/connection.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <random>
-
-#include "absl/random/random.h"
-#include "absl/strings/cord.h"
 
 namespace attnd::client {
 namespace {
 
-// The code stays UNAVAILABLE, since what refused may have been a relay, and a write is in doubt.
-absl::Status FinalError(const absl::Status& status, const Budget& budget) {
-  if (!Has(ErrorTag::kGone, status)) return status;
-  return {status.code(), absl::StrCat(budget.on_state ? "cache lost: " : "", status.message())};
+std::string PathOf(const char* method) {
+  return absl::StrCat(*method == '/' ? "" : "/attnd.v1.Attnd/", method);
 }
 
 }  // namespace
 
-bool IsInDoubt(const absl::Status& status) {
-  return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
-         absl::IsUnavailable(status) || absl::IsInternal(status) || absl::IsUnknown(status);
+absl::StatusOr<std::unique_ptr<Link>> Connection::Open(const char* method, bool unary,
+                                                       const Budget& budget) {
+  ATTND_TRY(settings_->valid);
+  ATTND_TRY(settings_->secrets.Token().status());
+  ATTND_TRY(budget.Check());
+  ATTND_ASSIGN(Socket socket, Socket::Connect(target_, *settings_, budget));
+  auto link = std::make_unique<Link>(std::move(socket), *settings_);
+  ATTND_TRY(link->Begin(PathOf(method), unary, budget));
+  return link;
 }
 
-absl::Status WithNote(const absl::Status& error, const std::string& note) {
-  absl::Status noted(error.code(), absl::StrCat(error.message(), " (", note, ")"));
-  error.ForEachPayload(
-      [&](absl::string_view name, const absl::Cord& value) { noted.SetPayload(name, value); });
-  return noted;
+absl::Status Connection::Failed(const absl::Status& status) {
+  if (status.ok()) return status;
+  if (const std::lock_guard lock(mutex_); !IsBusy(status)) status_ = nullptr;
+  const std::string who = "attnd at " + address();
+  if (IsDraining(status)) return Reworded(who + " is draining: ", status);
+  if (absl::IsUnavailable(status)) return Reworded(who + " is unavailable: ", status);
+  const bool unnamed = absl::IsDeadlineExceeded(status) || Has(ErrorTag::kFinal, status);
+  return unnamed ? Reworded(who + ": ", status) : status;
 }
 
-// Not from Abseil's generators, which would give forked processes the same numbers.
-uint64_t RandomId() {
-  std::random_device source;
-  return std::uniform_int_distribution<uint64_t>(1)(source);
-}
-
-void Pause(absl::Duration duration, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any().wait_for(lock, stop, absl::ToChronoNanoseconds(duration),
-                                         [] { return false; });
-}
-
-absl::Status Retry(const Budget& budget, absl::FunctionRef<absl::Status()> attempt) {
-  const absl::Time start = absl::Now();
-  absl::Time lost_at = absl::InfiniteFuture();
-  absl::Status failure;
-  for (int count = 0;; ++count) {
-    absl::Status status = attempt();
-    const bool lost = absl::IsUnavailable(status) && !IsBusy(status);
-    if (status.ok() || (!lost && !IsBusy(status))) return status;
-    if (budget.on_state && IsDraining(status)) return status;
-    // A full queue at the end is no refusal if an earlier attempt may have landed.
-    if (absl::IsUnavailable(status) || !budget.on_state || !absl::IsUnavailable(failure)) {
-      failure = status;
-    }
-    const absl::Time now = absl::Now();
-    lost_at = lost ? std::min(lost_at, now) : absl::InfiniteFuture();
-    const absl::Time end = lost ? lost_at + budget.reconnect_for : start + budget.retry_for;
-    const absl::Duration pause = absl::Milliseconds(2 << std::min(count, lost ? 5 : 8)) *
-                                 absl::Uniform(absl::BitGen(), 0.5, 1.5);
-    if (now + pause >= std::min(end, budget.deadline)) {
-      return lost ? FinalError(status, budget) : failure;
-    }
-    Pause(pause, budget.stop);
+std::unique_ptr<Link> Connection::TakeIdle() {
+  for (const std::lock_guard lock(mutex_); !idle_.empty();) {
+    std::unique_ptr<Link> link = std::move(idle_.back());
+    idle_.pop_back();
+    if (link->Reusable()) return link;
+    status_ = nullptr;
   }
+  return nullptr;
 }
 
-absl::Status Connection::Send(const char* method, const Encoder& request, Message& response,
+absl::Status Connection::Exchange(const char* method, Pieces request, Reader reader,
                               const Budget& budget) {
-  absl::Status status = transport_.Send(method, request.pieces(), response, budget);
-  if (!status.ok()) ForgetLimits();
-  return status;
+  constexpr size_t kMostIdle = 16;
+  ATTND_TRY(settings_->origin.Check());
+  absl::StatusOr<std::unique_ptr<Link>> link = TakeIdle();
+  if (*link == nullptr || !(*link)->Begin(PathOf(method), true, budget).ok()) {
+    link = Open(method, true, budget);
+  }
+  if (!link.ok()) return Failed(link.status());
+  const absl::Status status = (*link)->Exchange(request, reader, budget);
+  if (const std::lock_guard lock(mutex_); !(*link)->broken() && idle_.size() < kMostIdle) {
+    idle_.push_back(*std::move(link));
+  }
+  return Failed(status);
 }
 
-absl::Status Connection::Call(const char* method, const Message& request, Message& response,
+absl::Status Connection::Call(const char* method, const Message& request, const Reply& reply,
                               const Budget& budget) {
   Encoder encoder;
   encoder.AddFields(request);
-  return Retry(budget, [&] { return Send(method, encoder, response, budget); });
+  return Retry(budget, [&] { return Send(method, encoder, reply, budget); });
+}
+
+absl::StatusOr<std::shared_ptr<const v1::GetStatusResponse>> Connection::Status(
+    const Budget& budget) {
+  ATTND_TRY(settings_->origin.Check());
+  if (const std::lock_guard lock(mutex_); status_ != nullptr) return status_;
+  const auto status = std::make_shared<v1::GetStatusResponse>();
+  ATTND_TRY(Call("GetStatus", v1::GetStatusRequest(), {*status}, budget));
+  const std::lock_guard lock(mutex_);
+  return status_ = status;
 }
 
 absl::StatusOr<PartLimits> Connection::LimitsFor(absl::FunctionRef<bool(PartLimits)> fits,
                                                  const Budget& budget) {
   if (fits(kAlwaysFits)) return kAlwaysFits;
-  if (const std::lock_guard lock(mutex_); limits_) return *limits_;
-  const auto status = Call<v1::GetStatusResponse>("GetStatus", v1::GetStatusRequest(), budget);
-  if (!status.ok()) return status.status();
+  ATTND_ASSIGN(const auto status, Status(budget));
   // The queue holds a call's request and response at once, and perhaps still the last call's.
   const v1::Limits& limits = status->limits();
   const int64_t share = limits.max_queue_bytes() / 4;
-  const std::lock_guard lock(mutex_);
-  limits_ = {.bytes = std::min(limits.max_message_bytes(), share),
-             .sequences = std::min(limits.max_sequences(), share / 1024)};
-  return *limits_;
+  return PartLimits{.bytes = std::min(limits.max_message_bytes(), share),
+                    .sequences = std::min(limits.max_sequences(), share / 1024)};
 }
 
-void Connection::ForgetLimits() {
+std::optional<WeightFacts> Connection::FactsOf(uint64_t weight) {
   const std::lock_guard lock(mutex_);
-  limits_.reset();
+  const auto found = weights_.find(weight);
+  return found == weights_.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::optional<int64_t> Connection::OutputsOf(uint64_t weight) {
-  const std::lock_guard lock(mutex_);
-  const auto found = outputs_.find(weight);
-  return found == outputs_.end() ? std::nullopt : std::optional(found->second);
-}
-
-void Connection::NoteOutputs(uint64_t weight, int64_t outputs) {
+void Connection::NoteFacts(uint64_t weight, WeightFacts facts) {
   // Nothing says when another client's weight is gone. Handles are random, and so is the victim.
   constexpr size_t kMostWeights = 1 << 16;
   const std::lock_guard lock(mutex_);
-  if (outputs_.size() >= kMostWeights) outputs_.erase(outputs_.begin());
-  outputs_[weight] = outputs;
+  if (weights_.size() >= kMostWeights) weights_.erase(weights_.begin());
+  weights_[weight] = std::move(facts);
 }
 
 void Connection::Hold(uint64_t handle) {
@@ -129,6 +113,28 @@ void Connection::LetGo(uint64_t handle) {
 bool Connection::Holds(uint64_t handle) {
   const std::lock_guard lock(mutex_);
   return handles_.contains(handle);
+}
+
+// A clean end keeps the stream out of the server's count of cancelled calls.
+Stream::~Stream() {
+  if (open()) link_->EndStream();
+}
+
+absl::Status Stream::Exchange(Pieces request, Reader reader, const Budget& budget) {
+  ATTND_TRY(server_->settings()->origin.Check());
+  const bool reused = open();
+  if (!reused) {
+    absl::StatusOr<std::unique_ptr<Link>> link = server_->Open("StepStream", false, budget);
+    if (!link.ok()) return server_->Failed(link.status());
+    link_ = *std::move(link);
+  }
+  absl::Status status = link_->Exchange(request, reader, budget, poll_for_);
+  if (!status.ok() || link_->broken()) link_ = nullptr;
+  // There may be a newer token by now, or a successor to a server that has ended its idle streams.
+  if (reused && (absl::IsUnauthenticated(status) || IsDraining(status))) {
+    status = Tagged(ErrorTag::kBusy, absl::UnavailableError(status.message()));
+  }
+  return server_->Failed(status);
 }
 
 }  // namespace attnd::client

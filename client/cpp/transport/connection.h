@@ -1,4 +1,4 @@
-// What the clients of one server share, and calls that are retried.
+// What the clients of one server share: idle links, what is known of the server, and unary calls.
 #pragma once
 
 #include <cstdint>
@@ -6,68 +6,61 @@
 #include <mutex>
 #include <optional>
 #include <set>
-#include <stop_token>
 #include <string>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
-#include "absl/time/clock.h"
-#include "attnd/client.h"
-#include "client/cpp/transport/budget.h"
 #include "client/cpp/transport/guards.h"
 #include "client/cpp/transport/limits.h"
-#include "client/cpp/transport/transport.h"
+#include "client/cpp/transport/link.h"
 
 namespace attnd::client {
 
-// Whether the server may have carried out a failed call, or may do so yet.
-bool IsInDoubt(const absl::Status& status);
+struct WeightFacts {
+  int64_t outputs = 0;
+  std::string device;
+};
 
-// The same error, with `note` after its message.
-absl::Status WithNote(const absl::Status& error, const std::string& note);
-
-// Never 0.
-uint64_t RandomId();
-
-// Sleeps, and returns early on a stop request.
-void Pause(absl::Duration duration, const std::stop_token& stop);
-
-// Repeats `attempt`, with growing pauses, while the server is busy or unreachable. A stateless
-// call that a draining server refuses may find another server, or its successor.
-absl::Status Retry(const Budget& budget, absl::FunctionRef<absl::Status()> attempt);
-
+// Thread-safe. Each call in progress has a link to itself, so none waits behind another's tensors.
 class Connection {
  public:
-  explicit Connection(Endpoint endpoint) : transport_(std::move(endpoint)) {}
+  Connection(const std::string& address, std::shared_ptr<Settings> settings)
+      : target_(address), settings_(std::move(settings)) {}
 
-  Transport& transport() { return transport_; }
+  const std::string& address() const { return target_.text; }
+  const std::shared_ptr<Settings>& settings() const { return settings_; }
   RegionTable& regions() { return regions_; }
 
+  // A new link, on which a call has begun. `method` is an RPC's name in the proto, or a whole path.
+  absl::StatusOr<std::unique_ptr<Link>> Open(const char* method, bool unary, const Budget& budget);
+  // Names the server in a link's error. The server may have restarted, so its status is forgotten.
+  absl::Status Failed(const absl::Status& status);
+
   // One attempt.
-  absl::Status Send(const char* method, const Encoder& request, Message& response,
-                    const Budget& budget);
+  absl::Status Exchange(const char* method, Pieces request, Reader reader, const Budget& budget);
+  absl::Status Send(const char* method, const Encoder& request, const Reply& reply,
+                    const Budget& budget) {
+    return Exchange(method, request.pieces(), reply, budget);
+  }
 
   // Retries, for a request that is safe to repeat as it stands.
-  absl::Status Call(const char* method, const Message& request, Message& response,
+  absl::Status Call(const char* method, const Message& request, const Reply& reply,
                     const Budget& budget);
 
   template <typename Response>
   absl::StatusOr<Response> Call(const char* method, const Message& request, const Budget& budget) {
     Response response;
-    if (absl::Status status = Call(method, request, response, budget); !status.ok()) return status;
+    ATTND_TRY(Call(method, request, {response}, budget));
     return response;
   }
 
-  // Returns kAlwaysFits if the call fits that. Otherwise it asks the server, and caches the answer.
+  // It asks the server once, and again after a failure.
+  absl::StatusOr<std::shared_ptr<const v1::GetStatusResponse>> Status(const Budget& budget);
+
+  // Returns kAlwaysFits if the call fits that, and otherwise the server's limits.
   absl::StatusOr<PartLimits> LimitsFor(absl::FunctionRef<bool(PartLimits)> fits,
                                        const Budget& budget);
 
-  // Call it after a failure, since the server may have restarted with other limits.
-  void ForgetLimits();
-
-  // The cached number of outputs of a resident weight, which gives the size of a response.
-  std::optional<int64_t> OutputsOf(uint64_t weight);
-  void NoteOutputs(uint64_t weight, int64_t outputs);
+  std::optional<WeightFacts> FactsOf(uint64_t weight);
+  void NoteFacts(uint64_t weight, WeightFacts facts);
 
   // Tracks the handles that this process holds on this server, so that calls can be routed to it.
   void Hold(uint64_t handle);
@@ -75,12 +68,33 @@ class Connection {
   bool Holds(uint64_t handle);
 
  private:
-  Transport transport_;
+  std::unique_ptr<Link> TakeIdle();
+
+  const Target target_;
+  const std::shared_ptr<Settings> settings_;
   RegionTable regions_;
   std::mutex mutex_;
-  std::optional<PartLimits> limits_;
-  std::map<uint64_t, int64_t> outputs_;
+  std::vector<std::unique_ptr<Link>> idle_;
+  std::shared_ptr<const v1::GetStatusResponse> status_;
+  std::map<uint64_t, WeightFacts> weights_;
   std::multiset<uint64_t> handles_;
+};
+
+// The StepStream RPC. It opens at the first exchange, and again after any error. Not thread-safe.
+class Stream {
+ public:
+  Stream(std::shared_ptr<Connection> server, absl::Duration poll_for)
+      : server_(std::move(server)), poll_for_(poll_for) {}
+  Stream(Stream&&) noexcept = default;
+  ~Stream();
+
+  bool open() const { return link_ != nullptr; }
+  absl::Status Exchange(Pieces request, Reader reader, const Budget& budget);
+
+ private:
+  std::shared_ptr<Connection> server_;
+  absl::Duration poll_for_;
+  std::unique_ptr<Link> link_;
 };
 
 }  // namespace attnd::client

@@ -9,21 +9,11 @@ namespace {
 
 // The writes of one process, whichever client, thread or stream makes them.
 struct WriteLog {
-  const OwningProcess origin;
-  // Its random start keeps another process's write from passing for a retry of one of ours.
-  std::atomic<uint64_t> last_number = RandomId() >> 32;
+  WriteNumbers numbers{RandomId() >> 32, 1};
   std::mutex mutex;
   std::vector<uint64_t> idle_writers;  // They are reused, since the server remembers them.
   std::multimap<uint64_t, v1::WriteOrder> fences;  // The empty writes that are due, by pool.
 };
-
-WriteLog& Log() {
-  static std::atomic<WriteLog*> current = new WriteLog;
-  WriteLog* log = current;
-  if (!log->origin.inherited()) return *log;
-  auto fresh = std::make_unique<WriteLog>();
-  return current.compare_exchange_strong(log, fresh.get()) ? *fresh.release() : *log;
-}
 
 absl::Status SendFences(WriteLog& log, Connection& connection, uint64_t pool,
                         const Budget& budget) {
@@ -80,18 +70,15 @@ std::shared_ptr<Generations> RegionTable::Find(uint64_t region) {
 absl::Status RegionGuard::Run(Connection& connection, const Budget& budget,
                               absl::FunctionRef<void(RegionGuard&, Encoder&)> encode,
                               absl::FunctionRef<absl::Status(const Encoder&)> send) {
-  // A fence is one attempt too, or its retries would multiply with the call's.
-  Budget once = budget;
-  once.reconnect_for = absl::ZeroDuration();
   const auto overtaken = [](const Use& use) { return use.generations->wanted != use.stamp; };
-  return Retry(budget, [&] {
+  return Retry(budget, [&]() -> absl::Status {
     while (true) {
       RegionGuard guard(connection.regions());
       Encoder encoder;
       encode(guard, encoder);
       for (const Use& use : guard.uses_) {
-        absl::Status fenced = use.generations->Reach(use.stamp, connection, once);
-        if (!fenced.ok()) return fenced;
+        if (use.generations->fenced >= use.stamp) continue;
+        ATTND_TRY(use.generations->Reach(use.stamp, connection, budget.Once()));
       }
       absl::Status status = send(encoder);
       if (IsInDoubt(status)) {
@@ -125,19 +112,26 @@ void RegionGuard::Stamp(v1::RegionUse& use) {
   if (use.has_lse()) Stamp(*use.mutable_lse());
 }
 
-void RegionGuard::Encode(int number, const v1::Tensor& tensor, Encoder& encoder) {
-  v1::Tensor header = HeaderOf(tensor);
-  if (tensor.has_slice()) {
-    Stamp(*header.mutable_slice() = tensor.slice());
-    encoder.AddField(number, header);
-  } else {
-    encoder.AddTensor(number, header, tensor.data());
-  }
+void RegionGuard::Encode(int number, std::optional<Operand>& tensor, Encoder& encoder) {
+  if (!tensor) return;
+  if (!tensor->header.has_slice()) return encoder.AddTensor(number, tensor->header, tensor->data);
+  Stamp(tensor->header);
+  encoder.AddField(number, tensor->header);
+}
+
+std::optional<Operand> Operand::Of(const v1::Tensor& tensor, bool present) {
+  if (!present) return std::nullopt;
+  return Operand{tensor.has_slice() ? tensor : HeaderOf(tensor), BytesView(tensor.data())};
+}
+
+std::optional<Operand> Operand::Of(const TensorView& view) {
+  if (!view) return std::nullopt;
+  return Operand{HeaderOf(view), view};
 }
 
 absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& budget,
                           absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write) {
-  WriteLog& log = Log();
+  WriteLog& log = OfThisProcess<WriteLog>();
   if (absl::Status status = SendFences(log, connection, pool, budget); !status.ok()) return status;
   v1::WriteOrder order;
   {
@@ -159,13 +153,21 @@ absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& b
   return status;
 }
 
-uint64_t NextWriteNumber() { return ++Log().last_number; }
+uint64_t NextWriteNumber() { return WriteNumbers::OfProcess().Next(); }
 
-void OutnumberWrites(uint64_t seen) {
-  std::atomic<uint64_t>& last = Log().last_number;
+WriteNumbers& WriteNumbers::OfProcess() { return OfThisProcess<WriteLog>().numbers; }
+
+std::unique_ptr<WriteNumbers> WriteNumbers::Separate() {
+  constexpr uint64_t kStride = 1 << 24;
+  return std::make_unique<WriteNumbers>(RandomId() % kStride, kStride);
+}
+
+void WriteNumbers::Outnumber(uint64_t seen) {
   // A number near the end of the range would make the counter wrap, and fail every other write.
   if (seen > UINT64_MAX / 2) return;
-  for (uint64_t known = last; known < seen && !last.compare_exchange_weak(known, seen);) continue;
+  for (uint64_t known = last_; known < seen;) {
+    last_.compare_exchange_weak(known, known + ((seen - known) / stride_ + 1) * stride_);
+  }
 }
 
 }  // namespace attnd::client

@@ -6,17 +6,27 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "attnd/v1/attnd.pb.h"
-#include "client/cpp/transport/budget.h"
+#include "client/cpp/base/budget.h"
 #include "client/cpp/transport/wire.h"
 
 namespace attnd::client {
 
 class Connection;
+
+// An input as it travels: in the region that its header names, or as the bytes of a host view.
+struct Operand {
+  static std::optional<Operand> Of(const v1::Tensor& tensor, bool present);
+  static std::optional<Operand> Of(const TensorView& view);
+
+  v1::Tensor header;
+  TensorView data;
+};
 
 // A region is busy while `wanted` is above `fenced`.
 struct Generations {
@@ -54,8 +64,8 @@ class RegionGuard {
   bool Stamp(v1::Tensor& tensor);
   void Stamp(v1::RegionUse& use);
 
-  // Adds `tensor` to `encoder` as field `number`, stamped or borrowed.
-  void Encode(int number, const v1::Tensor& tensor, Encoder& encoder);
+  // Adds a tensor to `encoder` as field `number`, stamped or borrowed, unless it is absent.
+  void Encode(int number, std::optional<Operand>& tensor, Encoder& encoder);
 
  private:
   struct Use {
@@ -75,7 +85,24 @@ class RegionGuard {
 absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& budget,
                           absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write);
 
-// Makes further write numbers of this process higher than `seen`.
-void OutnumberWrites(uint64_t seen);
+// Rising numbers for the writes to a server's pool. Their random start keeps another source's
+// write from passing for a retry of one of these. Thread-safe.
+class WriteNumbers {
+ public:
+  // Those of NextWriteNumber.
+  static WriteNumbers& OfProcess();
+  // These differ from another such source's in their low bits, and all start about as low.
+  static std::unique_ptr<WriteNumbers> Separate();
+
+  WriteNumbers(uint64_t start, uint64_t stride) : last_(start), stride_(stride) {}
+
+  uint64_t Next() { return last_ += stride_; }
+  // Makes further numbers higher than `seen`.
+  void Outnumber(uint64_t seen);
+
+ private:
+  std::atomic<uint64_t> last_;
+  const uint64_t stride_;
+};
 
 }  // namespace attnd::client

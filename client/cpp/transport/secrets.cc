@@ -2,20 +2,21 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <memory>
-#include <system_error>
+#include <tuple>
 
+#include <openssl/err.h>
+#include <openssl/ssl.h>
 #include <unistd.h>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "absl/time/clock.h"
+#include "client/cpp/base/budget.h"
 
 namespace attnd::client {
 namespace {
@@ -24,36 +25,33 @@ constexpr size_t kMostFileBytes = 1 << 20;
 // gRPC servers take 8 KiB of headers in all.
 constexpr size_t kMostTokenBytes = 4096;
 
-template <typename... Words>
-absl::Status Unusable(const Words&... words) {
-  return absl::InvalidArgumentError(absl::StrCat(words...));
-}
-
 absl::StatusOr<std::string> ReadFile(const char* kind, const std::string& path) {
   if (absl::StrContains(path, "-----BEGIN")) {
-    return Unusable("the ", kind, " is PEM text, but must be a file's path");
+    return Refuse("the ", kind, " is PEM text, but must be a file's path");
   }
   std::ifstream file(path, std::ios::binary);
   const auto text = std::make_unique_for_overwrite<std::array<char, kMostFileBytes>>();
   file.read(text->data(), std::ssize(*text));
   if (!file.is_open() || file.bad()) {
-    const std::string why = std::generic_category().message(errno);
-    return Unusable("cannot read the ", kind, " ", path, ": ", why);
+    return Refuse("cannot read the ", kind, " ", path, ": ", LastSystemError());
   }
-  if (!file.eof()) return Unusable("the ", kind, " ", path, " has 1 MiB or more");
+  if (!file.eof()) return Refuse("the ", kind, " ", path, " has 1 MiB or more");
   return std::string(
       absl::StripPrefix(absl::string_view(text->data(), file.gcount()), "\xEF\xBB\xBF"));
 }
 
-absl::Status ReadPem(const char* kind, const std::string& path, const char* label,
-                     std::string& pem) {
+absl::Status AppendPem(const char* kind, const std::string& path, const char* label,
+                       std::string& pems) {
   if (path.empty()) return absl::OkStatus();
-  const absl::StatusOr<std::string> text = ReadFile(kind, path);
-  if (!text.ok()) return text.status();
-  pem = *text;
+  ATTND_ASSIGN(const std::string pem, ReadFile(kind, path));
   if (!absl::StrContains(pem, absl::StrCat(label, "-----"))) {
-    return Unusable("the ", kind, " ", path, " has no ", label, " in PEM form");
+    return Refuse("the ", kind, " ", path, " has no ", label, " in PEM form");
   }
+  // OpenSSL would ask for its passphrase on the terminal.
+  if (absl::StrContains(pem, "ENCRYPTED")) {
+    return Refuse("the ", kind, " ", path, " is encrypted, but must have no passphrase");
+  }
+  pems += pem;
   return absl::OkStatus();
 }
 
@@ -62,7 +60,7 @@ absl::StatusOr<std::string> CleanToken(absl::string_view text, const std::string
   if (text.empty() || text.size() > kMostTokenBytes ||
       !std::ranges::all_of(text, absl::ascii_isgraph)) {
     const bool wide = absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF");
-    return Unusable(source, " must be just one token: 1 to ", kMostTokenBytes,
+    return Refuse(source, " must be just one token: 1 to ", kMostTokenBytes,
                     " printable ASCII characters, with no space",
                     wide ? " (it is saved as UTF-16)" : "");
   }
@@ -99,40 +97,67 @@ Credentials Credentials::FromEnvironment() {
           .unknown_variable = UnknownVariable()};
 }
 
-bool Secrets::tls() const {
-  return !(given_.ca.empty() && given_.cert.empty() && given_.key.empty() &&
-           given_.server_name.empty());
+absl::Status Secrets::LoadTls() {
+  const auto& [ca, cert, key] = std::tie(given_.ca, given_.cert, given_.key);
+  if (cert.empty() != key.empty()) {
+    return Refuse("a client certificate and its key must be given together");
+  }
+  std::string pems;
+  ATTND_TRY(AppendPem("CA file", ca, "CERTIFICATE", pems));
+  ATTND_TRY(AppendPem("certificate file", cert, "CERTIFICATE", pems));
+  ATTND_TRY(AppendPem("key file", key, "PRIVATE KEY", pems));
+  if (tls_ != nullptr && pems == pems_) return absl::OkStatus();
+
+  // A lease's thread may still be using OpenSSL when the process exits.
+  OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, nullptr);
+  const std::shared_ptr<SSL_CTX> tls(SSL_CTX_new(TLS_client_method()), SSL_CTX_free);
+  if (tls == nullptr) return absl::InternalError("OpenSSL: " + TakeTlsError());
+  SSL_CTX_set_min_proto_version(tls.get(), TLS1_2_VERSION);
+  SSL_CTX_set_verify(tls.get(), SSL_VERIFY_PEER, nullptr);
+  SSL_CTX_set_mode(tls.get(), SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
+  SSL_CTX_set_alpn_protos(tls.get(), reinterpret_cast<const unsigned char*>("\2h2"), 3);
+  // As in gRPC, an intermediate authority may stand in the CA file without its root.
+  X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(tls.get()), X509_V_FLAG_PARTIAL_CHAIN);
+  if ((ca.empty() ? SSL_CTX_set_default_verify_paths(tls.get())
+                  : SSL_CTX_load_verify_file(tls.get(), ca.c_str())) != 1) {
+    return Refuse("cannot use the CA file ", ca, ": ", TakeTlsError());
+  }
+  if (!cert.empty() && (SSL_CTX_use_certificate_chain_file(tls.get(), cert.c_str()) != 1 ||
+                        SSL_CTX_use_PrivateKey_file(tls.get(), key.c_str(), SSL_FILETYPE_PEM) != 1 ||
+                        SSL_CTX_check_private_key(tls.get()) != 1)) {
+    return Refuse("cannot use the certificate ", cert, " with the key ", key, ": ", TakeTlsError());
+  }
+  tls_ = tls;
+  pems_ = pems;
+  return absl::OkStatus();
 }
 
-absl::StatusOr<Pems> Secrets::ReadPems() const {
-  if (given_.cert.empty() != given_.key.empty()) {
-    return Unusable("a client certificate and its key must be given together");
-  }
-  Pems pems;
-  absl::Status status = ReadPem("CA file", given_.ca, "CERTIFICATE", pems.ca);
-  status.Update(ReadPem("certificate file", given_.cert, "CERTIFICATE", pems.cert));
-  status.Update(ReadPem("key file", given_.key, "PRIVATE KEY", pems.key));
-  if (!status.ok()) return status;
-  // OpenSSL would ask for its passphrase on the terminal.
-  if (absl::StrContains(pems.key, "ENCRYPTED")) {
-    return Unusable("the key file ", given_.key, " is encrypted, but must have no passphrase");
-  }
-  return pems;
+absl::StatusOr<std::shared_ptr<SSL_CTX>> Secrets::Tls() {
+  if ((given_.ca + given_.cert + given_.key + given_.server_name).empty()) return nullptr;
+  const std::lock_guard lock(mutex_);
+  if (absl::Status loaded = LoadTls(); tls_ == nullptr) return loaded;
+  return tls_;
+}
+
+std::string TakeTlsError() {
+  const char* const reason = ERR_reason_error_string(ERR_peek_error());
+  ERR_clear_error();
+  return reason == nullptr ? "it closed the connection" : reason;
 }
 
 absl::StatusOr<std::string> Secrets::Token() {
   if (!given_.unknown_variable.empty()) {
-    return Unusable(given_.unknown_variable,
+    return Refuse(given_.unknown_variable,
                     " is set, but the client has only ATTND_CLIENT_CA, _CERT, _KEY, _SERVER_NAME, "
                     "_TOKEN and _TOKEN_FILE");
   }
   if (given_.token_file.empty()) {
     return given_.token.empty() ? std::string() : CleanToken(given_.token, "the token");
   }
-  if (!given_.token.empty()) return Unusable("a token and a token file are both given");
+  if (!given_.token.empty()) return Refuse("a token and a token file are both given");
   const std::lock_guard lock(mutex_);
-  if (!token_.empty() && absl::Now() < read_at_ + absl::Seconds(1)) return token_;
-  read_at_ = absl::Now();
+  if (!token_.empty() && Now() < read_at_ + absl::Seconds(1)) return token_;
+  read_at_ = Now();
   absl::StatusOr<std::string> token = ReadFile("token file", given_.token_file);
   if (token.ok()) token = CleanToken(*token, "the token file " + given_.token_file);
   if (token.ok()) token_ = *token;

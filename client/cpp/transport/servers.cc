@@ -1,154 +1,179 @@
 #include "client/cpp/transport/servers.h"
 
-#include <algorithm>
 #include <utility>
+
+#include <google/protobuf/wrappers.pb.h>
 
 namespace attnd::client {
 namespace {
 
-// gRPC resolves a name again only when a connection ends, so it would never see a new server.
 constexpr absl::Duration kLookupPeriod = absl::Seconds(30);
 // How long a server that says nothing may keep a client from the next one.
 constexpr absl::Duration kProbeTimeout = absl::Seconds(5);
+// For how long an answer about a server's health stands.
+constexpr absl::Duration kHealthPeriod = absl::Seconds(1);
 constexpr size_t kMostOthersHandles = 4096;
 
+// One attempt, which a silent server ends as UNAVAILABLE after `patience`.
+absl::Status Ask(Connection& server, const char* method, const Message& request, Message& response,
+                 absl::Duration patience, const Budget& budget) {
+  Budget probe = budget;
+  probe.deadline = std::min(budget.deadline, Now() + patience);
+  Encoder encoder;
+  encoder.AddFields(request);
+  absl::Status status = server.Send(method, encoder, {response}, probe);
+  if (!absl::IsDeadlineExceeded(status) || probe.deadline == budget.deadline) return status;
+  return server.Failed(absl::UnavailableError("it does not answer"));
+}
+
 // Returns the server's epoch.
-absl::StatusOr<uint64_t> Probe(Connection& server, ServerSet::Want want, const Budget& budget) {
+absl::StatusOr<uint64_t> Probe(Connection& server, bool with_draining, bool alone,
+                               const Budget& budget) {
   v1::GetStatusResponse status;
-  absl::Status sent = server.Send("GetStatus", Encoder(), status, budget);
-  if (!sent.ok()) return sent;
-  if (status.draining() && want != ServerSet::Want::kAllWithDraining) {
-    return Tagged(ErrorTag::kDraining,
-                  absl::UnavailableError(absl::StrCat("attnd at ", server.transport().address(),
-                                                      " is draining, and takes no new state")));
-  }
-  return status.epoch();
+  ATTND_TRY(Ask(server, "GetStatus", v1::GetStatusRequest(), status,
+                alone ? absl::InfiniteDuration() : kProbeTimeout, budget));
+  if (!status.draining() || with_draining) return status.epoch();
+  return server.Failed(Tagged(ErrorTag::kDraining, absl::UnavailableError("it takes no new state")));
+}
+
+// Keeps the best reason why no server is to be had: a full one says the most, and that nothing
+// listens the least.
+void KeepTelling(const absl::Status& status, absl::Status& kept) {
+  const auto rank = [](const absl::Status& error) {
+    return error.ok() ? 0 : Has(ErrorTag::kGone, error) ? 1 : absl::IsUnavailable(error) ? 2 : 3;
+  };
+  if (rank(status) > rank(kept)) kept = status;
 }
 
 }  // namespace
 
-Endpoint EndpointOf(const Target& target, std::string address, std::shared_ptr<Secrets> secrets) {
-  const std::string& name = secrets->given().server_name;
-  const std::string& host = name.empty() ? target.host : name;
-  std::string authority;
-  if (!host.empty()) {
-    const bool ipv6 = host.find(':') != std::string::npos;
-    authority = absl::StrCat(ipv6 ? "[" : "", host, ipv6 ? "]:" : ":", target.port);
-  }
-  return {.address = std::move(address),
-          .authority = authority,
-          .secrets = std::move(secrets),
-          .direct = target.BypassesProxies()};
-}
+ServerSet::ServerSet(std::shared_ptr<Settings> settings)
+    : settings_(std::move(settings)),
+      any_(std::make_shared<Connection>(settings_->target.text, settings_)) {}
 
-ServerSet::ServerSet(Target target, std::shared_ptr<Secrets> secrets)
-    : target_(std::move(target)), secrets_(std::move(secrets)) {}
-
-ServerSet::Server ServerSet::Any() {
-  std::unique_lock lock(mutex_);
-  if (any_ != nullptr && absl::Now() < looked_up_at_ + kLookupPeriod) return any_;
-  looked_up_at_ = absl::Now();
-  lock.unlock();
-  std::vector<std::string> addresses = target_.Addresses();
-  lock.lock();
-  if (any_ == nullptr || (!addresses.empty() && addresses != any_addresses_)) {
-    Endpoint endpoint = EndpointOf(target_, target_.text, secrets_);
-    endpoint.origin = origin_;
-    endpoint.balanced = target_.custom || AreSeveralServers(addresses);
-    any_ = std::make_shared<Connection>(std::move(endpoint));
-    any_addresses_ = std::move(addresses);
-  }
-  return any_;
-}
-
-absl::StatusOr<std::vector<std::string>> ServerSet::Addresses(const Budget& budget) {
-  if (absl::Status status = origin_.Check(); !status.ok()) return status;
-  std::vector<std::string> addresses = target_.Addresses();
-  absl::Status failure = absl::UnavailableError(
-      absl::StrCat("attnd at ", target_.text, " is unavailable: its name cannot be resolved"));
-  // If only gRPC can resolve the target, its servers are found by noting each peer that answers as
-  // the balancer rotates.
-  for (size_t repeats = 0; target_.custom && repeats < addresses.size() + 8; ++repeats) {
-    v1::GetStatusResponse status;
-    std::string peer;
-    if (absl::Status sent = Any()->transport().Send("GetStatus", {}, status, budget, &peer);
-        !sent.ok()) {
-      failure = std::move(sent);
-      break;
-    }
-    if (std::ranges::count(addresses, peer) > 0) continue;
-    addresses.insert(std::ranges::upper_bound(addresses, peer), peer);
-    repeats = 0;
-  }
-  if (!addresses.empty()) return addresses;
+absl::StatusOr<std::vector<std::string>> ServerSet::Addresses() {
+  ATTND_TRY(settings_->valid);
+  std::vector<std::string> addresses = settings_->target.Addresses();
   // State must stay with one address, unless only a proxy can resolve the name.
-  if (target_.UsesProxy()) return std::vector{target_.text};
-  return failure;
-}
-
-ServerSet::Server ServerSet::At(const std::string& address) {
+  if (addresses.empty() && !settings_->proxy.empty()) addresses = {any_->address()};
+  if (addresses.empty()) return any_->Failed(absl::UnavailableError("its name cannot be resolved"));
   const std::lock_guard lock(mutex_);
-  Server& server = known_[address].server;
-  if (server == nullptr) {
-    server = std::make_shared<Connection>(EndpointOf(target_, address, secrets_));
-  }
-  return server;
-}
-
-ServerSet::Server ServerSet::Identify(const Server& server, uint64_t epoch) {
-  const std::lock_guard lock(mutex_);
-  for (const auto& [address, known] : known_) {
-    if (known.epoch == epoch) return known.server;
-  }
-  known_[server->transport().address()] = {server, epoch};
-  return server;
-}
-
-absl::StatusOr<std::vector<ServerSet::Server>> ServerSet::Find(Want want, const Budget& budget,
-                                                               absl::Status* silent) {
-  const absl::StatusOr<std::vector<std::string>> listed = Addresses(budget);
-  if (!listed.ok()) return listed.status();
-  const std::vector<std::string>& addresses = *listed;
-  std::unique_lock lock(mutex_);
   std::erase_if(known_, [&](const auto& entry) {
     return entry.second.server.use_count() == 1 && std::ranges::count(addresses, entry.first) == 0;
   });
-  const size_t first = want == Want::kNext ? turn_++ % addresses.size() : 0;
-  lock.unlock();
+  looked_up_at_ = Now();
+  return addresses_ = addresses;
+}
 
+Server ServerSet::At(const std::string& address) {
+  const std::lock_guard lock(mutex_);
+  Server& server = known_[address].server;
+  if (server == nullptr) server = std::make_shared<Connection>(address, settings_);
+  return server;
+}
+
+absl::StatusOr<Server> ServerSet::Identify(const std::string& address, bool with_draining,
+                                           bool alone, const Budget& budget) {
+  const Server server = At(address);
+  ATTND_ASSIGN(const uint64_t epoch, Probe(*server, with_draining, alone, budget));
+  const std::lock_guard lock(mutex_);
+  for (const auto& [other, known] : known_) {
+    if (known.epoch == epoch) return known.server;
+  }
+  known_[address] = {server, epoch};
+  return server;
+}
+
+void ServerSet::NoteHealth(const std::string& address, const absl::Status& health,
+                           absl::Duration stands) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = known_.find(address); found != known_.end()) {
+    found->second.health = health;
+    found->second.health_until = Now() + stands;
+  }
+}
+
+absl::Status ServerSet::HealthOf(const std::string& address, const Budget& budget) {
+  const Server server = At(address);
+  if (const std::lock_guard lock(mutex_); Now() < known_[address].health_until) {
+    return known_[address].health;
+  }
+  // These have the fields of the health service's messages, in which 1 is SERVING.
+  google::protobuf::StringValue service;
+  google::protobuf::Int32Value state;
+  service.set_value("attnd.v1.Attnd");
+  // Half the time at most, so that another server can still take the call.
+  const absl::Time start = Now();
+  absl::Status health = Ask(*server, "/grpc.health.v1.Health/Check", service, state,
+                            std::min(kProbeTimeout, (budget.deadline - start) / 2), budget);
+  if (health.ok() && state.value() != 1) {
+    health = server->Failed(absl::UnavailableError("it fails its health check"));
+  }
+  // A silent server takes no more than a seventh of the client's time.
+  if (health.ok() || absl::IsUnavailable(health)) {
+    NoteHealth(address, health, health.ok() ? kHealthPeriod : std::max(kHealthPeriod, 6 * (Now() - start)));
+  }
+  return health;
+}
+
+absl::Status ServerSet::Balance(const Budget& budget, ServerCall call) {
+  std::unique_lock lock(mutex_);
+  std::vector<std::string> addresses = addresses_;
+  // The last ones serve on while a lookup is slow, or if it fails.
+  const bool due = addresses.empty() || Now() >= looked_up_at_ + kLookupPeriod;
+  if (due) looked_up_at_ = Now();
+  lock.unlock();
+  if (due) addresses = Addresses().value_or(addresses);
+  if (!AreSeveralServers(addresses)) return call(any_, budget);
+  return Retry(budget, [&] {
+    absl::Status failure;
+    for (size_t i = 0, first = next_call_; i < addresses.size(); ++i, ++next_call_) {
+      const std::string& address = addresses[(first + i) % addresses.size()];
+      absl::Status status = HealthOf(address, budget);
+      if (status.ok()) {
+        status = call(At(address), budget.Once());
+        if (IsInDoubt(status)) NoteHealth(address, status, absl::ZeroDuration());
+      }
+      if (!absl::IsUnavailable(status)) return ++next_call_, status;
+      KeepTelling(status, failure);
+    }
+    for (const std::string& address : addresses) NoteHealth(address, failure, absl::ZeroDuration());
+    addresses = Addresses().value_or(addresses);
+    return failure;
+  });
+}
+
+absl::StatusOr<std::vector<Server>> ServerSet::Find(bool with_draining, const Budget& budget,
+                                                    absl::Status* silent) {
+  ATTND_ASSIGN(const std::vector<std::string> addresses, Addresses());
+  const bool several = AreSeveralServers(addresses);
   std::vector<Server> found;
   absl::Status failure;
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    const Server server = At(addresses[(first + i) % addresses.size()]);
-    Budget probe = budget;
-    if (AreSeveralServers(addresses)) {
-      probe.deadline = std::min(budget.deadline, absl::Now() + kProbeTimeout);
-    }
-    const absl::StatusOr<uint64_t> epoch = Probe(*server, want, probe);
-    absl::Status status = epoch.status();
-    if (absl::IsDeadlineExceeded(status) && probe.deadline < budget.deadline) {
-      status = absl::UnavailableError(absl::StrCat("attnd at ", server->transport().address(),
-                                                   " is unavailable: it does not answer"));
-    }
-    if (!status.ok() && !absl::IsUnavailable(status)) return status;
-    // "Connection refused" is the least informative failure, so any other replaces it.
-    if (!status.ok() && (failure.ok() || !Has(ErrorTag::kGone, status))) failure = status;
-    if (!status.ok()) continue;
-    const Server same = Identify(server, *epoch);
-    if (std::ranges::count(found, same) == 0) found.push_back(same);
-    if (want != Want::kNext) continue;
-    lock.lock();
-    turn_ += i;
-    break;
+  for (const std::string& address : addresses) {
+    const absl::StatusOr<Server> server = Identify(address, with_draining, !several, budget);
+    if (!server.ok() && !absl::IsUnavailable(server.status())) return server.status();
+    KeepTelling(server.status(), failure);
+    if (server.ok() && std::ranges::count(found, *server) == 0) found.push_back(*server);
   }
   if (found.empty()) return failure;
-  if (silent != nullptr && AreSeveralServers(addresses) && !Has(ErrorTag::kGone, failure)) {
-    *silent = failure;
-  }
+  if (silent != nullptr && several && !Has(ErrorTag::kGone, failure)) *silent = failure;
   return found;
 }
 
-ServerSet::Server ServerSet::HolderOf(uint64_t handle) {
+absl::Status ServerSet::OfferInTurn(const Budget& budget, ServerCall call) {
+  ATTND_ASSIGN(const std::vector<std::string> addresses, Addresses());
+  absl::Status failure;
+  for (size_t i = 0, first = next_state_++; i < addresses.size(); ++i, ++next_state_) {
+    const absl::StatusOr<Server> server = Identify(addresses[(first + i) % addresses.size()], false,
+                                                   !AreSeveralServers(addresses), budget);
+    absl::Status status = server.ok() ? call(*server, budget.Once()) : server.status();
+    if (!absl::IsUnavailable(status) && !absl::IsResourceExhausted(status)) return status;
+    KeepTelling(status, failure);
+  }
+  return failure;
+}
+
+Server ServerSet::HolderOf(uint64_t handle) {
   const std::lock_guard lock(mutex_);
   for (const auto& [address, known] : known_) {
     if (known.server->Holds(handle)) return known.server;
@@ -163,38 +188,49 @@ void ServerSet::NoteHolder(uint64_t handle, const Server& server) {
   others_handles_[handle] = server;
 }
 
-absl::StatusOr<std::vector<Client>> FindServers(const Client& client, ServerSet::Want want,
-                                                const Budget& budget) {
-  if (client.server_set() == nullptr) {
-    const absl::StatusOr<uint64_t> epoch = Probe(*client.connection(), want, budget);
-    if (!epoch.ok()) return epoch.status();
-    return std::vector{client};
-  }
-  const auto servers = client.server_set()->Find(want, budget);
-  if (!servers.ok()) return servers.status();
-  return std::vector<Client>(servers->begin(), servers->end());
+const std::shared_ptr<Settings>& SettingsOf(const Client& client) {
+  return (client.server_set() ? client.server_set()->any() : client.connection())->settings();
 }
 
-absl::Status OnHolder(const Client& client, uint64_t handle, const Budget& budget,
-                      absl::FunctionRef<absl::Status(const Client&)> call) {
+absl::StatusOr<std::vector<Server>> FindServers(const Client& client, bool with_draining,
+                                                const Budget& budget) {
+  ATTND_TRY(SettingsOf(client)->origin.Check());
+  if (client.server_set() != nullptr) return client.server_set()->Find(with_draining, budget);
+  ATTND_TRY(Probe(*client.connection(), with_draining, true, budget).status());
+  return std::vector{client.connection()};
+}
+
+absl::Status Offer(const Client& client, const Server& near, const Budget& budget, ServerCall call) {
+  ATTND_TRY(SettingsOf(client)->origin.Check());
   ServerSet* const set = client.server_set().get();
-  if (set == nullptr) return call(client);
-  if (const auto server = handle == 0 ? set->Any() : set->HolderOf(handle)) {
-    return call(Client(server));
-  }
+  return Retry(budget, [&] {
+    if (const Server& first = set == nullptr ? client.connection() : near) {
+      absl::Status status = Probe(*first, false, set == nullptr, budget).status();
+      if (status.ok()) status = call(first, budget.Once());
+      if (set == nullptr || !absl::IsUnavailable(status)) return status;
+    }
+    return set->OfferInTurn(budget, call);
+  });
+}
+
+absl::Status OnHolder(const Client& client, uint64_t handle, const Budget& budget, ServerCall call) {
+  ATTND_TRY(SettingsOf(client)->origin.Check());
+  ServerSet* const set = client.server_set().get();
+  if (set == nullptr) return call(client.connection(), budget);
+  if (handle == 0) return set->Balance(budget, call);
+  if (const Server server = set->HolderOf(handle)) return call(server, budget);
   absl::Status answer;  // The call has its own retries.
-  const absl::Status searched = Retry(budget, [&] {
+  ATTND_TRY(Retry(budget, [&]() -> absl::Status {
     absl::Status silent;
-    const auto servers = set->Find(ServerSet::Want::kAllWithDraining, budget, &silent);
-    if (!servers.ok()) return servers.status();
-    for (const ServerSet::Server& server : *servers) {
-      answer = call(Client(server));
+    ATTND_ASSIGN(const std::vector<Server> servers, set->Find(true, budget, &silent));
+    for (const Server& server : servers) {
+      answer = call(server, budget);
       if (answer.ok()) set->NoteHolder(handle, server);
       if (!IsCacheLost(answer)) return absl::OkStatus();
     }
     return silent;
-  });
-  return searched.ok() ? answer : searched;
+  }));
+  return answer;
 }
 
 }  // namespace attnd::client

@@ -9,30 +9,32 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "client/cpp/transport/connection.h"
-#include "client/cpp/transport/target.h"
 
 namespace attnd::client {
 
-// Thread-safe. Stateless calls go through gRPC's resolver and balancer. State needs a connection to
-// its server's own address, which outlasts that server's place in DNS.
+using Server = std::shared_ptr<Connection>;
+using ServerCall = absl::FunctionRef<absl::Status(const Server&, const Budget&)>;
+
+// Thread-safe. State needs a connection to its server's own address, which outlasts that server's
+// place in DNS.
 class ServerSet {
  public:
-  using Server = std::shared_ptr<Connection>;
-  enum class Want : uint8_t { kNext, kAll, kAllWithDraining };
+  explicit ServerSet(std::shared_ptr<Settings> settings);
 
-  ServerSet(Target target, std::shared_ptr<Secrets> secrets);
+  // To whichever of the target's addresses answers first.
+  const Server& any() const { return any_; }
 
-  const std::string& text() const { return target_.text; }
+  // Runs a stateless call on the next server that passes its health check.
+  absl::Status Balance(const Budget& budget, ServerCall call);
 
-  // For stateless calls.
-  Server Any();
-
-  // One attempt to find servers that answer. It fails if there are none. kNext takes them in turn.
-  // `silent` gets the error of another server that did not answer, but may still be there.
-  absl::StatusOr<std::vector<Server>> Find(Want want, const Budget& budget,
+  // One attempt to find the servers that answer. It fails if there are none. `silent` gets the
+  // error of another server that did not answer, but may still be there.
+  absl::StatusOr<std::vector<Server>> Find(bool with_draining, const Budget& budget,
                                            absl::Status* silent = nullptr);
+
+  // One attempt of Offer.
+  absl::Status OfferInTurn(const Budget& budget, ServerCall call);
 
   // Null unless the handle was made through this target, or has been noted.
   Server HolderOf(uint64_t handle);
@@ -42,49 +44,55 @@ class ServerSet {
   struct Known {
     Server server;
     uint64_t epoch = 0;
+    absl::Status health;
+    absl::Time health_until = absl::InfinitePast();
   };
 
   // There is at least one.
-  absl::StatusOr<std::vector<std::string>> Addresses(const Budget& budget);
+  absl::StatusOr<std::vector<std::string>> Addresses();
   Server At(const std::string& address);
   // One server may have several addresses, and keeps the first by which it was known.
-  Server Identify(const Server& server, uint64_t epoch);
+  absl::StatusOr<Server> Identify(const std::string& address, bool with_draining, bool alone,
+                                  const Budget& budget);
+  absl::Status HealthOf(const std::string& address, const Budget& budget);
+  void NoteHealth(const std::string& address, const absl::Status& health, absl::Duration stands);
 
-  const OwningProcess origin_;
-  const Target target_;
-  const std::shared_ptr<Secrets> secrets_;
+  const std::shared_ptr<Settings> settings_;
+  const Server any_;
   std::mutex mutex_;
-  Server any_;
-  std::vector<std::string> any_addresses_;
+  std::vector<std::string> addresses_;  // As last looked up.
   absl::Time looked_up_at_ = absl::InfinitePast();
   std::map<std::string, Known> known_;
   std::map<uint64_t, Server> others_handles_;
-  size_t turn_ = RandomId();
+  std::atomic<size_t> next_call_ = RandomId();
+  std::atomic<size_t> next_state_ = RandomId();
 };
 
-Endpoint EndpointOf(const Target& target, std::string address, std::shared_ptr<Secrets> secrets);
+const std::shared_ptr<Settings>& SettingsOf(const Client& client);
 
 // One attempt to find servers, for any kind of client.
-absl::StatusOr<std::vector<Client>> FindServers(const Client& client, ServerSet::Want want,
+absl::StatusOr<std::vector<Server>> FindServers(const Client& client, bool with_draining,
                                                 const Budget& budget);
+
+// Has `call` make state on `near`, unless that is null, gone or draining, or else on the next
+// server that answers, is not draining and has room.
+absl::Status Offer(const Client& client, const Server& near, const Budget& budget, ServerCall call);
 
 inline uint64_t AnyRegionOf(const v1::RegionUse& use) {
   return std::max({use.out().region(), use.lse().region(), use.await_event_of()});
 }
 
-// Runs `call` with a client of the server that holds `handle`, or of any server if that is 0.
-// Another client's handle is offered to each server, as a refused call changes nothing. It is lost
-// only if none is left that might hold it.
-absl::Status OnHolder(const Client& client, uint64_t handle, const Budget& budget,
-                      absl::FunctionRef<absl::Status(const Client&)> call);
+// Runs `call` on the server that holds `handle`, or on any server if that is 0. Another client's
+// handle is offered to each server, as a refused call changes nothing. It is lost only if none is
+// left that might hold it.
+absl::Status OnHolder(const Client& client, uint64_t handle, const Budget& budget, ServerCall call);
 
-// As OnHolder, for a call that has a response.
+// As OnHolder, for a call that has a result.
 template <typename Call>
 auto Route(const Client& client, uint64_t handle, const Budget& budget, const Call& call) {
-  if (client.server_set() == nullptr) return call(client);
-  decltype(call(client)) result;
-  absl::Status status = OnHolder(client, handle, budget, [&](const Client& server) {
-    result = call(server);
+  decltype(call(Server(), budget)) result;
+  absl::Status status = OnHolder(client, handle, budget, [&](const Server& server, const Budget& own) {
+    result = call(server, own);
     return result.status();
   });
   if (!status.ok()) result = std::move(status);

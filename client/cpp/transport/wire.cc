@@ -1,15 +1,42 @@
 #include "client/cpp/transport/wire.h"
 
-#include <google/protobuf/io/zero_copy_stream_impl.h>
+#include <array>
+
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+#include <google/protobuf/wire_format_lite.h>
 
 namespace attnd::client {
 namespace {
 
+namespace io = google::protobuf::io;
+using google::protobuf::internal::WireFormatLite;
+
+// Of a field that has a length.
+constexpr uint32_t TagOf(int number) {
+  return number << 3 | WireFormatLite::WIRETYPE_LENGTH_DELIMITED;
+}
+
+absl::Status ReadTensor(io::CodedInputStream& input, const TensorView& view, int64_t& filled) {
+  const auto limit = input.ReadLengthAndPushLimit();
+  bool good = true;
+  for (uint32_t tag = 0; good && (tag = input.ReadTag()) != 0;) {
+    if (tag != TagOf(v1::Tensor::kDataFieldNumber)) {
+      good = WireFormatLite::SkipField(&input, tag);
+      continue;
+    }
+    int size = 0;
+    good = input.ReadVarintSizeAsInt(&size) && size == view.bytes();
+    ForEachRun(view, [&](char* run, int64_t bytes) { good = good && input.ReadRaw(run, bytes); });
+    filled = size;
+  }
+  input.PopLimit(limit);
+  return good ? absl::OkStatus() : WrongSize();
+}
+
 // What comes before the `size` bytes of a field that has a length.
 std::string Prefix(int number, size_t size) {
-  constexpr int kHasLength = 2;
   std::string bytes;
-  for (uint64_t value : {static_cast<uint64_t>(number << 3 | kHasLength), uint64_t{size}}) {
+  for (uint64_t value : {uint64_t{TagOf(number)}, uint64_t{size}}) {
     for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
     bytes += static_cast<char>(value);
   }
@@ -28,11 +55,11 @@ void Encoder::AddField(int number, const Message& value) {
   Keep(std::move(bytes));
 }
 
-void Encoder::AddTensor(int number, const v1::Tensor& header, std::string_view data) {
+void Encoder::AddTensor(int number, const v1::Tensor& header, const TensorView& data) {
   const std::string start =
-      header.SerializeAsString() + Prefix(v1::Tensor::kDataFieldNumber, data.size());
-  Keep(Prefix(number, start.size() + data.size()) + start);
-  pieces_.push_back(data);
+      header.SerializeAsString() + Prefix(v1::Tensor::kDataFieldNumber, data.bytes());
+  Keep(Prefix(number, start.size() + data.bytes()) + start);
+  ForEachRun(data, [&](char* run, int64_t size) { pieces_.emplace_back(run, size); });
 }
 
 void Encoder::AddBytes(int number, std::string_view data) {
@@ -56,20 +83,36 @@ v1::Tensor HeaderOf(const v1::Tensor& tensor) {
   return header;
 }
 
-absl::Status Decode(Pieces pieces, Message& message) {
-  namespace io = google::protobuf::io;
-  std::deque<io::ArrayInputStream> streams;
-  std::vector<io::ZeroCopyInputStream*> pointers;
-  int64_t size = 0;
-  for (const std::string_view piece : pieces) {
-    pointers.push_back(&streams.emplace_back(piece.data(), static_cast<int>(piece.size())));
-    size += std::ssize(piece);
+v1::Tensor HeaderOf(const TensorView& view) {
+  v1::Tensor header;
+  header.set_dtype(view.dtype);
+  header.mutable_shape()->Assign(view.shape.begin(), view.shape.end());
+  return header;
+}
+
+absl::Status Reply::operator()(io::ZeroCopyInputStream& bytes, int size) const {
+  const auto check = [&](bool parsed) {
+    if (parsed) return absl::OkStatus();
+    return absl::InternalError("the server's answer is not a " + std::string(message.GetTypeName()));
+  };
+  if (!first && !second) return check(message.ParseFromBoundedZeroCopyStream(&bytes, size));
+  std::string rest;
+  std::array<int64_t, 2> filled{};
+  {
+    io::CodedInputStream input(&bytes);
+    io::StringOutputStream sink(&rest);
+    io::CodedOutputStream others(&sink);
+    for (uint32_t tag = 0; (tag = input.ReadTag()) != 0;) {
+      const bool is_second = tag == TagOf(2) && second;
+      if (!is_second && !(tag == TagOf(1) && first)) {
+        ATTND_TRY(check(WireFormatLite::SkipField(&input, tag, &others)));
+      } else {
+        ATTND_TRY(ReadTensor(input, is_second ? second : first, filled[is_second]));
+      }
+    }
   }
-  io::ConcatenatingInputStream whole(pointers.data(), static_cast<int>(pointers.size()));
-  // Knowing the size lets protobuf allocate a tensor's data at once.
-  if (message.ParseFromBoundedZeroCopyStream(&whole, static_cast<int>(size)))
-    return absl::OkStatus();
-  return absl::InternalError("the server's answer is not a " + std::string(message.GetTypeName()));
+  if (filled != std::array{first.bytes(), second.bytes()}) return WrongSize();
+  return check(bytes.ByteCount() == size && message.ParseFromString(rest));
 }
 
 }  // namespace attnd::client

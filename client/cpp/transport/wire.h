@@ -1,4 +1,4 @@
-// Serializes messages to lists of byte ranges, and parses them back.
+// Serializes and parses messages, without copying their tensors' data.
 #pragma once
 
 #include <deque>
@@ -6,10 +6,11 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream.h>
+
 #include "attnd/raw_stream.h"
-#include "attnd/v1/attnd.pb.h"
+#include "client/cpp/base/views.h"
 
 namespace attnd::client {
 
@@ -21,8 +22,8 @@ class Encoder {
   // All the fields that `message` has.
   void AddFields(const Message& message);
   void AddField(int number, const Message& value);
-  // The tensor is `header`, which has no storage, with `data`.
-  void AddTensor(int number, const v1::Tensor& header, std::string_view data);
+  // The tensor is `header`, which has no storage, with the bytes of a view on the host.
+  void AddTensor(int number, const v1::Tensor& header, const TensorView& data);
   void AddBytes(int number, std::string_view data);
   // Field `number` is the message that `add` builds.
   void AddNested(int number, absl::FunctionRef<void()> add);
@@ -38,7 +39,28 @@ class Encoder {
 
 // A tensor's type and shape.
 v1::Tensor HeaderOf(const v1::Tensor& tensor);
+v1::Tensor HeaderOf(const TensorView& view);
 
-absl::Status Decode(Pieces pieces, Message& message);
+inline TensorView BytesView(std::string_view bytes) {
+  return TensorView::Dense(v1::DATA_TYPE_INT8, {std::ssize(bytes)}, bytes.data());
+}
+
+// Reads a whole message's bytes.
+inline auto Into(std::string& bytes) {
+  return [&bytes](google::protobuf::io::ZeroCopyInputStream& input, int size) {
+    google::protobuf::io::CodedInputStream(&input).ReadString(&bytes, size);
+    return absl::OkStatus();
+  };
+}
+
+// Where a response goes. The data of its tensor fields 1 and 2 goes straight to those views on the
+// host, if they are there, and not into the message.
+struct Reply {
+  absl::Status operator()(google::protobuf::io::ZeroCopyInputStream& bytes, int size) const;
+
+  Message& message;
+  TensorView first;
+  TensorView second;
+};
 
 }  // namespace attnd::client

@@ -14,7 +14,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/base/spin.h"
-#include "server/base/descriptor.h"
+#include "kernels/base/descriptor.h"
 
 namespace attnd::rpc {
 

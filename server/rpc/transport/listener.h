@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/base/descriptor.h"
+#include "kernels/base/descriptor.h"
 
 namespace attnd::rpc {
 

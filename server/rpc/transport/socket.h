@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "server/base/descriptor.h"
+#include "kernels/base/descriptor.h"
 
 namespace attnd::rpc {
 

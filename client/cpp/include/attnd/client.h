@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <stop_token>
 #include <string>
@@ -11,6 +12,7 @@
 #include "absl/time/time.h"
 #include "attnd/credentials.h"
 #include "attnd/v1/attnd.pb.h"
+#include "attnd/view.h"
 
 namespace attnd::client {
 
@@ -23,7 +25,26 @@ struct CallOptions {
   std::stop_token stop;
   // How long to keep trying once the connection has failed, within `timeout`.
   absl::Duration reconnect_for = absl::Seconds(1);
+  // If set, each thread that waits for the call calls it twenty times a second, and true cancels
+  // the call. It lets an interpreter see its signals.
+  std::function<bool()> interrupted;
+  // If set, it is called when a GPU has no room for shared memory, to empty an allocator's cache.
+  std::function<void()> reclaim;
 };
+
+struct ClientOptions {
+  // Whether calls on views share memory with a server on this machine that allows it.
+  bool regions = true;
+  // Whether to go through the HTTP proxy in grpc_proxy, https_proxy or http_proxy.
+  bool proxies = true;
+  // Of the leases that the library opens for itself.
+  absl::Duration lease_ttl = absl::Seconds(60);
+  // How long a step on views polls for its answer before it sleeps. See StreamOptions.
+  absl::Duration poll_for = absl::Milliseconds(1);
+};
+
+// Gets a call's outcome, on a thread of the library's. The call's tensors are in use until then.
+using Completion = std::function<void(absl::StatusOr<v1::Execution>)>;
 
 // Whether a handle was released, outlived its lease, or is from before a restart. What it named has
 // to be built again. A call on state that ends as UNAVAILABLE is "cache lost" too, if nothing
@@ -42,10 +63,15 @@ uint64_t NextWriteNumber();
 
 class Connection;
 class ServerSet;
+class StatelessSessions;
 
-// Thread-safe, and cheap to copy: copies share their connections. Every call blocks. Errors carry
-// the server's gRPC code and message. A call is sent again, as CallOptions allow, while the server
-// is busy or unreachable, and takes effect once.
+// Thread-safe, and cheap to copy: copies share their connections. Calls block, unless they take a
+// Completion. Errors carry the server's gRPC code and message. A call is sent again, as CallOptions
+// allow, while the server is busy or unreachable, and takes effect once.
+//
+// A message travels as it is given. A call on views takes the fastest way that works: shared memory
+// on the tensors' GPU, then on the host, then the socket. Its `settings` are the request's fields
+// other than its tensors and regions.
 //
 // In a forked child, an inherited client and all that was made through it give FAILED_PRECONDITION,
 // and destroying them frees nothing of the parent's. The child can make clients of its own.
@@ -55,7 +81,8 @@ class Client {
   // "dns:///attnd:50051" or "ipv4:10.0.0.1:50051,10.0.0.2:50051". Where it has several servers,
   // stateless calls and new leases take them in turn, and a call on state goes to that state's.
   explicit Client(const std::string& address,
-                  Credentials credentials = Credentials::FromEnvironment());
+                  Credentials credentials = Credentials::FromEnvironment(),
+                  const ClientOptions& options = {});
 
   // The target, or the server's own address if the client is from Servers or from a lease.
   const std::string& address() const;
@@ -70,14 +97,25 @@ class Client {
   // sums over the parts. A call that uses a region is never split.
   absl::StatusOr<v1::AttendResponse> Attend(const v1::AttendRequest& request,
                                             const CallOptions& options = {}) const;
+  // Host tensors of over 8 MiB are cut by sequence and KV head in any case, and several parts are
+  // under way at once, so that copies overlap the work.
+  absl::StatusOr<v1::Execution> Attend(const v1::AttendRequest& settings, const Tensors& tensors,
+                                       const CallOptions& options = {}) const;
+  void AttendAsync(v1::AttendRequest settings, Tensors tensors, const CallOptions& options,
+                   Completion done) const;
 
   // A call too large for one message is split by tokens, and an inline weight by outputs too,
   // unless it uses a region. See Weight for one that stays on the server.
   absl::StatusOr<v1::ProjectResponse> Project(const v1::ProjectRequest& request,
                                               const CallOptions& options = {}) const;
+  absl::StatusOr<v1::Execution> Project(const v1::ProjectRequest& settings,
+                                        const ProjectionTensors& tensors,
+                                        const CallOptions& options = {}) const;
+  void ProjectAsync(v1::ProjectRequest settings, ProjectionTensors tensors,
+                    const CallOptions& options, Completion done) const;
 
   // Appends to one layer of a pool and attends to it, or with `fused` runs a whole attention layer.
-  // StepStream does the same with less delay.
+  // StepStream does the same with less delay, and Pool::Step on views.
   //
   // Leave `order` unset, and the client numbers the write. After DEADLINE_EXCEEDED, CANCELLED or
   // UNAVAILABLE it may or may not have landed. In a caller's pool, step again. In the server's,
@@ -103,13 +141,14 @@ class Client {
                                         const CallOptions& options = {}) const;
 
   // For the library's other classes. A client has either the connection of one address, or a set.
-  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+  explicit Client(std::shared_ptr<Connection> connection);
   const std::shared_ptr<Connection>& connection() const { return connection_; }
   const std::shared_ptr<ServerSet>& server_set() const { return server_set_; }
 
  private:
   std::shared_ptr<Connection> connection_;
   std::shared_ptr<ServerSet> server_set_;
+  std::shared_ptr<StatelessSessions> sessions_;
 };
 
 }  // namespace attnd::client

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <thread>
 
 #include "absl/status/statusor.h"
@@ -39,8 +40,10 @@ class Lease {
   // Frees all that it owns. Objects that outlive it get "cache lost".
   absl::Status Close(const CallOptions& options = {});
 
+  // For the library's other classes.
+  const std::shared_ptr<LeaseState>& state() const { return state_; }
+
  private:
-  friend class Leased;
   explicit Lease(std::shared_ptr<LeaseState> state);
 
   std::shared_ptr<LeaseState> state_;
@@ -54,6 +57,8 @@ class Leased {
   enum class Kind : uint8_t { kBorrowed, kPool, kSequence, kRegion, kWeight };
 
   uint64_t handle() const { return handle_; }
+  // Of its server.
+  const std::string& address() const;
 
   // Frees it now, and returns the outcome. Later calls on it get "cache lost".
   absl::Status Release(const CallOptions& options = {});
@@ -64,7 +69,6 @@ class Leased {
   Leased& operator=(Leased&& other) noexcept;
   ~Leased();
 
-  static const std::shared_ptr<LeaseState>& StateOf(const Lease& lease) { return lease.state_; }
   const std::shared_ptr<LeaseState>& lease() const { return lease_; }
   void Disown() { kind_ = Kind::kBorrowed; }
 

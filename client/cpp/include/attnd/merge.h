@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "attnd/v1/attnd.pb.h"
+#include "attnd/view.h"
 
 namespace attnd::client {
 
@@ -16,6 +16,10 @@ class Merger {
 
   // Has `out` and `lse`. The parts are summed in float64, and rounded once.
   v1::AttendResponse Result() const;
+
+  // The same on views. Write leaves out an `lse` that is absent.
+  absl::Status Add(const TensorView& out, const TensorView& lse);
+  absl::Status Write(const TensorView& out, const TensorView& lse) const;
 
  private:
   v1::DataType dtype_ = v1::DATA_TYPE_UNSPECIFIED;

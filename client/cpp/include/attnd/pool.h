@@ -2,15 +2,28 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "attnd/cache.h"
 #include "attnd/lease.h"
 
 namespace attnd::client {
 
-class Pool : public Leased {
+class Sessions;
+
+// Memory that the server maps, on the host or a GPU. Both are null if it allows none there.
+struct SharedBuffer {
+  std::shared_ptr<char> memory;  // It stays valid after `region` has gone.
+  std::shared_ptr<void> region;  // The server's use of it.
+};
+
+class Pool : public Leased, public Cache {
  public:
+  using Leased::Release;
+
   static absl::StatusOr<Pool> Create(const Lease& lease, const v1::PoolSpec& spec,
                                      const CallOptions& options = {});
 
@@ -23,15 +36,39 @@ class Pool : public Leased {
 
   absl::StatusOr<v1::Pool> Inspect(const CallOptions& options = {}) const;
 
+  absl::StatusOr<v1::Execution> Step(const Batch& batch, const v1::StepRequest& settings,
+                                     const Tensors& tensors,
+                                     const CallOptions& options = {}) const override;
+  absl::StatusOr<std::vector<uint64_t>> CreateSequences(
+      int64_t count, const CallOptions& options = {}) const override;
+  absl::StatusOr<std::vector<uint64_t>> Fork(Handles parents,
+                                             const CallOptions& options = {}) const override;
+  absl::Status Truncate(Handles sequences, std::span<const int64_t> lengths,
+                        const CallOptions& options = {}) const override;
+  absl::StatusOr<v1::InspectSequencesResponse> Inspect(
+      Handles sequences, const CallOptions& options = {}) const override;
+  absl::Status Release(Handles sequences, const CallOptions& options = {}) const override;
+  void Discard(Handles sequences) const override;
+
+  // Memory on the host, or on the GPU of that CUDA ordinal. This object's steps copy no dense view
+  // that starts at a multiple of 16 bytes in it. After a failed step, the server may use it until
+  // the next. A forked child gets its own copy of host memory.
+  absl::StatusOr<SharedBuffer> Share(int64_t bytes, int gpu = TensorView::kHost,
+                                     const CallOptions& options = {}) const;
+
   // The rest are for a caller's pool. Too many pages for one message go in several, and those
-  // before a failure have then been written.
+  // before a failure have then been written. Their views must be on the host.
 
   absl::StatusOr<v1::ReadPagesResponse> ReadPages(int64_t layer, std::span<const int64_t> pages,
                                                   const CallOptions& options = {}) const;
+  absl::Status ReadPages(int64_t layer, std::span<const int64_t> pages, const TensorView& k,
+                         const TensorView& v, const CallOptions& options = {}) const;
 
   // With v_in_k, `v` is an empty message. Tensors in a region are never split.
   absl::Status WritePages(int64_t layer, std::span<const int64_t> pages, const v1::Tensor& k,
                           const v1::Tensor& v, const CallOptions& options = {}) const;
+  absl::Status WritePages(int64_t layer, std::span<const int64_t> pages, const TensorView& k,
+                          const TensorView& v, const CallOptions& options = {}) const;
 
   // In every layer of the group.
   absl::Status CopyPages(int64_t group, std::span<const int64_t> sources,
@@ -41,6 +78,7 @@ class Pool : public Leased {
   Pool(const Lease& lease, Kind kind, const v1::Pool& pool);
 
   v1::PoolSpec spec_;
+  std::shared_ptr<Sessions> sessions_;
 };
 
 }  // namespace attnd::client

@@ -36,15 +36,16 @@ class Region : public Leased {
   // Returns once no call sent before now can touch the region.
   absl::Status Fence(const CallOptions& options = {}) const;
 
- protected:
-  Region(const Lease& lease, const v1::Region& region);
+  // For the library's other classes.
+  Region(const std::shared_ptr<LeaseState>& lease, const v1::Region& region);
 
  private:
   int64_t size_;
   std::shared_ptr<Generations> generations_;
 };
 
-// Zeroed host memory that both processes map. The server needs --region-socket.
+// Zeroed host memory that both processes map. The server must be this user's, or have
+// --region-socket.
 class HostRegion : public Region {
  public:
   static absl::StatusOr<HostRegion> Create(const Lease& lease, int64_t size,
@@ -56,7 +57,7 @@ class HostRegion : public Region {
   absl::StatusOr<std::span<char>> Bytes(const CallOptions& options = {}) const;
 
  private:
-  HostRegion(const Lease& lease, const v1::Region& region, std::shared_ptr<char> memory);
+  HostRegion(Region region, std::shared_ptr<char> memory);
 
   std::shared_ptr<char> memory_;
 };

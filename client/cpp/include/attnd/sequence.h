@@ -40,10 +40,8 @@ class Sequence : public Leased {
  private:
   using Leased::Leased;
 
-  template <typename Request>
-  static absl::StatusOr<std::vector<Sequence>> Make(const std::shared_ptr<LeaseState>& lease,
-                                                    const char* method, Request request,
-                                                    int64_t count, const CallOptions& options);
+  static absl::StatusOr<std::vector<Sequence>> Own(
+      const std::shared_ptr<LeaseState>& lease, const absl::StatusOr<std::vector<uint64_t>>& made);
 };
 
 }  // namespace attnd::client

@@ -12,12 +12,10 @@
 
 namespace attnd::client {
 
-// A pool and a lease on each server, all freed with the object. One thread may use it at a time.
-// Each call runs on its servers at once, and is "cache lost" if it is so on any of them.
-class ShardedPool {
+// A pool and a lease on each server, all freed with the object. Each call runs on its servers at
+// once, and is "cache lost" if it is so on any of them.
+class ShardedPool : public Cache {
  public:
-  using Handles = std::span<const uint64_t>;
-
   // Each server holds some of the KV heads of every token. `servers` may be from Client::Servers,
   // and each of them gets all of a group's `pages`.
   static absl::StatusOr<ShardedPool> ByHeads(std::span<const Client> servers,
@@ -32,24 +30,29 @@ class ShardedPool {
 
   ShardedPool(ShardedPool&&) noexcept;
   ShardedPool& operator=(ShardedPool&&) noexcept;
-  ~ShardedPool();
+  ~ShardedPool() override;
 
-  // As StepStream::Step, without `fused` or regions. batch.pool is not read. `execution` is that of
-  // the slowest server, among those that ran in fp8 or int8 if any did. A step that only some
-  // servers took is undone if another refused it. If one did not answer, the error says to
-  // truncate.
+  // As StepStream::Step, without `fused` or regions, and so for one thread at a time.
   absl::StatusOr<v1::StepResponse> Step(const v1::StepRequest& request,
                                         const CallOptions& options = {});
+  // batch.pool is not read, and there are no fused steps. The result is that of the slowest server,
+  // among those that ran in fp8 or int8 if any did. A step that only some servers took is undone if
+  // another refused it. If one did not answer, the error says to truncate.
+  absl::StatusOr<v1::Execution> Step(const Batch& batch, const v1::StepRequest& settings,
+                                     const Tensors& tensors,
+                                     const CallOptions& options = {}) const override;
 
-  // As in Sequence. These handles mean something to this object only.
-  absl::StatusOr<std::vector<uint64_t>> CreateSequences(int64_t count,
-                                                        const CallOptions& options = {});
-  absl::StatusOr<std::vector<uint64_t>> Fork(Handles parents, const CallOptions& options = {});
+  // These handles mean something to this object only.
+  absl::StatusOr<std::vector<uint64_t>> CreateSequences(
+      int64_t count, const CallOptions& options = {}) const override;
+  absl::StatusOr<std::vector<uint64_t>> Fork(Handles parents,
+                                             const CallOptions& options = {}) const override;
   absl::Status Truncate(Handles sequences, std::span<const int64_t> lengths,
-                        const CallOptions& options = {});
-  absl::StatusOr<v1::InspectSequencesResponse> Inspect(Handles sequences,
-                                                       const CallOptions& options = {});
-  absl::Status Release(Handles sequences, const CallOptions& options = {});
+                        const CallOptions& options = {}) const override;
+  absl::StatusOr<v1::InspectSequencesResponse> Inspect(
+      Handles sequences, const CallOptions& options = {}) const override;
+  absl::Status Release(Handles sequences, const CallOptions& options = {}) const override;
+  void Discard(Handles sequences) const override;
 
   // In the servers' order: to inspect them, and to read, write or copy a caller's pages.
   std::span<const Pool> shards() const;

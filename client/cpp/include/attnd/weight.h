@@ -29,6 +29,11 @@ class Weight : public Leased {
   static absl::StatusOr<Weight> UploadBytes(const Lease& lease, const v1::WeightSpec& spec,
                                             Pieces bytes, const CallOptions& options = {});
 
+  // The same from views: a weight and perhaps its bias, or a table.
+  static absl::StatusOr<Weight> UploadViews(const Lease& lease, const v1::WeightSpec& spec,
+                                            std::span<const TensorView> tensors,
+                                            const CallOptions& options = {});
+
   // The server's copy, which names the device that it chose.
   const v1::WeightSpec& spec() const { return described_.spec(); }
   // The bytes that it counts against --max-weight-bytes.

@@ -1,0 +1,36 @@
+// Walking, copying and checking views.
+#pragma once
+
+#include <memory>
+
+#include "attnd/view.h"
+#include "client/cpp/base/errors.h"
+
+namespace attnd::client {
+
+// The size of each stretch of adjacent bytes.
+int64_t RunBytes(const TensorView& view);
+inline bool IsDense(const TensorView& view) { return RunBytes(view) == view.bytes(); }
+// Visits those stretches in row-major order.
+void ForEachRun(const TensorView& view, absl::FunctionRef<void(char*, int64_t)> visit);
+
+// The two have one type and shape. A copy within a GPU is only enqueued, on the stream of `from`.
+absl::Status Copy(const TensorView& from, const TensorView& to);
+
+// Makes `tensor` that type and shape, and gives a view of its zeros.
+TensorView Allocate(v1::DataType dtype, const TensorView::Sizes& shape, v1::Tensor& tensor);
+
+// A copy of a view on the host.
+v1::Tensor MessageOf(const TensorView& view);
+
+// Accepts a view of that type and shape.
+absl::Status CheckShape(const char* name, const TensorView& view, v1::DataType dtype,
+                        const TensorView::Sizes& shape);
+
+// Checks that the views are sound and in one place, and runs `call` on them. A call that is split
+// or sent again reads its inputs after it has written some output, so an output that overlaps one
+// is replaced, and filled at the end.
+absl::Status WithSafeOutputs(const Tensors& tensors,
+                             absl::FunctionRef<absl::Status(const Tensors&)> call);
+
+}  // namespace attnd::client

@@ -1,0 +1,22 @@
+// The library's threads, which start as they are needed and end when they have been idle a while.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "client/cpp/base/budget.h"
+
+namespace attnd::client {
+
+// Runs `call` on another thread. Past 256 calls at once they queue, which counts against their
+// timeouts.
+void StartCall(const CallOptions& options, std::function<void(const CallOptions&)> call);
+
+// Waits for those that have been started, but no longer than `timeout`.
+void AwaitStartedCalls(absl::Duration timeout);
+
+// Runs `call` for 0 to count - 1 at once, the first on this thread, and waits for them all.
+std::vector<absl::Status> Together(size_t count, const CallOptions& options,
+                                   absl::FunctionRef<absl::Status(size_t)> call);
+
+}  // namespace attnd::client

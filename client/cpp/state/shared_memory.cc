@@ -1,0 +1,134 @@
+#include "client/cpp/state/shared_memory.h"
+
+#include <array>
+#include <cstring>
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include "client/cpp/base/cuda.h"
+
+namespace attnd::client {
+namespace {
+
+// The operator's socket if there is one and it will do, and else the one for the server's own user.
+absl::StatusOr<Descriptor> ConnectForRegions(const v1::Regions& offered, bool for_gpu,
+                                             const Budget& budget) {
+  const bool by_path = !for_gpu && !offered.socket().empty();
+  const std::string flag = for_gpu ? "--gpu-regions" : "--region-socket";
+  if (!by_path && offered.same_user_socket().empty()) {
+    return absl::FailedPreconditionError("regions are off: the server was started without " + flag);
+  }
+  absl::StatusOr<Descriptor> socket = ConnectUnix(
+      by_path ? offered.socket() : '\0' + offered.same_user_socket(), SOCK_SEQPACKET, budget);
+  if (!socket.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("regions need the server on this machine, and its socket ", offered.socket(),
+                     " cannot be reached: ", socket.status().message()));
+  }
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  if (by_path || (getsockopt(socket->get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+                  peer.uid == geteuid())) {
+    return socket;
+  }
+  return absl::FailedPreconditionError("the server is another user's, so regions need " + flag);
+}
+
+bool SendWithFile(int socket, std::string bytes, int file) {
+  iovec data = {bytes.data(), bytes.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(file))> control{};
+  msghdr message = {.msg_iov = &data, .msg_iovlen = 1};
+  if (file >= 0) {
+    message.msg_control = control.data();
+    message.msg_controllen = control.size();
+    cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    rights->cmsg_len = CMSG_LEN(sizeof(file));
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(rights), &file, sizeof(file));
+  }
+  return sendmsg(socket, &message, MSG_NOSIGNAL) >= 0;
+}
+
+// Registers `memory`, or else the memfd `file`.
+absl::StatusOr<Region> Register(const std::shared_ptr<LeaseState>& lease, const v1::CudaIpc* memory,
+                                int file, int64_t size, const Budget& budget) {
+  v1::RegisterRegionRequest request;
+  request.set_lease(lease->handle());
+  request.set_size(size);
+  request.set_request_id(RandomId());
+  if (memory != nullptr) *request.mutable_cuda() = *memory;
+  ATTND_ASSIGN(const auto status, lease->connection().Status(budget));
+  v1::RegionSocketReply reply;
+  if (memory != nullptr && status->regions().gpu()) {
+    ATTND_TRY(lease->connection().Call("RegisterRegion", request, {*reply.mutable_region()}, budget));
+    return Region(lease, reply.region());
+  }
+  request.set_region_key(lease->region_key());
+  ATTND_ASSIGN(const Descriptor peer, ConnectForRegions(status->regions(), memory != nullptr, budget));
+  std::array<char, 4096> bytes{};
+  ssize_t received = 0;
+  if (SendWithFile(peer.get(), request.SerializeAsString(), file)) {
+    ATTND_TRY(budget.Await(peer.get(), POLLIN).status());
+    received = recv(peer.get(), bytes.data(), bytes.size(), 0);
+  }
+  if (received <= 0 || !reply.ParseFromArray(bytes.data(), static_cast<int>(received))) {
+    return absl::FailedPreconditionError("the region socket closed without an answer");
+  }
+  ATTND_TRY(absl::Status(static_cast<absl::StatusCode>(reply.code()), reply.message()));
+  reply.mutable_region()->set_size(size);
+  return Region(lease, reply.region());
+}
+
+}  // namespace
+
+absl::Status ReachRegionSocket(const v1::Regions& offered, const Budget& budget) {
+  return ConnectForRegions(offered, false, budget).status();
+}
+
+absl::StatusOr<SharedMemory> ShareHost(const std::shared_ptr<LeaseState>& lease, int64_t size,
+                                       Inherit inherit, const Budget& budget) {
+  if (size < 1) return Refuse("size is ", size, ", but must be at least 1");
+  const Descriptor file(memfd_create("attnd-region", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  void* mapped = MAP_FAILED;
+  if (file.get() >= 0 && ftruncate(file.get(), size) == 0 &&
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
+    mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  }
+  if (mapped == MAP_FAILED) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot make ", size, " bytes of shared memory: ", LastSystemError()));
+  }
+  const std::shared_ptr<char> memory(static_cast<char*>(mapped), [size](char* start) {
+    StopPrivatizing(start);
+    munmap(start, size);
+  });
+  ATTND_TRY(PrivatizeOnFork(mapped, size, file.get(), inherit));
+  ATTND_ASSIGN(Region region, Register(lease, nullptr, file.get(), size, budget));
+  return SharedMemory{memory, TensorView::kHost, std::move(region)};
+}
+
+absl::StatusOr<SharedMemory> ShareGpu(const std::shared_ptr<LeaseState>& lease, int gpu,
+                                      const std::string& device, int64_t size, const Budget& budget) {
+  absl::StatusOr<cuda::Allocation> made = cuda::Allocate(gpu, size);
+  if (absl::IsResourceExhausted(made.status()) && budget.reclaim) {
+    budget.reclaim();
+    made = cuda::Allocate(gpu, size);
+  }
+  ATTND_TRY(made.status());
+  v1::CudaIpc memory;
+  memory.set_device(device);
+  memory.set_memory_handle(made->ipc_handle);
+  ATTND_ASSIGN(Region region, RegisterIpc(lease, memory, size, budget));
+  return SharedMemory{made->memory, gpu, std::move(region)};
+}
+
+absl::StatusOr<Region> RegisterIpc(const std::shared_ptr<LeaseState>& lease,
+                                   const v1::CudaIpc& memory, int64_t size, const Budget& budget) {
+  return Register(lease, &memory, -1, size, budget);
+}
+
+}  // namespace attnd::client

@@ -1,0 +1,32 @@
+// Making memory that a server on this machine maps, and handing it over.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "attnd/region.h"
+#include "client/cpp/state/lease_state.h"
+
+namespace attnd::client {
+
+struct SharedMemory {
+  std::shared_ptr<char> memory;
+  int gpu;
+  Region region;  // The server unmaps the memory before it is freed here.
+};
+
+// Whether this process can reach the socket that takes the server's host regions.
+absl::Status ReachRegionSocket(const v1::Regions& offered, const Budget& budget);
+
+absl::StatusOr<SharedMemory> ShareHost(const std::shared_ptr<LeaseState>& lease, int64_t size,
+                                       Inherit inherit, const Budget& budget);
+
+// `device` is the server's name for the GPU of that ordinal.
+absl::StatusOr<SharedMemory> ShareGpu(const std::shared_ptr<LeaseState>& lease, int gpu,
+                                      const std::string& device, int64_t size, const Budget& budget);
+
+// Over gRPC if the server allows that, and otherwise as a process of its own user.
+absl::StatusOr<Region> RegisterIpc(const std::shared_ptr<LeaseState>& lease,
+                                   const v1::CudaIpc& memory, int64_t size, const Budget& budget);
+
+}  // namespace attnd::client

@@ -1,0 +1,70 @@
+// Whether and where the calls on one server can share memory with it.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cpp/state/shared_memory.h"
+#include "client/cpp/transport/servers.h"
+
+namespace attnd::client {
+
+// The server's name for the GPU of that ordinal, if it is `wanted` or that is empty. Otherwise "".
+absl::StatusOr<std::string> NameOfGpu(Connection& server, int gpu, const std::string& wanted,
+                                      const Budget& budget);
+
+// Thread-safe.
+class Sharing {
+ public:
+  // With no `lease`, it opens one when it first has something to share.
+  Sharing(Server server, std::shared_ptr<LeaseState> lease)
+      : server_(std::move(server)), lease_(std::move(lease)) {}
+
+  const Server& server() const { return server_; }
+
+  // Whether so much memory there has not been refused lately.
+  bool MayShare(int gpu, int64_t bytes);
+  // Memory on the host, or on a GPU that is the server's `device`, or any of its devices if that is
+  // empty. Null if it cannot be had.
+  absl::StatusOr<std::shared_ptr<SharedMemory>> Share(int gpu, const std::string& device,
+                                                      int64_t bytes, Inherit inherit,
+                                                      const Budget& budget);
+
+  // Tracks memory in which the caller keeps its tensors, for as long as it lasts.
+  void Expose(const std::shared_ptr<SharedMemory>& shared);
+  // Such memory that the server can use `view` in, or null.
+  std::shared_ptr<SharedMemory> Holding(const TensorView& view);
+
+  // Whether the server has forgotten the lease.
+  bool Lost(const Budget& budget);
+  // Closes a lease of its own, so that the regions need no calls to free them.
+  void Close();
+
+ private:
+  struct Refusal {
+    int64_t bytes = 0;
+    absl::Time until = absl::InfinitePast();
+    bool reported = false;
+  };
+
+  struct Exposed {
+    std::weak_ptr<SharedMemory> memory;
+    const char* start;
+    int64_t size;
+  };
+
+  absl::StatusOr<SharedMemory> TryShare(int gpu, const std::string& device, int64_t bytes,
+                                        Inherit inherit, const Budget& budget);
+
+  const Server server_;
+  std::mutex mutex_;
+  std::shared_ptr<LeaseState> lease_;
+  std::optional<Lease> own_lease_;
+  std::map<int, Refusal> refusals_;  // By GPU.
+  std::vector<Exposed> exposed_;
+};
+
+}  // namespace attnd::client

@@ -1,0 +1,69 @@
+// Takes a call's tensors to the server and back, by the fastest way that works.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "client/cpp/split/parts.h"
+#include "client/cpp/state/sharing.h"
+
+namespace attnd::client {
+
+// A call's tensors as they travel.
+struct Operands {
+  // Views on the host go in the request and come from the response.
+  static Operands Inline(const Tensors& tensors);
+
+  // Adds the inputs as the fields `numbers`, and the regions as `regions_number`.
+  void Encode(std::array<int, 3> numbers, int regions_number, RegionGuard& guard, Encoder& encoder);
+
+  std::array<std::optional<Operand>, 3> inputs;
+  v1::RegionUse regions;
+  TensorView out;
+  TensorView lse;
+};
+
+// Has regions that grow to its largest call. Not thread-safe.
+class Staging {
+ public:
+  // The server's device that must compute, "" for any, or none if the tensors must be on the host.
+  using Device = std::optional<std::string>;
+
+  explicit Staging(Sharing& sharing) : sharing_(sharing) {}
+
+  // Puts the inputs within the server's reach, runs `send`, and brings the outputs back.
+  absl::Status Run(const Tensors& tensors, const Device& device, const Budget& budget,
+                   absl::FunctionRef<absl::Status(Operands&)> send);
+
+  // Tensors on a shared GPU are not in the message, so they may be larger than its `limits`. The
+  // rest of the request has `other_bytes`.
+  absl::StatusOr<PartLimits> Widen(PartLimits limits, const Tensors& tensors, const Device& device,
+                                   int64_t other_bytes, const Budget& budget);
+  // Lowers the limits for large tensors on the host, so that their region stays a small part of
+  // them.
+  PartLimits Narrow(PartLimits limits, const Tensors& tensors);
+
+ private:
+  struct Area {
+    std::shared_ptr<SharedMemory> shared;
+    std::string device;
+    std::shared_ptr<void> read;  // A GPU's event, after the last copy out.
+  };
+
+  // Null if there is no such region to be had. Otherwise no earlier call can touch it.
+  absl::StatusOr<Area*> Reserve(int gpu, const std::string& device, int64_t bytes,
+                                const Budget& budget);
+  // Returns false, having done nothing, if there is no region there.
+  absl::StatusOr<bool> RunInRegion(const Tensors& tensors, int gpu, const std::string& device,
+                                   const Budget& budget,
+                                   absl::FunctionRef<absl::Status(Operands&)> send);
+  absl::Status RunInline(const Tensors& tensors, absl::FunctionRef<absl::Status(Operands&)> send);
+
+  Sharing& sharing_;
+  std::map<int, Area> areas_;  // By GPU.
+};
+
+}  // namespace attnd::client

@@ -1,0 +1,163 @@
+#include "client/cpp/state/stepper.h"
+
+#include <algorithm>
+
+namespace attnd::client {
+namespace {
+
+using Request = v1::StepRequest;
+
+bool HasSlices(const v1::StepBatch& batch) {
+  const auto of_sequence = [](const v1::StepSequence& each) { return each.mask().has_slice(); };
+  const auto of_tables = [](const v1::GroupTables& each) {
+    return each.block_table().has_slice() || each.slots().has_slice();
+  };
+  return batch.positions().has_slice() || std::ranges::any_of(batch.sequences(), of_sequence) ||
+         std::ranges::any_of(batch.tables(), of_tables);
+}
+
+// Returns whether that changed anything.
+bool StampSlices(v1::StepBatch& batch, RegionGuard& guard) {
+  bool changed = batch.has_positions() && guard.Stamp(*batch.mutable_positions());
+  for (v1::StepSequence& sequence : *batch.mutable_sequences()) {
+    if (sequence.has_mask()) changed |= guard.Stamp(*sequence.mutable_mask());
+  }
+  for (v1::GroupTables& tables : *batch.mutable_tables()) {
+    if (tables.has_block_table()) changed |= guard.Stamp(*tables.mutable_block_table());
+    if (tables.has_slots()) changed |= guard.Stamp(*tables.mutable_slots());
+  }
+  return changed;
+}
+
+}  // namespace
+
+Stepper::Stepper(const Server& server, std::optional<absl::Duration> poll_for) : server_(server) {
+  if (poll_for) stream_.emplace(server, *poll_for);
+}
+
+absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const Request& request,
+                                              const Budget& budget) {
+  const Request settings = SettingsOf(request);
+  const v1::Tensor& q = request.has_fused() ? request.fused().hidden() : request.q();
+  if (request.has_fused() && request.has_q()) return ViewsOf(request).status();
+  if (!q.has_slice() && !request.k().has_slice() && !request.v().has_slice() &&
+      request.regions().ByteSizeLong() == 0) {
+    const absl::StatusOr<Tensors> views = ViewsOf(request);
+    if (views.ok()) {
+      const auto facts = request.has_fused() ? server_->FactsOf(request.fused().out_weight()) : std::nullopt;
+      const auto outputs = facts ? std::optional(facts->outputs) : std::nullopt;
+      return Run(batch, {settings, *batch, *views, outputs}, nullptr, budget);
+    }
+    // A malformed request is sent whole, since the server gives the best error for it.
+    if (request.ByteSizeLong() > kAlwaysFits.bytes) return views.status();
+  }
+  Operands operands = {{Operand::Of(q, request.has_q() || request.fused().has_hidden()),
+                        Operand::Of(request.k(), request.has_k()),
+                        Operand::Of(request.v(), request.has_v())},
+                       request.regions()};
+  return Number(batch, settings, operands, WriteNumbers::OfProcess(), budget);
+}
+
+absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const WholeStep& step,
+                                              const Route* route, const Budget& budget) {
+  WriteNumbers& numbers = route == nullptr ? WriteNumbers::OfProcess() : route->numbers;
+  bool changed = false;
+  const auto send = [&](const Batch& own, const Request& settings, const Tensors& tensors) {
+    absl::StatusOr<v1::StepResponse> response;
+    const auto number = [&](Operands& operands) {
+      return (response = Number(own, settings, operands, numbers, budget)).status();
+    };
+    if (route == nullptr) {
+      Operands operands = Operands::Inline(tensors);
+      number(operands).IgnoreError();
+    } else if (absl::Status status = route->staging.Run(tensors, route->device, budget, number);
+               !status.ok()) {
+      response = status;
+    }
+    changed |= response.ok() && (tensors.k || settings.has_fused()) &&
+               own->phase() != v1::STEP_PHASE_CHECK;
+    return response;
+  };
+  const Request& settings = step.request;
+  if (settings.has_order() || batch->phase() != v1::STEP_PHASE_WHOLE || HasSlices(*batch)) {
+    return send(batch, settings, step.tensors);
+  }
+  const auto fits = [&](PartLimits limits) { return Fits(step, limits); };
+  ATTND_ASSIGN(PartLimits limits, server_->LimitsFor(fits, budget));
+  if (route != nullptr && !settings.has_fused() && !settings.options().batch_invariant()) {
+    limits = route->staging.Narrow(limits, step.tensors);
+  }
+  bool whole = fits(limits);
+  if (!whole && route != nullptr) {
+    ATTND_ASSIGN(limits, route->staging.Widen(limits, step.tensors, route->device, batch->ByteSizeLong(), budget));
+    whole = fits(limits);
+  }
+  if (whole) return send(batch, settings, step.tensors);
+
+  GrownSequences grown;
+  absl::StatusOr<v1::StepResponse> result = StepInParts(step, limits, send, grown);
+  if (result.ok() || !changed) return result;
+  if (!batch->tables().empty()) {
+    return WithNote(result.status(), "the step was split, and some of its slots are written");
+  }
+  if (!IsInDoubt(result.status()) && Undo(*server_, numbers, settings.layer(), grown)) return result;
+  return WithNote(
+      result.status(),
+      "the step was split, and parts of it may stand: truncate its sequences to their positions");
+}
+
+void Stepper::Encode(const Request& settings, Operands& operands, RegionGuard& guard,
+                     Encoder& encoder) {
+  sent_ &= streaming();
+  if (stamped_ && StampSlices(*stamped_, guard)) sent_ = false;
+  if (!sent_) encoder.AddField(Request::kBatchFieldNumber, stamped_ ? *stamped_ : *batch_);
+  encoder.AddFields(settings);
+  operands.Encode({settings.has_fused() ? 0 : Request::kQFieldNumber, Request::kKFieldNumber,
+                   Request::kVFieldNumber},
+                  Request::kRegionsFieldNumber, guard, encoder);
+  if (!settings.has_fused()) return;
+  // protobuf joins a second `fused` to the first.
+  encoder.AddNested(Request::kFusedFieldNumber, [&] {
+    guard.Encode(v1::FusedStep::kHiddenFieldNumber, operands.inputs[0], encoder);
+  });
+}
+
+absl::StatusOr<v1::StepResponse> Stepper::Number(const Batch& batch, const Request& settings,
+                                                 Operands& operands, WriteNumbers& numbers,
+                                                 const Budget& budget) {
+  if (batch != batch_) {
+    batch_ = batch;
+    stamped_ = HasSlices(*batch) ? std::optional(*batch) : std::nullopt;
+    sent_ = false;
+  }
+  Request more;
+  more.set_want_lse(static_cast<bool>(operands.lse));
+  v1::StepResponse response;
+  const Reply reply = {response, operands.out, operands.lse};
+  const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
+    Encode(settings, operands, guard, encoder);
+    encoder.AddFields(more);
+  };
+  const auto send = [&] {
+    return RegionGuard::Run(*server_, budget, encode, [&](const Encoder& encoder) {
+      if (!stream_) return server_->Send("Step", encoder, reply, budget);
+      absl::Status status = stream_->Exchange(encoder.pieces(), reply, budget);
+      sent_ = status.ok();
+      return status;
+    });
+  };
+  if (settings.has_order() || !(operands.inputs[1] || settings.has_fused())) {
+    ATTND_TRY(send());
+  } else if (batch->tables().empty()) {
+    more.mutable_order()->set_number(numbers.Next());
+    ATTND_TRY(send());
+  } else {
+    ATTND_TRY(WriteInOrder(*server_, batch->pool(), budget, [&](const v1::WriteOrder& order) {
+      *more.mutable_order() = order;
+      return send();
+    }));
+  }
+  return response;
+}
+
+}  // namespace attnd::client
