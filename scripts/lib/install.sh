@@ -155,14 +155,16 @@ provide_tile() {
   touch "$tools/$release"
 }
 
-# Installs the Python package in place, with its test tools and the linters, into $venv.
+# Installs the test tools and the linters into $venv, and puts the checkout's package on its path.
+# That needs no build, so the two can run side by side.
 provide_python() {
   local package=$root/client/python wanted
-  wanted=$(cat "$package"/{requirements-dev.txt,pyproject.toml} | sha256sum)
+  wanted=$(sha256sum <"$package/requirements-dev.txt")
   [[ -e $venv/installed && $(<"$venv/installed") == "$wanted" ]] && return
   echo "Installing PyTorch and other Python packages into $venv"
   make_venv
-  pip_install -r "$package/requirements-dev.txt" -e "$package"
+  pip_install -r "$package/requirements-dev.txt"
+  echo "$package/src" >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/attnd.pth"
   echo "$wanted" >"$venv/installed"
 }
 

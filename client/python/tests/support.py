@@ -32,9 +32,11 @@ Array = NDArray[Any]
 class Server:
     """attnd on free loopback ports."""
 
-    def __init__(self, folder: str, flags: tuple[str, ...], device: str, regions: bool) -> None:
+    def __init__(
+        self, folder: str, flags: tuple[str, ...], device: str, regions: bool, prefix: Path
+    ) -> None:
         self._log = Path(folder, "log")
-        self._command = [str(PREFIX / "bin/attnd"), "--device", device, *flags]
+        self._command = [str(prefix / "bin/attnd"), "--device", device, *flags]
         self._command += ["--cpu-threads", "1", "--metrics-listen", "127.0.0.1:0"]
         if regions:
             self._command += ["--region-socket", f"{folder}/regions"]
@@ -85,9 +87,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags: str, device: str = "cpu", regions: bool = True) -> Iterator[Server]:
+def serve(
+    *flags: str, device: str = "cpu", regions: bool = True, prefix: Path = PREFIX
+) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(folder, flags, device, regions)
+        server = Server(folder, flags, device, regions, prefix)
         try:
             yield server
         finally:
