@@ -4,7 +4,7 @@ find_package(GTest CONFIG REQUIRED)
 # first, so nothing more is taken from the archives that it is made of. cpu is last, or an inline
 # function that it compiled for AVX-512 could stand in for the others'.
 add_library(attnd_tested SHARED)
-foreach(part api client engine messages proto reference rpc scheduler store telemetry cpu)
+foreach(part api client_core engine messages proto reference rpc scheduler store telemetry cpu)
   target_sources(attnd_tested PRIVATE $<TARGET_OBJECTS:attnd_${part}>)
   target_link_libraries(attnd_tested PRIVATE attnd_${part})
 endforeach()

@@ -1,23 +1,22 @@
-// GPU memory to share with a server. The driver is loaded at run time, so building needs no CUDA.
+// GPU memory to share with a server.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 
-#include "attnd/v1/attnd.pb.h"
+#include "attnd/view.h"
 
 namespace attnd::cli {
 
-// Use it from the thread that made it. Every function throws Failure when the driver does not do
-// as asked.
+// Every function throws Failure when the driver does not do as asked.
 class GpuBuffer {
  public:
   // At least `bytes`, on the GPU that the server describes as `device`.
   GpuBuffer(const v1::Device& device, int64_t bytes, bool with_event = false);
-  ~GpuBuffer();
 
   // Names the memory, and the event if there is one.
   const v1::CudaIpc& ipc() const { return ipc_; }
@@ -31,8 +30,12 @@ class GpuBuffer {
   void CopyLater(int64_t target, int64_t source, int64_t size, std::chrono::milliseconds delay);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  client::TensorView At(int64_t offset, size_t size) const;
+
+  const int gpu_;
+  std::atomic<std::chrono::milliseconds> delay_;
+  std::shared_ptr<void> event_;
+  std::shared_ptr<char> memory_;  // Freeing it waits for the GPU.
   v1::CudaIpc ipc_;
 };
 

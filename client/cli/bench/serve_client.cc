@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include <grpcpp/channel.h>
-#include <grpcpp/generic/generic_stub.h>
-
+#include "absl/time/clock.h"
 #include "attnd/step_stream.h"
 #include "attnd/tensor.h"
 #include "client/cli/base/failure.h"
@@ -38,28 +36,13 @@ void AddTokens(const v1::Tensor& from, int64_t first, int64_t count, v1::Tensor&
 // Sends the request again and again on a stream of its own, reads no answer, and then cancels.
 void Stall(const client::Client& client, const v1::StepRequest& request,
            const std::stop_token& stop) {
-  const grpc::Slice bytes(request.SerializeAsString());
-  const grpc::ByteBuffer message(&bytes, 1);
-  const absl::Time end = absl::Now() + kStall;
-  grpc::CompletionQueue queue;
-  grpc::ClientContext context;
-  context.set_deadline(absl::ToChronoTime(end));
-  const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
-  const auto channel = client.connection()->transport().Prepare(context, end);
-  if (!channel.ok()) return;
-  const auto stream =
-      grpc::GenericStub(*channel).PrepareCall(&context, "/attnd.v1.Attnd/StepStream", &queue);
-  void* tag = nullptr;
-  bool ok = false;
-  stream->StartCall(&queue);
-  for (int sent = 0; queue.Next(&tag, &ok) && ok && sent < kRequestsInAStall; ++sent) {
-    stream->Write(message, &queue);
+  const std::string bytes = request.SerializeAsString();
+  const client::Budget budget({.timeout = kStall, .stop = stop});
+  const auto link = client.connection()->Open("StepStream", false, budget);
+  for (int sent = 0; link.ok() && sent < kRequestsInAStall; ++sent) {
+    if (!(*link)->Send(std::array<std::string_view, 1>{bytes}, budget).ok()) break;
   }
-  client::Pause(end - absl::Now(), stop);
-  context.TryCancel();
-  grpc::Status status;
-  stream->Finish(&status, &queue);
-  queue.Next(&tag, &ok);
+  client::Pause(budget.deadline - absl::Now(), stop);
 }
 
 // It keeps its lease itself, as client::Lease cannot be abandoned.
@@ -74,7 +57,7 @@ class SimulatedClient {
     request.set_lease(lease_);
     v1::CloseLeaseResponse response;
     client_.connection()
-        ->Call("CloseLease", request, response, client::Budget(client::kCleanupOptions))
+        ->Call("CloseLease", request, {response}, client::Budget(client::kCleanupOptions))
         .IgnoreError();
   }
 

@@ -42,7 +42,7 @@ void AddDecodeOptions(CLI::App& command, DecodeOptions& options) {
 // A client of the same one server, with the same credentials and a connection of its own.
 client::Client Reconnected(const client::Client& server) {
   return client::Client(
-      std::make_shared<client::Connection>(server.connection()->transport().endpoint()));
+      std::make_shared<client::Connection>(server.address(), server.connection()->settings()));
 }
 
 void AddBenchPrefill(CLI::App& bench, Commands& commands) {

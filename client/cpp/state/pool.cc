@@ -138,6 +138,10 @@ absl::StatusOr<v1::Pool> Pool::Inspect(const CallOptions& options) const {
   return lease()->connection().Call<v1::Pool>("InspectPool", request, Budget(options));
 }
 
+absl::Status Pool::Delete(const CallOptions& options) const {
+  return lease()->Free(Kind::kPool, std::array{handle()}, options);
+}
+
 absl::StatusOr<v1::Execution> Pool::Step(const Batch& batch, const v1::StepRequest& settings,
                                          const Tensors& tensors, const CallOptions& options) const {
   ATTND_TRY(lease()->origin().Check());

@@ -6,6 +6,9 @@ import threading
 import time
 from collections.abc import Iterator
 
+# The end of the frame header that opens a connection's first call.
+_FIRST_HEADERS = bytes([1, 4, 0, 0, 0, 1])
+
 
 def frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
     return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
@@ -16,7 +19,7 @@ def _answer(link: socket.socket, frames: bytes) -> None:
     with link, contextlib.suppress(OSError):
         link.sendall(frame(4, 0, 0, b""))
         seen = b""
-        while b"application/grpc" not in seen and len(seen) < 4096 and (data := link.recv(1 << 16)):
+        while _FIRST_HEADERS not in seen and (data := link.recv(1 << 16)):
             seen += data
         link.sendall(frames + frame(7, 0, 0, (1).to_bytes(4) + bytes(4)))
         while link.recv(1 << 16):

@@ -38,8 +38,7 @@ class Server:
         self._log = Path(folder, "log")
         self._command = [str(prefix / "bin/attnd"), "--device", device, *flags]
         self._command += ["--cpu-threads", "1", "--metrics-listen", "127.0.0.1:0"]
-        if regions:
-            self._command += ["--region-socket", f"{folder}/regions"]
+        self._command += [f"--region-socket={folder}/regions" if regions else "--no-same-user-regions"]
         self.address = "127.0.0.1:0"
         self.start()
 

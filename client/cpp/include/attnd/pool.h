@@ -35,6 +35,8 @@ class Pool : public Leased, public Cache {
   const v1::PoolSpec& spec() const { return spec_; }
 
   absl::StatusOr<v1::Pool> Inspect(const CallOptions& options = {}) const;
+  // Frees it, whoever made it.
+  absl::Status Delete(const CallOptions& options = {}) const;
 
   absl::StatusOr<v1::Execution> Step(const Batch& batch, const v1::StepRequest& settings,
                                      const Tensors& tensors,

@@ -4,18 +4,14 @@ import functools
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from attnd import _client
-from attnd._data._tensors import T
-from attnd._shard import _sharded_pool
-from attnd._state import _pool, _steps, _weights
-from attnd._transport._io import BlockingIo, Io, run
-from attnd._transport._settings import Arguments, Settings
+from attnd import _client, _pool
+from attnd._calls import finish
+from attnd._descriptions import WeightHandle
+from attnd._tensors import T
 
 P = ParamSpec("P")
 R = TypeVar("R")
 W = TypeVar("W")
-
-_POLL_SECONDS = 0.001
 
 
 def _blocking(
@@ -23,7 +19,7 @@ def _blocking(
 ) -> Callable[Concatenate[Any, P], R]:
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return run(method(self._inner, *args, **kwargs))
+        return finish(method(self._inner, *args, **kwargs))
 
     return call
 
@@ -35,7 +31,7 @@ def _opening(
 
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> W:
-        return wrap(run(method(self._inner, *args, **kwargs)))
+        return wrap(finish(method(self._inner, *args, **kwargs)))
 
     return call
 
@@ -49,7 +45,7 @@ class _Closing:
         return self
 
     def __exit__(self, *_: object) -> None:
-        run(self._inner.close())
+        finish(self._inner.close())
 
 
 class Sequences(list[int]):
@@ -63,37 +59,37 @@ class Sequences(list[int]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        run(self._pool._forget(self))
+        finish(self._pool._forget(self))
 
 
 class Buffers(_Closing, Generic[T]):
-    __doc__ = _steps.Buffers.__doc__
+    __doc__ = _pool.Buffers.__doc__
 
-    def __init__(self, inner: _steps.Buffers[T]) -> None:
+    def __init__(self, inner: _pool.Buffers[T]) -> None:
         self._inner = inner
         self.q, self.k, self.v, self.out = inner.q, inner.k, inner.v, inner.out
 
-    close = _blocking(_steps.Buffers.close)
+    close = _blocking(_pool.Buffers.close)
 
 
 class FusedBuffers(_Closing, Generic[T]):
-    __doc__ = _steps.FusedBuffers.__doc__
+    __doc__ = _pool.FusedBuffers.__doc__
 
-    def __init__(self, inner: _steps.FusedBuffers[T]) -> None:
+    def __init__(self, inner: _pool.FusedBuffers[T]) -> None:
         self._inner = inner
         self.hidden, self.out = inner.hidden, inner.out
 
-    close = _blocking(_steps.FusedBuffers.close)
+    close = _blocking(_pool.FusedBuffers.close)
 
 
-class Weight(_Closing, _weights.WeightHandle):
-    __doc__ = _weights.Weight.__doc__
+class Weight(_Closing, WeightHandle):
+    __doc__ = _client.Weight.__doc__
 
-    def __init__(self, inner: _weights.Weight) -> None:
+    def __init__(self, inner: _client.Weight) -> None:
         super().__init__(inner.handle, inner.spec, inner.address)
         self._inner = inner
 
-    close = _blocking(_weights.Weight.close)
+    close = _blocking(_client.Weight.close)
 
 
 class Pool(_Closing):
@@ -125,27 +121,25 @@ class Pool(_Closing):
 
 
 class ShardedPool(_Closing):
-    __doc__ = _sharded_pool.ShardedPool.__doc__
+    __doc__ = _pool.ShardedPool.__doc__
 
-    def __init__(self, inner: _sharded_pool.ShardedPool) -> None:
+    def __init__(self, inner: _pool.ShardedPool) -> None:
         self._inner = inner
         self.shards = [Pool(pool) for pool in inner.shards]
         self.batch = inner.batch
 
-    close = _blocking(_sharded_pool.ShardedPool.close)
-    step = _blocking(_sharded_pool.ShardedPool.step)
-    append = _blocking(_sharded_pool.ShardedPool.append)
-    create_sequences = _opening(_sharded_pool.ShardedPool.create_sequences, Sequences)
-    fork = _opening(_sharded_pool.ShardedPool.fork, Sequences)
-    truncate = _blocking(_sharded_pool.ShardedPool.truncate)
-    inspect_sequences = _blocking(_sharded_pool.ShardedPool.inspect_sequences)
-    release = _blocking(_sharded_pool.ShardedPool.release)
+    close = _blocking(_pool.ShardedPool.close)
+    step = _blocking(_pool.ShardedPool.step)
+    append = _blocking(_pool.ShardedPool.append)
+    create_sequences = _opening(_pool.ShardedPool.create_sequences, Sequences)
+    fork = _opening(_pool.ShardedPool.fork, Sequences)
+    truncate = _blocking(_pool.ShardedPool.truncate)
+    inspect_sequences = _blocking(_pool.ShardedPool.inspect_sequences)
+    release = _blocking(_pool.ShardedPool.release)
 
 
 class _BlockingCore(_client.Client):
-    @staticmethod
-    def _io(settings: Settings) -> Io:
-        return BlockingIo(_POLL_SECONDS if settings.poll_seconds is None else settings.poll_seconds)
+    _blocks = True
 
 
 def _blocking_clients(cores: list[_client.Client]) -> "list[Client]":
@@ -158,7 +152,7 @@ def _blocking_clients(cores: list[_client.Client]) -> "list[Client]":
 class Client(_Closing):
     __doc__ = _client.Client.__doc__
 
-    def __init__(self, address: str | None = None, **arguments: Unpack[Arguments]) -> None:
+    def __init__(self, address: str | None = None, **arguments: Unpack[_client.Arguments]) -> None:
         self._inner = _BlockingCore(address, **arguments)
 
     @property
@@ -182,14 +176,14 @@ class Client(_Closing):
 
 
 def _sharding(
-    create: Callable[Concatenate[Any, P], Coroutine[Any, Any, _sharded_pool.ShardedPool]],
+    create: Callable[Concatenate[Any, P], Coroutine[Any, Any, _pool.ShardedPool]],
 ) -> Callable[Concatenate[Iterable[Client], P], ShardedPool]:
     @functools.wraps(create)
     def call(servers: Iterable[Client], /, *args: P.args, **kwargs: P.kwargs) -> ShardedPool:
-        return ShardedPool(run(create([server._inner for server in servers], *args, **kwargs)))
+        return ShardedPool(finish(create([server._inner for server in servers], *args, **kwargs)))
 
     return call
 
 
-shard_by_heads = _sharding(_sharded_pool.shard_by_heads)
-shard_by_keys = _sharding(_sharded_pool.shard_by_keys)
+shard_by_heads = _sharding(_client.shard_by_heads)
+shard_by_keys = _sharding(_client.shard_by_keys)

@@ -3,16 +3,14 @@
 PyTorch is imported only once a caller has passed one of its tensors.
 """
 
-import ctypes
 import functools
 import inspect
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from attnd import errors
 from attnd.v1 import attnd_pb2 as pb
@@ -71,65 +69,80 @@ class Form:
     device: Any  # A torch.device, or None for NumPy.
     dtype: Any  # The library's own.
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
         return math.prod(self.shape) * self.type.bits.itemsize
 
-    def header(self) -> pb.Tensor:
-        return pb.Tensor(dtype=self.type.code, shape=self.shape)
+    @functools.cached_property
+    def gpu(self) -> int:
+        """The ordinal of its NVIDIA GPU, or -1."""
+        on_cuda = self.device is not None and self.device.type == "cuda"
+        return self.device.index if on_cuda and not torch().version.hip else -1
+
+    @functools.cached_property
+    def foreign(self) -> bool:
+        """Whether it is on a device that the C++ client cannot reach."""
+        return self.device is not None and self.device.type != "cpu" and self.gpu < 0
+
+    @property
+    def place(self) -> str:
+        return "a NumPy array" if self.device is None else f"a PyTorch tensor on {self.device}"
+
+    @property
+    def on_host(self) -> "Form":
+        return replace(self, device=torch().device("cpu"))
 
     def reshaped(self, *shape: int) -> "Form":
-        return Form(self.type, shape, self.device, self.dtype)
+        return replace(self, shape=shape)
 
     def in_f32(self) -> "Form":
-        dtype = F32.bits if self.device is None else torch().float32
-        return Form(F32, self.shape, self.device, dtype)
+        return replace(self, type=F32, dtype=F32.bits if self.device is None else torch().float32)
 
     def empty(self) -> Any:
+        """Where the C++ client can write it."""
         if self.device is None:
             return np.empty(self.shape, self.dtype)
-        return torch().empty(self.shape, dtype=self.dtype, device=self.device)
+        device = "cpu" if self.foreign else self.device
+        return torch().empty(self.shape, dtype=self.dtype, device=device)
 
-    def view(self, memory: Any) -> Any:
-        """A tensor on `memory`, which is bytes in NumPy or, for PyTorch's forms, on a GPU."""
+    def reachable(self, tensor: Any) -> bool:
+        """Whether the C++ client can use a tensor as it is. On a GPU, it copies whole rows."""
         if self.device is None:
-            return memory.view(self.dtype).reshape(self.shape)
-        if not self.size:
-            return self.empty()
-        if isinstance(memory, np.ndarray):
-            memory = torch().from_numpy(memory)
-        return memory.view(self.dtype).view(self.shape)
+            return True
+        if self.foreign or tensor.is_neg():
+            return False
+        return self.gpu < 0 or tensor.is_contiguous() or (tensor.stride(0) and tensor[:1].is_contiguous())
 
-    def encode(self, tensor: Any) -> memoryview:
-        """A tensor's bytes, for as long as the tensor lives."""
-        if self._plain and tensor.is_contiguous() and not tensor.is_neg():
-            # The way through NumPy takes five calls into PyTorch, a tenth of a small round trip.
-            return self._bytes_of(tensor)
-        return raw(tensor).data
+    def export(self, tensor: Any) -> tuple[Any, ...]:
+        """As the C++ client takes it. That is a copy only if it is not reachable."""
+        if self.device is None:
+            return self.type.code, tensor
+        if not self.reachable(tensor):
+            tensor = (tensor.cpu() if self.foreign else tensor).resolve_neg().contiguous()
+        native = torch()._C  # The public way to the current stream takes several microseconds.
+        stream = 0 if self.gpu < 0 else native._cuda_getCurrentRawStream(self.gpu)
+        return self.type.code, native._to_dlpack(tensor), stream
 
-    def decode(self, data: bytes | memoryview) -> Any:
-        if len(data) != self.size:
-            raise errors.Error(f"the server sent {len(data)} bytes for a tensor of {self.size}")
-        if self._plain:
-            tensor = self.empty()
-            self._bytes_of(tensor)[:] = data
-            return tensor
-        tensor = self.view(np.frombuffer(data, np.uint8).copy())
-        return tensor if self.device is None else tensor.to(self.device)
+    def at(self, address: int, owner: object) -> Any:
+        """A tensor on memory that lasts as long as `owner`."""
+        memory = _Memory(address, self.size, owner)
+        if self.device is None:
+            return np.asarray(memory).view(self.dtype).reshape(self.shape)
+        if self.gpu < 0:
+            flat = torch().from_numpy(np.asarray(memory))
+        else:
+            memory.__cuda_array_interface__ = memory.__dict__.pop("__array_interface__")
+            flat = torch().as_tensor(memory, device=self.device)
+        return flat.view(self.dtype).view(self.shape)
 
-    def clone(self, view: Any) -> Any:
-        return view.copy() if self.device is None else view.to(self.device, copy=True)
 
-    @functools.cached_property
-    def _plain(self) -> bool:
-        return self.size > 0 and self.device is not None and self.device.type == "cpu"
+class _Memory:
+    __cuda_array_interface__: Any
 
-    @functools.cached_property
-    def _array(self) -> Any:
-        return ctypes.c_ubyte * self.size
-
-    def _bytes_of(self, tensor: Any) -> memoryview:
-        return memoryview(self._array.from_address(tensor.data_ptr())).cast("B")
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        data = address, False
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 3}
 
 
 Signature = tuple[Any, tuple[int, ...], Any]
@@ -180,27 +193,13 @@ def form_of(name: str, tensor: Signature, rank: int, allowed: tuple[DataType, ..
     return Form(data_type(name, dtype, allowed), tuple(shape), device, dtype)
 
 
-def raw(tensor: Any) -> NDArray[np.uint8]:
-    """A tensor's bytes in row-major order. It copies only those that are not so already."""
-    if isinstance(tensor, np.ndarray):
-        return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
-    tensor = tensor.detach().cpu().resolve_neg().contiguous()
-    # as_strided, because a "contiguous" dimension of size 1 or 0 may have any stride.
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    array: NDArray[np.uint8] = flat.view(torch().uint8).numpy()
-    return array
-
-
-def to_message(name: str, tensor: Tensor, rank: int, allowed: tuple[DataType, ...]) -> pb.Tensor:
-    message = form_of(name, signature(tensor), rank, allowed).header()
-    message.data = raw(tensor).tobytes()
-    return message
-
-
-def from_message(message: pb.Tensor, allowed: tuple[DataType, ...]) -> NDArray[Any]:
-    """In plain NumPy, so bf16 and fp8 come as their bits."""
-    bits = next(candidate.bits for candidate in allowed if candidate.code == message.dtype)
-    return np.frombuffer(message.data, bits).reshape(tuple(message.shape))
+def to_message(name: str, tensor: Any, rank: int, allowed: tuple[DataType, ...]) -> Any:
+    """A copy of a mask, a table or positions. None stays None."""
+    if tensor is None:
+        return None
+    form = form_of(name, signature(tensor), rank, allowed)
+    array = tensor if form.device is None else tensor.cpu().resolve_neg().numpy()
+    return pb.Tensor(dtype=form.type.code, shape=form.shape, data=array.tobytes())
 
 
 def is_writable(tensor: Any) -> bool:
@@ -218,24 +217,10 @@ def is_writable(tensor: Any) -> bool:
 
 
 def assign(target: Any, source: Any) -> None:
-    if target is source:
-        return
     if isinstance(target, np.ndarray):
         target[...] = source
     else:
-        target.copy_(source.detach() if source.requires_grad else source)
-
-
-def to_f64(tensor: Any) -> NDArray[np.float64]:
-    on_host = signature(tensor)[2] is None
-    host = tensor if on_host else tensor.detach().cpu().double().resolve_neg().numpy()
-    return np.asarray(host, np.float64)
-
-
-def from_f64(values: NDArray[np.float64], like: Any) -> Any:
-    if isinstance(like, np.ndarray):
-        return values.astype(like.dtype)
-    return torch().from_numpy(values).to(like.device, like.dtype)
+        target.copy_(source.detach())
 
 
 @functools.cache

@@ -1,1 +1,0 @@
-"""One cache over several servers."""

@@ -1,1 +1,0 @@
-"""Cuts calls that are too large for one message."""

@@ -1,1 +1,0 @@
-"""Finds servers and carries calls to them, with deadlines, retries and credentials."""
