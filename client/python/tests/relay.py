@@ -39,6 +39,8 @@ class Relay:
         self.answers: list[bytes] = []
         #: The next request that holds these bytes, and all behind it, waits for `deliver`.
         self.hold: bytes | None = None
+        #: These bytes become zeros in the next request that holds them.
+        self.corrupt: bytes | None = None
         self.holding, self.deliver = threading.Event(), threading.Event()
         self._held: socket.socket | None = None
         self._listener = listener
@@ -81,6 +83,9 @@ class Relay:
                     self.hold, self._held = None, source
                     self._delay(data, sink)
                     return
+                if not replies and self.corrupt is not None and self.corrupt in data:
+                    data = data.replace(self.corrupt, bytes(len(self.corrupt)), 1)
+                    self.corrupt = None
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)
 

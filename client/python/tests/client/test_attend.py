@@ -1,7 +1,9 @@
 """Stateless calls."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import grpc
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,8 +11,6 @@ import torch
 from support import CAUSAL, Server, assert_close, assert_matches, normal, reference, serve
 
 import attnd
-from attnd._data._payload import describe
-from attnd._data._tensors import FLOATS, to_message
 from attnd.v1 import attnd_pb2 as pb
 
 TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, torch.float32, torch.float16, torch.bfloat16]
@@ -161,13 +161,26 @@ def test_refuses_a_malformed_address() -> None:
 
 def test_reads_a_response_whose_fields_come_in_another_order() -> None:
     out, lse = normal(11, (4, 32, 8), (4, 32))
+
+    def message(array: Any) -> pb.Tensor:
+        return pb.Tensor(dtype=pb.DATA_TYPE_F32, shape=array.shape, data=array.tobytes())
+
     fields = [
         pb.AttendResponse(execution=pb.Execution(kernel="some")),
-        pb.AttendResponse(lse=to_message("lse", lse, 2, FLOATS)),
-        pb.AttendResponse(out=to_message("out", out, 3, FLOATS)),
+        pb.AttendResponse(lse=message(lse)),
+        pb.AttendResponse(out=message(out)),
     ]
     answer = b"".join(field.SerializeToString() for field in fields)
-    outputs, execution = describe(pb.AttendRequest, {"q": Q}, 8, True).decode(memoryview(answer))
-    result = attnd.Result(outputs["out"], outputs["lse"], execution)
+    methods = {
+        "GetStatus": grpc.unary_unary_rpc_method_handler(lambda *_: b""),
+        "Attend": grpc.unary_unary_rpc_method_handler(lambda *_: answer),
+    }
+    server = grpc.server(
+        ThreadPoolExecutor(), [grpc.method_handlers_generic_handler("attnd.v1.Attnd", methods)]
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    result = attnd.Client(f"127.0.0.1:{port}").attend(Q, Q, Q)
+    server.stop(0).wait()
     assert (result.out == out).all() and (result.lse == lse).all()
     assert result.execution.kernel == "some"

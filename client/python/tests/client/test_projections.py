@@ -1,7 +1,8 @@
 """Resident weights, projections, and the replacement for torch.nn.Linear."""
 
 import asyncio
-import zlib
+import signal
+import threading
 from typing import Any
 from unittest import mock
 
@@ -93,18 +94,20 @@ def test_weights_are_freed_when_closed_or_dropped(own_server: Server, regions: b
 
 
 @pytest.mark.parametrize("fault", ["interrupt", "checksum"])
-def test_a_failed_upload_leaves_nothing(
-    small_server: Server, monkeypatch: pytest.MonkeyPatch, fault: str
-) -> None:
-    def faulty(_: Any, earlier: int) -> int:
-        if earlier and fault == "interrupt":
-            raise KeyboardInterrupt
-        return 1
+def test_a_failed_upload_leaves_nothing(small_server: Server, fault: str) -> None:
+    def interrupt() -> None:
+        if link.holding.wait(60):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    monkeypatch.setattr(zlib, "crc32", faulty)
-    with attnd.Client(small_server.address) as client:
+    with relay(small_server.address) as link, attnd.Client(link.address) as client:
+        if fault == "interrupt":
+            link.hold = np.ones(4, np.float32).tobytes()
+            threading.Thread(target=interrupt).start()
+        else:
+            link.corrupt = np.ones(4, np.float32).tobytes()
         with pytest.raises(KeyboardInterrupt if fault == "interrupt" else attnd.Error) as caught:
             client.upload_weight(np.ones((800, 1000), np.float32))
+        link.deliver.set()
         assert fault == "interrupt" or "crc32" in str(caught.value)
         holds_no_weights(small_server)
 

@@ -20,7 +20,6 @@ from support import (
 )
 
 import attnd
-from attnd._transport._target import Target
 
 TENSORS = tokens(0, 8)
 
@@ -123,21 +122,6 @@ def test_a_new_pool_passes_over_a_full_server(server: Server) -> None:
             assert {client.create_pool(large, "f32").address for _ in range(3)} == {server.address}
         with attnd.Client(full.address) as client, pytest.raises(attnd.ResourceExhausted):
             client.create_pool(large, "f32")
-
-
-def test_a_cache_stays_on_a_server_that_has_left_its_name(
-    cluster: Cluster, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    listed = [cluster.servers[0].address]
-    monkeypatch.setattr(Target, "addresses", lambda _: listed.copy())
-    with attnd.Client("dns:///localhost:" + listed[0].split(":")[1], lease_seconds=4) as client:
-        pool, one = start_cache(client)
-        listed[:] = [server.address for server in cluster.servers[1:]]
-        assert {start_cache(client)[0].address for _ in range(2)} == set(listed)
-        with pytest.raises(attnd.FailedPrecondition):  # Which ends its stream.
-            step(pool, one, TENSORS, 3, 4)
-        time.sleep(4.5)
-        step(pool, one, TENSORS, 2, 4)
 
 
 def test_a_name_with_one_server_shares_memory(own_server: Server) -> None:

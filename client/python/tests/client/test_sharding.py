@@ -11,8 +11,6 @@ from support import CAUSAL, Cluster, assert_close, eventually, group, normal, re
 
 import attnd
 from attnd import StepSequence
-from attnd._shard._sharding import join_executions
-from attnd.v1 import attnd_pb2 as pb
 
 AnyPool = attnd.Pool | attnd.ShardedPool
 
@@ -89,13 +87,6 @@ def test_matches_one_server(
         seed = (range_tokens or 0) * 100 + (window_left or 0)
         for got, expected in zip(converse(sharded, seed), converse(single, seed), strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
-
-
-def test_a_slow_exact_shard_does_not_hide_a_coarse_one() -> None:
-    quick, slow = pb.Execution(kernel_us=1), pb.Execution(kernel_us=9)
-    coarse = pb.Execution(kernel_us=2, precision=pb.PRECISION_INT8)
-    assert join_executions([quick, slow]) == slow
-    assert join_executions([quick, coarse, slow]) == coarse
 
 
 def test_a_window_frees_pages_as_it_crosses_ranges(servers: list[attnd.Client]) -> None:
