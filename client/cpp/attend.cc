@@ -19,7 +19,7 @@ uint64_t RegionOf(const v1::AttendRequest& request) {
 }
 
 absl::StatusOr<v1::AttendResponse> SendOneAttend(Connection& connection, v1::AttendRequest settings,
-                                                  Operands& operands, const Budget& budget) {
+                                                 Operands& operands, const Budget& budget) {
   const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
     for (v1::Sequence& sequence : *settings.mutable_sequences()) {
       if (sequence.has_mask()) guard.Stamp(*sequence.mutable_mask());
@@ -55,22 +55,26 @@ absl::StatusOr<v1::AttendResponse> AttendMessage(Connection& connection,
   absl::StatusOr<Tensors> views = CuttableViews(request);
   // A malformed request is sent whole, since the server gives the best error for it.
   const auto fits = [&](PartLimits limits) {
-    return RegionOf(request) != 0 || (views.ok() ? Fits(settings, *views, limits)
-                                                 : std::cmp_less_equal(request.ByteSizeLong(), limits.bytes));
+    return RegionOf(request) != 0 ||
+           (views.ok() ? Fits(settings, *views, limits)
+                       : std::cmp_less_equal(request.ByteSizeLong(), limits.bytes));
   };
   ATTND_ASSIGN(const PartLimits limits, connection.LimitsFor(fits, budget));
   if (fits(limits)) {
-    Operands operands = {{Operand::Of(request.q(), request.has_q()), Operand::Of(request.k(), request.has_k()),
-                          Operand::Of(request.v(), request.has_v())},
-                         request.regions()};
+    Operands operands = {
+        {Operand::Of(request.q(), request.has_q()), Operand::Of(request.k(), request.has_k()),
+         Operand::Of(request.v(), request.has_v())},
+        request.regions()};
     return SendOneAttend(connection, std::move(settings), operands, budget);
   }
   ATTND_TRY(views.status());
   v1::AttendResponse whole;
   const TensorView::Sizes& shape = views->q.shape;
-  views->out = Allocate(views->q.dtype, {shape[0], shape[1], ValueDimOf(settings, *views)}, *whole.mutable_out());
+  views->out = Allocate(views->q.dtype, {shape[0], shape[1], ValueDimOf(settings, *views)},
+                        *whole.mutable_out());
   views->lse = Allocate(v1::DATA_TYPE_F32, {shape[0], shape[1]}, *whole.mutable_lse());
-  const auto send = [&](const v1::AttendRequest& part, const Tensors& tensors) -> absl::StatusOr<v1::Execution> {
+  const auto send = [&](const v1::AttendRequest& part,
+                        const Tensors& tensors) -> absl::StatusOr<v1::Execution> {
     Operands operands = Operands::Inline(tensors);
     ATTND_ASSIGN(const auto response, SendOneAttend(connection, part, operands, budget));
     return response.execution();
@@ -85,18 +89,19 @@ Pipeline PipelineFor(const v1::AttendRequest& settings, const Tensors& tensors, 
   constexpr int64_t kParts = 4;
   const int64_t bytes = BytesOf(tensors);
   const int64_t part_bytes = std::clamp(bytes / (3 * kParts), 2 * kMiB, 16 * kMiB);
-  if (bytes <= 8 * kMiB || tensors.q.gpu != TensorView::kHost || kParts * part_bytes > limits.bytes ||
-      settings.options().batch_invariant()) {
+  if (bytes <= 8 * kMiB || tensors.q.gpu != TensorView::kHost ||
+      kParts * part_bytes > limits.bytes || settings.options().batch_invariant()) {
     return {};
   }
   return {part_bytes + kMessageBytes, kParts};
 }
 
-absl::StatusOr<v1::Execution> AttendViews(Sessions& sessions, const v1::AttendRequest& settings,
-                                          const Tensors& tensors, const Budget& budget) {
+absl::StatusOr<v1::Execution> AttendIn(Sessions& sessions, const v1::AttendRequest& settings,
+                                       const Tensors& tensors, const Budget& budget) {
   Connection& connection = *sessions.sharing().server();
   const Staging::Device device = settings.placement().device();
-  const auto send = [&](const v1::AttendRequest& part, const Tensors& own) -> absl::StatusOr<v1::Execution> {
+  const auto send = [&](const v1::AttendRequest& part,
+                        const Tensors& own) -> absl::StatusOr<v1::Execution> {
     absl::StatusOr<v1::AttendResponse> response;
     ATTND_TRY(sessions.With([&](Session& session) {
       return session.staging.Run(own, device, budget, [&](Operands& operands) {
@@ -110,7 +115,8 @@ absl::StatusOr<v1::Execution> AttendViews(Sessions& sessions, const v1::AttendRe
   const Pipeline pipeline = PipelineFor(settings, tensors, limits);
   if (!fits(limits)) {
     ATTND_TRY(sessions.With([&](Session& session) -> absl::Status {
-      ATTND_ASSIGN(limits, session.staging.Widen(limits, tensors, device, settings.ByteSizeLong(), budget));
+      ATTND_ASSIGN(limits,
+                   session.staging.Widen(limits, tensors, device, settings.ByteSizeLong(), budget));
       return absl::OkStatus();
     }));
   }
@@ -123,29 +129,35 @@ absl::StatusOr<v1::Execution> AttendViews(Sessions& sessions, const v1::AttendRe
 absl::StatusOr<v1::AttendResponse> Client::Attend(const v1::AttendRequest& request,
                                                   const CallOptions& options) const {
   const uint64_t region = RegionOf(request);
-  return Route(*this, region, Budget(options, region != 0), [&](const Server& server, const Budget& budget) {
-    return AttendMessage(*server, request, budget);
-  });
+  return Route(*this, region, Budget(options, region != 0),
+               [&](const Server& server, const Budget& budget) {
+                 return AttendMessage(*server, request, budget);
+               });
 }
 
-absl::StatusOr<v1::Execution> Client::Attend(const v1::AttendRequest& settings,
-                                             const Tensors& tensors, const CallOptions& options) const {
+absl::StatusOr<v1::Execution> Client::AttendViews(const v1::AttendRequest& settings,
+                                                  const Tensors& tensors,
+                                                  const CallOptions& options) const {
   absl::StatusOr<v1::Execution> execution;
   ATTND_TRY(WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::Status {
     ATTND_TRY(CheckCuttable(settings, safe));
     ATTND_TRY(CheckOutputs(safe, ValueDimOf(settings, safe)));
-    return OnHolder(*this, 0, Budget::Stateless(options), [&](const Server& server, const Budget& budget) {
-      return sessions_->With(server, budget, [&](Sessions& sessions) {
-        return (execution = AttendViews(sessions, settings, safe, budget)).status();
-      });
-    });
+    return OnHolder(*this, 0, Budget::Stateless(options),
+                    [&](const Server& server, const Budget& budget) {
+                      return sessions_->With(server, budget, [&](Sessions& sessions) {
+                        return (execution = AttendIn(sessions, settings, safe, budget)).status();
+                      });
+                    });
   }));
   return execution;
 }
 
 void Client::AttendAsync(v1::AttendRequest settings, Tensors tensors, const CallOptions& options,
                          Completion done) const {
-  StartCall(options, [*this, settings = std::move(settings), tensors = std::move(tensors), done = std::move(done)](const CallOptions& left) { done(Attend(settings, tensors, left)); });
+  StartCall(options, [*this, settings = std::move(settings), tensors = std::move(tensors),
+                      done = std::move(done)](const CallOptions& left) {
+    done(AttendViews(settings, tensors, left));
+  });
 }
 
 }  // namespace attnd::client

@@ -9,9 +9,10 @@ namespace {
 template <typename Response>
 absl::StatusOr<Response> CallAny(const Client& client, const char* method, const Message& request,
                                  const CallOptions& options) {
-  return Route(client, 0, Budget::Stateless(options), [&](const Server& server, const Budget& budget) {
-    return server->Call<Response>(method, request, budget);
-  });
+  return Route(client, 0, Budget::Stateless(options),
+               [&](const Server& server, const Budget& budget) {
+                 return server->Call<Response>(method, request, budget);
+               });
 }
 
 }  // namespace
@@ -46,7 +47,8 @@ absl::StatusOr<std::vector<Client>> Client::Servers(const CallOptions& options,
                                                     bool with_draining) const {
   const Budget budget = Budget::Stateless(options);
   absl::StatusOr<std::vector<Server>> servers;
-  ATTND_TRY(Retry(budget, [&] { return (servers = FindServers(*this, with_draining, budget)).status(); }));
+  ATTND_TRY(Retry(budget,
+                  [&] { return (servers = FindServers(*this, with_draining, budget)).status(); }));
   return std::vector<Client>(servers->begin(), servers->end());
 }
 

@@ -14,7 +14,8 @@ absl::Status CheckCuttable(const v1::ProjectRequest& settings, const Tensors& te
   const auto& [x, weight, bias, y, lse] = tensors;
   if (x.shape.size() != 2 || x.shape[1] == 0) return Refuse("x must be [tokens, inputs]");
   if (!settings.has_weight()) return CheckWeight("inline_weight", weight, bias);
-  return weight || bias ? Refuse("a resident weight takes no other weight or bias") : absl::OkStatus();
+  return weight || bias ? Refuse("a resident weight takes no other weight or bias")
+                        : absl::OkStatus();
 }
 
 struct BlockSize {
@@ -52,8 +53,9 @@ class Projector {
   absl::StatusOr<v1::ProjectResponse> Send(Operands& operands) {
     const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
       encoder.AddFields(settings_);
-      operands.Encode({settings_.kXFieldNumber, settings_.kInlineWeightFieldNumber, settings_.kBiasFieldNumber},
-                      settings_.kRegionsFieldNumber, guard, encoder);
+      operands.Encode(
+          {settings_.kXFieldNumber, settings_.kInlineWeightFieldNumber, settings_.kBiasFieldNumber},
+          settings_.kRegionsFieldNumber, guard, encoder);
     };
     v1::ProjectResponse response;
     ATTND_TRY(RegionGuard::Run(connection_, budget_, encode, [&](const Encoder& bytes) {
@@ -87,7 +89,9 @@ class Projector {
       rows = {rows.end, std::min(tokens, rows.end + most.tokens)};
       for (Range columns; columns.end < outputs;) {
         columns = {columns.end, std::min(outputs, columns.end + most.outputs)};
-        ATTND_ASSIGN(const auto part, Send({RowsOf(x, rows), RowsOf(weight, columns), RowsOf(bias, columns), ColumnsOf(RowsOf(y, rows), columns)}));
+        ATTND_ASSIGN(const auto part,
+                     Send({RowsOf(x, rows), RowsOf(weight, columns), RowsOf(bias, columns),
+                           ColumnsOf(RowsOf(y, rows), columns)}));
         AddTimes(part.execution(), *whole.mutable_execution());
       }
     } while (rows.end < tokens);
@@ -116,7 +120,9 @@ class Projector {
       return Send(operands);
     }
     absl::StatusOr<v1::ProjectResponse> response;
-    ATTND_TRY(staging_->Run(tensors, device_, budget_, [&](Operands& operands) { return (response = Send(operands)).status(); }));
+    ATTND_TRY(staging_->Run(tensors, device_, budget_, [&](Operands& operands) {
+      return (response = Send(operands)).status();
+    }));
     return response;
   }
 
@@ -130,7 +136,8 @@ class Projector {
 absl::StatusOr<Tensors> CuttableViews(const v1::ProjectRequest& request) {
   Tensors views;
   ATTND_ASSIGN(views.q, ViewOf("x", request.x(), 2));
-  ATTND_ASSIGN(views.k, request.has_weight() ? TensorView() : ViewOf("inline_weight", request.inline_weight(), 2));
+  ATTND_ASSIGN(views.k, request.has_weight() ? TensorView()
+                                             : ViewOf("inline_weight", request.inline_weight(), 2));
   ATTND_ASSIGN(views.v, request.has_bias() ? ViewOf("bias", request.bias(), 1) : TensorView());
   ATTND_TRY(CheckCuttable(request, views));
   return views;
@@ -145,44 +152,54 @@ absl::StatusOr<v1::ProjectResponse> Client::Project(const v1::ProjectRequest& re
                 request.bias().slice().region(), AnyRegionOf(request.regions())});
   const absl::StatusOr<Tensors> views = CuttableViews(request);
   // A malformed request is sent whole, since the server gives the best error for it.
-  if (region == 0 && !views.ok() && request.ByteSizeLong() > kAlwaysFits.bytes) return views.status();
+  if (region == 0 && !views.ok() && request.ByteSizeLong() > kAlwaysFits.bytes)
+    return views.status();
   v1::ProjectRequest settings;
   if (request.has_weight()) settings.set_weight(request.weight());
   *settings.mutable_options() = request.options();
   const uint64_t handle = request.weight() != 0 ? request.weight() : region;
-  return Route(*this, handle, Budget(options, handle != 0), [&](const Server& server, const Budget& budget) {
-    Projector projector(*server, settings, nullptr, budget);
-    if (region == 0 && views.ok()) return projector.Run(*views);
-    Operands operands = {{Operand::Of(request.x(), request.has_x()),
-                          Operand::Of(request.inline_weight(), request.has_inline_weight()),
-                          Operand::Of(request.bias(), request.has_bias())},
-                         request.regions()};
-    return projector.Send(operands);
-  });
+  return Route(
+      *this, handle, Budget(options, handle != 0), [&](const Server& server, const Budget& budget) {
+        Projector projector(*server, settings, nullptr, budget);
+        if (region == 0 && views.ok()) return projector.Run(*views);
+        Operands operands = {{Operand::Of(request.x(), request.has_x()),
+                              Operand::Of(request.inline_weight(), request.has_inline_weight()),
+                              Operand::Of(request.bias(), request.has_bias())},
+                             request.regions()};
+        return projector.Send(operands);
+      });
 }
 
-absl::StatusOr<v1::Execution> Client::Project(const v1::ProjectRequest& settings,
-                                              const ProjectionTensors& tensors,
-                                              const CallOptions& options) const {
+absl::StatusOr<v1::Execution> Client::ProjectViews(const v1::ProjectRequest& settings,
+                                                   const ProjectionTensors& tensors,
+                                                   const CallOptions& options) const {
   if (!tensors.y) return Refuse("y is missing");
   const Budget whole(options, settings.has_weight());
   absl::StatusOr<v1::ProjectResponse> response;
-  ATTND_TRY(WithSafeOutputs({tensors.x, tensors.weight, tensors.bias, tensors.y}, [&](const Tensors& safe) -> absl::Status {
-    ATTND_TRY(CheckCuttable(settings, safe));
-    return OnHolder(*this, settings.weight(), whole, [&](const Server& server, const Budget& budget) {
-      return sessions_->With(server, budget, [&](Sessions& sessions) {
-        return sessions.With([&](Session& session) {
-          return (response = Projector(*server, settings, &session.staging, budget).Run(safe)).status();
-        });
-      });
-    });
-  }));
+  ATTND_TRY(WithSafeOutputs(
+      {tensors.x, tensors.weight, tensors.bias, tensors.y},
+      [&](const Tensors& safe) -> absl::Status {
+        ATTND_TRY(CheckCuttable(settings, safe));
+        return OnHolder(
+            *this, settings.weight(), whole, [&](const Server& server, const Budget& budget) {
+              return sessions_->With(server, budget, [&](Sessions& sessions) {
+                return sessions.With([&](Session& session) {
+                  return (response =
+                              Projector(*server, settings, &session.staging, budget).Run(safe))
+                      .status();
+                });
+              });
+            });
+      }));
   return response->execution();
 }
 
 void Client::ProjectAsync(v1::ProjectRequest settings, ProjectionTensors tensors,
                           const CallOptions& options, Completion done) const {
-  StartCall(options, [*this, settings = std::move(settings), tensors = std::move(tensors), done = std::move(done)](const CallOptions& left) { done(Project(settings, tensors, left)); });
+  StartCall(options, [*this, settings = std::move(settings), tensors = std::move(tensors),
+                      done = std::move(done)](const CallOptions& left) {
+    done(ProjectViews(settings, tensors, left));
+  });
 }
 
 }  // namespace attnd::client

@@ -11,9 +11,10 @@ absl::StatusOr<v1::StepResponse> Client::Step(const v1::StepRequest& request,
                                               const CallOptions& options) const {
   if (!request.has_batch()) return Refuse("batch is missing");
   const Batch borrowed(Batch(), &request.batch());
-  return Route(*this, borrowed->pool(), Budget(options), [&](const Server& server, const Budget& budget) {
-    return Stepper(server, std::nullopt).Run(borrowed, request, budget);
-  });
+  return Route(*this, borrowed->pool(), Budget(options),
+               [&](const Server& server, const Budget& budget) {
+                 return Stepper(server, std::nullopt).Run(borrowed, request, budget);
+               });
 }
 
 struct StepStream::State {
@@ -35,11 +36,14 @@ absl::StatusOr<v1::StepResponse> StepStream::Step(const v1::StepRequest& request
   if (state_->batch == nullptr) return Refuse("batch is missing, and the stream has had none yet");
   Budget whole(options);
   if (state_->options.interrupted) whole.interrupted = state_->options.interrupted;
-  return Route(state_->client, state_->batch->pool(), whole, [&](const Server& server, const Budget& budget) {
-    std::erase_if(state_->steppers, [](const auto& entry) { return !entry.second.streaming(); });
-    const auto own = state_->steppers.try_emplace(server.get(), server, state_->options.poll_for);
-    return own.first->second.Run(state_->batch, request, budget);
-  });
+  return Route(state_->client, state_->batch->pool(), whole,
+               [&](const Server& server, const Budget& budget) {
+                 std::erase_if(state_->steppers,
+                               [](const auto& entry) { return !entry.second.streaming(); });
+                 const auto own =
+                     state_->steppers.try_emplace(server.get(), server, state_->options.poll_for);
+                 return own.first->second.Run(state_->batch, request, budget);
+               });
 }
 
 class RawStepStream::State {

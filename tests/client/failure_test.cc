@@ -147,6 +147,20 @@ TEST_F(Failures, ACallThatIsTurnedAwayIsSentAgain) {
   }
 }
 
+TEST_F(Failures, AProxysAnswerIsAnErrorAtOnce) {
+  const client::CallOptions forever = {.reconnect_for = absl::InfiniteDuration()};
+  for (const auto& [http, code] : {std::pair{"502", absl::StatusCode::kUnavailable},
+                                   {"413", absl::StatusCode::kResourceExhausted},
+                                   {"200", absl::StatusCode::kUnknown}}) {
+    // The body never ends, and a second attempt would reach the server.
+    proxy_.AnswerNext(Http2Frame(1, 4, 1, std::string{8, 3} + http) +
+                      Http2Frame(0, 0, 1, "<html>"));
+    const absl::Status status = client::Client(proxy_.address()).GetStatus(forever).status();
+    EXPECT_EQ(status.code(), code) << status;
+    EXPECT_THAT(status.message(), HasSubstr(std::string("HTTP status ") + http));
+  }
+}
+
 TEST(GracefulRestart, LosesTheCacheOfAnIdleStream) {
   ServerProcess old({"--device", "cpu", "--shutdown-grace-seconds", "0.1"});
   const ServerProcess successor;

@@ -75,11 +75,13 @@ void Proxy::AnswerNext(std::string frames) {
 
 void Proxy::DropAnswers() {
   const std::lock_guard lock(mutex_);
+  drops_answers_ = true;
   for (Link& link : links_) link.drops_answers = true;
 }
 
 void Proxy::HoldRequests() {
   const std::lock_guard lock(mutex_);
+  holds_requests_ = true;
   for (Link& link : links_) link.holds_requests = true;
 }
 
@@ -92,6 +94,7 @@ int64_t Proxy::held_bytes() {
 
 void Proxy::Cut() {
   const std::lock_guard lock(mutex_);
+  drops_answers_ = holds_requests_ = false;
   for (Link& link : links_) {
     if (link.held.empty()) Close(link);
     if (link.client >= 0) close(std::exchange(link.client, -1));
@@ -100,6 +103,7 @@ void Proxy::Cut() {
 
 void Proxy::DeliverHeld() {
   const std::lock_guard lock(mutex_);
+  holds_requests_ = false;
   for (Link& link : links_) {
     Send(link.server, std::exchange(link.held, ""));
     link.holds_requests = false;
@@ -111,6 +115,8 @@ void Proxy::Accept() {
   if (client < 0) return;
   Link& link = links_.emplace_back();
   link.client = client;
+  link.drops_answers = drops_answers_;
+  link.holds_requests = holds_requests_;
   link.answer = std::exchange(next_answer_, "");
   if (!link.answer.empty()) {
     link.holds_requests = link.drops_answers = true;
@@ -126,7 +132,12 @@ void Proxy::Accept() {
 bool Proxy::Relay(Link& link) {
   std::string answers;
   if (!Receive(link.client, link.held) || !Receive(link.server, answers)) return false;
-  if (link.held.find("application/grpc") != std::string::npos) {
+  if (link.held.starts_with("CONNECT ") && link.held.ends_with("\r\n\r\n")) {
+    Send(link.client, "HTTP/1.1 200 Connected\r\n\r\n");
+    link.held.clear();
+  }
+  // The end of the frame header that opens the first call.
+  if (link.held.find(std::string{1, 4, 0, 0, 0, 1}) != std::string::npos) {
     Send(link.client, std::exchange(link.answer, ""));
   }
   if (!link.holds_requests) Send(link.server, std::exchange(link.held, ""));

@@ -11,7 +11,9 @@ namespace attnd::test {
 
 std::string Http2Frame(char type, char flags, char stream, const std::string& payload);
 
-// Relays loopback connections. Each fault applies to those that are open at the time.
+// Relays loopback connections, and serves as an HTTP proxy for those that ask it to.
+// A fault applies to those that are open at the time, and to
+// new ones until Cut or DeliverHeld.
 class Proxy {
  public:
   explicit Proxy(const std::string& server_address);
@@ -53,6 +55,8 @@ class Proxy {
   uint16_t server_port_ = 0;
   std::vector<Link> links_;
   std::string next_answer_;
+  bool drops_answers_ = false;
+  bool holds_requests_ = false;
   std::jthread thread_;
 };
 

@@ -237,7 +237,7 @@ TEST(HostRegions, SayWhyTheyCannotBeMade) {
   std::filesystem::remove(service.files.path() / "regions");
   EXPECT_THAT(message(service.lease, 16), HasSubstr("on this machine"));
 
-  const ServerProcess plain;
+  const ServerProcess plain({"--device", "cpu", "--no-same-user-regions"});
   EXPECT_THAT(message(ValueOf(Lease::Open(client::Client(plain.address()))), 16),
               HasSubstr("--region-socket"));
 }

@@ -5,7 +5,9 @@
 #include <future>
 #include <optional>
 #include <set>
+#include <thread>
 
+#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <gmock/gmock.h>
 #include <netdb.h>
@@ -13,6 +15,7 @@
 #include "absl/time/clock.h"
 #include "attnd/region.h"
 #include "client/cpp/transport/target.h"
+#include "kernels/base/descriptor.h"
 #include "tests/client/fixture.h"
 #include "tests/client/proxy.h"
 #include "tests/support/certificates.h"
@@ -64,6 +67,76 @@ size_t CountAnswering(const Client& client) {
   return epochs.size();
 }
 
+// A DNS server on loopback, for which every name has the one address 127.0.0.`host`.
+class Resolver {
+ public:
+  Resolver() {
+    sockaddr_in own = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof(own);
+    const timeval patience = {.tv_usec = 10'000};
+    EXPECT_EQ(bind(socket_.get(), reinterpret_cast<sockaddr*>(&own), size), 0);
+    getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&own), &size);
+    setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
+    address = absl::StrCat("127.0.0.1:", ntohs(own.sin_port));
+    thread_ = std::jthread([this](const std::stop_token& stop) {
+      while (!stop.stop_requested()) Answer();
+    });
+  }
+
+  std::string address;
+  std::atomic<char> host = 1;
+
+ private:
+  void Answer() const {
+    constexpr int kHeaderBytes = 12;
+    std::string packet(512, 0);
+    sockaddr peer{};
+    socklen_t size = sizeof(peer);
+    if (recvfrom(socket_.get(), packet.data(), packet.size(), 0, &peer, &size) <= 0) return;
+    packet.resize(packet.find('\0', kHeaderBytes) +
+                  5);  // The question: a name, a type and a class.
+    const bool ipv4 = packet[packet.size() - 3] == 1;
+    packet.replace(2, 10, {'\x81', '\x80', 0, 1, 0, ipv4, 0, 0, 0, 0});
+    if (ipv4) packet += {'\xc0', kHeaderBytes, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 127, 0, 0, host};
+    sendto(socket_.get(), packet.data(), packet.size(), 0, &peer, size);
+  }
+
+  const Descriptor socket_{socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};
+  std::jthread thread_;
+};
+
+TEST(SeveralServers, ACacheStaysOnOneThatHasLeftItsName) {
+  const ServerProcess first;
+  const std::string port = first.address().substr(first.address().rfind(':'));
+  const Process second("attnd", {"--device", "cpu", "--listen", "127.0.0.2" + port,
+                                 "--metrics-listen", "127.0.0.1:0"});
+  Resolver resolver;
+  const Client client(absl::StrCat("dns://", resolver.address, "/attnd.test", port));
+  const Cache cache(client, absl::Seconds(2));
+  EXPECT_EQ(cache.pool.address(), first.address());
+  ASSERT_TRUE(Eventually([&] { return Client("127.0.0.2" + port).GetStatus().ok(); }));
+  resolver.host = 2;
+  EXPECT_EQ(Cache(client).pool.address(), "127.0.0.2" + port);
+  absl::SleepFor(absl::Seconds(2.5));
+  EXPECT_EQ(OnlyValue(client::StepStream(client).Step(cache.Next())), 3);
+}
+
+TEST(HttpProxy, CarriesCallsToANameThatOnlyItKnows) {
+  const ServerProcess server;
+  const Proxy proxy(server.address());
+  Resolver resolver;
+  resolver.host = 2;  // Nothing listens there.
+  const std::string target = absl::StrCat("dns://", resolver.address, "/attnd.test:1");
+  const auto status = [&](const std::string& through) {
+    Process run("attnctl", {"--server", target, "status"},
+                {"grpc_proxy=http://me:secret@" + through, "no_grpc_proxy="});
+    return run.Wait() == 0 ? "" : run.err();
+  };
+  EXPECT_EQ(status(proxy.address()), "");
+  EXPECT_THAT(status(absl::StrCat("127.0.0.1:", server.metrics_port())),
+              AllOf(HasSubstr("its HTTP proxy answered HTTP/1.1 4"), Not(HasSubstr("secret"))));
+}
+
 TEST(Target, TellsNamesFromAddresses) {
   for (const char* text :
        {"127.0.0.1:1", "[::1]:1", "dns:///127.0.0.1:1", "ipv4:127.0.0.1:1", "unix:///run/attnd"}) {
@@ -77,6 +150,9 @@ TEST(Target, TellsNamesFromAddresses) {
   }
   EXPECT_THAT(client::Target("ipv6:[::1]:1,[::1]:2").Addresses(),
               ElementsAre("[::1]:1", "[::1]:2"));
+  for (const char* text : {"", "a:b", "a:65536", "xds:///a", "dns://a/b:1", "ipv4:a:1", "unix:"}) {
+    EXPECT_TRUE(absl::IsInvalidArgument(Client(text).GetStatus().status())) << text;
+  }
   EXPECT_FALSE(client::AreSeveralServers({"127.0.0.1:1", "[::1]:1"}));
 }
 

@@ -32,11 +32,11 @@ v1::StepRequest Append(uint64_t sequence, int64_t position, const std::vector<fl
 }
 
 TEST(ShardedResult, IsAsCoarseAsItsCoarsestPart) {
-  std::vector<v1::StepResponse> parts(3);
-  parts[1].mutable_execution()->set_kernel_us(9);
-  const auto joined = [&] { return ValueOf(client::Sharding().Join({}, parts)).execution(); };
+  std::vector<client::ShardStep> parts(3);
+  parts[1].result.mutable_execution()->set_kernel_us(9);
+  const auto joined = [&] { return ValueOf(client::JoinShards(parts, {})); };
   EXPECT_EQ(joined().kernel_us(), 9);
-  parts[2].mutable_execution()->set_precision(v1::PRECISION_INT8);
+  parts[2].result.mutable_execution()->set_precision(v1::PRECISION_INT8);
   EXPECT_EQ(joined().precision(), v1::PRECISION_INT8);
 }
 

@@ -7,7 +7,6 @@
 #include <gmock/gmock.h>
 
 #include "client/cpp/split/split_step.h"
-#include "client/cpp/transport/wire.h"
 #include "tests/client/fixture.h"
 
 namespace attnd::test {
@@ -21,6 +20,24 @@ using Pages = std::vector<int64_t>;
 constexpr auto kCallers = v1::PAGE_OWNER_CALLER;
 constexpr auto kServers = v1::PAGE_OWNER_SERVER;
 const std::vector<std::string> kSmallMessages = {"--max-message-bytes", "1MiB"};
+
+// Splits a step for `limits`, and gives `send` each part as a whole request.
+absl::StatusOr<v1::StepResponse> StepInParts(const v1::StepRequest& step, client::PartLimits limits,
+                                             const auto& send) {
+  ATTND_ASSIGN(const client::Tensors views, client::ViewsOf(step));
+  const auto join = [&](const client::Batch& batch, v1::StepRequest part,
+                        const client::Tensors& own) {
+    *part.mutable_batch() = *batch;
+    if (own.q)
+      *(part.has_fused() ? part.mutable_fused()->mutable_hidden() : part.mutable_q()) =
+          client::MessageOf(own.q);
+    if (own.k) *part.mutable_k() = client::MessageOf(own.k);
+    if (own.v) *part.mutable_v() = client::MessageOf(own.v);
+    return send(part);
+  };
+  client::GrownSequences grown;
+  return client::StepInParts({client::SettingsOf(step), step.batch(), views}, limits, join, grown);
+}
 
 TEST(Objects, FreeWhatTheyOwn) {
   Service service;
@@ -129,7 +146,9 @@ TEST(RawStream, ExchangesBorrowedBytes) {
   EXPECT_FALSE(stream.Exchange(std::span(pieces).first(1)).ok());
   EXPECT_FALSE(stream.open());
   v1::StepResponse response;
-  ASSERT_OK(client::Decode(ValueOf(stream.Exchange(pieces)), response));
+  std::string answer;
+  for (const std::string_view piece : ValueOf(stream.Exchange(pieces))) answer += piece;
+  ASSERT_TRUE(response.ParseFromString(answer));
   EXPECT_EQ(OnlyValue(response), 7);
   EXPECT_TRUE(stream.open());
 }
@@ -179,10 +198,7 @@ TEST(LargeSteps, OfRandomBatchesGiveTheWholeResultInPartsThatFit) {
                 limits.bytes);
       return response;
     };
-    client::GrownSequences grown;
-    EXPECT_OK(CompareStep(
-        client::StepInParts({prefill.step, prefill.step.batch()}, limits, send, grown), sample))
-        << "seed " << seed;
+    EXPECT_OK(CompareStep(StepInParts(prefill.step, limits, send), sample)) << "seed " << seed;
   }
   EXPECT_GT(parts, 200);
 }
@@ -291,9 +307,7 @@ TEST(LargeSteps, ThatCannotBeCutSafelyAreRefused) {
   *steps[5].mutable_v() = Column({1});
   const auto send = [](const auto&) { return absl::InternalError("a part was sent"); };
   for (const v1::StepRequest& step : steps) {
-    client::GrownSequences grown;
-    EXPECT_TRUE(absl::IsInvalidArgument(
-        client::StepInParts({step, step.batch()}, {1, 1}, send, grown).status()));
+    EXPECT_TRUE(absl::IsInvalidArgument(StepInParts(step, {1, 1}, send).status()));
   }
 }
 
@@ -415,8 +429,7 @@ TEST_F(FusedSteps, GiveTheWholeResultInPartsThatFit) {
         EXPECT_LE(part.ByteSizeLong(), kLimits.bytes);
         return service_.client.Step(part);
       };
-      client::GrownSequences grown;
-      const auto parts = client::StepInParts({step, step.batch()}, kLimits, send, grown);
+      const auto parts = StepInParts(step, kLimits, send);
       ASSERT_OK(parts.status());
       EXPECT_LT(ErrorOf(parts->out(), whole.out()), 1e-5);
     }

@@ -55,35 +55,51 @@ TEST(Tensor, KnowsTheTypesOfPoolsAndTables) {
   }
 }
 
+// Views of a request's tensors, and of outputs in `response`.
+Tensors ViewsFor(const v1::AttendRequest& request, v1::AttendResponse& response) {
+  Tensors views = {TensorView::Of(request.q()), TensorView::Of(request.k())};
+  if (request.has_v()) views.v = TensorView::Of(request.v());
+  const TensorView::Sizes& shape = views.q.shape;
+  views.out = Allocate(views.q.dtype, {shape[0], shape[1], ValueDimOf(request, views)},
+                       *response.mutable_out());
+  views.lse = Allocate(v1::DATA_TYPE_F32, {shape[0], shape[1]}, *response.mutable_lse());
+  return views;
+}
+
 TEST(Split, CutsASequenceExactlyWhenItDoesNotFitAlone) {
   const v1::AttendRequest request =
       test::ToRequest(test::Sample(test::MakeProblem(DType::kF32, 8, {{5, 5}}, 2, 2), 0));
+  v1::AttendResponse response;
+  const Tensors views = ViewsFor(request, response);
   for (PartLimits limits{.bytes = 5000, .sequences = 1}; limits.bytes < 5400; ++limits.bytes) {
     bool whole = false;
-    AttendInParts(request, limits, [&](const v1::AttendRequest& part) {
-      whole = part.k().data() == request.k().data();
+    AttendInParts(request, views, limits, {}, [&](const v1::AttendRequest&, const Tensors& part) {
+      whole = part.k.shape == views.k.shape;
       return absl::CancelledError();
     }).IgnoreError();
-    EXPECT_EQ(Fits(request, limits), whole) << limits.bytes;
+    EXPECT_EQ(Fits(request, views, limits), whole) << limits.bytes;
   }
 }
 
 TEST(Split, RandomBatchesGiveTheWholeResultInPartsThatFit) {
   const test::ServerProcess server;
   const Client client(server.address());
-  int parts = 0;
+  std::atomic<int> parts = 0;
   for (uint32_t seed = 0; seed < 40; ++seed) {
     std::mt19937 random(seed);
     test::Sample sample(test::RandomProblem(DType::kF32, 24, seed % 2 == 0 ? 8 : 40, false, random),
                         seed);
     const PartLimits limits{.bytes = int64_t{12'000} << seed % 8, .sequences = 2};
-    const auto response = AttendInParts(test::ToRequest(sample), limits, [&](const auto& part) {
+    const Pipeline pipeline = seed % 3 == 0 ? Pipeline{limits.bytes / 4, 4} : Pipeline();
+    const v1::AttendRequest request = test::ToRequest(sample);
+    v1::AttendResponse response;
+    const auto send = [&](const v1::AttendRequest& part, const Tensors& views) {
       ++parts;
-      EXPECT_TRUE(Fits(part, limits)) << "seed " << seed;
-      return client.Attend(part);
-    });
-    ASSERT_OK(response.status());
-    test::TakeOutputs(*response, sample);
+      EXPECT_TRUE(Fits(part, views, limits)) << "seed " << seed;
+      return client.AttendViews(part, views);
+    };
+    ASSERT_OK(AttendInParts(request, ViewsFor(request, response), limits, pipeline, send).status());
+    test::TakeOutputs(response, sample);
     EXPECT_OK(reference::Compare(sample)) << "seed " << seed;
   }
   EXPECT_GT(parts, 400);
@@ -97,8 +113,10 @@ TEST(Split, RefusesWhatItCannotCutSafely) {
   requests[2].mutable_options()->add_sinks(0);
   requests[3].set_v_dim_in_k(9);
   *requests[4].mutable_sequences(0)->mutable_mask() = MakeTensor(v1::DATA_TYPE_BOOL, {1, 1}, "x");
-  for (const v1::AttendRequest& request : requests) {
-    EXPECT_TRUE(absl::IsInvalidArgument(AttendInParts(request, {1, 1}, nullptr).status()));
+  const test::ServerProcess server({"--device", "cpu", "--max-message-bytes", "1MiB"});
+  for (v1::AttendRequest& request : requests) {
+    request.mutable_placement()->set_kernel(std::string(2 << 20, 'x'));  // So it cannot go whole.
+    EXPECT_TRUE(absl::IsInvalidArgument(Client(server.address()).Attend(request).status()));
   }
 }
 

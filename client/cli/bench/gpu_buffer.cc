@@ -24,7 +24,8 @@ int FindGpu(const v1::Device& wanted) {
 
 }  // namespace
 
-GpuBuffer::GpuBuffer(const v1::Device& device, int64_t bytes, bool with_event) : gpu_(FindGpu(device)) {
+GpuBuffer::GpuBuffer(const v1::Device& device, int64_t bytes, bool with_event)
+    : gpu_(FindGpu(device)) {
   constexpr unsigned kEventForOtherProcesses = 4;
   static cuda::Function<cuda::IpcHandle*, cuda::Object> export_event{"cuIpcGetEventHandle"};
   const cuda::Allocation made = ValueOf(cuda::Allocate(gpu_, bytes));

@@ -77,8 +77,8 @@ absl::Status Retry(const Budget& budget, absl::FunctionRef<absl::Status()> attem
     const absl::Time now = Now();
     lost_at = lost ? std::min(lost_at, now) : absl::InfiniteFuture();
     const absl::Time end = lost ? lost_at + budget.reconnect_for : start + budget.retry_for;
-    const absl::Duration pause = absl::Microseconds(1000 + RandomId() % 2000) *
-                                 (1 << std::min(count, lost ? 5 : 8));
+    const absl::Duration pause =
+        absl::Microseconds(1000 + RandomId() % 2000) * (1 << std::min(count, lost ? 5 : 8));
     if (now + pause >= std::min(end, budget.deadline)) {
       return lost ? FinalError(status, budget) : failure;
     }

@@ -54,7 +54,8 @@ absl::Status CopyOnGpu(const TensorView& from, const TensorView& to, Layout layo
   const Layout::Axis rows = layout.axes[0];
   absl::Status status;
   Walk(std::span(layout.axes).subspan(1), from.data, to.data, [&](char* source, char* target) {
-    status.Update(cuda::CopyRows(source, rows.from, target, rows.to, layout.run, rows.size, stream));
+    status.Update(
+        cuda::CopyRows(source, rows.from, target, rows.to, layout.run, rows.size, stream));
   });
   if (from.gpu != to.gpu) status.Update(cuda::synchronize(stream));
   return status;
@@ -158,8 +159,8 @@ v1::Tensor MessageOf(const TensorView& view) {
 absl::Status CheckShape(const char* name, const TensorView& view, v1::DataType dtype,
                         const TensorView::Sizes& shape) {
   if (view.dtype == dtype && view.shape == shape) return absl::OkStatus();
-  return Refuse(name, " is ", v1::DataType_Name(view.dtype), " [", absl::StrJoin(view.shape, ", "),
-                "], but must be ", v1::DataType_Name(dtype), " [", absl::StrJoin(shape, ", "), "]");
+  return Refuse(name, " must be ", v1::DataType_Name(dtype), " [", absl::StrJoin(shape, ", "),
+                "], but is ", v1::DataType_Name(view.dtype), " [", absl::StrJoin(view.shape, ", "), "]");
 }
 
 absl::Status WithSafeOutputs(const Tensors& tensors,

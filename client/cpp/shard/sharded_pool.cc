@@ -69,7 +69,8 @@ class ShardedPool::State {
     return own;
   }
 
-  absl::Status OnEach(const CallOptions& options, absl::FunctionRef<absl::Status(size_t)> call) const {
+  absl::Status OnEach(const CallOptions& options,
+                      absl::FunctionRef<absl::Status(size_t)> call) const {
     return Worst(Together(pools.size(), options, call));
   }
 
@@ -101,10 +102,12 @@ class ShardedPool::State {
 
   // Creates sequences on every shard. If one shard fails, the others' sequences are released.
   absl::StatusOr<std::vector<uint64_t>> Make(
-      const CallOptions& options, absl::FunctionRef<absl::StatusOr<std::vector<uint64_t>>(size_t)> make,
+      const CallOptions& options,
+      absl::FunctionRef<absl::StatusOr<std::vector<uint64_t>>(size_t)> make,
       absl::FunctionRef<int64_t(size_t)> first_of) {
     std::vector<absl::StatusOr<std::vector<uint64_t>>> made(pools.size());
-    const absl::Status status = OnEach(options, [&](size_t shard) { return (made[shard] = make(shard)).status(); });
+    const absl::Status status =
+        OnEach(options, [&](size_t shard) { return (made[shard] = make(shard)).status(); });
     for (size_t shard = 0; !status.ok() && shard < made.size(); ++shard) {
       if (made[shard].ok()) pools[shard].Discard(*made[shard]);
     }
@@ -121,16 +124,19 @@ class ShardedPool::State {
     ATTND_ASSIGN(const auto spreads, Find(handles));
     return OnEach(options, [&](size_t shard) {
       std::vector<int64_t> own(lengths.size());
-      for (size_t i = 0; i < own.size(); ++i) own[i] = sharding.LengthOn(shard, spreads[i].first, lengths[i]);
+      for (size_t i = 0; i < own.size(); ++i)
+        own[i] = sharding.LengthOn(shard, spreads[i].first, lengths[i]);
       return pools[shard].Truncate(On(shard, spreads), own, options);
     });
   }
 
-  absl::StatusOr<v1::Execution> Step(const Batch& batch, const WholeStep& step, const Budget& budget) {
+  absl::StatusOr<v1::Execution> Step(const Batch& batch, const WholeStep& step,
+                                     const Budget& budget) {
     ATTND_ASSIGN(const std::shared_ptr<Dealt> dealt, Deal(batch, sharding.MaskedChunk(step)));
     const std::vector<size_t>& used = dealt->used;
     std::vector<ShardStep> parts(used.size());
-    for (size_t i = 0; i < used.size(); ++i) ATTND_TRY(sharding.Cut(step, dealt->parts, used[i], parts[i]));
+    for (size_t i = 0; i < used.size(); ++i)
+      ATTND_TRY(sharding.Cut(step, dealt->parts, used[i], parts[i]));
     ATTND_TRY(CheckFirst(step, *dealt, parts, budget));
     const std::vector<absl::Status> results = Together(used.size(), budget, [&](size_t i) {
       const Batch own(dealt, &dealt->parts[used[i]].batch);
@@ -145,7 +151,8 @@ class ShardedPool::State {
     // The caller may resend a step that has its own write number, and an undo would prevent that.
     bool level = !IsInDoubt(status);
     for (size_t i = 0; level && i < used.size(); ++i) {
-      if (results[i].ok()) level = !step.request.has_order() && UndoOn(used[i], *dealt, step.request.layer());
+      if (results[i].ok())
+        level = !step.request.has_order() && UndoOn(used[i], *dealt, step.request.layer());
     }
     if (level) return status;
     return WithNote(status,
@@ -169,7 +176,8 @@ class ShardedPool::State {
 
   absl::StatusOr<std::shared_ptr<Dealt>> Deal(const Batch& batch, std::optional<int64_t> chunk) {
     ATTND_TRY(origin.Check());
-    if (const std::lock_guard lock(mutex); last_dealt && last_dealt->whole == batch && last_dealt->masked_chunk == chunk) {
+    if (const std::lock_guard lock(mutex);
+        last_dealt && last_dealt->whole == batch && last_dealt->masked_chunk == chunk) {
       return last_dealt;
     }
     std::vector<uint64_t> handles;
@@ -183,7 +191,8 @@ class ShardedPool::State {
     for (size_t shard = 0; shard < pools.size(); ++shard) {
       v1::StepBatch& own = dealt->parts[shard].batch;
       own.set_pool(pools[shard].handle());
-      for (int i = 0; i < std::ssize(spreads); ++i) own.mutable_sequences(i)->set_sequence(spreads[i].handles[shard]);
+      for (int i = 0; i < std::ssize(spreads); ++i)
+        own.mutable_sequences(i)->set_sequence(spreads[i].handles[shard]);
       if (dealt->parts[shard].used) dealt->used.push_back(shard);
     }
     const std::lock_guard lock(mutex);
@@ -216,7 +225,8 @@ class ShardedPool::State {
         return v1::StepResponse();
       };
       GrownSequences unused;
-      return InShard(shard, Announce({parts[i].settings, batch, parts[i].tensors}, v1::STEP_PHASE_CHECK, limits, send, unused));
+      return InShard(shard, Announce({parts[i].settings, batch, parts[i].tensors},
+                                     v1::STEP_PHASE_CHECK, limits, send, unused));
     })));
     const std::lock_guard lock(mutex);
     dealt.checked.insert(&group);
@@ -265,27 +275,31 @@ absl::StatusOr<v1::StepResponse> ShardedPool::Step(const v1::StepRequest& reques
     const int64_t width = GroupOf(state_->sharding.spec, request.layer()).value_dim();
     ATTND_TRY(CheckTokens("q", q));
     tensors.out = Allocate(q.dtype, {q.shape[0], q.shape[1], width}, *response.mutable_out());
-    if (request.want_lse()) tensors.lse = Allocate(v1::DATA_TYPE_F32, {q.shape[0], q.shape[1]}, *response.mutable_lse());
+    if (request.want_lse())
+      tensors.lse = Allocate(v1::DATA_TYPE_F32, {q.shape[0], q.shape[1]}, *response.mutable_lse());
   }
-  ATTND_ASSIGN(*response.mutable_execution(), Step(state_->last_batch, SettingsOf(request), tensors, options));
+  ATTND_ASSIGN(*response.mutable_execution(),
+               Step(state_->last_batch, SettingsOf(request), tensors, options));
   return response;
 }
 
 absl::StatusOr<v1::Execution> ShardedPool::Step(const Batch& batch, const v1::StepRequest& settings,
-                                                const Tensors& tensors, const CallOptions& options) const {
+                                                const Tensors& tensors,
+                                                const CallOptions& options) const {
   if (batch == nullptr) return Refuse("batch is missing, and the pool has had none yet");
   absl::StatusOr<v1::Execution> execution;
   ATTND_TRY(WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::Status {
     const WholeStep step = {settings, *batch, safe};
     ATTND_TRY(state_->sharding.CheckStep(step));
-    ATTND_TRY(CheckStepOutputs(settings, safe, GroupOf(state_->sharding.spec, settings.layer()).value_dim()));
+    ATTND_TRY(CheckStepOutputs(settings, safe,
+                               GroupOf(state_->sharding.spec, settings.layer()).value_dim()));
     return (execution = state_->Step(batch, step, Budget(options))).status();
   }));
   return execution;
 }
 
-absl::StatusOr<std::vector<uint64_t>> ShardedPool::CreateSequences(int64_t count,
-                                                                   const CallOptions& options) const {
+absl::StatusOr<std::vector<uint64_t>> ShardedPool::CreateSequences(
+    int64_t count, const CallOptions& options) const {
   const Sharding& sharding = state_->sharding;
   return state_->Make(
       options, [&](size_t shard) { return shards()[shard].CreateSequences(count, options); },
@@ -297,7 +311,8 @@ absl::StatusOr<std::vector<uint64_t>> ShardedPool::Fork(Handles parents,
   ATTND_ASSIGN(const auto spreads, state_->Find(parents));
   state_->forked = true;
   return state_->Make(
-      options, [&](size_t shard) { return shards()[shard].Fork(State::On(shard, spreads), options); },
+      options,
+      [&](size_t shard) { return shards()[shard].Fork(State::On(shard, spreads), options); },
       [&](size_t index) { return spreads[index].first; });
 }
 
@@ -310,7 +325,8 @@ absl::Status ShardedPool::Truncate(Handles sequences, std::span<const int64_t> l
   const Budget budget(options);
   ATTND_ASSIGN(const auto states, Inspect(sequences, options));
   for (int i = 0; i < std::ssize(lengths); ++i) {
-    if (lengths[i] < 0) return Refuse("lengths[", i, "] is ", lengths[i], ", but must be 0 or more");
+    if (lengths[i] < 0)
+      return Refuse("lengths[", i, "] is ", lengths[i], ", but must be 0 or more");
     for (const int64_t held : states.sequences(i).lengths()) {
       if (held >= lengths[i]) continue;
       return absl::FailedPreconditionError(
@@ -318,7 +334,8 @@ absl::Status ShardedPool::Truncate(Handles sequences, std::span<const int64_t> l
     }
   }
   const Sharding& sharding = state_->sharding;
-  if (sharding.by_keys() && std::ranges::any_of(sharding.spec.groups(), &v1::LayerGroup::has_window_left)) {
+  if (sharding.by_keys() &&
+      std::ranges::any_of(sharding.spec.groups(), &v1::LayerGroup::has_window_left)) {
     // One shard may have freed keys that a length needs. Truncating forks first tests that safely.
     ATTND_ASSIGN(const auto trial, Fork(sequences, budget.Left()));
     const absl::Status status = state_->Cut(trial, lengths, budget.Left());
@@ -328,8 +345,8 @@ absl::Status ShardedPool::Truncate(Handles sequences, std::span<const int64_t> l
   return state_->Cut(sequences, lengths, budget.Left());
 }
 
-absl::StatusOr<v1::InspectSequencesResponse> ShardedPool::Inspect(Handles sequences,
-                                                                  const CallOptions& options) const {
+absl::StatusOr<v1::InspectSequencesResponse> ShardedPool::Inspect(
+    Handles sequences, const CallOptions& options) const {
   ATTND_ASSIGN(const auto spreads, state_->Find(sequences));
   std::vector<absl::StatusOr<v1::InspectSequencesResponse>> parts(shards().size());
   ATTND_TRY(state_->OnEach(options, [&](size_t shard) {
@@ -357,10 +374,13 @@ absl::Status ShardedPool::Release(Handles sequences, const CallOptions& options)
 
 void ShardedPool::Discard(Handles sequences) const {
   const auto spreads = state_->Take(sequences);
-  state_->OnEach({}, [&](size_t shard) {
-    shards()[shard].Discard(State::On(shard, spreads));
-    return absl::OkStatus();
-  }).IgnoreError();
+  state_
+      ->OnEach({},
+               [&](size_t shard) {
+                 shards()[shard].Discard(State::On(shard, spreads));
+                 return absl::OkStatus();
+               })
+      .IgnoreError();
 }
 
 std::span<const Pool> ShardedPool::shards() const { return state_->pools; }

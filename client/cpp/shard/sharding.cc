@@ -124,8 +124,9 @@ absl::Status Sharding::Check() const {
   for (int i = 0; i < spec.groups_size(); ++i) {
     const v1::LayerGroup& group = spec.groups(i);
     if (group.kv_heads() < shards || group.kv_heads() > kMaxTokens) {
-      return Refuse("spec.groups[", i, "].kv_heads is ", group.kv_heads(), ", but must be at least ",
-                    shards, ", one for each server, and at most ", kMaxTokens);
+      return Refuse("spec.groups[", i, "].kv_heads is ", group.kv_heads(),
+                    ", but must be at least ", shards, ", one for each server, and at most ",
+                    kMaxTokens);
     }
     const int64_t wanted = group.layers_size() * group.kv_heads();
     for (const auto& [name, size] : {std::pair{"key_scales", group.key_scales_size()},
@@ -238,8 +239,8 @@ std::vector<ShardBatch> Sharding::Deal(const v1::StepBatch& batch, std::span<con
   return dealt;
 }
 
-absl::Status Sharding::Cut(const WholeStep& step, std::span<const ShardBatch> batches, int64_t shard,
-                           ShardStep& part) const {
+absl::Status Sharding::Cut(const WholeStep& step, std::span<const ShardBatch> batches,
+                           int64_t shard, ShardStep& part) const {
   const auto& [q, k, v, out, lse] = step.tensors;
   part.settings = step.request;
   v1::AttentionOptions& options = *part.settings.mutable_options();
@@ -247,7 +248,8 @@ absl::Status Sharding::Cut(const WholeStep& step, std::span<const ShardBatch> ba
     const int64_t kv_heads = GroupOf(spec, step.request.layer()).kv_heads();
     const Range own = HeadsOf(kv_heads, shard, shards);
     const Range heads = own.Times(q ? q.shape[1] / kv_heads : 0);
-    part.tensors = {ColumnsOf(q, heads), ColumnsOf(k, own), ColumnsOf(v, own), ColumnsOf(out, heads), ColumnsOf(lse, heads)};
+    part.tensors = {ColumnsOf(q, heads), ColumnsOf(k, own), ColumnsOf(v, own),
+                    ColumnsOf(out, heads), ColumnsOf(lse, heads)};
     if (q) KeepHeads(heads, options);
     return absl::OkStatus();
   }
@@ -257,7 +259,8 @@ absl::Status Sharding::Cut(const WholeStep& step, std::span<const ShardBatch> ba
   if (!q) return absl::OkStatus();
   if (std::ranges::count(batches, true, &ShardBatch::used) > 1) {
     part.tensors.out = Allocate(out.dtype, out.shape, *part.result.mutable_out());
-    part.tensors.lse = Allocate(v1::DATA_TYPE_F32, {q.shape[0], q.shape[1]}, *part.result.mutable_lse());
+    part.tensors.lse =
+        Allocate(v1::DATA_TYPE_F32, {q.shape[0], q.shape[1]}, *part.result.mutable_lse());
   }
   if (std::ranges::any_of(batches.first(shard), &ShardBatch::used)) options.clear_sinks();
   if (const std::optional<int64_t> chunk = MaskedChunk(step)) {

@@ -20,7 +20,9 @@ absl::StatusOr<TensorView> ViewOf(const char* name, const v1::Tensor& tensor, in
 }
 
 absl::Status CheckTokens(const char* name, const TensorView& tensor) {
-  const auto sane = [&](int axis) { return tensor.shape[axis] > 0 && tensor.shape[axis] < 1 << 20; };
+  const auto sane = [&](int axis) {
+    return tensor.shape[axis] > 0 && tensor.shape[axis] < 1 << 20;
+  };
   if (!tensor || (tensor.shape.size() == 3 && sane(1) && sane(2))) return absl::OkStatus();
   return Refuse(name, " must be [tokens, heads, head size], with heads and a size from 1 up");
 }
@@ -32,7 +34,8 @@ absl::Status CheckOutputs(const Tensors& tensors, int64_t value_dim) {
   return CheckShape("lse", tensors.lse, v1::DATA_TYPE_F32, {shape[0], shape[1]});
 }
 
-absl::Status CheckStepOutputs(const v1::StepRequest& settings, const Tensors& tensors, int64_t width) {
+absl::Status CheckStepOutputs(const v1::StepRequest& settings, const Tensors& tensors,
+                              int64_t width) {
   const auto& [q, k, v, out, lse] = tensors;
   if (lse && (!q || settings.has_fused())) return Refuse("only a plain step with q has an lse");
   if (!q) return out ? Refuse("out is given, but q is not") : absl::OkStatus();
@@ -75,7 +78,8 @@ absl::Status CheckWeight(const char* name, const TensorView& weight, const Tenso
   if (weight.shape.size() != 2 || weight.bytes() == 0) {
     return Refuse(name, " must be [outputs, inputs], both from 1 up");
   }
-  if (!bias || CheckShape("bias", bias, weight.dtype, {weight.rows()}).ok()) return absl::OkStatus();
+  if (!bias || CheckShape("bias", bias, weight.dtype, {weight.rows()}).ok())
+    return absl::OkStatus();
   return Refuse("bias must be [", weight.rows(), "] in the type of ", name);
 }
 
@@ -167,9 +171,10 @@ v1::StepRequest SettingsOf(const v1::StepRequest& request) {
 
 absl::StatusOr<Tensors> ViewsOf(const v1::StepRequest& request) {
   Tensors views;
-  for (const auto& [name, tensor, present, view] : {std::tuple{"q", &request.q(), request.has_q(), &views.q},
-                                   {"k", &request.k(), request.has_k(), &views.k},
-                                   {"v", &request.v(), request.has_v(), &views.v}}) {
+  for (const auto& [name, tensor, present, view] :
+       {std::tuple{"q", &request.q(), request.has_q(), &views.q},
+        {"k", &request.k(), request.has_k(), &views.k},
+        {"v", &request.v(), request.has_v(), &views.v}}) {
     if (!present) continue;
     if (request.has_fused()) return Refuse("fused is set, so ", name, " must not be");
     ATTND_ASSIGN(*view, ViewOf(name, *tensor, 3));

@@ -46,7 +46,8 @@ absl::Status CheckTokens(const char* name, const TensorView& tensor);
 // Accepts `out` and `lse` for attention with `q` to values of that size.
 absl::Status CheckOutputs(const Tensors& tensors, int64_t value_dim);
 // The same for a step, whose `out` has that last dimension. One that only appends has no outputs.
-absl::Status CheckStepOutputs(const v1::StepRequest& settings, const Tensors& tensors, int64_t width);
+absl::Status CheckStepOutputs(const v1::StepRequest& settings, const Tensors& tensors,
+                              int64_t width);
 // Accepts sequences that take `taken` of a tensor's rows.
 absl::Status CheckRowsTaken(const char* name, int64_t taken, int64_t rows);
 

@@ -60,8 +60,10 @@ class Splitter {
       end - first > 1 ? parts_.push_back(Whole({first, end})) : Cut(Whole({first, end}));
     }
     // Parts that could not be made small would multiply the memory.
-    const int64_t largest = BytesOf(std::ranges::max(parts_, {}, [&](const Part& part) { return BytesOf(part); }));
-    in_flight_ = std::clamp(pipeline.parts * wanted_ / largest, int64_t{1}, std::min(pipeline.parts, std::ssize(parts_)));
+    const int64_t largest =
+        BytesOf(std::ranges::max(parts_, {}, [&](const Part& part) { return BytesOf(part); }));
+    in_flight_ = std::clamp(pipeline.parts * wanted_ / largest, int64_t{1},
+                            std::min(pipeline.parts, std::ssize(parts_)));
   }
 
   absl::StatusOr<v1::Execution> Run(const CallOptions& options) {

@@ -106,7 +106,8 @@ struct StepSizes {
 
 // It starts with the fields that all parts of the step share.
 struct StepPart {
-  StepPart(const WholeStep& step, v1::StepPhase phase) : whole(step.tensors), settings(step.request) {
+  StepPart(const WholeStep& step, v1::StepPhase phase)
+      : whole(step.tensors), settings(step.request) {
     batch.set_pool(step.batch.pool());
     *batch.mutable_placement() = step.batch.placement();
     batch.set_phase(phase);
@@ -398,7 +399,8 @@ absl::Status CheckCuttable(const WholeStep& step) {
     queries += rows.Queries(sequence);
     keys += rows.Keys(sequence);
   }
-  ATTND_TRY(CheckRowsTaken(step.request.has_fused() ? "hidden" : "q", queries, step.tensors.q.rows()));
+  ATTND_TRY(
+      CheckRowsTaken(step.request.has_fused() ? "hidden" : "q", queries, step.tensors.q.rows()));
   return CheckRowsTaken("k", keys, rows.owns_keys() ? step.tensors.k.rows() : 0);
 }
 
@@ -444,7 +446,8 @@ absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits lim
     while (next < step.batch.sequences_size() && batch.sequences_size() < most) {
       (*batch.add_sequences() = step.batch.sequences(next++)).clear_mask();
     }
-    ATTND_TRY(send(std::make_shared<v1::StepBatch>(batch), outline.settings, outline.tensors).status());
+    ATTND_TRY(
+        send(std::make_shared<v1::StepBatch>(batch), outline.settings, outline.tensors).status());
     for (const v1::StepSequence& sequence : batch.sequences()) {
       if (AppendedBy(sequence) > 0) grown.emplace(sequence.sequence(), sequence.position());
     }
@@ -452,7 +455,8 @@ absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits lim
   return absl::OkStatus();
 }
 
-bool Undo(Connection& connection, WriteNumbers& numbers, int64_t layer, const GrownSequences& grown) {
+bool Undo(Connection& connection, WriteNumbers& numbers, int64_t layer,
+          const GrownSequences& grown) {
   const Budget budget({.timeout = absl::Seconds(5)});
   for (auto next = grown.begin(); next != grown.end();) {
     v1::TruncateSequencesRequest request;
@@ -462,7 +466,8 @@ bool Undo(Connection& connection, WriteNumbers& numbers, int64_t layer, const Gr
       request.add_sequences(next->first);
       request.add_lengths(next->second);
     }
-    if (!connection.Call<v1::TruncateSequencesResponse>("TruncateSequences", request, budget).ok()) {
+    if (!connection.Call<v1::TruncateSequencesResponse>("TruncateSequences", request, budget)
+             .ok()) {
       return false;
     }
   }

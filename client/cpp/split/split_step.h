@@ -29,7 +29,8 @@ absl::Status CheckCuttable(const WholeStep& step);
 // Whether the request and its response are each within the limits.
 bool Fits(const WholeStep& step, PartLimits limits);
 
-using SendStep = absl::FunctionRef<absl::StatusOr<v1::StepResponse>(const Batch&, const v1::StepRequest&, const Tensors&)>;
+using SendStep = absl::FunctionRef<absl::StatusOr<v1::StepResponse>(
+    const Batch&, const v1::StepRequest&, const Tensors&)>;
 
 // The lengths that sequences of the server's pool had before a step took pages for them, by handle.
 using GrownSequences = std::map<uint64_t, int64_t>;
@@ -43,6 +44,7 @@ absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits lim
                       GrownSequences& grown);
 
 // Truncates one layer of the sequences to their earlier lengths. Returns whether that succeeded.
-bool Undo(Connection& connection, WriteNumbers& numbers, int64_t layer, const GrownSequences& grown);
+bool Undo(Connection& connection, WriteNumbers& numbers, int64_t layer,
+          const GrownSequences& grown);
 
 }  // namespace attnd::client

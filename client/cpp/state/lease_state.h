@@ -39,7 +39,8 @@ class LeaseState {
   absl::Status Close(const CallOptions& options);
 
   // Only sequences may be several.
-  absl::Status Free(Leased::Kind kind, std::span<const uint64_t> handles, const CallOptions& options) const;
+  absl::Status Free(Leased::Kind kind, std::span<const uint64_t> handles,
+                    const CallOptions& options) const;
   // Frees from a destructor. After one such call gets no answer, later ones are queued for the
   // lease's thread, so that their waits do not add up.
   void Drop(Leased::Kind kind, std::span<const uint64_t> handles);

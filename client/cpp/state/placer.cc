@@ -53,7 +53,8 @@ absl::StatusOr<std::shared_ptr<const Pool>> Placer::CreatePool(const v1::PoolSpe
 
 absl::StatusOr<std::shared_ptr<const Pool>> Placer::OpenPool(uint64_t handle,
                                                              const CallOptions& options) {
-  const auto open = [&](const Server& server, const Budget& budget) -> absl::StatusOr<std::shared_ptr<const Pool>> {
+  const auto open = [&](const Server& server,
+                        const Budget& budget) -> absl::StatusOr<std::shared_ptr<const Pool>> {
     // A draining server gives no lease, which matters only if it has the pool.
     v1::InspectPoolRequest request;
     request.set_pool(handle);
@@ -74,7 +75,8 @@ absl::StatusOr<std::shared_ptr<const Weight>> Placer::Upload(const v1::WeightSpe
   };
   ATTND_TRY(SettingsOf(client_)->origin.Check());
   std::shared_ptr<Owned> owned;
-  const auto upload = [&](const std::shared_ptr<Lease>& lease, const Budget& budget) -> absl::Status {
+  const auto upload = [&](const std::shared_ptr<Lease>& lease,
+                          const Budget& budget) -> absl::Status {
     const Server& server = lease->client().connection();
     v1::WeightSpec placed = spec;
     if (spec.device().empty() && !tensors.empty()) {
@@ -100,10 +102,11 @@ absl::StatusOr<std::shared_ptr<const Weight>> Placer::Upload(const v1::WeightSpe
   absl::Status status = absl::UnavailableError("");
   if (lease != nullptr && lease->client().connection() == home) status = upload(lease, whole);
   if (absl::IsUnavailable(status) || IsCacheLost(status)) {
-    status = Offer(client_, home, whole, [&](const Server& server, const Budget& budget) -> absl::Status {
-      ATTND_ASSIGN(Lease fresh, LeaseOn(server, budget));
-      return upload(std::make_shared<Lease>(std::move(fresh)), whole);
-    });
+    status = Offer(client_, home, whole,
+                   [&](const Server& server, const Budget& budget) -> absl::Status {
+                     ATTND_ASSIGN(Lease fresh, LeaseOn(server, budget));
+                     return upload(std::make_shared<Lease>(std::move(fresh)), whole);
+                   });
   }
   ATTND_TRY(status);
   return std::shared_ptr<const Weight>(owned, &owned->weight);

@@ -81,7 +81,8 @@ absl::StatusOr<std::array<TensorView::Sizes, 2>> ShapesOf(const v1::PoolSpec& sp
 absl::Status CheckPages(const v1::PoolSpec& spec, int64_t layer, Pages pages, const TensorView& k,
                         const TensorView& v) {
   ATTND_ASSIGN(const auto shapes, ShapesOf(spec, layer, pages));
-  if (k.gpu != TensorView::kHost || v.gpu != TensorView::kHost) return Refuse("pages must be on the host");
+  if (k.gpu != TensorView::kHost || v.gpu != TensorView::kHost)
+    return Refuse("pages must be on the host");
   ATTND_TRY(CheckShape("k", k, spec.dtype(), shapes[0]));
   if (!shapes[1].empty()) return CheckShape("v", v, spec.dtype(), shapes[1]);
   return v ? Refuse("v is given, but the layer has v_in_k") : absl::OkStatus();
@@ -109,8 +110,9 @@ absl::Status SendPages(Connection& connection, uint64_t pool, int64_t layer, Pag
 }  // namespace
 
 Pool::Pool(const Lease& lease, Kind kind, const v1::Pool& pool)
-    : Leased(lease.state(), kind, pool.pool()), spec_(pool.spec()),
- sessions_(std::make_shared<Sessions>(lease.client().connection(), lease.state())) {}
+    : Leased(lease.state(), kind, pool.pool()),
+      spec_(pool.spec()),
+      sessions_(std::make_shared<Sessions>(lease.client().connection(), lease.state())) {}
 
 absl::StatusOr<Pool> Pool::Create(const Lease& lease, const v1::PoolSpec& spec,
                                   const CallOptions& options) {
@@ -169,13 +171,16 @@ absl::StatusOr<v1::Execution> Pool::Step(const Batch& batch, const v1::StepReque
 
 void Cache::StepAsync(Batch batch, v1::StepRequest settings, Tensors tensors,
                       const CallOptions& options, Completion done) const {
-  StartCall(options, [this, batch = std::move(batch), settings = std::move(settings), tensors = std::move(tensors), done = std::move(done)](const CallOptions& left) { done(Step(batch, settings, tensors, left)); });
+  StartCall(options, [this, batch = std::move(batch), settings = std::move(settings),
+                      tensors = std::move(tensors), done = std::move(done)](
+                         const CallOptions& left) { done(Step(batch, settings, tensors, left)); });
 }
 
 absl::StatusOr<SharedBuffer> Pool::Share(int64_t bytes, int gpu, const CallOptions& options) const {
   ATTND_TRY(lease()->origin().Check());
   Sharing& sharing = sessions_->sharing();
-  ATTND_ASSIGN(const auto shared, sharing.Share(gpu, spec_.device(), std::max<int64_t>(bytes, 1), Inherit::kSnapshot, Budget(options)));
+  ATTND_ASSIGN(const auto shared, sharing.Share(gpu, spec_.device(), std::max<int64_t>(bytes, 1),
+                                                Inherit::kSnapshot, Budget(options)));
   if (shared == nullptr) return SharedBuffer();
   sharing.Expose(shared);
   return SharedBuffer{shared->memory, shared};
@@ -186,7 +191,8 @@ absl::StatusOr<v1::ReadPagesResponse> Pool::ReadPages(int64_t layer, Pages pages
   ATTND_ASSIGN(const auto shapes, ShapesOf(spec_, layer, pages));
   v1::ReadPagesResponse whole;
   const TensorView k = Allocate(spec_.dtype(), shapes[0], *whole.mutable_k());
-  const TensorView v = shapes[1].empty() ? TensorView() : Allocate(spec_.dtype(), shapes[1], *whole.mutable_v());
+  const TensorView v =
+      shapes[1].empty() ? TensorView() : Allocate(spec_.dtype(), shapes[1], *whole.mutable_v());
   ATTND_TRY(ReadPages(layer, pages, k, v, options));
   return whole;
 }
@@ -212,7 +218,8 @@ absl::Status Pool::WritePages(int64_t layer, Pages pages, const v1::Tensor& k, c
   const bool has_v = v.ByteSizeLong() > 0;
   if (k.has_slice() || v.has_slice()) {
     return SendPages(lease()->connection(), handle(), layer, pages,
-                     {{std::nullopt, Operand::Of(k, true), Operand::Of(v, has_v)}}, Budget(options));
+                     {{std::nullopt, Operand::Of(k, true), Operand::Of(v, has_v)}},
+                     Budget(options));
   }
   ATTND_ASSIGN(const TensorView keys, ViewOf("k", k, 3));
   ATTND_ASSIGN(const TensorView values, has_v ? ViewOf("v", v, 3) : TensorView());

@@ -30,8 +30,8 @@ absl::StatusOr<std::vector<uint64_t>> MakeSequences(const LeaseState& lease, con
   return std::vector(made.sequences().begin(), made.sequences().end());
 }
 
-absl::StatusOr<std::vector<uint64_t>> CreateIn(const LeaseState& lease, uint64_t pool, int64_t count,
-                                               const CallOptions& options) {
+absl::StatusOr<std::vector<uint64_t>> CreateIn(const LeaseState& lease, uint64_t pool,
+                                               int64_t count, const CallOptions& options) {
   v1::CreateSequencesRequest request;
   request.set_pool(pool);
   request.set_count(count);
@@ -60,14 +60,20 @@ absl::Status TruncateOn(const Client& client, WriteNumbers& numbers, Handles seq
   v1::TruncateSequencesRequest request;
   request.mutable_lengths()->Assign(lengths.begin(), lengths.end());
   request.mutable_order()->set_number(numbers.Next());
-  return CallOn<v1::TruncateSequencesResponse>(client, "TruncateSequences", request, sequences, options).status();
+  return CallOn<v1::TruncateSequencesResponse>(client, "TruncateSequences", request, sequences,
+                                               options)
+      .status();
 }
 
 absl::StatusOr<v1::InspectSequencesResponse> InspectOn(const Client& client, WriteNumbers& numbers,
-                                                       Handles sequences, const CallOptions& options) {
-  ATTND_ASSIGN(auto response, CallOn<v1::InspectSequencesResponse>(client, "InspectSequences", v1::InspectSequencesRequest(), sequences, options));
+                                                       Handles sequences,
+                                                       const CallOptions& options) {
+  ATTND_ASSIGN(auto response,
+               CallOn<v1::InspectSequencesResponse>(
+                   client, "InspectSequences", v1::InspectSequencesRequest(), sequences, options));
   ATTND_TRY(CheckCount(response.sequences_size(), std::ssize(sequences)));
-  for (const v1::SequenceState& state : response.sequences()) numbers.Outnumber(state.write_number());
+  for (const v1::SequenceState& state : response.sequences())
+    numbers.Outnumber(state.write_number());
   return response;
 }
 
@@ -137,7 +143,8 @@ absl::StatusOr<std::vector<uint64_t>> Pool::CreateSequences(int64_t count,
   return CreateIn(*lease(), handle(), count, options);
 }
 
-absl::StatusOr<std::vector<uint64_t>> Pool::Fork(Handles parents, const CallOptions& options) const {
+absl::StatusOr<std::vector<uint64_t>> Pool::Fork(Handles parents,
+                                                 const CallOptions& options) const {
   return ForkIn(*lease(), parents, options);
 }
 

@@ -64,11 +64,13 @@ absl::StatusOr<Region> Register(const std::shared_ptr<LeaseState>& lease, const 
   ATTND_ASSIGN(const auto status, lease->connection().Status(budget));
   v1::RegionSocketReply reply;
   if (memory != nullptr && status->regions().gpu()) {
-    ATTND_TRY(lease->connection().Call("RegisterRegion", request, {*reply.mutable_region()}, budget));
+    ATTND_TRY(
+        lease->connection().Call("RegisterRegion", request, {*reply.mutable_region()}, budget));
     return Region(lease, reply.region());
   }
   request.set_region_key(lease->region_key());
-  ATTND_ASSIGN(const Descriptor peer, ConnectForRegions(status->regions(), memory != nullptr, budget));
+  ATTND_ASSIGN(const Descriptor peer,
+               ConnectForRegions(status->regions(), memory != nullptr, budget));
   std::array<char, 4096> bytes{};
   ssize_t received = 0;
   if (SendWithFile(peer.get(), request.SerializeAsString(), file)) {
@@ -112,7 +114,8 @@ absl::StatusOr<SharedMemory> ShareHost(const std::shared_ptr<LeaseState>& lease,
 }
 
 absl::StatusOr<SharedMemory> ShareGpu(const std::shared_ptr<LeaseState>& lease, int gpu,
-                                      const std::string& device, int64_t size, const Budget& budget) {
+                                      const std::string& device, int64_t size,
+                                      const Budget& budget) {
   absl::StatusOr<cuda::Allocation> made = cuda::Allocate(gpu, size);
   if (absl::IsResourceExhausted(made.status()) && budget.reclaim) {
     budget.reclaim();

@@ -23,7 +23,8 @@ absl::StatusOr<SharedMemory> ShareHost(const std::shared_ptr<LeaseState>& lease,
 
 // `device` is the server's name for the GPU of that ordinal.
 absl::StatusOr<SharedMemory> ShareGpu(const std::shared_ptr<LeaseState>& lease, int gpu,
-                                      const std::string& device, int64_t size, const Budget& budget);
+                                      const std::string& device, int64_t size,
+                                      const Budget& budget);
 
 // Over gRPC if the server allows that, and otherwise as a process of its own user.
 absl::StatusOr<Region> RegisterIpc(const std::shared_ptr<LeaseState>& lease,

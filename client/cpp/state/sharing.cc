@@ -81,7 +81,8 @@ void Sharing::Expose(const std::shared_ptr<SharedMemory>& shared) {
 std::shared_ptr<SharedMemory> Sharing::Holding(const TensorView& view) {
   const std::lock_guard lock(mutex_);
   for (const auto& [memory, start, size] : exposed_) {
-    const uintptr_t offset = reinterpret_cast<uintptr_t>(view.data) - reinterpret_cast<uintptr_t>(start);
+    const uintptr_t offset =
+        reinterpret_cast<uintptr_t>(view.data) - reinterpret_cast<uintptr_t>(start);
     if (std::cmp_less(offset, size) && std::cmp_less_equal(offset + view.bytes(), size) &&
         offset % 16 == 0 && IsDense(view) && !memory.expired()) {
       return memory.lock();

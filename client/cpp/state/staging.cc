@@ -23,7 +23,9 @@ constexpr std::array<Member, 5> kMembers = {&Tensors::q, &Tensors::k, &Tensors::
                                             &Tensors::lse};
 constexpr size_t kInputs = 3;
 
-int64_t AlignedUp(int64_t bytes, int64_t unit = kAlignment) { return (bytes + unit - 1) / unit * unit; }
+int64_t AlignedUp(int64_t bytes, int64_t unit = kAlignment) {
+  return (bytes + unit - 1) / unit * unit;
+}
 
 // One of the views that are on a GPU, if any is.
 const TensorView& PlaceOf(const Tensors& tensors) {
@@ -76,8 +78,8 @@ absl::StatusOr<Staging::Area*> Staging::Reserve(int gpu, const std::string& devi
   return &area;
 }
 
-absl::StatusOr<bool> Staging::RunInRegion(const Tensors& tensors, int gpu, const std::string& device,
-                                          const Budget& budget,
+absl::StatusOr<bool> Staging::RunInRegion(const Tensors& tensors, int gpu,
+                                          const std::string& device, const Budget& budget,
                                           absl::FunctionRef<absl::Status(Operands&)> send) {
   std::array<std::shared_ptr<SharedMemory>, kMembers.size()> homes;
   int64_t wanted = 0;

@@ -44,17 +44,18 @@ absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const Request&
       request.regions().ByteSizeLong() == 0) {
     const absl::StatusOr<Tensors> views = ViewsOf(request);
     if (views.ok()) {
-      const auto facts = request.has_fused() ? server_->FactsOf(request.fused().out_weight()) : std::nullopt;
+      const auto facts =
+          request.has_fused() ? server_->FactsOf(request.fused().out_weight()) : std::nullopt;
       const auto outputs = facts ? std::optional(facts->outputs) : std::nullopt;
       return Run(batch, {settings, *batch, *views, outputs}, nullptr, budget);
     }
     // A malformed request is sent whole, since the server gives the best error for it.
     if (request.ByteSizeLong() > kAlwaysFits.bytes) return views.status();
   }
-  Operands operands = {{Operand::Of(q, request.has_q() || request.fused().has_hidden()),
-                        Operand::Of(request.k(), request.has_k()),
-                        Operand::Of(request.v(), request.has_v())},
-                       request.regions()};
+  Operands operands = {
+      {Operand::Of(q, request.has_q() || request.fused().has_hidden()),
+       Operand::Of(request.k(), request.has_k()), Operand::Of(request.v(), request.has_v())},
+      request.regions()};
   return Number(batch, settings, operands, WriteNumbers::OfProcess(), budget);
 }
 
@@ -89,7 +90,8 @@ absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const WholeSte
   }
   bool whole = fits(limits);
   if (!whole && route != nullptr) {
-    ATTND_ASSIGN(limits, route->staging.Widen(limits, step.tensors, route->device, batch->ByteSizeLong(), budget));
+    ATTND_ASSIGN(limits, route->staging.Widen(limits, step.tensors, route->device,
+                                              batch->ByteSizeLong(), budget));
     whole = fits(limits);
   }
   if (whole) return send(batch, settings, step.tensors);
@@ -100,7 +102,8 @@ absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const WholeSte
   if (!batch->tables().empty()) {
     return WithNote(result.status(), "the step was split, and some of its slots are written");
   }
-  if (!IsInDoubt(result.status()) && Undo(*server_, numbers, settings.layer(), grown)) return result;
+  if (!IsInDoubt(result.status()) && Undo(*server_, numbers, settings.layer(), grown))
+    return result;
   return WithNote(
       result.status(),
       "the step was split, and parts of it may stand: truncate its sequences to their positions");

@@ -26,8 +26,8 @@ class Stepper {
     const Staging::Device& device;
     WriteNumbers& numbers;
   };
-  absl::StatusOr<v1::StepResponse> Run(const Batch& batch, const WholeStep& step, const Route* route,
-                                       const Budget& budget);
+  absl::StatusOr<v1::StepResponse> Run(const Batch& batch, const WholeStep& step,
+                                       const Route* route, const Budget& budget);
 
  private:
   absl::StatusOr<v1::StepResponse> Number(const Batch& batch, const v1::StepRequest& settings,
@@ -38,9 +38,9 @@ class Stepper {
 
   Server server_;
   std::optional<Stream> stream_;
-  Batch batch_;                            // The last one.
+  Batch batch_;                           // The last one.
   std::optional<v1::StepBatch> stamped_;  // A copy of it, if it has tensors in regions.
-  bool sent_ = false;                      // Whether the stream has it.
+  bool sent_ = false;                     // Whether the stream has it.
 };
 
 }  // namespace attnd::client

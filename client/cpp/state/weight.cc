@@ -31,8 +31,9 @@ absl::StatusOr<uint32_t> SendChunks(Connection& connection, uint64_t handle,
   const auto most = [](PartLimits limits) {
     return std::clamp<int64_t>(limits.bytes - kMessageBytes, 1, kChunkBytes);
   };
-  ATTND_ASSIGN(const PartLimits limits,
-               connection.LimitsFor([&](PartLimits tried) { return longest <= most(tried); }, budget));
+  ATTND_ASSIGN(
+      const PartLimits limits,
+      connection.LimitsFor([&](PartLimits tried) { return longest <= most(tried); }, budget));
 
   uLong checksum = 0;
   v1::UploadChunkRequest request;
@@ -44,7 +45,8 @@ absl::StatusOr<uint32_t> SendChunks(Connection& connection, uint64_t handle,
       encoder.AddFields(request);
       encoder.AddBytes(v1::UploadChunkRequest::kDataFieldNumber, chunk);
       v1::UploadChunkResponse response;
-      ATTND_TRY(Retry(budget, [&] { return connection.Send("UploadChunk", encoder, {response}, budget); }));
+      ATTND_TRY(Retry(budget,
+                      [&] { return connection.Send("UploadChunk", encoder, {response}, budget); }));
       checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
       request.set_offset(request.offset() + std::ssize(chunk));
       left.remove_prefix(chunk.size());
@@ -52,7 +54,8 @@ absl::StatusOr<uint32_t> SendChunks(Connection& connection, uint64_t handle,
     return absl::OkStatus();
   };
   for (const TensorView& tensor : tensors) {
-    const int64_t step = std::max<int64_t>(1, most(limits) / std::max<int64_t>(1, RowBytes(tensor)));
+    const int64_t step =
+        std::max<int64_t>(1, most(limits) / std::max<int64_t>(1, RowBytes(tensor)));
     for (int64_t row = 0; row < tensor.rows(); row += step) {
       TensorView rows = RowsOf(tensor, {row, std::min(tensor.rows(), row + step)});
       v1::Tensor gathered;
@@ -114,7 +117,8 @@ absl::StatusOr<Weight> Weight::UploadViews(const Lease& lease, const v1::WeightS
   if (!begun.ok()) return begun.status();
 
   Weight weight(lease, *begun);  // From here on, a failure releases it.
-  const absl::StatusOr<uint32_t> checksum = SendChunks(connection, weight.handle(), tensors, budget);
+  const absl::StatusOr<uint32_t> checksum =
+      SendChunks(connection, weight.handle(), tensors, budget);
   if (!checksum.ok()) return checksum.status();
   v1::FinishUploadRequest finish;
   finish.set_weight(weight.handle());

@@ -43,7 +43,7 @@ std::unique_ptr<Link> Connection::TakeIdle() {
 }
 
 absl::Status Connection::Exchange(const char* method, Pieces request, Reader reader,
-                              const Budget& budget) {
+                                  const Budget& budget) {
   constexpr size_t kMostIdle = 16;
   ATTND_TRY(settings_->origin.Check());
   absl::StatusOr<std::unique_ptr<Link>> link = TakeIdle();

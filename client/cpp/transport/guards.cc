@@ -159,7 +159,9 @@ WriteNumbers& WriteNumbers::OfProcess() { return OfThisProcess<WriteLog>().numbe
 
 std::unique_ptr<WriteNumbers> WriteNumbers::Separate() {
   constexpr uint64_t kStride = 1 << 24;
-  return std::make_unique<WriteNumbers>(RandomId() % kStride, kStride);
+  // From here, the size of a number on the wire stays the same for 260,000 writes.
+  constexpr uint64_t kLeast = uint64_t{1} << 35;
+  return std::make_unique<WriteNumbers>(kLeast + RandomId() % kStride, kStride);
 }
 
 void WriteNumbers::Outnumber(uint64_t seen) {

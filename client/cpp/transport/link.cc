@@ -78,7 +78,8 @@ struct Link::Callbacks {
                            void* user) {
     const size_t left = Of(user).request_bytes_;
     if (left == 0 && !Of(user).last_) return NGHTTP2_ERR_DEFERRED;
-    *flags |= NGHTTP2_DATA_FLAG_NO_COPY | (left <= most && Of(user).last_ ? NGHTTP2_DATA_FLAG_EOF : 0);
+    *flags |=
+        NGHTTP2_DATA_FLAG_NO_COPY | (left <= most && Of(user).last_ ? NGHTTP2_DATA_FLAG_EOF : 0);
     return static_cast<ssize_t>(std::min(left, most));
   }
 
@@ -103,8 +104,9 @@ struct Link::Callbacks {
                     void* user) {
     const std::string key(TextOf(name, name_size));
     if (frame->hd.stream_id == Of(user).stream_ &&
-        (key == ":status" || key == "content-type" || key == "grpc-status" || key == "grpc-message" ||
-         key == NameOf(ErrorTag::kBusy) || key == NameOf(ErrorTag::kDraining))) {
+        (key == ":status" || key == "content-type" || key == "grpc-status" ||
+         key == "grpc-message" || key == NameOf(ErrorTag::kBusy) ||
+         key == NameOf(ErrorTag::kDraining))) {
       Of(user).fields_[key] = TextOf(value, std::min(value_size, kMostFieldBytes));
     }
     return 0;
@@ -155,14 +157,16 @@ struct Link::Callbacks {
 // The next bytes of the call's data, which it waits for.
 class Link::Body final : public google::protobuf::io::ZeroCopyInputStream {
  public:
-  Body(Link& link, int64_t size, const Budget& budget) : link_(link), size_(size), budget_(budget) {}
+  Body(Link& link, int64_t size, const Budget& budget)
+      : link_(link), size_(size), budget_(budget) {}
 
   bool Next(const void** data, int* size) override {
     if (taken_ == size_ || !status_.ok()) return false;
     std::deque<std::string_view>& input = link_.input_;
     status_ = link_.Pump(budget_, [&] { return link_.ended_ || !input.empty(); });
     if (status_.ok() && input.empty()) status_ = link_.Outcome();
-    if (status_.ok() && input.empty()) status_ = absl::UnavailableError("it ended the call with no answer");
+    if (status_.ok() && input.empty())
+      status_ = absl::UnavailableError("it ended the call with no answer");
     if (!status_.ok()) return false;
     last_ = input.front().substr(0, size_ - taken_);
     input.front().remove_prefix(last_.size());
@@ -242,7 +246,8 @@ absl::Status Link::Begin(const std::string& path, bool unary, const Budget& budg
                      reinterpret_cast<uint8_t*>(value.data()), key.size(), value.size()});
   }
   const nghttp2_data_provider provider = {.read_callback = Callbacks::NextFrame};
-  stream_ = nghttp2_submit_request(session_.get(), nullptr, pairs.data(), pairs.size(), &provider, nullptr);
+  stream_ = nghttp2_submit_request(session_.get(), nullptr, pairs.data(), pairs.size(), &provider,
+                                   nullptr);
   last_ = unary;
   ended_ = false;
   fields_.clear();
@@ -388,8 +393,9 @@ absl::Status Link::Outcome() const {
   if (absl::SimpleAtoi(field("grpc-status"), &code)) {
     // No caller is told so of its own cancellation, so it is a server that is stopping.
     const auto given = static_cast<absl::StatusCode>(code);
-    absl::Status status(given == absl::StatusCode::kCancelled ? absl::StatusCode::kUnavailable : given,
-                        PercentDecoded(field("grpc-message")));
+    absl::Status status(
+        given == absl::StatusCode::kCancelled ? absl::StatusCode::kUnavailable : given,
+        PercentDecoded(field("grpc-message")));
     for (const ErrorTag tag : {ErrorTag::kBusy, ErrorTag::kDraining}) {
       if (fields_.contains(NameOf(tag))) status = Tagged(tag, status);
     }

@@ -17,7 +17,8 @@ struct nghttp2_session;
 namespace attnd::client {
 
 // Takes one message of `size` bytes as it arrives.
-using Reader = absl::FunctionRef<absl::Status(google::protobuf::io::ZeroCopyInputStream&, int size)>;
+using Reader =
+    absl::FunctionRef<absl::Status(google::protobuf::io::ZeroCopyInputStream&, int size)>;
 
 // All work is done on the calling thread. Not thread-safe.
 class Link {

@@ -61,8 +61,8 @@ absl::StatusOr<std::string> CleanToken(absl::string_view text, const std::string
       !std::ranges::all_of(text, absl::ascii_isgraph)) {
     const bool wide = absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF");
     return Refuse(source, " must be just one token: 1 to ", kMostTokenBytes,
-                    " printable ASCII characters, with no space",
-                    wide ? " (it is saved as UTF-16)" : "");
+                  " printable ASCII characters, with no space",
+                  wide ? " (it is saved as UTF-16)" : "");
   }
   return std::string(text);
 }
@@ -122,9 +122,10 @@ absl::Status Secrets::LoadTls() {
                   : SSL_CTX_load_verify_file(tls.get(), ca.c_str())) != 1) {
     return Refuse("cannot use the CA file ", ca, ": ", TakeTlsError());
   }
-  if (!cert.empty() && (SSL_CTX_use_certificate_chain_file(tls.get(), cert.c_str()) != 1 ||
-                        SSL_CTX_use_PrivateKey_file(tls.get(), key.c_str(), SSL_FILETYPE_PEM) != 1 ||
-                        SSL_CTX_check_private_key(tls.get()) != 1)) {
+  if (!cert.empty() &&
+      (SSL_CTX_use_certificate_chain_file(tls.get(), cert.c_str()) != 1 ||
+       SSL_CTX_use_PrivateKey_file(tls.get(), key.c_str(), SSL_FILETYPE_PEM) != 1 ||
+       SSL_CTX_check_private_key(tls.get()) != 1)) {
     return Refuse("cannot use the certificate ", cert, " with the key ", key, ": ", TakeTlsError());
   }
   tls_ = tls;
@@ -148,8 +149,8 @@ std::string TakeTlsError() {
 absl::StatusOr<std::string> Secrets::Token() {
   if (!given_.unknown_variable.empty()) {
     return Refuse(given_.unknown_variable,
-                    " is set, but the client has only ATTND_CLIENT_CA, _CERT, _KEY, _SERVER_NAME, "
-                    "_TOKEN and _TOKEN_FILE");
+                  " is set, but the client has only ATTND_CLIENT_CA, _CERT, _KEY, _SERVER_NAME, "
+                  "_TOKEN and _TOKEN_FILE");
   }
   if (given_.token_file.empty()) {
     return given_.token.empty() ? std::string() : CleanToken(given_.token, "the token");

@@ -33,7 +33,8 @@ absl::StatusOr<uint64_t> Probe(Connection& server, bool with_draining, bool alon
   ATTND_TRY(Ask(server, "GetStatus", v1::GetStatusRequest(), status,
                 alone ? absl::InfiniteDuration() : kProbeTimeout, budget));
   if (!status.draining() || with_draining) return status.epoch();
-  return server.Failed(Tagged(ErrorTag::kDraining, absl::UnavailableError("it takes no new state")));
+  return server.Failed(
+      Tagged(ErrorTag::kDraining, absl::UnavailableError("it takes no new state")));
 }
 
 // Keeps the best reason why no server is to be had: a full one says the most, and that nothing
@@ -111,7 +112,8 @@ absl::Status ServerSet::HealthOf(const std::string& address, const Budget& budge
   }
   // A silent server takes no more than a seventh of the client's time.
   if (health.ok() || absl::IsUnavailable(health)) {
-    NoteHealth(address, health, health.ok() ? kHealthPeriod : std::max(kHealthPeriod, 6 * (Now() - start)));
+    NoteHealth(address, health,
+               health.ok() ? kHealthPeriod : std::max(kHealthPeriod, 6 * (Now() - start)));
   }
   return health;
 }
@@ -200,7 +202,8 @@ absl::StatusOr<std::vector<Server>> FindServers(const Client& client, bool with_
   return std::vector{client.connection()};
 }
 
-absl::Status Offer(const Client& client, const Server& near, const Budget& budget, ServerCall call) {
+absl::Status Offer(const Client& client, const Server& near, const Budget& budget,
+                   ServerCall call) {
   ATTND_TRY(SettingsOf(client)->origin.Check());
   ServerSet* const set = client.server_set().get();
   return Retry(budget, [&] {
@@ -213,7 +216,8 @@ absl::Status Offer(const Client& client, const Server& near, const Budget& budge
   });
 }
 
-absl::Status OnHolder(const Client& client, uint64_t handle, const Budget& budget, ServerCall call) {
+absl::Status OnHolder(const Client& client, uint64_t handle, const Budget& budget,
+                      ServerCall call) {
   ATTND_TRY(SettingsOf(client)->origin.Check());
   ServerSet* const set = client.server_set().get();
   if (set == nullptr) return call(client.connection(), budget);

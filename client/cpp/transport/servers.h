@@ -91,10 +91,11 @@ absl::Status OnHolder(const Client& client, uint64_t handle, const Budget& budge
 template <typename Call>
 auto Route(const Client& client, uint64_t handle, const Budget& budget, const Call& call) {
   decltype(call(Server(), budget)) result;
-  absl::Status status = OnHolder(client, handle, budget, [&](const Server& server, const Budget& own) {
-    result = call(server, own);
-    return result.status();
-  });
+  absl::Status status =
+      OnHolder(client, handle, budget, [&](const Server& server, const Budget& own) {
+        result = call(server, own);
+        return result.status();
+      });
   if (!status.ok()) result = std::move(status);
   return result;
 }

@@ -48,7 +48,8 @@ absl::StatusOr<Descriptor> ConnectTcp(const Target& target, const Budget& budget
     const addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
     addrinfo* found = nullptr;
     if (getaddrinfo(one.host.c_str(), one.port.c_str(), &hints, &found) != 0) continue;
-    absl::StatusOr<Descriptor> own = ConnectTo(found->ai_addr, found->ai_addrlen, SOCK_STREAM, budget);
+    absl::StatusOr<Descriptor> own =
+        ConnectTo(found->ai_addr, found->ai_addrlen, SOCK_STREAM, budget);
     freeaddrinfo(found);
     if (!own.ok() && !absl::IsUnavailable(own.status())) return own;
     if (!own.ok() && !Has(ErrorTag::kGone, failure)) failure = own.status();
@@ -76,7 +77,8 @@ absl::StatusOr<size_t> BytesMoved(ssize_t result) {
 BIO* NewWriter(int socket) {
   static const BIO_METHOD* const kMethod = [] {
     BIO_METHOD* const method = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "attnd");
-    BIO_meth_set_ctrl(method, [](BIO*, int order, long, void*) -> long { return order == BIO_CTRL_FLUSH; });
+    BIO_meth_set_ctrl(method,
+                      [](BIO*, int order, long, void*) -> long { return order == BIO_CTRL_FLUSH; });
     BIO_meth_set_write(method, [](BIO* writer, const char* data, int size) {
       const ssize_t sent =
           send(reinterpret_cast<intptr_t>(BIO_get_data(writer)), data, size, MSG_NOSIGNAL);
@@ -118,8 +120,9 @@ absl::StatusOr<Socket> Socket::Connect(const Target& target, Settings& settings,
   ATTND_ASSIGN(const std::shared_ptr<SSL_CTX> context, settings.secrets.Tls());
   const std::string url(absl::StripSuffix(absl::StripPrefix(settings.proxy, "http://"), "/"));
   const size_t host = url.rfind('@') + 1;
-  absl::StatusOr<Descriptor> own = !target.path.empty() ? ConnectUnix(target.path, SOCK_STREAM, budget)
-                                   : ConnectTcp(url.empty() ? target : Target(url.substr(host)), budget);
+  absl::StatusOr<Descriptor> own =
+      !target.path.empty() ? ConnectUnix(target.path, SOCK_STREAM, budget)
+                           : ConnectTcp(url.empty() ? target : Target(url.substr(host)), budget);
   if (!url.empty() && absl::IsUnavailable(own.status())) {
     return absl::UnavailableError(absl::StrCat("its HTTP proxy: ", own.status().message()));
   }
@@ -166,17 +169,20 @@ absl::Status Socket::ShakeHands(SSL_CTX* context, const Settings& settings, cons
   absl::Status status;
   for (int result = 0; status.ok() && (result = SSL_connect(tls)) != 1;) {
     status = TlsResult(result).status();
-    if (status.ok()) ATTND_TRY(AwaitPeer(descriptor(), SSL_want_write(tls) ? POLLOUT : POLLIN, budget));
+    if (status.ok())
+      ATTND_TRY(AwaitPeer(descriptor(), SSL_want_write(tls) ? POLLOUT : POLLIN, budget));
   }
   if (status.ok()) return status;
   const Credentials& given = settings.secrets.given();
   const int64_t verdict = SSL_get_verify_result(tls);
   if (verdict == X509_V_ERR_HOSTNAME_MISMATCH || verdict == X509_V_ERR_IP_ADDRESS_MISMATCH) {
-    return WithNote(status, "give a name that its certificate has, as ATTND_CLIENT_SERVER_NAME does");
+    return WithNote(status,
+                    "give a name that its certificate has, as ATTND_CLIENT_SERVER_NAME does");
   }
   if (verdict != X509_V_OK) {
-    return WithNote(status, "its certificate has expired, or is not signed by " +
-                                (given.ca.empty() ? "an authority of this system" : "the CA " + given.ca));
+    return WithNote(status,
+                    "its certificate has expired, or is not signed by " +
+                        (given.ca.empty() ? "an authority of this system" : "the CA " + given.ca));
   }
   const std::string own = ", or it does not accept the certificate " + given.cert;
   return WithNote(status, "it may not use TLS" + (given.cert.empty() ? "" : own));

@@ -51,7 +51,8 @@ std::set<std::string> AskResolver(const Target& resolver, const std::string& hos
   inet_pton(AF_INET, resolver.host.c_str(), &state.nsaddr_list[0].sin_addr);
   std::set<std::string> found;
   std::vector<unsigned char> answer(NS_MAXMSG);
-  for (const auto& [type, family, size] : {std::tuple{ns_t_a, AF_INET, 4}, {ns_t_aaaa, AF_INET6, 16}}) {
+  for (const auto& [type, family, size] :
+       {std::tuple{ns_t_a, AF_INET, 4}, {ns_t_aaaa, AF_INET6, 16}}) {
     const int length = res_nsearch(&state, host.c_str(), ns_c_in, type, answer.data(), NS_MAXMSG);
     ns_msg message{};
     if (length < 0 || ns_initparse(answer.data(), length, &message) != 0) continue;
@@ -88,7 +89,8 @@ Target::Target(std::string given) : text(std::move(given)) {
   } else if (absl::ConsumePrefix(&rest, "dns://")) {
     resolver = std::string(rest.substr(0, rest.find('/')));
     rest.remove_prefix(std::min(rest.size(), resolver.size() + 1));
-  } else if (std::ranges::count(rest, ':') > 1 || !absl::ascii_isdigit(text.c_str()[text.rfind(':') + 1])) {
+  } else if (std::ranges::count(rest, ':') > 1 ||
+             !absl::ascii_isdigit(text.c_str()[text.rfind(':') + 1])) {
     absl::ConsumePrefix(&rest, "dns:");
   }
   const size_t colon = rest.rfind(':');

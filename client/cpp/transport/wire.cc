@@ -93,7 +93,8 @@ v1::Tensor HeaderOf(const TensorView& view) {
 absl::Status Reply::operator()(io::ZeroCopyInputStream& bytes, int size) const {
   const auto check = [&](bool parsed) {
     if (parsed) return absl::OkStatus();
-    return absl::InternalError("the server's answer is not a " + std::string(message.GetTypeName()));
+    return absl::InternalError("the server's answer is not a " +
+                               std::string(message.GetTypeName()));
   };
   if (!first && !second) return check(message.ParseFromBoundedZeroCopyStream(&bytes, size));
   std::string rest;

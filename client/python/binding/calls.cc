@@ -76,13 +76,15 @@ PyObject* Run(Arguments how, Work work) {
   const auto pending = std::make_shared<Pending>();
   if (pending->ended.get() < 0) return PyErr_SetFromErrno(PyExc_OSError);
   options.stop = pending->stop.get_token();
-  PyObject* const pair = Checked(Py_BuildValue("Ni", NewHandle(pending, kMemory), pending->ended.get()));
-  client::StartCall(options, [pending, work = std::move(work)](const client::CallOptions& left) mutable {
-    if (const std::lock_guard lock(pending->running); !left.stop.stop_requested()) {
-      pending->result = Perform(work, left);
-    }
-    eventfd_write(pending->ended.get(), 1);
-  });
+  PyObject* const pair =
+      Checked(Py_BuildValue("Ni", NewHandle(pending, kMemory), pending->ended.get()));
+  client::StartCall(
+      options, [pending, work = std::move(work)](const client::CallOptions& left) mutable {
+        if (const std::lock_guard lock(pending->running); !left.stop.stop_requested()) {
+          pending->result = Perform(work, left);
+        }
+        eventfd_write(pending->ended.get(), 1);
+      });
   return pair;
 }
 

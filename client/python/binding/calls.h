@@ -26,14 +26,17 @@ PyObject* Guarded(absl::FunctionRef<PyObject*()> call);
 
 template <typename... Parameters>
 std::tuple<std::remove_cvref_t<Parameters>...> ReadAll(Arguments arguments) {
-  if (arguments.size() != sizeof...(Parameters)) Raise(absl::InternalError("wrong number of arguments"));
+  if (arguments.size() != sizeof...(Parameters))
+    Raise(absl::InternalError("wrong number of arguments"));
   std::tuple<std::remove_cvref_t<Parameters>...> values;
   size_t next = 0;
   std::apply([&](auto&... each) { (Read(arguments[next++], each), ...); }, values);
   return values;
 }
 
-inline PyObject* Invoke(PyObject* (*function)(Arguments), Arguments arguments) { return function(arguments); }
+inline PyObject* Invoke(PyObject* (*function)(Arguments), Arguments arguments) {
+  return function(arguments);
+}
 
 template <typename Result, typename... Parameters>
 PyObject* Invoke(Result (*function)(Parameters...), Arguments arguments) {
@@ -41,10 +44,12 @@ PyObject* Invoke(Result (*function)(Parameters...), Arguments arguments) {
 }
 
 template <typename Result, typename... Parameters>
-PyObject* Invoke(Result (*function)(const client::CallOptions&, Parameters...), Arguments arguments) {
+PyObject* Invoke(Result (*function)(const client::CallOptions&, Parameters...),
+                 Arguments arguments) {
   constexpr size_t kHow = 3;
   if (arguments.size() < kHow) Raise(absl::InternalError("wrong number of arguments"));
-  auto work = [function, values = ReadAll<Parameters...>(arguments.subspan(kHow))](const client::CallOptions& options) mutable {
+  auto work = [function, values = ReadAll<Parameters...>(arguments.subspan(kHow))](
+                  const client::CallOptions& options) mutable {
     Result result = std::apply([&](auto&... each) { return function(options, each...); }, values);
     return [result = std::move(result)] { return Write(result); };
   };

@@ -31,9 +31,9 @@ void DropLater(Object object) {
 
 void Raise(const absl::Status& status) {
   PyObject* const errors = Checked(PyImport_ImportModule("attnd.errors"));
-  PyObject* const error =
-      PyObject_CallMethod(errors, "from_status", "iNiii", status.raw_code(), Write(std::string(status.message())),
-                          client::IsBusy(status), client::IsDraining(status), client::IsCacheLost(status));
+  PyObject* const error = PyObject_CallMethod(
+      errors, "from_status", "iNiii", status.raw_code(), Write(std::string(status.message())),
+      client::IsBusy(status), client::IsDraining(status), client::IsCacheLost(status));
   Py_DECREF(errors);
   if (error != nullptr) PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error)), error);
   Py_XDECREF(error);
@@ -91,7 +91,8 @@ void Read(PyObject* from, client::TensorView& to) {
   PyObject* const source = Checked(PyTuple_GetItem(from, 1));
   const auto dtype = static_cast<v1::DataType>(Checked(PyLong_AsLong(PyTuple_GetItem(from, 0))));
   if (PyCapsule_CheckExact(source)) {
-    const DLTensor& tensor = static_cast<DLManagedTensor*>(Checked(PyCapsule_GetPointer(source, "dltensor")))->dl_tensor;
+    const DLTensor& tensor =
+        static_cast<DLManagedTensor*>(Checked(PyCapsule_GetPointer(source, "dltensor")))->dl_tensor;
     to = client::TensorView::Dense(dtype, {tensor.shape, tensor.shape + tensor.ndim},
                                    static_cast<char*>(tensor.data) + tensor.byte_offset);
     for (int i = 0; tensor.strides != nullptr && i < tensor.ndim; ++i) {
@@ -105,7 +106,10 @@ void Read(PyObject* from, client::TensorView& to) {
   // It asks for no format, since bf16 has none.
   Py_buffer buffer;
   Checked(PyObject_GetBuffer(source, &buffer, PyBUF_STRIDES));
-  to = {dtype, {buffer.shape, buffer.shape + buffer.ndim}, {buffer.strides, buffer.strides + buffer.ndim}, static_cast<char*>(buffer.buf)};
+  to = {dtype,
+        {buffer.shape, buffer.shape + buffer.ndim},
+        {buffer.strides, buffer.strides + buffer.ndim},
+        static_cast<char*>(buffer.buf)};
   PyBuffer_Release(&buffer);
 }
 

@@ -1,14 +1,14 @@
 // Values between Python and C++, through the limited API. All of it needs the GIL.
 #pragma once
 
-#include <Python.h>
-
 #include <concepts>
 #include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
+
+#include <Python.h>
 
 #include "attnd/client.h"
 
@@ -52,7 +52,8 @@ void Read(PyObject* from, double& to);
 void Read(PyObject* from, std::string& to);  // From bytes.
 void Read(PyObject* from, google::protobuf::MessageLite& to);
 void Read(PyObject* from, Taken& to);
-// None, or a type's code, a buffer or a DLPack capsule, and a CUDA stream. The caller keeps it alive.
+// None, or a type's code, a buffer or a DLPack capsule, and a CUDA stream. The caller keeps it
+// alive.
 void Read(PyObject* from, client::TensorView& to);
 void Read(PyObject* from, client::Tensors& to);  // From five of those.
 
@@ -100,14 +101,16 @@ PyObject* Write(const absl::StatusOr<T>& result);
 template <typename T>
 PyObject* Write(const std::vector<T>& values) {
   PyObject* const list = PyList_New(std::ssize(values));
-  for (size_t i = 0; list != nullptr && i < values.size(); ++i) PyList_SetItem(list, i, Write(values[i]));
+  for (size_t i = 0; list != nullptr && i < values.size(); ++i)
+    PyList_SetItem(list, i, Write(values[i]));
   return Checked(list);
 }
 
 template <typename... T>
 PyObject* Write(const std::tuple<T...>& values) {
   const std::string format = "(" + std::string(sizeof...(T), 'N') + ")";
-  return std::apply([&](const auto&... each) { return Py_BuildValue(format.c_str(), Write(each)...); }, values);
+  return std::apply(
+      [&](const auto&... each) { return Py_BuildValue(format.c_str(), Write(each)...); }, values);
 }
 
 // These raise the error.

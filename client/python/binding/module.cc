@@ -22,7 +22,8 @@ struct Service {
 
 template <typename T>
 struct Kind {
-  static constexpr const char* kName = std::is_same_v<T, char> || std::is_same_v<T, v1::StepBatch> ? kMemory : "state";
+  static constexpr const char* kName =
+      std::is_same_v<T, char> || std::is_same_v<T, v1::StepBatch> ? kMemory : "state";
   static absl::Status Closed() { return absl::InternalError("it is closed"); }
 };
 
@@ -48,26 +49,32 @@ using Text = std::optional<std::string>;
 // Its object, its handle, its spec and its server's address.
 using PoolFacts = std::tuple<CacheHandle, uint64_t, v1::PoolSpec, std::string>;
 
-const client::Pool& PoolOf(const CacheHandle& cache) { return dynamic_cast<const client::Pool&>(*cache); }
+const client::Pool& PoolOf(const CacheHandle& cache) {
+  return dynamic_cast<const client::Pool&>(*cache);
+}
 
-absl::StatusOr<PoolFacts> Describe(const absl::StatusOr<std::shared_ptr<const client::Pool>>& made) {
+absl::StatusOr<PoolFacts> Describe(
+    const absl::StatusOr<std::shared_ptr<const client::Pool>>& made) {
   ATTND_TRY(made.status());
   return PoolFacts(*made, (*made)->handle(), (*made)->spec(), (*made)->address());
 }
 
 // A credential that is None comes from its variable.
-absl::StatusOr<ServiceHandle> NewClient(const std::string& address, bool regions, double lease_seconds,
-                                        double poll_seconds, const std::string& system_ca, const Text& ca,
+absl::StatusOr<ServiceHandle> NewClient(const std::string& address, bool regions,
+                                        double lease_seconds, double poll_seconds,
+                                        const std::string& system_ca, const Text& ca,
                                         const Text& cert, const Text& key, const Text& server_name,
                                         const Text& token, const Text& token_file) {
   client::Credentials given = client::Credentials::FromEnvironment();
   if (token || token_file) given.token = given.token_file = "";
-  given = {ca.value_or(given.ca), cert.value_or(given.cert), key.value_or(given.key),
-           server_name.value_or(given.server_name), token.value_or(given.token),
-           token_file.value_or(given.token_file), given.unknown_variable};
+  given = {ca.value_or(given.ca),       cert.value_or(given.cert),
+           key.value_or(given.key),     server_name.value_or(given.server_name),
+           token.value_or(given.token), token_file.value_or(given.token_file),
+           given.unknown_variable};
   // The wheel's own OpenSSL does not know where this system keeps its authorities.
   if (given.ca.empty() && !(given.cert + given.server_name).empty()) given.ca = system_ca;
-  const client::Client made(address, given, {regions, false, absl::Seconds(lease_seconds), absl::Seconds(poll_seconds)});
+  const client::Client made(
+      address, given, {regions, false, absl::Seconds(lease_seconds), absl::Seconds(poll_seconds)});
   client::Settings& settings = *SettingsOf(made);
   ATTND_TRY(settings.target.Check(true));
   ATTND_TRY(settings.secrets.Token().status());
@@ -75,7 +82,9 @@ absl::StatusOr<ServiceHandle> NewClient(const std::string& address, bool regions
   return std::make_shared<Service>(made);
 }
 
-client::Batch NewBatch(v1::StepBatch&& batch) { return std::make_shared<v1::StepBatch>(std::move(batch)); }
+client::Batch NewBatch(v1::StepBatch&& batch) {
+  return std::make_shared<v1::StepBatch>(std::move(batch));
+}
 
 absl::Status Close(const CallOptions& /*options*/, Taken& taken) {
   taken.object = nullptr;
@@ -88,38 +97,51 @@ absl::Status Shutdown() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::tuple<ServiceHandle, std::string>>> Servers(const CallOptions& options, const ServiceHandle& service, bool draining) {
+absl::StatusOr<std::vector<std::tuple<ServiceHandle, std::string>>> Servers(
+    const CallOptions& options, const ServiceHandle& service, bool draining) {
   ATTND_ASSIGN(const auto found, service->client.Servers(options, draining));
   std::vector<std::tuple<ServiceHandle, std::string>> servers;
   servers.reserve(found.size());
-  for (const client::Client& each : found) servers.emplace_back(std::make_shared<Service>(each), each.address());
+  for (const client::Client& each : found)
+    servers.emplace_back(std::make_shared<Service>(each), each.address());
   return servers;
 }
 
-absl::StatusOr<Bytes> Call(const CallOptions& options, const ServiceHandle& service, const std::string& method, const std::string& request) {
+absl::StatusOr<Bytes> Call(const CallOptions& options, const ServiceHandle& service,
+                           const std::string& method, const std::string& request) {
   Bytes answer;
   const std::array<std::string_view, 1> pieces = {request};
-  ATTND_TRY(OnHolder(service->client, 0, client::Budget::Stateless(options), [&](const client::Server& server, const client::Budget& budget) {
-    return Retry(budget, [&] { return server->Exchange(method.c_str(), pieces, client::Into(answer.value), budget); });
-  }));
+  ATTND_TRY(OnHolder(service->client, 0, client::Budget::Stateless(options),
+                     [&](const client::Server& server, const client::Budget& budget) {
+                       return Retry(budget, [&] {
+                         return server->Exchange(method.c_str(), pieces, client::Into(answer.value),
+                                                 budget);
+                       });
+                     }));
   return answer;
 }
 
-auto Attend(const CallOptions& options, const ServiceHandle& service, const v1::AttendRequest& settings, const client::Tensors& tensors) {
-  return service->client.Attend(settings, tensors, options);
+auto Attend(const CallOptions& options, const ServiceHandle& service,
+            const v1::AttendRequest& settings, const client::Tensors& tensors) {
+  return service->client.AttendViews(settings, tensors, options);
 }
 
-auto Project(const CallOptions& options, const ServiceHandle& service, const v1::ProjectRequest& settings, const client::Tensors& tensors) {
-  return service->client.Project(settings, {tensors.q, tensors.k, tensors.v, tensors.out}, options);
+auto Project(const CallOptions& options, const ServiceHandle& service,
+             const v1::ProjectRequest& settings, const client::Tensors& tensors) {
+  return service->client.ProjectViews(settings, {tensors.q, tensors.k, tensors.v, tensors.out},
+                                      options);
 }
 
-absl::StatusOr<std::tuple<std::shared_ptr<const client::Weight>, uint64_t, v1::WeightSpec, std::string>> Upload(
-    const CallOptions& options, const ServiceHandle& service, const v1::WeightSpec& spec, const std::vector<TensorView>& tensors) {
+absl::StatusOr<
+    std::tuple<std::shared_ptr<const client::Weight>, uint64_t, v1::WeightSpec, std::string>>
+Upload(const CallOptions& options, const ServiceHandle& service, const v1::WeightSpec& spec,
+       const std::vector<TensorView>& tensors) {
   ATTND_ASSIGN(const auto weight, service->placer.Upload(spec, tensors, options));
   return std::tuple(weight, weight->handle(), weight->spec(), weight->address());
 }
 
-auto CreatePool(const CallOptions& options, const ServiceHandle& service, const v1::PoolSpec& spec) {
+auto CreatePool(const CallOptions& options, const ServiceHandle& service,
+                const v1::PoolSpec& spec) {
   return Describe(service->placer.CreatePool(spec, options));
 }
 
@@ -129,19 +151,24 @@ auto OpenPool(const CallOptions& options, const ServiceHandle& service, uint64_t
 
 // With no `range_tokens`, by heads.
 absl::StatusOr<std::tuple<CacheHandle, std::vector<absl::StatusOr<PoolFacts>>>> Shard(
-    const CallOptions& options, const std::vector<ServiceHandle>& services, const v1::PoolSpec& spec, std::optional<int64_t> range_tokens) {
+    const CallOptions& options, const std::vector<ServiceHandle>& services,
+    const v1::PoolSpec& spec, std::optional<int64_t> range_tokens) {
   std::vector<client::Client> servers;
   servers.reserve(services.size());
   for (const ServiceHandle& service : services) servers.push_back(service->client);
-  ATTND_ASSIGN(auto made, range_tokens ? client::ShardedPool::ByKeys(servers, spec, *range_tokens, options) : client::ShardedPool::ByHeads(servers, spec, options));
+  ATTND_ASSIGN(auto made, range_tokens
+                              ? client::ShardedPool::ByKeys(servers, spec, *range_tokens, options)
+                              : client::ShardedPool::ByHeads(servers, spec, options));
   const auto pool = std::make_shared<client::ShardedPool>(std::move(made));
   std::vector<absl::StatusOr<PoolFacts>> shards;
-  for (const client::Pool& shard : pool->shards()) shards.push_back(Describe(std::shared_ptr<const client::Pool>(pool, &shard)));
+  for (const client::Pool& shard : pool->shards())
+    shards.push_back(Describe(std::shared_ptr<const client::Pool>(pool, &shard)));
   return std::tuple(CacheHandle(pool), shards);
 }
 
-auto Step(const CallOptions& options, const CacheHandle& cache, const client::Batch& batch, int64_t layer,
-          std::optional<v1::AttentionOptions>& rules, std::optional<v1::FusedStep>& fused, const client::Tensors& tensors) {
+auto Step(const CallOptions& options, const CacheHandle& cache, const client::Batch& batch,
+          int64_t layer, std::optional<v1::AttentionOptions>& rules,
+          std::optional<v1::FusedStep>& fused, const client::Tensors& tensors) {
   v1::StepRequest settings;
   settings.set_layer(layer);
   if (rules) settings.mutable_options()->Swap(&*rules);
@@ -157,11 +184,13 @@ auto Fork(const CallOptions& options, const CacheHandle& cache, const Handles& p
   return cache->Fork(parents, options);
 }
 
-auto Truncate(const CallOptions& options, const CacheHandle& cache, const Handles& sequences, const Numbers& lengths) {
+auto Truncate(const CallOptions& options, const CacheHandle& cache, const Handles& sequences,
+              const Numbers& lengths) {
   return cache->Truncate(sequences, lengths, options);
 }
 
-auto InspectSequences(const CallOptions& options, const CacheHandle& cache, const Handles& sequences) {
+auto InspectSequences(const CallOptions& options, const CacheHandle& cache,
+                      const Handles& sequences) {
   return cache->Inspect(sequences, options);
 }
 
@@ -169,35 +198,45 @@ auto Release(const CallOptions& options, const CacheHandle& cache, const Handles
   return cache->Release(sequences, options);
 }
 
-absl::Status Discard(const CallOptions& /*options*/, const CacheHandle& cache, const Handles& sequences) {
+absl::Status Discard(const CallOptions& /*options*/, const CacheHandle& cache,
+                     const Handles& sequences) {
   cache->Discard(sequences);
   return absl::OkStatus();
 }
 
-auto InspectPool(const CallOptions& options, const CacheHandle& cache) { return PoolOf(cache).Inspect(options); }
+auto InspectPool(const CallOptions& options, const CacheHandle& cache) {
+  return PoolOf(cache).Inspect(options);
+}
 
-auto DeletePool(const CallOptions& options, const CacheHandle& cache) { return PoolOf(cache).Delete(options); }
+auto DeletePool(const CallOptions& options, const CacheHandle& cache) {
+  return PoolOf(cache).Delete(options);
+}
 
 // Its region, its memory, and the address, which is 0 if nothing can be shared.
-absl::StatusOr<std::tuple<std::shared_ptr<void>, std::shared_ptr<char>, uint64_t>> Share(const CallOptions& options, const CacheHandle& cache, int64_t bytes, int64_t gpu) {
+absl::StatusOr<std::tuple<std::shared_ptr<void>, std::shared_ptr<char>, uint64_t>> Share(
+    const CallOptions& options, const CacheHandle& cache, int64_t bytes, int64_t gpu) {
   ATTND_ASSIGN(const auto shared, PoolOf(cache).Share(bytes, gpu, options));
   return std::tuple(shared.region, shared.memory, reinterpret_cast<uint64_t>(shared.memory.get()));
 }
 
-auto ReadPages(const CallOptions& options, const CacheHandle& cache, int64_t layer, const Numbers& pages, const TensorView& k, const TensorView& v) {
+auto ReadPages(const CallOptions& options, const CacheHandle& cache, int64_t layer,
+               const Numbers& pages, const TensorView& k, const TensorView& v) {
   return PoolOf(cache).ReadPages(layer, pages, k, v, options);
 }
 
-auto WritePages(const CallOptions& options, const CacheHandle& cache, int64_t layer, const Numbers& pages, const TensorView& k, const TensorView& v) {
+auto WritePages(const CallOptions& options, const CacheHandle& cache, int64_t layer,
+                const Numbers& pages, const TensorView& k, const TensorView& v) {
   return PoolOf(cache).WritePages(layer, pages, k, v, options);
 }
 
-auto CopyPages(const CallOptions& options, const CacheHandle& cache, int64_t group, const Numbers& sources, const Numbers& targets) {
+auto CopyPages(const CallOptions& options, const CacheHandle& cache, int64_t group,
+               const Numbers& sources, const Numbers& targets) {
   return PoolOf(cache).CopyPages(group, sources, targets, options);
 }
 
 // The last of `results` gets the merged ones.
-absl::StatusOr<v1::Execution> Merge(const std::vector<client::Tensors>& results, const std::vector<v1::Execution>& executions) {
+absl::StatusOr<v1::Execution> Merge(const std::vector<client::Tensors>& results,
+                                    const std::vector<v1::Execution>& executions) {
   client::Merger merger;
   v1::Execution total;
   for (size_t i = 0; i < executions.size(); ++i) {
@@ -214,17 +253,35 @@ absl::StatusOr<v1::Execution> Merge(const std::vector<client::Tensors>& results,
 // NOLINTNEXTLINE(bugprone-reserved-identifier): Python chooses the name.
 PyMODINIT_FUNC PyInit__core() {
   using namespace attnd::python;  // NOLINT(google-build-using-namespace)
-  static std::array methods = {
-      Method<NewClient>("client"), Method<NewBatch>("batch"), Method<Merge>("merge"),
-      Method<Finish>("finish"), Method<Cancel>("cancel"), Method<Shutdown>("shutdown"),
-      Method<Close>("close"), Method<Servers>("servers"), Method<Call>("call"),
-      Method<Attend>("attend"), Method<Project>("project"), Method<Upload>("upload"),
-      Method<CreatePool>("create_pool"), Method<OpenPool>("open_pool"), Method<Shard>("shard"),
-      Method<Step>("step"), Method<CreateSequences>("create_sequences"), Method<Fork>("fork"),
-      Method<Truncate>("truncate"), Method<InspectSequences>("inspect_sequences"),
-      Method<Release>("release"), Method<Discard>("discard"), Method<InspectPool>("inspect_pool"),
-      Method<DeletePool>("delete_pool"), Method<Share>("share"), Method<ReadPages>("read_pages"),
-      Method<WritePages>("write_pages"), Method<CopyPages>("copy_pages"), PyMethodDef{}};
+  static std::array methods = {Method<NewClient>("client"),
+                               Method<NewBatch>("batch"),
+                               Method<Merge>("merge"),
+                               Method<Finish>("finish"),
+                               Method<Cancel>("cancel"),
+                               Method<Shutdown>("shutdown"),
+                               Method<Close>("close"),
+                               Method<Servers>("servers"),
+                               Method<Call>("call"),
+                               Method<Attend>("attend"),
+                               Method<Project>("project"),
+                               Method<Upload>("upload"),
+                               Method<CreatePool>("create_pool"),
+                               Method<OpenPool>("open_pool"),
+                               Method<Shard>("shard"),
+                               Method<Step>("step"),
+                               Method<CreateSequences>("create_sequences"),
+                               Method<Fork>("fork"),
+                               Method<Truncate>("truncate"),
+                               Method<InspectSequences>("inspect_sequences"),
+                               Method<Release>("release"),
+                               Method<Discard>("discard"),
+                               Method<InspectPool>("inspect_pool"),
+                               Method<DeletePool>("delete_pool"),
+                               Method<Share>("share"),
+                               Method<ReadPages>("read_pages"),
+                               Method<WritePages>("write_pages"),
+                               Method<CopyPages>("copy_pages"),
+                               PyMethodDef{}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "attnd._core", nullptr, -1, methods.data()};
   return PyModule_Create(&module);
 }

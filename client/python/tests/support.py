@@ -33,12 +33,15 @@ class Server:
     """attnd on free loopback ports."""
 
     def __init__(
-        self, folder: str, flags: tuple[str, ...], device: str, regions: bool, prefix: Path
+        self, folder: str, flags: tuple[str, ...], device: str, regions: bool | None, prefix: Path
     ) -> None:
         self._log = Path(folder, "log")
         self._command = [str(prefix / "bin/attnd"), "--device", device, *flags]
         self._command += ["--cpu-threads", "1", "--metrics-listen", "127.0.0.1:0"]
-        self._command += [f"--region-socket={folder}/regions" if regions else "--no-same-user-regions"]
+        if regions is not None:
+            self._command += [
+                f"--region-socket={folder}/regions" if regions else "--no-same-user-regions"
+            ]
         self.address = "127.0.0.1:0"
         self.start()
 
@@ -87,8 +90,9 @@ class Server:
 
 @contextlib.contextmanager
 def serve(
-    *flags: str, device: str = "cpu", regions: bool = True, prefix: Path = PREFIX
+    *flags: str, device: str = "cpu", regions: bool | None = True, prefix: Path = PREFIX
 ) -> Iterator[Server]:
+    """`regions` is whether it has a socket for them, or none at all. None leaves the default."""
     with tempfile.TemporaryDirectory() as folder:
         server = Server(folder, flags, device, regions, prefix)
         try:

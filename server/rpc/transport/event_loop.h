@@ -13,8 +13,8 @@
 #include <sys/epoll.h>
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/base/spin.h"
 #include "kernels/base/descriptor.h"
+#include "kernels/base/spin.h"
 
 namespace attnd::rpc {
 

@@ -99,8 +99,9 @@ class Client {
                                             const CallOptions& options = {}) const;
   // Host tensors of over 8 MiB are cut by sequence and KV head in any case, and several parts are
   // under way at once, so that copies overlap the work.
-  absl::StatusOr<v1::Execution> Attend(const v1::AttendRequest& settings, const Tensors& tensors,
-                                       const CallOptions& options = {}) const;
+  absl::StatusOr<v1::Execution> AttendViews(const v1::AttendRequest& settings,
+                                            const Tensors& tensors,
+                                            const CallOptions& options = {}) const;
   void AttendAsync(v1::AttendRequest settings, Tensors tensors, const CallOptions& options,
                    Completion done) const;
 
@@ -108,9 +109,9 @@ class Client {
   // unless it uses a region. See Weight for one that stays on the server.
   absl::StatusOr<v1::ProjectResponse> Project(const v1::ProjectRequest& request,
                                               const CallOptions& options = {}) const;
-  absl::StatusOr<v1::Execution> Project(const v1::ProjectRequest& settings,
-                                        const ProjectionTensors& tensors,
-                                        const CallOptions& options = {}) const;
+  absl::StatusOr<v1::Execution> ProjectViews(const v1::ProjectRequest& settings,
+                                             const ProjectionTensors& tensors,
+                                             const CallOptions& options = {}) const;
   void ProjectAsync(v1::ProjectRequest settings, ProjectionTensors tensors,
                     const CallOptions& options, Completion done) const;
 

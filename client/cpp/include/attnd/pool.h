@@ -47,9 +47,10 @@ class Pool : public Leased, public Cache {
                                              const CallOptions& options = {}) const override;
   absl::Status Truncate(Handles sequences, std::span<const int64_t> lengths,
                         const CallOptions& options = {}) const override;
-  absl::StatusOr<v1::InspectSequencesResponse> Inspect(
-      Handles sequences, const CallOptions& options = {}) const override;
-  absl::Status Release(Handles sequences, const CallOptions& options = {}) const override;
+  // These two need their options, or `{}` could mean the pool's own Inspect or Release.
+  absl::StatusOr<v1::InspectSequencesResponse> Inspect(Handles sequences,
+                                                       const CallOptions& options) const override;
+  absl::Status Release(Handles sequences, const CallOptions& options) const override;
   void Discard(Handles sequences) const override;
 
   // Memory on the host, or on the GPU of that CUDA ordinal. This object's steps copy no dense view

@@ -33,7 +33,9 @@ class Calls:
             "each process"
         )
 
-    async def run(self, function: Callable[..., Any], timeout: float | None, *arguments: Any) -> Any:
+    async def run(
+        self, function: Callable[..., Any], timeout: float | None, *arguments: Any
+    ) -> Any:
         limit = self.timeout if timeout is None else seconds("timeout", timeout)
         if self.blocks:
             return function(True, limit, self.reconnect_seconds, *arguments)

@@ -244,7 +244,9 @@ class Client(Resource):
         """Keeps a norm's or a rotary table of a `FusedLayer` on the server. It is f32."""
         signature = _tensors.signature(table)
         form = _tensors.form_of("table", signature, 1 if len(signature[1]) == 1 else 2, (F32,))
-        return await self._upload(pb.WeightSpec(table=True, device=device), [form], [table], timeout)
+        return await self._upload(
+            pb.WeightSpec(table=True, device=device), [form], [table], timeout
+        )
 
     async def create_pool(
         self,
@@ -317,7 +319,9 @@ async def shard_by_keys(
 
     The last takes all the rest. New sequences start on each server in turn.
     """
-    return await _shard(list(servers), _spec(groups, dtype, "server", device), range_tokens, timeout)
+    return await _shard(
+        list(servers), _spec(groups, dtype, "server", device), range_tokens, timeout
+    )
 
 
 async def _shard(

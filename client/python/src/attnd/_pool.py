@@ -301,7 +301,9 @@ class Pool(Cache):
                 return form.export(np.ascontiguousarray(tensor))
             bits = tensor.detach().cpu().resolve_neg().contiguous()
             # Not every PyTorch exports fp8.
-            return form.on_host.export(bits.view(_tensors.torch().int8) if bits.itemsize == 1 else bits)
+            return form.on_host.export(
+                bits.view(_tensors.torch().int8) if bits.itemsize == 1 else bits
+            )
 
         values = None if v is None else export("v", v)
         await self._call(_core.write_pages, timeout, layer, list(pages), export("k", k), values)

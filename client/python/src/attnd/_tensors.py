@@ -111,7 +111,11 @@ class Form:
             return True
         if self.foreign or tensor.is_neg():
             return False
-        return self.gpu < 0 or tensor.is_contiguous() or (tensor.stride(0) and tensor[:1].is_contiguous())
+        return (
+            self.gpu < 0
+            or tensor.is_contiguous()
+            or (tensor.stride(0) and tensor[:1].is_contiguous())
+        )
 
     def export(self, tensor: Any) -> tuple[Any, ...]:
         """As the C++ client takes it. That is a copy only if it is not reachable."""

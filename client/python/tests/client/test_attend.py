@@ -117,6 +117,24 @@ def test_shares_memory_only_where_the_server_allows_it(server: Server) -> None:
         assert bytes_sent(plain) > 3 * q.nbytes
 
 
+def test_a_server_with_no_flags_shares_memory_with_its_own_user() -> None:
+    q, k, v = normal(9, *[(64, 4, 64)] * 3)
+    with serve(regions=None) as server, attnd.Client(server.address) as client:
+        assert_matches(client.attend(q, k, v), [reference(q, k, v)])
+        assert server.received("Attend") < 1000
+
+
+def test_a_large_call_goes_in_parts_that_overlap(client: attnd.Client, server: Server) -> None:
+    lengths = [700, 1, 150, 149]
+    options = attnd.AttentionOptions(causal=True, window_left=9, sinks=range(12))
+    parts = [normal(n, (n, 12, 128), *[(n, 6, 128)] * 2) for n in lengths]
+    q, k, v = (np.concatenate(tensors) for tensors in zip(*parts, strict=True))
+    calls = server.metric("attnd_calls_total", '"Attend"')
+    result = client.attend(q, k, v, options, sequences=[attnd.Sequence(n, n) for n in lengths])
+    assert server.metric("attnd_calls_total", '"Attend"') > calls + len(lengths)
+    assert_matches(result, [reference(a, b, c, options) for a, b, c in parts])
+
+
 Q, K = normal(10, (4, 32, 8), (4, 6, 8))
 LONG = np.zeros((9000, 6, 8), np.float32)
 

@@ -1,6 +1,7 @@
 """Lost replies, missed deadlines, full queues and servers that stop."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import signal
@@ -140,6 +141,35 @@ def test_a_call_that_is_turned_away_is_sent_again(server: Server, answer: str) -
             link.answers = [frames] * 2
             step(pool, one, tensors, 0, 200)
             assert not link.answers
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"), [("502", attnd.Unavailable), ("413", attnd.ResourceExhausted)]
+)
+def test_a_proxys_answer_is_an_error_at_once(server: Server, status: str, kind: type) -> None:
+    """Its body never ends, and a second attempt would reach the server."""
+    headers = hpack.Encoder().encode([(":status", status), ("content-type", "text/html")])
+    tensors = tokens(13, 200, 128)
+    with (
+        relay(server.address) as link,
+        attnd.Client(link.address, regions=False, reconnect_seconds=60) as client,
+    ):
+        link.answers = [frame(1, 4, 1, headers) + frame(0, 0, 1, b"<html>")]
+        with pytest.raises(kind, match=f"HTTP status {status}"):
+            client.attend(*tensors)
+        pool = client.create_pool([group(dim=128)], "f32")
+        (one,) = pool.create_sequences(1)
+        link.answers = [frame(1, 4, 1, headers) + frame(0, 0, 1, b"<html>")]
+        with pytest.raises(kind, match=f"HTTP status {status}"):
+            step(pool, one, tensors, 0, 200)
+        step(pool, one, tensors, 0, 200)
+
+
+def test_a_pool_is_renewed_while_python_holds_the_gil(server: Server) -> None:
+    with attnd.Client(server.address, lease_seconds=1) as client:
+        pool = client.create_pool([group()], "f32")
+        ctypes.PyDLL(None).sleep(3)  # Such a library is called with the GIL.
+        assert pool.inspect().free_pages == [64]
 
 
 def test_a_step_after_a_graceful_restart_has_lost_its_cache() -> None:

@@ -123,6 +123,14 @@ def test_splits_a_step_on_sequences(small_client: attnd.Client, window: int | No
         assert_matches(result, [reference(a[-1:], b, c, options) for a, b, c in parts])
 
 
+def test_out_may_be_an_input_of_a_split_step(small_client: attnd.Client) -> None:
+    q, k, v = tokens(11, 1500, 64)
+    expected = reference(q, k, v)[0]
+    with small_client.create_pool([group(pages=400, dim=64)], "f32") as pool:
+        batch = pool.batch([StepSequence(1500, sequence=pool.create_sequences(1)[0])])
+        assert_close(pool.step(batch, 0, q, k, v, out=q[::-1]).out, expected)
+
+
 def test_splits_a_step_on_tables(small_client: attnd.Client) -> None:
     """The first sequence reads what the second writes, as when both share a prefix."""
     q, k, v = tokens(6, 2400, 64)
