@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/base/descriptor.h"
+#include "kernels/base/descriptor.h"
 #include "server/engine/engine.h"
 #include "server/rpc/auth/authenticator.h"
 

@@ -6,6 +6,9 @@ import threading
 import time
 from collections.abc import Iterator
 
+# The end of the frame header that opens a connection's first call.
+_FIRST_HEADERS = bytes([1, 4, 0, 0, 0, 1])
+
 
 def frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
     return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
@@ -16,7 +19,7 @@ def _answer(link: socket.socket, frames: bytes) -> None:
     with link, contextlib.suppress(OSError):
         link.sendall(frame(4, 0, 0, b""))
         seen = b""
-        while b"application/grpc" not in seen and len(seen) < 4096 and (data := link.recv(1 << 16)):
+        while _FIRST_HEADERS not in seen and (data := link.recv(1 << 16)):
             seen += data
         link.sendall(frames + frame(7, 0, 0, (1).to_bytes(4) + bytes(4)))
         while link.recv(1 << 16):
@@ -36,6 +39,8 @@ class Relay:
         self.answers: list[bytes] = []
         #: The next request that holds these bytes, and all behind it, waits for `deliver`.
         self.hold: bytes | None = None
+        #: These bytes become zeros in the next request that holds them.
+        self.corrupt: bytes | None = None
         self.holding, self.deliver = threading.Event(), threading.Event()
         self._held: socket.socket | None = None
         self._listener = listener
@@ -78,6 +83,9 @@ class Relay:
                     self.hold, self._held = None, source
                     self._delay(data, sink)
                     return
+                if not replies and self.corrupt is not None and self.corrupt in data:
+                    data = data.replace(self.corrupt, bytes(len(self.corrupt)), 1)
+                    self.corrupt = None
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)
 

@@ -32,12 +32,16 @@ Array = NDArray[Any]
 class Server:
     """attnd on free loopback ports."""
 
-    def __init__(self, folder: str, flags: tuple[str, ...], device: str, regions: bool) -> None:
+    def __init__(
+        self, folder: str, flags: tuple[str, ...], device: str, regions: bool | None, prefix: Path
+    ) -> None:
         self._log = Path(folder, "log")
-        self._command = [str(PREFIX / "bin/attnd"), "--device", device, *flags]
+        self._command = [str(prefix / "bin/attnd"), "--device", device, *flags]
         self._command += ["--cpu-threads", "1", "--metrics-listen", "127.0.0.1:0"]
-        if regions:
-            self._command += ["--region-socket", f"{folder}/regions"]
+        if regions is not None:
+            self._command += [
+                f"--region-socket={folder}/regions" if regions else "--no-same-user-regions"
+            ]
         self.address = "127.0.0.1:0"
         self.start()
 
@@ -85,9 +89,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags: str, device: str = "cpu", regions: bool = True) -> Iterator[Server]:
+def serve(
+    *flags: str, device: str = "cpu", regions: bool | None = True, prefix: Path = PREFIX
+) -> Iterator[Server]:
+    """`regions` is whether it has a socket for them, or none at all. None leaves the default."""
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(folder, flags, device, regions)
+        server = Server(folder, flags, device, regions, prefix)
         try:
             yield server
         finally:

@@ -16,10 +16,8 @@ from attnd._blocking import (
     shard_by_heads,
     shard_by_keys,
 )
-from attnd._data._payload import Result
-from attnd._split._attend import Sequence, merge
-from attnd._split._batch import Batch, StepSequence, Tables
-from attnd._state._weights import FusedLayer, WeightHandle
+from attnd._descriptions import Batch, FusedLayer, Sequence, StepSequence, Tables, WeightHandle
+from attnd._results import Result, merge
 from attnd.errors import (
     Aborted,
     Busy,

@@ -1,36 +1,55 @@
 """The client, for asyncio. `_blocking.py` derives the blocking form."""
 
-import contextlib
-import functools
+import math
+import os
+import ssl
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Literal, Self, Unpack
+from collections.abc import Iterable
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 from google.protobuf.message import Message
 
-from attnd import _project, errors
-from attnd._data import _tensors
-from attnd._data._payload import Result
-from attnd._data._tensors import CACHE_TYPES, CacheType, T, Tensor
-from attnd._project import ProjectionInputs
-from attnd._split import _attend
-from attnd._split._attend import Part, Sequence
-from attnd._state._lease import Lease
-from attnd._state._pool import Pool
-from attnd._state._sessions import StepSession, StepSessions, Transfer
-from attnd._state._weights import Uploads, Weight, WeightHandle, table_form, weight_form
-from attnd._transport._connection import Connection, Limits, M, on_lost_state, request_id
-from attnd._transport._io import AsyncIo, Io
-from attnd._transport._servers import Servers
-from attnd._transport._settings import Arguments, Settings
-from attnd._transport._target import Target
+from attnd import _core, _tensors, errors
+from attnd._calls import Calls, seconds
+from attnd._descriptions import Sequence, WeightHandle
+from attnd._pool import Pool, Resource, ShardedPool
+from attnd._results import ATTENTION, PROJECTION, Result, layout_of, weight_forms
+from attnd._tensors import CACHE_TYPES, F32, CacheType, Form, T, Tensor
 from attnd.v1 import attnd_pb2 as pb
 
-_Call = Callable[[StepSessions, StepSession], Awaitable[Result[Any]]]
+M = TypeVar("M", bound=Message)
+
 _OWNERS = {"server": pb.PAGE_OWNER_SERVER, "caller": pb.PAGE_OWNER_CALLER}
+_CREDENTIALS = "ca", "cert", "key", "server_name", "token", "token_file"
 
 
-class Client:
+class Arguments(TypedDict, total=False):
+    timeout: float
+    reconnect_seconds: float
+    lease_seconds: float
+    poll_seconds: float
+    regions: bool
+    ca: str | os.PathLike[str] | None
+    cert: str | os.PathLike[str] | None
+    key: str | os.PathLike[str] | None
+    server_name: str | None
+    token: str | None
+    token_file: str | os.PathLike[str] | None
+
+
+class Weight(Resource, WeightHandle):
+    """A weight or a table on the server. `Client.upload_weight` and `upload_table` give one.
+
+    It is freed when it is closed or dropped, or its client is closed.
+    """
+
+    def __init__(self, client: "Client", native: Any, handle: int, spec: bytes, at: str) -> None:
+        super().__init__(handle, pb.WeightSpec.FromString(spec), at)
+        self._calls, self._native = client._calls, native
+        self._client = client  # Dropping that would free the weight.
+
+
+class Client(Resource):
     """Connects at the first call. Calls may overlap.
 
     Among several servers, stateless calls and new pools take them in turn, and state stays where it
@@ -53,60 +72,62 @@ class Client:
         token_file: A file that holds one, and may be replaced while the client runs.
     """
 
+    _blocks = False
+
     def __init__(self, address: str | None = None, **arguments: Unpack[Arguments]) -> None:
-        target = Target.parse(address)
-        self._start(target, Settings.of(target, arguments))
-
-    @staticmethod
-    def _io(settings: Settings) -> Io:
-        if settings.poll_seconds:
+        given: dict[str, Any] = dict(arguments)
+        if (regions := given.pop("regions", True)) not in (False, True):
+            raise errors.InvalidArgument(f"regions is {regions!r}, but must be True or False")
+        texts = [given.pop(name, None) for name in _CREDENTIALS]
+        times = {"timeout": 120, "reconnect_seconds": 2, "lease_seconds": 60.0}
+        times["poll_seconds"] = 0.001 if self._blocks else 0
+        for name, value in given.items():
+            if name not in times:
+                raise TypeError(f"Client got an unexpected keyword argument {name!r}")
+            times[name] = seconds(name, value)
+            if value < 0:
+                raise errors.InvalidArgument(f"{name} is {value}, but must not be negative")
+        timeout, reconnect, lease, poll = times.values()
+        if poll and not self._blocks:
             raise errors.InvalidArgument("poll_seconds is set, but an asyncio client never polls")
-        return AsyncIo()
+        address = address or os.environ.get("ATTND_SERVER") or "127.0.0.1:50051"
+        system_ca = os.fsencode(ssl.get_default_verify_paths().cafile or "")
+        credentials = (None if text is None else os.fsencode(text) for text in texts)
+        native = _core.client(os.fsencode(address), regions, lease, poll, system_ca, *credentials)
+        self._start(Calls(self._blocks, timeout, reconnect), native, address)
 
-    def _start(self, target: Target, settings: Settings) -> None:
+    def _start(self, calls: Calls, native: Any, address: str) -> Self:
+        self._calls, self._native = calls, native
         #: As it was given, or the server's own if the client is from `servers`.
-        self.address = target.text
-        self._servers = Servers(self._io(settings), target, settings)
-        self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
-        self._sessions: dict[str, StepSessions] = {}  # Of attend and project, by address.
-        self._uploads = Uploads(self._servers)
+        self.address = address
+        self._pools: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._children: dict[str, Self] = {}
         self._closed = False
-
-    async def __aenter__(self) -> Self:
         return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
 
     async def close(self) -> None:
         """Closes its pools and weights too, and the clients that `servers` gave."""
         self._closed = True
-        self._servers.refuse_calls()
-        owned: list[Client | Pool | StepSessions] = [*self._children.values(), *self._pools]
-        owned += self._sessions.values()
-        for each in owned:
+        for each in [*self._children.values(), *self._pools]:
             await each.close()
-        await self._uploads.close()
-        self._servers.close()
+        await super().close()
 
     async def servers(self, *, draining: bool = False, timeout: float | None = None) -> list[Self]:
         """A client of each server that answers now, in the order of their addresses.
 
         Those that are draining are left out unless asked for. It is an error if there is none.
         """
-        found = await self._servers.answering(self._servers.deadline(timeout), draining)
-        addresses = [connection.settings.address for connection, _ in found]
-        for address in addresses:
+        found = await self._calls.run(_core.servers, timeout, self._native, draining)
+        for native, address in found:
             if address not in self._children or self._children[address]._closed:
-                child = self._children[address] = object.__new__(type(self))
-                child._start(Target.parse(address), self._servers.settings)
-        return [self._children[address] for address in addresses]
+                child = object.__new__(type(self))
+                self._children[address] = child._start(self._calls, native, address)
+        return [self._children[address] for _, address in found]
 
     async def status(self, *, timeout: float | None = None) -> pb.GetStatusResponse:
         """A server's devices, kernels and limits."""
-        deadline = self._servers.deadline(timeout)
-        return await (await self._servers.any()).status(deadline, fresh=True)
+        request = pb.GetStatusRequest()
+        return await self.call("GetStatus", request, pb.GetStatusResponse, timeout=timeout)
 
     async def explain_plan(
         self, request: pb.ExplainPlanRequest, *, timeout: float | None = None
@@ -134,8 +155,8 @@ class Client:
 
         It goes to any server, so for a call on state use a client of that state's server alone.
         """
-        deadline = self._servers.deadline(timeout)
-        return await (await self._servers.any()).call(method, request, response, deadline)
+        arguments = self._native, method.encode(), request.SerializeToString()
+        return response.FromString(await self._calls.run(_core.call, timeout, *arguments))
 
     async def attend(
         self,
@@ -153,13 +174,22 @@ class Client:
         A number for `v` means that V is that many of K's first elements. Without `sequences`, all
         rows are one sequence.
         """
-        deadline = self._servers.deadline(timeout)
-        part = Part(q, k, v, list(sequences or ()), options or pb.AttentionOptions())
-        part.payload()  # Checks the tensors before their shapes are read.
-        if not part.sequences:
-            part.sequences.append(Sequence(q.shape[0], k.shape[0]))
-        call = functools.partial(_attend_on, part, placement or pb.Placement(), deadline)
-        return await self._stateless(await self._servers.any(), call, deadline)
+        settings, values = pb.AttendRequest(options=options, placement=placement), None
+        if not isinstance(v, int):
+            values, width = v, (_tensors.signature(v)[1] or (0,))[-1]
+        elif v < 1:
+            raise errors.InvalidArgument(f"v is {v}, but a head size must be at least 1")
+        else:
+            settings.v_dim_in_k = width = v
+        layout = layout_of(ATTENTION, width, True, q, k, values)
+        messages, last = [], None
+        for index, sequence in enumerate(sequences or ()):
+            messages.append(messages[-1] if sequence is last else sequence._message(index))
+            last = sequence
+        settings.sequences.extend(messages)
+        tensors, out, lse = layout.export(q, k, values, None)
+        arguments = self._native, settings.SerializeToString(), tensors
+        return layout.result(out, lse, await self._calls.run(_core.attend, timeout, *arguments))
 
     async def project(
         self,
@@ -175,15 +205,26 @@ class Client:
         The weight is a resident one, which has its own bias or none, or a tensor that travels with
         the call.
         """
-        deadline = self._servers.deadline(timeout)
-        product = ProjectionInputs.of(x, weight, bias)
-        call = functools.partial(_project_on, product, options or pb.ProjectionOptions(), deadline)
-        if isinstance(weight, WeightHandle):
-            result = await self._beside(weight, call, deadline)
+        settings, inline = pb.ProjectRequest(options=options), None
+        if not isinstance(weight, WeightHandle):
+            inline, (outputs, inputs) = weight, weight_forms(weight, bias)[0].shape
+        elif weight.spec.table:
+            raise errors.InvalidArgument("weight is a table, but must come from upload_weight")
+        elif bias is not None:
+            raise errors.InvalidArgument("bias is given, but a resident weight has its own or none")
         else:
-            result = await self._stateless(await self._servers.any(), call, deadline)
-        result.out = result.out.reshape(*x.shape[:-1], result.out.shape[1])
-        return result
+            settings.weight, (outputs, inputs) = weight.handle, weight.spec.shape
+        shape = _tensors.signature(x)[1]
+        if not shape or shape[-1] != inputs:
+            raise errors.InvalidArgument(
+                f"x has shape {list(shape)}, but must end with the weight's {inputs} inputs"
+            )
+        rows = x.reshape(math.prod(shape[:-1]), inputs)  # type: ignore[attr-defined]
+        layout = layout_of(PROJECTION, outputs, False, rows, inline, bias)
+        tensors, y, _ = layout.export(rows, inline, bias, None)
+        arguments = self._native, settings.SerializeToString(), tensors
+        execution = await self._calls.run(_core.project, timeout, *arguments)
+        return layout.result(y.reshape(*shape[:-1], outputs), None, execution)
 
     async def upload_weight(
         self,
@@ -194,18 +235,18 @@ class Client:
         timeout: float | None = None,
     ) -> Weight:
         """Keeps `weight` [outputs, inputs] and `bias` [outputs] on the server's `device`."""
-        deadline = self._servers.deadline(timeout)
         spec = pb.WeightSpec(bias=bias is not None, device=device)
-        tensors = [weight] if bias is None else [weight, bias]
-        return await self._uploads.upload(spec, weight_form(weight, bias), tensors, deadline)
+        return await self._upload(spec, weight_forms(weight, bias), [weight, bias], timeout)
 
     async def upload_table(
         self, table: Tensor, *, device: str = "", timeout: float | None = None
     ) -> Weight:
         """Keeps a norm's or a rotary table of a `FusedLayer` on the server. It is f32."""
-        deadline = self._servers.deadline(timeout)
-        spec = pb.WeightSpec(table=True, device=device)
-        return await self._uploads.upload(spec, table_form(table), [table], deadline)
+        signature = _tensors.signature(table)
+        form = _tensors.form_of("table", signature, 1 if len(signature[1]) == 1 else 2, (F32,))
+        return await self._upload(
+            pb.WeightSpec(table=True, device=device), [form], [table], timeout
+        )
 
     async def create_pool(
         self,
@@ -221,133 +262,75 @@ class Client:
         `dtype` is a name, or a NumPy or PyTorch type. The server's pool is used through sequences,
         and a caller's through block tables and slots.
         """
-        if owner not in _OWNERS:
-            raise errors.InvalidArgument(f"owner is {owner!r}, but must be 'server' or 'caller'")
-        code = _tensors.data_type("the pool", dtype, CACHE_TYPES).code
-        spec = pb.PoolSpec(owner=_OWNERS[owner], dtype=code, groups=groups, device=device)
-        deadline = self._servers.deadline(timeout)
-        request = pb.CreatePoolRequest(spec=spec, request_id=request_id())
-        create = functools.partial(self._pool, "CreatePool", request, deadline)
-        # A fused step needs its pool beside its weights.
-        near = self._servers.home if self._uploads.any_alive() else None
-        return await self._servers.place(create, deadline, near)
+        return await self._pool(_core.create_pool, _spec(groups, dtype, owner, device), timeout)
 
     async def open_pool(self, handle: int, *, timeout: float | None = None) -> Pool:
         """Uses a pool that another client has created, and which stays that client's."""
-        deadline = self._servers.deadline(timeout)
-        request = pb.InspectPoolRequest(pool=handle)
-        return await self._servers.search(
-            functools.partial(self._pool, "InspectPool", request, deadline), deadline
-        )
+        return await self._pool(_core.open_pool, handle, timeout)
 
-    async def _pool(
-        self,
-        method: str,
-        request: pb.CreatePoolRequest | pb.InspectPoolRequest,
-        deadline: float,
-        connection: Connection,
-        status: pb.GetStatusResponse,
-    ) -> Pool:
-        if status.draining:  # It gives no lease, which matters only if it has the pool.
-            await connection.call(method, request, pb.Pool, deadline)
-        lease = await Lease.open(connection, deadline)
-        if isinstance(request, pb.CreatePoolRequest):
-            request.lease = lease.handle
-        try:
-            found = await connection.call(method, request, pb.Pool, deadline)
-        except errors.Error:
-            await lease.close()
-            raise
-        pool = Pool(connection, status, lease, found)
+    async def _pool(self, function: Any, argument: Any, timeout: float | None) -> Pool:
+        pool = Pool(self._calls, *await self._calls.run(function, timeout, self._native, argument))
         self._pools.add(pool)
-        self._servers.home = connection  # Also for a pool that was found, and not placed.
         return pool
 
-    async def _beside(self, weight: WeightHandle, call: _Call, deadline: float) -> Result[Any]:
-        async def attempt(connection: Connection, _: object = None) -> Result[Any]:
-            try:
-                result = await self._stateless(connection, call, deadline)
-            except errors.Unavailable as error:
-                raise on_lost_state(error) from None
-            weight.address = weight.address or connection.settings.address
-            return result
-
-        if weight.address or self._servers.fixed:
-            return await attempt(self._servers.at(weight.address))
-        return await self._servers.search(attempt, deadline)
-
-    async def _stateless_sessions(self, connection: Connection, deadline: float) -> StepSessions:
-        status = await connection.status(deadline)
-        sessions = self._sessions.get(connection.settings.address)
-        if (
-            sessions is None
-            or sessions.connection is not connection
-            or sessions.status.epoch != status.epoch
-        ):
-            lease = None
-            shares = connection.settings.regions and (status.regions.socket or status.regions.gpu)
-            if shares and not status.draining:
-                with contextlib.suppress(errors.Draining):
-                    lease = await Lease.open(connection, deadline)
-            sessions = self._sessions[connection.settings.address] = StepSessions(
-                connection, status, lease
-            )
-        return sessions
-
-    async def _stateless(self, connection: Connection, call: _Call, deadline: float) -> Result[Any]:
-        async def attempt(sessions: StepSessions) -> Result[Any]:
-            session = sessions.take()
-            try:
-                return await call(sessions, session)
-            finally:
-                sessions.give(session)
-
-        sessions = await self._stateless_sessions(connection, deadline)
-        try:
-            return await attempt(sessions)
-        except errors.CacheLost:
-            if sessions.lease is None or await sessions.lease.is_alive(deadline):
-                raise  # It is a weight that was lost.
-        # The regions were lost, and the next attempt shares new ones.
-        self._sessions.pop(connection.settings.address, None)
-        await connection.status(deadline, fresh=True)
-        return await attempt(await self._stateless_sessions(connection, deadline))
+    async def _upload(
+        self, spec: pb.WeightSpec, forms: list[Form], tensors: list[Any], timeout: float | None
+    ) -> Weight:
+        spec.dtype, spec.shape[:] = forms[0].type.code, forms[0].shape
+        exported = [form.export(tensor) for form, tensor in zip(forms, tensors, strict=False)]
+        arguments = self._native, spec.SerializeToString(), exported
+        return Weight(self, *await self._calls.run(_core.upload, timeout, *arguments))
 
 
-async def _attend_on(
-    whole: Part,
-    placement: pb.Placement,
-    deadline: float,
-    sessions: StepSessions,
-    session: StepSession,
-) -> Result[Any]:
-    gpu = sessions.gpu(whole.payload().device, placement.device)
-
-    async def send(part: Part) -> Result[Any]:
-        request = part.request()
-        request.placement.CopyFrom(placement)
-        request.placement.device = gpu or placement.device
-        transfer = Transfer(part.payload(), [*part.tensors().values()], gpu, deadline)
-        return await session.call("Attend", request.SerializeToString(), transfer)
-
-    return await _attend.attend(whole, Limits.of(sessions.status), send)
+def _spec(groups: Iterable[pb.LayerGroup], dtype: Any, owner: str, device: str) -> bytes:
+    if owner not in _OWNERS:
+        raise errors.InvalidArgument(f"owner is {owner!r}, but must be 'server' or 'caller'")
+    code = _tensors.data_type("the pool", dtype, CACHE_TYPES).code
+    spec = pb.PoolSpec(owner=_OWNERS[owner], dtype=code, groups=groups, device=device)
+    return spec.SerializeToString()
 
 
-async def _project_on(
-    whole: ProjectionInputs,
-    options: pb.ProjectionOptions,
-    deadline: float,
-    sessions: StepSessions,
-    session: StepSession,
-) -> Result[Any]:
-    request, gpu = pb.ProjectRequest(options=options), ""
-    if whole.resident:  # An inline weight cannot be in a GPU region.
-        request.weight = whole.weight.handle
-        gpu = sessions.gpu(whole.payload().device, whole.weight.spec.device)
-    settings = request.SerializeToString()
+async def shard_by_heads(
+    servers: Iterable[Client],
+    groups: Iterable[pb.LayerGroup],
+    dtype: CacheType | Any,
+    *,
+    owner: Literal["server", "caller"] = "server",
+    device: str = "",
+    timeout: float | None = None,
+) -> ShardedPool:
+    """A pool whose servers each hold some of the KV heads of every token.
 
-    async def send(part: ProjectionInputs) -> Result[Any]:
-        transfer = Transfer(part.payload(), [*part.tensors().values()], gpu, deadline)
-        return await session.call("Project", settings, transfer)
+    `servers` may be from `Client.servers`, and each of them gets all of a group's `pages`.
+    """
+    return await _shard(list(servers), _spec(groups, dtype, owner, device), None, timeout)
 
-    return await _project.project(whole, Limits.of(sessions.status), send)
+
+async def shard_by_keys(
+    servers: Iterable[Client],
+    groups: Iterable[pb.LayerGroup],
+    dtype: CacheType | Any,
+    range_tokens: int,
+    *,
+    device: str = "",
+    timeout: float | None = None,
+) -> ShardedPool:
+    """A pool whose sequences keep `range_tokens` keys on one server and as many on each next one.
+
+    The last takes all the rest. New sequences start on each server in turn.
+    """
+    return await _shard(
+        list(servers), _spec(groups, dtype, "server", device), range_tokens, timeout
+    )
+
+
+async def _shard(
+    servers: list[Client], spec: bytes, range_tokens: int | None, timeout: float | None
+) -> ShardedPool:
+    if not servers:
+        raise errors.InvalidArgument("servers is empty, but a sharded pool needs at least one")
+    calls, natives = servers[0]._calls, [server._native for server in servers]
+    pool = ShardedPool(calls, *await calls.run(_core.shard, timeout, natives, spec, range_tokens))
+    for server in servers:
+        server._pools.add(pool)
+    return pool

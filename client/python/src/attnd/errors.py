@@ -1,7 +1,5 @@
 """What a call can raise. A message names the field at fault, its value and what was expected."""
 
-from collections.abc import Container
-
 from grpc import StatusCode
 
 
@@ -67,10 +65,6 @@ class ServerLost(CacheLost, Unavailable):
     code = StatusCode.UNAVAILABLE
 
 
-class TurnedAway(Unavailable):
-    """The server has reset the call's stream, and is still there. The client tries again."""
-
-
 class Unauthenticated(Error):
     """The token or the client's certificate is missing, or the server does not know it."""
 
@@ -87,28 +81,15 @@ _CODES = {code.value[0]: code for code in StatusCode}
 _CLASSES = {kind.code: kind for kind in Error.__subclasses__()}
 
 
-def is_refusal(error: Error) -> bool:
-    """Whether nothing listens at the address."""
-    return "Connection refused" in str(error)
-
-
-def is_in_doubt(error: Error) -> bool:
-    """Whether the server may have carried out a failed call, or may do so yet."""
-    return isinstance(error, Unavailable | DeadlineExceeded) or type(error) is Error
-
-
-def from_status(
-    number: int, message: str, busy: bool = False, *, trailers: Container[str] = ()
-) -> Error:
-    """The error for a gRPC status."""
+def from_status(number: int, message: str, busy: bool, draining: bool, lost: bool) -> Error:
+    """The error for a status of the C++ client."""
     code = _CODES.get(number, StatusCode.UNKNOWN)
-    if "attnd-draining" in trailers:
-        return Draining(message)
-    if code == StatusCode.CANCELLED:  # No caller is told so of its own cancellation.
-        return Unavailable(message or "the server cancelled the call")
-    busy = busy or "attnd-busy" in trailers
-    kind = Busy if busy else _CLASSES.get(code, Error)
-    if kind is CacheLost and not message.startswith("cache lost"):
+    kind = _CLASSES.get(code, Error)
+    if kind is Unavailable:
+        kind = ServerLost if lost else Draining if draining else kind
+    elif kind is ResourceExhausted and busy:
+        kind = Busy
+    elif kind is CacheLost and not lost:
         kind = Error
     error = kind(message or code.name)
     error.code = code

@@ -1,7 +1,9 @@
 """Stateless calls."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import grpc
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,8 +11,6 @@ import torch
 from support import CAUSAL, Server, assert_close, assert_matches, normal, reference, serve
 
 import attnd
-from attnd._data._payload import describe
-from attnd._data._tensors import FLOATS, to_message
 from attnd.v1 import attnd_pb2 as pb
 
 TYPES = [np.float32, np.float16, ml_dtypes.bfloat16, torch.float32, torch.float16, torch.bfloat16]
@@ -117,6 +117,24 @@ def test_shares_memory_only_where_the_server_allows_it(server: Server) -> None:
         assert bytes_sent(plain) > 3 * q.nbytes
 
 
+def test_a_server_with_no_flags_shares_memory_with_its_own_user() -> None:
+    q, k, v = normal(9, *[(64, 4, 64)] * 3)
+    with serve(regions=None) as server, attnd.Client(server.address) as client:
+        assert_matches(client.attend(q, k, v), [reference(q, k, v)])
+        assert server.received("Attend") < 1000
+
+
+def test_a_large_call_goes_in_parts_that_overlap(client: attnd.Client, server: Server) -> None:
+    lengths = [700, 1, 150, 149]
+    options = attnd.AttentionOptions(causal=True, window_left=9, sinks=range(12))
+    parts = [normal(n, (n, 12, 128), *[(n, 6, 128)] * 2) for n in lengths]
+    q, k, v = (np.concatenate(tensors) for tensors in zip(*parts, strict=True))
+    calls = server.metric("attnd_calls_total", '"Attend"')
+    result = client.attend(q, k, v, options, sequences=[attnd.Sequence(n, n) for n in lengths])
+    assert server.metric("attnd_calls_total", '"Attend"') > calls + len(lengths)
+    assert_matches(result, [reference(a, b, c, options) for a, b, c in parts])
+
+
 Q, K = normal(10, (4, 32, 8), (4, 6, 8))
 LONG = np.zeros((9000, 6, 8), np.float32)
 
@@ -161,13 +179,26 @@ def test_refuses_a_malformed_address() -> None:
 
 def test_reads_a_response_whose_fields_come_in_another_order() -> None:
     out, lse = normal(11, (4, 32, 8), (4, 32))
+
+    def message(array: Any) -> pb.Tensor:
+        return pb.Tensor(dtype=pb.DATA_TYPE_F32, shape=array.shape, data=array.tobytes())
+
     fields = [
         pb.AttendResponse(execution=pb.Execution(kernel="some")),
-        pb.AttendResponse(lse=to_message("lse", lse, 2, FLOATS)),
-        pb.AttendResponse(out=to_message("out", out, 3, FLOATS)),
+        pb.AttendResponse(lse=message(lse)),
+        pb.AttendResponse(out=message(out)),
     ]
     answer = b"".join(field.SerializeToString() for field in fields)
-    outputs, execution = describe(pb.AttendRequest, {"q": Q}, 8, True).decode(memoryview(answer))
-    result = attnd.Result(outputs["out"], outputs["lse"], execution)
+    methods = {
+        "GetStatus": grpc.unary_unary_rpc_method_handler(lambda *_: b""),
+        "Attend": grpc.unary_unary_rpc_method_handler(lambda *_: answer),
+    }
+    server = grpc.server(
+        ThreadPoolExecutor(), [grpc.method_handlers_generic_handler("attnd.v1.Attnd", methods)]
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    result = attnd.Client(f"127.0.0.1:{port}").attend(Q, Q, Q)
+    server.stop(0).wait()
     assert (result.out == out).all() and (result.lse == lse).all()
     assert result.execution.kernel == "some"

@@ -1,0 +1,123 @@
+#include "client/python/binding/convert.h"
+
+#include <set>
+
+#include <dlpack/dlpack.h>
+
+#include "attnd/tensor.h"
+#include "client/cpp/base/workers.h"
+
+namespace attnd::python {
+namespace {
+
+using Object = std::shared_ptr<const void>;
+
+std::set<Object*>& OpenHandles() {
+  static auto* const handles = new std::set<Object*>;
+  return *handles;
+}
+
+void DropLater(Object object) {
+  if (object == nullptr) return;
+  try {
+    // The thread holds the last reference, even if it is done before this one.
+    const auto kept = std::make_shared<Object>(std::move(object));
+    client::StartCall({}, [kept](const client::CallOptions&) { kept->reset(); });
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it has been dropped here.
+  }
+}
+
+}  // namespace
+
+void Raise(const absl::Status& status) {
+  PyObject* const errors = Checked(PyImport_ImportModule("attnd.errors"));
+  PyObject* const error = PyObject_CallMethod(
+      errors, "from_status", "iNiii", status.raw_code(), Write(std::string(status.message())),
+      client::IsBusy(status), client::IsDraining(status), client::IsCacheLost(status));
+  Py_DECREF(errors);
+  if (error != nullptr) PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(error)), error);
+  Py_XDECREF(error);
+  throw PythonError();
+}
+
+PyObject* NewHandle(Object object, const char* kind) {
+  auto* const held = new Object(std::move(object));
+  if (kind != kMemory) OpenHandles().insert(held);
+  return PyCapsule_New(held, kind, [](PyObject* capsule) {
+    const std::unique_ptr<Object> own(&ObjectOf(capsule, PyCapsule_GetName(capsule)));
+    if (OpenHandles().erase(own.get()) > 0) DropLater(std::move(*own));
+  });
+}
+
+Object& ObjectOf(PyObject* handle, const char* kind) {
+  void* const held = PyCapsule_GetPointer(handle, kind);
+  if (held == nullptr) throw PythonError();
+  return *static_cast<Object*>(held);
+}
+
+void CloseAll() {
+  for (Object* const held : OpenHandles()) DropLater(std::move(*held));
+}
+
+void Read(PyObject* from, bool& to) { to = Checked(PyObject_IsTrue(from)) != 0; }
+void Read(PyObject* from, int64_t& to) { to = Checked(PyLong_AsLongLong(from)); }
+void Read(PyObject* from, double& to) { to = Checked(PyFloat_AsDouble(from)); }
+
+void Read(PyObject* from, uint64_t& to) {
+  PyObject* const number = Checked(PyNumber_Index(from));
+  to = PyLong_AsUnsignedLongLong(number);
+  Py_DECREF(number);
+  Checked(to);
+}
+
+void Read(PyObject* from, std::string& to) {
+  const char* const data = Checked(PyBytes_AsString(from));
+  to.assign(data, PyBytes_Size(from));
+}
+
+void Read(PyObject* from, google::protobuf::MessageLite& to) {
+  const char* const data = Checked(PyBytes_AsString(from));
+  if (PyBytes_Size(from) > INT32_MAX || !to.ParseFromArray(data, PyBytes_Size(from))) {
+    Raise(client::Refuse("an argument is not a ", to.GetTypeName(), " of under 2 GiB"));
+  }
+}
+
+void Read(PyObject* from, Taken& to) {
+  to.object = std::move(ObjectOf(from, Checked(PyCapsule_GetName(from))));
+}
+
+void Read(PyObject* from, client::TensorView& to) {
+  if (from == Py_None) return;
+  PyObject* const source = Checked(PyTuple_GetItem(from, 1));
+  const auto dtype = static_cast<v1::DataType>(Checked(PyLong_AsLong(PyTuple_GetItem(from, 0))));
+  if (PyCapsule_CheckExact(source)) {
+    const DLTensor& tensor =
+        static_cast<DLManagedTensor*>(Checked(PyCapsule_GetPointer(source, "dltensor")))->dl_tensor;
+    to = client::TensorView::Dense(dtype, {tensor.shape, tensor.shape + tensor.ndim},
+                                   static_cast<char*>(tensor.data) + tensor.byte_offset);
+    for (int i = 0; tensor.strides != nullptr && i < tensor.ndim; ++i) {
+      to.strides[i] = tensor.strides[i] * client::ElementSize(dtype);
+    }
+    if (tensor.device.device_type != kDLCUDA) return;
+    to.gpu = tensor.device.device_id;
+    to.stream = Checked(PyLong_AsVoidPtr(Checked(PyTuple_GetItem(from, 2))));
+    return;
+  }
+  // It asks for no format, since bf16 has none.
+  Py_buffer buffer;
+  Checked(PyObject_GetBuffer(source, &buffer, PyBUF_STRIDES));
+  to = {dtype,
+        {buffer.shape, buffer.shape + buffer.ndim},
+        {buffer.strides, buffer.strides + buffer.ndim},
+        static_cast<char*>(buffer.buf)};
+  PyBuffer_Release(&buffer);
+}
+
+void Read(PyObject* from, client::Tensors& to) {
+  Py_ssize_t next = 0;
+  for (client::TensorView* view : {&to.q, &to.k, &to.v, &to.out, &to.lse}) {
+    Read(Checked(PyTuple_GetItem(from, next++)), *view);
+  }
+}
+
+}  // namespace attnd::python

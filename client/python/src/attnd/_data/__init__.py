@@ -1,1 +1,0 @@
-"""Turns NumPy's and PyTorch's tensors into messages and back."""

@@ -1,0 +1,357 @@
+"""A KV cache on one server or several, for asyncio. `_blocking.py` derives the blocking form."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnd import _core, _tensors, errors
+from attnd._calls import Calls
+from attnd._descriptions import Batch, FusedLayer, StepSequence, Tables
+from attnd._results import ATTENTION, FUSED, Layout, Result, layout_of
+from attnd._tensors import CACHE_TYPES, T, Tensor
+from attnd.v1 import attnd_pb2 as pb
+
+_ALIGNMENT = 256
+
+
+class Resource:
+    """An object of the C++ client. It is freed when it is closed or dropped, or Python exits."""
+
+    _calls: Calls
+    _native: Any
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._calls.run(_core.close, None, self._native)
+
+
+class Sequences(list[int]):
+    """The handles of new sequences. As a context manager, it releases those that it then holds."""
+
+    def __init__(self, pool: "Cache", handles: Iterable[int]) -> None:
+        super().__init__(handles)
+        self.pool = pool
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.pool._forget(self)
+
+
+class Shared(Resource, Generic[T]):
+    """A step's tensors, for the caller to write and read in place. They serve one step at a time.
+
+    Once it is closed, they are ordinary tensors.
+    """
+
+    def __init__(self, calls: Calls, region: Any, tensors: list[Any]) -> None:
+        self._calls, self._native, self._tensors = calls, region, tensors
+        self.out: T = tensors[3]
+
+
+class Buffers(Shared[T]):
+    __doc__ = Shared.__doc__
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.q: T = self._tensors[0]
+        self.k: T = self._tensors[1]
+        self.v: T | None = self._tensors[2]
+
+
+class FusedBuffers(Shared[T]):
+    __doc__ = Shared.__doc__
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.hidden: T = self._tensors[0]
+
+
+S = TypeVar("S", bound=Shared[Any])
+
+
+class Cache(Resource):
+    """What a pool and a sharded pool have in common."""
+
+    def __init__(self, calls: Calls, native: Any, key: int, spec: pb.PoolSpec) -> None:
+        self._calls, self._native = calls, native
+        self._key = key  # What its batches name.
+        self._groups = {layer: group for group in spec.groups for layer in group.layers}
+        self._widths = {layer: group.value_dim for layer, group in self._groups.items()}
+
+    def batch(
+        self,
+        sequences: Iterable[StepSequence],
+        tables: Mapping[int, Tables] | None = None,
+        placement: pb.Placement | None = None,
+        *,
+        positions: Tensor | None = None,
+    ) -> Batch:
+        """Describes a batch, which then crosses the wire once for all layers that step with it.
+
+        A caller's pool needs `tables`, by the index of each group. For fused steps, `positions`
+        [tokens] gives each token's row of the rotary table, if that is not its position as a query.
+        All tensors are copied.
+        """
+        return Batch(self._key, sequences, tables or {}, placement, positions)
+
+    async def step(
+        self,
+        batch: Batch,
+        layer: int,
+        q: T,
+        k: T | None = None,
+        v: T | None = None,
+        options: pb.AttentionOptions | None = None,
+        *,
+        want_lse: bool = False,
+        out: T | None = None,
+        timeout: float | None = None,
+    ) -> Result[T]:
+        """Appends k and v [rows, Hkv, D] to one layer, and attends q [tokens, Hq, Dk] to it.
+
+        Without k it only attends. The result is written to `out` if that is given.
+        """
+        width = self._widths.get(layer) or self._group(layer).value_dim
+        layout = layout_of(ATTENTION, width, want_lse, q, k, v)
+        return await self._step(batch, layer, options, None, layout, q, k, v, out, timeout)
+
+    async def append(
+        self, batch: Batch, layer: int, k: T, v: T | None = None, *, timeout: float | None = None
+    ) -> None:
+        """A step with no queries."""
+        layout = layout_of(ATTENTION, self._group(layer).value_dim, False, None, k, v)
+        await self._step(batch, layer, None, None, layout, None, k, v, None, timeout)
+
+    async def create_sequences(self, count: int, *, timeout: float | None = None) -> Sequences:
+        """Makes empty sequences in the server's pool."""
+        return Sequences(self, await self._call(_core.create_sequences, timeout, count))
+
+    async def fork(self, parents: Iterable[int], *, timeout: float | None = None) -> Sequences:
+        """Makes one child of each parent. They share pages until one of them writes there."""
+        return Sequences(self, await self._call(_core.fork, timeout, list(parents)))
+
+    async def truncate(
+        self, sequences: Iterable[int], lengths: Iterable[int], *, timeout: float | None = None
+    ) -> None:
+        """Shortens sequences in every layer. That also undoes a step that failed midway."""
+        await self._call(_core.truncate, timeout, list(sequences), list(lengths))
+
+    async def inspect_sequences(
+        self, sequences: Iterable[int], *, timeout: float | None = None
+    ) -> list[pb.SequenceState]:
+        """Their lengths and pages. Call it before writing a sequence that another client wrote."""
+        answer = await self._call(_core.inspect_sequences, timeout, list(sequences))
+        return list(pb.InspectSequencesResponse.FromString(answer).sequences)
+
+    async def release(self, sequences: Iterable[int], *, timeout: float | None = None) -> None:
+        """Frees sequences, and the pages that no other one shares."""
+        await self._call(_core.release, timeout, list(sequences))
+
+    async def _forget(self, sequences: list[int]) -> None:
+        """Releases without errors, which would hide the one that ended a `with` block."""
+        with contextlib.suppress(errors.CacheLost):
+            await self._call(_core.discard, None, list(sequences))
+
+    async def _call(self, function: Any, timeout: float | None, *arguments: Any) -> Any:
+        return await self._calls.run(function, timeout, self._native, *arguments)
+
+    def _group(self, layer: int) -> pb.LayerGroup:
+        if layer not in self._groups:
+            raise errors.InvalidArgument(
+                f"layer is {layer}, but the pool has layers {sorted(self._groups)}"
+            )
+        return self._groups[layer]
+
+    async def _step(
+        self,
+        batch: Batch,
+        layer: int,
+        options: pb.AttentionOptions | None,
+        fused: bytes | None,
+        layout: Layout,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        timeout: float | None,
+    ) -> Result[Any]:
+        if batch.pool != self._key:
+            raise errors.InvalidArgument("the batch was made by another pool")
+        tensors, written, lse = layout.export(q, k, v, out)
+        rules = None if options is None else options.SerializeToString()
+        execution = await self._calls.run(
+            _core.step, timeout, self._native, batch._native, layer, rules, fused, tensors
+        )
+        return layout.result(written, lse, execution, out)
+
+
+class Pool(Cache):
+    """Paged K/V for all layers of a model. `Client.create_pool` and `Client.open_pool` give one.
+
+    It has a lease of its own, which it renews, and it numbers its writes. Calls may overlap, as
+    long as no two write the same sequence or page. Closing it frees the sequences made through it,
+    and the pool if it was created so too.
+    """
+
+    def __init__(self, calls: Calls, native: Any, handle: int, spec: bytes, address: str) -> None:
+        #: Names the pool to `Client.open_pool`, in any process.
+        self.handle = handle
+        #: As it was created, with the device filled in.
+        self.spec = pb.PoolSpec.FromString(spec)
+        #: Of its server.
+        self.address = address
+        self._type = next(kind for kind in CACHE_TYPES if kind.code == self.spec.dtype)
+        super().__init__(calls, native, handle, self.spec)
+
+    async def delete(self, *, timeout: float | None = None) -> None:
+        """Frees the pool, whoever created it."""
+        await self._call(_core.delete_pool, timeout)
+        await self.close()
+
+    async def inspect(self, *, timeout: float | None = None) -> pb.Pool:
+        """The pool's bytes, free pages and number of sequences."""
+        return pb.Pool.FromString(await self._call(_core.inspect_pool, timeout))
+
+    async def fused_step(
+        self,
+        batch: Batch,
+        layer: int,
+        hidden: T,
+        weights: FusedLayer,
+        options: pb.AttentionOptions | None = None,
+        *,
+        out: T | None = None,
+        timeout: float | None = None,
+    ) -> Result[T]:
+        """Runs a whole attention layer on hidden states [tokens, inputs], and appends its K and V.
+
+        The result is [tokens, outputs], and is written to `out` if that is given.
+        """
+        layout = layout_of(FUSED, weights.out.spec.shape[0], False, hidden, None, None)
+        try:
+            return await self._step(
+                batch, layer, options, weights._settings, layout, hidden, None, None, out, timeout
+            )
+        except errors.CacheLost as error:
+            if weights.qkv.address not in ("", self.address):
+                error.add_note(
+                    f"The pool is at {self.address}, but the weights are at {weights.qkv.address}."
+                )
+            raise
+
+    async def buffers(
+        self, layer: int, q: T, k: T, v: T | None = None, *, timeout: float | None = None
+    ) -> Buffers[T]:
+        """Copies of these tensors, and an `out`, in memory that the server shares if it can.
+
+        The pool's steps then copy none of them.
+        """
+        layout = layout_of(ATTENTION, self._group(layer).value_dim, False, q, k, v)
+        return await self._share(Buffers, layout, [q, k, v, None], timeout)
+
+    async def fused_buffers(
+        self, hidden: T, weights: FusedLayer, *, timeout: float | None = None
+    ) -> FusedBuffers[T]:
+        """As `buffers`, with a `hidden` and an `out` for fused steps."""
+        layout = layout_of(FUSED, weights.out.spec.shape[0], False, hidden, None, None)
+        return await self._share(FusedBuffers, layout, [hidden, None, None, None], timeout)
+
+    async def read_pages(
+        self, layer: int, pages: Iterable[int], *, timeout: float | None = None
+    ) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        """K and V [pages * page_size, Hkv, D] of a caller's pool. V is None with v_in_k.
+
+        NumPy has no bf16 or fp8, so those come as their bits, in uint16 and uint8.
+        """
+        pages, group, code = list(pages), self._group(layer), self._type.code
+        rows = len(pages) * group.page_size, group.kv_heads
+        k = np.empty((*rows, group.key_dim), self._type.bits)
+        v = None if group.v_in_k else np.empty((*rows, group.value_dim), self._type.bits)
+        values = None if v is None else (code, v)
+        await self._call(_core.read_pages, timeout, layer, pages, (code, k), values)
+        return k, v
+
+    async def write_pages(
+        self,
+        layer: int,
+        pages: Iterable[int],
+        k: Tensor,
+        v: Tensor | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Overwrites pages of a caller's pool with tensors of its type, or with their bits."""
+        kinds = self._type, dataclasses.replace(self._type, library_name=self._type.bits.name)
+
+        def export(name: str, tensor: Any) -> Any:
+            form = _tensors.form_of(name, _tensors.signature(tensor), 3, kinds)
+            if form.device is None:
+                return form.export(np.ascontiguousarray(tensor))
+            bits = tensor.detach().cpu().resolve_neg().contiguous()
+            # Not every PyTorch exports fp8.
+            return form.on_host.export(
+                bits.view(_tensors.torch().int8) if bits.itemsize == 1 else bits
+            )
+
+        values = None if v is None else export("v", v)
+        await self._call(_core.write_pages, timeout, layer, list(pages), export("k", k), values)
+
+    async def copy_pages(
+        self,
+        sources: Iterable[int],
+        targets: Iterable[int],
+        group: int = 0,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Copies pages of a caller's pool, in every layer of one group."""
+        await self._call(_core.copy_pages, timeout, group, list(sources), list(targets))
+
+    async def _share(
+        self, kind: type[S], layout: Layout, given: list[Any], timeout: float | None
+    ) -> S:
+        forms = layout.q, layout.k, layout.v, layout.out
+        sizes = (-(-form.size // _ALIGNMENT) * _ALIGNMENT if form else 0 for form in forms)
+        *offsets, size = itertools.accumulate(sizes, initial=0)
+        region, memory, address = await self._call(_core.share, timeout, size, layout.q.gpu)
+        tensors = []
+        # Tensors made in PyTorch's inference mode could not be written outside it.
+        in_torch = layout.q.device is not None
+        with _tensors.torch().inference_mode(False) if in_torch else contextlib.nullcontext():
+            for form, offset, source in zip(forms, offsets, given, strict=True):
+                shared = form and address and form.size and not form.foreign
+                own = form.at(address + offset, memory) if shared else form and form.empty()
+                tensors.append(own.to(form.device) if form and form.foreign else own)
+                if source is not None:
+                    _tensors.assign(tensors[-1], source)
+        return kind(self._calls, region, tensors)
+
+
+class ShardedPool(Cache):
+    """A `Pool` on each of several servers. `shard_by_heads` and `shard_by_keys` give one.
+
+    Its calls run on those servers at once, and raise `CacheLost` if any server's does. The handles
+    of its sequences mean something to this object only.
+    """
+
+    def __init__(self, calls: Calls, native: Any, shards: list[Any]) -> None:
+        #: In the servers' order: to inspect them, and to read, write or copy a caller's pages.
+        self.shards = [Pool(calls, *facts) for facts in shards]
+        super().__init__(calls, native, id(self), self.shards[0].spec)
+
+    async def close(self) -> None:
+        for shard in self.shards:
+            await shard.close()
+        await super().close()
