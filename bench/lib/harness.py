@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,12 +97,3 @@ def serve(device: str, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Se
             final_log = process.communicate()[1]
             if died and final_log:
                 print(final_log, end="", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def serve_regions(device: str, *flags: str) -> Iterator[Server]:
-    """Starts an attnd that takes clients' regions: the host's, and on a GPU that GPU's too."""
-    with tempfile.TemporaryDirectory() as folder:
-        regions = ["--region-socket", f"{folder}/regions", *["--gpu-regions"] * (device != "cpu")]
-        with serve(device, *regions, *flags) as server:
-            yield server

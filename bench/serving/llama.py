@@ -18,7 +18,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnd.transformers import CACHE_ARGUMENT, attach
-from bench.lib.harness import serve_regions
+from bench.lib.harness import serve
 from bench.lib.numerics import relative_error
 from bench.lib.report import print_header, print_row
 
@@ -198,7 +198,7 @@ def main() -> None:
     parser.add_argument("--seq", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=22)
     options, flags = parser.parse_known_args()
-    with serve_regions(options.device, *flags) as server, torch.inference_mode():
+    with serve(options.device, *flags) as server, torch.inference_mode():
         compare(Bench(options), server.address)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import attnd
-from bench.lib.harness import Server, Shape, serve_regions
+from bench.lib.harness import Server, Shape, serve
 from bench.lib.numerics import TOLERANCES, relative_error
 from bench.lib.report import print_header, print_row
 
@@ -125,7 +125,7 @@ def main() -> None:
     region = "gpu-region" if gpu else "host-region"
     rows = [(1, "inline", False), (64, region, False), (64, region, True), (64, "inline", False)]
     torch.set_num_threads(1)
-    with serve_regions(options.device, *server_flags) as server:
+    with serve(options.device, *server_flags) as server:
         times = [f"{who} {what}, µs" for what in ("step", "overhead") for who in ("C++", "Python")]
         print_header(["Batch", "Tensors", "Kernel", *times, "Added by Python, µs"])
         for batch, transport, copied in rows:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import attnd
-from bench.lib.harness import Server, Shape, serve_regions
+from bench.lib.harness import Server, Shape, serve
 from bench.lib.report import print_header, print_row
 
 PROMPT = Shape(1, 32, 8, 32 * 1024, 128, True)
@@ -85,7 +85,7 @@ def main() -> None:
     print_header(
         ["Beside", "Batch", "Tensors", "Kernel µs", "Round trip µs", "Overhead µs", "p99 µs"]
     )
-    with serve_regions(options.device, *server_flags) as server:
+    with serve(options.device, *server_flags) as server:
         for batch, transport in (
             (1, "inline"),
             (16, "inline"),

@@ -160,7 +160,8 @@ absl::Status CheckShape(const char* name, const TensorView& view, v1::DataType d
                         const TensorView::Sizes& shape) {
   if (view.dtype == dtype && view.shape == shape) return absl::OkStatus();
   return Refuse(name, " must be ", v1::DataType_Name(dtype), " [", absl::StrJoin(shape, ", "),
-                "], but is ", v1::DataType_Name(view.dtype), " [", absl::StrJoin(view.shape, ", "), "]");
+                "], but is ", v1::DataType_Name(view.dtype), " [", absl::StrJoin(view.shape, ", "),
+                "]");
 }
 
 absl::Status WithSafeOutputs(const Tensors& tensors,

@@ -1,6 +1,7 @@
 """The drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -69,7 +70,11 @@ def scaled_dot_product_attention(
         attn_mask, is_causal = None, True
 
     masks: list[Tensor | None] = [None] * math.prod(shape[:-3])
-    if attn_mask is not None:
+    if attn_mask is None and q.shape[-3] == k.shape[-3] and _is_head_major(k):
+        # As sequences of one head, they need not be transposed.
+        q, k, v = (t.unsqueeze(-3) for t in (q, k, v))
+        masks *= shape[-3]
+    elif attn_mask is not None:
         check_tensor("attn_mask", attn_mask)
         mask = _mask(autocast(attn_mask), (*q.shape[:-1], keys), is_causal)
         if mask.shape[-3] > 1 and mask.stride(-3) != 0:
@@ -82,12 +87,13 @@ def scaled_dot_product_attention(
         out = q.new_empty(shape)
     else:
         q, k, v = (t.detach().transpose(-2, -3).flatten(0, -3) for t in (q, k, v))
+        plain = attnd.Sequence(queries, keys, first)
         rows = (client or default_client()).attend(
             q,
             k,
             v,
             attnd.AttentionOptions(causal=is_causal, scale=scale),
-            sequences=[attnd.Sequence(queries, keys, first, mask=mask) for mask in masks],
+            sequences=[plain if mask is None else replace(plain, mask=mask) for mask in masks],
         )
         out = rows.out.unflatten(0, (len(masks), queries)).transpose(1, 2).reshape(shape)
     return without_gradient(out.reshape(shape[-rank:]), query, key, value, attn_mask)
@@ -104,6 +110,11 @@ def _first_position(bias: CausalBias, queries: int, keys: int) -> int:
             f"but there are {queries} and {keys}"
         )
     return keys - queries
+
+
+def _is_head_major(k: Tensor) -> bool:
+    """A head under 32K elements is quicker to transpose than to describe."""
+    return k.is_contiguous() and k.shape[-2] * k.shape[-1] >= 1 << 15
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:
