@@ -26,6 +26,8 @@ add_executable(attnctl cli/main.cc ${sources})
 target_link_libraries(attnctl PRIVATE attnd_cli absl::synchronization CLI11::CLI11)
 
 install(TARGETS attnctl COMPONENT client)
+# The wheel gets the component `python`, and `server` unless that is left out.
+install(TARGETS attnctl COMPONENT python EXCLUDE_FROM_ALL)
 if(ATTND_WHEEL)
   return()
 endif()

@@ -6,6 +6,7 @@
 
 #include "client/cli/bench/shared_buffer.h"
 #include "tests/client/fixture.h"
+#include "tests/client/gpu_buffer.h"
 
 namespace attnd::test {
 namespace {
@@ -41,9 +42,16 @@ class Regions : public testing::TestWithParam<bool> {
   }
 
   void Share(bool with_event) {
-    auto gpu =
-        GetParam() ? std::make_unique<cli::GpuBuffer>(device_, kRegionBytes, with_event) : nullptr;
-    buffer_ = std::make_unique<cli::SharedBuffer>(service_->lease, std::move(gpu), kRegionBytes);
+    const Lease& lease = service_->lease;
+    if (!GetParam()) {
+      buffer_ = std::make_unique<cli::SharedBuffer>(ValueOf(client::ShareHost(
+          lease.state(), kRegionBytes, client::Inherit::kShared, client::Budget({}))));
+      return;
+    }
+    gpu_ = std::make_unique<GpuBuffer>(device_, kRegionBytes, with_event);
+    buffer_ = std::make_unique<cli::SharedBuffer>(client::SharedMemory{
+        gpu_->made.memory, gpu_->gpu,
+        ValueOf(client::Region::RegisterCuda(lease, gpu_->ipc, kRegionBytes))});
   }
 
   const client::Client& client() const { return service_->client; }
@@ -76,6 +84,7 @@ class Regions : public testing::TestWithParam<bool> {
 
   std::unique_ptr<Service> service_;
   v1::Device device_;
+  std::unique_ptr<GpuBuffer> gpu_;
   std::unique_ptr<cli::SharedBuffer> buffer_;
   Sample sample_ = MixedBatch();
 };
@@ -161,15 +170,14 @@ TEST_P(GpuRegions, WaitForTheirEvent) {
   // Twice, since a server that saw only the first recording would pass once.
   for (int i = 0; i < 2; ++i) {
     buffer_->Spoil(late);
-    buffer_->gpu()->CopyLater(late.offset(), early.offset(), early.size(),
-                              std::chrono::milliseconds(300));
+    gpu_->CopyLater(late.offset(), early.offset(), early.size());
     EXPECT_OK(Compare(client().Attend(request)));
   }
 }
 
 TEST_P(GpuRegions, RefuseWhatTheyCannotMap) {
-  const cli::GpuBuffer other(device_, kRegionBytes);
-  std::vector bad(5, other.ipc());
+  const GpuBuffer other(device_, kRegionBytes);
+  std::vector bad(5, other.ipc);
   bad[0].set_memory_handle(std::string(64, '\0'));
   bad[1].mutable_memory_handle()->pop_back();
   bad[2].set_event_handle(std::string(64, '\0'));
@@ -182,8 +190,8 @@ TEST_P(GpuRegions, RefuseWhatTheyCannotMap) {
     EXPECT_EQ(refusal(memory, 16).code(), absl::StatusCode::kInvalidArgument)
         << memory.ShortDebugString();
   }
-  EXPECT_EQ(refusal(other.ipc(), int64_t{1} << 30).code(), absl::StatusCode::kInvalidArgument);
-  EXPECT_OK(refusal(other.ipc(), kRegionBytes));
+  EXPECT_EQ(refusal(other.ipc, int64_t{1} << 30).code(), absl::StatusCode::kInvalidArgument);
+  EXPECT_OK(refusal(other.ipc, kRegionBytes));
   EXPECT_OK(Compare(client().Attend(SharedAttend())));
 }
 

@@ -4,19 +4,29 @@
 #include <string>
 
 #include "client/cli/base/failure.h"
+#include "client/cpp/base/cuda.h"
 
 namespace attnd::cli {
 
-SharedBuffer::SharedBuffer(const client::Lease& lease, std::unique_ptr<GpuBuffer> gpu,
-                           int64_t bytes, const client::CallOptions& options)
-    : gpu_(std::move(gpu)) {
-  if (gpu_ == nullptr) {
-    host_ = std::make_unique<client::HostRegion>(
-        ValueOf(client::HostRegion::Create(lease, bytes, options)));
-    return;
+int FindGpu(const v1::Device& wanted) {
+  if (wanted.uuid().empty()) throw Failure("the server's device ", wanted.name(), " is not a GPU");
+  for (int gpu = 0;; ++gpu) {
+    const absl::StatusOr<bool> same = client::cuda::HasUuid(gpu, wanted.uuid());
+    if (same.value_or(false)) return gpu;
+    if (same.ok()) continue;
+    throw Failure("this process cannot see the server's ", wanted.name(), ", UUID ", wanted.uuid(),
+                  gpu == 0 ? ": " + std::string(same.status().message()) : "");
   }
-  registered_ = std::make_unique<client::Region>(
-      ValueOf(client::Region::RegisterCuda(lease, gpu_->ipc(), bytes, options)));
+}
+
+client::TensorView SharedBuffer::At(const v1::RegionSlice& slice) const {
+  if (slice.offset() < 0 || slice.size() < 0 || slice.size() > used_ - slice.offset()) {
+    throw Failure("the server answered with a tensor that is not in the region");
+  }
+  auto view =
+      client::BytesView({shared_.memory.get() + slice.offset(), static_cast<size_t>(slice.size())});
+  view.gpu = shared_.gpu;
+  return view;
 }
 
 v1::RegionSlice SharedBuffer::Reserve(int64_t size) {
@@ -28,22 +38,18 @@ v1::RegionSlice SharedBuffer::Reserve(int64_t size) {
 
 void SharedBuffer::Place(v1::Tensor& tensor) {
   const v1::RegionSlice slice = Reserve(std::ssize(tensor.data()));
-  Write(slice.offset(), tensor.data());
+  Check(client::Copy(client::BytesView(tensor.data()), At(slice)));
   *tensor.mutable_slice() = slice;
 }
 
 void SharedBuffer::Spoil(const v1::RegionSlice& slice) {
-  Write(slice.offset(), std::string(slice.size(), '\xff'));
+  Check(client::Copy(client::BytesView(std::string(slice.size(), '\xff')), At(slice)));
 }
 
 v1::Tensor SharedBuffer::Fetch(v1::Tensor tensor) const {
-  const int64_t offset = tensor.slice().offset();
-  const int64_t size = tensor.slice().size();
-  if (!tensor.has_slice() || offset < 0 || size < 0 || size > used_ - offset) {
-    throw Failure("the server answered with a tensor that is not in the region");
-  }
-  tensor.set_data(host_ ? std::string(ValueOf(host_->Bytes()).data() + offset, size)
-                        : gpu_->Read(offset, size));
+  const client::TensorView stored = At(tensor.slice());
+  tensor.set_data(std::string(stored.bytes(), 0));
+  Check(client::Copy(stored, client::BytesView(tensor.data())));
   return tensor;
 }
 
@@ -51,11 +57,6 @@ v1::Tensor SharedBuffer::Take(const v1::Tensor& tensor) {
   v1::Tensor fetched = Fetch(tensor);
   Spoil(tensor.slice());
   return fetched;
-}
-
-void SharedBuffer::Write(int64_t offset, std::string_view bytes) {
-  if (gpu_) return gpu_->Write(offset, bytes);
-  std::ranges::copy(bytes, ValueOf(host_->Bytes()).begin() + offset);
 }
 
 std::unique_ptr<SharedBuffer> Share(const Session& session, const client::Lease& lease,
@@ -67,10 +68,11 @@ std::unique_ptr<SharedBuffer> Share(const Session& session, const client::Lease&
   for (const v1::Tensor* input : inputs) {
     bytes += std::ssize(input->data()) + SharedBuffer::kAlignment;
   }
+  const client::Budget budget(session.call);
   auto buffer = std::make_unique<SharedBuffer>(
-      lease,
-      transport == Transport::kGpuRegion ? std::make_unique<GpuBuffer>(device, bytes) : nullptr,
-      bytes, session.call);
+      ValueOf(transport == Transport::kGpuRegion
+                  ? client::ShareGpu(lease.state(), FindGpu(device), device.name(), bytes, budget)
+                  : client::ShareHost(lease.state(), bytes, client::Inherit::kShared, budget)));
   for (v1::Tensor* input : inputs) buffer->Place(*input);
   *use.mutable_out() = buffer->Reserve(output_bytes);
   return buffer;

@@ -3,13 +3,11 @@
 
 #include <cstdint>
 #include <memory>
-#include <string_view>
 #include <vector>
 
-#include "attnd/region.h"
 #include "client/cli/base/names.h"
 #include "client/cli/base/session.h"
-#include "client/cli/bench/gpu_buffer.h"
+#include "client/cpp/state/shared_memory.h"
 
 namespace attnd::cli {
 
@@ -19,12 +17,9 @@ class SharedBuffer {
   // Each tensor starts at a multiple of this.
   static constexpr int64_t kAlignment = 256;
 
-  // In `gpu`, or on the host if that is null.
-  SharedBuffer(const client::Lease& lease, std::unique_ptr<GpuBuffer> gpu, int64_t bytes,
-               const client::CallOptions& options = {});
+  explicit SharedBuffer(client::SharedMemory shared) : shared_(std::move(shared)) {}
 
-  const client::Region& region() const { return host_ ? *host_ : *registered_; }
-  GpuBuffer* gpu() const { return gpu_.get(); }
+  const client::Region& region() const { return shared_.region; }
 
   // Takes the next `size` bytes, for an output.
   v1::RegionSlice Reserve(int64_t size);
@@ -39,13 +34,14 @@ class SharedBuffer {
   v1::Tensor Take(const v1::Tensor& tensor);
 
  private:
-  void Write(int64_t offset, std::string_view bytes);
+  client::TensorView At(const v1::RegionSlice& slice) const;
 
-  std::unique_ptr<GpuBuffer> gpu_;  // Outlives its region.
-  std::unique_ptr<client::Region> registered_;
-  std::unique_ptr<client::HostRegion> host_;
+  client::SharedMemory shared_;
   int64_t used_ = 0;
 };
+
+// This process's CUDA ordinal for one of the server's devices.
+int FindGpu(const v1::Device& wanted);
 
 // Moves a call's inputs into a new region, and has `use` name room there for its output. For the
 // inline transport it does nothing, and gives null.

@@ -5,7 +5,7 @@
 #include <limits>
 #include <vector>
 
-#include "attnd/sequence.h"
+#include "attnd/pool.h"
 #include "attnd/tensor.h"
 #include "client/cli/base/failure.h"
 
@@ -64,15 +64,14 @@ v1::AttendResponse AttendPaged(const Session& session, v1::AttendRequest request
     only.set_queries(request.q().shape(0));
     only.set_keys(request.k().shape(0));
   }
-  // These outlive the lease, which frees them all in one call.
-  std::vector<client::Sequence> sequences;
   const client::Lease lease = OpenLease(session);
   const client::Pool pool =
       ValueOf(client::Pool::Create(lease, SpecFor(request, paging), session.call));
+  std::vector<uint64_t> sequences;
   constexpr int64_t kSequencesInACall = 1024;
   while (const int64_t missing = request.sequences_size() - std::ssize(sequences)) {
     const int64_t count = std::min(missing, kSequencesInACall);
-    std::ranges::move(ValueOf(client::Sequence::Create(lease, pool, count, session.call)),
+    std::ranges::copy(ValueOf(pool.CreateSequences(count, session.call)),
                       std::back_inserter(sequences));
   }
 
@@ -82,7 +81,7 @@ v1::AttendResponse AttendPaged(const Session& session, v1::AttendRequest request
   for (int i = 0; i < request.sequences_size(); ++i) {
     const v1::Sequence& given = request.sequences(i);
     v1::StepSequence& sequence = *step.mutable_batch()->add_sequences();
-    sequence.set_sequence(sequences[i].handle());
+    sequence.set_sequence(sequences[i]);
     sequence.set_queries(given.queries());
     sequence.set_appended(given.keys());
     if (given.has_mask()) *sequence.mutable_mask() = given.mask();

@@ -11,6 +11,7 @@ namespace attnd::python {
 
 using client::Cache;
 using client::CallOptions;
+using client::Pool;
 using client::TensorView;
 
 struct Service {
@@ -49,12 +50,7 @@ using Text = std::optional<std::string>;
 // Its object, its handle, its spec and its server's address.
 using PoolFacts = std::tuple<CacheHandle, uint64_t, v1::PoolSpec, std::string>;
 
-const client::Pool& PoolOf(const CacheHandle& cache) {
-  return dynamic_cast<const client::Pool&>(*cache);
-}
-
-absl::StatusOr<PoolFacts> Describe(
-    const absl::StatusOr<std::shared_ptr<const client::Pool>>& made) {
+absl::StatusOr<PoolFacts> Describe(const absl::StatusOr<std::shared_ptr<const Pool>>& made) {
   ATTND_TRY(made.status());
   return PoolFacts(*made, (*made)->handle(), (*made)->spec(), (*made)->address());
 }
@@ -161,8 +157,8 @@ absl::StatusOr<std::tuple<CacheHandle, std::vector<absl::StatusOr<PoolFacts>>>> 
                               : client::ShardedPool::ByHeads(servers, spec, options));
   const auto pool = std::make_shared<client::ShardedPool>(std::move(made));
   std::vector<absl::StatusOr<PoolFacts>> shards;
-  for (const client::Pool& shard : pool->shards())
-    shards.push_back(Describe(std::shared_ptr<const client::Pool>(pool, &shard)));
+  for (const Pool& shard : pool->shards())
+    shards.push_back(Describe(std::shared_ptr<const Pool>(pool, &shard)));
   return std::tuple(CacheHandle(pool), shards);
 }
 
@@ -176,27 +172,15 @@ auto Step(const CallOptions& options, const CacheHandle& cache, const client::Ba
   return cache->Step(batch, settings, tensors, options);
 }
 
-auto CreateSequences(const CallOptions& options, const CacheHandle& cache, int64_t count) {
-  return cache->CreateSequences(count, options);
+// Runs `kCall` on a pool, with arguments of those types and then the options.
+template <typename Pool, auto kCall, typename... Parameters>
+auto On(const CallOptions& options, const CacheHandle& cache, const Parameters&... values) {
+  return kCall(dynamic_cast<const Pool&>(*cache), values..., options);
 }
-
-auto Fork(const CallOptions& options, const CacheHandle& cache, const Handles& parents) {
-  return cache->Fork(parents, options);
-}
-
-auto Truncate(const CallOptions& options, const CacheHandle& cache, const Handles& sequences,
-              const Numbers& lengths) {
-  return cache->Truncate(sequences, lengths, options);
-}
-
-auto InspectSequences(const CallOptions& options, const CacheHandle& cache,
-                      const Handles& sequences) {
-  return cache->Inspect(sequences, options);
-}
-
-auto Release(const CallOptions& options, const CacheHandle& cache, const Handles& sequences) {
-  return cache->Release(sequences, options);
-}
+#define ATTND_ON(Pool, method, ...)                      \
+  On<Pool, [](const Pool& pool, const auto&... values) { \
+    return pool.method(values...);                       \
+  } __VA_OPT__(, ) __VA_ARGS__>
 
 absl::Status Discard(const CallOptions& /*options*/, const CacheHandle& cache,
                      const Handles& sequences) {
@@ -204,34 +188,11 @@ absl::Status Discard(const CallOptions& /*options*/, const CacheHandle& cache,
   return absl::OkStatus();
 }
 
-auto InspectPool(const CallOptions& options, const CacheHandle& cache) {
-  return PoolOf(cache).Inspect(options);
-}
-
-auto DeletePool(const CallOptions& options, const CacheHandle& cache) {
-  return PoolOf(cache).Delete(options);
-}
-
 // Its region, its memory, and the address, which is 0 if nothing can be shared.
 absl::StatusOr<std::tuple<std::shared_ptr<void>, std::shared_ptr<char>, uint64_t>> Share(
     const CallOptions& options, const CacheHandle& cache, int64_t bytes, int64_t gpu) {
-  ATTND_ASSIGN(const auto shared, PoolOf(cache).Share(bytes, gpu, options));
+  ATTND_ASSIGN(const auto shared, dynamic_cast<const Pool&>(*cache).Share(bytes, gpu, options));
   return std::tuple(shared.region, shared.memory, reinterpret_cast<uint64_t>(shared.memory.get()));
-}
-
-auto ReadPages(const CallOptions& options, const CacheHandle& cache, int64_t layer,
-               const Numbers& pages, const TensorView& k, const TensorView& v) {
-  return PoolOf(cache).ReadPages(layer, pages, k, v, options);
-}
-
-auto WritePages(const CallOptions& options, const CacheHandle& cache, int64_t layer,
-                const Numbers& pages, const TensorView& k, const TensorView& v) {
-  return PoolOf(cache).WritePages(layer, pages, k, v, options);
-}
-
-auto CopyPages(const CallOptions& options, const CacheHandle& cache, int64_t group,
-               const Numbers& sources, const Numbers& targets) {
-  return PoolOf(cache).CopyPages(group, sources, targets, options);
 }
 
 // The last of `results` gets the merged ones.
@@ -253,35 +214,36 @@ absl::StatusOr<v1::Execution> Merge(const std::vector<client::Tensors>& results,
 // NOLINTNEXTLINE(bugprone-reserved-identifier): Python chooses the name.
 PyMODINIT_FUNC PyInit__core() {
   using namespace attnd::python;  // NOLINT(google-build-using-namespace)
-  static std::array methods = {Method<NewClient>("client"),
-                               Method<NewBatch>("batch"),
-                               Method<Merge>("merge"),
-                               Method<Finish>("finish"),
-                               Method<Cancel>("cancel"),
-                               Method<Shutdown>("shutdown"),
-                               Method<Close>("close"),
-                               Method<Servers>("servers"),
-                               Method<Call>("call"),
-                               Method<Attend>("attend"),
-                               Method<Project>("project"),
-                               Method<Upload>("upload"),
-                               Method<CreatePool>("create_pool"),
-                               Method<OpenPool>("open_pool"),
-                               Method<Shard>("shard"),
-                               Method<Step>("step"),
-                               Method<CreateSequences>("create_sequences"),
-                               Method<Fork>("fork"),
-                               Method<Truncate>("truncate"),
-                               Method<InspectSequences>("inspect_sequences"),
-                               Method<Release>("release"),
-                               Method<Discard>("discard"),
-                               Method<InspectPool>("inspect_pool"),
-                               Method<DeletePool>("delete_pool"),
-                               Method<Share>("share"),
-                               Method<ReadPages>("read_pages"),
-                               Method<WritePages>("write_pages"),
-                               Method<CopyPages>("copy_pages"),
-                               PyMethodDef{}};
+  static std::array methods = {
+      Method<NewClient>("client"),
+      Method<NewBatch>("batch"),
+      Method<Merge>("merge"),
+      Method<Finish>("finish"),
+      Method<Cancel>("cancel"),
+      Method<Shutdown>("shutdown"),
+      Method<Close>("close"),
+      Method<Servers>("servers"),
+      Method<Call>("call"),
+      Method<Attend>("attend"),
+      Method<Project>("project"),
+      Method<Upload>("upload"),
+      Method<CreatePool>("create_pool"),
+      Method<OpenPool>("open_pool"),
+      Method<Shard>("shard"),
+      Method<Step>("step"),
+      Method<ATTND_ON(Cache, CreateSequences, int64_t)>("create_sequences"),
+      Method<ATTND_ON(Cache, Fork, Handles)>("fork"),
+      Method<ATTND_ON(Cache, Truncate, Handles, Numbers)>("truncate"),
+      Method<ATTND_ON(Cache, Inspect, Handles)>("inspect_sequences"),
+      Method<ATTND_ON(Cache, Release, Handles)>("release"),
+      Method<Discard>("discard"),
+      Method<ATTND_ON(Pool, Inspect)>("inspect_pool"),
+      Method<ATTND_ON(Pool, Delete)>("delete_pool"),
+      Method<Share>("share"),
+      Method<ATTND_ON(Pool, ReadPages, int64_t, Numbers, TensorView, TensorView)>("read_pages"),
+      Method<ATTND_ON(Pool, WritePages, int64_t, Numbers, TensorView, TensorView)>("write_pages"),
+      Method<ATTND_ON(Pool, CopyPages, int64_t, Numbers, Numbers)>("copy_pages"),
+      PyMethodDef{}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "attnd._core", nullptr, -1, methods.data()};
   return PyModule_Create(&module);
 }

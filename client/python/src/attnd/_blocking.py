@@ -36,15 +36,16 @@ def _opening(
     return call
 
 
-class _Closing:
-    """A context manager, for a class whose `_inner` has `close`."""
-
+class _Resource:
     _inner: Any
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         finish(self._inner.close())
 
 
@@ -59,83 +60,68 @@ class Sequences(list[int]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        finish(self._pool._forget(self))
+        finish(self._pool._discard(self))
 
 
-class Buffers(_Closing, Generic[T]):
+class Buffers(_Resource, Generic[T]):
     __doc__ = _pool.Buffers.__doc__
 
     def __init__(self, inner: _pool.Buffers[T]) -> None:
         self._inner = inner
         self.q, self.k, self.v, self.out = inner.q, inner.k, inner.v, inner.out
 
-    close = _blocking(_pool.Buffers.close)
 
-
-class FusedBuffers(_Closing, Generic[T]):
+class FusedBuffers(_Resource, Generic[T]):
     __doc__ = _pool.FusedBuffers.__doc__
 
     def __init__(self, inner: _pool.FusedBuffers[T]) -> None:
-        self._inner = inner
-        self.hidden, self.out = inner.hidden, inner.out
-
-    close = _blocking(_pool.FusedBuffers.close)
+        self._inner, self.hidden, self.out = inner, inner.hidden, inner.out
 
 
-class Weight(_Closing, WeightHandle):
+class Weight(_Resource, WeightHandle):
     __doc__ = _client.Weight.__doc__
 
     def __init__(self, inner: _client.Weight) -> None:
         super().__init__(inner.handle, inner.spec, inner.address)
         self._inner = inner
 
-    close = _blocking(_client.Weight.close)
+
+class _Cache(_Resource):
+    step = _blocking(_pool.Cache.step)
+    append = _blocking(_pool.Cache.append)
+    create_sequences = _opening(_pool.Cache.create_sequences, Sequences)
+    fork = _opening(_pool.Cache.fork, Sequences)
+    truncate = _blocking(_pool.Cache.truncate)
+    inspect_sequences = _blocking(_pool.Cache.inspect_sequences)
+    release = _blocking(_pool.Cache.release)
+    _discard = _blocking(_pool.Cache._discard)
 
 
-class Pool(_Closing):
+class Pool(_Cache):
     __doc__ = _pool.Pool.__doc__
 
     def __init__(self, inner: _pool.Pool) -> None:
-        self._inner = inner
-        self.handle = inner.handle
-        self.spec = inner.spec
-        self.address = inner.address
-        self.batch = inner.batch
+        self._inner, self.batch = inner, inner.batch
+        self.handle, self.spec, self.address = inner.handle, inner.spec, inner.address
 
-    close = _blocking(_pool.Pool.close)
     delete = _blocking(_pool.Pool.delete)
     inspect = _blocking(_pool.Pool.inspect)
-    step = _blocking(_pool.Pool.step)
     fused_step = _blocking(_pool.Pool.fused_step)
-    append = _blocking(_pool.Pool.append)
     buffers = _opening(_pool.Pool.buffers, Buffers)
     fused_buffers = _opening(_pool.Pool.fused_buffers, FusedBuffers)
-    create_sequences = _opening(_pool.Pool.create_sequences, Sequences)
-    fork = _opening(_pool.Pool.fork, Sequences)
-    truncate = _blocking(_pool.Pool.truncate)
-    inspect_sequences = _blocking(_pool.Pool.inspect_sequences)
-    release = _blocking(_pool.Pool.release)
     read_pages = _blocking(_pool.Pool.read_pages)
     write_pages = _blocking(_pool.Pool.write_pages)
     copy_pages = _blocking(_pool.Pool.copy_pages)
 
 
-class ShardedPool(_Closing):
+class ShardedPool(_Cache):
     __doc__ = _pool.ShardedPool.__doc__
 
     def __init__(self, inner: _pool.ShardedPool) -> None:
-        self._inner = inner
+        self._inner, self.batch = inner, inner.batch
         self.shards = [Pool(pool) for pool in inner.shards]
-        self.batch = inner.batch
 
     close = _blocking(_pool.ShardedPool.close)
-    step = _blocking(_pool.ShardedPool.step)
-    append = _blocking(_pool.ShardedPool.append)
-    create_sequences = _opening(_pool.ShardedPool.create_sequences, Sequences)
-    fork = _opening(_pool.ShardedPool.fork, Sequences)
-    truncate = _blocking(_pool.ShardedPool.truncate)
-    inspect_sequences = _blocking(_pool.ShardedPool.inspect_sequences)
-    release = _blocking(_pool.ShardedPool.release)
 
 
 class _BlockingCore(_client.Client):
@@ -145,20 +131,16 @@ class _BlockingCore(_client.Client):
 def _blocking_clients(cores: list[_client.Client]) -> "list[Client]":
     clients = [object.__new__(Client) for _ in cores]
     for client, core in zip(clients, cores, strict=True):
-        client._inner = core
+        client._inner, client.address = core, core.address
     return clients
 
 
-class Client(_Closing):
+class Client(_Resource):
     __doc__ = _client.Client.__doc__
 
     def __init__(self, address: str | None = None, **arguments: Unpack[_client.Arguments]) -> None:
         self._inner = _BlockingCore(address, **arguments)
-
-    @property
-    def address(self) -> str:
-        address: str = self._inner.address
-        return address
+        self.address: str = self._inner.address
 
     servers = _opening(_client.Client.servers, _blocking_clients)
     close = _blocking(_client.Client.close)

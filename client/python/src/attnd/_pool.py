@@ -46,7 +46,7 @@ class Sequences(list[int]):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.pool._forget(self)
+        await self.pool._discard(self)
 
 
 class Shared(Resource, Generic[T]):
@@ -159,8 +159,8 @@ class Cache(Resource):
         """Frees sequences, and the pages that no other one shares."""
         await self._call(_core.release, timeout, list(sequences))
 
-    async def _forget(self, sequences: list[int]) -> None:
-        """Releases without errors, which would hide the one that ended a `with` block."""
+    async def _discard(self, sequences: list[int]) -> None:
+        """Releases without errors, for a finalizer or the end of a `with` block."""
         with contextlib.suppress(errors.CacheLost):
             await self._call(_core.discard, None, list(sequences))
 

@@ -46,6 +46,8 @@ CASES: dict[str, tuple[Shape, Shape, Shape, dict[str, Any]]] = {
     ),
     "rows without keys": (Q, KV, KV, {"attn_mask": additive(flags(5, 1), -torch.inf)}),
     "lowest value hides": (Q, KV, KV, {"attn_mask": additive(flags(5, 9), LOWEST)}),
+    "long heads": (Q, (2, 4, 2048, 16), (2, 4, 2048, 8), {}),
+    "long heads, causal": ((1, 3, 512, 64), (2, 3, 512, 64), (3, 512, 64), {"is_causal": True}),
     "no queries": ((2, 4, 0, 16), KV, KV, {}),
     "no keys": (Q, (2, 4, 0, 16), (2, 4, 0, 16), {}),
     "no batch": ((0, *Q[1:]), (0, *KV[1:]), (0, *KV[1:]), {}),

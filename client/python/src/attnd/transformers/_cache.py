@@ -5,7 +5,6 @@ cache. So `update` only returns stand-ins that carry the new K and V, and attent
 attends in one round trip.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -101,7 +100,7 @@ class RemoteCache(Cache):
         self._plans: dict[Mask, _Plan] = {}  # Of the forward pass in progress.
         self._unattended = False
         self._torn = False  # Whether a step has failed, so that layers may differ on the server.
-        weakref.finalize(self, store.discard, self._handles)
+        self._release: Callable[[], object] = lambda: None
 
     def __enter__(self) -> Self:
         return self
@@ -114,8 +113,8 @@ class RemoteCache(Cache):
         copy = RemoteCache(self._store, self._layout)
         if self._pool is not None:
             self._realign()
-            copy._pool, copy._heads = self._pool, self._heads
-            copy._handles += self._pool.fork(self._handles)
+            copy._hold(self._pool, self._pool.fork(self._handles))
+            copy._heads = self._heads
             copy._padding = self._padding.copy()
             copy._set_length(self.get_seq_length())
         return copy
@@ -186,7 +185,7 @@ class RemoteCache(Cache):
         self._select([row for row in range(len(self._handles)) for _ in range(repeats)])
 
     def reset(self) -> None:
-        self._store.discard(self._handles)
+        self._release()
         self._handles.clear()
         self._pool = self._heads = None
         self._next = 0
@@ -196,8 +195,6 @@ class RemoteCache(Cache):
     def close(self) -> None:
         """Empties the cache, and frees its pages at once if the server can be reached."""
         self.reset()
-        with contextlib.suppress(attnd.Error):
-            self._store.collect()
 
     def attend(
         self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions
@@ -305,15 +302,13 @@ class RemoteCache(Cache):
         self._realign()
         self._next = 0
         if self._pool is None:
-            self._pool, handles = self._store.create(rows, self._layout, heads)
+            self._hold(*self._store.create(rows, self._layout, heads))
             self._heads = heads
-            self._handles += handles
-            self._padding = [0] * len(handles)
+            self._padding = [0] * rows
         if rows != len(self._handles):
             raise attnd.InvalidArgument(
                 f"the batch has {rows} rows, but the cache has {len(self._handles)}"
             )
-        self._store.collect()
         self._plans.clear()
 
     def _realign(self) -> None:
@@ -334,6 +329,10 @@ class RemoteCache(Cache):
         for layer in self._layers:
             layer.length = length
 
+    def _hold(self, pool: AnyPool, handles: list[int]) -> None:
+        self._pool, self._handles[:] = pool, handles
+        self._release = weakref.finalize(self, pool._discard, self._handles)
+
     def _select(self, rows: Sequence[int]) -> None:
         """A row's first use keeps its sequence, and only further ones fork it."""
         if self._pool is None:
@@ -346,7 +345,7 @@ class RemoteCache(Cache):
             children = self._pool.fork(handles[index] for index in repeats)
             for index, child in zip(repeats, children, strict=True):
                 handles[index] = child
-        self._store.discard([handle for handle in self._handles if handle not in first_use])
+        self._pool._discard([handle for handle in self._handles if handle not in first_use])
         self._handles[:] = handles
         self._padding = [self._padding[row] for row in rows]
 

@@ -1,11 +1,9 @@
 """The pool that all caches of one model share."""
 
-import collections
 import contextlib
-import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -53,7 +51,7 @@ class PoolOptions:
 
 
 class Store:
-    """Makes and releases sequences. Threads may share it.
+    """Makes sequences. Threads may share it.
 
     Args:
         layout: Describes the model as it is when called.
@@ -78,12 +76,6 @@ class Store:
         #: Pools on draining servers, or for what the model was. Each is freed with its last cache.
         self._retired: weakref.WeakSet[AnyPool] = weakref.WeakSet()
         self._lock = threading.Lock()
-        #: Sequences to release. A finalizer may interrupt any call, so it leaves them to a thread.
-        self._garbage: collections.deque[int] = collections.deque()
-        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._stop = weakref.finalize(self, self._wake.put, False)
-        arguments = weakref.ref(self), self._wake
-        threading.Thread(target=_release, args=arguments, name="attnd-release", daemon=True).start()
 
     def __reduce_ex__(self, _: object) -> NoReturn:
         raise attnd.Unsupported(
@@ -119,7 +111,6 @@ class Store:
                 self._retire(self.pool)
             elif self.pool is not None:
                 try:
-                    self._collect()
                     return self.pool, self.pool.create_sequences(count)
                 except attnd.CacheLost:
                     self.pool.close()
@@ -138,40 +129,12 @@ class Store:
         """If no cache has the pool, its memory is free for the next one when this returns."""
         self._retired.add(pool)
         with contextlib.suppress(attnd.CacheLost):
-            self._collect()
             if _has_sequences(pool):
                 return
         pool.close()
 
-    def discard(self, sequences: Iterable[int]) -> None:
-        """Has them released soon. It never blocks, so a finalizer may call it."""
-        self._garbage.extend(sequences)
-        if self._garbage:
-            self._wake.put(True)
-
-    def collect(self) -> None:
-        """Returns once what was discarded has been released."""
-        if self._garbage and self.owner.is_current:
-            with self._lock:
-                self._collect()
-
-    def _collect(self) -> None:
-        """A pool passes over the handles that are not its own."""
-        if not (handles := list(self._garbage.copy())):
-            return
-        for pool in list(self._retired):
-            try:
-                pool.release(handles)
-            except attnd.Error:  # Its server is about to go, and must not fail the other caches.
-                self._retired.discard(pool)
-        if self.pool is not None:
-            self.pool.release(handles)
-        for _ in handles:
-            self._garbage.popleft()
-
     def close(self) -> None:
         self._closed = True
-        self._stop()
         if not self.owner.is_current:
             return
         with self._lock:
@@ -180,7 +143,6 @@ class Store:
             if self.pool is not None:
                 self.pool.close()
             self.pool = None
-            self._garbage.clear()
         if self._owns_client:
             self.client.close()
 
@@ -224,12 +186,3 @@ class Store:
 def _has_sequences(pool: AnyPool) -> bool:
     shards = pool.shards if isinstance(pool, attnd.ShardedPool) else [pool]
     return any(shard.inspect().sequences for shard in shards)
-
-
-def _release(store: "weakref.ref[Store]", wake: "queue.SimpleQueue[bool]") -> None:
-    """The thread's work. What it fails to release, the store's next use tries again."""
-    while wake.get():
-        if (live := store()) is not None:
-            with contextlib.suppress(attnd.Error):
-                live.collect()
-        del live
