@@ -76,7 +76,7 @@ class Projector {
     ATTND_ASSIGN(PartLimits limits, connection_.LimitsFor(fits, budget_));
     if (staging_ != nullptr && !tensors.k) limits = staging_->Narrow(limits, tensors);
     if (staging_ != nullptr && !fits(limits)) {
-      ATTND_ASSIGN(limits, staging_->Widen(limits, tensors, device_, 0, budget_));
+      ATTND_ASSIGN(limits, staging_->Widen(limits, tensors, device_, 0, 1, budget_));
     }
     if (fits(limits)) return Send(tensors);
 
@@ -174,7 +174,7 @@ absl::StatusOr<v1::Execution> Client::ProjectViews(const v1::ProjectRequest& set
                                                    const ProjectionTensors& tensors,
                                                    const CallOptions& options) const {
   if (!tensors.y) return Refuse("y is missing");
-  const Budget whole(options, settings.has_weight());
+  const Budget whole = BudgetFor(*SettingsOf(*this), tensors.x, options, settings.has_weight());
   absl::StatusOr<v1::ProjectResponse> response;
   ATTND_TRY(WithSafeOutputs(
       {tensors.x, tensors.weight, tensors.bias, tensors.y},

@@ -13,7 +13,7 @@ absl::StatusOr<v1::StepResponse> Client::Step(const v1::StepRequest& request,
   const Batch borrowed(Batch(), &request.batch());
   return Route(*this, borrowed->pool(), Budget(options),
                [&](const Server& server, const Budget& budget) {
-                 return Stepper(server, std::nullopt).Run(borrowed, request, budget);
+                 return Stepper(server, false).Run(borrowed, request, budget);
                });
 }
 
@@ -35,13 +35,13 @@ absl::StatusOr<v1::StepResponse> StepStream::Step(const v1::StepRequest& request
   if (request.has_batch()) state_->batch = std::make_shared<v1::StepBatch>(request.batch());
   if (state_->batch == nullptr) return Refuse("batch is missing, and the stream has had none yet");
   Budget whole(options);
+  whole.poll_for = state_->options.poll_for;
   if (state_->options.interrupted) whole.interrupted = state_->options.interrupted;
   return Route(state_->client, state_->batch->pool(), whole,
                [&](const Server& server, const Budget& budget) {
                  std::erase_if(state_->steppers,
                                [](const auto& entry) { return !entry.second.streaming(); });
-                 const auto own =
-                     state_->steppers.try_emplace(server.get(), server, state_->options.poll_for);
+                 const auto own = state_->steppers.try_emplace(server.get(), server, true);
                  return own.first->second.Run(state_->batch, request, budget);
                });
 }
@@ -75,10 +75,11 @@ absl::StatusOr<Pieces> RawStepStream::Exchange(Pieces request, absl::Time deadli
       if (step.ParseFromString(bytes)) server = set->HolderOf(step.batch().pool());
       if (server == nullptr) server = set->any();
     }
-    state_->stream.emplace(server, state_->options.poll_for);
+    state_->stream.emplace(server);
   }
   Budget budget({.stop = stop, .interrupted = state_->options.interrupted});
   budget.deadline = deadline;
+  budget.poll_for = state_->options.poll_for;
   ATTND_TRY(state_->stream.value().Exchange(request, Into(state_->answer), budget));
   state_->piece = state_->answer;
   return Pieces(&state_->piece, 1);

@@ -21,6 +21,11 @@ Sample MixedBatch() {
   return {problem, 0};
 }
 
+client::SharedMemory OnHost(const Lease& lease) {
+  return ValueOf(
+      client::ShareHost(lease.state(), kRegionBytes, client::Inherit::kShared, client::Budget({})));
+}
+
 // The parameter says whether the region is on a GPU.
 class Regions : public testing::TestWithParam<bool> {
  protected:
@@ -44,8 +49,7 @@ class Regions : public testing::TestWithParam<bool> {
   void Share(bool with_event) {
     const Lease& lease = service_->lease;
     if (!GetParam()) {
-      buffer_ = std::make_unique<cli::SharedBuffer>(ValueOf(client::ShareHost(
-          lease.state(), kRegionBytes, client::Inherit::kShared, client::Budget({}))));
+      buffer_ = std::make_unique<cli::SharedBuffer>(OnHost(lease));
       return;
     }
     gpu_ = std::make_unique<GpuBuffer>(device_, kRegionBytes, with_event);
@@ -216,7 +220,7 @@ INSTANTIATE_TEST_SUITE_P(, GpuRegions, testing::Values(true), kName);
 
 TEST(HostRegions, CarryPagesAndTensorsLargerThanAMessage) {
   const Service service({"--max-message-bytes", "1MiB"});
-  cli::SharedBuffer buffer(service.lease, nullptr, kRegionBytes);
+  cli::SharedBuffer buffer(OnHost(service.lease));
   Sample sample(MakeProblem(DType::kF32, 128, {{2, 4096}}), 0);
   const v1::AttendRequest inline_request = ToRequest(sample);
   v1::AttendRequest request = inline_request;

@@ -33,6 +33,8 @@ struct Budget : CallOptions {
                              absl::Time until = absl::InfiniteFuture()) const;
 
   absl::Time deadline;
+  // How long to poll for an answer before sleeping, unless that has not paid lately.
+  absl::Duration poll_for;
   bool on_state;  // If set, an address where nothing listens is reported as "cache lost".
 };
 

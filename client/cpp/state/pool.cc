@@ -156,7 +156,7 @@ absl::StatusOr<v1::Execution> Pool::Step(const Batch& batch, const v1::StepReque
     width = facts ? facts->outputs : tensors.out.shape.empty() ? 0 : tensors.out.shape.back();
   }
   ATTND_TRY(CheckStepOutputs(settings, tensors, width));
-  const Budget budget(options);
+  const Budget budget = BudgetFor(*lease()->connection().settings(), tensors.q, options, true);
   const Staging::Device device = spec_.device();
   absl::StatusOr<v1::StepResponse> response;
   ATTND_TRY(WithSafeOutputs(tensors, [&](const Tensors& safe) {

@@ -10,8 +10,7 @@ absl::Status Sessions::With(absl::FunctionRef<absl::Status(Session&)> call) {
     session = std::move(idle_.back());
     idle_.pop_back();
   } else {
-    session = std::make_unique<Session>(
-        Session{Staging(sharing_), Stepper(server, server->settings()->options.poll_for)});
+    session = std::make_unique<Session>(Session{Staging(sharing_), Stepper(server, true)});
   }
   absl::Status status = call(*session);
   const std::lock_guard lock(mutex_);

@@ -62,8 +62,9 @@ absl::StatusOr<Staging::Area*> Staging::Reserve(int gpu, const std::string& devi
   Area& area = areas_[gpu];
   const bool suits = area.shared != nullptr && (device.empty() || device == area.device);
   if (!suits || area.shared->region.size() < bytes) {
-    const int64_t unit = std::bit_ceil<uint64_t>(std::clamp(bytes, 2 * kMiB, 16 * kMiB));
-    const int64_t size = AlignedUp(bytes, unit);
+    // Registering takes time, so small regions double.
+    const int64_t size = bytes > 16 * kMiB ? AlignedUp(bytes, 2 * kMiB)
+                                           : std::bit_ceil<uint64_t>(std::max(bytes, 2 * kMiB));
     if (!sharing_.MayShare(gpu, size)) return nullptr;
     ATTND_ASSIGN(const std::string name, NameOfGpu(*sharing_.server(), gpu, device, budget));
     if (gpu != kHost && name.empty()) return nullptr;
@@ -168,11 +169,11 @@ absl::Status Staging::Run(const Tensors& tensors, const Device& device, const Bu
 }
 
 absl::StatusOr<PartLimits> Staging::Widen(PartLimits limits, const Tensors& tensors,
-                                          const Device& device, int64_t other_bytes,
+                                          const Device& device, int64_t other_bytes, int64_t parts,
                                           const Budget& budget) {
   const int gpu = PlaceOf(tensors).gpu;
   if (gpu == kHost || !device || other_bytes > limits.bytes / 4) return limits;
-  const int64_t bytes = BytesOf(tensors) + std::ssize(kMembers) * kAlignment;
+  const int64_t bytes = BytesOf(tensors) / parts + std::ssize(kMembers) * kAlignment;
   if (sharing_.Holding(tensors.q) == nullptr) {
     ATTND_ASSIGN(const Area* area, Reserve(gpu, *device, std::min(bytes, kMostOnGpu), budget));
     if (area == nullptr) return limits;
@@ -184,7 +185,7 @@ absl::StatusOr<PartLimits> Staging::Widen(PartLimits limits, const Tensors& tens
 
 PartLimits Staging::Narrow(PartLimits limits, const Tensors& tensors) {
   const int64_t bytes = BytesOf(tensors);
-  if (bytes > kMostOnHost / 2 && PlaceOf(tensors).gpu == kHost && sharing_.MayShare(kHost, 0) &&
+  if (bytes > kMostOnHost / 4 && PlaceOf(tensors).gpu == kHost && sharing_.MayShare(kHost, 0) &&
       sharing_.Holding(tensors.q) == nullptr) {
     limits.bytes = std::min({limits.bytes, bytes / 5, kMostOnHost / 2});
   }

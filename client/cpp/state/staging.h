@@ -26,6 +26,14 @@ struct Operands {
   TensorView lse;
 };
 
+// For a call on views. It polls longer for tensors on a GPU, as a wait for that GPU would.
+inline Budget BudgetFor(const Settings& settings, const TensorView& input,
+                        const CallOptions& options, bool on_state) {
+  Budget budget(options, on_state);
+  budget.poll_for = settings.options.poll_for * (input.gpu == TensorView::kHost ? 1 : 20);
+  return budget;
+}
+
 // Has regions that grow to its largest call. Not thread-safe.
 class Staging {
  public:
@@ -39,9 +47,9 @@ class Staging {
                    absl::FunctionRef<absl::Status(Operands&)> send);
 
   // Tensors on a shared GPU are not in the message, so they may be larger than its `limits`. The
-  // rest of the request has `other_bytes`.
+  // rest of the request has `other_bytes`, and the call will go in at least so many `parts`.
   absl::StatusOr<PartLimits> Widen(PartLimits limits, const Tensors& tensors, const Device& device,
-                                   int64_t other_bytes, const Budget& budget);
+                                   int64_t other_bytes, int64_t parts, const Budget& budget);
   // Lowers the limits for large tensors on the host, so that their region stays a small part of
   // them.
   PartLimits Narrow(PartLimits limits, const Tensors& tensors);

@@ -31,8 +31,8 @@ bool StampSlices(v1::StepBatch& batch, RegionGuard& guard) {
 
 }  // namespace
 
-Stepper::Stepper(const Server& server, std::optional<absl::Duration> poll_for) : server_(server) {
-  if (poll_for) stream_.emplace(server, *poll_for);
+Stepper::Stepper(const Server& server, bool streams) : server_(server) {
+  if (streams) stream_.emplace(server);
 }
 
 absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const Request& request,
@@ -91,7 +91,7 @@ absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const WholeSte
   bool whole = fits(limits);
   if (!whole && route != nullptr) {
     ATTND_ASSIGN(limits, route->staging.Widen(limits, step.tensors, route->device,
-                                              batch->ByteSizeLong(), budget));
+                                              batch->ByteSizeLong(), 1, budget));
     whole = fits(limits);
   }
   if (whole) return send(batch, settings, step.tensors);

@@ -11,8 +11,8 @@ namespace attnd::client {
 // Not thread-safe.
 class Stepper {
  public:
-  // With no `poll_for`, it uses the unary RPC and not a stream.
-  Stepper(const Server& server, std::optional<absl::Duration> poll_for);
+  // It uses a stream or the unary RPC.
+  Stepper(const Server& server, bool streams);
 
   bool streaming() const { return stream_ && stream_->open(); }
 

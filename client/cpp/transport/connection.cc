@@ -128,7 +128,7 @@ absl::Status Stream::Exchange(Pieces request, Reader reader, const Budget& budge
     if (!link.ok()) return server_->Failed(link.status());
     link_ = *std::move(link);
   }
-  absl::Status status = link_->Exchange(request, reader, budget, poll_for_);
+  absl::Status status = link_->Exchange(request, reader, budget);
   if (!status.ok() || link_->broken()) link_ = nullptr;
   // There may be a newer token by now, or a successor to a server that has ended its idle streams.
   if (reused && (absl::IsUnauthenticated(status) || IsDraining(status))) {

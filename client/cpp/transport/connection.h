@@ -83,8 +83,7 @@ class Connection {
 // The StepStream RPC. It opens at the first exchange, and again after any error. Not thread-safe.
 class Stream {
  public:
-  Stream(std::shared_ptr<Connection> server, absl::Duration poll_for)
-      : server_(std::move(server)), poll_for_(poll_for) {}
+  explicit Stream(std::shared_ptr<Connection> server) : server_(std::move(server)) {}
   Stream(Stream&&) noexcept = default;
   ~Stream();
 
@@ -93,7 +92,6 @@ class Stream {
 
  private:
   std::shared_ptr<Connection> server_;
-  absl::Duration poll_for_;
   std::unique_ptr<Link> link_;
 };
 

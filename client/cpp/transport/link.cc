@@ -254,17 +254,16 @@ absl::Status Link::Begin(const std::string& path, bool unary, const Budget& budg
   return stream_ > 0 ? absl::OkStatus() : absl::UnavailableError(nghttp2_strerror(stream_));
 }
 
-absl::Status Link::Exchange(Pieces request, Reader reader, const Budget& budget,
-                            absl::Duration poll_for) {
+absl::Status Link::Exchange(Pieces request, Reader reader, const Budget& budget) {
   const absl::Time start = Now();
-  poll_until_ = quick_ && start >= poll_again_at_ ? start + poll_for : start;
+  poll_until_ = quick_ && start >= poll_again_at_ ? start + budget.poll_for : start;
   absl::Status status;
   {
     const std::stop_callback wake(budget.stop, [&] { shutdown(socket_.descriptor(), SHUT_RDWR); });
     status = Send(request, budget);
     if (status.ok()) status = Receive(reader, budget);
   }
-  quick_ = Now() < start + poll_for;
+  quick_ = Now() < start + budget.poll_for;
   // What is left to send points into the caller's memory.
   broken_ |= request_bytes_ > 0 || written_ < output_.size() || budget.stop.stop_requested() ||
              (!status.ok() && (!ended_ || !input_.empty() || Has(ErrorTag::kFinal, status)));

@@ -32,9 +32,8 @@ class Link {
   // Only a unary call tells the server its deadline.
   absl::Status Begin(const std::string& path, bool unary, const Budget& budget);
   // Sends a message, which is borrowed until the return, and reads the answer. An error ends the
-  // call. It polls for up to `poll_for` before it sleeps, unless that has not paid lately.
-  absl::Status Exchange(Pieces request, Reader reader, const Budget& budget,
-                        absl::Duration poll_for = absl::ZeroDuration());
+  // call.
+  absl::Status Exchange(Pieces request, Reader reader, const Budget& budget);
   // Sends a message, and reads no answer.
   absl::Status Send(Pieces request, const Budget& budget);
   // Tells the server that a stream has no more messages, and does not wait.

@@ -39,7 +39,7 @@ struct ClientOptions {
   bool proxies = true;
   // Of the leases that the library opens for itself.
   absl::Duration lease_ttl = absl::Seconds(60);
-  // How long a step on views polls for its answer before it sleeps. See StreamOptions.
+  // As in StreamOptions, for calls on views. Those with tensors on a GPU poll 20 times as long.
   absl::Duration poll_for = absl::Milliseconds(1);
 };
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
@@ -89,6 +90,8 @@ class Cache(Resource):
         self._key = key  # What its batches name.
         self._groups = {layer: group for group in spec.groups for layer in group.layers}
         self._widths = {layer: group.value_dim for layer, group in self._groups.items()}
+        # The tensors of each set of buffers need no more checks. They are kept, so their ids stand.
+        self._buffers: dict[tuple[int, ...], tuple[Layout, int, Any, list[Any]]] = {}
 
     def batch(
         self,
@@ -123,16 +126,15 @@ class Cache(Resource):
 
         Without k it only attends. The result is written to `out` if that is given.
         """
-        width = self._widths.get(layer) or self._group(layer).value_dim
-        layout = layout_of(ATTENTION, width, want_lse, q, k, v)
-        return await self._step(batch, layer, options, None, layout, q, k, v, out, timeout)
+        kind = ATTENTION, self._widths.get(layer) or self._group(layer).value_dim, want_lse
+        return await self._step(batch, layer, options, None, kind, q, k, v, out, timeout)
 
     async def append(
         self, batch: Batch, layer: int, k: T, v: T | None = None, *, timeout: float | None = None
     ) -> None:
         """A step with no queries."""
-        layout = layout_of(ATTENTION, self._group(layer).value_dim, False, None, k, v)
-        await self._step(batch, layer, None, None, layout, None, k, v, None, timeout)
+        kind = ATTENTION, self._group(layer).value_dim, False
+        await self._step(batch, layer, None, None, kind, None, k, v, None, timeout)
 
     async def create_sequences(self, count: int, *, timeout: float | None = None) -> Sequences:
         """Makes empty sequences in the server's pool."""
@@ -180,7 +182,7 @@ class Cache(Resource):
         layer: int,
         options: pb.AttentionOptions | None,
         fused: bytes | None,
-        layout: Layout,
+        kind: tuple[tuple[str, ...], int, bool],
         q: Any,
         k: Any,
         v: Any,
@@ -189,12 +191,21 @@ class Cache(Resource):
     ) -> Result[Any]:
         if batch.pool != self._key:
             raise errors.InvalidArgument("the batch was made by another pool")
-        tensors, written, lse = layout.export(q, k, v, out)
+        known = None
+        if out is not None and not kind[2]:
+            known = self._buffers.get((id(q), id(k), id(v), id(out)))
+        if known and known[0].q.stream() == known[1]:
+            layout, _, tensors, _ = known
+        else:
+            layout, known = layout_of(*kind, q, k, v), None
+            tensors, written, lse = layout.export(q, k, v, out)
         rules = None if options is None else options.SerializeToString()
         execution = await self._calls.run(
             _core.step, timeout, self._native, batch._native, layer, rules, fused, tensors
         )
-        return layout.result(written, lse, execution, out)
+        return (
+            Result(out, None, execution) if known else layout.result(written, lse, execution, out)
+        )
 
 
 class Pool(Cache):
@@ -239,10 +250,10 @@ class Pool(Cache):
 
         The result is [tokens, outputs], and is written to `out` if that is given.
         """
-        layout = layout_of(FUSED, weights.out.spec.shape[0], False, hidden, None, None)
+        kind = FUSED, weights.out.spec.shape[0], False
         try:
             return await self._step(
-                batch, layer, options, weights._settings, layout, hidden, None, None, out, timeout
+                batch, layer, options, weights._settings, kind, hidden, None, None, out, timeout
             )
         except errors.CacheLost as error:
             if weights.qkv.address not in ("", self.address):
@@ -299,11 +310,9 @@ class Pool(Cache):
             form = _tensors.form_of(name, _tensors.signature(tensor), 3, kinds)
             if form.device is None:
                 return form.export(np.ascontiguousarray(tensor))
-            bits = tensor.detach().cpu().resolve_neg().contiguous()
-            # Not every PyTorch exports fp8.
-            return form.on_host.export(
-                bits.view(_tensors.torch().int8) if bits.itemsize == 1 else bits
-            )
+            # As bytes, since not every PyTorch exports fp8.
+            bits = tensor.detach().cpu().resolve_neg().contiguous().view(_tensors.torch().uint8)
+            return form.type.code, bits.numpy().view(form.type.bits)
 
         values = None if v is None else export("v", v)
         await self._call(_core.write_pages, timeout, layer, list(pages), export("k", k), values)
@@ -336,7 +345,11 @@ class Pool(Cache):
                 tensors.append(own.to(form.device) if form and form.foreign else own)
                 if source is not None:
                     _tensors.assign(tensors[-1], source)
-        return kind(self._calls, region, tensors)
+        buffers, key = kind(self._calls, region, tensors), tuple(map(id, tensors))
+        if address and not layout.q.foreign:
+            self._buffers[key] = layout, layout.q.stream(), layout.export(*tensors)[0], tensors
+            weakref.finalize(buffers, self._buffers.pop, key)
+        return buffers
 
 
 class ShardedPool(Cache):

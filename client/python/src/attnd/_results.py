@@ -65,8 +65,8 @@ class Layout:
             self.q and self.q.export(q),
             self.k and self.k.export(k),
             self.v and self.v.export(v),
-            form and (form.on_host if form.foreign else form).export(out),
-            self.lse and (self.lse.on_host if form.foreign else self.lse).export(lse),
+            form and form.export(out),
+            self.lse and self.lse.export(lse),
         )
         return exported, out, lse
 

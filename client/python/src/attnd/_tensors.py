@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -88,22 +89,19 @@ class Form:
     def place(self) -> str:
         return "a NumPy array" if self.device is None else f"a PyTorch tensor on {self.device}"
 
-    @property
-    def on_host(self) -> "Form":
-        return replace(self, device=torch().device("cpu"))
-
     def reshaped(self, *shape: int) -> "Form":
         return replace(self, shape=shape)
 
     def in_f32(self) -> "Form":
         return replace(self, type=F32, dtype=F32.bits if self.device is None else torch().float32)
 
-    def empty(self) -> Any:
-        """Where the C++ client can write it."""
+    @functools.cached_property
+    def empty(self) -> Callable[[], Any]:
+        """Makes one where the C++ client can write it."""
         if self.device is None:
-            return np.empty(self.shape, self.dtype)
-        device = "cpu" if self.foreign else self.device
-        return torch().empty(self.shape, dtype=self.dtype, device=device)
+            return functools.partial(np.empty, self.shape, self.dtype)
+        device = torch().device("cpu") if self.foreign else self.device
+        return functools.partial(torch().empty, *self.shape, dtype=self.dtype, device=device)
 
     def reachable(self, tensor: Any) -> bool:
         """Whether the C++ client can use a tensor as it is. On a GPU, it copies whole rows."""
@@ -121,11 +119,21 @@ class Form:
         """As the C++ client takes it. That is a copy only if it is not reachable."""
         if self.device is None:
             return self.type.code, tensor
+        if self.gpu < 0:
+            if self.foreign or tensor.is_neg():
+                tensor = tensor.cpu().resolve_neg()
+            return self.type.code, self._native._to_dlpack(tensor)
         if not self.reachable(tensor):
-            tensor = (tensor.cpu() if self.foreign else tensor).resolve_neg().contiguous()
-        native = torch()._C  # The public way to the current stream takes several microseconds.
-        stream = 0 if self.gpu < 0 else native._cuda_getCurrentRawStream(self.gpu)
-        return self.type.code, native._to_dlpack(tensor), stream
+            tensor = tensor.resolve_neg().contiguous()
+        return self.type.code, self._native._to_dlpack(tensor), self.stream()
+
+    def stream(self) -> int:
+        """PyTorch's current one, or 0. The public way to it takes several microseconds."""
+        return 0 if self.gpu < 0 else self._native._cuda_getCurrentRawStream(self.gpu)
+
+    @functools.cached_property
+    def _native(self) -> Any:
+        return torch()._C
 
     def at(self, address: int, owner: object) -> Any:
         """A tensor on memory that lasts as long as `owner`."""

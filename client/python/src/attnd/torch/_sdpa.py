@@ -124,6 +124,8 @@ def _with_heads(tensor: Tensor, heads: int) -> Tensor:
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Gives [..., heads, tokens, D] with the same leading sizes, and k and v the same heads."""
+    if q.dim() > 2 and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        return q, k, v
     q, k, v = (t if t.dim() > 2 else t.unsqueeze(0) for t in (q, k, v))
     counts = [t.shape[-3] for t in (q, k, v)]
     heads = counts[0] if enable_gqa or counts[0] != 1 else max(counts)
