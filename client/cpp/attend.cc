@@ -87,17 +87,13 @@ absl::StatusOr<v1::AttendResponse> AttendMessage(Connection& connection,
 Pipeline PipelineFor(const v1::AttendRequest& settings, const Tensors& tensors, PartLimits limits) {
   constexpr int64_t kMiB = 1 << 20;
   constexpr int64_t kParts = 4;
-  const auto& [q, k, v, out, lse] = tensors;
   const int64_t bytes = BytesOf(tensors);
-  if (settings.options().batch_invariant()) return {};
-  if (q.gpu != TensorView::kHost) {
-    // Each part costs two switches between the GPU's processes.
-    if (bytes < 512 * kMiB || std::getenv("WHOLE")) return {};
-    return {(std::max(q.bytes(), out.bytes() + lse.bytes()) + k.bytes() + v.bytes()) / 2 + kMiB};
-  }
   // A part's request and its response may each have this many.
   const int64_t part_bytes = std::clamp(bytes / (4 * kParts), kMiB / 2, 16 * kMiB);
-  if (bytes <= 8 * kMiB || kParts * part_bytes > limits.bytes) return {};
+  if (bytes <= 8 * kMiB || tensors.q.gpu != TensorView::kHost ||
+      kParts * part_bytes > limits.bytes || settings.options().batch_invariant()) {
+    return {};
+  }
   return {part_bytes + kMessageBytes, kParts};
 }
 
@@ -120,12 +116,12 @@ absl::StatusOr<v1::Execution> AttendIn(Sessions& sessions, const v1::AttendReque
   const Pipeline pipeline = PipelineFor(settings, tensors, limits);
   if (!fits(limits)) {
     ATTND_TRY(sessions.With([&](Session& session) -> absl::Status {
-      ATTND_ASSIGN(limits, session.staging.Widen(limits, tensors, device, settings.ByteSizeLong(),
-                                                 pipeline.cuts() ? 2 : 1, budget));
+      ATTND_ASSIGN(limits,
+                   session.staging.Widen(limits, tensors, device, settings.ByteSizeLong(), budget));
       return absl::OkStatus();
     }));
   }
-  if (!pipeline.cuts() && fits(limits)) return send(settings, tensors);
+  if (pipeline.parts == 1 && fits(limits)) return send(settings, tensors);
   return AttendInParts(settings, tensors, limits, pipeline, send, budget);
 }
 

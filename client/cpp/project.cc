@@ -76,7 +76,7 @@ class Projector {
     ATTND_ASSIGN(PartLimits limits, connection_.LimitsFor(fits, budget_));
     if (staging_ != nullptr && !tensors.k) limits = staging_->Narrow(limits, tensors);
     if (staging_ != nullptr && !fits(limits)) {
-      ATTND_ASSIGN(limits, staging_->Widen(limits, tensors, device_, 0, 1, budget_));
+      ATTND_ASSIGN(limits, staging_->Widen(limits, tensors, device_, 0, budget_));
     }
     if (fits(limits)) return Send(tensors);
 

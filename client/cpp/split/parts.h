@@ -26,8 +26,6 @@ struct Range {
 
 // How a call that may fit a message is cut all the same, to bound the memory that it is staged in.
 struct Pipeline {
-  bool cuts() const { return part_bytes < INT64_MAX; }
-
   int64_t part_bytes = INT64_MAX;
   int64_t parts = 1;  // How many are under way at once.
 };

@@ -169,11 +169,11 @@ absl::Status Staging::Run(const Tensors& tensors, const Device& device, const Bu
 }
 
 absl::StatusOr<PartLimits> Staging::Widen(PartLimits limits, const Tensors& tensors,
-                                          const Device& device, int64_t other_bytes, int64_t parts,
+                                          const Device& device, int64_t other_bytes,
                                           const Budget& budget) {
   const int gpu = PlaceOf(tensors).gpu;
   if (gpu == kHost || !device || other_bytes > limits.bytes / 4) return limits;
-  const int64_t bytes = BytesOf(tensors) / parts + std::ssize(kMembers) * kAlignment;
+  const int64_t bytes = BytesOf(tensors) + std::ssize(kMembers) * kAlignment;
   if (sharing_.Holding(tensors.q) == nullptr) {
     ATTND_ASSIGN(const Area* area, Reserve(gpu, *device, std::min(bytes, kMostOnGpu), budget));
     if (area == nullptr) return limits;

@@ -47,9 +47,9 @@ class Staging {
                    absl::FunctionRef<absl::Status(Operands&)> send);
 
   // Tensors on a shared GPU are not in the message, so they may be larger than its `limits`. The
-  // rest of the request has `other_bytes`, and the call will go in at least so many `parts`.
+  // rest of the request has `other_bytes`.
   absl::StatusOr<PartLimits> Widen(PartLimits limits, const Tensors& tensors, const Device& device,
-                                   int64_t other_bytes, int64_t parts, const Budget& budget);
+                                   int64_t other_bytes, const Budget& budget);
   // Lowers the limits for large tensors on the host, so that their region stays a small part of
   // them.
   PartLimits Narrow(PartLimits limits, const Tensors& tensors);

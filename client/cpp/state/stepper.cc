@@ -91,7 +91,7 @@ absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const WholeSte
   bool whole = fits(limits);
   if (!whole && route != nullptr) {
     ATTND_ASSIGN(limits, route->staging.Widen(limits, step.tensors, route->device,
-                                              batch->ByteSizeLong(), 1, budget));
+                                              batch->ByteSizeLong(), budget));
     whole = fits(limits);
   }
   if (whole) return send(batch, settings, step.tensors);

@@ -108,7 +108,8 @@ class Client(Resource):
     async def close(self) -> None:
         """Closes its pools and weights too, and the clients that `servers` gave."""
         self._closed = True
-        for each in [*self._children.values(), *self._pools]:
+        owned: list[Resource] = [*self._children.values(), *self._pools]
+        for each in owned:
             await each.close()
         await super().close()
 
