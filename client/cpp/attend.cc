@@ -35,6 +35,15 @@ absl::StatusOr<v1::AttendResponse> SendOneAttend(Connection& connection, v1::Att
   return response;
 }
 
+absl::StatusOr<v1::Execution> SendPart(Connection& connection, Staging* staging,
+                                       const v1::AttendRequest& part, const Tensors& tensors,
+                                       int64_t call_bytes, const Budget& budget) {
+  const auto send = [&](Operands& each) { return SendOneAttend(connection, part, each, budget); };
+  ATTND_ASSIGN(const auto response,
+               Carry(staging, tensors, call_bytes, part.placement().device(), budget, send));
+  return response.execution();
+}
+
 absl::StatusOr<Tensors> CuttableViews(const v1::AttendRequest& request) {
   Tensors views;
   ATTND_ASSIGN(views.q, ViewOf("q", request.q(), 3));
@@ -73,11 +82,8 @@ absl::StatusOr<v1::AttendResponse> AttendMessage(Connection& connection,
   views->out = Allocate(views->q.dtype, {shape[0], shape[1], ValueDimOf(settings, *views)},
                         *whole.mutable_out());
   views->lse = Allocate(v1::DATA_TYPE_F32, {shape[0], shape[1]}, *whole.mutable_lse());
-  const auto send = [&](const v1::AttendRequest& part,
-                        const Tensors& tensors) -> absl::StatusOr<v1::Execution> {
-    Operands operands = Operands::Inline(tensors);
-    ATTND_ASSIGN(const auto response, SendOneAttend(connection, part, operands, budget));
-    return response.execution();
+  const auto send = [&](const v1::AttendRequest& part, const Tensors& own) {
+    return SendPart(connection, nullptr, part, own, 0, budget);
   };
   ATTND_ASSIGN(*whole.mutable_execution(), AttendInParts(settings, *views, limits, {}, send));
   return whole;
@@ -100,26 +106,16 @@ Pipeline PipelineFor(const v1::AttendRequest& settings, const Tensors& tensors, 
 absl::StatusOr<v1::Execution> AttendIn(Sessions& sessions, const v1::AttendRequest& settings,
                                        const Tensors& tensors, const Budget& budget) {
   Connection& connection = *sessions.sharing().server();
-  const Staging::Device device = settings.placement().device();
-  const auto send = [&](const v1::AttendRequest& part,
-                        const Tensors& own) -> absl::StatusOr<v1::Execution> {
-    absl::StatusOr<v1::AttendResponse> response;
-    ATTND_TRY(sessions.With([&](Session& session) {
-      return session.staging.Run(own, device, budget, [&](Operands& operands) {
-        return (response = SendOneAttend(connection, part, operands, budget)).status();
-      });
-    }));
-    return response->execution();
+  const auto send = [&](const v1::AttendRequest& part, const Tensors& own) {
+    return SendPart(connection, &sessions.Take()->staging, part, own, BytesOf(tensors), budget);
   };
   const auto fits = [&](PartLimits limits) { return Fits(settings, tensors, limits); };
   ATTND_ASSIGN(PartLimits limits, connection.LimitsFor(fits, budget));
   const Pipeline pipeline = PipelineFor(settings, tensors, limits);
   if (!fits(limits)) {
-    ATTND_TRY(sessions.With([&](Session& session) -> absl::Status {
-      ATTND_ASSIGN(limits,
-                   session.staging.Widen(limits, tensors, device, settings.ByteSizeLong(), budget));
-      return absl::OkStatus();
-    }));
+    ATTND_ASSIGN(limits,
+                 sessions.Take()->staging.Widen(limits, tensors, settings.placement().device(),
+                                                settings.ByteSizeLong(), budget));
   }
   if (pipeline.parts == 1 && fits(limits)) return send(settings, tensors);
   return AttendInParts(settings, tensors, limits, pipeline, send, budget);
@@ -139,26 +135,24 @@ absl::StatusOr<v1::AttendResponse> Client::Attend(const v1::AttendRequest& reque
 absl::StatusOr<v1::Execution> Client::AttendViews(const v1::AttendRequest& settings,
                                                   const Tensors& tensors,
                                                   const CallOptions& options) const {
-  absl::StatusOr<v1::Execution> execution;
-  ATTND_TRY(WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::Status {
+  return WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::StatusOr<v1::Execution> {
     ATTND_TRY(CheckCuttable(settings, safe));
     ATTND_TRY(CheckOutputs(safe, ValueDimOf(settings, safe)));
-    return OnHolder(*this, 0, BudgetFor(*SettingsOf(*this), safe.q, options, false),
-                    [&](const Server& server, const Budget& budget) {
-                      return sessions_->With(server, budget, [&](Sessions& sessions) {
-                        return (execution = AttendIn(sessions, settings, safe, budget)).status();
-                      });
-                    });
-  }));
-  return execution;
+    return Route(*this, 0, BudgetFor(*SettingsOf(*this), safe.q, options, false),
+                 [&](const Server& server, const Budget& budget) {
+                   return sessions_->With(server, budget, [&](Sessions& sessions) {
+                     return AttendIn(sessions, settings, safe, budget);
+                   });
+                 });
+  });
 }
 
 void Client::AttendAsync(v1::AttendRequest settings, Tensors tensors, const CallOptions& options,
                          Completion done) const {
-  StartCall(options, [*this, settings = std::move(settings), tensors = std::move(tensors),
-                      done = std::move(done)](const CallOptions& left) {
-    done(AttendViews(settings, tensors, left));
-  });
+  StartCall(
+      sessions_.get(), options,
+      [*this, settings = std::move(settings), tensors = std::move(tensors), done = std::move(done)](
+          const CallOptions& left) { done(AttendViews(settings, tensors, left)); });
 }
 
 }  // namespace attnd::client

@@ -78,7 +78,7 @@ class Projector {
     if (staging_ != nullptr && !fits(limits)) {
       ATTND_ASSIGN(limits, staging_->Widen(limits, tensors, device_, 0, budget_));
     }
-    if (fits(limits)) return Send(tensors);
+    if (fits(limits)) return Send(tensors, tensors);
 
     v1::ProjectResponse whole;
     const auto& [x, weight, bias, y, lse] = tensors;
@@ -91,7 +91,8 @@ class Projector {
         columns = {columns.end, std::min(outputs, columns.end + most.outputs)};
         ATTND_ASSIGN(const auto part,
                      Send({RowsOf(x, rows), RowsOf(weight, columns), RowsOf(bias, columns),
-                           ColumnsOf(RowsOf(y, rows), columns)}));
+                           ColumnsOf(RowsOf(y, rows), columns)},
+                          tensors));
         AddTimes(part.execution(), *whole.mutable_execution());
       }
     } while (rows.end < tokens);
@@ -114,16 +115,9 @@ class Projector {
     return facts->outputs;
   }
 
-  absl::StatusOr<v1::ProjectResponse> Send(const Tensors& tensors) {
-    if (staging_ == nullptr) {
-      Operands operands = Operands::Inline(tensors);
-      return Send(operands);
-    }
-    absl::StatusOr<v1::ProjectResponse> response;
-    ATTND_TRY(staging_->Run(tensors, device_, budget_, [&](Operands& operands) {
-      return (response = Send(operands)).status();
-    }));
-    return response;
+  absl::StatusOr<v1::ProjectResponse> Send(const Tensors& part, const Tensors& whole) {
+    return Carry(staging_, part, BytesOf(whole), device_, budget_,
+                 [&](Operands& operands) { return Send(operands); });
   }
 
   Connection& connection_;
@@ -175,31 +169,25 @@ absl::StatusOr<v1::Execution> Client::ProjectViews(const v1::ProjectRequest& set
                                                    const CallOptions& options) const {
   if (!tensors.y) return Refuse("y is missing");
   const Budget whole = BudgetFor(*SettingsOf(*this), tensors.x, options, settings.has_weight());
-  absl::StatusOr<v1::ProjectResponse> response;
-  ATTND_TRY(WithSafeOutputs(
-      {tensors.x, tensors.weight, tensors.bias, tensors.y},
-      [&](const Tensors& safe) -> absl::Status {
-        ATTND_TRY(CheckCuttable(settings, safe));
-        return OnHolder(
-            *this, settings.weight(), whole, [&](const Server& server, const Budget& budget) {
-              return sessions_->With(server, budget, [&](Sessions& sessions) {
-                return sessions.With([&](Session& session) {
-                  return (response =
-                              Projector(*server, settings, &session.staging, budget).Run(safe))
-                      .status();
-                });
-              });
-            });
-      }));
-  return response->execution();
+  const Tensors given = {tensors.x, tensors.weight, tensors.bias, tensors.y};
+  return WithSafeOutputs(given, [&](const Tensors& safe) -> absl::StatusOr<v1::Execution> {
+    ATTND_TRY(CheckCuttable(settings, safe));
+    return Route(*this, settings.weight(), whole, [&](const Server& server, const Budget& budget) {
+      return sessions_->With(server, budget, [&](Sessions& own) -> absl::StatusOr<v1::Execution> {
+        ATTND_ASSIGN(const auto response,
+                     Projector(*server, settings, &own.Take()->staging, budget).Run(safe));
+        return response.execution();
+      });
+    });
+  });
 }
 
 void Client::ProjectAsync(v1::ProjectRequest settings, ProjectionTensors tensors,
                           const CallOptions& options, Completion done) const {
-  StartCall(options, [*this, settings = std::move(settings), tensors = std::move(tensors),
-                      done = std::move(done)](const CallOptions& left) {
-    done(ProjectViews(settings, tensors, left));
-  });
+  StartCall(
+      sessions_.get(), options,
+      [*this, settings = std::move(settings), tensors = std::move(tensors), done = std::move(done)](
+          const CallOptions& left) { done(ProjectViews(settings, tensors, left)); });
 }
 
 }  // namespace attnd::client

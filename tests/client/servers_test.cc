@@ -148,7 +148,7 @@ TEST(Target, TellsNamesFromAddresses) {
     EXPECT_FALSE(target.fixed()) << text;
     EXPECT_EQ(target.host + " " + target.port, "attnd.test 7");
   }
-  EXPECT_THAT(client::Target("ipv6:[::1]:1,[::1]:2").Addresses(),
+  EXPECT_THAT(*client::Target("ipv6:[::1]:1,[::1]:2").Addresses(client::Budget({})),
               ElementsAre("[::1]:1", "[::1]:2"));
   for (const char* text : {"", "a:b", "a:65536", "xds:///a", "dns://a/b:1", "ipv4:a:1", "unix:"}) {
     EXPECT_TRUE(absl::IsInvalidArgument(Client(text).GetStatus().status())) << text;

@@ -164,8 +164,8 @@ absl::Status CheckShape(const char* name, const TensorView& view, v1::DataType d
                 "]");
 }
 
-absl::Status WithSafeOutputs(const Tensors& tensors,
-                             absl::FunctionRef<absl::Status(const Tensors&)> call) {
+absl::StatusOr<v1::Execution> WithSafeOutputs(
+    const Tensors& tensors, absl::FunctionRef<absl::StatusOr<v1::Execution>(const Tensors&)> call) {
   const auto& [q, k, v, out, lse] = tensors;
   for (const TensorView* view : {&q, &k, &v, &out, &lse}) {
     if (*view) ATTND_TRY(CheckView(*view, std::max({q.gpu, k.gpu, v.gpu, out.gpu, lse.gpu})));
@@ -178,9 +178,10 @@ absl::Status WithSafeOutputs(const Tensors& tensors,
   v1::AttendResponse outputs;
   if (out) apart.out = Allocate(out.dtype, out.shape, *outputs.mutable_out());
   if (lse) apart.lse = Allocate(lse.dtype, lse.shape, *outputs.mutable_lse());
-  ATTND_TRY(call(apart));
+  ATTND_ASSIGN(v1::Execution execution, call(apart));
   ATTND_TRY(Copy(apart.out, out));
-  return Copy(apart.lse, lse);
+  ATTND_TRY(Copy(apart.lse, lse));
+  return execution;
 }
 
 }  // namespace attnd::client

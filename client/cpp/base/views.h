@@ -30,7 +30,7 @@ absl::Status CheckShape(const char* name, const TensorView& view, v1::DataType d
 // Checks that the views are sound and in one place, and runs `call` on them. A call that is split
 // or sent again reads its inputs after it has written some output, so an output that overlaps one
 // is replaced, and filled at the end.
-absl::Status WithSafeOutputs(const Tensors& tensors,
-                             absl::FunctionRef<absl::Status(const Tensors&)> call);
+absl::StatusOr<v1::Execution> WithSafeOutputs(
+    const Tensors& tensors, absl::FunctionRef<absl::StatusOr<v1::Execution>(const Tensors&)> call);
 
 }  // namespace attnd::client

@@ -3,6 +3,8 @@
 #include <condition_variable>
 #include <deque>
 #include <future>
+#include <list>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -11,12 +13,11 @@
 namespace attnd::client {
 namespace {
 
-template <size_t kMostThreads>
 class Workers {
  public:
   void Post(std::function<void()> task) {
     const std::lock_guard lock(mutex_);
-    if (unfinished_ >= threads_ && threads_ < kMostThreads) {
+    if (unfinished_ >= threads_) {
       std::thread([this] { Work(); }).detach();
       ++threads_;
     }
@@ -52,18 +53,90 @@ class Workers {
   size_t unfinished_ = 0;
 };
 
-using CallWorkers = Workers<256>;
-// A call waits for its parts, so these must never queue.
-using PartWorkers = Workers<SIZE_MAX>;
+// Each call in progress has a thread and a socket, so their number is limited.
+class CallQueues {
+ public:
+  struct Call {
+    Budget budget;
+    std::function<void(const CallOptions&)> run;
+  };
+
+  void Start(const void* owner, Call call) {
+    const std::lock_guard lock(mutex_);
+    Queue& queue = queues_[owner];
+    if (queue.threads < kMostCalls) {
+      workers.Post([this, owner] { Serve(owner); });
+      ++queue.threads;
+    } else if (!watching_) {
+      workers.Post([this] { Watch(); });
+      watching_ = true;
+    }
+    queue.calls.push_back(std::move(call));
+  }
+
+  Workers workers;
+
+ private:
+  static constexpr size_t kMostCalls = 256;
+
+  struct Queue {
+    size_t threads = 0;
+    std::list<Call> calls;
+  };
+
+  void Serve(const void* owner) {
+    std::unique_lock lock(mutex_);
+    Queue& queue = queues_[owner];
+    for (; !queue.calls.empty(); lock.lock()) {
+      const Call call = std::move(queue.calls.front());
+      queue.calls.pop_front();
+      lock.unlock();
+      call.run(call.budget.Left());
+    }
+    if (--queue.threads == 0) queues_.erase(owner);
+  }
+
+  // A call that must end does so as soon as it runs.
+  void Watch() {
+    for (std::unique_lock lock(mutex_); watching_;) {
+      std::condition_variable().wait_for(lock, absl::ToChronoNanoseconds(Budget::kSlice));
+      watching_ = false;
+      for (auto& [owner, queue] : queues_) {
+        std::erase_if(queue.calls, [&](Call& each) {
+          const bool ended = !each.budget.Check().ok();
+          if (ended) workers.Post([call = std::move(each)] { call.run(call.budget.Left()); });
+          return ended;
+        });
+        watching_ |= !queue.calls.empty();
+      }
+    }
+  }
+
+  std::mutex mutex_;
+  std::map<const void*, Queue> queues_;
+  bool watching_ = false;
+};
 
 }  // namespace
 
-void StartCall(const CallOptions& options, std::function<void(const CallOptions&)> call) {
-  OfThisProcess<CallWorkers>().Post(
-      [budget = Budget(options), call = std::move(call)] { call(budget.Left()); });
+void StartCall(const void* owner, const CallOptions& options,
+               std::function<void(const CallOptions&)> call) {
+  OfThisProcess<CallQueues>().Start(owner, {Budget(options), std::move(call)});
 }
 
-void AwaitStartedCalls(absl::Duration timeout) { OfThisProcess<CallWorkers>().Await(timeout); }
+void AwaitStartedCalls(absl::Duration timeout) {
+  OfThisProcess<CallQueues>().workers.Await(timeout);
+}
+
+absl::Status RunDetached(const Budget& budget, std::function<void()> call) {
+  const auto task = std::make_shared<std::packaged_task<void()>>(std::move(call));
+  const std::future<void> done = task->get_future();
+  OfThisProcess<Workers>().Post([task] { (*task)(); });
+  while (done.wait_for(absl::ToChronoNanoseconds(Budget::kSlice)) != std::future_status::ready) {
+    ATTND_TRY(budget.Await(-1, 0, Now()).status());
+  }
+  return absl::OkStatus();
+}
 
 std::vector<absl::Status> Together(size_t count, const CallOptions& options,
                                    absl::FunctionRef<absl::Status(size_t)> call) {
@@ -80,7 +153,7 @@ std::vector<absl::Status> Together(size_t count, const CallOptions& options,
     const auto task = std::make_shared<std::packaged_task<absl::Status(size_t)>>(guarded);
     others.push_back(task->get_future());
     try {
-      OfThisProcess<PartWorkers>().Post([task, index] { (*task)(index); });
+      OfThisProcess<Workers>().Post([task, index] { (*task)(index); });
     } catch (const std::system_error&) {  // No thread is to be had.
       (*task)(index);
     }

@@ -287,15 +287,13 @@ absl::StatusOr<v1::Execution> ShardedPool::Step(const Batch& batch, const v1::St
                                                 const Tensors& tensors,
                                                 const CallOptions& options) const {
   if (batch == nullptr) return Refuse("batch is missing, and the pool has had none yet");
-  absl::StatusOr<v1::Execution> execution;
-  ATTND_TRY(WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::Status {
+  return WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::StatusOr<v1::Execution> {
     const WholeStep step = {settings, *batch, safe};
     ATTND_TRY(state_->sharding.CheckStep(step));
     ATTND_TRY(CheckStepOutputs(settings, safe,
                                GroupOf(state_->sharding.spec, settings.layer()).value_dim()));
-    return (execution = state_->Step(batch, step, Budget(options))).status();
-  }));
-  return execution;
+    return state_->Step(batch, step, Budget(options));
+  });
 }
 
 absl::StatusOr<std::vector<uint64_t>> ShardedPool::CreateSequences(

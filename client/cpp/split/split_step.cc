@@ -175,12 +175,11 @@ class StepSplitter {
   }
 
   absl::StatusOr<v1::StepResponse> Run() {
-    absl::Status status = step_.writes() ? Prepare() : absl::OkStatus();
+    if (step_.writes()) ATTND_TRY(Prepare());
     // A fused step cannot only append, so a first round fills a caller's slots.
-    if (status.ok() && request_.has_fused() && !batch_.tables().empty()) status = SendAll();
+    if (request_.has_fused() && !batch_.tables().empty()) ATTND_TRY(SendAll());
     response_.clear_out();
-    if (status.ok()) status = SendAll();
-    if (!status.ok()) return status;
+    ATTND_TRY(SendAll());
     return std::move(response_);
   }
 
@@ -217,8 +216,7 @@ class StepSplitter {
         bytes += BytesOf(end);
         if (bytes > sizes_.room) break;
       }
-      absl::Status status = too_large ? SendByTokens(first) : SendWhole(first, end);
-      if (!status.ok()) return status;
+      ATTND_TRY(too_large ? SendByTokens(first) : SendWhole(first, end));
     }
     return absl::OkStatus();
   }
@@ -282,7 +280,7 @@ class StepSplitter {
         tables.set_group(whole.group());
         if (whole.has_slots()) *tables.mutable_slots() = RowsOf(whole.slots(), keys);
       }
-      if (absl::Status status = Send(std::move(part)); !status.ok()) return status;
+      ATTND_TRY(Send(std::move(part)));
     } while (keys.end < count);
     return absl::OkStatus();
   }

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "client/cpp/state/lease_state.h"
-#include "client/cpp/transport/servers.h"
+#include "client/cpp/state/sessions.h"
 
 namespace attnd::client {
 
@@ -38,6 +38,7 @@ void LeaseState::Keep(const std::stop_token& stop) {
     if (!status.ok()) continue;
     expiry = Now() + ttl_;
     FreeDropped(options);
+    DropIdleSessions(connection(), absl::Seconds(10));
   }
 }
 
@@ -145,7 +146,7 @@ const Client& Lease::client() const { return state_->client(); }
 absl::Status Lease::status() const { return state_->status(); }
 
 absl::Status Lease::Close(const CallOptions& options) {
-  if (absl::Status status = state_->origin().Check(); !status.ok()) return status;
+  ATTND_TRY(state_->origin().Check());
   renewer_ = {};
   return state_->Close(options);
 }
@@ -178,9 +179,9 @@ const std::string& Leased::address() const { return lease_->connection().address
 
 absl::Status Leased::Release(const CallOptions& options) {
   if (lease_ == nullptr) return absl::OkStatus();
-  absl::Status status = lease_->Free(kind_, {&handle_, 1}, options);
-  if (status.ok()) Disown();
-  return status;
+  ATTND_TRY(lease_->Free(kind_, {&handle_, 1}, options));
+  Disown();
+  return absl::OkStatus();
 }
 
 }  // namespace attnd::client

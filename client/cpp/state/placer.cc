@@ -5,13 +5,6 @@
 #include "client/cpp/state/sharing.h"
 
 namespace attnd::client {
-namespace {
-
-absl::StatusOr<Lease> LeaseOn(const Server& server, const Budget& budget) {
-  return Lease::Open(Client(server), server->settings()->options.lease_ttl, budget.Once().Left());
-}
-
-}  // namespace
 
 Placer::~Placer() {
   for (const auto& weight : weights_) {

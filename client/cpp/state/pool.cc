@@ -22,13 +22,12 @@ absl::Status InRuns(Connection& connection, int64_t count, int64_t page_bytes, c
   const auto most = [&](PartLimits limits) {
     return (limits.bytes - kMessageBytes) / (page_bytes + kNumberBytes);
   };
-  const absl::StatusOr<PartLimits> limits =
-      connection.LimitsFor([&](PartLimits tried) { return count <= most(tried); }, budget);
-  if (!limits.ok()) return limits.status();
+  const auto fits = [&](PartLimits tried) { return count <= most(tried); };
+  ATTND_ASSIGN(const PartLimits limits, connection.LimitsFor(fits, budget));
   Range run;
   do {
-    run = {run.end, std::min(count, run.end + std::max<int64_t>(1, most(*limits)))};
-    if (absl::Status status = send(run); !status.ok()) return status;
+    run = {run.end, std::min(count, run.end + std::max<int64_t>(1, most(limits)))};
+    ATTND_TRY(send(run));
   } while (run.end < count);
   return absl::OkStatus();
 }
@@ -120,18 +119,17 @@ absl::StatusOr<Pool> Pool::Create(const Lease& lease, const v1::PoolSpec& spec,
   request.set_lease(lease.handle());
   *request.mutable_spec() = spec;
   request.set_request_id(RandomId());
-  const auto pool =
-      lease.state()->connection().Call<v1::Pool>("CreatePool", request, Budget(options));
-  if (!pool.ok()) return pool.status();
-  return Pool(lease, Kind::kPool, *pool);
+  v1::Pool pool;
+  ATTND_TRY(
+      CallForState(lease.state()->connection(), "CreatePool", request, pool, Budget(options)));
+  return Pool(lease, Kind::kPool, pool);
 }
 
 absl::StatusOr<Pool> Pool::Borrow(const Lease& lease, uint64_t handle, const CallOptions& options) {
   v1::Pool named;
   named.set_pool(handle);
-  const absl::StatusOr<v1::Pool> pool = Pool(lease, Kind::kBorrowed, named).Inspect(options);
-  if (!pool.ok()) return pool.status();
-  return Pool(lease, Kind::kBorrowed, *pool);
+  ATTND_ASSIGN(const v1::Pool pool, Pool(lease, Kind::kBorrowed, named).Inspect(options));
+  return Pool(lease, Kind::kBorrowed, pool);
 }
 
 absl::StatusOr<v1::Pool> Pool::Inspect(const CallOptions& options) const {
@@ -158,22 +156,22 @@ absl::StatusOr<v1::Execution> Pool::Step(const Batch& batch, const v1::StepReque
   ATTND_TRY(CheckStepOutputs(settings, tensors, width));
   const Budget budget = BudgetFor(*lease()->connection().settings(), tensors.q, options, true);
   const Staging::Device device = spec_.device();
-  absl::StatusOr<v1::StepResponse> response;
-  ATTND_TRY(WithSafeOutputs(tensors, [&](const Tensors& safe) {
-    return sessions_->With([&](Session& session) {
-      const Stepper::Route route = {session.staging, device, lease()->numbers()};
-      response = session.stepper.Run(batch, {settings, *batch, safe, width}, &route, budget);
-      return response.status();
-    });
-  }));
-  return std::move(*response->mutable_execution());
+  return WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::StatusOr<v1::Execution> {
+    const std::shared_ptr<Session> session = sessions_->Take();
+    const Stepper::Route route = {session->staging, device, lease()->numbers()};
+    ATTND_ASSIGN(auto response,
+                 session->stepper.Run(batch, {settings, *batch, safe, width}, &route, budget));
+    return std::move(*response.mutable_execution());
+  });
 }
 
 void Cache::StepAsync(Batch batch, v1::StepRequest settings, Tensors tensors,
                       const CallOptions& options, Completion done) const {
-  StartCall(options, [this, batch = std::move(batch), settings = std::move(settings),
-                      tensors = std::move(tensors), done = std::move(done)](
-                         const CallOptions& left) { done(Step(batch, settings, tensors, left)); });
+  StartCall(this, options,
+            [this, batch = std::move(batch), settings = std::move(settings),
+             tensors = std::move(tensors), done = std::move(done)](const CallOptions& left) {
+              done(Step(batch, settings, tensors, left));
+            });
 }
 
 absl::StatusOr<SharedBuffer> Pool::Share(int64_t bytes, int gpu, const CallOptions& options) const {
@@ -245,12 +243,11 @@ absl::Status Pool::CopyPages(int64_t group, Pages sources, Pages targets,
   if (sources.size() != targets.size()) {
     return Refuse("targets has ", targets.size(), " pages, but sources has ", sources.size());
   }
-  absl::Status status = CheckTargets("targets", targets, sources);
+  ATTND_TRY(CheckTargets("targets", targets, sources));
   if (group >= 0 && group < spec_.groups_size()) {
-    status.Update(CheckRange("sources", sources, spec_.groups(static_cast<int>(group))));
-    status.Update(CheckRange("targets", targets, spec_.groups(static_cast<int>(group))));
+    ATTND_TRY(CheckRange("sources", sources, spec_.groups(static_cast<int>(group))));
+    ATTND_TRY(CheckRange("targets", targets, spec_.groups(static_cast<int>(group))));
   }
-  if (!status.ok()) return status;
   const Budget budget(options);
   Connection& connection = lease()->connection();
   v1::CopyPagesRequest request;

@@ -1,21 +1,75 @@
 #include "client/cpp/state/sessions.h"
 
-namespace attnd::client {
+#include <list>
+#include <vector>
 
-absl::Status Sessions::With(absl::FunctionRef<absl::Status(Session&)> call) {
-  const Server& server = sharing_.server();
-  ATTND_TRY(server->settings()->origin.Check());
+namespace attnd::client {
+namespace {
+
+// What idle sessions may hold besides the last to be used, so that a burst leaves little behind.
+constexpr int64_t kMostIdleBytes = 64 << 20;
+
+struct IdleSession {
+  const Sessions* owner;
+  const Connection* server;
+  absl::Time since;
   std::unique_ptr<Session> session;
-  if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-    session = std::move(idle_.back());
-    idle_.pop_back();
-  } else {
-    session = std::make_unique<Session>(Session{Staging(sharing_), Stepper(server, true)});
+};
+
+struct IdleSessions {
+  std::mutex mutex;
+  std::list<IdleSession> latest_first;
+};
+
+// Destroying them calls their servers, and so is left to the caller, outside the lock.
+std::list<IdleSession> RemoveIdle(absl::FunctionRef<bool(const IdleSession&)> chosen) {
+  auto& [mutex, idle] = OfThisProcess<IdleSessions>();
+  std::list<IdleSession> removed;
+  const std::lock_guard lock(mutex);
+  for (auto next = idle.begin(); next != idle.end();) {
+    if (const auto each = next++; chosen(*each)) removed.splice(removed.end(), idle, each);
   }
-  absl::Status status = call(*session);
-  const std::lock_guard lock(mutex_);
-  idle_.push_back(std::move(session));
-  return status;
+  return removed;
+}
+
+}  // namespace
+
+Sessions::~Sessions() {
+  sharing_.Close();
+  RemoveIdle([&](const IdleSession& each) { return each.owner == this; });
+}
+
+std::shared_ptr<Session> Sessions::Take() {
+  const Server& server = sharing_.server();
+  bool found = false;
+  auto idle = RemoveIdle(
+      [&](const IdleSession& each) { return each.owner == this && !std::exchange(found, true); });
+  Session* const session = found ? idle.front().session.release()
+                                 : new Session{Staging(sharing_), Stepper(server, true)};
+  const auto put_back = [this](Session* used) {
+    int64_t bytes = 0;
+    const auto surplus = RemoveIdle([&](const IdleSession& each) {
+      return each.owner == this && (bytes += each.session->staging.bytes()) > kMostIdleBytes;
+    });
+    auto& [mutex, list] = OfThisProcess<IdleSessions>();
+    const std::lock_guard lock(mutex);
+    list.push_front({this, sharing_.server().get(), Now(), std::unique_ptr<Session>(used)});
+  };
+  return {session, put_back};
+}
+
+bool DropIdleSessions(const Connection& server, absl::Duration idle_for) {
+  return !RemoveIdle([&, since = Now() - idle_for](const IdleSession& each) {
+            return each.since <= since && each.session->staging.bytes() > 0 &&
+                   each.server->address() == server.address();
+          }).empty();
+}
+
+absl::Status CallForState(Connection& server, const char* method, const Message& request,
+                          Message& response, const Budget& budget) {
+  absl::Status status = server.Call(method, request, {response}, budget);
+  if (!absl::IsResourceExhausted(status) || !DropIdleSessions(server, {})) return status;
+  return server.Call(method, request, {response}, budget);
 }
 
 std::shared_ptr<Sessions> StatelessSessions::Of(const Server& server, uint64_t epoch,
@@ -36,13 +90,15 @@ std::shared_ptr<Sessions> StatelessSessions::Of(const Server& server, uint64_t e
   return entry.sessions;
 }
 
-absl::Status StatelessSessions::With(const Server& server, const Budget& budget,
-                                     absl::FunctionRef<absl::Status(Sessions&)> call) {
+absl::StatusOr<v1::Execution> StatelessSessions::With(
+    const Server& server, const Budget& budget,
+    absl::FunctionRef<absl::StatusOr<v1::Execution>(Sessions&)> call) {
   for (std::shared_ptr<Sessions> lost;;) {
     ATTND_ASSIGN(const auto known, server->Status(budget));
     const std::shared_ptr<Sessions> sessions = Of(server, known->epoch(), lost.get());
-    absl::Status status = call(*sessions);
-    if (lost || !absl::IsNotFound(status) || !sessions->sharing().Lost(budget)) return status;
+    absl::StatusOr<v1::Execution> result = call(*sessions);
+    if (lost || !absl::IsNotFound(result.status()) || !sessions->sharing().Lost(budget))
+      return result;
     lost = sessions;
   }
 }

@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "client/cpp/state/stepper.h"
 
@@ -15,30 +14,38 @@ struct Session {
   Stepper stepper;
 };
 
-// As many sessions as there have been callers at once, on one server. The last to be used is taken
-// first, so consecutive calls share a stream and its batch. Thread-safe.
+// A session for each caller at once, on one server. The last to be used is taken first, so
+// consecutive calls share a stream and its batch. Thread-safe.
 class Sessions {
  public:
   // As in Sharing.
   Sessions(Server server, std::shared_ptr<LeaseState> lease)
       : sharing_(std::move(server), std::move(lease)) {}
-  ~Sessions() { sharing_.Close(); }
+  ~Sessions();
 
   Sharing& sharing() { return sharing_; }
-  absl::Status With(absl::FunctionRef<absl::Status(Session&)> call);
+  // It is kept for the next caller when the pointer goes.
+  std::shared_ptr<Session> Take();
 
  private:
   Sharing sharing_;
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Session>> idle_;
 };
+
+// Regions count against an identity's memory. This frees those of the process's sessions on a
+// server that have been idle so long, and returns whether there were any.
+bool DropIdleSessions(const Connection& server, absl::Duration idle_for);
+
+// Makes state, and if there is no room for it, tries again without idle sessions.
+absl::Status CallForState(Connection& server, const char* method, const Message& request,
+                          Message& response, const Budget& budget);
 
 // Those of a client's Attend and Project, for each server. Thread-safe.
 class StatelessSessions {
  public:
   // If the regions turn out to be lost, it runs `call` again with new ones.
-  absl::Status With(const Server& server, const Budget& budget,
-                    absl::FunctionRef<absl::Status(Sessions&)> call);
+  absl::StatusOr<v1::Execution> With(
+      const Server& server, const Budget& budget,
+      absl::FunctionRef<absl::StatusOr<v1::Execution>(Sessions&)> call);
 
  private:
   struct Entry {

@@ -13,28 +13,30 @@
 namespace attnd::client {
 namespace {
 
-// The operator's socket if there is one and it will do, and else the one for the server's own user.
+// The socket for the server's own user if this is that user, and else the operator's.
 absl::StatusOr<Descriptor> ConnectForRegions(const v1::Regions& offered, bool for_gpu,
                                              const Budget& budget) {
-  const bool by_path = !for_gpu && !offered.socket().empty();
-  const std::string flag = for_gpu ? "--gpu-regions" : "--region-socket";
-  if (!by_path && offered.same_user_socket().empty()) {
-    return absl::FailedPreconditionError("regions are off: the server was started without " + flag);
+  if (!offered.same_user_socket().empty()) {
+    auto socket = ConnectUnix('\0' + offered.same_user_socket(), SOCK_SEQPACKET, budget);
+    ucred peer{};
+    socklen_t size = sizeof(peer);
+    if (socket.ok() && getsockopt(socket->get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+        peer.uid == geteuid()) {
+      return socket;
+    }
   }
-  absl::StatusOr<Descriptor> socket = ConnectUnix(
-      by_path ? offered.socket() : '\0' + offered.same_user_socket(), SOCK_SEQPACKET, budget);
-  if (!socket.ok()) {
+  if (for_gpu || offered.socket().empty()) {
     return absl::FailedPreconditionError(
-        absl::StrCat("regions need the server on this machine, and its socket ", offered.socket(),
-                     " cannot be reached: ", socket.status().message()));
+        absl::StrCat(offered.same_user_socket().empty()
+                         ? "regions are off: the server was"
+                         : "the server is another user's or another machine's, and was",
+                     " started without ", for_gpu ? "--gpu-regions" : "--region-socket"));
   }
-  ucred peer{};
-  socklen_t size = sizeof(peer);
-  if (by_path || (getsockopt(socket->get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-                  peer.uid == geteuid())) {
-    return socket;
-  }
-  return absl::FailedPreconditionError("the server is another user's, so regions need " + flag);
+  absl::StatusOr<Descriptor> socket = ConnectUnix(offered.socket(), SOCK_SEQPACKET, budget);
+  if (socket.ok()) return socket;
+  return absl::FailedPreconditionError(
+      absl::StrCat("regions need the server on this machine, and its socket ", offered.socket(),
+                   " cannot be reached: ", socket.status().message()));
 }
 
 bool SendWithFile(int socket, std::string bytes, int file) {

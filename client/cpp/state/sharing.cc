@@ -30,8 +30,7 @@ absl::StatusOr<SharedMemory> Sharing::TryShare(int gpu, const std::string& devic
   std::unique_lock lock(mutex_);
   if (lease_ == nullptr) {
     lock.unlock();
-    ATTND_ASSIGN(Lease opened, Lease::Open(Client(server_), server_->settings()->options.lease_ttl,
-                                           budget.Once().Left()));
+    ATTND_ASSIGN(Lease opened, LeaseOn(server_, budget));
     lock.lock();
     if (lease_ == nullptr) lease_ = own_lease_.emplace(std::move(opened)).state();
     lock.unlock();  // Before a lease that came second is closed.
@@ -56,7 +55,8 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> Sharing::Share(int gpu, const std:
   if (offered) shared = TryShare(gpu, name, bytes, inherit, budget);
   if (shared.ok()) return std::make_shared<SharedMemory>(*std::move(shared));
   const absl::Status& error = shared.status();
-  if (absl::IsNotFound(error)) return error;
+  // The socket at that path may be another server's, which does not know the lease either.
+  if (absl::IsNotFound(error) && Lost(budget)) return error;
   ATTND_TRY(budget.Check());
   if (absl::IsCancelled(error)) return error;
   if (absl::IsUnavailable(error) && !IsDraining(error)) return nullptr;  // The call will retry.
@@ -65,7 +65,8 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> Sharing::Share(int gpu, const std:
   Refusal& refusal = refusals_[gpu];
   refusal.bytes = absl::IsResourceExhausted(error) ? bytes : 0;
   refusal.until = Now() + absl::Seconds(10);
-  if (offered && !IsDraining(error) && !std::exchange(refusal.reported, true)) {
+  if (offered && !IsDraining(error) && !absl::IsNotFound(error) &&
+      !std::exchange(refusal.reported, true)) {
     std::cerr << absl::StrCat("attnd shares no memory on ", on_host ? "the host" : name,
                               ", so calls are slower: ", error.message(), "\n");
   }

@@ -16,6 +16,11 @@ namespace attnd::client {
 absl::StatusOr<std::string> NameOfGpu(Connection& server, int gpu, const std::string& wanted,
                                       const Budget& budget);
 
+// One attempt to open a lease for the library's own use.
+inline absl::StatusOr<Lease> LeaseOn(const Server& server, const Budget& budget) {
+  return Lease::Open(Client(server), server->settings()->options.lease_ttl, budget.Once().Left());
+}
+
 // Thread-safe.
 class Sharing {
  public:

@@ -11,7 +11,9 @@ namespace {
 constexpr int kHost = TensorView::kHost;
 constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kAlignment = 256;
-// A larger call that cannot be cut goes through the socket, which takes no memory.
+// A host region takes at most half of a call that is not small. A larger part goes through the
+// socket, which takes no memory.
+constexpr int64_t kSmallCall = 16 * kMiB;
 constexpr int64_t kMostOnHost = 64 * kMiB;
 // Each part of a call on a GPU that two processes share costs two switches between them.
 constexpr int64_t kMostOnGpu = 1152 * kMiB;
@@ -80,7 +82,8 @@ absl::StatusOr<Staging::Area*> Staging::Reserve(int gpu, const std::string& devi
 }
 
 absl::StatusOr<bool> Staging::RunInRegion(const Tensors& tensors, int gpu,
-                                          const std::string& device, const Budget& budget,
+                                          const std::string& device, int64_t most_bytes,
+                                          const Budget& budget,
                                           absl::FunctionRef<absl::Status(Operands&)> send) {
   std::array<std::shared_ptr<SharedMemory>, kMembers.size()> homes;
   int64_t wanted = 0;
@@ -91,7 +94,7 @@ absl::StatusOr<bool> Staging::RunInRegion(const Tensors& tensors, int gpu,
   }
   Area* area = nullptr;
   if (wanted > 0) {
-    if (gpu == kHost && wanted > kMostOnHost) return false;
+    if (wanted > most_bytes) return false;
     ATTND_ASSIGN(area, Reserve(gpu, device, wanted, budget));
     if (area == nullptr) return false;
   }
@@ -157,15 +160,22 @@ absl::Status Staging::RunInline(const Tensors& tensors,
   return CopyMoved(staged, tensors, std::span(kMembers).subspan(kInputs));
 }
 
-absl::Status Staging::Run(const Tensors& tensors, const Device& device, const Budget& budget,
-                          absl::FunctionRef<absl::Status(Operands&)> send) {
+absl::Status Staging::Run(const Tensors& tensors, int64_t call_bytes, const Device& device,
+                          const Budget& budget, absl::FunctionRef<absl::Status(Operands&)> send) {
   if (!sharing_.server()->settings()->options.regions) return RunInline(tensors, send);
   if (const int gpu = PlaceOf(tensors).gpu; gpu != kHost && device) {
-    ATTND_ASSIGN(const bool done, RunInRegion(tensors, gpu, *device, budget, send));
+    ATTND_ASSIGN(const bool done, RunInRegion(tensors, gpu, *device, INT64_MAX, budget, send));
     if (done) return absl::OkStatus();
   }
-  ATTND_ASSIGN(const bool done, RunInRegion(tensors, kHost, "", budget, send));
+  const int64_t most = std::clamp(call_bytes / 2, kSmallCall, kMostOnHost);
+  ATTND_ASSIGN(const bool done, RunInRegion(tensors, kHost, "", most, budget, send));
   return done ? absl::OkStatus() : RunInline(tensors, send);
+}
+
+int64_t Staging::bytes() const {
+  int64_t sum = 0;
+  for (const auto& [gpu, area] : areas_) sum += area.shared ? area.shared->region.size() : 0;
+  return sum;
 }
 
 absl::StatusOr<PartLimits> Staging::Widen(PartLimits limits, const Tensors& tensors,
@@ -185,7 +195,7 @@ absl::StatusOr<PartLimits> Staging::Widen(PartLimits limits, const Tensors& tens
 
 PartLimits Staging::Narrow(PartLimits limits, const Tensors& tensors) {
   const int64_t bytes = BytesOf(tensors);
-  if (bytes > kMostOnHost / 4 && PlaceOf(tensors).gpu == kHost && sharing_.MayShare(kHost, 0) &&
+  if (bytes > kSmallCall && PlaceOf(tensors).gpu == kHost && sharing_.MayShare(kHost, 0) &&
       sharing_.Holding(tensors.q) == nullptr) {
     limits.bytes = std::min({limits.bytes, bytes / 5, kMostOnHost / 2});
   }

@@ -42,9 +42,12 @@ class Staging {
 
   explicit Staging(Sharing& sharing) : sharing_(sharing) {}
 
-  // Puts the inputs within the server's reach, runs `send`, and brings the outputs back.
-  absl::Status Run(const Tensors& tensors, const Device& device, const Budget& budget,
-                   absl::FunctionRef<absl::Status(Operands&)> send);
+  // Puts the inputs within the server's reach, runs `send`, and brings the outputs back. The
+  // tensors may be a part of a call that has `call_bytes`.
+  absl::Status Run(const Tensors& tensors, int64_t call_bytes, const Device& device,
+                   const Budget& budget, absl::FunctionRef<absl::Status(Operands&)> send);
+
+  int64_t bytes() const;  // Of its regions.
 
   // Tensors on a shared GPU are not in the message, so they may be larger than its `limits`. The
   // rest of the request has `other_bytes`.
@@ -64,14 +67,29 @@ class Staging {
   // Null if there is no such region to be had. Otherwise no earlier call can touch it.
   absl::StatusOr<Area*> Reserve(int gpu, const std::string& device, int64_t bytes,
                                 const Budget& budget);
-  // Returns false, having done nothing, if there is no region there.
+  // Returns false, having done nothing, if there is no region there or it would pass `most_bytes`.
   absl::StatusOr<bool> RunInRegion(const Tensors& tensors, int gpu, const std::string& device,
-                                   const Budget& budget,
+                                   int64_t most_bytes, const Budget& budget,
                                    absl::FunctionRef<absl::Status(Operands&)> send);
   absl::Status RunInline(const Tensors& tensors, absl::FunctionRef<absl::Status(Operands&)> send);
 
   Sharing& sharing_;
   std::map<int, Area> areas_;  // By GPU.
 };
+
+// As Staging::Run, for a `send` that gives a response. With no `staging`, tensors go inline.
+template <typename Send>
+std::invoke_result_t<Send, Operands&> Carry(Staging* staging, const Tensors& tensors,
+                                            int64_t call_bytes, const Staging::Device& device,
+                                            const Budget& budget, const Send& send) {
+  if (staging == nullptr) {
+    Operands operands = Operands::Inline(tensors);
+    return send(operands);
+  }
+  std::invoke_result_t<Send, Operands&> response;
+  ATTND_TRY(staging->Run(tensors, call_bytes, device, budget,
+                         [&](Operands& operands) { return (response = send(operands)).status(); }));
+  return response;
+}
 
 }  // namespace attnd::client

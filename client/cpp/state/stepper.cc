@@ -63,20 +63,15 @@ absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const WholeSte
                                               const Route* route, const Budget& budget) {
   WriteNumbers& numbers = route == nullptr ? WriteNumbers::OfProcess() : route->numbers;
   bool changed = false;
-  const auto send = [&](const Batch& own, const Request& settings, const Tensors& tensors) {
-    absl::StatusOr<v1::StepResponse> response;
+  const auto send = [&](const Batch& own, const Request& settings,
+                        const Tensors& tensors) -> absl::StatusOr<v1::StepResponse> {
     const auto number = [&](Operands& operands) {
-      return (response = Number(own, settings, operands, numbers, budget)).status();
+      return Number(own, settings, operands, numbers, budget);
     };
-    if (route == nullptr) {
-      Operands operands = Operands::Inline(tensors);
-      number(operands).IgnoreError();
-    } else if (absl::Status status = route->staging.Run(tensors, route->device, budget, number);
-               !status.ok()) {
-      response = status;
-    }
-    changed |= response.ok() && (tensors.k || settings.has_fused()) &&
-               own->phase() != v1::STEP_PHASE_CHECK;
+    ATTND_ASSIGN(auto response,
+                 Carry(route == nullptr ? nullptr : &route->staging, tensors, BytesOf(step.tensors),
+                       route == nullptr ? std::nullopt : route->device, budget, number));
+    changed |= (tensors.k || settings.has_fused()) && own->phase() != v1::STEP_PHASE_CHECK;
     return response;
   };
   const Request& settings = step.request;

@@ -6,8 +6,7 @@
 #include <zlib.h>
 
 #include "attnd/tensor.h"
-#include "client/cpp/split/parts.h"
-#include "client/cpp/state/lease_state.h"
+#include "client/cpp/state/sessions.h"
 
 namespace attnd::client {
 namespace {
@@ -113,18 +112,15 @@ absl::StatusOr<Weight> Weight::UploadViews(const Lease& lease, const v1::WeightS
   begin.set_lease(lease.handle());
   *begin.mutable_spec() = spec;
   begin.set_request_id(RandomId());
-  const auto begun = connection.Call<v1::Weight>("BeginUpload", begin, budget);
-  if (!begun.ok()) return begun.status();
+  v1::Weight begun;
+  ATTND_TRY(CallForState(connection, "BeginUpload", begin, begun, budget));
 
-  Weight weight(lease, *begun);  // From here on, a failure releases it.
-  const absl::StatusOr<uint32_t> checksum =
-      SendChunks(connection, weight.handle(), tensors, budget);
-  if (!checksum.ok()) return checksum.status();
+  Weight weight(lease, begun);  // From here on, a failure releases it.
+  ATTND_ASSIGN(const uint32_t checksum, SendChunks(connection, weight.handle(), tensors, budget));
   v1::FinishUploadRequest finish;
   finish.set_weight(weight.handle());
-  finish.set_crc32(*checksum);
-  absl::Status status = connection.Call("FinishUpload", finish, {weight.described_}, budget);
-  if (!status.ok()) return status;
+  finish.set_crc32(checksum);
+  ATTND_TRY(connection.Call("FinishUpload", finish, {weight.described_}, budget));
   if (!spec.table() && !spec.shape().empty()) {
     connection.NoteFacts(weight.handle(), {spec.shape(0), weight.spec().device()});
   }

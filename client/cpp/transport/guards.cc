@@ -46,8 +46,7 @@ absl::Status Generations::Reach(uint64_t generation, Connection& connection, con
   v1::FenceRegionRequest request;
   request.set_region(region);
   request.set_generation(generation);
-  const auto response = connection.Call<v1::FenceRegionResponse>("FenceRegion", request, budget);
-  if (!response.ok()) return response.status();
+  ATTND_TRY(connection.Call<v1::FenceRegionResponse>("FenceRegion", request, budget).status());
   while (known < generation && !fenced.compare_exchange_weak(known, generation)) continue;
   return absl::OkStatus();
 }
@@ -132,7 +131,7 @@ std::optional<Operand> Operand::Of(const TensorView& view) {
 absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& budget,
                           absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write) {
   WriteLog& log = OfThisProcess<WriteLog>();
-  if (absl::Status status = SendFences(log, connection, pool, budget); !status.ok()) return status;
+  ATTND_TRY(SendFences(log, connection, pool, budget));
   v1::WriteOrder order;
   {
     const std::lock_guard lock(log.mutex);

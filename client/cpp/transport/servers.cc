@@ -52,9 +52,9 @@ ServerSet::ServerSet(std::shared_ptr<Settings> settings)
     : settings_(std::move(settings)),
       any_(std::make_shared<Connection>(settings_->target.text, settings_)) {}
 
-absl::StatusOr<std::vector<std::string>> ServerSet::Addresses() {
+absl::StatusOr<std::vector<std::string>> ServerSet::Addresses(const Budget& budget) {
   ATTND_TRY(settings_->valid);
-  std::vector<std::string> addresses = settings_->target.Addresses();
+  ATTND_ASSIGN(auto addresses, settings_->target.Addresses(budget));
   // State must stay with one address, unless only a proxy can resolve the name.
   if (addresses.empty() && !settings_->proxy.empty()) addresses = {any_->address()};
   if (addresses.empty()) return any_->Failed(absl::UnavailableError("its name cannot be resolved"));
@@ -125,7 +125,7 @@ absl::Status ServerSet::Balance(const Budget& budget, ServerCall call) {
   const bool due = addresses.empty() || Now() >= looked_up_at_ + kLookupPeriod;
   if (due) looked_up_at_ = Now();
   lock.unlock();
-  if (due) addresses = Addresses().value_or(addresses);
+  if (due) addresses = Addresses(budget).value_or(addresses);
   if (!AreSeveralServers(addresses)) return call(any_, budget);
   return Retry(budget, [&] {
     absl::Status failure;
@@ -140,14 +140,14 @@ absl::Status ServerSet::Balance(const Budget& budget, ServerCall call) {
       KeepTelling(status, failure);
     }
     for (const std::string& address : addresses) NoteHealth(address, failure, absl::ZeroDuration());
-    addresses = Addresses().value_or(addresses);
+    addresses = Addresses(budget).value_or(addresses);
     return failure;
   });
 }
 
 absl::StatusOr<std::vector<Server>> ServerSet::Find(bool with_draining, const Budget& budget,
                                                     absl::Status* silent) {
-  ATTND_ASSIGN(const std::vector<std::string> addresses, Addresses());
+  ATTND_ASSIGN(const std::vector<std::string> addresses, Addresses(budget));
   const bool several = AreSeveralServers(addresses);
   std::vector<Server> found;
   absl::Status failure;
@@ -163,7 +163,7 @@ absl::StatusOr<std::vector<Server>> ServerSet::Find(bool with_draining, const Bu
 }
 
 absl::Status ServerSet::OfferInTurn(const Budget& budget, ServerCall call) {
-  ATTND_ASSIGN(const std::vector<std::string> addresses, Addresses());
+  ATTND_ASSIGN(const std::vector<std::string> addresses, Addresses(budget));
   absl::Status failure;
   for (size_t i = 0, first = next_state_++; i < addresses.size(); ++i, ++next_state_) {
     const absl::StatusOr<Server> server = Identify(addresses[(first + i) % addresses.size()], false,

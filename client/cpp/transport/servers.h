@@ -49,7 +49,7 @@ class ServerSet {
   };
 
   // There is at least one.
-  absl::StatusOr<std::vector<std::string>> Addresses();
+  absl::StatusOr<std::vector<std::string>> Addresses(const Budget& budget);
   Server At(const std::string& address);
   // One server may have several addresses, and keeps the first by which it was known.
   absl::StatusOr<Server> Identify(const std::string& address, bool with_draining, bool alone,

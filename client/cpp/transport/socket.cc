@@ -43,7 +43,8 @@ absl::StatusOr<Descriptor> ConnectTo(const sockaddr* address, socklen_t size, in
 // Tries each of the target's addresses.
 absl::StatusOr<Descriptor> ConnectTcp(const Target& target, const Budget& budget) {
   absl::Status failure = absl::UnavailableError("its name cannot be resolved");
-  for (const std::string& address : target.Addresses()) {
+  ATTND_ASSIGN(const auto addresses, target.Addresses(budget));
+  for (const std::string& address : addresses) {
     const Target one(address);
     const addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
     addrinfo* found = nullptr;

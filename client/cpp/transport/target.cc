@@ -15,7 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "client/cpp/base/errors.h"
+#include "client/cpp/base/workers.h"
 
 namespace attnd::client {
 namespace {
@@ -121,12 +121,15 @@ absl::Status Target::Check(bool plain) const {
                 "ipv4:IP:PORT,... or ipv6:[IP]:PORT,...");
 }
 
-std::vector<std::string> Target::Addresses() const {
+absl::StatusOr<std::vector<std::string>> Target::Addresses(const Budget& budget) const {
   if (!host_is_name) return listed.empty() ? std::vector{JoinHostPort(host, port)} : listed;
+  // A lookup cannot be interrupted.
+  const auto found = std::make_shared<std::set<std::string>>();
+  ATTND_TRY(RunDetached(budget, [*this, found] {
+    *found = resolver.empty() ? AskSystem(host) : AskResolver(Target(resolver), host);
+  }));
   std::vector<std::string> addresses;
-  for (const auto& ip : resolver.empty() ? AskSystem(host) : AskResolver(Target(resolver), host)) {
-    addresses.push_back(JoinHostPort(ip, port));
-  }
+  for (const std::string& ip : *found) addresses.push_back(JoinHostPort(ip, port));
   std::ranges::sort(addresses);
   return addresses;
 }

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "client/cpp/base/budget.h"
 
 namespace attnd::client {
 
@@ -18,8 +18,8 @@ struct Target {
   // Whether it is an IP address or a socket's path, which always mean the same place.
   bool fixed() const { return !host_is_name && listed.size() < 2; }
 
-  // The IP:PORT of each server as of now, in order. It blocks, and is empty if a lookup fails.
-  std::vector<std::string> Addresses() const;
+  // The IP:PORT of each server as of now, in order. It is empty if a lookup fails.
+  absl::StatusOr<std::vector<std::string>> Addresses(const Budget& budget) const;
 
   // The URL of the HTTP proxy that the environment names for it, if any. A list is never proxied.
   std::string Proxy() const;

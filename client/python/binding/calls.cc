@@ -30,14 +30,15 @@ std::function<PyObject*()> Perform(Work& work, const client::CallOptions& option
   }
 }
 
-PyObject* Block(client::CallOptions& options, Work& work) {
+PyObject* Block(client::CallOptions& options, const std::stop_token& closed, Work& work) {
   struct {
     std::stop_source stop;
     std::thread::id caller = std::this_thread::get_id();
     PyThreadState* saved = nullptr;
   } call;
   options.stop = call.stop.get_token();
-  options.interrupted = [&call] {
+  options.interrupted = [&call, &closed] {
+    if (closed.stop_requested()) return true;
     // Only the main thread handles signals.
     if (std::this_thread::get_id() != call.caller || gettid() != getpid()) return false;
     PyEval_RestoreThread(call.saved);
@@ -62,24 +63,28 @@ PyObject* Block(client::CallOptions& options, Work& work) {
 
 Pending& PendingOf(Arguments arguments) {
   if (arguments.size() != 1) Raise(absl::InternalError("wrong number of arguments"));
-  return *static_cast<Pending*>(const_cast<void*>(ObjectOf(arguments[0], kMemory).get()));
+  return *static_cast<Pending*>(const_cast<void*>(HeldBy(arguments[0], kMemory).object.get()));
 }
 
 }  // namespace
 
-PyObject* Run(Arguments how, Work work) {
+PyObject* Run(Arguments how, PyObject* subject, Work work) {
   const auto [blocks, timeout, reconnect] = ReadAll<bool, double, double>(how);
   client::CallOptions options = {.timeout = absl::Seconds(timeout),
                                  .retry_for = absl::InfiniteDuration(),
                                  .reconnect_for = absl::Seconds(reconnect)};
-  if (blocks) return Block(options, work);
+  std::stop_token closed;
+  if (PyCapsule_CheckExact(subject))
+    closed = HeldBy(subject, PyCapsule_GetName(subject)).closed.get_token();
+  if (blocks) return Block(options, closed, work);
+  options.interrupted = [closed] { return closed.stop_requested(); };
   const auto pending = std::make_shared<Pending>();
   if (pending->ended.get() < 0) return PyErr_SetFromErrno(PyExc_OSError);
   options.stop = pending->stop.get_token();
   PyObject* const pair =
       Checked(Py_BuildValue("Ni", NewHandle(pending, kMemory), pending->ended.get()));
   client::StartCall(
-      options, [pending, work = std::move(work)](const client::CallOptions& left) mutable {
+      subject, options, [pending, work = std::move(work)](const client::CallOptions& left) mutable {
         if (const std::lock_guard lock(pending->running); !left.stop.stop_requested()) {
           pending->result = Perform(work, left);
         }
@@ -92,6 +97,11 @@ PyObject* Finish(Arguments pending) {
   Pending& call = PendingOf(pending);
   const std::lock_guard lock(call.running);
   return std::exchange(call.result, nullptr)();
+}
+
+PyObject* Stop(Arguments pending) {
+  if (Pending& call = PendingOf(pending); !call.origin.inherited()) call.stop.request_stop();
+  return Py_NewRef(Py_None);
 }
 
 PyObject* Cancel(Arguments pending) {

@@ -12,13 +12,16 @@ using Arguments = std::span<PyObject* const>;
 // It needs no GIL, and gives a function that makes its result with the GIL.
 using Work = std::function<std::function<PyObject*()>(const client::CallOptions&)>;
 
-// `how` is whether to block, the timeout and the seconds to reconnect. If it does not block, it
-// gives a pending call and a descriptor that becomes readable when that has ended.
-PyObject* Run(Arguments how, Work work);
+// `how` is whether to block, the timeout and the seconds to reconnect, and `subject` is what the
+// call is on. If it does not block, it gives a pending call and a descriptor that becomes readable
+// when that has ended.
+PyObject* Run(Arguments how, PyObject* subject, Work work);
 
 // The result of a pending call that has ended.
 PyObject* Finish(Arguments pending);
-// Stops a pending call, and returns once it has left its arguments alone.
+// Asks a pending call to end.
+PyObject* Stop(Arguments pending);
+// The same, but it returns only once the call has left its arguments alone.
 PyObject* Cancel(Arguments pending);
 
 // Returns null for a C++ exception, with Python's set.
@@ -47,13 +50,13 @@ template <typename Result, typename... Parameters>
 PyObject* Invoke(Result (*function)(const client::CallOptions&, Parameters...),
                  Arguments arguments) {
   constexpr size_t kHow = 3;
-  if (arguments.size() < kHow) Raise(absl::InternalError("wrong number of arguments"));
+  if (arguments.size() <= kHow) Raise(absl::InternalError("wrong number of arguments"));
   auto work = [function, values = ReadAll<Parameters...>(arguments.subspan(kHow))](
                   const client::CallOptions& options) mutable {
     Result result = std::apply([&](auto&... each) { return function(options, each...); }, values);
     return [result = std::move(result)] { return Write(result); };
   };
-  return Run(arguments.first(kHow), std::move(work));
+  return Run(arguments.first(kHow), arguments[kHow], std::move(work));
 }
 
 template <auto kFunction>

@@ -12,8 +12,8 @@ namespace {
 
 using Object = std::shared_ptr<const void>;
 
-std::set<Object*>& OpenHandles() {
-  static auto* const handles = new std::set<Object*>;
+std::set<Held*>& OpenHandles() {
+  static auto* const handles = new std::set<Held*>;
   return *handles;
 }
 
@@ -22,7 +22,7 @@ void DropLater(Object object) {
   try {
     // The thread holds the last reference, even if it is done before this one.
     const auto kept = std::make_shared<Object>(std::move(object));
-    client::StartCall({}, [kept](const client::CallOptions&) { kept->reset(); });
+    client::StartCall(nullptr, {}, [kept](const client::CallOptions&) { kept->reset(); });
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it has been dropped here.
   }
 }
@@ -41,22 +41,22 @@ void Raise(const absl::Status& status) {
 }
 
 PyObject* NewHandle(Object object, const char* kind) {
-  auto* const held = new Object(std::move(object));
+  auto* const held = new Held{std::move(object)};
   if (kind != kMemory) OpenHandles().insert(held);
   return PyCapsule_New(held, kind, [](PyObject* capsule) {
-    const std::unique_ptr<Object> own(&ObjectOf(capsule, PyCapsule_GetName(capsule)));
-    if (OpenHandles().erase(own.get()) > 0) DropLater(std::move(*own));
+    const std::unique_ptr<Held> own(&HeldBy(capsule, PyCapsule_GetName(capsule)));
+    if (OpenHandles().erase(own.get()) > 0) DropLater(std::move(own->object));
   });
 }
 
-Object& ObjectOf(PyObject* handle, const char* kind) {
+Held& HeldBy(PyObject* handle, const char* kind) {
   void* const held = PyCapsule_GetPointer(handle, kind);
   if (held == nullptr) throw PythonError();
-  return *static_cast<Object*>(held);
+  return *static_cast<Held*>(held);
 }
 
 void CloseAll() {
-  for (Object* const held : OpenHandles()) DropLater(std::move(*held));
+  for (Held* const held : OpenHandles()) DropLater(std::move(held->object));
 }
 
 void Read(PyObject* from, bool& to) { to = Checked(PyObject_IsTrue(from)) != 0; }
@@ -67,7 +67,9 @@ void Read(PyObject* from, uint64_t& to) {
   PyObject* const number = Checked(PyNumber_Index(from));
   to = PyLong_AsUnsignedLongLong(number);
   Py_DECREF(number);
-  Checked(to);
+  if (PyErr_Occurred() == nullptr) return;
+  PyErr_Clear();
+  Raise(client::Refuse("a handle must be from 0 to 2**64 - 1"));
 }
 
 void Read(PyObject* from, std::string& to) {
@@ -83,7 +85,9 @@ void Read(PyObject* from, google::protobuf::MessageLite& to) {
 }
 
 void Read(PyObject* from, Taken& to) {
-  to.object = std::move(ObjectOf(from, Checked(PyCapsule_GetName(from))));
+  Held& held = HeldBy(from, Checked(PyCapsule_GetName(from)));
+  held.closed.request_stop();
+  to.object = std::move(held.object);
 }
 
 void Read(PyObject* from, client::TensorView& to) {

@@ -28,7 +28,11 @@ T Checked(T result) {
 // A capsule shares a C++ object. Destroying one may call a server, so that is left to another
 // thread, and done for all of them by CloseAll. Capsules of `memory` are exempt from both.
 PyObject* NewHandle(std::shared_ptr<const void> object, const char* kind);
-std::shared_ptr<const void>& ObjectOf(PyObject* handle, const char* kind);
+struct Held {
+  std::shared_ptr<const void> object;
+  std::stop_source closed;  // It ends the calls on the object.
+};
+Held& HeldBy(PyObject* handle, const char* kind);
 void CloseAll();
 
 // What Python calls a type of object. A closed one raises `closed`.
@@ -60,7 +64,7 @@ void Read(PyObject* from, client::Tensors& to);  // From five of those.
 template <typename T>
 void Read(PyObject* from, std::shared_ptr<T>& to) {
   using Plain = std::remove_const_t<T>;
-  const auto& object = ObjectOf(from, Kind<Plain>::kName);
+  const auto& object = HeldBy(from, Kind<Plain>::kName).object;
   if (object == nullptr) Raise(Kind<Plain>::Closed());
   to = std::const_pointer_cast<T>(std::static_pointer_cast<const T>(object));
 }

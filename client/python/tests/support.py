@@ -39,9 +39,9 @@ class Server:
         self._command = [str(prefix / "bin/attnd"), "--device", device, *flags]
         self._command += ["--cpu-threads", "1", "--metrics-listen", "127.0.0.1:0"]
         if regions is not None:
-            self._command += [
-                f"--region-socket={folder}/regions" if regions else "--no-same-user-regions"
-            ]
+            self._command += ["--no-same-user-regions"]
+        if regions:
+            self._command += [f"--region-socket={folder}/regions"]
         self.address = "127.0.0.1:0"
         self.start()
 

@@ -45,6 +45,10 @@ class Calls:
             loop.add_reader(descriptor, ended.set)
             await ended.wait()
             return _core.finish(pending)
+        except asyncio.CancelledError:
+            _core.stop(pending)
+            await ended.wait()  # So that the loop is not held up below.
+            raise
         finally:
             _core.cancel(pending)  # The call uses `arguments` until this returns.
             loop.remove_reader(descriptor)

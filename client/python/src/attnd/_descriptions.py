@@ -94,6 +94,9 @@ class Batch:
         self.pool = pool
         self._native = _core.batch(message.SerializeToString())
 
+    def __deepcopy__(self, _: object) -> "Batch":
+        return self  # It never changes.
+
 
 class WeightHandle:
     """Names a weight or a table without owning it, to any client of its server."""

@@ -53,7 +53,8 @@ class Sequences(list[int]):
 class Shared(Resource, Generic[T]):
     """A step's tensors, for the caller to write and read in place. They serve one step at a time.
 
-    Once it is closed, they are ordinary tensors.
+    After a step has failed, the server may write `out` until the next step. Once it is closed, they
+    are ordinary tensors.
     """
 
     def __init__(self, calls: Calls, region: Any, tensors: list[Any]) -> None:
@@ -82,6 +83,13 @@ class FusedBuffers(Shared[T]):
 S = TypeVar("S", bound=Shared[Any])
 
 
+def _places(layout: Layout, tensors: list[Any]) -> list[int]:
+    """What can change while PyTorch's tensors stay the same objects."""
+    if layout.q.device is None:
+        return []
+    return [layout.q.stream(), *[each.data_ptr() for each in tensors if each is not None]]
+
+
 class Cache(Resource):
     """What a pool and a sharded pool have in common."""
 
@@ -91,7 +99,7 @@ class Cache(Resource):
         self._groups = {layer: group for group in spec.groups for layer in group.layers}
         self._widths = {layer: group.value_dim for layer, group in self._groups.items()}
         # The tensors of each set of buffers need no more checks. They are kept, so their ids stand.
-        self._buffers: dict[tuple[int, ...], tuple[Layout, int, Any, list[Any]]] = {}
+        self._buffers: dict[tuple[int, ...], tuple[Layout, Any, Any, list[Any]]] = {}
 
     def batch(
         self,
@@ -191,21 +199,21 @@ class Cache(Resource):
     ) -> Result[Any]:
         if batch.pool != self._key:
             raise errors.InvalidArgument("the batch was made by another pool")
-        known = None
-        if out is not None and not kind[2]:
-            known = self._buffers.get((id(q), id(k), id(v), id(out)))
-        if known and known[0].q.stream() == known[1]:
-            layout, _, tensors, _ = known
+        if options is not None and type(options) is not pb.AttentionOptions:
+            raise TypeError(f"options is a {type(options).__name__}, not an AttentionOptions")
+        known = (
+            None if out is None or kind[2] else self._buffers.get((id(q), id(k), id(v), id(out)))
+        )
+        if known and _places(known[0], known[3]) == known[1]:
+            layout, tensors, written, lse = known[0], known[2], out, None
         else:
-            layout, known = layout_of(*kind, q, k, v), None
+            layout = layout_of(*kind, q, k, v)
             tensors, written, lse = layout.export(q, k, v, out)
         rules = None if options is None else options.SerializeToString()
         execution = await self._calls.run(
             _core.step, timeout, self._native, batch._native, layer, rules, fused, tensors
         )
-        return (
-            Result(out, None, execution) if known else layout.result(written, lse, execution, out)
-        )
+        return layout.result(written, lse, execution, out)
 
 
 class Pool(Cache):
@@ -347,7 +355,12 @@ class Pool(Cache):
                     _tensors.assign(tensors[-1], source)
         buffers, key = kind(self._calls, region, tensors), tuple(map(id, tensors))
         if address and not layout.q.foreign:
-            self._buffers[key] = layout, layout.q.stream(), layout.export(*tensors)[0], tensors
+            self._buffers[key] = (
+                layout,
+                _places(layout, tensors),
+                layout.export(*tensors)[0],
+                tensors,
+            )
             weakref.finalize(buffers, self._buffers.pop, key)
         return buffers
 

@@ -84,7 +84,8 @@ class Layout:
         return Result(out, lse, execution)
 
     def _check_out(self, out: Any) -> None:
-        form = self.out
+        if not (form := self.out):
+            raise errors.InvalidArgument("out is given, but q is not")
         if signature(out) != (form.dtype, form.shape, form.device):
             raise errors.InvalidArgument(
                 f"out is {out.dtype} {list(out.shape)}, but must be {form.dtype} "

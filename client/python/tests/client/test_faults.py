@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import gc
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -320,3 +321,45 @@ def test_a_region_socket_out_of_reach_leaves_tensors_inline(own_server: Server) 
         pool = client.create_pool([group()], "f32")
         step(pool, pool.create_sequences(1)[0], tensors, 0, 20)
     assert own_server.received("Step") > sum(tensor.nbytes for tensor in tensors)
+
+
+def test_another_servers_socket_at_the_same_path_is_not_a_lost_cache(own_server: Server) -> None:
+    q, k, v = tokens(9, 20)
+    with attnd.Client(own_server.address) as client:
+        path = client.status().regions.socket
+        os.unlink(path)
+        with serve("--region-socket", path, regions=False):
+            assert_matches(client.attend(q, k, v), [reference(q, k, v)])
+            pool = client.create_pool([group()], "f32")
+            step(pool, pool.create_sequences(1)[0], [q, k, v], 0, 20)
+
+
+def test_idle_regions_make_way_for_a_pool() -> None:
+    q, k = normal(0, (16, 4, 128), (6000, 1, 128))
+    with serve("--max-identity-bytes", "32MiB") as server, attnd.Client(server.address) as client:
+        client.attend(q, k, k)
+        assert server.received("Attend") < 1000
+        client.create_pool([group(pages=28 * 1024)], "f32")
+
+
+def test_a_call_queued_behind_stuck_ones_ends_at_its_timeout(own_server: Server) -> None:
+    async def main() -> None:
+        async with attnd.aio.Client(own_server.address) as client:
+            with own_server.frozen():
+                stuck = [asyncio.create_task(client.status()) for _ in range(260)]
+                await asyncio.sleep(0)
+                with pytest.raises(attnd.DeadlineExceeded):
+                    await client.status(timeout=0.1)
+                assert not any(task.done() for task in stuck)
+            await asyncio.gather(*stuck)
+
+    asyncio.run(main())
+
+
+def test_closing_a_client_ends_its_calls(own_server: Server) -> None:
+    client = attnd.Client(own_server.address)
+    with own_server.frozen(), ThreadPoolExecutor() as threads:
+        running = threads.submit(client.status)
+        time.sleep(0.2)
+        client.close()
+        assert re.search("cancelled|closed", str(running.exception()))

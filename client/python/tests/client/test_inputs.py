@@ -106,3 +106,17 @@ def test_an_out_that_cannot_be_written_is_refused_before_the_step(client: attnd.
     with pytest.raises(attnd.InvalidArgument, match="read-only"):
         pool.step(batch, 0, q, k, v, out=np.broadcast_to(q[0], q.shape))
     assert pool.inspect_sequences([one])[0].lengths == [0]
+
+
+def test_buffers_whose_memory_was_swapped_are_read_anew(client: attnd.Client) -> None:
+    q, k, v = tokens(0, 5)
+    pool = client.create_pool([group()], "f32")
+    own = pool.buffers(0, *map(torch.from_numpy, (q, k, v)))
+    own.v.data = own.v * 2
+    batch = pool.batch([attnd.StepSequence(5, sequence=pool.create_sequences(1)[0])])
+    result = pool.step(copy.deepcopy(batch), 0, own.q, own.k, own.v, out=own.out)
+    assert_close(result.out, reference(q, k, v * 2)[0])
+    with pytest.raises(TypeError, match="Placement"):
+        pool.step(batch, 0, q, k, v, attnd.Placement())
+    with pytest.raises(attnd.InvalidArgument, match="handle"):
+        pool.release([-1])
