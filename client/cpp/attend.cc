@@ -78,10 +78,7 @@ absl::StatusOr<v1::AttendResponse> AttendMessage(Connection& connection,
   }
   ATTND_TRY(views.status());
   v1::AttendResponse whole;
-  const TensorView::Sizes& shape = views->q.shape;
-  views->out = Allocate(views->q.dtype, {shape[0], shape[1], ValueDimOf(settings, *views)},
-                        *whole.mutable_out());
-  views->lse = Allocate(v1::DATA_TYPE_F32, {shape[0], shape[1]}, *whole.mutable_lse());
+  AllocateOutputs(ValueDimOf(settings, *views), true, whole, *views);
   const auto send = [&](const v1::AttendRequest& part, const Tensors& own) {
     return SendPart(connection, nullptr, part, own, 0, budget);
   };

@@ -271,13 +271,9 @@ absl::StatusOr<v1::StepResponse> ShardedPool::Step(const v1::StepRequest& reques
   }
   ATTND_ASSIGN(Tensors tensors, ViewsOf(request));
   v1::StepResponse response;
-  if (const TensorView& q = tensors.q) {
-    const int64_t width = GroupOf(state_->sharding.spec, request.layer()).value_dim();
-    ATTND_TRY(CheckTokens("q", q));
-    tensors.out = Allocate(q.dtype, {q.shape[0], q.shape[1], width}, *response.mutable_out());
-    if (request.want_lse())
-      tensors.lse = Allocate(v1::DATA_TYPE_F32, {q.shape[0], q.shape[1]}, *response.mutable_lse());
-  }
+  ATTND_TRY(CheckTokens("q", tensors.q));
+  const int64_t width = GroupOf(state_->sharding.spec, request.layer()).value_dim();
+  if (tensors.q) AllocateOutputs(width, request.want_lse(), response, tensors);
   ATTND_ASSIGN(*response.mutable_execution(),
                Step(state_->last_batch, SettingsOf(request), tensors, options));
   return response;
@@ -372,13 +368,10 @@ absl::Status ShardedPool::Release(Handles sequences, const CallOptions& options)
 
 void ShardedPool::Discard(Handles sequences) const {
   const auto spreads = state_->Take(sequences);
-  state_
-      ->OnEach({},
-               [&](size_t shard) {
-                 shards()[shard].Discard(State::On(shard, spreads));
-                 return absl::OkStatus();
-               })
-      .IgnoreError();
+  Together(shards().size(), {}, [&](size_t shard) {
+    shards()[shard].Discard(State::On(shard, spreads));
+    return absl::OkStatus();
+  });
 }
 
 std::span<const Pool> ShardedPool::shards() const { return state_->pools; }

@@ -40,16 +40,11 @@ absl::Status CheckPositions(const v1::StepSequence& sequence, int index) {
     return Refuse("batch.sequences[", index, "].", name, " is ", value, ", but must be ", least,
                   " to ", most);
   };
-  absl::Status status = outside("queries", sequence.queries(), 0, kMaxTokens);
-  status.Update(outside("position", sequence.position(), 0, kMaxPosition));
-  status.Update(outside("appended", AppendedBy(sequence), 0, kMaxTokens));
-  status.Update(outside("query_position", sequence.query_position(), -kMaxPosition, kMaxPosition));
-  if (!status.ok() || !sequence.has_mask()) return status;
-  const int64_t keys = sequence.position() + AppendedBy(sequence);
-  if (sequence.mask().dtype() == v1::DATA_TYPE_BOOL && sequence.mask().shape(1) <= keys) {
-    return absl::OkStatus();
-  }
-  return Refuse("batch.sequences[", index, "].mask must be boolean [queries, at most ", keys, "]");
+  ATTND_TRY(outside("queries", sequence.queries(), 0, kMaxTokens));
+  ATTND_TRY(outside("position", sequence.position(), 0, kMaxPosition));
+  ATTND_TRY(outside("appended", AppendedBy(sequence), 0, kMaxTokens));
+  ATTND_TRY(outside("query_position", sequence.query_position(), -kMaxPosition, kMaxPosition));
+  return CheckMaskWidth(sequence, index);
 }
 
 // The mask of `part`, whose keys start at position `offset`, with other chunks hidden too. A window
@@ -198,12 +193,11 @@ absl::Status Sharding::CheckStep(const WholeStep& step) const {
   if (by_keys() && !batch.tables().empty()) {
     return Refuse("batch.tables must be empty, as the pool's pages are the server's");
   }
-  absl::Status status = CheckCuttable(step);
-  if (status.ok()) status = CheckHeads(step, group.kv_heads());
-  for (int i = 0; by_keys() && status.ok() && i < batch.sequences_size(); ++i) {
-    status = CheckPositions(batch.sequences(i), i);
+  ATTND_TRY(CheckCuttable(step));
+  for (int i = 0; by_keys() && i < batch.sequences_size(); ++i) {
+    ATTND_TRY(CheckPositions(batch.sequences(i), i));
   }
-  return status;
+  return CheckHeads(step, group.kv_heads());
 }
 
 std::optional<int64_t> Sharding::MaskedChunk(const WholeStep& step) const {
@@ -258,9 +252,7 @@ absl::Status Sharding::Cut(const WholeStep& step, std::span<const ShardBatch> ba
   ATTND_ASSIGN(part.tensors.v, RowsIn(v, batches[shard].rows, part.v));
   if (!q) return absl::OkStatus();
   if (std::ranges::count(batches, true, &ShardBatch::used) > 1) {
-    part.tensors.out = Allocate(out.dtype, out.shape, *part.result.mutable_out());
-    part.tensors.lse =
-        Allocate(v1::DATA_TYPE_F32, {q.shape[0], q.shape[1]}, *part.result.mutable_lse());
+    AllocateOutputs(out.shape[2], true, part.result, part.tensors);
   }
   if (std::ranges::any_of(batches.first(shard), &ShardBatch::used)) options.clear_sinks();
   if (const std::optional<int64_t> chunk = MaskedChunk(step)) {

@@ -43,6 +43,13 @@ absl::StatusOr<TensorView> ViewOf(const char* name, const v1::Tensor& tensor, in
 
 // Accepts a [tokens, heads, head size] tensor whose sizes are safe to multiply, or an absent one.
 absl::Status CheckTokens(const char* name, const TensorView& tensor);
+// Gives `tensors` an `out` for values of that size, and perhaps an `lse`, inside a response.
+template <typename Response>
+void AllocateOutputs(int64_t value_dim, bool with_lse, Response& response, Tensors& tensors) {
+  const TensorView::Sizes& q = tensors.q.shape;
+  tensors.out = Allocate(tensors.q.dtype, {q[0], q[1], value_dim}, *response.mutable_out());
+  if (with_lse) tensors.lse = Allocate(v1::DATA_TYPE_F32, {q[0], q[1]}, *response.mutable_lse());
+}
 // Accepts `out` and `lse` for attention with `q` to values of that size.
 absl::Status CheckOutputs(const Tensors& tensors, int64_t value_dim);
 // The same for a step, whose `out` has that last dimension. One that only appends has no outputs.

@@ -134,10 +134,9 @@ class Splitter {
     const int64_t per_key = BytesPerKey(part) + (MaskKeys(part) > 0 ? part.queries.size() : 0);
     const int64_t step = std::max<int64_t>(1, (sizes_.room - QueryBytes(part)) / per_key);
     const Tensors whole = TensorsOf(part);
-    const TensorView::Sizes& shape = whole.out.shape;
     v1::AttendResponse range;
-    const TensorView out = Allocate(whole.out.dtype, shape, *range.mutable_out());
-    const TensorView lse = Allocate(v1::DATA_TYPE_F32, {shape[0], shape[1]}, *range.mutable_lse());
+    Tensors partial = whole;
+    AllocateOutputs(whole.out.shape[2], true, range, partial);
     Merger merger;
     Part piece = part;
     do {
@@ -145,7 +144,7 @@ class Splitter {
       v1::AttendRequest request = Build(piece);
       if (piece.keys.begin != part.keys.begin) request.mutable_options()->clear_sinks();
       const Tensors own = TensorsOf(piece);
-      ATTND_TRY(Send(request, {own.q, own.k, own.v, out, lse}));
+      ATTND_TRY(Send(request, {own.q, own.k, own.v, partial.out, partial.lse}));
       ATTND_TRY(merger.Add(range));
       piece.keys.begin = piece.keys.end;
     } while (piece.keys.begin < part.keys.end);

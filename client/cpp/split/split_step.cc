@@ -134,13 +134,8 @@ struct StepPart {
 absl::Status CheckAcrossParts(const v1::StepBatch& batch) {
   std::vector<uint64_t> handles;
   for (int i = 0; i < batch.sequences_size() && batch.tables().empty(); ++i) {
-    const v1::StepSequence& sequence = batch.sequences(i);
-    const int64_t keys = Moved(sequence.position(), AppendedBy(sequence));
-    if (sequence.has_mask() &&
-        (sequence.mask().dtype() != v1::DATA_TYPE_BOOL || sequence.mask().shape(1) > keys)) {
-      return Refuse("batch.sequences[", i, "].mask must be boolean [queries, at most ", keys, "]");
-    }
-    handles.push_back(sequence.sequence());
+    ATTND_TRY(CheckMaskWidth(batch.sequences(i), i));
+    handles.push_back(batch.sequences(i).sequence());
   }
   std::ranges::sort(handles);
   if (const auto twice = std::ranges::adjacent_find(handles);
@@ -186,23 +181,19 @@ class StepSplitter {
  private:
   // Has the server check the whole step before any part is stored.
   absl::Status Prepare() {
-    absl::Status status = CheckAcrossParts(batch_);
-    if (status.ok() && batch_.tables().empty()) {
-      if (request_.has_fused()) status = CheckCausal();
-      if (status.ok()) status = Announce(step_, v1::STEP_PHASE_RESERVE, limits_, send_, grown_);
-    } else if (status.ok()) {
-      phase_ = v1::STEP_PHASE_CHECK;
-      status = SendAll();
-      phase_ = v1::STEP_PHASE_PART;
+    ATTND_TRY(CheckAcrossParts(batch_));
+    if (batch_.tables().empty()) {
+      if (request_.has_fused()) ATTND_TRY(CheckCausal());
+      return Announce(step_, v1::STEP_PHASE_RESERVE, limits_, send_, grown_);
     }
-    return status;
+    return SendAll(v1::STEP_PHASE_CHECK);
   }
 
-  absl::Status SendAll() {
-    if (step_.tensors.k && !rows_.owns_keys()) {
-      if (absl::Status status = FillSlots(); !status.ok() || !step_.tensors.q) return status;
-    }
-    return SendSequences();
+  absl::Status SendAll(v1::StepPhase phase = v1::STEP_PHASE_PART) {
+    phase_ = phase;
+    const bool has_slots = step_.tensors.k && !rows_.owns_keys();
+    if (has_slots) ATTND_TRY(FillSlots());
+    return has_slots && !step_.tensors.q ? absl::OkStatus() : SendSequences();
   }
 
   bool checking() const { return phase_ == v1::STEP_PHASE_CHECK; }
@@ -299,17 +290,16 @@ class StepSplitter {
     const int64_t queries = rows_.Queries(whole);
     const int64_t keys = rows_.Keys(whole);
     if (queries == 0 && keys == 0) return SendWhole(index, index + 1);
-    absl::Status status;
-    for (Range run; status.ok() && run.end < keys;) {
+    for (Range run; run.end < keys;) {
       run = {run.end, std::min(keys, run.end + Most(sizes_.key, sizes_.sequence))};
-      status = SendPiece(index, {}, run);
+      ATTND_TRY(SendPiece(index, {}, run));
     }
     const int64_t most = Most(sizes_.query + RowBytes(whole.mask()), sizes_.sequence);
-    for (Range run; status.ok() && run.end < queries;) {
+    for (Range run; run.end < queries;) {
       run = {run.end, std::min(queries, run.end + most)};
-      status = SendPiece(index, run, {});
+      ATTND_TRY(SendPiece(index, run, {}));
     }
-    return status;
+    return absl::OkStatus();
   }
 
   // The ranges count from the sequence's own first rows.
@@ -351,13 +341,12 @@ class StepSplitter {
 
   absl::Status Send(StepPart part) {
     if (!part.tensors.q) part.settings.clear_want_lse();
-    const absl::StatusOr<v1::StepResponse> result =
-        send_(std::make_shared<v1::StepBatch>(std::move(part.batch)), part.settings, part.tensors);
-    if (!result.ok()) return result.status();
+    const Batch batch = std::make_shared<v1::StepBatch>(std::move(part.batch));
+    ATTND_ASSIGN(const v1::StepResponse result, send_(batch, part.settings, part.tensors));
     if (checking()) return absl::OkStatus();
-    if (result->has_out()) AppendRows(result->out(), *response_.mutable_out());
-    if (result->has_lse()) AppendRows(result->lse(), *response_.mutable_lse());
-    AddTimes(result->execution(), *response_.mutable_execution());
+    if (result.has_out()) AppendRows(result.out(), *response_.mutable_out());
+    if (result.has_lse()) AppendRows(result.lse(), *response_.mutable_lse());
+    AddTimes(result.execution(), *response_.mutable_execution());
     return absl::OkStatus();
   }
 
@@ -376,6 +365,14 @@ class StepSplitter {
 };
 
 }  // namespace
+
+absl::Status CheckMaskWidth(const v1::StepSequence& sequence, int index) {
+  const int64_t keys = Moved(sequence.position(), AppendedBy(sequence));
+  const v1::Tensor& mask = sequence.mask();
+  if (!sequence.has_mask() || (mask.dtype() == v1::DATA_TYPE_BOOL && mask.shape(1) <= keys))
+    return absl::OkStatus();
+  return Refuse("batch.sequences[", index, "].mask must be boolean [queries, at most ", keys, "]");
+}
 
 absl::Status CheckCuttable(const WholeStep& step) {
   constexpr int64_t kMostRows = int64_t{1} << 32;  // No sum of them overflows.
@@ -464,10 +461,8 @@ bool Undo(Connection& connection, WriteNumbers& numbers, int64_t layer,
       request.add_sequences(next->first);
       request.add_lengths(next->second);
     }
-    if (!connection.Call<v1::TruncateSequencesResponse>("TruncateSequences", request, budget)
-             .ok()) {
-      return false;
-    }
+    v1::TruncateSequencesResponse response;
+    if (!connection.Call("TruncateSequences", request, {response}, budget).ok()) return false;
   }
   return true;
 }

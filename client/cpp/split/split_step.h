@@ -25,6 +25,8 @@ struct WholeStep {
 
 // Checks the fields that splitting relies on. The server checks the others in each part.
 absl::Status CheckCuttable(const WholeStep& step);
+// For a sequence of the server's pool, once the step has passed that.
+absl::Status CheckMaskWidth(const v1::StepSequence& sequence, int index);
 
 // Whether the request and its response are each within the limits.
 bool Fits(const WholeStep& step, PartLimits limits);

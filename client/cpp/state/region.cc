@@ -39,7 +39,7 @@ v1::Tensor Region::TensorAt(int64_t offset, v1::DataType dtype,
 bool Region::busy() const { return generations_->fenced < generations_->wanted; }
 
 absl::Status Region::Settle(const CallOptions& options) const {
-  if (absl::Status status = lease()->origin().Check(); !status.ok()) return status;
+  ATTND_TRY(lease()->origin().Check());
   return generations_->Reach(generations_->wanted, lease()->connection(), Budget(options));
 }
 
@@ -60,7 +60,7 @@ absl::StatusOr<HostRegion> HostRegion::Create(const Lease& lease, int64_t size,
 }
 
 absl::StatusOr<std::span<char>> HostRegion::Bytes(const CallOptions& options) const {
-  if (absl::Status status = Settle(options); !status.ok()) return status;
+  ATTND_TRY(Settle(options));
   return std::span<char>(memory_.get(), size());
 }
 
