@@ -6,7 +6,6 @@
 #include <CLI/CLI.hpp>
 
 #include "absl/strings/str_replace.h"
-#include "absl/synchronization/mutex.h"
 #include "client/cli/commands/commands.h"
 #include "client/cli/commands/flags.h"
 
@@ -87,6 +86,11 @@ void Run(int argc, const char* const* argv) {
 
   Session session{.client = client::Client(server, credentials), .json = commands.json};
   if (timeout > 0) session.call.timeout = absl::Seconds(timeout);
+  // What these two learn about a device must hold for their later calls.
+  if ((app.got_subcommand("bench") || app.got_subcommand("tune")) &&
+      session.client.server_set() != nullptr) {
+    session.client = ValueOf(session.client.Servers(session.call)).front();
+  }
   const CLI::App* command = &app;
   while (!command->get_subcommands().empty()) command = command->get_subcommands().front();
   commands.actions.at(command)(session);
@@ -96,10 +100,6 @@ void Run(int argc, const char* const* argv) {
 }  // namespace attnd::cli
 
 int main(int argc, char** argv) {
-  // A failure is one line. What gRPC would log about it is in the call's status too.
-  setenv("GRPC_VERBOSITY", "NONE", /*overwrite=*/0);
-  // Distributions build Abseil with this check on, which slows each of gRPC's locks.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   try {
     attnd::cli::Run(argc, argv);
     if (!std::cout.flush() || std::fflush(stdout) != 0) {

@@ -16,7 +16,13 @@ class Failure : public std::runtime_error {
 };
 
 // Throws unless `status` is OK.
-void Check(const absl::Status& status);
+inline void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  if (absl::IsDeadlineExceeded(status)) {
+    throw Failure("DEADLINE_EXCEEDED: the call took longer than --timeout");
+  }
+  throw Failure(absl::StatusCodeToString(status.code()), ": ", status.message());
+}
 
 template <typename T>
 T ValueOf(absl::StatusOr<T> result) {

@@ -14,10 +14,8 @@ struct Session {
 };
 
 // The lease is short, so that the server soon frees the pool of a command that was killed.
-client::Lease OpenLease(const Session& session);
-
-// Binds a session of several servers to the first one, so that what a command learns about a device
-// holds for its later calls.
-Session OnOneServer(Session session);
+inline client::Lease OpenLease(const Session& session) {
+  return ValueOf(client::Lease::Open(session.client, absl::Seconds(10), session.call));
+}
 
 }  // namespace attnd::cli

@@ -14,8 +14,24 @@ double ProjectionShape::bytes() const {
 v1::DataType Paging::StoredType(v1::DataType dtype) const {
   const v1::DataType stored = kv_dtype.value_or(dtype);
   if (stored == dtype || stored == v1::DATA_TYPE_FP8 || stored == v1::DATA_TYPE_INT8) return stored;
-  throw Failure("--kv-dtype is ", NameOf(StoredTypes(), stored),
-                ", but must be fp8, int8 or q's type, ", NameOf(DataTypes(), dtype));
+  throw Failure("--kv-dtype is ", NameOf(kStoredTypes, stored),
+                ", but must be fp8, int8 or q's type, ", NameOf(kDataTypes, dtype));
+}
+
+v1::PoolSpec PoolSpecFor(v1::PageOwner owner, const Shape& shape, const Paging& paging,
+                         const std::string& device, int64_t layers, int64_t pages) {
+  v1::PoolSpec spec;
+  spec.set_owner(owner);
+  spec.set_dtype(paging.StoredType(shape.dtype));
+  spec.set_device(device);
+  v1::LayerGroup& group = *spec.add_groups();
+  for (int64_t layer = 0; layer < layers; ++layer) group.add_layers(layer);
+  group.set_kv_heads(shape.kv_heads);
+  group.set_key_dim(shape.head_dim);
+  group.set_value_dim(shape.head_dim);
+  group.set_page_size(paging.page_size);
+  group.set_pages(pages);
+  return spec;
 }
 
 v1::ExplainPlanRequest ExplainRequestFor(const Shape& shape, const v1::Placement& placement) {

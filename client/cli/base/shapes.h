@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "attnd/v1/attnd.pb.h"
 
@@ -51,6 +52,10 @@ Request RequestFor(const Shape& shape, const v1::Placement& placement) {
   *request.mutable_placement() = placement;
   return request;
 }
+
+// A pool with one group of layers, for steps with the heads and type of `shape`.
+v1::PoolSpec PoolSpecFor(v1::PageOwner owner, const Shape& shape, const Paging& paging,
+                         const std::string& device, int64_t layers, int64_t pages);
 
 v1::ExplainPlanRequest ExplainRequestFor(const Shape& shape, const v1::Placement& placement);
 v1::ExplainProjectionRequest ExplainRequestFor(const ProjectionShape& shape);

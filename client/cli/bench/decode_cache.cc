@@ -27,28 +27,17 @@ double TokenBytes(const Shape& shape, v1::DataType stored) {
 
 client::Pool CreatePool(const Session& session, const client::Lease& lease,
                         const v1::Device& device, const Shape& shape, const Paging& paging) {
-  v1::PoolSpec spec;
-  spec.set_owner(v1::PAGE_OWNER_CALLER);
-  spec.set_dtype(paging.StoredType(shape.dtype));
-  spec.set_device(device.name());
-  v1::LayerGroup& group = *spec.add_groups();
-  group.set_kv_heads(shape.kv_heads);
-  group.set_key_dim(shape.head_dim);
-  group.set_value_dim(shape.head_dim);
-  group.set_page_size(paging.page_size);
-  group.set_pages(shape.batch * paging.PagesFor(shape.seq));
-
-  const double token = TokenBytes(shape, spec.dtype());
-  const double held = token * static_cast<double>(group.pages() * paging.page_size);
+  const v1::DataType stored = paging.StoredType(shape.dtype);
+  const int64_t pages = shape.batch * paging.PagesFor(shape.seq);
+  const double token = TokenBytes(shape, stored);
+  const double held = token * static_cast<double>(pages * paging.page_size);
   const double read = token * static_cast<double>(shape.batch * shape.seq);
   const auto free = static_cast<double>(device.max_pool_bytes() - device.pool_bytes());
   if (held > free) {
     throw Failure("one layer of the cache takes ", FormatBytes(held),
                   ", but --max-pool-bytes leaves ", FormatBytes(free), " on ", device.name());
   }
-  if (group.pages() > kMaxPages) {
-    throw Failure("the cache has ", group.pages(), " pages, but may have ", kMaxPages);
-  }
+  if (pages > kMaxPages) throw Failure("the cache has ", pages, " pages, but may have ", kMaxPages);
   const double wanted = std::ceil(ColdBytes(device) / read);
   // Pools and weights also have a joint limit, which is at least the larger of their own.
   const int64_t joint = std::max(device.max_pool_bytes(), device.max_weight_bytes());
@@ -57,12 +46,12 @@ client::Pool CreatePool(const Session& session, const client::Lease& lease,
       static_cast<int>(std::max(1.0, std::min({wanted, kMaxLayers, free / held, left / held})));
   // The device may pad pages, or have less memory than the limit.
   for (;; layers /= 2) {
-    group.clear_layers();
-    for (int layer = 0; layer < layers; ++layer) group.add_layers(layer);
-    if (client::ElementSize(spec.dtype()) == 1) {
-      const std::vector<float> scales(layers * shape.kv_heads, ScaleOf(spec.dtype()));
-      group.mutable_key_scales()->Assign(scales.begin(), scales.end());
-      group.mutable_value_scales()->Assign(scales.begin(), scales.end());
+    v1::PoolSpec spec =
+        PoolSpecFor(v1::PAGE_OWNER_CALLER, shape, paging, device.name(), layers, pages);
+    if (client::ElementSize(stored) == 1) {
+      const std::vector<float> scales(layers * shape.kv_heads, ScaleOf(stored));
+      spec.mutable_groups(0)->mutable_key_scales()->Assign(scales.begin(), scales.end());
+      spec.mutable_groups(0)->mutable_value_scales()->Assign(scales.begin(), scales.end());
     }
     absl::StatusOr<client::Pool> pool = client::Pool::Create(lease, spec, session.call);
     if (layers == 1 || !absl::IsResourceExhausted(pool.status())) return ValueOf(std::move(pool));

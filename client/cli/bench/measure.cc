@@ -9,12 +9,12 @@
 
 #include "attnd/tensor.h"
 #include "client/cli/base/failure.h"
-#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 namespace {
 
 constexpr int kCheckedRows = 16;
+constexpr int kCheckedProducts = 256;
 
 template <size_t kSize>
 void Draw(const std::string& table, std::mt19937_64& random, std::string& data) {
@@ -30,6 +30,11 @@ std::vector<float> HeadOf(const v1::Tensor& tensor, int64_t token, int64_t head)
                           tensor.shape(2));
 }
 
+double Dot(const std::vector<float>& a, const std::vector<float>& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus<>(),
+                            std::multiplies<double>());
+}
+
 // Scores of normal data are small, so the softmax need not subtract their maximum.
 std::vector<double> AttendRow(const std::vector<float>& q, int64_t sequence, int64_t keys,
                               int64_t kv_head, SpotCheck::FindToken find) {
@@ -39,9 +44,7 @@ std::vector<double> AttendRow(const std::vector<float>& q, int64_t sequence, int
     const SpotCheck::Token token = find(sequence, key);
     const std::vector<float> k = HeadOf(token.k, token.row, kv_head);
     const std::vector<float> v = HeadOf(token.v, token.row, kv_head);
-    const double dot = std::inner_product(q.begin(), q.end(), k.begin(), 0.0, std::plus<>(),
-                                          std::multiplies<double>());
-    const double weight = std::exp(dot / std::sqrt(q.size()));
+    const double weight = std::exp(Dot(q, k) / std::sqrt(q.size()));
     total += weight;
     for (size_t d = 0; d < out.size(); ++d) out[d] += weight * v[d];
   }
@@ -51,7 +54,8 @@ std::vector<double> AttendRow(const std::vector<float>& q, int64_t sequence, int
 
 }  // namespace
 
-const v1::Device& ChooseDevice(const v1::GetStatusResponse& status, const std::string& name) {
+v1::Device ChooseDevice(const Session& session, const std::string& name) {
+  const v1::GetStatusResponse status = ValueOf(session.client.GetStatus(session.call));
   for (const v1::Device& device : status.devices()) {
     if (name.empty() || device.name() == name) return device;
   }
@@ -95,20 +99,10 @@ v1::Tensor RandomNormal(v1::DataType dtype, const std::vector<int64_t>& shape,
   return client::MakeTensor(dtype, shape, std::move(data));
 }
 
-double ToleranceOf(double exact, v1::Precision permitted, v1::Precision ran) {
-  if (ran != permitted) return exact;
-  return ran == v1::PRECISION_FP8 ? 7e-2 : ran == v1::PRECISION_INT8 ? 4e-2 : exact;
-}
-
-double RelativeError(double error, double norm, double tolerance) {
-  const double relative = error == 0 ? 0 : std::sqrt(error / norm);
-  if (relative <= tolerance) return relative;
-  throw Failure("the result is wrong: its relative error is ", relative, ", above ", tolerance);
-}
-
 SpotCheck::SpotCheck(const Shape& shape, const v1::Tensor& q, FindToken find,
                      std::mt19937_64& random)
-    : exact_tolerance_(shape.dtype == v1::DATA_TYPE_F32   ? 1e-5
+    : shape_(q.shape().begin(), q.shape().end()),
+      exact_tolerance_(shape.dtype == v1::DATA_TYPE_F32   ? 1e-5
                        : shape.dtype == v1::DATA_TYPE_F16 ? 1e-3
                                                           : 6e-3) {
   const int64_t queries = q.shape(0) / shape.batch;
@@ -117,24 +111,76 @@ SpotCheck::SpotCheck(const Shape& shape, const v1::Tensor& q, FindToken find,
     const auto token = static_cast<int64_t>(random() % q.shape(0));
     const auto head = static_cast<int64_t>(random() % shape.heads);
     const int64_t hidden = shape.causal ? queries - 1 - token % queries : 0;
-    rows_.push_back({token, head,
+    rows_.push_back({(token * shape.heads + head) * shape.head_dim,
                      AttendRow(HeadOf(q, token, head), token / queries, shape.seq - hidden,
                                head / (shape.heads / shape.kv_heads), find)});
   }
 }
 
+SpotCheck::SpotCheck(const v1::Tensor& x, const v1::Tensor& weight, std::mt19937_64& random)
+    : shape_{x.shape(0), weight.shape(0)},
+      // Where y has only an element or two, they may cancel to nearly nothing by chance.
+      least_norm_(kCheckedProducts / 16.0),
+      exact_tolerance_(x.dtype() == v1::DATA_TYPE_F32   ? 1e-5
+                       : x.dtype() == v1::DATA_TYPE_F16 ? 5e-4
+                                                        : 4e-3) {
+  const int64_t inputs = x.shape(1);
+  const int64_t outputs = weight.shape(0);
+  for (int i = 0; i < kCheckedProducts; ++i) {
+    const auto index = static_cast<int64_t>(random() % (x.shape(0) * outputs));
+    const double product = Dot(client::ToFloats(x, index / outputs * inputs, inputs),
+                               client::ToFloats(weight, index % outputs * inputs, inputs));
+    rows_.push_back({index, {product}});
+  }
+}
+
+void SpotCheck::Follow(v1::Precision permitted, v1::Precision ran) {
+  tolerance_ = exact_tolerance_;
+  if (ran == permitted && ran == v1::PRECISION_FP8) tolerance_ = 7e-2;
+  if (ran == permitted && ran == v1::PRECISION_INT8) tolerance_ = 4e-2;
+}
+
 double SpotCheck::Verify(const v1::Tensor& out) const {
-  if (!client::IsWellFormed(out, 3)) throw Failure("the result is not [tokens, heads, D]");
+  if (!client::IsWellFormed(out, out.shape_size()) || !std::ranges::equal(out.shape(), shape_)) {
+    throw Failure("the result has the wrong shape");
+  }
   double error = 0;
   double norm = 0;
   for (const Row& row : rows_) {
-    const std::vector<float> actual = HeadOf(out, row.token, row.head);
+    const std::vector<float> actual = client::ToFloats(out, row.first, row.expected.size());
     for (size_t d = 0; d < row.expected.size(); ++d) {
       error += std::pow(actual.at(d) - row.expected[d], 2);
       norm += std::pow(row.expected[d], 2);
     }
   }
-  return RelativeError(error, norm, tolerance_);
+  const double relative = error == 0 ? 0 : std::sqrt(error / std::max(norm, least_norm_));
+  if (relative <= tolerance_) return relative;
+  throw Failure("the result is wrong: its relative error is ", relative, ", above ", tolerance_);
+}
+
+void Timings::Add(const v1::Execution& execution, double round_trip_us) {
+  last = execution;
+  queue.push_back(execution.queue_us());
+  plan.push_back(execution.plan_us());
+  copy.push_back(execution.copy_us());
+  kernel.push_back(execution.kernel_us());
+  round_trip.push_back(round_trip_us);
+  overhead.push_back(round_trip_us - execution.kernel_us());
+}
+
+Json Timings::ToJson() const {
+  return {{"device", last.device()},
+          {"kernel", last.kernel()},
+          {"precision", NameOf(kPrecisions, last.precision())},
+          {"kernel_us", Median(kernel)},
+          {"round_trip_us", Median(round_trip)},
+          {"overhead_us", Median(overhead)},
+          {"round_trip_p99_us", Quantile(round_trip, 0.99)},
+          {"queue_us", Median(queue)},
+          {"plan_us", Median(plan)},
+          {"copy_us", Median(copy)},
+          {"relative_error", error},
+          {"repeats", kernel.size()}};
 }
 
 double Quantile(std::vector<double> values, double share) {

@@ -11,11 +11,12 @@
 #include "absl/functional/function_ref.h"
 #include "client/cli/base/shapes.h"
 #include "client/cli/bench/shared_buffer.h"
+#include "client/cli/io/format.h"
 
 namespace attnd::cli {
 
 // The server's first device, if `name` is empty.
-const v1::Device& ChooseDevice(const v1::GetStatusResponse& status, const std::string& name);
+v1::Device ChooseDevice(const Session& session, const std::string& name);
 
 // How many bytes must be read to evict earlier data from a device's caches.
 double ColdBytes(const v1::Device& device);
@@ -26,12 +27,6 @@ void CheckFitsInMemory(const Shape& shape);
 
 v1::Tensor RandomNormal(v1::DataType dtype, const std::vector<int64_t>& shape,
                         std::mt19937_64& random, float deviation = 1);
-
-// The error that the service promises: `exact`, unless coarser arithmetic was permitted and ran.
-double ToleranceOf(double exact, v1::Precision permitted, v1::Precision ran);
-
-// `error` and `norm` are sums of squares. Throws Failure if the result is above `tolerance`.
-double RelativeError(double error, double norm, double tolerance);
 
 // Some rows of an output in float64, against which timed results are checked.
 class SpotCheck {
@@ -46,67 +41,67 @@ class SpotCheck {
 
   // Each sequence has shape.seq keys, and an equal share of q's rows.
   SpotCheck(const Shape& shape, const v1::Tensor& q, FindToken find, std::mt19937_64& random);
+  // Of a projection whose outputs have a variance of about 1.
+  SpotCheck(const v1::Tensor& x, const v1::Tensor& weight, std::mt19937_64& random);
 
-  // Sets the tolerance for the precision that ran. Until then, the exact tolerance applies.
-  void Follow(v1::Precision permitted, v1::Precision ran) {
-    tolerance_ = ToleranceOf(exact_tolerance_, permitted, ran);
-  }
+  // Sets the tolerance that the service promises: the exact one, as before the first call, unless
+  // coarser arithmetic was permitted and ran.
+  void Follow(v1::Precision permitted, v1::Precision ran);
 
   // Returns the relative error, or fails if that is above what the service promises.
   double Verify(const v1::Tensor& out) const;
 
  private:
   struct Row {
-    int64_t token;
-    int64_t head;
+    int64_t first;  // Its first element's index in the output.
     std::vector<double> expected;
   };
 
+  std::vector<int64_t> shape_;
+  double least_norm_ = 0;
   double exact_tolerance_;
   double tolerance_ = exact_tolerance_;
   std::vector<Row> rows_;
 };
 
 struct Timings {
-  // Returns call()'s response, and records its times if it is `counted`.
-  template <typename Call>
-  auto Time(bool counted, Call call) {
-    const auto start = std::chrono::steady_clock::now();
-    auto response = call();
-    const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
-    if (counted) Add(response.execution(), took.count());
-    return response;
-  }
-
-  // An output in `buffer` is read only for the first and last calls, as reading every one would
-  // make the GPU switch between the two processes.
-  template <typename Check>
-  void Verify(const Check& check, const v1::Tensor& output, SharedBuffer* buffer,
-              bool first_or_last) {
-    if (buffer == nullptr) {
-      error = std::max(error, check.Verify(output));
-    } else if (first_or_last) {
-      error = std::max(error, check.Verify(buffer->Take(output)));
-    }
-  }
-
-  void Add(const v1::Execution& step, double round_trip_us) {
-    last = step;
-    queue.push_back(step.queue_us());
-    plan.push_back(step.plan_us());
-    copy.push_back(step.copy_us());
-    kernel.push_back(step.kernel_us());
-    round_trip.push_back(round_trip_us);
-    overhead.push_back(round_trip_us - step.kernel_us());
-  }
+  void Add(const v1::Execution& execution, double round_trip_us);
+  // What ran, the median times and the error.
+  Json ToJson() const;
 
   v1::Execution last;
   std::vector<double> queue, plan, copy, kernel, round_trip, overhead;
   double error = 0;
 };
 
+// Times call(i) after `warm_up` untimed calls, and checks the responses' `output`. One that is in
+// `buffer` is read only for the first and last calls, as reading every one would make the GPU
+// switch between the two processes.
+template <typename Call, typename Response>
+Timings TimeCalls(int64_t warm_up, int64_t repeats, Call call,
+                  const v1::Tensor& (Response::*output)() const, SpotCheck check,
+                  v1::Precision permitted, SharedBuffer* buffer = nullptr) {
+  Timings timings;
+  for (int64_t i = 0; i < warm_up + repeats; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    const Response response = ValueOf(call(i));
+    const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
+    if (i >= warm_up) timings.Add(response.execution(), took.count());
+    check.Follow(permitted, response.execution().precision());
+    if (buffer == nullptr) {
+      timings.error = std::max(timings.error, check.Verify((response.*output)()));
+    } else if (i == 0 || i == warm_up + repeats - 1) {
+      timings.error = std::max(timings.error, check.Verify(buffer->Take((response.*output)())));
+    }
+  }
+  return timings;
+}
+
 // Interpolates linearly between the two nearest values.
 double Quantile(std::vector<double> values, double share);
 inline double Median(std::vector<double> values) { return Quantile(std::move(values), 0.5); }
+inline std::string FormatMedian(const std::vector<double>& microseconds) {
+  return FormatMicroseconds(Median(microseconds));
+}
 
 }  // namespace attnd::cli

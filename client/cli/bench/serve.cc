@@ -1,9 +1,5 @@
-#include "client/cli/bench/serve.h"
-
-#include <iostream>
+// attnctl bench serve
 #include <thread>
-
-#include <nlohmann/json.hpp>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
@@ -12,13 +8,10 @@
 #include "client/cli/base/failure.h"
 #include "client/cli/bench/measure.h"
 #include "client/cli/bench/serve_client.h"
-#include "client/cli/io/format.h"
 #include "client/cpp/transport/connection.h"
 
 namespace attnd::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 struct Outcome : Tally {
   int64_t calls() const { return prefill.count + decode.count; }
@@ -33,29 +26,22 @@ struct Outcome : Tally {
 v1::PoolSpec SpecFor(const ServeOptions& options) {
   const Shape& shape = options.shape;
   const Paging paging;
-  v1::PoolSpec spec;
-  spec.set_owner(v1::PAGE_OWNER_SERVER);
-  spec.set_dtype(shape.dtype);
-  spec.set_device(options.placement.device());
-  v1::LayerGroup& group = *spec.add_groups();
-  for (int64_t layer = 0; layer < options.layers; ++layer) group.add_layers(layer);
-  group.set_kv_heads(shape.kv_heads);
-  group.set_key_dim(shape.head_dim);
-  group.set_value_dim(shape.head_dim);
-  group.set_page_size(paging.page_size);
-  group.set_pages(options.clients * shape.batch * paging.PagesFor(shape.seq + options.tokens) *
-                  (options.vanish > 0 ? 2 : 1));
-  return spec;
+  const int64_t pages = options.clients * shape.batch * paging.PagesFor(shape.seq + options.tokens);
+  return PoolSpecFor(v1::PAGE_OWNER_SERVER, shape, paging, options.placement.device(),
+                     options.layers, options.vanish > 0 ? 2 * pages : pages);
 }
 
 // Returns how many seconds the clients ran for.
-double RunClients(Load& load, const std::function<client::Client()>& connect) {
+double RunClients(Load& load, const client::Client& server) {
   std::vector<std::jthread> threads;
   threads.reserve(load.options.clients);
   const absl::Cleanup end = [&] { load.end.request_stop(); };
   const absl::Time start = absl::Now();
   for (int64_t i = 0; i < load.options.clients; ++i) {
-    threads.emplace_back([&load, client = connect()] { RunClient(load, client); });
+    // Each has the same credentials, and a connection of its own.
+    const client::Client client(
+        std::make_shared<client::Connection>(server.address(), server.connection()->settings()));
+    threads.emplace_back([&load, client] { RunClient(load, client); });
   }
   client::Pause(start + absl::Seconds(load.options.seconds) - absl::Now(), load.call.stop);
   return absl::ToDoubleSeconds(absl::Now() - start);
@@ -84,26 +70,25 @@ Json ToJson(const Latencies& latencies) {
   return json;
 }
 
-void PrintJson(const ServeOptions& options, const Outcome& outcome) {
-  const Json json = {{"device", outcome.device},
-                     {"clients", options.clients},
-                     {"seconds", outcome.seconds},
-                     {"calls", outcome.calls()},
-                     {"calls_per_s", outcome.Rate(outcome.calls())},
-                     {"prefill_tokens_per_s", outcome.Rate(outcome.prefill_tokens)},
-                     {"decode_tokens_per_s", outcome.Rate(outcome.decode_tokens)},
-                     {"prefill", ToJson(outcome.prefill)},
-                     {"decode", ToJson(outcome.decode)},
-                     {"errors", outcome.errors},
-                     {"unsent", outcome.unsent},
-                     {"cancelled", outcome.cancelled},
-                     {"stalled", outcome.stalled},
-                     {"vanished", outcome.vanished},
-                     {"checked", outcome.checked},
-                     {"wrong", outcome.wrong},
-                     {"relative_error", outcome.error},
-                     {"leaked_pages", outcome.leaked_pages ? Json(*outcome.leaked_pages) : Json()}};
-  std::cout << json.dump(2) << "\n";
+Json ToJson(const ServeOptions& options, const Outcome& outcome) {
+  return {{"device", outcome.device},
+          {"clients", options.clients},
+          {"seconds", outcome.seconds},
+          {"calls", outcome.calls()},
+          {"calls_per_s", outcome.Rate(outcome.calls())},
+          {"prefill_tokens_per_s", outcome.Rate(outcome.prefill_tokens)},
+          {"decode_tokens_per_s", outcome.Rate(outcome.decode_tokens)},
+          {"prefill", ToJson(outcome.prefill)},
+          {"decode", ToJson(outcome.decode)},
+          {"errors", outcome.errors},
+          {"unsent", outcome.unsent},
+          {"cancelled", outcome.cancelled},
+          {"stalled", outcome.stalled},
+          {"vanished", outcome.vanished},
+          {"checked", outcome.checked},
+          {"wrong", outcome.wrong},
+          {"relative_error", outcome.error},
+          {"leaked_pages", outcome.leaked_pages ? Json(*outcome.leaked_pages) : Json()}};
 }
 
 void PrintLatencies(const char* kind, const Latencies& latencies) {
@@ -139,8 +124,7 @@ void Print(const ServeOptions& options, const Outcome& outcome) {
 
 }  // namespace
 
-void BenchServe(const Session& session, const ServeOptions& options,
-                const std::function<client::Client()>& connect) {
+void BenchServe(const Session& session, const ServeOptions& options) {
   Shape all = options.shape;
   all.batch *= options.clients;
   all.seq += options.tokens;
@@ -148,11 +132,11 @@ void BenchServe(const Session& session, const ServeOptions& options,
   const client::Lease lease = OpenLease(session);
   const client::Pool pool = ValueOf(client::Pool::Create(lease, SpecFor(options), session.call));
   Load load(options, session.call, pool.handle());
-  const double seconds = RunClients(load, connect);
+  const double seconds = RunClients(load, session.client);
 
   Outcome outcome{load.tally(), pool.spec().device(), seconds};
   if (outcome.failure.empty()) outcome.leaked_pages = LeakedPages(session, pool);
-  (session.json ? PrintJson : Print)(options, outcome);
+  session.json ? PrintJson(ToJson(options, outcome)) : Print(options, outcome);
   if (!outcome.failure.empty()) throw Failure(outcome.failure);
   if (outcome.leaked_pages > 0) {
     throw Failure("the server has not freed ", outcome.leaked_pages.value_or(0), " pages");

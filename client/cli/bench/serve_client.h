@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "client/cli/bench/serve.h"
+#include "client/cli/bench/bench.h"
 
 namespace attnd::cli {
 

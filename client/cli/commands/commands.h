@@ -3,7 +3,7 @@
 
 #include <functional>
 #include <map>
-#include <string>
+#include <memory>
 
 #include <CLI/CLI.hpp>
 
@@ -12,6 +12,14 @@
 namespace attnd::cli {
 
 struct Commands {
+  // Makes `command` call `run`. Returns the values that it will get, for its flags to set.
+  template <typename Flags>
+  Flags& Bind(const CLI::App& command, void (*run)(const Session&, const Flags&)) {
+    const auto flags = std::make_shared<Flags>();
+    actions[&command] = [run, flags](const Session& session) { run(session, *flags); };
+    return *flags;
+  }
+
   // What to run when the command line ends with a subcommand. Each function owns its flags' values.
   std::map<const CLI::App*, std::function<void(const Session&)>> actions;
   bool json = false;  // Set by the --json flag of any command.
@@ -20,8 +28,6 @@ struct Commands {
 void AddStatus(CLI::App& app, Commands& commands);
 void AddAttend(CLI::App& app, Commands& commands);
 void AddPlan(CLI::App& app, Commands& commands);
-// `topology` is the value of `plan`'s flag, which may come before or after `project`.
-void AddPlanProject(CLI::App& plan, std::string& topology, Commands& commands);
 void AddBench(CLI::App& app, Commands& commands);
 void AddTune(CLI::App& app, Commands& commands);
 void AddProject(CLI::App& app, Commands& commands);

@@ -23,7 +23,7 @@ std::string PlainNumber(std::string text) {
 
 void AddDataType(CLI::App& command, v1::DataType& dtype) {
   AddChoice(
-      command, "--dtype", DataTypes(), [&](v1::DataType value) { dtype = value; },
+      command, "--dtype", kDataTypes, [&](v1::DataType value) { dtype = value; },
       "bf16 by default");
 }
 
@@ -40,14 +40,9 @@ void AddDevice(CLI::App& command, std::string& device) {
   command.add_option("--device", device, "A device from `attnctl status`");
 }
 
-void AddTopology(CLI::App& command, std::string& topology) {
-  command.add_option("--topology", topology,
-                     "mi300x, h100, b200 or a64fx; the server's device by default");
-}
-
 void AddPlacement(CLI::App& command, v1::Placement& placement) {
   AddChoice(
-      command, "--mapping", Mappings(), [&](v1::Mapping value) { placement.set_mapping(value); },
+      command, "--mapping", kMappings, [&](v1::Mapping value) { placement.set_mapping(value); },
       "The order in which work reaches cache domains; auto by default");
   AddDevice(command, *placement.mutable_device());
   command.add_option("--kernel", *placement.mutable_kernel(), "A kernel from `attnctl status`");
@@ -55,15 +50,13 @@ void AddPlacement(CLI::App& command, v1::Placement& placement) {
 
 void AddJson(CLI::App& command, bool& json) { command.add_flag("--json", json, "Print JSON"); }
 
-void AddPaging(CLI::App& command, std::optional<Paging>& paging) {
-  const auto given = [&paging]() -> Paging& { return paging ? *paging : paging.emplace(); };
+void AddPaging(CLI::App& command, Paging& paging) {
   command
-      .add_option_function<int64_t>(
-          "--page-size", [given](int64_t size) { given().page_size = size; },
-          "Keep K and V in a pool, with this many tokens in a page; 16 by default")
+      .add_option("--page-size", paging.page_size,
+                  "Keep K and V in a pool, with this many tokens in a page; 16 by default")
       ->check(CLI::Range(1, 1 << 30));
   AddChoice(
-      command, "--kv-dtype", StoredTypes(), [given](v1::DataType type) { given().kv_dtype = type; },
+      command, "--kv-dtype", kStoredTypes, [&](v1::DataType type) { paging.kv_dtype = type; },
       "Keep K and V in a pool of this type; q's by default");
 }
 
@@ -78,12 +71,12 @@ void AddShape(CLI::App& command, Shape& shape) {
   command.add_option("--head-dim", shape.head_dim, "The head size D")->required()->check(count);
   AddDataType(command, shape.dtype);
   command.add_flag("--causal", shape.causal, "Hide later keys");
-}
-
-void CompleteShape(Shape& shape) {
-  if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
-  if (shape.heads % shape.kv_heads == 0) return;
-  throw Failure("--kv-heads is ", shape.kv_heads, ", which does not divide --heads, ", shape.heads);
+  command.callback([&shape] {
+    if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
+    if (shape.heads == 0 || shape.heads % shape.kv_heads == 0) return;
+    throw Failure("--kv-heads is ", shape.kv_heads, ", which does not divide --heads, ",
+                  shape.heads);
+  });
 }
 
 CLI::App& AddProjectSubcommand(CLI::App& parent, const char* help) {
@@ -110,7 +103,7 @@ void AddProjectionShape(CLI::App& command, ProjectionShape& shape) {
 
 void AddOrderAndKernel(CLI::App& command, v1::ProjectionOptions& options) {
   AddChoice(
-      command, "--stationary", Orders(),
+      command, "--stationary", kOrders,
       [&](v1::Stationary order) { options.set_stationary(order); },
       "The operand that stays in the cache; auto by default");
   command.add_option("--kernel", *options.mutable_kernel(),

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
 
 #include <CLI/CLI.hpp>
@@ -20,18 +19,19 @@ void AddField(CLI::App& command, const char* flag, Message& message, void (Messa
       flag, [&message, set](const T& value) { (message.*set)(value); }, help);
 }
 
-template <typename T, typename Set>
-void AddChoice(CLI::App& command, const char* flag, const std::map<std::string, T>& names, Set set,
-               const char* help) {
+template <typename T, size_t kCount, typename Set>
+void AddChoice(CLI::App& command, const char* flag, const std::array<Named<T>, kCount>& names,
+               Set set, const char* help) {
+  const std::map<std::string, T> values(names.begin(), names.end());
   command
       .add_option_function<std::string>(
-          flag, [&names, set](const std::string& name) { set(names.at(name)); }, help)
-      ->check(CLI::IsMember(&names));
+          flag, [values, set](const std::string& name) { set(values.at(name)); }, help)
+      ->check(CLI::IsMember(values));
 }
 
 void AddPrecision(CLI::App& command, auto& options) {
   AddChoice(
-      command, "--precision", Precisions(),
+      command, "--precision", kPrecisions,
       [&](v1::Precision value) { options.set_precision(value); },
       "The coarsest arithmetic to permit; exact by default");
 }
@@ -39,15 +39,11 @@ void AddPrecision(CLI::App& command, auto& options) {
 // Takes the suffixes K and M.
 CLI::Option* AddSize(CLI::App& command, const char* flag, int64_t& size, const char* help);
 void AddDevice(CLI::App& command, std::string& device);
-void AddTopology(CLI::App& command, std::string& topology);
 void AddPlacement(CLI::App& command, v1::Placement& placement);
 void AddJson(CLI::App& command, bool& json);
-// Either --page-size or --kv-dtype gives `paging` a value.
-void AddPaging(CLI::App& command, std::optional<Paging>& paging);
-
+void AddPaging(CLI::App& command, Paging& paging);
+// After parsing, it gives --kv-heads its default, and throws Failure unless that divides --heads.
 void AddShape(CLI::App& command, Shape& shape);
-// After parsing: gives --kv-heads its default, and throws Failure unless it divides --heads.
-void CompleteShape(Shape& shape);
 
 // Adds `project` below a command for attention, whose own flags it neither requires nor takes.
 CLI::App& AddProjectSubcommand(CLI::App& parent, const char* help);

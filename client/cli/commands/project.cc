@@ -1,5 +1,4 @@
 // attnctl project
-#include <memory>
 #include <numeric>
 
 #include "client/cli/base/failure.h"
@@ -8,13 +7,19 @@
 #include "client/cli/commands/flags.h"
 #include "client/cli/io/format.h"
 #include "client/cli/io/safetensors.h"
+#include "client/cpp/base/views.h"
 
 namespace attnd::cli {
 namespace {
 
-void Project(const Session& session, const std::string& input, const std::string& output,
-             const v1::ProjectionOptions& options) {
-  SafetensorsReader file(input);
+struct ProjectFlags {
+  std::string input;
+  std::string output;
+  v1::ProjectRequest settings;
+};
+
+void Project(const Session& session, const ProjectFlags& flags) {
+  SafetensorsReader file(flags.input);
   StoredTensor x = file.Take("x");
   StoredTensor weight = file.Take("weight");
   if (weight.shape.size() != 2 || weight.data.empty()) {
@@ -25,53 +30,51 @@ void Project(const Session& session, const std::string& input, const std::string
     throw Failure("x is ", Describe(x), ", but must be ", weight.dtype, " [..., ", weight.shape[1],
                   "] for a weight of ", Describe(weight), ", which is [outputs, inputs]");
   }
-  v1::ProjectRequest request;
-  *request.mutable_options() = options;
+  v1::Tensor biases;
   if (file.Has("bias")) {
     StoredTensor bias = file.Take("bias");
     if (bias.shape != std::vector{weight.shape[0]} || bias.dtype != weight.dtype) {
       throw Failure("bias is ", Describe(bias), ", but must be ", weight.dtype, " [",
                     weight.shape[0], "] for a weight of ", Describe(weight));
     }
-    *request.mutable_bias() = ToMessage("bias", std::move(bias));
+    biases = ToMessage("bias", std::move(bias));
   }
   std::vector<int64_t> shape = x.shape;
   shape.back() = weight.shape[0];
   x.shape = {std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies<>()),
              weight.shape[1]};
-  *request.mutable_x() = ToMessage("x", std::move(x));
-  *request.mutable_inline_weight() = ToMessage("weight", std::move(weight));
+  const v1::Tensor rows = ToMessage("x", std::move(x));
+  const v1::Tensor matrix = ToMessage("weight", std::move(weight));
 
-  v1::ProjectResponse response = ValueOf(session.client.Project(request, session.call));
+  using View = client::TensorView;
+  v1::Tensor y;
+  const client::ProjectionTensors views = {
+      View::Of(rows), View::Of(matrix), View::Of(biases),
+      client::Allocate(rows.dtype(), {rows.shape(0), matrix.shape(0)}, y)};
+  const v1::Execution execution =
+      ValueOf(session.client.ProjectViews(flags.settings, views, session.call));
   std::map<std::string, StoredTensor> results;
-  results["y"] = FromMessage(*response.mutable_y());
+  results["y"] = FromMessage(y);
   results["y"].shape = shape;
-  WriteSafetensors(output, results);
-  PrintWritten(output, response.execution());
+  WriteSafetensors(flags.output, results);
+  PrintWritten(flags.output, execution);
   file.PrintUnread();
 }
 
 }  // namespace
 
 void AddProject(CLI::App& app, Commands& commands) {
-  struct Flags {
-    std::string input;
-    std::string output;
-    v1::ProjectionOptions options;
-  };
-  const auto flags = std::make_shared<Flags>();
   CLI::App& command =
       *app.add_subcommand("project", "Compute a linear projection for a safetensors file");
-  command.add_option("input", flags->input, "Has x and weight, and may have bias")->required();
-  command.add_option("-o,--output", flags->output, "Gets y")->required();
+  ProjectFlags& flags = commands.Bind(command, Project);
+  v1::ProjectionOptions& options = *flags.settings.mutable_options();
+  command.add_option("input", flags.input, "Has x and weight, and may have bias")->required();
+  command.add_option("-o,--output", flags.output, "Gets y")->required();
   command.add_flag_callback(
-      "--batch-invariant", [flags] { flags->options.set_batch_invariant(true); },
+      "--batch-invariant", [&] { options.set_batch_invariant(true); },
       "Make a token's bits independent of the other tokens");
-  AddOrderAndKernel(command, flags->options);
-  AddDeviceAndPrecision(command, flags->options);
-  commands.actions[&command] = [flags](const Session& session) {
-    Project(session, flags->input, flags->output, flags->options);
-  };
+  AddOrderAndKernel(command, options);
+  AddDeviceAndPrecision(command, options);
 }
 
 }  // namespace attnd::cli

@@ -1,9 +1,5 @@
 // attnctl status
-#include <iostream>
-#include <memory>
 #include <vector>
-
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
 #include "client/cli/base/failure.h"
@@ -15,60 +11,7 @@
 namespace attnd::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 using Kernels = google::protobuf::RepeatedPtrField<v1::Kernel>;
-
-Json ToJson(const Kernels& kernels) {
-  Json json = Json::array();
-  for (const v1::Kernel& kernel : kernels) {
-    json.push_back({{"name", kernel.name()},
-                    {"enabled", kernel.enabled()},
-                    {"disabled_reason", kernel.disabled_reason()}});
-  }
-  return json;
-}
-
-// Every limit is an int64.
-Json ToJson(const v1::Limits& limits) {
-  Json json;
-  for (int i = 0; i < v1::Limits::descriptor()->field_count(); ++i) {
-    const google::protobuf::FieldDescriptor* field = v1::Limits::descriptor()->field(i);
-    json[std::string(field->name())] = v1::Limits::GetReflection()->GetInt64(limits, field);
-  }
-  return json;
-}
-
-Json ToJson(const v1::GetStatusResponse& status) {
-  Json devices = Json::array();
-  for (const v1::Device& device : status.devices()) {
-    devices.push_back({{"name", device.name()},
-                       {"model", device.model()},
-                       {"memory_bytes", device.memory_bytes()},
-                       {"uuid", device.uuid()},
-                       {"pool_bytes", device.pool_bytes()},
-                       {"max_pool_bytes", device.max_pool_bytes()},
-                       {"weight_bytes", device.weight_bytes()},
-                       {"max_weight_bytes", device.max_weight_bytes()},
-                       {"tuned_classes", device.tuned_classes()},
-                       {"caveat", device.caveat()},
-                       {"l2_model_reason", device.l2_model_reason()},
-                       {"topology", cli::ToJson(device.topology())},
-                       {"kernels", ToJson(device.kernels())},
-                       {"projection_kernels", ToJson(device.projection_kernels())}});
-  }
-  return {{"version", status.version()},
-          {"epoch", status.epoch()},
-          {"draining", status.draining()},
-          {"identity",
-           {{"name", status.identity().name()},
-            {"bytes", status.identity().bytes()},
-            {"max_bytes", status.identity().max_bytes()}}},
-          {"devices", devices},
-          {"limits", ToJson(status.limits())},
-          {"queue_bytes", status.queue_bytes()},
-          {"regions", {{"socket", status.regions().socket()}, {"gpu", status.regions().gpu()}}}};
-}
 
 std::string Bytes(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
 
@@ -129,12 +72,10 @@ void Print(const v1::GetStatusResponse& status) {
                regions.gpu() ? "on" : "off");
 }
 
-void Status(const Session& session, bool all_servers) {
+void Status(const Session& session, const bool& all_servers) {
   if (!all_servers) {
     const v1::GetStatusResponse status = ValueOf(session.client.GetStatus(session.call));
-    if (session.json) std::cout << ToJson(status).dump(2) << "\n";
-    if (!session.json) Print(status);
-    return;
+    return session.json ? PrintJson(MessageToJson(status)) : Print(status);
   }
   Json all = Json::array();
   for (const client::Client& server :
@@ -145,9 +86,9 @@ void Status(const Session& session, bool all_servers) {
       Print(status);
     }
     all.push_back({{"address", server.address()}});
-    all.back().update(ToJson(status));
+    all.back().update(MessageToJson(status));
   }
-  if (session.json) std::cout << all.dump(2) << "\n";
+  if (session.json) PrintJson(all);
 }
 
 }  // namespace
@@ -155,10 +96,9 @@ void Status(const Session& session, bool all_servers) {
 void AddStatus(CLI::App& app, Commands& commands) {
   CLI::App& command =
       *app.add_subcommand("status", "Show devices, kernels, pools, weights and limits");
-  const auto all = std::make_shared<bool>(false);
-  command.add_flag("--all", *all, "Show each server of --server that answers");
+  command.add_flag("--all", commands.Bind(command, Status),
+                   "Show each server of --server that answers");
   AddJson(command, commands.json);
-  commands.actions[&command] = [all](const Session& session) { Status(session, *all); };
 }
 
 }  // namespace attnd::cli

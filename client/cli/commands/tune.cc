@@ -3,7 +3,6 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
-#include <memory>
 
 #include <google/protobuf/util/json_util.h>
 
@@ -124,12 +123,12 @@ std::string DescribeSetting(const v1::Setting& setting, bool projection) {
     return absl::StrCat(setting.kernel(), ", ",
                         setting.stationary() == v1::STATIONARY_AUTO
                             ? "adaptive"
-                            : NameOf(Orders(), setting.stationary()) + "-stationary");
+                            : NameOf(kOrders, setting.stationary()) + "-stationary");
   }
   return absl::StrFormat(
       "%s, %d rows, %s, %s", setting.kernel(), setting.tile_rows(),
       setting.split_keys() == 0 ? "uncut" : absl::StrCat("parts from ", setting.split_keys()),
-      NameOf(Mappings(), setting.mapping()));
+      NameOf(kMappings, setting.mapping()));
 }
 
 std::string Outcome(const v1::TuneResponse& response, bool projection) {
@@ -146,8 +145,7 @@ std::string Outcome(const v1::TuneResponse& response, bool projection) {
 
 // The server's first device, unless `name` is given.
 std::string DeviceName(const Session& session, const std::string& name) {
-  if (!name.empty()) return name;
-  return ChooseDevice(ValueOf(session.client.GetStatus(session.call)), name).name();
+  return name.empty() ? ChooseDevice(session, name).name() : name;
 }
 
 void TuneAll(const Session& session, const std::vector<v1::TuneRequest>& requests,
@@ -176,84 +174,77 @@ void TuneAll(const Session& session, const std::vector<v1::TuneRequest>& request
   std::cout << "Start attnd with --tuning " << output << " to use these.\n";
 }
 
+struct TuneFlags {
+  std::string output = "attnd-tuning.json";
+  std::string device;
+  Paging paging;
+  Shape shape{.head_dim = 128};
+};
+
 // With no shape.seq, it tunes a range of batches and lengths.
-void Tune(const Session& session, const Shape& shape, const Paging& paging, std::string device,
-          const std::string& output) {
-  device = DeviceName(session, device);
+void Tune(const Session& session, const TuneFlags& flags) {
+  Shape shape = flags.shape;
+  if (shape.heads == 0) std::tie(shape.heads, shape.kv_heads) = std::pair(32, 8);
+  const std::string device = DeviceName(session, flags.device);
   std::vector<v1::TuneRequest> requests;
   for (const Trial& trial : TrialsFor(shape, device != "cpu")) {
-    requests.push_back(RequestOf(trial, paging, device));
+    requests.push_back(RequestOf(trial, flags.paging, device));
   }
-  TuneAll(session, requests, output);
+  TuneAll(session, requests, flags.output);
 }
 
+struct TuneProjectFlags {
+  const std::string* output = nullptr;  // Of `tune`, as it may come before or after `project`.
+  ProjectionShape shape;
+  v1::ProjectionOptions options;
+};
+
 // With no shape.tokens, it tunes a range of token counts.
-void TuneProjection(const Session& session, ProjectionShape shape, v1::ProjectionOptions options,
-                    const std::string& output) {
-  const std::string device = DeviceName(session, options.device());
-  options.set_device(device);
+void TuneProjection(const Session& session, const TuneProjectFlags& flags) {
+  ProjectionShape shape = flags.shape;
+  const std::string device = DeviceName(session, flags.options.device());
   const int64_t most = shape.tokens > 0 ? shape.tokens : device == "cpu" ? kK / 4 : 8 * kK;
   std::vector<v1::TuneRequest> requests;
   // A class reaches from one power of two to the next.
   for (shape.tokens = std::max<int64_t>(shape.tokens, 1); shape.tokens <= most; shape.tokens *= 2) {
     v1::ExplainProjectionRequest& projection = *requests.emplace_back().mutable_projection();
     projection = ExplainRequestFor(shape);
-    *projection.mutable_options() = options;
+    *projection.mutable_options() = flags.options;
+    projection.mutable_options()->set_device(device);
   }
-  TuneAll(session, requests, output);
+  TuneAll(session, requests, *flags.output);
 }
 
 void AddTuningFile(CLI::App& command, std::string& path) {
   command.add_option("-o,--output", path, "The file to write or add to")->capture_default_str();
 }
 
-// `output` is the value of `tune`'s flag, which may come before or after `project`.
 void AddTuneProject(CLI::App& tune, std::string& output, Commands& commands) {
-  struct Flags {
-    ProjectionShape shape;
-    v1::ProjectionOptions options;
-  };
-  const auto flags = std::make_shared<Flags>();
   CLI::App& command = AddProjectSubcommand(tune, "Find the fastest settings for a weight's shape");
-  AddProjectionShape(command, flags->shape);
+  TuneProjectFlags& flags = commands.Bind(command, TuneProjection);
+  flags.output = &output;
+  AddProjectionShape(command, flags.shape);
   command.get_option("--tokens")->required(false);
   AddTuningFile(command, output);
-  AddDeviceAndPrecision(command, flags->options);
-  commands.actions[&command] = [flags, &output](const Session& session) {
-    TuneProjection(OnOneServer(session), flags->shape, flags->options, output);
-  };
+  AddDeviceAndPrecision(command, flags.options);
 }
 
 }  // namespace
 
 void AddTune(CLI::App& app, Commands& commands) {
-  struct Flags {
-    std::string output = "attnd-tuning.json";
-    std::string device;
-    std::optional<Paging> paging;
-    Shape shape;
-  };
-  const auto flags = std::make_shared<Flags>();
   CLI::App& command = *app.add_subcommand(
       "tune", "Find the fastest settings for a model's heads, by default 32/8 of 128");
-  AddTuningFile(command, flags->output);
-  AddDevice(command, flags->device);
-  AddPaging(command, flags->paging);
-  AddShape(command, flags->shape);
+  TuneFlags& flags = commands.Bind(command, Tune);
+  AddTuningFile(command, flags.output);
+  AddDevice(command, flags.device);
+  AddPaging(command, flags.paging);
+  AddShape(command, flags.shape);
   for (const char* flag : {"--heads", "--seq", "--head-dim"}) {
     command.get_option(flag)->required(false);
   }
   for (const char* flag : {"--batch", "--causal"}) command.get_option(flag)->needs("--seq");
   command.get_option("--kv-heads")->needs("--heads");
-  commands.actions[&command] = [flags](const Session& session) {
-    Shape& shape = flags->shape;
-    if (shape.heads == 0) std::tie(shape.heads, shape.kv_heads) = std::pair(32, 8);
-    if (shape.head_dim == 0) shape.head_dim = 128;
-    CompleteShape(shape);
-    Tune(OnOneServer(session), shape, flags->paging.value_or(Paging()), flags->device,
-         flags->output);
-  };
-  AddTuneProject(command, flags->output, commands);
+  AddTuneProject(command, flags.output, commands);
 }
 
 }  // namespace attnd::cli
