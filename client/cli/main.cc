@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include <CLI/CLI.hpp>
+#include <sys/resource.h>
 
 #include "absl/strings/str_replace.h"
 #include "client/cli/commands/commands.h"
@@ -84,7 +85,12 @@ void Run(int argc, const char* const* argv) {
   if (!Parse(app, argc, argv)) return;
   CheckServer(server);
 
-  Session session{.client = client::Client(server, credentials), .json = commands.json};
+  // Shared memory is a file, and growing one past `ulimit -f` would kill the process.
+  rlimit file_size{};
+  const bool regions =
+      getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur == RLIM_INFINITY;
+  Session session{.client = client::Client(server, credentials, {.regions = regions}),
+                  .json = commands.json};
   if (timeout > 0) session.call.timeout = absl::Seconds(timeout);
   // What these two learn about a device must hold for their later calls.
   if ((app.got_subcommand("bench") || app.got_subcommand("tune")) &&
