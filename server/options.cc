@@ -16,7 +16,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "kernels/base/status_macros.h"
-#include "server/base/text_file.h"
+#include "kernels/base/text_file.h"
 
 namespace attnd {
 namespace {

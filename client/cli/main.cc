@@ -4,7 +4,6 @@
 #include <iostream>
 
 #include <CLI/CLI.hpp>
-#include <sys/resource.h>
 
 #include "absl/strings/str_replace.h"
 #include "client/cli/commands/commands.h"
@@ -53,16 +52,6 @@ bool Parse(CLI::App& app, int argc, const char* const* argv) {
   return true;
 }
 
-void CheckServer(const std::string& server) {
-  if (server.starts_with("http://") || server.starts_with("https://")) {
-    throw Failure("--server is ", server, ", but must be HOST:PORT");
-  }
-  if (server.find(',') != std::string::npos && !server.starts_with("ipv") &&
-      !server.starts_with("unix")) {
-    throw Failure("--server is ", server, ", but a list must be ipv4:IP:PORT,IP:PORT");
-  }
-}
-
 void Run(int argc, const char* const* argv) {
   std::string server = "127.0.0.1:50051";
   client::Credentials credentials = client::Credentials::FromEnvironment();
@@ -83,13 +72,13 @@ void Run(int argc, const char* const* argv) {
   }
   RequirePlainNumbers(app);
   if (!Parse(app, argc, argv)) return;
-  CheckServer(server);
 
-  // Shared memory is a file, and growing one past `ulimit -f` would kill the process.
-  rlimit file_size{};
-  const bool regions =
-      getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur == RLIM_INFINITY;
-  Session session{.client = client::Client(server, credentials, {.regions = regions}),
+  const CLI::App* command = &app;
+  while (!command->get_subcommands().empty()) command = command->get_subcommands().front();
+  // A benchmark that takes this flag is inline by default.
+  const CLI::Option* const transport = command->get_option_no_throw("--transport");
+  if (transport != nullptr && transport->empty()) commands.client.regions = false;
+  Session session{.client = client::Client(server, credentials, commands.client),
                   .json = commands.json};
   if (timeout > 0) session.call.timeout = absl::Seconds(timeout);
   // What these two learn about a device must hold for their later calls.
@@ -97,8 +86,6 @@ void Run(int argc, const char* const* argv) {
       session.client.server_set() != nullptr) {
     session.client = ValueOf(session.client.Servers(session.call)).front();
   }
-  const CLI::App* command = &app;
-  while (!command->get_subcommands().empty()) command = command->get_subcommands().front();
   commands.actions.at(command)(session);
 }
 

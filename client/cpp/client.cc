@@ -43,13 +43,14 @@ const std::string& Client::address() const {
   return (server_set_ ? server_set_->any() : connection_)->address();
 }
 
-absl::StatusOr<std::vector<Client>> Client::Servers(const CallOptions& options,
-                                                    bool with_draining) const {
-  const Budget budget = Budget::Stateless(options);
-  absl::StatusOr<std::vector<Server>> servers;
-  ATTND_TRY(Retry(budget,
-                  [&] { return (servers = FindServers(*this, with_draining, budget)).status(); }));
-  return std::vector<Client>(servers->begin(), servers->end());
+absl::StatusOr<SharedBuffer> Client::Share(int64_t bytes, int gpu,
+                                           const CallOptions& options) const {
+  const auto share = [&](const Server& server,
+                         const Budget& budget) -> absl::StatusOr<SharedBuffer> {
+    ATTND_ASSIGN(const auto sessions, sessions_->Of(server, budget));
+    return sessions->sharing().Expose(gpu, "", bytes, budget);
+  };
+  return Route(*this, 0, Budget::Stateless(options), share);
 }
 
 absl::StatusOr<v1::GetStatusResponse> Client::GetStatus(const CallOptions& options) const {

@@ -24,22 +24,9 @@ std::string StoredBytes(std::span<const T> values) {
 }  // namespace
 
 int ElementSize(v1::DataType dtype) {
-  switch (dtype) {
-    case v1::DATA_TYPE_I64:
-      return 8;
-    case v1::DATA_TYPE_F32:
-    case v1::DATA_TYPE_I32:
-      return 4;
-    case v1::DATA_TYPE_F16:
-    case v1::DATA_TYPE_BF16:
-      return 2;
-    case v1::DATA_TYPE_BOOL:
-    case v1::DATA_TYPE_FP8:
-    case v1::DATA_TYPE_INT8:
-      return 1;
-    default:
-      return 0;
-  }
+  if (const std::optional<DType> type = FloatType(dtype)) return static_cast<int>(SizeOf(*type));
+  if (dtype == v1::DATA_TYPE_BOOL) return 1;
+  return dtype == v1::DATA_TYPE_I64 ? 8 : dtype == v1::DATA_TYPE_I32 ? 4 : 0;
 }
 
 v1::Tensor MakeTensor(v1::DataType dtype, const std::vector<int64_t>& shape, std::string data) {

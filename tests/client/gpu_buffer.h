@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "client/cli/base/failure.h"
-#include "client/cli/bench/shared_buffer.h"
+#include "client/cli/bench/measure.h"
 #include "client/cpp/base/cuda.h"
 
 namespace attnd::test {

@@ -4,9 +4,9 @@
 
 #include <gmock/gmock.h>
 
-#include "client/cli/bench/shared_buffer.h"
 #include "tests/client/fixture.h"
 #include "tests/client/gpu_buffer.h"
+#include "tests/client/region_buffer.h"
 
 namespace attnd::test {
 namespace {
@@ -22,8 +22,7 @@ Sample MixedBatch() {
 }
 
 client::SharedMemory OnHost(const Lease& lease) {
-  return ValueOf(
-      client::ShareHost(lease.state(), kRegionBytes, client::Inherit::kShared, client::Budget({})));
+  return ValueOf(client::ShareHost(lease.state(), kRegionBytes, client::Budget({})));
 }
 
 // The parameter says whether the region is on a GPU.
@@ -49,11 +48,11 @@ class Regions : public testing::TestWithParam<bool> {
   void Share(bool with_event) {
     const Lease& lease = service_->lease;
     if (!GetParam()) {
-      buffer_ = std::make_unique<cli::SharedBuffer>(OnHost(lease));
+      buffer_ = std::make_unique<RegionBuffer>(OnHost(lease));
       return;
     }
     gpu_ = std::make_unique<GpuBuffer>(device_, kRegionBytes, with_event);
-    buffer_ = std::make_unique<cli::SharedBuffer>(client::SharedMemory{
+    buffer_ = std::make_unique<RegionBuffer>(client::SharedMemory{
         gpu_->made.memory, gpu_->gpu,
         ValueOf(client::Region::RegisterCuda(lease, gpu_->ipc, kRegionBytes))});
   }
@@ -89,7 +88,7 @@ class Regions : public testing::TestWithParam<bool> {
   std::unique_ptr<Service> service_;
   v1::Device device_;
   std::unique_ptr<GpuBuffer> gpu_;
-  std::unique_ptr<cli::SharedBuffer> buffer_;
+  std::unique_ptr<RegionBuffer> buffer_;
   Sample sample_ = MixedBatch();
 };
 
@@ -220,7 +219,7 @@ INSTANTIATE_TEST_SUITE_P(, GpuRegions, testing::Values(true), kName);
 
 TEST(HostRegions, CarryPagesAndTensorsLargerThanAMessage) {
   const Service service({"--max-message-bytes", "1MiB"});
-  cli::SharedBuffer buffer(OnHost(service.lease));
+  RegionBuffer buffer(OnHost(service.lease));
   Sample sample(MakeProblem(DType::kF32, 128, {{2, 4096}}), 0);
   const v1::AttendRequest inline_request = ToRequest(sample);
   v1::AttendRequest request = inline_request;
@@ -238,7 +237,7 @@ TEST(HostRegions, CarryPagesAndTensorsLargerThanAMessage) {
 }
 
 TEST(HostRegions, SayWhyTheyCannotBeMade) {
-  Service service;
+  Service service({"--no-same-user-regions"});
   const auto message = [](const Lease& lease, int64_t size) {
     return std::string(client::HostRegion::Create(lease, size).status().message());
   };

@@ -56,7 +56,7 @@ TEST_F(Tuning, WritesAFileThatTheServerLoads) {
   // Two classes are new, and the contiguous prefill is tuned again.
   ASSERT_EQ(Tune(plain_.server, "--seq 300 --causal --kv-dtype int8" + shape, output), 0) << output;
 
-  // A server without projections knows these keys, and refuses any other.
+  // The first release's server knows these keys, and refuses any other.
   std::set<std::string> keys;
   const std::vector<std::string> pieces = absl::StrSplit(ReadFile(path), '"');
   for (size_t i = 1; i < pieces.size(); ++i) {
@@ -64,7 +64,7 @@ TEST_F(Tuning, WritesAFileThatTheServerLoads) {
   }
   EXPECT_THAT(keys, testing::UnorderedElementsAre("version", "classes", "device_model", "workers",
                                                   "shape_class", "setting", "kernel", "tile_rows",
-                                                  "split_keys", "mapping"));
+                                                  "split_keys", "mapping", "stationary"));
 
   const Service tuned({"--tuning", path});
   EXPECT_EQ(ValueOf(tuned.client.GetStatus()).devices(0).tuned_classes(), 5);

@@ -4,7 +4,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "server/base/text_file.h"
+#include "kernels/base/text_file.h"
 #include "server/options.h"
 #include "server/rpc/auth/token_table.h"
 #include "tests/fuzz/target.h"

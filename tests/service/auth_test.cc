@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "server/base/text_file.h"
+#include "kernels/base/text_file.h"
 #include "server/rpc/auth/pem.h"
 #include "server/rpc/auth/token_table.h"
 #include "tests/rig/rig.h"

@@ -1,7 +1,6 @@
 // The benchmarks of `attnctl bench`. Each prints its results, and needs a session of one server.
 #pragma once
 
-#include "attnd/raw_stream.h"
 #include "client/cli/base/names.h"
 #include "client/cli/base/session.h"
 #include "client/cli/base/shapes.h"
@@ -25,7 +24,6 @@ struct DecodeOptions {
   int64_t queries = 1;
   int64_t repeats = 200;
   Transport transport = Transport::kInline;
-  client::StreamOptions stream;
 };
 
 // Times streamed steps on a random cache.

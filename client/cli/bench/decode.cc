@@ -3,9 +3,9 @@
 #include <memory>
 
 #include "absl/strings/str_format.h"
-#include "attnd/step_stream.h"
 #include "client/cli/bench/bench.h"
 #include "client/cli/bench/decode_cache.h"
+#include "client/cpp/split/parts.h"
 
 namespace attnd::cli {
 namespace {
@@ -13,19 +13,17 @@ namespace {
 // The batch is described again this often, as for each token of a model with so many layers.
 constexpr int64_t kStepsInAToken = 32;
 
-Timings Time(const Session& session, const DecodeOptions& options, int64_t layers,
-             v1::StepRequest first, const SpotCheck& check, SharedBuffer* buffer) {
-  v1::StepRequest later = first;
-  later.clear_batch();
-  client::StepStream stream(session.client, options.stream);
-  const int64_t warm_up = std::max(layers, std::min(options.repeats, kStepsInAToken));
+Timings Time(const Session& session, const DecodeOptions& options, const DecodeCache& cache,
+             const v1::StepRequest& step, const CallTensors& tensors, const SpotCheck& check) {
+  v1::StepRequest settings = client::SettingsOf(step);
+  client::Batch batch;
   const auto send = [&](int64_t i) {
-    v1::StepRequest& step = i % kStepsInAToken == 0 ? first : later;
-    step.set_layer(i % layers);
-    return stream.Step(step, session.call);
+    if (i % kStepsInAToken == 0) batch = std::make_shared<v1::StepBatch>(step.batch());
+    settings.set_layer(i % cache.layers());
+    return cache.pool().Step(batch, settings, tensors, session.call);
   };
-  return TimeCalls(warm_up, options.repeats, send, &v1::StepResponse::out, check,
-                   v1::PRECISION_EXACT, buffer);
+  const int64_t warm_up = std::max(cache.layers(), std::min(options.repeats, kStepsInAToken));
+  return TimeCalls(warm_up, options.repeats, send, tensors, check, v1::PRECISION_EXACT);
 }
 
 void Report(const Session& session, const DecodeOptions& options, const DecodeCache& cache,
@@ -80,12 +78,11 @@ void BenchDecode(const Session& session, const DecodeOptions& options) {
       shape, step.q(), [&](int64_t sequence, int64_t key) { return cache.Find(sequence, key); },
       random);
 
-  const std::unique_ptr<SharedBuffer> buffer =
-      Share(session, lease, device, options.transport,
-            {step.mutable_q(), step.mutable_k(), step.mutable_v()}, std::ssize(step.q().data()),
-            *step.mutable_regions());
-  Report(session, options, cache,
-         Time(session, options, cache.layers(), std::move(step), check, buffer.get()));
+  CallTensors tensors(ValueOf(client::ViewsOf(step)), client::TensorView::Of(step.q()).shape);
+  tensors.Place(options.transport, device, [&](int64_t bytes, int gpu) {
+    return cache.pool().Share(bytes, gpu, session.call);
+  });
+  Report(session, options, cache, Time(session, options, cache, step, tensors, check));
 }
 
 }  // namespace attnd::cli

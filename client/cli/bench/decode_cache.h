@@ -19,6 +19,7 @@ class DecodeCache {
   DecodeCache(const Session& session, const client::Lease& lease, const v1::Device& device,
               const Shape& shape, const Paging& paging, std::mt19937_64& random);
 
+  const client::Pool& pool() const { return pool_; }
   int64_t layers() const { return pool_.spec().groups(0).layers_size(); }
   v1::DataType dtype() const { return pool_.spec().dtype(); }
   // Of the keys and values that one step reads.

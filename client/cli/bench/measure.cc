@@ -1,6 +1,7 @@
 #include "client/cli/bench/measure.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -8,7 +9,8 @@
 #include <unistd.h>
 
 #include "attnd/tensor.h"
-#include "client/cli/base/failure.h"
+#include "client/cpp/base/cuda.h"
+#include "client/cpp/split/parts.h"
 
 namespace attnd::cli {
 namespace {
@@ -62,6 +64,17 @@ v1::Device ChooseDevice(const Session& session, const std::string& name) {
   throw Failure("--device is ", name, ", which the server does not have (see attnctl status)");
 }
 
+int FindGpu(const v1::Device& wanted) {
+  if (wanted.uuid().empty()) throw Failure("the server's device ", wanted.name(), " is not a GPU");
+  for (int gpu = 0;; ++gpu) {
+    const absl::StatusOr<bool> same = client::cuda::HasUuid(gpu, wanted.uuid());
+    if (same.value_or(false)) return gpu;
+    if (same.ok()) continue;
+    throw Failure("this process cannot see the server's ", wanted.name(), ", UUID ", wanted.uuid(),
+                  gpu == 0 ? ": " + std::string(same.status().message()) : "");
+  }
+}
+
 double ColdBytes(const v1::Device& device) {
   constexpr double kColdFactor = 4;  // Caches do not evict in strict order.
   double bytes = 0;
@@ -101,8 +114,7 @@ v1::Tensor RandomNormal(v1::DataType dtype, const std::vector<int64_t>& shape,
 
 SpotCheck::SpotCheck(const Shape& shape, const v1::Tensor& q, FindToken find,
                      std::mt19937_64& random)
-    : shape_(q.shape().begin(), q.shape().end()),
-      exact_tolerance_(shape.dtype == v1::DATA_TYPE_F32   ? 1e-5
+    : exact_tolerance_(shape.dtype == v1::DATA_TYPE_F32   ? 1e-5
                        : shape.dtype == v1::DATA_TYPE_F16 ? 1e-3
                                                           : 6e-3) {
   const int64_t queries = q.shape(0) / shape.batch;
@@ -118,8 +130,7 @@ SpotCheck::SpotCheck(const Shape& shape, const v1::Tensor& q, FindToken find,
 }
 
 SpotCheck::SpotCheck(const v1::Tensor& x, const v1::Tensor& weight, std::mt19937_64& random)
-    : shape_{x.shape(0), weight.shape(0)},
-      // Where y has only an element or two, they may cancel to nearly nothing by chance.
+    :  // Where y has only an element or two, they may cancel to nearly nothing by chance.
       least_norm_(kCheckedProducts / 16.0),
       exact_tolerance_(x.dtype() == v1::DATA_TYPE_F32   ? 1e-5
                        : x.dtype() == v1::DATA_TYPE_F16 ? 5e-4
@@ -141,9 +152,6 @@ void SpotCheck::Follow(v1::Precision permitted, v1::Precision ran) {
 }
 
 double SpotCheck::Verify(const v1::Tensor& out) const {
-  if (!client::IsWellFormed(out, out.shape_size()) || !std::ranges::equal(out.shape(), shape_)) {
-    throw Failure("the result has the wrong shape");
-  }
   double error = 0;
   double norm = 0;
   for (const Row& row : rows_) {
@@ -156,6 +164,47 @@ double SpotCheck::Verify(const v1::Tensor& out) const {
   const double relative = error == 0 ? 0 : std::sqrt(error / std::max(norm, least_norm_));
   if (relative <= tolerance_) return relative;
   throw Failure("the result is wrong: its relative error is ", relative, ", above ", tolerance_);
+}
+
+CallTensors::CallTensors(const client::Tensors& inputs, const client::TensorView::Sizes& out_shape)
+    : Tensors(inputs) {
+  out = client::Allocate(q.dtype, out_shape, result);
+}
+
+void CallTensors::Place(Transport transport, const v1::Device& device, Share share) {
+  constexpr int64_t kAlignment = 256;
+  if (transport == Transport::kInline) return;
+  const int gpu = transport == Transport::kGpuRegion ? FindGpu(device) : client::TensorView::kHost;
+  shared = ValueOf(share(client::BytesOf(*this) + 4 * kAlignment, gpu));
+  Check(shared.refusal);
+  char* next = shared.memory.get();
+  for (client::TensorView* view : {&q, &k, &v, &out}) {
+    if (!*view) continue;
+    const client::TensorView source = *view;
+    view->gpu = gpu;
+    view->data = std::exchange(next, next + (view->bytes() / kAlignment + 1) * kAlignment);
+    Check(client::Copy(source, *view));
+  }
+}
+
+Timings TimeCalls(int64_t warm_up, int64_t repeats,
+                  absl::FunctionRef<absl::StatusOr<v1::Execution>(int64_t)> call,
+                  const CallTensors& tensors, SpotCheck check, v1::Precision permitted) {
+  Timings timings;
+  for (int64_t i = 0; i < warm_up + repeats; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    const v1::Execution execution = ValueOf(call(i));
+    const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
+    if (i >= warm_up) timings.Add(execution, took.count());
+    check.Follow(permitted, execution.precision());
+    if (tensors.shared.memory != nullptr && i != 0 && i != warm_up + repeats - 1) continue;
+    v1::Tensor out = client::MessageOf(tensors.out);
+    timings.error = std::max(timings.error, check.Verify(out));
+    // These bytes are NaN in every float type, so that a stale result shows.
+    std::ranges::fill(*out.mutable_data(), '\xff');
+    Check(client::Copy(client::TensorView::Of(out), tensors.out));
+  }
+  return timings;
 }
 
 void Timings::Add(const v1::Execution& execution, double round_trip_us) {

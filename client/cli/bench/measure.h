@@ -1,22 +1,24 @@
 // What the benchmarks share: random data, a check against float64, and statistics.
 #pragma once
 
-#include <algorithm>
-#include <chrono>
 #include <cstdint>
 #include <random>
 #include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "client/cli/base/names.h"
+#include "client/cli/base/session.h"
 #include "client/cli/base/shapes.h"
-#include "client/cli/bench/shared_buffer.h"
 #include "client/cli/io/format.h"
 
 namespace attnd::cli {
 
 // The server's first device, if `name` is empty.
 v1::Device ChooseDevice(const Session& session, const std::string& name);
+
+// This process's CUDA ordinal for one of the server's devices.
+int FindGpu(const v1::Device& wanted);
 
 // How many bytes must be read to evict earlier data from a device's caches.
 double ColdBytes(const v1::Device& device);
@@ -57,7 +59,6 @@ class SpotCheck {
     std::vector<double> expected;
   };
 
-  std::vector<int64_t> shape_;
   double least_norm_ = 0;
   double exact_tolerance_;
   double tolerance_ = exact_tolerance_;
@@ -74,28 +75,25 @@ struct Timings {
   double error = 0;
 };
 
-// Times call(i) after `warm_up` untimed calls, and checks the responses' `output`. One that is in
-// `buffer` is read only for the first and last calls, as reading every one would make the GPU
-// switch between the two processes.
-template <typename Call, typename Response>
-Timings TimeCalls(int64_t warm_up, int64_t repeats, Call call,
-                  const v1::Tensor& (Response::*output)() const, SpotCheck check,
-                  v1::Precision permitted, SharedBuffer* buffer = nullptr) {
-  Timings timings;
-  for (int64_t i = 0; i < warm_up + repeats; ++i) {
-    const auto start = std::chrono::steady_clock::now();
-    const Response response = ValueOf(call(i));
-    const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
-    if (i >= warm_up) timings.Add(response.execution(), took.count());
-    check.Follow(permitted, response.execution().precision());
-    if (buffer == nullptr) {
-      timings.error = std::max(timings.error, check.Verify((response.*output)()));
-    } else if (i == 0 || i == warm_up + repeats - 1) {
-      timings.error = std::max(timings.error, check.Verify(buffer->Take((response.*output)())));
-    }
-  }
-  return timings;
-}
+// The tensors of a timed call, on the host or in memory that the server shares.
+struct CallTensors : client::Tensors {
+  using Share = absl::FunctionRef<absl::StatusOr<client::SharedBuffer>(int64_t bytes, int gpu)>;
+
+  // The inputs stay the caller's.
+  CallTensors(const client::Tensors& inputs, const client::TensorView::Sizes& out_shape);
+  // Moves them to a region, unless the transport is inline.
+  void Place(Transport transport, const v1::Device& device, Share share);
+
+  v1::Tensor result;
+  client::SharedBuffer shared;
+};
+
+// Times call(i) after `warm_up` untimed calls, and checks the outputs. One in a region is read only
+// for the first and last calls, as reading every one would make the GPU switch between the two
+// processes.
+Timings TimeCalls(int64_t warm_up, int64_t repeats,
+                  absl::FunctionRef<absl::StatusOr<v1::Execution>(int64_t)> call,
+                  const CallTensors& tensors, SpotCheck check, v1::Precision permitted);
 
 // Interpolates linearly between the two nearest values.
 double Quantile(std::vector<double> values, double share);

@@ -14,16 +14,18 @@ void BenchPrefill(const Session& session, const PrefillOptions& options) {
   const auto draw = [&](int64_t heads) {
     return RandomNormal(shape.dtype, {shape.batch * shape.seq, heads, shape.head_dim}, random);
   };
-  *request.mutable_q() = draw(shape.heads);
-  *request.mutable_k() = draw(shape.kv_heads);
-  *request.mutable_v() = draw(shape.kv_heads);
+  const v1::Tensor q = draw(shape.heads), k = draw(shape.kv_heads), v = draw(shape.kv_heads);
   const auto find = [&](int64_t sequence, int64_t position) {
-    return SpotCheck::Token{request.k(), request.v(), sequence * shape.seq + position};
+    return SpotCheck::Token{k, v, sequence * shape.seq + position};
   };
-  const auto attend = [&](int64_t) { return session.client.Attend(request, session.call); };
+  const auto view = client::TensorView::Of;
+  const CallTensors tensors({view(q), view(k), view(v)}, view(q).shape);
+  const auto attend = [&](int64_t) {
+    return session.client.AttendViews(request, tensors, session.call);
+  };
   const Timings timings =
-      TimeCalls(1, options.repeats, attend, &v1::AttendResponse::out,
-                SpotCheck(shape, request.q(), find, random), options.attention.precision());
+      TimeCalls(1, options.repeats, attend, tensors, SpotCheck(shape, q, find, random),
+                options.attention.precision());
 
   const auto seq = static_cast<double>(shape.seq);
   const double pairs = shape.causal ? seq * (seq + 1) / 2 : seq * seq;

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "attnd/tensor.h"
 #include "attnd/weight.h"
 #include "client/cli/bench/bench.h"
 #include "client/cli/bench/measure.h"
@@ -76,23 +75,23 @@ void BenchProject(const Session& session, const ProjectOptions& options) {
   std::mt19937_64 random(std::random_device{}());
   v1::ProjectRequest request;
   *request.mutable_options() = options.projection;
-  *request.mutable_x() = RandomNormal(shape.dtype, {shape.tokens, shape.inputs}, random);
+  const v1::Tensor x = RandomNormal(shape.dtype, {shape.tokens, shape.inputs}, random);
   const v1::Tensor weight = RandomNormal(shape.dtype, {shape.outputs, shape.inputs}, random,
                                          1 / std::sqrt(static_cast<float>(shape.inputs)));
-  const SpotCheck check(request.x(), weight, random);
+  const SpotCheck check(x, weight, random);
   const Rotation rotation = UploadCopies(session, lease, device, weight);
-  const int64_t y_bytes = shape.tokens * shape.outputs * client::ElementSize(shape.dtype);
-  const std::unique_ptr<SharedBuffer> buffer =
-      Share(session, lease, device, options.transport, {request.mutable_x()}, y_bytes,
-            *request.mutable_regions());
+  CallTensors tensors({client::TensorView::Of(x)}, {shape.tokens, shape.outputs});
+  tensors.Place(options.transport, device, [&](int64_t bytes, int gpu) {
+    return session.client.Share(bytes, gpu, session.call);
+  });
   const int64_t copies = std::ssize(rotation.copies);
   const auto project = [&](int64_t i) {
     request.set_weight(rotation.copies[i % copies].handle());
-    return session.client.Project(request, session.call);
+    return session.client.ProjectViews(request, {.x = tensors.q, .y = tensors.out}, session.call);
   };
-  Report(session, options, rotation,
-         TimeCalls(copies, options.repeats, project, &v1::ProjectResponse::y, check,
-                   options.projection.precision(), buffer.get()));
+  Report(
+      session, options, rotation,
+      TimeCalls(copies, options.repeats, project, tensors, check, options.projection.precision()));
 }
 
 }  // namespace attnd::cli

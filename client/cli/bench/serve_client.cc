@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "attnd/pool.h"
 #include "attnd/step_stream.h"
 #include "attnd/tensor.h"
 #include "client/cli/base/failure.h"
@@ -45,21 +46,10 @@ void Stall(const client::Client& client, const v1::StepRequest& request,
   client::Pause(budget.deadline - absl::Now(), stop);
 }
 
-// It keeps its lease itself, as client::Lease cannot be abandoned.
 class SimulatedClient {
  public:
   SimulatedClient(Load& load, const client::Client& client)
       : load_(load), options_(load.options), client_(client), stream_(client, {.poll_for = {}}) {}
-  SimulatedClient(const SimulatedClient&) = delete;
-  SimulatedClient& operator=(const SimulatedClient&) = delete;
-  ~SimulatedClient() {
-    v1::CloseLeaseRequest request;
-    request.set_lease(lease_);
-    v1::CloseLeaseResponse response;
-    client_.connection()
-        ->Call("CloseLease", request, {response}, client::Budget(client::kCleanupOptions))
-        .IgnoreError();
-  }
 
   void Run() {
     Appear();
@@ -90,32 +80,19 @@ class SimulatedClient {
   int64_t Between(int64_t least, int64_t most) {
     return std::uniform_int_distribution(least, most)(random_);
   }
-  template <typename Response>
-  Response Call(const char* method, const client::Message& request) {
-    return ValueOf(
-        client_.connection()->Call<Response>(method, request, client::Budget(load_.call)));
-  }
 
   // Takes a new lease and new sequences. Any that it had are left to expire.
   void Appear() {
-    v1::OpenLeaseRequest request;
-    request.set_ttl_seconds(absl::ToDoubleSeconds(kClientTtl));
-    lease_ = Call<v1::Lease>("OpenLease", request).lease();
-    renewed_ = absl::Now();
+    if (lease_.ok()) lease_->StopRenewing();
+    lease_ = ValueOf(client::Lease::Open(client_, kClientTtl, load_.call));
+    pool_ = ValueOf(client::Pool::Borrow(*lease_, load_.pool, load_.call));
     sequences_.resize(options_.shape.batch);
     for (Sequence& sequence : sequences_) sequence = Begin();
   }
 
   Sequence Begin() {
-    v1::CreateSequencesRequest request;
-    request.set_lease(lease_);
-    request.set_pool(load_.pool);
-    request.set_count(1);
-    request.set_request_id(client::RandomId());
-    const auto made = Call<v1::SequenceHandles>("CreateSequences", request);
-    if (made.sequences_size() != 1) throw Failure("the server made no sequence");
     const int64_t prompt = Between((options_.shape.seq + 1) / 2, options_.shape.seq);
-    return {.handle = made.sequences(0),
+    return {.handle = ValueOf(pool_->CreateSequences(1, load_.call))[0],
             .origin = Between(0, load_.k.shape(0) - 1),
             .prompt = prompt,
             .final_length = prompt + Between(options_.tokens / 2, options_.tokens)};
@@ -124,10 +101,8 @@ class SimulatedClient {
   // After the last layer. A sequence that has ended makes way for a new one.
   void Advance() {
     for (Sequence& sequence : sequences_) {
-      load_.Count([&](Tally& tally) {
-        (sequence.length == 0 ? tally.prefill_tokens : tally.decode_tokens) +=
-            sequence.new_tokens();
-      });
+      const auto kind = sequence.length == 0 ? &Tally::prefill_tokens : &Tally::decode_tokens;
+      load_.Count([&](Tally& tally) { tally.*kind += sequence.new_tokens(); });
       sequence.length += sequence.new_tokens();
     }
     for (Sequence& sequence : sequences_) {
@@ -136,9 +111,7 @@ class SimulatedClient {
         load_.Count([](Tally& tally) { ++tally.vanished; });
         return Appear();
       }
-      v1::ReleaseSequencesRequest request;
-      request.add_sequences(sequence.handle);
-      Call<v1::ReleaseSequencesResponse>("ReleaseSequences", request);
+      Check(pool_->Release({&sequence.handle, 1}, load_.call));
       sequence = Begin();
     }
   }
@@ -165,20 +138,6 @@ class SimulatedClient {
     return step;
   }
 
-  // A call that the server refuses does not renew the lease.
-  void WaitUntil(absl::Time due) {
-    for (absl::Time now = absl::Now(); !load_.end.stop_requested(); now = absl::Now()) {
-      if (now >= renewed_ + kClientTtl / 5) {
-        v1::RenewLeaseRequest request;
-        request.set_lease(lease_);
-        Call<v1::Lease>("RenewLease", request);
-        renewed_ = now;
-      }
-      if (now >= due) return;
-      client::Pause(std::min(due, renewed_ + kClientTtl / 5) - now, load_.call.stop);
-    }
-  }
-
   // Sends the step once, and returns whether it was answered.
   bool Offer(const v1::StepRequest& request) {
     const bool prefills = std::ranges::count(sequences_, 0, &Sequence::length) > 0;
@@ -187,7 +146,7 @@ class SimulatedClient {
       Stall(client_, request, load_.call.stop);
     }
     const absl::Time due = load_.NextDue();
-    WaitUntil(due);
+    client::Pause(due - absl::Now(), load_.call.stop);
     client::CallOptions call = load_.call;
     call.retry_for = call.reconnect_for = absl::ZeroDuration();
     absl::Duration& usual = last_latency_[prefills ? 1 : 0];
@@ -257,8 +216,8 @@ class SimulatedClient {
   const client::Client& client_;
   client::StepStream stream_;
   std::mt19937_64 random_{std::random_device()()};
-  uint64_t lease_ = 0;
-  absl::Time renewed_;
+  absl::StatusOr<client::Lease> lease_;
+  absl::StatusOr<client::Pool> pool_;
   std::vector<Sequence> sequences_;
   std::array<absl::Duration, 2> last_latency_;  // Of decode and prefill.
   bool has_checked_ = false;

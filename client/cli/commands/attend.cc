@@ -14,7 +14,7 @@
 #include "client/cli/commands/flags.h"
 #include "client/cli/io/attend_file.h"
 #include "client/cli/io/format.h"
-#include "client/cpp/base/views.h"
+#include "client/cpp/split/parts.h"
 
 namespace attnd::cli {
 namespace {
@@ -68,21 +68,17 @@ v1::Execution AttendPaged(const Session& session, v1::AttendRequest& request,
   const client::Lease lease = OpenLease(session);
   const client::Pool pool =
       ValueOf(client::Pool::Create(lease, SpecFor(request, paging), session.call));
-  std::vector<uint64_t> sequences;
-  constexpr int64_t kSequencesInACall = 1024;
-  while (const int64_t missing = request.sequences_size() - std::ssize(sequences)) {
-    const int64_t count = std::min(missing, kSequencesInACall);
-    std::ranges::copy(ValueOf(pool.CreateSequences(count, session.call)),
-                      std::back_inserter(sequences));
-  }
-
   const auto batch = std::make_shared<v1::StepBatch>();
   batch->set_pool(pool.handle());
   *batch->mutable_placement() = request.placement();
+  constexpr int kInACall = 1024;
+  std::vector<uint64_t> made;
   for (int i = 0; i < request.sequences_size(); ++i) {
+    const int count = std::min(request.sequences_size() - i, kInACall);
+    if (i % kInACall == 0) made = ValueOf(pool.CreateSequences(count, session.call));
     const v1::Sequence& given = request.sequences(i);
     v1::StepSequence& sequence = *batch->add_sequences();
-    sequence.set_sequence(sequences[i]);
+    sequence.set_sequence(made[i % kInACall]);
     sequence.set_queries(given.queries());
     sequence.set_appended(given.keys());
     if (given.has_mask()) *sequence.mutable_mask() = given.mask();
@@ -113,11 +109,8 @@ void Attend(const Session& session, const AttendFlags& flags) {
     if (dim < 1 || dim > most)
       throw Failure(name, "'s head size is ", dim, ", but must be 1 to ", most);
   }
-  v1::Tensor out;
-  v1::Tensor lse;
-  const int64_t heads = views.q.shape[1];
-  views.out = client::Allocate(views.q.dtype, {views.q.rows(), heads, views.v.shape[2]}, out);
-  views.lse = client::Allocate(v1::DATA_TYPE_F32, {views.q.rows(), heads}, lse);
+  v1::AttendResponse outputs;
+  client::AllocateOutputs(views.v.shape[2], true, outputs, views);
   v1::AttendRequest settings = flags.request;
   *settings.mutable_sequences() = request.sequences();
   *settings.mutable_options() = request.options();
@@ -126,8 +119,8 @@ void Attend(const Session& session, const AttendFlags& flags) {
                   : ValueOf(session.client.AttendViews(settings, views, session.call));
 
   std::map<std::string, StoredTensor> results;
-  results["out"] = FromMessage(out);
-  results["lse"] = FromMessage(lse);
+  results["out"] = FromMessage(*outputs.mutable_out());
+  results["lse"] = FromMessage(*outputs.mutable_lse());
   for (auto& [name, tensor] : results) {
     if (dense) dense->FromRagged(tensor);
   }

@@ -13,8 +13,11 @@ void AddRepeats(CLI::App& command, int64_t& repeats) {
       ->check(CLI::Range(1, 1 << 20));
 }
 
-void AddTransport(CLI::App& command, Transport& transport, const char* help) {
-  AddChoice(command, "--transport", kTransports, [&](Transport value) { transport = value; }, help);
+void AddTransport(CLI::App& command, Transport& transport, Commands& commands, const char* help) {
+  AddChoice(
+      command, "--transport", kTransports,
+      [&](Transport value) { commands.client.regions = (transport = value) != Transport::kInline; },
+      help);
 }
 
 void AddBenchPrefill(CLI::App& bench, Commands& commands) {
@@ -34,10 +37,11 @@ void AddBenchDecode(CLI::App& bench, Commands& commands) {
   command.add_option("--queries", options.queries, "New tokens of each sequence in a step")
       ->capture_default_str()
       ->check(CLI::Range(1, 8));
-  AddTransport(command, options.transport, "Where q, k, v and out travel; inline by default");
+  AddTransport(command, options.transport, commands,
+               "Where q, k, v and out travel; inline by default");
   command
       .add_option_function<int>(
-          "--poll-us", [&](int time) { options.stream.poll_for = absl::Microseconds(time); },
+          "--poll-us", [&](int time) { commands.client.poll_for = absl::Microseconds(time); },
           "How long to poll for an answer before sleeping; 1000 by default")
       ->check(CLI::Range(0, 1'000'000));
   AddPaging(command, options.paging);
@@ -83,7 +87,7 @@ void AddBenchProject(CLI::App& bench, Commands& commands) {
   ProjectOptions& options = commands.Bind(command, BenchProject);
   AddProjectionShape(command, options.shape);
   AddRepeats(command, options.repeats);
-  AddTransport(command, options.transport, "Where x and y travel; inline by default");
+  AddTransport(command, options.transport, commands, "Where x and y travel; inline by default");
   AddOrderAndKernel(command, options.projection);
   AddJson(command, commands.json);
   AddDeviceAndPrecision(command, options.projection);

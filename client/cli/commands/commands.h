@@ -22,6 +22,7 @@ struct Commands {
 
   // What to run when the command line ends with a subcommand. Each function owns its flags' values.
   std::map<const CLI::App*, std::function<void(const Session&)>> actions;
+  client::ClientOptions client;
   bool json = false;  // Set by the --json flag of any command.
 };
 

@@ -22,7 +22,7 @@ void Print(const char* kind, const Kernels& kernels) {
   }
 }
 
-// Prints the limits that follow max_features. An older server leaves them at 0.
+// Prints the limits that follow max_features.
 void PrintOtherLimits(const v1::Limits& limits) {
   constexpr size_t kInALine = 4;
   std::vector<const google::protobuf::FieldDescriptor*> fields;
@@ -67,7 +67,8 @@ void Print(const v1::GetStatusResponse& status) {
                limits.max_head_dim(), limits.max_features());
   PrintOtherLimits(limits);
   const v1::Regions& regions = status.regions();
-  absl::PrintF("regions: host %s, GPU %s\n",
+  absl::PrintF("regions: %s for the server's user; for others, host %s, GPU %s\n",
+               regions.same_user_socket().empty() ? "off" : "on",
                regions.socket().empty() ? "off" : "at " + regions.socket(),
                regions.gpu() ? "on" : "off");
 }

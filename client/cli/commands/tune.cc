@@ -1,13 +1,11 @@
 // attnctl tune, and attnctl tune project
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
 
 #include <google/protobuf/util/json_util.h>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/strip.h"
 #include "client/cli/base/failure.h"
 #include "client/cli/base/names.h"
 #include "client/cli/base/session.h"
@@ -17,6 +15,7 @@
 #include "client/cli/commands/flags.h"
 #include "client/cli/io/format.h"
 #include "client/cli/io/output_file.h"
+#include "kernels/base/text_file.h"
 
 namespace attnd::cli {
 namespace {
@@ -70,23 +69,11 @@ v1::TuneRequest RequestOf(const Trial& trial, const Paging& paging, const std::s
 v1::Tuning ReadEarlier(const std::string& path) {
   v1::Tuning tuning;
   if (std::error_code error; !std::filesystem::is_regular_file(path, error)) return tuning;
-  std::ifstream file(path);
-  const std::string text(std::istreambuf_iterator<char>(file), {});
-  const std::string body(absl::StripPrefix(text, "\xEF\xBB\xBF"));
-  if (!file || (!text.empty() && !json::JsonStringToMessage(body, &tuning).ok())) {
+  const absl::StatusOr<std::string> text = ReadTextFile(path);
+  if (!text.ok() || (!text->empty() && !json::JsonStringToMessage(*text, &tuning).ok())) {
     throw Failure(path, " is not a tuning file: remove it, or name another with -o");
   }
   return tuning;
-}
-
-// Removes the key that says that a setting's order is adaptive. An older server refuses that key,
-// and a newer one assumes its value. It is the last key of its setting.
-void DropAdaptiveOrders(std::string& text) {
-  constexpr std::string_view kEntry = R"("stationary": "STATIONARY_AUTO")";
-  for (size_t at = 0; (at = text.rfind(kEntry)) != std::string::npos;) {
-    const size_t comma = text.rfind(',', at);
-    text.erase(comma, at + kEntry.size() - comma);
-  }
 }
 
 void Update(v1::Tuning& tuning, const v1::Tuning& found, const std::string& path) {
@@ -114,7 +101,6 @@ void Update(v1::Tuning& tuning, const v1::Tuning& found, const std::string& path
   std::string text;
   if (!json::MessageToJsonString(tuning, &text, options).ok())
     throw Failure("cannot encode ", path);
-  DropAdaptiveOrders(text);
   WriteWhole(path, std::array<std::string_view, 1>{text});
 }
 
@@ -141,11 +127,6 @@ std::string Outcome(const v1::TuneResponse& response, bool projection) {
                          FormatMicroseconds(chosen->kernel_us()),
                          chosen == response.candidates().begin() ? "the default" : "the best",
                          response.candidates_size());
-}
-
-// The server's first device, unless `name` is given.
-std::string DeviceName(const Session& session, const std::string& name) {
-  return name.empty() ? ChooseDevice(session, name).name() : name;
 }
 
 void TuneAll(const Session& session, const std::vector<v1::TuneRequest>& requests,
@@ -185,7 +166,7 @@ struct TuneFlags {
 void Tune(const Session& session, const TuneFlags& flags) {
   Shape shape = flags.shape;
   if (shape.heads == 0) std::tie(shape.heads, shape.kv_heads) = std::pair(32, 8);
-  const std::string device = DeviceName(session, flags.device);
+  const std::string device = ChooseDevice(session, flags.device).name();
   std::vector<v1::TuneRequest> requests;
   for (const Trial& trial : TrialsFor(shape, device != "cpu")) {
     requests.push_back(RequestOf(trial, flags.paging, device));
@@ -202,7 +183,7 @@ struct TuneProjectFlags {
 // With no shape.tokens, it tunes a range of token counts.
 void TuneProjection(const Session& session, const TuneProjectFlags& flags) {
   ProjectionShape shape = flags.shape;
-  const std::string device = DeviceName(session, flags.options.device());
+  const std::string device = ChooseDevice(session, flags.options.device()).name();
   const int64_t most = shape.tokens > 0 ? shape.tokens : device == "cpu" ? kK / 4 : 8 * kK;
   std::vector<v1::TuneRequest> requests;
   // A class reaches from one power of two to the next.

@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "absl/cleanup/cleanup.h"
 #include "client/cli/base/failure.h"
+#include "kernels/base/descriptor.h"
 
 namespace attnd::cli {
 namespace {
@@ -29,13 +29,6 @@ bool WriteAll(int file, std::span<const std::string_view> pieces) {
     }
   }
   return true;
-}
-
-bool WriteInPlace(const std::string& path, std::span<const std::string_view> pieces) {
-  const int file = open(path.c_str(), O_WRONLY | O_CLOEXEC);
-  if (file < 0) return false;
-  const absl::Cleanup done = [&] { close(file); };
-  return WriteAll(file, pieces);
 }
 
 // `old` is null for a new file.
@@ -66,7 +59,10 @@ bool Replace(const fs::path& target, const struct stat* old,
 bool Write(const std::string& path, std::span<const std::string_view> pieces) {
   struct stat old{};
   const bool exists = stat(path.c_str(), &old) == 0;
-  if (exists && !S_ISREG(old.st_mode)) return WriteInPlace(path, pieces);
+  if (exists && !S_ISREG(old.st_mode)) {
+    const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
+    return file.get() >= 0 && WriteAll(file.get(), pieces);
+  }
   if (exists ? access(path.c_str(), W_OK) != 0 : errno != ENOENT) return false;
   // A link stays a link, even one to a file that is not there yet. stat has refused a loop.
   fs::path target = path;

@@ -4,7 +4,6 @@
 #include <map>
 #include <mutex>
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -16,8 +15,6 @@ namespace {
 
 struct Mapping {
   int64_t size;
-  int file;
-  Inherit how;
   void* snapshot = MAP_FAILED;
 };
 
@@ -33,7 +30,6 @@ std::map<void*, Mapping>& Mappings() {
 void BeforeFork() {
   mappings_mutex.lock();
   for (auto& [memory, mapping] : Mappings()) {
-    if (mapping.how != Inherit::kSnapshot) continue;
     mapping.snapshot = mmap(nullptr, mapping.size, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping.snapshot != MAP_FAILED) std::memcpy(mapping.snapshot, memory, mapping.size);
   }
@@ -49,13 +45,11 @@ void AfterForkInParent() {
 void AfterForkInChild() {
   this_process = getpid();
   for (const auto& [memory, mapping] : Mappings()) {
-    const auto& [size, file, how, snapshot] = mapping;
-    const void* const own =
-        snapshot != MAP_FAILED
-            ? mremap(snapshot, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, memory)
-            : mmap(memory, size, kReadWrite, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file, 0);
-    if (own == MAP_FAILED) mprotect(memory, size, PROT_READ);
-    close(file);
+    const auto& [size, snapshot] = mapping;
+    // Without memory for a copy, the child must still not write to its parent's.
+    if (mremap(snapshot, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, memory) == MAP_FAILED) {
+      mprotect(memory, size, PROT_READ);
+    }
   }
   Mappings().clear();
   mappings_mutex.unlock();
@@ -78,18 +72,14 @@ absl::Status OwningProcess::Check() const {
       "the client belongs to process ", pid_, ": a forked process must make a client of its own"));
 }
 
-absl::Status PrivatizeOnFork(void* memory, int64_t size, int file, Inherit how) {
-  if (how == Inherit::kShared) return absl::OkStatus();
-  const int copy = fcntl(file, F_DUPFD_CLOEXEC, 0);
-  if (copy < 0) return absl::ResourceExhaustedError("no descriptor is left for shared memory");
+void CopyOnFork(void* memory, int64_t size) {
   const std::lock_guard lock(mappings_mutex);
-  Mappings()[memory] = {size, copy, how};
-  return absl::OkStatus();
+  Mappings()[memory] = {size};
 }
 
-void StopPrivatizing(void* memory) {
+void StopCopying(void* memory) {
   const std::lock_guard lock(mappings_mutex);
-  if (const auto entry = Mappings().extract(memory)) close(entry.mapped().file);
+  Mappings().erase(memory);
 }
 
 }  // namespace attnd::client

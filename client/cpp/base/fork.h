@@ -49,15 +49,8 @@ void Abandon(T object) {
   } const kept{std::move(object)};
 }
 
-// What a forked child gets in place of a shared mapping.
-enum class Inherit : uint8_t {
-  kShared,    // For memory that only the library touches.
-  kPrivate,   // Its writes are its own, but it may see its parent's later ones.
-  kSnapshot,  // A copy, made as it forks.
-};
-
-// Applies until StopPrivatizing. `file` is duplicated.
-absl::Status PrivatizeOnFork(void* memory, int64_t size, int file, Inherit how);
-void StopPrivatizing(void* memory);
+// A forked child gets a copy of this shared mapping, until StopCopying.
+void CopyOnFork(void* memory, int64_t size);
+void StopCopying(void* memory);
 
 }  // namespace attnd::client

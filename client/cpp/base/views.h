@@ -1,8 +1,6 @@
 // Walking, copying and checking views.
 #pragma once
 
-#include <memory>
-
 #include "attnd/view.h"
 #include "client/cpp/base/errors.h"
 

@@ -1,5 +1,6 @@
 #include "client/cpp/base/workers.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <future>
@@ -17,6 +18,36 @@ class Workers {
  public:
   void Post(std::function<void()> task) {
     const std::lock_guard lock(mutex_);
+    Start(std::move(task));
+  }
+
+  // Each call in progress has a thread and a socket, so their number is limited.
+  void PostCall(const void* owner, const Budget& budget, std::function<void()> call) {
+    constexpr size_t kMostCalls = 256;
+    const std::lock_guard lock(mutex_);
+    Queue& queue = queues_[owner];
+    if (queue.threads < kMostCalls) {
+      Start([this, owner] { Serve(owner); });
+      ++queue.threads;
+    } else if (!watching_) {
+      Start([this] { Watch(); });
+      watching_ = true;
+    }
+    queue.calls.emplace_back(budget, std::move(call));
+  }
+
+  void Await(absl::Duration timeout) {
+    std::unique_lock lock(mutex_);
+    idle_.wait_for(lock, absl::ToChronoNanoseconds(timeout), [&] { return unfinished_ == 0; });
+  }
+
+ private:
+  struct Queue {
+    size_t threads = 0;
+    std::list<std::pair<Budget, std::function<void()>>> calls;
+  };
+
+  void Start(std::function<void()> task) {
     if (unfinished_ >= threads_) {
       std::thread([this] { Work(); }).detach();
       ++threads_;
@@ -26,12 +57,6 @@ class Workers {
     posted_.notify_one();
   }
 
-  void Await(absl::Duration timeout) {
-    std::unique_lock lock(mutex_);
-    idle_.wait_for(lock, absl::ToChronoNanoseconds(timeout), [&] { return unfinished_ == 0; });
-  }
-
- private:
   void Work() {
     std::unique_lock lock(mutex_);
     while (posted_.wait_for(lock, std::chrono::seconds(10), [&] { return !tasks_.empty(); })) {
@@ -45,66 +70,27 @@ class Workers {
     --threads_;
   }
 
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  std::condition_variable idle_;
-  std::deque<std::function<void()>> tasks_;
-  size_t threads_ = 0;
-  size_t unfinished_ = 0;
-};
-
-// Each call in progress has a thread and a socket, so their number is limited.
-class CallQueues {
- public:
-  struct Call {
-    Budget budget;
-    std::function<void(const CallOptions&)> run;
-  };
-
-  void Start(const void* owner, Call call) {
-    const std::lock_guard lock(mutex_);
-    Queue& queue = queues_[owner];
-    if (queue.threads < kMostCalls) {
-      workers.Post([this, owner] { Serve(owner); });
-      ++queue.threads;
-    } else if (!watching_) {
-      workers.Post([this] { Watch(); });
-      watching_ = true;
-    }
-    queue.calls.push_back(std::move(call));
-  }
-
-  Workers workers;
-
- private:
-  static constexpr size_t kMostCalls = 256;
-
-  struct Queue {
-    size_t threads = 0;
-    std::list<Call> calls;
-  };
-
   void Serve(const void* owner) {
     std::unique_lock lock(mutex_);
     Queue& queue = queues_[owner];
     for (; !queue.calls.empty(); lock.lock()) {
-      const Call call = std::move(queue.calls.front());
+      const auto next = std::move(queue.calls.front());
       queue.calls.pop_front();
       lock.unlock();
-      call.run(call.budget.Left());
+      next.second();
     }
     if (--queue.threads == 0) queues_.erase(owner);
   }
 
-  // A call that must end does so as soon as it runs.
+  // Lets queued calls that must end do so.
   void Watch() {
     for (std::unique_lock lock(mutex_); watching_;) {
-      std::condition_variable().wait_for(lock, absl::ToChronoNanoseconds(Budget::kSlice));
+      idle_.wait_for(lock, absl::ToChronoNanoseconds(Budget::kSlice));
       watching_ = false;
       for (auto& [owner, queue] : queues_) {
-        std::erase_if(queue.calls, [&](Call& each) {
-          const bool ended = !each.budget.Check().ok();
-          if (ended) workers.Post([call = std::move(each)] { call.run(call.budget.Left()); });
+        queue.calls.remove_if([&](auto& each) {
+          const bool ended = !each.first.Check().ok();
+          if (ended) Start(std::move(each.second));
           return ended;
         });
         watching_ |= !queue.calls.empty();
@@ -113,6 +99,11 @@ class CallQueues {
   }
 
   std::mutex mutex_;
+  std::condition_variable posted_;
+  std::condition_variable idle_;
+  std::deque<std::function<void()>> tasks_;
+  size_t threads_ = 0;
+  size_t unfinished_ = 0;
   std::map<const void*, Queue> queues_;
   bool watching_ = false;
 };
@@ -121,12 +112,12 @@ class CallQueues {
 
 void StartCall(const void* owner, const CallOptions& options,
                std::function<void(const CallOptions&)> call) {
-  OfThisProcess<CallQueues>().Start(owner, {Budget(options), std::move(call)});
+  const Budget budget(options);
+  OfThisProcess<Workers>().PostCall(owner, budget,
+                                    [budget, call = std::move(call)] { call(budget.Left()); });
 }
 
-void AwaitStartedCalls(absl::Duration timeout) {
-  OfThisProcess<CallQueues>().workers.Await(timeout);
-}
+void AwaitStartedCalls(absl::Duration timeout) { OfThisProcess<Workers>().Await(timeout); }
 
 absl::Status RunDetached(const Budget& budget, std::function<void()> call) {
   const auto task = std::make_shared<std::packaged_task<void()>>(std::move(call));
@@ -140,31 +131,24 @@ absl::Status RunDetached(const Budget& budget, std::function<void()> call) {
 
 std::vector<absl::Status> Together(size_t count, const CallOptions& options,
                                    absl::FunctionRef<absl::Status(size_t)> call) {
-  // The others use this frame, so it must outlast them whatever happens.
-  const auto guarded = [&](size_t index) {
+  std::vector<std::future<absl::Status>> ends;
+  for (size_t index = count; index-- > 0;) {
+    const auto task = std::make_shared<std::packaged_task<absl::Status(size_t)>>(call);
+    ends.insert(ends.begin(), task->get_future());
     try {
-      return call(index);
-    } catch (const std::exception& error) {
-      return absl::InternalError(error.what());
-    }
-  };
-  std::vector<std::future<absl::Status>> others;
-  for (size_t index = 1; index < count; ++index) {
-    const auto task = std::make_shared<std::packaged_task<absl::Status(size_t)>>(guarded);
-    others.push_back(task->get_future());
-    try {
-      OfThisProcess<Workers>().Post([task, index] { (*task)(index); });
+      index == 0 ? (*task)(0) : OfThisProcess<Workers>().Post([task, index] { (*task)(index); });
     } catch (const std::system_error&) {  // No thread is to be had.
       (*task)(index);
     }
   }
-  std::vector<absl::Status> results = {guarded(0)};
-  for (std::future<absl::Status>& other : others) {
-    while (other.wait_for(absl::ToChronoNanoseconds(Budget::kSlice)) != std::future_status::ready) {
+  // The others use the caller's frame, so all must end before any exception is passed on.
+  for (const std::future<absl::Status>& end : ends) {
+    while (end.wait_for(absl::ToChronoNanoseconds(Budget::kSlice)) != std::future_status::ready) {
       if (options.interrupted) options.interrupted();  // The others ask for themselves.
     }
-    results.push_back(other.get());
   }
+  std::vector<absl::Status> results(count);
+  std::ranges::transform(ends, results.begin(), &std::future<absl::Status>::get);
   return results;
 }
 

@@ -24,7 +24,7 @@ absl::Status CheckTokens(const char* name, const TensorView& tensor) {
     return tensor.shape[axis] > 0 && tensor.shape[axis] < 1 << 20;
   };
   if (!tensor || (tensor.shape.size() == 3 && sane(1) && sane(2))) return absl::OkStatus();
-  return Refuse(name, " must be [tokens, heads, head size], with heads and a size from 1 up");
+  return Refuse(name, " must be [tokens, heads, head size], with both sizes from 1 to 1048575");
 }
 
 absl::Status CheckOutputs(const Tensors& tensors, int64_t value_dim) {
@@ -94,11 +94,6 @@ int64_t BytesOf(const Tensors& tensors) {
 
 int64_t RowBytes(const TensorView& tensor) {
   return tensor.rows() > 0 ? tensor.bytes() / tensor.rows() : 0;
-}
-
-int64_t RowBytes(const v1::Tensor& tensor) {
-  if (tensor.shape().empty() || tensor.shape(0) <= 0) return 0;
-  return std::ssize(tensor.data()) / tensor.shape(0);
 }
 
 int64_t CellBytes(const TensorView& tensor) {

@@ -4,8 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "client/cpp/base/views.h"
-#include "client/cpp/transport/limits.h"
+#include "client/cpp/transport/wire.h"
 
 namespace attnd::client {
 
@@ -86,7 +85,7 @@ int64_t BytesOf(const Tensors& tensors);
 // These treat the first dimension as rows, and the second as columns. A third dimension, if any,
 // lies inside a cell. Messages must be well formed.
 int64_t RowBytes(const TensorView& tensor);
-int64_t RowBytes(const v1::Tensor& tensor);
+inline int64_t RowBytes(const v1::Tensor& tensor) { return RowBytes(TensorView::Of(tensor)); }
 int64_t CellBytes(const TensorView& tensor);
 inline TensorView RowsOf(const TensorView& tensor, Range rows) {
   return tensor.Slice(0, rows.begin, rows.end);

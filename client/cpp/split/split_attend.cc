@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
 #include "client/cpp/base/workers.h"
@@ -229,7 +230,8 @@ absl::Status CheckCuttable(const v1::AttendRequest& request, const Tensors& tens
     return Refuse("k has ", k.shape[1], " heads, which does not divide q's ", q.shape[1]);
   }
   if (v && (v.rows() != k.rows() || v.shape[1] != k.shape[1])) {
-    return Refuse("v must have k's ", k.rows(), " tokens and ", k.shape[1], " heads");
+    return Refuse("v has shape [", absl::StrJoin(v.shape, ", "), "], but must have k's ", k.rows(),
+                  " tokens and ", k.shape[1], " heads");
   }
   if (!v && (request.v_dim_in_k() < 1 || request.v_dim_in_k() > k.shape[2])) {
     return Refuse("v_dim_in_k is ", request.v_dim_in_k(), ", but must be 1 to ", k.shape[2]);

@@ -12,26 +12,6 @@ namespace {
 
 constexpr int64_t kMaxHeadDim = 576;
 
-// The rows of q and k that each sequence takes. Rows of k belong to sequences only in the server's
-// pool: in a caller's they belong to slots.
-class Rows {
- public:
-  explicit Rows(const WholeStep& step)
-      : has_q_(step.tensors.q), owns_keys_(step.tensors.k && step.batch.tables().empty()) {}
-
-  bool owns_keys() const { return owns_keys_; }
-  int64_t Queries(const v1::StepSequence& sequence) const {
-    return has_q_ ? sequence.queries() : 0;
-  }
-  int64_t Keys(const v1::StepSequence& sequence) const {
-    return owns_keys_ ? AppendedBy(sequence) : 0;
-  }
-
- private:
-  bool has_q_;
-  bool owns_keys_;
-};
-
 absl::Status CheckFused(const WholeStep& step) {
   const auto& [hidden, k, v, out, lse] = step.tensors;
   const v1::StepBatch& batch = step.batch;
@@ -158,14 +138,13 @@ class StepSplitter {
       : step_(step),
         request_(step.request),
         batch_(step.batch),
-        rows_(step),
         sizes_(step, limits),
         limits_(limits),
         send_(send),
         grown_(grown) {
     for (const v1::StepSequence& sequence : batch_.sequences()) {
-      query_rows_.push_back(query_rows_.back() + rows_.Queries(sequence));
-      key_rows_.push_back(key_rows_.back() + rows_.Keys(sequence));
+      query_rows_.push_back(query_rows_.back() + step_.Queries(sequence));
+      key_rows_.push_back(key_rows_.back() + step_.Keys(sequence));
     }
   }
 
@@ -191,15 +170,9 @@ class StepSplitter {
 
   absl::Status SendAll(v1::StepPhase phase = v1::STEP_PHASE_PART) {
     phase_ = phase;
-    const bool has_slots = step_.tensors.k && !rows_.owns_keys();
+    const bool has_slots = step_.tensors.k && !step_.owns_keys();
     if (has_slots) ATTND_TRY(FillSlots());
-    return has_slots && !step_.tensors.q ? absl::OkStatus() : SendSequences();
-  }
-
-  bool checking() const { return phase_ == v1::STEP_PHASE_CHECK; }
-
-  absl::Status SendSequences() {
-    const int count = batch_.sequences_size();
+    const int count = has_slots && !step_.tensors.q ? 0 : batch_.sequences_size();
     for (int first = 0, end = 0; first < count; first = end) {
       int64_t bytes = BytesOf(first);
       const bool too_large = bytes > sizes_.room;
@@ -211,6 +184,8 @@ class StepSplitter {
     }
     return absl::OkStatus();
   }
+
+  bool checking() const { return phase_ == v1::STEP_PHASE_CHECK; }
 
   // A piece of a fused sequence attends before the later pieces are stored.
   absl::Status CheckCausal() const {
@@ -231,8 +206,8 @@ class StepSplitter {
 
   int64_t BytesOf(int index) const {
     const v1::StepSequence& sequence = batch_.sequences(index);
-    return sizes_.sequence + rows_.Queries(sequence) * sizes_.query +
-           rows_.Keys(sequence) * sizes_.key + std::ssize(sequence.mask().data());
+    return sizes_.sequence + step_.Queries(sequence) * sizes_.query +
+           step_.Keys(sequence) * sizes_.key + std::ssize(sequence.mask().data());
   }
 
   // How many items of `bytes` fit beside `taken` bytes. One that does not is left to the server to
@@ -279,7 +254,7 @@ class StepSplitter {
   absl::Status SendWhole(int first, int end) {
     StepPart part(step_, phase_);
     for (int i = first; i < end; ++i) *part.batch.add_sequences() = batch_.sequences(i);
-    if (rows_.owns_keys()) AddKeys({key_rows_[first], key_rows_[end]}, part);
+    if (step_.owns_keys()) AddKeys({key_rows_[first], key_rows_[end]}, part);
     if (step_.tensors.q) AddQueries({query_rows_[first], query_rows_[end]}, {first, end}, part);
     return Send(std::move(part));
   }
@@ -287,8 +262,8 @@ class StepSplitter {
   // All keys are stored before any query attends.
   absl::Status SendByTokens(int index) {
     const v1::StepSequence& whole = batch_.sequences(index);
-    const int64_t queries = rows_.Queries(whole);
-    const int64_t keys = rows_.Keys(whole);
+    const int64_t queries = step_.Queries(whole);
+    const int64_t keys = step_.Keys(whole);
     if (queries == 0 && keys == 0) return SendWhole(index, index + 1);
     for (Range run; run.end < keys;) {
       run = {run.end, std::min(keys, run.end + Most(sizes_.key, sizes_.sequence))};
@@ -353,7 +328,6 @@ class StepSplitter {
   const WholeStep& step_;
   const v1::StepRequest& request_;
   const v1::StepBatch& batch_;
-  const Rows rows_;
   const StepSizes sizes_;
   const PartLimits limits_;
   const SendStep send_;
@@ -377,26 +351,25 @@ absl::Status CheckMaskWidth(const v1::StepSequence& sequence, int index) {
 absl::Status CheckCuttable(const WholeStep& step) {
   constexpr int64_t kMostRows = int64_t{1} << 32;  // No sum of them overflows.
   ATTND_TRY(CheckTensors(step));
-  const Rows rows(step);
   int64_t queries = 0;
   int64_t keys = 0;
   for (int i = 0; i < step.batch.sequences_size(); ++i) {
     const v1::StepSequence& sequence = step.batch.sequences(i);
-    const auto [least, most] = std::minmax({rows.Queries(sequence), rows.Keys(sequence)});
+    const auto [least, most] = std::minmax({step.Queries(sequence), step.Keys(sequence)});
     if (least < 0 || most >= kMostRows) {
-      return Refuse("batch.sequences[", i, "] takes ", rows.Queries(sequence), " rows of q and ",
-                    rows.Keys(sequence), " of k, but must take 0 to ", kMostRows - 1);
+      return Refuse("batch.sequences[", i, "] takes ", step.Queries(sequence), " rows of q and ",
+                    step.Keys(sequence), " of k, but must take 0 to ", kMostRows - 1);
     }
     if (sequence.has_mask() &&
         (!IsWellFormed(sequence.mask(), 2) || sequence.mask().shape(0) != sequence.queries())) {
       return Refuse("batch.sequences[", i, "].mask must be [queries, at most keys]");
     }
-    queries += rows.Queries(sequence);
-    keys += rows.Keys(sequence);
+    queries += step.Queries(sequence);
+    keys += step.Keys(sequence);
   }
   ATTND_TRY(
       CheckRowsTaken(step.request.has_fused() ? "hidden" : "q", queries, step.tensors.q.rows()));
-  return CheckRowsTaken("k", keys, rows.owns_keys() ? step.tensors.k.rows() : 0);
+  return CheckRowsTaken("k", keys, step.owns_keys() ? step.tensors.k.rows() : 0);
 }
 
 bool Fits(const WholeStep& step, PartLimits limits) {
@@ -432,7 +405,7 @@ absl::Status Announce(const WholeStep& step, v1::StepPhase phase, PartLimits lim
   if (step.batch.has_positions()) {
     const std::vector<int64_t> rows = SortedIndices(step.batch.positions());
     *batch.mutable_positions() = rows.empty()
-                                     ? HeaderOf(step.batch.positions())
+                                     ? step.batch.positions()
                                      : FromInts({2}, std::array{rows.front(), rows.back()});
   }
   const int64_t most = std::max<int64_t>(

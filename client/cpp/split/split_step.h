@@ -13,6 +13,11 @@ namespace attnd::client {
 
 struct WholeStep {
   bool writes() const { return tensors.k || request.has_fused(); }
+  // Rows of k belong to sequences only in the server's pool: in a caller's they belong to slots.
+  bool owns_keys() const { return tensors.k && batch.tables().empty(); }
+  // The rows of q and k that a sequence takes.
+  int64_t Queries(const v1::StepSequence& each) const { return tensors.q ? each.queries() : 0; }
+  int64_t Keys(const v1::StepSequence& each) const { return owns_keys() ? AppendedBy(each) : 0; }
 
   const v1::StepRequest& request;  // Its settings.
   const v1::StepBatch& batch;

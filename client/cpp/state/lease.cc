@@ -147,7 +147,7 @@ absl::Status Lease::status() const { return state_->status(); }
 
 absl::Status Lease::Close(const CallOptions& options) {
   ATTND_TRY(state_->origin().Check());
-  renewer_ = {};
+  StopRenewing();
   return state_->Close(options);
 }
 

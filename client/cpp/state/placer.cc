@@ -1,7 +1,5 @@
 #include "attnd/placer.h"
 
-#include <algorithm>
-
 #include "client/cpp/state/sharing.h"
 
 namespace attnd::client {
@@ -9,7 +7,7 @@ namespace attnd::client {
 Placer::~Placer() {
   for (const auto& weight : weights_) {
     const auto lease = weight.lock();
-    if (lease != nullptr && (*lease)->status().ok()) (*lease)->Close(kCleanupOptions).IgnoreError();
+    if (lease != nullptr && lease->status().ok()) lease->Close(kCleanupOptions).IgnoreError();
   }
 }
 
@@ -77,13 +75,12 @@ absl::StatusOr<std::shared_ptr<const Weight>> Placer::Upload(const v1::WeightSpe
     }
     ATTND_ASSIGN(Weight weight, Weight::UploadViews(*lease, placed, tensors, budget.Left()));
     owned = std::make_shared<Owned>(Owned{lease, std::move(weight)});
-    const std::shared_ptr<Lease> last = [&] {  // Closing it must not hold the lock.
-      const std::lock_guard lock(mutex_);
-      home_ = server;
-      std::erase_if(weights_, [](const auto& each) { return each.expired(); });
-      weights_.emplace_back(std::shared_ptr<const std::shared_ptr<Lease>>(owned, &owned->lease));
-      return std::exchange(lease_, lease);
-    }();
+    std::shared_ptr<Lease> last = lease;  // Closing the one before must not hold the lock.
+    const std::lock_guard lock(mutex_);
+    home_ = server;
+    lease_.swap(last);
+    std::erase_if(weights_, [](const auto& each) { return each.expired(); });
+    weights_.emplace_back(std::shared_ptr<Lease>(owned, lease.get()));
     return absl::OkStatus();
   };
 

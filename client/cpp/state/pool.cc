@@ -176,12 +176,7 @@ void Cache::StepAsync(Batch batch, v1::StepRequest settings, Tensors tensors,
 
 absl::StatusOr<SharedBuffer> Pool::Share(int64_t bytes, int gpu, const CallOptions& options) const {
   ATTND_TRY(lease()->origin().Check());
-  Sharing& sharing = sessions_->sharing();
-  ATTND_ASSIGN(const auto shared, sharing.Share(gpu, spec_.device(), std::max<int64_t>(bytes, 1),
-                                                Inherit::kSnapshot, Budget(options)));
-  if (shared == nullptr) return SharedBuffer();
-  sharing.Expose(shared);
-  return SharedBuffer{shared->memory, shared};
+  return sessions_->sharing().Expose(gpu, spec_.device(), bytes, Budget(options));
 }
 
 absl::StatusOr<v1::ReadPagesResponse> Pool::ReadPages(int64_t layer, Pages pages,

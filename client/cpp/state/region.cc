@@ -54,8 +54,8 @@ HostRegion::HostRegion(Region region, std::shared_ptr<char> memory)
 absl::StatusOr<HostRegion> HostRegion::Create(const Lease& lease, int64_t size,
                                               const CallOptions& options) {
   ATTND_TRY(lease.state()->origin().Check());
-  ATTND_ASSIGN(SharedMemory shared,
-               ShareHost(lease.state(), size, Inherit::kPrivate, Budget(options)));
+  ATTND_ASSIGN(SharedMemory shared, ShareHost(lease.state(), size, Budget(options)));
+  CopyOnFork(shared.memory.get(), size);
   return HostRegion(std::move(shared.region), shared.memory);
 }
 

@@ -6,9 +6,6 @@
 namespace attnd::client {
 namespace {
 
-// What idle sessions may hold besides the last to be used, so that a burst leaves little behind.
-constexpr int64_t kMostIdleBytes = 64 << 20;
-
 struct IdleSession {
   const Sessions* owner;
   const Connection* server;
@@ -40,17 +37,12 @@ Sessions::~Sessions() {
 }
 
 std::shared_ptr<Session> Sessions::Take() {
-  const Server& server = sharing_.server();
   bool found = false;
   auto idle = RemoveIdle(
       [&](const IdleSession& each) { return each.owner == this && !std::exchange(found, true); });
   Session* const session = found ? idle.front().session.release()
-                                 : new Session{Staging(sharing_), Stepper(server, true)};
+                                 : new Session{Staging(sharing_), Stepper(sharing_.server(), true)};
   const auto put_back = [this](Session* used) {
-    int64_t bytes = 0;
-    const auto surplus = RemoveIdle([&](const IdleSession& each) {
-      return each.owner == this && (bytes += each.session->staging.bytes()) > kMostIdleBytes;
-    });
     auto& [mutex, list] = OfThisProcess<IdleSessions>();
     const std::lock_guard lock(mutex);
     list.push_front({this, sharing_.server().get(), Now(), std::unique_ptr<Session>(used)});
@@ -60,8 +52,7 @@ std::shared_ptr<Session> Sessions::Take() {
 
 bool DropIdleSessions(const Connection& server, absl::Duration idle_for) {
   return !RemoveIdle([&, since = Now() - idle_for](const IdleSession& each) {
-            return each.since <= since && each.session->staging.bytes() > 0 &&
-                   each.server->address() == server.address();
+            return each.since <= since && each.server->address() == server.address();
           }).empty();
 }
 
@@ -72,8 +63,11 @@ absl::Status CallForState(Connection& server, const char* method, const Message&
   return server.Call(method, request, {response}, budget);
 }
 
-std::shared_ptr<Sessions> StatelessSessions::Of(const Server& server, uint64_t epoch,
-                                                const Sessions* lost) {
+absl::StatusOr<std::shared_ptr<Sessions>> StatelessSessions::Of(const Server& server,
+                                                                const Budget& budget,
+                                                                const Sessions* lost) {
+  ATTND_ASSIGN(const auto status, server->Status(budget));
+  const uint64_t epoch = status->epoch();
   std::vector<std::shared_ptr<Sessions>> old;  // Closing them must not hold the lock.
   const std::lock_guard lock(mutex_);
   Entry& entry = entries_[server.get()];
@@ -94,8 +88,7 @@ absl::StatusOr<v1::Execution> StatelessSessions::With(
     const Server& server, const Budget& budget,
     absl::FunctionRef<absl::StatusOr<v1::Execution>(Sessions&)> call) {
   for (std::shared_ptr<Sessions> lost;;) {
-    ATTND_ASSIGN(const auto known, server->Status(budget));
-    const std::shared_ptr<Sessions> sessions = Of(server, known->epoch(), lost.get());
+    ATTND_ASSIGN(const auto sessions, Of(server, budget, lost.get()));
     absl::StatusOr<v1::Execution> result = call(*sessions);
     if (lost || !absl::IsNotFound(result.status()) || !sessions->sharing().Lost(budget))
       return result;

@@ -47,14 +47,16 @@ class StatelessSessions {
       const Server& server, const Budget& budget,
       absl::FunctionRef<absl::StatusOr<v1::Execution>(Sessions&)> call);
 
+  // New ones take the place of those that are `lost`.
+  absl::StatusOr<std::shared_ptr<Sessions>> Of(const Server& server, const Budget& budget,
+                                               const Sessions* lost = nullptr);
+
  private:
   struct Entry {
     std::shared_ptr<Sessions> sessions;
     uint64_t epoch = 0;
     absl::Time used_at;
   };
-
-  std::shared_ptr<Sessions> Of(const Server& server, uint64_t epoch, const Sessions* lost);
 
   std::mutex mutex_;
   std::map<Connection*, Entry> entries_;

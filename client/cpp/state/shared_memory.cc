@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include "client/cpp/base/cuda.h"
@@ -37,6 +38,15 @@ absl::StatusOr<Descriptor> ConnectForRegions(const v1::Regions& offered, bool fo
   return absl::FailedPreconditionError(
       absl::StrCat("regions need the server on this machine, and its socket ", offered.socket(),
                    " cannot be reached: ", socket.status().message()));
+}
+
+absl::Status CheckSize(int64_t size) {
+  if (size < 1) return Refuse("size is ", size, ", but must be at least 1");
+  // Shared memory is a file, and growing one past this limit would kill the process.
+  rlimit most{};
+  if (getrlimit(RLIMIT_FSIZE, &most) == 0 && std::cmp_less_equal(size, most.rlim_cur))
+    return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("ulimit -f does not allow ", size, " bytes"));
 }
 
 bool SendWithFile(int socket, std::string bytes, int file) {
@@ -89,13 +99,14 @@ absl::StatusOr<Region> Register(const std::shared_ptr<LeaseState>& lease, const 
 
 }  // namespace
 
-absl::Status ReachRegionSocket(const v1::Regions& offered, const Budget& budget) {
+absl::Status MayShareHost(const v1::Regions& offered, int64_t size, const Budget& budget) {
+  ATTND_TRY(CheckSize(size));
   return ConnectForRegions(offered, false, budget).status();
 }
 
 absl::StatusOr<SharedMemory> ShareHost(const std::shared_ptr<LeaseState>& lease, int64_t size,
-                                       Inherit inherit, const Budget& budget) {
-  if (size < 1) return Refuse("size is ", size, ", but must be at least 1");
+                                       const Budget& budget) {
+  ATTND_TRY(CheckSize(size));
   const Descriptor file(memfd_create("attnd-region", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   void* mapped = MAP_FAILED;
   if (file.get() >= 0 && ftruncate(file.get(), size) == 0 &&
@@ -107,10 +118,9 @@ absl::StatusOr<SharedMemory> ShareHost(const std::shared_ptr<LeaseState>& lease,
         absl::StrCat("cannot make ", size, " bytes of shared memory: ", LastSystemError()));
   }
   const std::shared_ptr<char> memory(static_cast<char*>(mapped), [size](char* start) {
-    StopPrivatizing(start);
+    StopCopying(start);
     munmap(start, size);
   });
-  ATTND_TRY(PrivatizeOnFork(mapped, size, file.get(), inherit));
   ATTND_ASSIGN(Region region, Register(lease, nullptr, file.get(), size, budget));
   return SharedMemory{memory, TensorView::kHost, std::move(region)};
 }

@@ -15,11 +15,11 @@ struct SharedMemory {
   Region region;  // The server unmaps the memory before it is freed here.
 };
 
-// Whether this process can reach the socket that takes the server's host regions.
-absl::Status ReachRegionSocket(const v1::Regions& offered, const Budget& budget);
+// Whether this process can make so much, and reach the socket that takes the server's host regions.
+absl::Status MayShareHost(const v1::Regions& offered, int64_t size, const Budget& budget);
 
 absl::StatusOr<SharedMemory> ShareHost(const std::shared_ptr<LeaseState>& lease, int64_t size,
-                                       Inherit inherit, const Budget& budget);
+                                       const Budget& budget);
 
 // `device` is the server's name for the GPU of that ordinal.
 absl::StatusOr<SharedMemory> ShareGpu(const std::shared_ptr<LeaseState>& lease, int gpu,

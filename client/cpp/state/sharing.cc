@@ -1,5 +1,6 @@
 #include "client/cpp/state/sharing.h"
 
+#include <bit>
 #include <iostream>
 
 #include "client/cpp/base/cuda.h"
@@ -26,46 +27,40 @@ bool Sharing::MayShare(int gpu, int64_t bytes) {
 }
 
 absl::StatusOr<SharedMemory> Sharing::TryShare(int gpu, const std::string& device, int64_t bytes,
-                                               Inherit inherit, const Budget& budget) {
-  std::unique_lock lock(mutex_);
-  if (lease_ == nullptr) {
-    lock.unlock();
+                                               const Budget& budget) {
+  if (LeaseHandle() == 0) {
     ATTND_ASSIGN(Lease opened, LeaseOn(server_, budget));
-    lock.lock();
+    const std::lock_guard lock(mutex_);  // It ends before a lease that came second is closed.
     if (lease_ == nullptr) lease_ = own_lease_.emplace(std::move(opened)).state();
-    lock.unlock();  // Before a lease that came second is closed.
-  } else {
-    lock.unlock();
   }
-  return gpu == TensorView::kHost ? ShareHost(lease_, bytes, inherit, budget)
+  return gpu == TensorView::kHost ? ShareHost(lease_, bytes, budget)
                                   : ShareGpu(lease_, gpu, device, bytes, budget);
 }
 
 absl::StatusOr<std::shared_ptr<SharedMemory>> Sharing::Share(int gpu, const std::string& device,
-                                                             int64_t bytes, Inherit inherit,
-                                                             const Budget& budget) {
+                                                             int64_t bytes, const Budget& budget) {
   if (!MayShare(gpu, bytes)) return nullptr;
   const bool on_host = gpu == TensorView::kHost;
   ATTND_ASSIGN(const std::string name, NameOfGpu(*server_, gpu, device, budget));
   if (!on_host && name.empty()) return nullptr;
   ATTND_ASSIGN(const auto status, server_->Status(budget));
   // A socket that is not there only means that the server is on another machine.
-  const bool offered = !on_host || ReachRegionSocket(status->regions(), budget).ok();
-  absl::StatusOr<SharedMemory> shared;
-  if (offered) shared = TryShare(gpu, name, bytes, inherit, budget);
+  const absl::Status reached =
+      on_host ? MayShareHost(status->regions(), bytes, budget) : absl::OkStatus();
+  absl::StatusOr<SharedMemory> shared = reached.ok() ? TryShare(gpu, name, bytes, budget) : reached;
   if (shared.ok()) return std::make_shared<SharedMemory>(*std::move(shared));
   const absl::Status& error = shared.status();
   // The socket at that path may be another server's, which does not know the lease either.
   if (absl::IsNotFound(error) && Lost(budget)) return error;
-  ATTND_TRY(budget.Check());
-  if (absl::IsCancelled(error)) return error;
+  ATTND_TRY(absl::IsCancelled(error) ? error : budget.Check());
   if (absl::IsUnavailable(error) && !IsDraining(error)) return nullptr;  // The call will retry.
 
   const std::lock_guard lock(mutex_);
   Refusal& refusal = refusals_[gpu];
   refusal.bytes = absl::IsResourceExhausted(error) ? bytes : 0;
+  refusal.why = error;
   refusal.until = Now() + absl::Seconds(10);
-  if (offered && !IsDraining(error) && !absl::IsNotFound(error) &&
+  if (reached.ok() && !IsDraining(error) && !absl::IsNotFound(error) &&
       !std::exchange(refusal.reported, true)) {
     std::cerr << absl::StrCat("attnd shares no memory on ", on_host ? "the host" : name,
                               ", so calls are slower: ", error.message(), "\n");
@@ -73,32 +68,42 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> Sharing::Share(int gpu, const std:
   return nullptr;
 }
 
-void Sharing::Expose(const std::shared_ptr<SharedMemory>& shared) {
+absl::StatusOr<SharedBuffer> Sharing::Expose(int gpu, const std::string& device, int64_t bytes,
+                                             const Budget& budget) {
+  ATTND_ASSIGN(const auto shared, Share(gpu, device, std::max<int64_t>(bytes, 1), budget));
+  if (shared && gpu == TensorView::kHost) CopyOnFork(shared->memory.get(), shared->region.size());
   const std::lock_guard lock(mutex_);
-  std::erase_if(exposed_, [](const auto& each) { return each.memory.expired(); });
-  exposed_.push_back({shared, shared->memory.get(), shared->region.size()});
+  if (shared == nullptr) return SharedBuffer{.refusal = refusals_[gpu].why};
+  std::erase_if(exposed_, [](const auto& each) { return each.expired(); });
+  exposed_.push_back(shared);
+  return SharedBuffer{shared->memory, shared};
 }
 
 std::shared_ptr<SharedMemory> Sharing::Holding(const TensorView& view) {
-  const std::lock_guard lock(mutex_);
-  for (const auto& [memory, start, size] : exposed_) {
+  std::unique_lock lock(mutex_);
+  const auto exposed = exposed_;
+  lock.unlock();  // This may come to hold the last pointer to one, and freeing that is a call.
+  for (const auto& each : exposed) {
+    std::shared_ptr<SharedMemory> shared = each.lock();
+    if (shared == nullptr) continue;
     const uintptr_t offset =
-        reinterpret_cast<uintptr_t>(view.data) - reinterpret_cast<uintptr_t>(start);
-    if (std::cmp_less(offset, size) && std::cmp_less_equal(offset + view.bytes(), size) &&
-        offset % 16 == 0 && IsDense(view) && !memory.expired()) {
-      return memory.lock();
-    }
+        std::bit_cast<uintptr_t>(view.data) - std::bit_cast<uintptr_t>(shared->memory.get());
+    const int64_t room = shared->region.size() - view.bytes();
+    if (std::cmp_less_equal(offset, room) && offset % 16 == 0 && IsDense(view)) return shared;
   }
   return nullptr;
 }
 
 bool Sharing::Lost(const Budget& budget) {
   v1::RenewLeaseRequest request;
-  if (const std::lock_guard lock(mutex_); lease_ != nullptr) request.set_lease(lease_->handle());
+  request.set_lease(LeaseHandle());
   return request.lease() != 0 &&
          absl::IsNotFound(server_->Call<v1::Lease>("RenewLease", request, budget).status());
 }
 
-void Sharing::Close() { own_lease_.reset(); }
+uint64_t Sharing::LeaseHandle() {
+  const std::lock_guard lock(mutex_);
+  return lease_ == nullptr ? 0 : lease_->handle();
+}
 
 }  // namespace attnd::client

@@ -35,41 +35,37 @@ class Sharing {
   // Memory on the host, or on a GPU that is the server's `device`, or any of its devices if that is
   // empty. Null if it cannot be had.
   absl::StatusOr<std::shared_ptr<SharedMemory>> Share(int gpu, const std::string& device,
-                                                      int64_t bytes, Inherit inherit,
-                                                      const Budget& budget);
+                                                      int64_t bytes, const Budget& budget);
 
-  // Tracks memory in which the caller keeps its tensors, for as long as it lasts.
-  void Expose(const std::shared_ptr<SharedMemory>& shared);
+  // The same, for the caller to keep its tensors in.
+  absl::StatusOr<SharedBuffer> Expose(int gpu, const std::string& device, int64_t bytes,
+                                      const Budget& budget);
   // Such memory that the server can use `view` in, or null.
   std::shared_ptr<SharedMemory> Holding(const TensorView& view);
 
   // Whether the server has forgotten the lease.
   bool Lost(const Budget& budget);
   // Closes a lease of its own, so that the regions need no calls to free them.
-  void Close();
+  void Close() { own_lease_.reset(); }
 
  private:
   struct Refusal {
     int64_t bytes = 0;
     absl::Time until = absl::InfinitePast();
     bool reported = false;
+    absl::Status why = absl::FailedPreconditionError("the server shares no memory there");
   };
 
-  struct Exposed {
-    std::weak_ptr<SharedMemory> memory;
-    const char* start;
-    int64_t size;
-  };
-
+  uint64_t LeaseHandle();  // 0 if it has none yet.
   absl::StatusOr<SharedMemory> TryShare(int gpu, const std::string& device, int64_t bytes,
-                                        Inherit inherit, const Budget& budget);
+                                        const Budget& budget);
 
   const Server server_;
   std::mutex mutex_;
   std::shared_ptr<LeaseState> lease_;
   std::optional<Lease> own_lease_;
   std::map<int, Refusal> refusals_;  // By GPU.
-  std::vector<Exposed> exposed_;
+  std::vector<std::weak_ptr<SharedMemory>> exposed_;
 };
 
 }  // namespace attnd::client

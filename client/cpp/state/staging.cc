@@ -71,7 +71,7 @@ absl::StatusOr<Staging::Area*> Staging::Reserve(int gpu, const std::string& devi
     ATTND_ASSIGN(const std::string name, NameOfGpu(*sharing_.server(), gpu, device, budget));
     if (gpu != kHost && name.empty()) return nullptr;
     area = {.device = name};
-    ATTND_ASSIGN(area.shared, sharing_.Share(gpu, name, size, Inherit::kShared, budget));
+    ATTND_ASSIGN(area.shared, sharing_.Share(gpu, name, size, budget));
     if (area.shared == nullptr) return nullptr;
   }
   if (area.shared->region.busy()) {
@@ -170,12 +170,6 @@ absl::Status Staging::Run(const Tensors& tensors, int64_t call_bytes, const Devi
   const int64_t most = std::clamp(call_bytes / 2, kSmallCall, kMostOnHost);
   ATTND_ASSIGN(const bool done, RunInRegion(tensors, kHost, "", most, budget, send));
   return done ? absl::OkStatus() : RunInline(tensors, send);
-}
-
-int64_t Staging::bytes() const {
-  int64_t sum = 0;
-  for (const auto& [gpu, area] : areas_) sum += area.shared ? area.shared->region.size() : 0;
-  return sum;
 }
 
 absl::StatusOr<PartLimits> Staging::Widen(PartLimits limits, const Tensors& tensors,

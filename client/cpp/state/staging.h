@@ -47,8 +47,6 @@ class Staging {
   absl::Status Run(const Tensors& tensors, int64_t call_bytes, const Device& device,
                    const Budget& budget, absl::FunctionRef<absl::Status(Operands&)> send);
 
-  int64_t bytes() const;  // Of its regions.
-
   // Tensors on a shared GPU are not in the message, so they may be larger than its `limits`. The
   // rest of the request has `other_bytes`.
   absl::StatusOr<PartLimits> Widen(PartLimits limits, const Tensors& tensors, const Device& device,

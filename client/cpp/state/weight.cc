@@ -78,12 +78,11 @@ absl::StatusOr<Weight> Weight::Upload(const Lease& lease, const v1::Tensor& weig
                                       const CallOptions& options) {
   const bool has_bias = bias.ByteSizeLong() > 0;
   ATTND_ASSIGN(const TensorView matrix, ViewOf("weight", weight, 2));
-  if (has_bias) ATTND_TRY(ViewOf("bias", bias, 1).status());
-  ATTND_TRY(CheckWeight("weight", matrix, has_bias ? TensorView::Of(bias) : TensorView()));
+  ATTND_ASSIGN(const TensorView biases, has_bias ? ViewOf("bias", bias, 1) : TensorView());
+  ATTND_TRY(CheckWeight("weight", matrix, biases));
   v1::WeightSpec spec = SpecOf(weight, device);
   spec.set_bias(has_bias);
-  return UploadBytes(lease, spec, std::array<std::string_view, 2>{weight.data(), bias.data()},
-                     options);
+  return UploadViews(lease, spec, std::array{matrix, biases}, options);
 }
 
 absl::StatusOr<Weight> Weight::UploadTable(const Lease& lease, const v1::Tensor& table,
@@ -93,7 +92,7 @@ absl::StatusOr<Weight> Weight::UploadTable(const Lease& lease, const v1::Tensor&
   }
   v1::WeightSpec spec = SpecOf(table, device);
   spec.set_table(true);
-  return UploadBytes(lease, spec, std::array<std::string_view, 1>{table.data()}, options);
+  return UploadViews(lease, spec, std::array{TensorView::Of(table)}, options);
 }
 
 absl::StatusOr<Weight> Weight::UploadBytes(const Lease& lease, const v1::WeightSpec& spec,

@@ -9,7 +9,6 @@
 #include <string>
 
 #include "client/cpp/transport/guards.h"
-#include "client/cpp/transport/limits.h"
 #include "client/cpp/transport/link.h"
 
 namespace attnd::client {

@@ -120,7 +120,8 @@ void RegionGuard::Encode(int number, std::optional<Operand>& tensor, Encoder& en
 
 std::optional<Operand> Operand::Of(const v1::Tensor& tensor, bool present) {
   if (!present) return std::nullopt;
-  return Operand{tensor.has_slice() ? tensor : HeaderOf(tensor), BytesView(tensor.data())};
+  return Operand{tensor.has_slice() ? tensor : HeaderOf(TensorView::Of(tensor)),
+                 BytesView(tensor.data())};
 }
 
 std::optional<Operand> Operand::Of(const TensorView& view) {

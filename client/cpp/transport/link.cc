@@ -12,6 +12,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
+#include "kernels/base/spin.h"
 
 namespace attnd::client {
 namespace {
@@ -19,12 +20,6 @@ namespace {
 // A read stays in the core's L2 on its way to the tensor. nghttp2 reserves a frame's size.
 constexpr size_t kBufferBytes = 256 << 10;
 constexpr size_t kMostFieldBytes = 8 << 10;
-
-// A yield that lasts this long has given another thread a time slice, so the core is contended.
-constexpr absl::Duration kLongYield = absl::Microseconds(500);
-// Polling then stops for this many times the time lost, which bounds its cost.
-constexpr int kBackOff = 200;
-constexpr absl::Duration kLongestBackOff = absl::Seconds(2);
 
 std::string_view TextOf(const uint8_t* data, size_t size) {
   return {reinterpret_cast<const char*>(data), size};
@@ -256,7 +251,7 @@ absl::Status Link::Begin(const std::string& path, bool unary, const Budget& budg
 
 absl::Status Link::Exchange(Pieces request, Reader reader, const Budget& budget) {
   const absl::Time start = Now();
-  poll_until_ = quick_ && start >= poll_again_at_ ? start + budget.poll_for : start;
+  poll_until_ = quick_ ? std::min(start + budget.poll_for, budget.deadline) : start;
   absl::Status status;
   {
     const std::stop_callback wake(budget.stop, [&] { shutdown(socket_.descriptor(), SHUT_RDWR); });
@@ -370,17 +365,16 @@ absl::StatusOr<bool> Link::Read() {
 }
 
 absl::Status Link::Wait(const Budget& budget) {
-  const absl::Time before = Now();
-  if (before >= poll_until_) {
-    const bool to_write = !broken_ && written_ < output_.size();
-    return budget.Await(socket_.descriptor(), to_write ? POLLIN | POLLOUT : POLLIN).status();
-  }
-  std::this_thread::yield();  // The server's threads are often woken on this very core.
-  if (const absl::Duration lost = Now() - before; lost >= kLongYield) {
-    poll_again_at_ = before + std::min(lost * kBackOff, kLongestBackOff);
-    poll_until_ = before;
-  }
-  return absl::OkStatus();
+  const int16_t events = !broken_ && written_ < output_.size() ? POLLIN | POLLOUT : POLLIN;
+  pollfd wanted = {.fd = socket_.descriptor(), .events = events};
+  int tries = 0;
+  const auto ready = [&] {
+    if (tries++ > 0) std::this_thread::yield();  // The server's threads often wake on this core.
+    return poll(&wanted, 1, 0) > 0;
+  };
+  const auto left = absl::ToChronoNanoseconds(poll_until_ - Now());
+  if (left.count() > 0 && ThisThreadsSpinner().Until(ready, left)) return absl::OkStatus();
+  return budget.Await(wanted.fd, events).status();
 }
 
 absl::Status Link::Outcome() const {

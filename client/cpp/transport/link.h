@@ -75,7 +75,6 @@ class Link {
   std::deque<std::string_view> input_;  // The call's data in the buffer.
 
   absl::Time poll_until_;
-  absl::Time poll_again_at_;
   bool quick_ = true;  // Whether the last exchange ended within poll_for.
 };
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <memory>
 #include <tuple>
 
@@ -17,11 +16,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "client/cpp/base/budget.h"
+#include "kernels/base/text_file.h"
 
 namespace attnd::client {
 namespace {
 
-constexpr size_t kMostFileBytes = 1 << 20;
 // gRPC servers take 8 KiB of headers in all.
 constexpr size_t kMostTokenBytes = 4096;
 
@@ -29,15 +28,10 @@ absl::StatusOr<std::string> ReadFile(const char* kind, const std::string& path) 
   if (absl::StrContains(path, "-----BEGIN")) {
     return Refuse("the ", kind, " is PEM text, but must be a file's path");
   }
-  std::ifstream file(path, std::ios::binary);
-  const auto text = std::make_unique_for_overwrite<std::array<char, kMostFileBytes>>();
-  file.read(text->data(), std::ssize(*text));
-  if (!file.is_open() || file.bad()) {
-    return Refuse("cannot read the ", kind, " ", path, ": ", LastSystemError());
-  }
-  if (!file.eof()) return Refuse("the ", kind, " ", path, " has 1 MiB or more");
-  return std::string(
-      absl::StripPrefix(absl::string_view(text->data(), file.gcount()), "\xEF\xBB\xBF"));
+  absl::StatusOr<std::string> text = ReadTextFile(path);
+  if (text.ok()) return text;
+  const auto why = absl::StripPrefix(text.status().message(), "cannot read the file: ");
+  return Refuse("cannot read the ", kind, " ", path, ": ", why);
 }
 
 absl::Status AppendPem(const char* kind, const std::string& path, const char* label,
@@ -59,10 +53,8 @@ absl::StatusOr<std::string> CleanToken(absl::string_view text, const std::string
   text = absl::StripAsciiWhitespace(text);
   if (text.empty() || text.size() > kMostTokenBytes ||
       !std::ranges::all_of(text, absl::ascii_isgraph)) {
-    const bool wide = absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF");
     return Refuse(source, " must be just one token: 1 to ", kMostTokenBytes,
-                  " printable ASCII characters, with no space",
-                  wide ? " (it is saved as UTF-16)" : "");
+                  " printable ASCII characters, with no space");
   }
   return std::string(text);
 }

@@ -194,12 +194,16 @@ const std::shared_ptr<Settings>& SettingsOf(const Client& client) {
   return (client.server_set() ? client.server_set()->any() : client.connection())->settings();
 }
 
-absl::StatusOr<std::vector<Server>> FindServers(const Client& client, bool with_draining,
-                                                const Budget& budget) {
-  ATTND_TRY(SettingsOf(client)->origin.Check());
-  if (client.server_set() != nullptr) return client.server_set()->Find(with_draining, budget);
-  ATTND_TRY(Probe(*client.connection(), with_draining, true, budget).status());
-  return std::vector{client.connection()};
+absl::StatusOr<std::vector<Client>> Client::Servers(const CallOptions& options,
+                                                    bool with_draining) const {
+  ATTND_TRY(SettingsOf(*this)->origin.Check());
+  const Budget budget = Budget::Stateless(options);
+  absl::StatusOr<std::vector<Server>> found = std::vector{connection_};
+  ATTND_TRY(Retry(budget, [&] {
+    if (connection_ != nullptr) return Probe(*connection_, with_draining, true, budget).status();
+    return (found = server_set_->Find(with_draining, budget)).status();
+  }));
+  return std::vector<Client>(found->begin(), found->end());
 }
 
 absl::Status Offer(const Client& client, const Server& near, const Budget& budget,

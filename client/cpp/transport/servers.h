@@ -70,10 +70,6 @@ class ServerSet {
 
 const std::shared_ptr<Settings>& SettingsOf(const Client& client);
 
-// One attempt to find servers, for any kind of client.
-absl::StatusOr<std::vector<Server>> FindServers(const Client& client, bool with_draining,
-                                                const Budget& budget);
-
 // Has `call` make state on `near`, unless that is null, gone or draining, or else on the next
 // server that answers, is not draining and has room.
 absl::Status Offer(const Client& client, const Server& near, const Budget& budget, ServerCall call);

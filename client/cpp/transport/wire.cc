@@ -76,13 +76,6 @@ void Encoder::AddNested(int number, absl::FunctionRef<void()> add) {
   pieces_[prefix] = kept_.emplace_back(Prefix(number, size));
 }
 
-v1::Tensor HeaderOf(const v1::Tensor& tensor) {
-  v1::Tensor header;
-  header.set_dtype(tensor.dtype());
-  *header.mutable_shape() = tensor.shape();
-  return header;
-}
-
 v1::Tensor HeaderOf(const TensorView& view) {
   v1::Tensor header;
   header.set_dtype(view.dtype);

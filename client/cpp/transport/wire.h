@@ -16,6 +16,15 @@ namespace attnd::client {
 
 using Message = google::protobuf::MessageLite;
 
+// The largest message that a server takes.
+struct PartLimits {
+  int64_t bytes = 0;  // Of a request, and of a response.
+  int64_t sequences = 0;
+};
+
+// Every server accepts a call of this size, so it can be sent without asking for the limits.
+constexpr PartLimits kAlwaysFits = {.bytes = 64 << 10, .sequences = 256};
+
 // Serializes one message a few fields at a time, so that tensors' data is borrowed and not copied.
 class Encoder {
  public:
@@ -38,7 +47,6 @@ class Encoder {
 };
 
 // A tensor's type and shape.
-v1::Tensor HeaderOf(const v1::Tensor& tensor);
 v1::Tensor HeaderOf(const TensorView& view);
 
 inline TensorView BytesView(std::string_view bytes) {

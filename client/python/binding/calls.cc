@@ -61,8 +61,8 @@ PyObject* Block(client::CallOptions& options, const std::stop_token& closed, Wor
   return call.stop.stop_requested() ? nullptr : result();
 }
 
-Pending& PendingOf(Arguments arguments) {
-  if (arguments.size() != 1) Raise(absl::InternalError("wrong number of arguments"));
+Pending& PendingOf(Arguments arguments, size_t count) {
+  if (arguments.size() != count) Raise(absl::InternalError("wrong number of arguments"));
   return *static_cast<Pending*>(const_cast<void*>(HeldBy(arguments[0], kMemory).object.get()));
 }
 
@@ -94,22 +94,18 @@ PyObject* Run(Arguments how, PyObject* subject, Work work) {
 }
 
 PyObject* Finish(Arguments pending) {
-  Pending& call = PendingOf(pending);
+  Pending& call = PendingOf(pending, 1);
   const std::lock_guard lock(call.running);
   return std::exchange(call.result, nullptr)();
 }
 
-PyObject* Stop(Arguments pending) {
-  if (Pending& call = PendingOf(pending); !call.origin.inherited()) call.stop.request_stop();
-  return Py_NewRef(Py_None);
-}
-
-PyObject* Cancel(Arguments pending) {
-  Pending& call = PendingOf(pending);
+PyObject* Cancel(Arguments arguments) {
+  Pending& call = PendingOf(arguments, 2);
   if (call.origin.inherited()) return Py_NewRef(Py_None);
+  const bool waits = arguments[1] == Py_True;
   PyThreadState* const saved = PyEval_SaveThread();
   call.stop.request_stop();
-  {
+  if (waits) {
     const std::lock_guard lock(call.running);
     call.result = nullptr;
   }

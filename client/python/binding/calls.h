@@ -19,10 +19,9 @@ PyObject* Run(Arguments how, PyObject* subject, Work work);
 
 // The result of a pending call that has ended.
 PyObject* Finish(Arguments pending);
-// Asks a pending call to end.
-PyObject* Stop(Arguments pending);
-// The same, but it returns only once the call has left its arguments alone.
-PyObject* Cancel(Arguments pending);
+// Asks a pending call to end. If the second argument is true, it returns only once the call has
+// left its own arguments alone.
+PyObject* Cancel(Arguments arguments);
 
 // Returns null for a C++ exception, with Python's set.
 PyObject* Guarded(absl::FunctionRef<PyObject*()> call);

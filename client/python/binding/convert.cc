@@ -59,10 +59,6 @@ void CloseAll() {
   for (Held* const held : OpenHandles()) DropLater(std::move(held->object));
 }
 
-void Read(PyObject* from, bool& to) { to = Checked(PyObject_IsTrue(from)) != 0; }
-void Read(PyObject* from, int64_t& to) { to = Checked(PyLong_AsLongLong(from)); }
-void Read(PyObject* from, double& to) { to = Checked(PyFloat_AsDouble(from)); }
-
 void Read(PyObject* from, uint64_t& to) {
   PyObject* const number = Checked(PyNumber_Index(from));
   to = PyLong_AsUnsignedLongLong(number);

@@ -1,7 +1,6 @@
 // Values between Python and C++, through the limited API. All of it needs the GIL.
 #pragma once
 
-#include <concepts>
 #include <memory>
 #include <optional>
 #include <string>
@@ -49,10 +48,10 @@ struct Bytes {
   std::string value;
 };
 
-void Read(PyObject* from, bool& to);
-void Read(PyObject* from, int64_t& to);
+inline void Read(PyObject* from, bool& to) { to = Checked(PyObject_IsTrue(from)) != 0; }
+inline void Read(PyObject* from, int64_t& to) { to = Checked(PyLong_AsLongLong(from)); }
+inline void Read(PyObject* from, double& to) { to = Checked(PyFloat_AsDouble(from)); }
 void Read(PyObject* from, uint64_t& to);
-void Read(PyObject* from, double& to);
 void Read(PyObject* from, std::string& to);  // From bytes.
 void Read(PyObject* from, google::protobuf::MessageLite& to);
 void Read(PyObject* from, Taken& to);

@@ -219,7 +219,6 @@ PyMODINIT_FUNC PyInit__core() {
       Method<NewBatch>("batch"),
       Method<Merge>("merge"),
       Method<Finish>("finish"),
-      Method<Stop>("stop"),
       Method<Cancel>("cancel"),
       Method<Shutdown>("shutdown"),
       Method<Close>("close"),

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 from credentials import server_flags, write_credentials
-from support import SMALL_MESSAGES, Cluster, Server, serve, serve_three
+from servers import SMALL_MESSAGES, Cluster, Server, serve, serve_three
 
 import attnd
 

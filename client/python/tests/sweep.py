@@ -17,7 +17,7 @@ import torch
 import transformers
 from architectures import NAMES, build, shrunk_config
 from models import WINDOW, generate, left_padded
-from support import Server, serve
+from servers import Server, serve
 
 import attnd
 from attnd.transformers import CACHE_ARGUMENT, RemoteCache, attach

@@ -13,8 +13,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "kernels/base/text_file.h"
 #include "server/base/pause.h"
-#include "server/base/text_file.h"
 #include "server/rpc/auth/token_table.h"
 
 namespace attnd::rpc {

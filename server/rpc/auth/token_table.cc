@@ -14,8 +14,8 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/base/text_file.h"
 #include "server/base/errors.h"
-#include "server/base/text_file.h"
 #include "server/base/utf8.h"
 
 namespace attnd::rpc {

@@ -3,7 +3,7 @@
 #include <google/protobuf/util/json_util.h>
 
 #include "kernels/base/status_macros.h"
-#include "server/base/text_file.h"
+#include "kernels/base/text_file.h"
 #include "server/rpc/convert/checks.h"
 #include "server/rpc/convert/enums.h"
 

@@ -43,6 +43,13 @@ struct ClientOptions {
   absl::Duration poll_for = absl::Milliseconds(1);
 };
 
+// Memory that the server maps, on the host or a GPU.
+struct SharedBuffer {
+  std::shared_ptr<char> memory;  // It stays valid after `region` has gone.
+  std::shared_ptr<void> region;  // The server's use of it.
+  absl::Status refusal;          // Why those are null, if the server allows none there.
+};
+
 // Gets a call's outcome, on a thread of the library's. The call's tensors are in use until then.
 using Completion = std::function<void(absl::StatusOr<v1::Execution>)>;
 
@@ -114,6 +121,12 @@ class Client {
                                              const CallOptions& options = {}) const;
   void ProjectAsync(v1::ProjectRequest settings, ProjectionTensors tensors,
                     const CallOptions& options, Completion done) const;
+
+  // Memory on the host, or on the GPU of that CUDA ordinal. Those two calls on views copy no dense
+  // view that starts at a multiple of 16 bytes in it. After a failed call, the server may use it
+  // until the next. A forked child gets its own copy of host memory.
+  absl::StatusOr<SharedBuffer> Share(int64_t bytes, int gpu = TensorView::kHost,
+                                     const CallOptions& options = {}) const;
 
   // Appends to one layer of a pool and attends to it, or with `fused` runs a whole attention layer.
   // StepStream does the same with less delay, and Pool::Step on views.

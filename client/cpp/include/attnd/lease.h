@@ -40,6 +40,9 @@ class Lease {
   // Frees all that it owns. Objects that outlive it get "cache lost".
   absl::Status Close(const CallOptions& options = {});
 
+  // Leaves it to expire, as if this process had died.
+  void StopRenewing() { renewer_ = {}; }
+
   // For the library's other classes.
   const std::shared_ptr<LeaseState>& state() const { return state_; }
 

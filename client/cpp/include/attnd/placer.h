@@ -37,10 +37,9 @@ class Placer {
 
   const Client client_;
   std::mutex mutex_;
-  std::shared_ptr<Connection> home_;  // Where the last pool or weight went.
-  std::shared_ptr<Lease> lease_;      // Of the last weight.
-  // The leases of the live weights, which own these pointers.
-  std::vector<std::weak_ptr<const std::shared_ptr<Lease>>> weights_;
+  std::shared_ptr<Connection> home_;           // Where the last pool or weight went.
+  std::shared_ptr<Lease> lease_;               // Of the last weight.
+  std::vector<std::weak_ptr<Lease>> weights_;  // Each one's lease, for as long as the weight lives.
 };
 
 }  // namespace attnd::client

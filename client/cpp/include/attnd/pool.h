@@ -14,12 +14,6 @@ namespace attnd::client {
 
 class Sessions;
 
-// Memory that the server maps, on the host or a GPU. Both are null if it allows none there.
-struct SharedBuffer {
-  std::shared_ptr<char> memory;  // It stays valid after `region` has gone.
-  std::shared_ptr<void> region;  // The server's use of it.
-};
-
 class Pool : public Leased, public Cache {
  public:
   using Leased::Release;
@@ -53,9 +47,7 @@ class Pool : public Leased, public Cache {
   absl::Status Release(Handles sequences, const CallOptions& options) const override;
   void Discard(Handles sequences) const override;
 
-  // Memory on the host, or on the GPU of that CUDA ordinal. This object's steps copy no dense view
-  // that starts at a multiple of 16 bytes in it. After a failed step, the server may use it until
-  // the next. A forked child gets its own copy of host memory.
+  // As Client::Share, for this object's steps.
   absl::StatusOr<SharedBuffer> Share(int64_t bytes, int gpu = TensorView::kHost,
                                      const CallOptions& options = {}) const;
 

@@ -52,8 +52,7 @@ class HostRegion : public Region {
                                            const CallOptions& options = {});
 
   // The memory, after fencing the region if it is busy. It is mapped for as long as the object
-  // lives. A forked child's writes to it are private, but the child may see its parent's later
-  // writes.
+  // lives. A forked child gets its own copy.
   absl::StatusOr<std::span<char>> Bytes(const CallOptions& options = {}) const;
 
  private:

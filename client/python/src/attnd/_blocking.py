@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from attnd import _client, _pool
@@ -17,11 +18,7 @@ W = TypeVar("W")
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
 ) -> Callable[Concatenate[Any, P], R]:
-    @functools.wraps(method)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return finish(method(self._inner, *args, **kwargs))
-
-    return call
+    return _opening(method, lambda result: result)
 
 
 def _opening(
@@ -49,15 +46,12 @@ class _Resource:
         finish(self._inner.close())
 
 
-class Sequences(list[int]):
+class Sequences(list[int], AbstractContextManager["Sequences"]):
     __doc__ = _pool.Sequences.__doc__
 
     def __init__(self, inner: _pool.Sequences) -> None:
         super().__init__(inner)
         self._pool = inner.pool
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         finish(self._pool._discard(self))

@@ -46,11 +46,11 @@ class Calls:
             await ended.wait()
             return _core.finish(pending)
         except asyncio.CancelledError:
-            _core.stop(pending)
+            _core.cancel(pending, False)
             await ended.wait()  # So that the loop is not held up below.
             raise
         finally:
-            _core.cancel(pending)  # The call uses `arguments` until this returns.
+            _core.cancel(pending, True)  # The call uses `arguments` until this returns.
             loop.remove_reader(descriptor)
 
 

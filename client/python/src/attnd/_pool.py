@@ -36,15 +36,12 @@ class Resource:
         await self._calls.run(_core.close, None, self._native)
 
 
-class Sequences(list[int]):
+class Sequences(list[int], contextlib.AbstractAsyncContextManager["Sequences"]):
     """The handles of new sequences. As a context manager, it releases those that it then holds."""
 
     def __init__(self, pool: "Cache", handles: Iterable[int]) -> None:
         super().__init__(handles)
         self.pool = pool
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.pool._discard(self)

@@ -120,12 +120,6 @@ def _layout(names: tuple[str, ...], width: int, want_lse: bool, *given: Signatur
         if form.device != leader.device:
             raise errors.InvalidArgument(f"{name} is {form.place}, but {first} is {leader.place}")
     q, k, v = map(forms.get, names)
-    if v and not k:
-        raise errors.InvalidArgument(f"{names[2]} is given, but {names[1]} is not")
-    if k and v and names is ATTENTION and v.shape[:2] != k.shape[:2]:
-        raise errors.InvalidArgument(
-            f"v has shape {list(v.shape)}, but must have the rows and heads of k's {list(k.shape)}"
-        )
     lse = q.reshaped(*q.shape[:2]).in_f32() if q and want_lse else None
     return Layout(q, k, v, q and q.reshaped(*q.shape[:-1], width), lse)
 

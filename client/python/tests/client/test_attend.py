@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import CAUSAL, Server, assert_close, assert_matches, normal, reference, serve
+from servers import Server, serve
+from support import CAUSAL, assert_close, assert_matches, normal, reference
 
 import attnd
 from attnd.v1 import attnd_pb2 as pb

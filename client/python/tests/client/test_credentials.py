@@ -6,18 +6,8 @@ from typing import Any
 
 import pytest
 from credentials import TOKEN
-from support import (
-    CAUSAL,
-    Cluster,
-    Server,
-    assert_close,
-    eventually,
-    group,
-    reference,
-    serve,
-    step,
-    tokens,
-)
+from servers import Cluster, Server, eventually, serve
+from support import CAUSAL, assert_close, group, reference, step, tokens
 
 import attnd
 

@@ -6,16 +6,15 @@ import pytest
 import torch
 from layers import Layer
 from models import assert_same, generate, left_padded, tiny
+from servers import Server, serve
 from support import (
     CAUSAL,
-    Server,
     assert_close,
     assert_matches,
     assert_projects,
     group,
     normal,
     reference,
-    serve,
     step,
     tokens,
 )

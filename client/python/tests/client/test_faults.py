@@ -13,18 +13,8 @@ import hpack
 import numpy as np
 import pytest
 from relay import frame, relay
-from support import (
-    CAUSAL,
-    Server,
-    assert_matches,
-    eventually,
-    group,
-    normal,
-    reference,
-    serve,
-    step,
-    tokens,
-)
+from servers import Server, eventually, serve
+from support import CAUSAL, assert_matches, group, normal, reference, step, tokens
 
 import attnd
 from attnd import StepSequence

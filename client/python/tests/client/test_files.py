@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 import torch
 from safetensors.torch import load, load_file, save_file
-from support import PREFIX, Server, assert_close, f64, reference
+from servers import PREFIX, Server
+from support import assert_close, f64, reference
 
 Tensors = dict[str, torch.Tensor]
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pytest
 from layers import POSITIONS, Layer
-from support import CAUSAL, Server, assert_close, group, normal
+from servers import Server
+from support import CAUSAL, assert_close, group, normal
 
 import attnd
 from attnd import StepSequence, Tables

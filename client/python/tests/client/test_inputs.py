@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from support import Server, assert_close, group, reference, tokens
+from servers import Server
+from support import assert_close, group, reference, tokens
 from torch.nn.attention.bias import causal_lower_right
 
 import attnd
@@ -113,7 +114,7 @@ def test_buffers_whose_memory_was_swapped_are_read_anew(client: attnd.Client) ->
     pool = client.create_pool([group()], "f32")
     own = pool.buffers(0, *map(torch.from_numpy, (q, k, v)))
     own.v.data = own.v * 2
-    batch = pool.batch([attnd.StepSequence(5, sequence=pool.create_sequences(1)[0])])
+    batch = pool.batch([StepSequence(5, sequence=pool.create_sequences(1)[0])])
     result = pool.step(copy.deepcopy(batch), 0, own.q, own.k, own.v, out=own.out)
     assert_close(result.out, reference(q, k, v * 2)[0])
     with pytest.raises(TypeError, match="Placement"):

@@ -8,18 +8,8 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from support import (
-    CAUSAL,
-    Server,
-    assert_close,
-    assert_matches,
-    eventually,
-    group,
-    normal,
-    reference,
-    step,
-    tokens,
-)
+from servers import Server, eventually
+from support import CAUSAL, assert_close, assert_matches, group, normal, reference, step, tokens
 
 import attnd
 from attnd import StepSequence, Tables

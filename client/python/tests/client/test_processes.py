@@ -7,7 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from support import PACKAGE, Server, group, tokens
+from servers import PACKAGE, Server
+from support import group, tokens
 
 import attnd
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 from relay import relay
-from support import Server, assert_projects, eventually, normal, serve
+from servers import Server, eventually, serve
+from support import assert_projects, normal
 
 import attnd
 from attnd.torch import Linear

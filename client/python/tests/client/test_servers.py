@@ -5,19 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from relay import relay
-from support import (
-    Cluster,
-    Server,
-    assert_matches,
-    assert_projects,
-    eventually,
-    group,
-    normal,
-    reference,
-    serve,
-    step,
-    tokens,
-)
+from servers import Cluster, Server, eventually, serve
+from support import assert_matches, assert_projects, group, normal, reference, step, tokens
 
 import attnd
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import pytest
-from support import CAUSAL, Cluster, assert_close, eventually, group, normal, reference, tokens
+from servers import Cluster, eventually
+from support import CAUSAL, assert_close, group, normal, reference, tokens
 
 import attnd
 from attnd import StepSequence

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pytest
 from layers import POSITIONS, Layer
-from support import CAUSAL, Cluster, Server, assert_close, group, serve, tokens
+from servers import Cluster, Server, serve
+from support import CAUSAL, assert_close, group, tokens
 
 import attnd
 from attnd import StepSequence, Tables

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 from models import WINDOW, assert_logits_close, assert_same, generate, left_padded, tiny
-from support import Server, eventually
+from servers import Server, eventually
 from transformers.models.qwen3 import modeling_qwen3
 
 import attnd

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from models import WINDOW, assert_logits_close, assert_same, generate, left_padded, tiny
-from support import Server, eventually, serve
+from servers import Server, eventually, serve
 
 import attnd
 from attnd.transformers import attach

@@ -9,7 +9,8 @@ from typing import Any
 import pytest
 import torch
 from safetensors.torch import safe_open, save_file
-from support import Server, assert_projects
+from servers import Server
+from support import assert_projects
 from tensors import UNUSUAL
 
 import attnd

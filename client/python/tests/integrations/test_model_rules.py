@@ -8,7 +8,7 @@ import torch
 import transformers
 from architectures import build, shrunk_config
 from models import WINDOW, assert_logits_close, assert_same, generate, left_padded, tiny
-from support import Server
+from servers import Server
 from sweep import check
 from tensors import Doubled
 

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 from models import assert_logits_close, assert_same, generate
-from support import ROOT, Server
+from servers import ROOT, Server
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from attnd.transformers import CACHE_ARGUMENT, attach

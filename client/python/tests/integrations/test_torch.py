@@ -5,7 +5,8 @@ from typing import Any
 
 import pytest
 import torch
-from support import Server, assert_close, normal
+from servers import Server
+from support import assert_close, normal
 from tensors import UNUSUAL
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from models import WINDOW, assert_logits_close, assert_same, generate, left_padded, tiny
-from support import Cluster, Server
+from servers import Cluster, Server
 
 import attnd
 from attnd.transformers import CACHE_ARGUMENT, RemoteCache, attach

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 from models import tiny
-from support import PACKAGE, Server, eventually
+from servers import PACKAGE, Server, eventually
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="there is no vLLM")
 

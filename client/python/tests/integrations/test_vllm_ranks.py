@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support import Cluster, group, serve
+from servers import Cluster, serve
+from support import group
 
 import attnd
 from attnd.vllm._ranks import Rank

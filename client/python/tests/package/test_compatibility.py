@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from servers import ROOT
 
 PROTO = ROOT / "proto"
 TUNE = "rpc Tune(TuneRequest) returns (TuneResponse);"

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PACKAGE, ROOT, Cluster, Server, serve
+from servers import PACKAGE, ROOT, Cluster, Server, serve
 
 BUILD = ROOT / "build"
 PIP = sys.executable, "-m", "pip"
@@ -46,8 +46,7 @@ with attnd.Client() as client:
 
 def run(*command: object, cwd: Path, **variables: str) -> str:
     words = list(map(str, command))
-    environment = os.environ | variables
-    return subprocess.check_output(words, cwd=cwd, env=environment, text=True)
+    return subprocess.check_output(words, cwd=cwd, env=os.environ | variables, text=True)
 
 
 def refusal(*command: object, **variables: str) -> str:

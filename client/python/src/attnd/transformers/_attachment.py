@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from transformers import PreTrainedModel
@@ -19,7 +19,7 @@ from attnd.transformers._store import AnyPool, Store
 _PREPARE = "_prepare_cache_for_generation"
 
 
-class Attachment:
+class Attachment(contextlib.AbstractContextManager["Attachment"]):
     """What `attach` returns. The model keeps it alive, and is as before once it is closed.
 
     Args:
@@ -40,9 +40,6 @@ class Attachment:
         setattr(model, _PREPARE, self._before_generate)
         undo.callback(delattr, model, _PREPARE)
         self._undo = undo.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -2,22 +2,18 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <vector>
 
-#include "client/cli/base/names.h"
-#include "client/cli/base/session.h"
 #include "client/cpp/state/shared_memory.h"
 
-namespace attnd::cli {
+namespace attnd::test {
 
-// Throws Failure.
-class SharedBuffer {
+// Throws cli::Failure.
+class RegionBuffer {
  public:
   // Each tensor starts at a multiple of this.
   static constexpr int64_t kAlignment = 256;
 
-  explicit SharedBuffer(client::SharedMemory shared) : shared_(std::move(shared)) {}
+  explicit RegionBuffer(client::SharedMemory shared) : shared_(std::move(shared)) {}
 
   const client::Region& region() const { return shared_.region; }
 
@@ -40,14 +36,4 @@ class SharedBuffer {
   int64_t used_ = 0;
 };
 
-// This process's CUDA ordinal for one of the server's devices.
-int FindGpu(const v1::Device& wanted);
-
-// Moves a call's inputs into a new region, and has `use` name room there for its output. For the
-// inline transport it does nothing, and gives null.
-std::unique_ptr<SharedBuffer> Share(const Session& session, const client::Lease& lease,
-                                    const v1::Device& device, Transport transport,
-                                    const std::vector<v1::Tensor*>& inputs, int64_t output_bytes,
-                                    v1::RegionUse& use);
-
-}  // namespace attnd::cli
+}  // namespace attnd::test
