@@ -50,7 +50,7 @@ class RawStepStream::State {
  public:
   Client client;
   StreamOptions options;
-  std::optional<Stream> stream;
+  std::unique_ptr<Stream> stream;
   std::string answer;
   std::string_view piece;
 };
@@ -75,12 +75,12 @@ absl::StatusOr<Pieces> RawStepStream::Exchange(Pieces request, absl::Time deadli
       if (step.ParseFromString(bytes)) server = set->HolderOf(step.batch().pool());
       if (server == nullptr) server = set->any();
     }
-    state_->stream.emplace(server);
+    state_->stream = std::make_unique<Stream>(server);
   }
   Budget budget({.stop = stop, .interrupted = state_->options.interrupted});
   budget.deadline = deadline;
   budget.poll_for = state_->options.poll_for;
-  ATTND_TRY(state_->stream.value().Exchange(request, Into(state_->answer), budget));
+  ATTND_TRY(state_->stream->Exchange(request, Into(state_->answer), budget));
   state_->piece = state_->answer;
   return Pieces(&state_->piece, 1);
 }

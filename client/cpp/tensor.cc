@@ -24,7 +24,7 @@ std::string StoredBytes(std::span<const T> values) {
 }  // namespace
 
 int ElementSize(v1::DataType dtype) {
-  if (const std::optional<DType> type = FloatType(dtype)) return static_cast<int>(SizeOf(*type));
+  if (const std::optional<DType> type = FloatType(dtype)) return SizeOf(*type);
   if (dtype == v1::DATA_TYPE_BOOL) return 1;
   return dtype == v1::DATA_TYPE_I64 ? 8 : dtype == v1::DATA_TYPE_I32 ? 4 : 0;
 }

@@ -20,7 +20,9 @@ constexpr size_t kMostRefusalBytes = 2048;
 // Handle 1 is a lease, and 2 a host region, which no unary call can make.
 Handles FirstHandles(store::Store& store, store::Identity& caller) {
   const store::Handle lease = store.leases().Open(caller, std::chrono::hours(1)).value();
-  const auto map = [] { return store::RegionMemory{HeapBuffer(kRegionBytes), kRegionBytes}; };
+  const auto map = [] {
+    return store::RegionMemory{.buffer = HeapBuffer(kRegionBytes), .size = kRegionBytes};
+  };
   return {lease, store.regions().Add({caller, lease}, map).value()->handle};
 }
 

@@ -98,7 +98,7 @@ absl::StatusOr<TensorView> RowsIn(const TensorView& whole, std::span<const Range
   TensorView::Sizes shape = whole.shape;
   shape[0] = 0;
   for (const Range rows : runs) shape[0] += rows.size();
-  const TensorView part = Allocate(whole.dtype, shape, memory);
+  TensorView part = Allocate(whole.dtype, shape, memory);
   Range filled;
   for (const Range rows : runs) {
     filled = {filled.end, filled.end + rows.size()};

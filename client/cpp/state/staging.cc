@@ -112,9 +112,10 @@ absl::StatusOr<bool> Staging::RunInRegion(const Tensors& tensors, int gpu,
       view.stream = stream;
       used += AlignedUp(view.bytes());
     }
-    v1::RegionSlice& slice = i < kInputs    ? *operands.inputs[i].value().header.mutable_slice()
-                             : i == kInputs ? *operands.regions.mutable_out()
-                                            : *operands.regions.mutable_lse();
+    v1::RegionSlice& slice =
+        i < kInputs    ? *operands.inputs[i].emplace(Operand{HeaderOf(view)}).header.mutable_slice()
+        : i == kInputs ? *operands.regions.mutable_out()
+                       : *operands.regions.mutable_lse();
     slice = homes[i]->region.Slice(view.data - homes[i]->memory.get(), view.bytes());
     if (i >= kInputs) (i == kInputs ? operands.out : operands.lse) = {};
   }

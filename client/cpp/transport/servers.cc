@@ -75,7 +75,7 @@ Server ServerSet::At(const std::string& address) {
 
 absl::StatusOr<Server> ServerSet::Identify(const std::string& address, bool with_draining,
                                            bool alone, const Budget& budget) {
-  const Server server = At(address);
+  Server server = At(address);
   ATTND_ASSIGN(const uint64_t epoch, Probe(*server, with_draining, alone, budget));
   const std::lock_guard lock(mutex_);
   for (const auto& [other, known] : known_) {
