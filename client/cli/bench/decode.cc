@@ -5,7 +5,6 @@
 #include "absl/strings/str_format.h"
 #include "client/cli/bench/bench.h"
 #include "client/cli/bench/decode_cache.h"
-#include "client/cpp/split/parts.h"
 
 namespace attnd::cli {
 namespace {

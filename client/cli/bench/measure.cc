@@ -10,7 +10,6 @@
 
 #include "attnd/tensor.h"
 #include "client/cpp/base/cuda.h"
-#include "client/cpp/split/parts.h"
 
 namespace attnd::cli {
 namespace {
@@ -164,11 +163,6 @@ double SpotCheck::Verify(const v1::Tensor& out) const {
   const double relative = error == 0 ? 0 : std::sqrt(error / std::max(norm, least_norm_));
   if (relative <= tolerance_) return relative;
   throw Failure("the result is wrong: its relative error is ", relative, ", above ", tolerance_);
-}
-
-CallTensors::CallTensors(const client::Tensors& inputs, const client::TensorView::Sizes& out_shape)
-    : Tensors(inputs) {
-  out = client::Allocate(q.dtype, out_shape, result);
 }
 
 void CallTensors::Place(Transport transport, const v1::Device& device, Share share) {

@@ -11,6 +11,7 @@
 #include "client/cli/base/session.h"
 #include "client/cli/base/shapes.h"
 #include "client/cli/io/format.h"
+#include "client/cpp/split/parts.h"
 
 namespace attnd::cli {
 
@@ -80,7 +81,9 @@ struct CallTensors : client::Tensors {
   using Share = absl::FunctionRef<absl::StatusOr<client::SharedBuffer>(int64_t bytes, int gpu)>;
 
   // The inputs stay the caller's.
-  CallTensors(const client::Tensors& inputs, const client::TensorView::Sizes& out_shape);
+  CallTensors(const Tensors& inputs, const client::TensorView::Sizes& shape) : Tensors(inputs) {
+    out = client::Allocate(q.dtype, shape, result);
+  }
   // Moves them to a region, unless the transport is inline.
   void Place(Transport transport, const v1::Device& device, Share share);
 

@@ -42,7 +42,7 @@ absl::Status Refuse(const Words&... words) {
 }
 
 inline absl::Status WrongSize() {
-  return absl::InternalError("the server answered with a tensor of the wrong size");
+  return absl::InternalError("the server answered with a tensor or a list of the wrong size");
 }
 
 inline std::string LastSystemError() { return std::generic_category().message(errno); }

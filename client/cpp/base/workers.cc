@@ -82,19 +82,22 @@ class Workers {
     if (--queue.threads == 0) queues_.erase(owner);
   }
 
-  // Lets queued calls that must end do so.
+  // Runs the queued calls that must end, as they then do at once.
   void Watch() {
-    for (std::unique_lock lock(mutex_); watching_;) {
-      idle_.wait_for(lock, absl::ToChronoNanoseconds(Budget::kSlice));
+    for (bool more = true; more;) {
+      Pause(Budget::kSlice, {});
+      std::vector<std::function<void()>> ended;
+      std::unique_lock lock(mutex_);
       watching_ = false;
       for (auto& [owner, queue] : queues_) {
         queue.calls.remove_if([&](auto& each) {
-          const bool ended = !each.first.Check().ok();
-          if (ended) Start(std::move(each.second));
-          return ended;
+          return !each.first.Check().ok() && ended.emplace_back(std::move(each.second));
         });
         watching_ |= !queue.calls.empty();
       }
+      more = watching_;
+      lock.unlock();
+      for (const auto& call : ended) call();
     }
   }
 

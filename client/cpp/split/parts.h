@@ -19,8 +19,6 @@ struct Range {
   int64_t size() const { return end - begin; }
   Range Times(int64_t factor) const { return {begin * factor, end * factor}; }
   Range Plus(int64_t offset) const { return {begin + offset, end + offset}; }
-  Range FirstHalf() const { return {begin, begin + size() / 2}; }
-  Range SecondHalf() const { return {begin + size() / 2, end}; }
 };
 
 // How a call that may fit a message is cut all the same, to bound the memory that it is staged in.

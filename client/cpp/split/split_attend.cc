@@ -124,7 +124,8 @@ class Splitter {
       }
       axis = &Part::queries;
     }
-    for (const Range half : {(part.*axis).FirstHalf(), (part.*axis).SecondHalf()}) {
+    const auto [begin, end] = part.*axis;
+    for (const Range half : {Range{begin, (begin + end) / 2}, Range{(begin + end) / 2, end}}) {
       Part piece = part;
       piece.*axis = half;
       Cut(piece);

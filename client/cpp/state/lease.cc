@@ -38,7 +38,7 @@ void LeaseState::Keep(const std::stop_token& stop) {
     if (!status.ok()) continue;
     expiry = Now() + ttl_;
     FreeDropped(options);
-    DropIdleSessions(connection(), absl::Seconds(10));
+    ExpireIdleSessions(connection());
   }
 }
 

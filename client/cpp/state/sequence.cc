@@ -12,12 +12,6 @@ namespace {
 
 using Handles = Sequence::Handles;
 
-absl::Status CheckCount(int64_t answered, int64_t asked) {
-  if (answered == asked) return absl::OkStatus();
-  return absl::InternalError(
-      absl::StrCat("the server answered for ", answered, " sequences, not ", asked));
-}
-
 template <typename Request>
 absl::StatusOr<std::vector<uint64_t>> MakeSequences(const LeaseState& lease, const char* method,
                                                     Request& request, int64_t count,
@@ -26,7 +20,7 @@ absl::StatusOr<std::vector<uint64_t>> MakeSequences(const LeaseState& lease, con
   request.set_request_id(RandomId());
   v1::SequenceHandles made;
   ATTND_TRY(lease.connection().Call(method, request, {made}, Budget(options)));
-  ATTND_TRY(CheckCount(made.sequences_size(), count));
+  if (made.sequences_size() != count) return WrongSize();
   return std::vector(made.sequences().begin(), made.sequences().end());
 }
 
@@ -71,7 +65,7 @@ absl::StatusOr<v1::InspectSequencesResponse> InspectOn(const Client& client, Wri
   ATTND_ASSIGN(auto response,
                CallOn<v1::InspectSequencesResponse>(
                    client, "InspectSequences", v1::InspectSequencesRequest(), sequences, options));
-  ATTND_TRY(CheckCount(response.sequences_size(), std::ssize(sequences)));
+  if (response.sequences_size() != std::ssize(sequences)) return WrongSize();
   for (const v1::SequenceState& state : response.sequences())
     numbers.Outnumber(state.write_number());
   return response;

@@ -7,8 +7,7 @@ namespace attnd::client {
 namespace {
 
 struct IdleSession {
-  const Sessions* owner;
-  const Connection* server;
+  Sessions* owner;
   absl::Time since;
   std::unique_ptr<Session> session;
 };
@@ -45,21 +44,23 @@ std::shared_ptr<Session> Sessions::Take() {
   const auto put_back = [this](Session* used) {
     auto& [mutex, list] = OfThisProcess<IdleSessions>();
     const std::lock_guard lock(mutex);
-    list.push_front({this, sharing_.server().get(), Now(), std::unique_ptr<Session>(used)});
+    list.push_front({this, Now(), std::unique_ptr<Session>(used)});
   };
   return {session, put_back};
 }
 
-bool DropIdleSessions(const Connection& server, absl::Duration idle_for) {
-  return !RemoveIdle([&, since = Now() - idle_for](const IdleSession& each) {
-            return each.since <= since && each.server->address() == server.address();
-          }).empty();
+void ExpireIdleSessions(const Connection& server) {
+  RemoveIdle([&, since = Now() - absl::Seconds(10)](const IdleSession& each) {
+    return each.owner->sharing().server().get() == &server && each.since <= since &&
+           !each.session->staging.uses_gpu();
+  });
 }
 
 absl::Status CallForState(Connection& server, const char* method, const Message& request,
                           Message& response, const Budget& budget) {
   absl::Status status = server.Call(method, request, {response}, budget);
-  if (!absl::IsResourceExhausted(status) || !DropIdleSessions(server, {})) return status;
+  const auto all = [](const IdleSession&) { return true; };
+  if (!absl::IsResourceExhausted(status) || RemoveIdle(all).empty()) return status;
   return server.Call(method, request, {response}, budget);
 }
 

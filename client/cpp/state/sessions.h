@@ -31,11 +31,12 @@ class Sessions {
   Sharing sharing_;
 };
 
-// Regions count against an identity's memory. This frees those of the process's sessions on a
-// server that have been idle so long, and returns whether there were any.
-bool DropIdleSessions(const Connection& server, absl::Duration idle_for);
+// Regions count against an identity's memory, so this frees those that a connection has not used
+// for 10 s. It leaves a GPU's alone, as freeing them would break a graph that the program is
+// capturing.
+void ExpireIdleSessions(const Connection& server);
 
-// Makes state, and if there is no room for it, tries again without idle sessions.
+// Makes state, and if there is no room for it, tries again without the process's idle sessions.
 absl::Status CallForState(Connection& server, const char* method, const Message& request,
                           Message& response, const Budget& budget);
 

@@ -41,6 +41,7 @@ class Staging {
   using Device = std::optional<std::string>;
 
   explicit Staging(Sharing& sharing) : sharing_(sharing) {}
+  bool uses_gpu() const { return areas_.size() > areas_.count(TensorView::kHost); }
 
   // Puts the inputs within the server's reach, runs `send`, and brings the outputs back. The
   // tensors may be a part of a call that has `call_bytes`.

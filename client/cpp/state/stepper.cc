@@ -97,8 +97,8 @@ absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const WholeSte
   if (!batch->tables().empty()) {
     return WithNote(result.status(), "the step was split, and some of its slots are written");
   }
-  if (!IsInDoubt(result.status()) && Undo(*server_, numbers, settings.layer(), grown))
-    return result;
+  const bool known = !IsInDoubt(result.status());
+  if (known && Undo(*server_, numbers, settings.layer(), grown)) return result;
   return WithNote(
       result.status(),
       "the step was split, and parts of it may stand: truncate its sequences to their positions");

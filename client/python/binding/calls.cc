@@ -30,15 +30,15 @@ std::function<PyObject*()> Perform(Work& work, const client::CallOptions& option
   }
 }
 
-PyObject* Block(client::CallOptions& options, const std::stop_token& closed, Work& work) {
+PyObject* Block(client::CallOptions& options, Work& work) {
   struct {
     std::stop_source stop;
     std::thread::id caller = std::this_thread::get_id();
     PyThreadState* saved = nullptr;
   } call;
   options.stop = call.stop.get_token();
-  options.interrupted = [&call, &closed] {
-    if (closed.stop_requested()) return true;
+  options.interrupted = [&call, closed = std::move(options.interrupted)] {
+    if (closed && closed()) return true;
     // Only the main thread handles signals.
     if (std::this_thread::get_id() != call.caller || gettid() != getpid()) return false;
     PyEval_RestoreThread(call.saved);
@@ -73,11 +73,11 @@ PyObject* Run(Arguments how, PyObject* subject, Work work) {
   client::CallOptions options = {.timeout = absl::Seconds(timeout),
                                  .retry_for = absl::InfiniteDuration(),
                                  .reconnect_for = absl::Seconds(reconnect)};
-  std::stop_token closed;
-  if (PyCapsule_CheckExact(subject))
-    closed = HeldBy(subject, PyCapsule_GetName(subject)).closed.get_token();
-  if (blocks) return Block(options, closed, work);
-  options.interrupted = [closed] { return closed.stop_requested(); };
+  if (PyCapsule_CheckExact(subject)) {
+    const Held& held = HeldBy(subject, PyCapsule_GetName(subject));
+    options.interrupted = [closed = held.closed] { return closed->load(); };
+  }
+  if (blocks) return Block(options, work);
   const auto pending = std::make_shared<Pending>();
   if (pending->ended.get() < 0) return PyErr_SetFromErrno(PyExc_OSError);
   options.stop = pending->stop.get_token();

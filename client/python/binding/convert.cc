@@ -81,9 +81,8 @@ void Read(PyObject* from, google::protobuf::MessageLite& to) {
 }
 
 void Read(PyObject* from, Taken& to) {
-  Held& held = HeldBy(from, Checked(PyCapsule_GetName(from)));
-  held.closed.request_stop();
-  to.object = std::move(held.object);
+  std::swap<Held>(to, HeldBy(from, Checked(PyCapsule_GetName(from))));
+  *to.closed = true;
 }
 
 void Read(PyObject* from, client::TensorView& to) {

@@ -1,6 +1,7 @@
 // Values between Python and C++, through the limited API. All of it needs the GIL.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -29,7 +30,8 @@ T Checked(T result) {
 PyObject* NewHandle(std::shared_ptr<const void> object, const char* kind);
 struct Held {
   std::shared_ptr<const void> object;
-  std::stop_source closed;  // It ends the calls on the object.
+  // Each call on the object has a copy, and ends when it is set.
+  std::shared_ptr<std::atomic<bool>> closed = std::make_shared<std::atomic<bool>>();
 };
 Held& HeldBy(PyObject* handle, const char* kind);
 void CloseAll();
@@ -40,9 +42,7 @@ struct Kind;
 inline constexpr char kMemory[] = "memory";
 
 // The object of any handle, which is closed from then on.
-struct Taken {
-  std::shared_ptr<const void> object;
-};
+struct Taken : Held {};
 
 struct Bytes {
   std::string value;

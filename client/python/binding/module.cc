@@ -82,7 +82,9 @@ client::Batch NewBatch(v1::StepBatch&& batch) {
   return std::make_shared<v1::StepBatch>(std::move(batch));
 }
 
+// Calls in progress keep the object alive, so it gives them up to 2 s to end.
 absl::Status Close(const CallOptions& /*options*/, Taken& taken) {
+  for (int i = 0; i < 2000 && taken.closed.use_count() > 1; ++i) usleep(1000);
   taken.object = nullptr;
   return absl::OkStatus();
 }

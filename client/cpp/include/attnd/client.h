@@ -122,9 +122,9 @@ class Client {
   void ProjectAsync(v1::ProjectRequest settings, ProjectionTensors tensors,
                     const CallOptions& options, Completion done) const;
 
-  // Memory on the host, or on the GPU of that CUDA ordinal. Those two calls on views copy no dense
-  // view that starts at a multiple of 16 bytes in it. After a failed call, the server may use it
-  // until the next. A forked child gets its own copy of host memory.
+  // Memory on the host, or on the GPU of that CUDA ordinal. Calls on views to the server that maps
+  // it copy no dense view that starts at a multiple of 16 bytes in it. After a failed call, the
+  // server may use it until the next. A forked child gets its own copy of host memory.
   absl::StatusOr<SharedBuffer> Share(int64_t bytes, int gpu = TensorView::kHost,
                                      const CallOptions& options = {}) const;
 

@@ -223,6 +223,11 @@ def test_a_cancelled_task_leaves_the_pool_usable(own_server: Server, regions: bo
             await pool.truncate([one], [0])
             result = await pool.step(batch, 0, q, k, v, CAUSAL, want_lse=True)
             assert_matches(result, [reference(q, k, v, CAUSAL)])
+            late = asyncio.gather(pool.step(batch, 0, q, k, v), return_exceptions=True)
+            await asyncio.sleep(0)
+            await pool.close()
+            assert own_server.pool_bytes() == 0
+            await late
 
     asyncio.run(main())
 
@@ -326,7 +331,8 @@ def test_another_servers_socket_at_the_same_path_is_not_a_lost_cache(own_server:
 
 def test_idle_regions_make_way_for_a_pool() -> None:
     q, k = normal(0, (16, 4, 128), (6000, 1, 128))
-    with serve("--max-identity-bytes", "32MiB") as server, attnd.Client(server.address) as client:
+    with serve("--max-identity-bytes", "32MiB") as server:
+        client = attnd.Client(server.address.replace("127.0.0.1", "localhost"))
         client.attend(q, k, k)
         assert server.received("Attend") < 1000
         client.create_pool([group(pages=28 * 1024)], "f32")
