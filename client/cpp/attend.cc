@@ -59,8 +59,8 @@ absl::StatusOr<v1::AttendResponse> AttendMessage(Connection& connection,
   v1::AttendRequest settings;
   if (request.has_v_dim_in_k()) settings.set_v_dim_in_k(request.v_dim_in_k());
   *settings.mutable_sequences() = request.sequences();
-  *settings.mutable_options() = request.options();
-  *settings.mutable_placement() = request.placement();
+  if (request.has_options()) *settings.mutable_options() = request.options();
+  if (request.has_placement()) *settings.mutable_placement() = request.placement();
   absl::StatusOr<Tensors> views = CuttableViews(request);
   // A malformed request is sent whole, since the server gives the best error for it.
   const auto fits = [&](PartLimits limits) {

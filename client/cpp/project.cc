@@ -150,7 +150,7 @@ absl::StatusOr<v1::ProjectResponse> Client::Project(const v1::ProjectRequest& re
     return views.status();
   v1::ProjectRequest settings;
   if (request.has_weight()) settings.set_weight(request.weight());
-  *settings.mutable_options() = request.options();
+  if (request.has_options()) *settings.mutable_options() = request.options();
   const uint64_t handle = request.weight() != 0 ? request.weight() : region;
   return Route(
       *this, handle, Budget(options, handle != 0), [&](const Server& server, const Budget& budget) {
