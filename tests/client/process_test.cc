@@ -90,10 +90,18 @@ TEST(ForkedProcess, IsRefusedDisturbsNothingAndCanMakeAClient) {
 // A yield to another thread counts as an involuntary switch, and a sleep does not.
 TEST(Polling, DoesNotGiveABusyCoreAwayAtEachStep) {
   constexpr int kSteps = 400;
-  const Service service;
-  const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(v1::PAGE_OWNER_CALLER)));
+  cpu_set_t all{};
   cpu_set_t core{};
+  cpu_set_t others{};
+  sched_getaffinity(0, sizeof(all), &all);
   CPU_SET(sched_getcpu(), &core);
+  CPU_XOR(&others, &all, &core);
+  if (CPU_COUNT(&others) == 0) GTEST_SKIP() << "the server needs a core of its own";
+  // A yield to the server is wanted, and must not be counted, so the server runs elsewhere.
+  sched_setaffinity(0, sizeof(others), &others);
+  const Service service;
+  sched_setaffinity(0, sizeof(all), &all);
+  const Pool pool = ValueOf(Pool::Create(service.lease, TinySpec(v1::PAGE_OWNER_CALLER)));
   const std::jthread spinner([&](const std::stop_token& stop) {
     sched_setaffinity(0, sizeof(core), &core);
     while (!stop.stop_requested()) continue;
