@@ -16,8 +16,8 @@ namespace attnd {
 
 // With "\n" for each line end, and without byte-order marks, of which joined files have several.
 // Errors leave out the path.
-inline absl::StatusOr<std::string> ReadTextFile(const std::string& path) {
-  constexpr size_t kMostBytes = 16 << 20;
+inline absl::StatusOr<std::string> ReadTextFile(const std::string& path,
+                                                size_t most_bytes = 16 << 20) {
   const auto failed = [] {
     return absl::InvalidArgumentError("cannot read the file: " +
                                       std::generic_category().message(errno));
@@ -28,8 +28,8 @@ inline absl::StatusOr<std::string> ReadTextFile(const std::string& path) {
   for (std::array<char, 4096> part{}; std::feof(file.get()) == 0;) {
     text.append(part.data(), std::fread(part.data(), 1, part.size(), file.get()));
     if (std::ferror(file.get()) != 0) return failed();
-    if (text.size() > kMostBytes)
-      return absl::InvalidArgumentError(absl::StrCat("the file has over ", kMostBytes, " bytes"));
+    if (text.size() > most_bytes)
+      return absl::InvalidArgumentError(absl::StrCat("the file has over ", most_bytes, " bytes"));
   }
   if (text.find('\0') != std::string::npos) {
     return absl::InvalidArgumentError("the file is binary or UTF-16, but must be UTF-8 text");

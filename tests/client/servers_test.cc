@@ -376,6 +376,7 @@ TEST_F(Secured, ErrorsSayWhatIsWrongAndHoldNoToken) {
   expect(with(&Credentials::ca, files_.Write("other.crt", other.certificate())), "not signed by");
   expect(with(&Credentials::server_name, ""), "ATTND_CLIENT_SERVER_NAME");
   expect(with(&Credentials::ca, "/no/such/file"), "cannot read the CA file /no/such/file");
+  expect(with(&Credentials::ca, files_.Write("huge", std::string(1 << 20, 'a'))), "over 1048575");
   expect(with(&Credentials::ca, good_.token_file), "has no CERTIFICATE");
   expect(with(&Credentials::key, ""), "must be given together");
   expect(with(&Credentials::key, alice_.key), "must be a file's path");

@@ -28,7 +28,7 @@ absl::StatusOr<std::string> ReadFile(const char* kind, const std::string& path) 
   if (absl::StrContains(path, "-----BEGIN")) {
     return Refuse("the ", kind, " is PEM text, but must be a file's path");
   }
-  absl::StatusOr<std::string> text = ReadTextFile(path);
+  absl::StatusOr<std::string> text = ReadTextFile(path, (1 << 20) - 1);  // Under 1 MiB.
   if (text.ok()) return text;
   const auto why = absl::StripPrefix(text.status().message(), "cannot read the file: ");
   return Refuse("cannot read the ", kind, " ", path, ": ", why);
