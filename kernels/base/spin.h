@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <thread>
+#include <utility>
 
 namespace attnd {
 
@@ -31,6 +33,18 @@ class Spinner {
       if (done || now >= end) return done;
       last = now;
     }
+  }
+
+  // The same, for a peer that is often woken on this very core, so it yields between polls. A
+  // spinner that is resting polls once, and so never gives away a time slice.
+  template <typename Ready>
+  bool YieldingUntil(const Ready& ready, Duration limit) {
+    bool polled = false;
+    const auto again = [&] {
+      if (std::exchange(polled, true)) std::this_thread::yield();
+      return ready();
+    };
+    return Until(again, limit);
   }
 
  private:

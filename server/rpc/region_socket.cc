@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "absl/random/random.h"
+#include "kernels/base/same_user.h"
 #include "server/base/no_throw.h"
 #include "server/rpc/convert/checks.h"
 #include "server/rpc/convert/region_requests.h"
@@ -28,12 +29,6 @@ constexpr size_t kMaxRequestBytes = 512;
 constexpr int kSocketType = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK;
 // The kernel shows every user that the server's namespace does not map as this one.
 constexpr uid_t kOverflowUid = 65534;
-
-bool IsSameUser(int client) {
-  ucred peer{};
-  socklen_t size = sizeof(peer);
-  return getsockopt(client, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
-}
 
 bool SendReply(int client, const absl::StatusOr<std::shared_ptr<store::Region>>& region) {
   v1::RegionSocketReply reply;

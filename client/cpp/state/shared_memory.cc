@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 
 #include "client/cpp/base/cuda.h"
+#include "kernels/base/same_user.h"
 
 namespace attnd::client {
 namespace {
@@ -19,12 +20,7 @@ absl::StatusOr<Descriptor> ConnectForRegions(const v1::Regions& offered, bool fo
                                              const Budget& budget) {
   if (!offered.same_user_socket().empty()) {
     auto socket = ConnectUnix('\0' + offered.same_user_socket(), SOCK_SEQPACKET, budget);
-    ucred peer{};
-    socklen_t size = sizeof(peer);
-    if (socket.ok() && getsockopt(socket->get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-        peer.uid == geteuid()) {
-      return socket;
-    }
+    if (socket.ok() && IsSameUser(socket->get())) return socket;
   }
   if (for_gpu || offered.socket().empty()) {
     return absl::FailedPreconditionError(

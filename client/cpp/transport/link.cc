@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <thread>
 
 #include <arpa/inet.h>
 #include <google/protobuf/io/coded_stream.h>
@@ -367,13 +366,9 @@ absl::StatusOr<bool> Link::Read() {
 absl::Status Link::Wait(const Budget& budget) {
   const int16_t events = !broken_ && written_ < output_.size() ? POLLIN | POLLOUT : POLLIN;
   pollfd wanted = {.fd = socket_.descriptor(), .events = events};
-  int tries = 0;
-  const auto ready = [&] {
-    if (tries++ > 0) std::this_thread::yield();  // The server's threads often wake on this core.
-    return poll(&wanted, 1, 0) > 0;
-  };
+  const auto ready = [&] { return poll(&wanted, 1, 0) > 0; };
   const auto left = absl::ToChronoNanoseconds(poll_until_ - Now());
-  if (left.count() > 0 && ThisThreadsSpinner().Until(ready, left)) return absl::OkStatus();
+  if (left.count() > 0 && ThisThreadsSpinner().YieldingUntil(ready, left)) return absl::OkStatus();
   return budget.Await(wanted.fd, events).status();
 }
 

@@ -5,16 +5,13 @@
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/wire_format_lite.h>
 
+#include "kernels/base/field_prefix.h"
+
 namespace attnd::client {
 namespace {
 
 namespace io = google::protobuf::io;
 using google::protobuf::internal::WireFormatLite;
-
-// Of a field that has a length.
-constexpr uint32_t TagOf(int number) {
-  return number << 3 | WireFormatLite::WIRETYPE_LENGTH_DELIMITED;
-}
 
 absl::Status ReadTensor(io::CodedInputStream& input, const TensorView& view, int64_t& filled) {
   const auto limit = input.ReadLengthAndPushLimit();
@@ -33,16 +30,6 @@ absl::Status ReadTensor(io::CodedInputStream& input, const TensorView& view, int
   return good ? absl::OkStatus() : WrongSize();
 }
 
-// What comes before the `size` bytes of a field that has a length.
-std::string Prefix(int number, size_t size) {
-  std::string bytes;
-  for (uint64_t value : {uint64_t{TagOf(number)}, uint64_t{size}}) {
-    for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
-    bytes += static_cast<char>(value);
-  }
-  return bytes;
-}
-
 }  // namespace
 
 void Encoder::Keep(std::string bytes) { pieces_.push_back(kept_.emplace_back(std::move(bytes))); }
@@ -51,19 +38,19 @@ void Encoder::AddFields(const Message& message) { Keep(message.SerializeAsString
 
 void Encoder::AddField(int number, const Message& value) {
   std::string bytes = value.SerializeAsString();
-  Keep(Prefix(number, bytes.size()));
+  Keep(FieldPrefix(number, bytes.size()));
   Keep(std::move(bytes));
 }
 
 void Encoder::AddTensor(int number, const v1::Tensor& header, const TensorView& data) {
   const std::string start =
-      header.SerializeAsString() + Prefix(v1::Tensor::kDataFieldNumber, data.bytes());
-  Keep(Prefix(number, start.size() + data.bytes()) + start);
+      header.SerializeAsString() + FieldPrefix(v1::Tensor::kDataFieldNumber, data.bytes());
+  Keep(FieldPrefix(number, start.size() + data.bytes()) + start);
   ForEachRun(data, [&](char* run, int64_t size) { pieces_.emplace_back(run, size); });
 }
 
 void Encoder::AddBytes(int number, std::string_view data) {
-  Keep(Prefix(number, data.size()));
+  Keep(FieldPrefix(number, data.size()));
   pieces_.push_back(data);
 }
 
@@ -73,7 +60,7 @@ void Encoder::AddNested(int number, absl::FunctionRef<void()> add) {
   add();
   size_t size = 0;
   for (const std::string_view piece : pieces().subspan(prefix)) size += piece.size();
-  pieces_[prefix] = kept_.emplace_back(Prefix(number, size));
+  pieces_[prefix] = kept_.emplace_back(FieldPrefix(number, size));
 }
 
 v1::Tensor HeaderOf(const TensorView& view) {

@@ -1,12 +1,12 @@
 #include "server/rpc/convert/wire.h"
 
-#include <array>
 #include <string>
 
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
 
 #include "absl/container/inlined_vector.h"
+#include "kernels/base/field_prefix.h"
 #include "kernels/base/status_macros.h"
 #include "server/base/utf8.h"
 #include "server/rpc/convert/checks.h"
@@ -118,14 +118,6 @@ class Scanner {
   pb::io::CodedInputStream input_;
   int64_t fields_ = 0;
 };
-
-// What precedes `size` bytes of a length-delimited field.
-std::string FieldPrefix(int number, uint64_t size) {
-  std::array<uint8_t, 16> prefix{};
-  const uint32_t tag = number << kWireTypeBits | static_cast<int>(WireType::kDelimited);
-  uint8_t* end = pb::io::CodedOutputStream::WriteTagToArray(tag, prefix.data());
-  return {prefix.data(), pb::io::CodedOutputStream::WriteVarint64ToArray(size, end)};
-}
 
 }  // namespace
 

@@ -64,15 +64,9 @@ void EventLoop::Work() {
 bool EventLoop::Poll(epoll_event& event) {
   const Clock::duration left = poll_until - Clock::now();
   if (left <= Clock::duration::zero()) return false;
-  // A client is often woken on this very core, so it yields between polls. A spinner that is
-  // resting polls once, and so never gives away a time slice.
-  bool polled = false;
-  const auto arrived = [&] {
-    if (std::exchange(polled, true)) std::this_thread::yield();
-    return epoll_wait(epoll_.get(), &event, 1, 0) == 1;
-  };
+  const auto arrived = [&] { return epoll_wait(epoll_.get(), &event, 1, 0) == 1; };
   const std::unique_lock poller(poller_, std::try_to_lock);
-  return poller && spinner_.Until(arrived, left);
+  return poller && spinner_.YieldingUntil(arrived, left);
 }
 
 EventLoop::Task EventLoop::TaskFor(int descriptor) {
