@@ -1,6 +1,6 @@
 # A program links one library of messages beside it: attnd_messages, or attnd_proto with gRPC's stub.
 attnd_sources(sources cpp)
-add_library(attnd_client_core STATIC ${sources})
+add_library(attnd_client_core STATIC ${sources} $<TARGET_OBJECTS:attnd_dataplane>)
 add_dependencies(attnd_client_core attnd_messages)
 set_target_properties(attnd_client_core PROPERTIES EXPORT_NAME core OUTPUT_NAME attnd_client)
 target_include_directories(attnd_client_core

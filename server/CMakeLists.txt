@@ -18,11 +18,11 @@ add_library(attnd_engine STATIC ${sources})
 target_link_libraries(attnd_engine PUBLIC attnd_scheduler attnd_store attnd_telemetry
   PRIVATE attnd_cpu attnd_reference ${CMAKE_DL_LIBS})
 
-attnd_sources(sources rpc)
-add_library(attnd_rpc STATIC ${sources})
+attnd_sources(sources channel rpc)
+add_library(attnd_rpc STATIC ${sources} $<TARGET_OBJECTS:attnd_dataplane>)
 target_link_libraries(attnd_rpc PUBLIC attnd_engine attnd_messages OpenSSL::SSL
   PRIVATE attnd_health_proto attnd_reflection_proto absl::random_random CLI11::CLI11
-          PkgConfig::nghttp2)
+          PkgConfig::nghttp2 ${CMAKE_DL_LIBS})
 
 add_library(attnd_server STATIC options.cc run_server.cc)
 target_link_libraries(attnd_server PUBLIC attnd_rpc PRIVATE CLI11::CLI11)

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/base/text_file.h"
 
@@ -251,6 +252,7 @@ void AddLimits(CLI::App& app, rpc::ServerOptions& server, engine::EngineOptions&
   count("--max-call-gflop", server.limits.call_gflop,
         "The most arithmetic of one call, in units of 10^9 operations", kMostOfAnything);
   count("--max-streams", server.limits.streams, "The most open step streams");
+  count("--max-channels", server.limits.channels, "The most open channels");
   count("--max-leases", engine.handles.leases, "The most open leases");
   count("--max-pools", engine.handles.pools, "The most pools");
   count("--max-live-sequences", engine.handles.sequences, "The most sequences in all pools");
@@ -264,6 +266,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   Options options;
   std::string listen = "127.0.0.1:50051";
   std::string metrics_listen = "127.0.0.1:9464";
+  std::string ucx_listen;
   std::string config;
   std::string hardware_counters = "auto";
   bool allow_unauthenticated = false;
@@ -277,6 +280,8 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   app.add_option("--listen", listen, "The gRPC address. Port 0 takes a free one");
   app.add_option("--metrics-listen", metrics_listen,
                  "The address of /metrics, /healthz and /readyz");
+  app.add_option("--ucx-listen", ucx_listen,
+                 "Take channels over UCX at this address. It does not encrypt");
   AddCredentials(app, options.rpc.auth);
   app.add_flag("--allow-unauthenticated", allow_unauthenticated,
                "Let --listen go beyond loopback with neither --token-file nor --tls-client-ca");
@@ -288,7 +293,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
       ->check(CLI::Range(0, 4096));
   AddLimits(app, options.rpc, options.engine);
   app.add_option("--poll-us", options.rpc.poll_us,
-                 "How long to poll for a stream's next step before sleeping")
+                 "How long to poll for the next step of a stream or a channel before sleeping")
       ->check(CLI::Range(0, 1'000'000));
   app.add_option("--tuning", options.tuning, "A file that `attnctl tune` wrote");
   app.add_option("--hardware-counters", hardware_counters,
@@ -335,6 +340,15 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   ATTND_ASSIGN(options.listen, ParseAddress("--listen", listen));
   ATTND_ASSIGN(options.metrics_listen, ParseAddress("--metrics-listen", metrics_listen));
   options.rpc.address = listen;
+  if (!ucx_listen.empty()) {
+    ATTND_ASSIGN(const Address ucx, ParseAddress("--ucx-listen", ucx_listen));
+    options.rpc.ucx_host = std::string(absl::StripSuffix(absl::StripPrefix(ucx.host, "["), "]"));
+    options.rpc.ucx_port = ucx.port;
+    if (!IsLoopback(ucx.host)) {
+      options.warnings.emplace_back(
+          "UCX neither encrypts nor guards its own ports: keep --ucx-listen on a trusted network");
+    }
+  }
   ATTND_TRY(CheckSecurity(options, allow_unauthenticated));
   WarnOfUnknownVariables(app, options.warnings);
   if (options.devices.empty()) return absl::InvalidArgumentError("--device names no device");

@@ -114,6 +114,7 @@ absl::Status Serve(int argc, const char* const* argv, DeviceOpener open_devices)
   http->SetReady(true);
   for (const std::string& warning : options->warnings) spdlog::warn(warning);
   for (const auto& worker : engine->workers()) LogDevice(*worker);
+  if (server->ucx_port() != 0) spdlog::info("channels over UCX: port {}", server->ucx_port());
   telemetry::Announce(fmt::format("attnd {} serves gRPC on {}:{} and metrics on {}:{}",
                                   ATTND_VERSION, options->listen.host, server->port(), probes.host,
                                   http->port()));

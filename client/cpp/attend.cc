@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "client/cpp/base/workers.h"
+#include "client/cpp/channel/in_stream.h"
 #include "client/cpp/split/split_attend.h"
 #include "client/cpp/state/sessions.h"
 
@@ -138,7 +139,13 @@ absl::StatusOr<v1::Execution> Client::AttendViews(const v1::AttendRequest& setti
     return Route(*this, 0, BudgetFor(*SettingsOf(*this), safe.q, options, false),
                  [&](const Server& server, const Budget& budget) {
                    return sessions_->With(server, budget, [&](Sessions& sessions) {
-                     return AttendIn(sessions, settings, safe, budget);
+                     const auto blocking = [&] {
+                       return AttendIn(sessions, settings, safe, budget);
+                     };
+                     if (!GoesInStream(options, safe)) return blocking();
+                     v1::ChannelRequest call;
+                     *call.mutable_attend() = settings;
+                     return RunInStream(sessions, std::move(call), safe, budget, blocking);
                    });
                  });
   });

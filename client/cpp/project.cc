@@ -4,7 +4,7 @@
 
 #include "attnd/tensor.h"
 #include "client/cpp/base/workers.h"
-#include "client/cpp/state/sessions.h"
+#include "client/cpp/channel/in_stream.h"
 
 namespace attnd::client {
 namespace {
@@ -174,9 +174,15 @@ absl::StatusOr<v1::Execution> Client::ProjectViews(const v1::ProjectRequest& set
     ATTND_TRY(CheckCuttable(settings, safe));
     return Route(*this, settings.weight(), whole, [&](const Server& server, const Budget& budget) {
       return sessions_->With(server, budget, [&](Sessions& own) -> absl::StatusOr<v1::Execution> {
-        ATTND_ASSIGN(const auto response,
-                     Projector(*server, settings, &own.Take()->staging, budget).Run(safe));
-        return response.execution();
+        const auto blocking = [&]() -> absl::StatusOr<v1::Execution> {
+          ATTND_ASSIGN(const auto response,
+                       Projector(*server, settings, &own.Take()->staging, budget).Run(safe));
+          return response.execution();
+        };
+        if (!settings.has_weight() || !GoesInStream(options, safe)) return blocking();
+        v1::ChannelRequest call;
+        *call.mutable_project() = settings;
+        return RunInStream(own, std::move(call), safe, budget, blocking);
       });
     });
   });

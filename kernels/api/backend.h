@@ -37,6 +37,9 @@ struct DeviceInfo {
   // How many high-priority operations may have been enqueued and not yet waited for.
   int32_t short_calls_in_flight = 1;
 
+  // A GPU that must switch between this process and others, as NVIDIA's does without MPS.
+  bool time_sliced = false;
+
   bool is_gpu() const { return !uuid.empty(); }
   bool uses_host_memory() const { return !is_gpu() || integrated; }
 };

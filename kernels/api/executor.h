@@ -70,6 +70,14 @@ class Completed final : public Completion {
   absl::StatusOr<KernelTimes> result_;
 };
 
+// An operation that needs only its kernels launched. Ready and Wait are for after Launch, and
+// without that it can be destroyed at once.
+class StagedOperation : public Completion {
+ public:
+  // Errors come from Wait.
+  virtual void Launch() = 0;
+};
+
 // Thread-safe.
 class Executor {
  public:
@@ -88,6 +96,15 @@ class Executor {
   //  ended.
   [[nodiscard]] virtual std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                                             const RunControl& control) = 0;
+
+  // Does all for a short operation but launch it, and reads none of its tensors, which lie in the
+  // device's memory. After its kernels, the device itself writes `value` to `flag`, in memory that
+  // MemoryManager::Pin has pinned. It holds up no other operation, and has no order among them.
+  // Null if the device cannot do so, or not now.
+  virtual std::unique_ptr<StagedOperation> Stage(const Operation& /*operation*/, uint32_t* /*flag*/,
+                                                 uint32_t /*value*/) {
+    return nullptr;
+  }
 };
 
 // For callers that have nothing to do meanwhile.

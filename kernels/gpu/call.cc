@@ -13,9 +13,13 @@ absl::StatusOr<Seconds> Between(const Event& from, const Event& to) {
   return Seconds(milliseconds / 1e3);
 }
 
-absl::Status Enqueue(const StreamContext& context, Work& work, Launcher& launcher) {
+absl::Status Enqueue(const Call& call, Work& work, Launcher& launcher) {
+  const StreamContext& context = call.context;
   ATTND_GPU_TRY(EventRecord(context.launched.get(), launcher.stream()));
   ATTND_TRY(work.Enqueue(launcher));
+  if (call.flag != nullptr) {
+    ATTND_GPU_CHECK(WriteValue(launcher.stream(), call.flag, call.flag_value));
+  }
   ATTND_GPU_TRY(EventRecord(context.finished.get(), launcher.stream()));
   return absl::OkStatus();
 }
@@ -29,6 +33,7 @@ Launcher::Launcher(const Call& call)
             std::defer_lock) {}
 
 absl::Status Launcher::Begin() {
+  if (call_.flag != nullptr) return absl::OkStatus();
   if (call_.context.high_priority()) {
     lock_.lock();
     if (EventHandle last = call_.gpu.last_high_priority) {
@@ -46,7 +51,7 @@ void Launcher::End() {
 }
 
 absl::Status Launcher::Abandon() {
-  if (!lock_) return absl::OkStatus();
+  if (!lock_ && call_.flag == nullptr) return absl::OkStatus();
   return call_.gpu.NoteWait(ATTND_GPU(StreamSynchronize)(stream_));
 }
 
@@ -100,31 +105,31 @@ Execution::~Execution() {
   if (call_.turn != nullptr) call_.turn->Release();
 }
 
-absl::Status Execution::Start() {
+absl::Status Execution::Prepare() {
   const StreamContext& context = call_.context;
   // Only the device can time copies that end after this thread has issued them, or a wait for
   // another call's kernels.
-  device_timed_ =
-      !context.high_priority() || work_.CopiesIn() || call_.gpu.last_high_priority != nullptr;
+  device_timed_ = !context.high_priority() || work_.CopiesIn() ||
+                  (call_.in_line() && call_.gpu.last_high_priority != nullptr);
   if (device_timed_) ATTND_GPU_TRY(EventRecord(context.began.get(), context.stream()));
   const Clock::time_point began = Clock::now();
   ATTND_TRY(work_.Prepare());
   staging_ = Clock::now() - began;
   if (device_timed_) ATTND_GPU_TRY(EventRecord(context.uploaded.get(), context.stream()));
-  return Launch();
+  return absl::OkStatus();
 }
 
 absl::Status Execution::Launch() {
   const StreamContext& context = call_.context;
   Launcher launcher(call_);
   ATTND_TRY(launcher.Begin());
-  if (absl::Status enqueued = Enqueue(context, work_, launcher); !enqueued.ok()) {
+  if (absl::Status enqueued = Enqueue(call_, work_, launcher); !enqueued.ok()) {
     ATTND_TRY(launcher.Abandon());
     return enqueued;
   }
   in_flight_ = true;
   paused_ = launcher.paused();
-  if (context.high_priority()) call_.gpu.last_high_priority = context.finished.get();
+  if (call_.in_line()) call_.gpu.last_high_priority = context.finished.get();
   launcher.End();
   return absl::OkStatus();
 }

@@ -46,6 +46,12 @@ struct Call {
   const std::stop_token& stop;
   Turn* turn;     // May be null.
   Seconds piece;  // 0 for a call that is not to be cut.
+  // Of a staged call: what the GPU writes after the kernels, and its address for the word.
+  void* flag = nullptr;
+  uint32_t flag_value = 0;
+
+  // Whether it takes its place in the order of high-priority calls.
+  bool in_line() const { return context.high_priority() && flag == nullptr; }
 };
 
 // A call's hold on the stream that it computes on.
@@ -105,14 +111,14 @@ class Execution {
   // Leaves no kernel running.
   ~Execution();
 
-  // Stages the inputs and launches the kernels. Call the others only if it succeeds.
-  absl::Status Start();
+  // Stages the inputs. Call each of the others only if those before it have succeeded.
+  absl::Status Prepare();
+  absl::Status Launch();
   bool KernelsEnded() const;
   // Waits for the kernels, and fetches the outputs.
   absl::StatusOr<KernelTimes> Finish();
 
  private:
-  absl::Status Launch();
   absl::Status AwaitKernels();
 
   const Call& call_;

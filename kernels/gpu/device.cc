@@ -20,19 +20,28 @@ constexpr int kLongCalls = 3;
 // One short call computes while the next is staged and enqueued behind it. Each further one would
 // take calls from the queue that could have shared a later launch.
 constexpr int kShortCalls = 2;
+// Two channels can each have one layer running and the next staged.
+constexpr int kStagedCalls = 4;
 
 // An operation on a stream context, which it holds until it has been waited for.
-class GpuCompletion final : public Completion {
+class GpuCompletion final : public StagedOperation {
  public:
-  GpuCompletion(Gpu& gpu, StreamPool::Loan slot, Operation operation, const RunControl& control)
+  GpuCompletion(Gpu& gpu, StreamPool::Loan slot, Operation operation, const RunControl& control,
+                void* flag = nullptr, uint32_t flag_value = 0)
       : slot_(std::move(slot)),
         operation_(std::move(operation)),
         stop_(control.stop),
         call_{gpu,   *slot_->context, slot_->tables,
-              stop_, TurnOf(control), TurnOf(control) == nullptr ? Seconds() : control.piece},
+              stop_, TurnOf(control), TurnOf(control) == nullptr ? Seconds() : control.piece,
+              flag,  flag_value},
         work_(std::visit([this](const auto& each) { return MakeWork(call_, each); }, operation_)),
         execution_(std::make_unique<Execution>(call_, *work_)),
-        started_(execution_->Start()) {}
+        started_(execution_->Prepare()) {}
+
+  bool prepared() const { return started_.ok(); }
+  void Launch() override {
+    if (started_.ok()) started_ = execution_->Launch();
+  }
 
   static Turn* TurnOf(const RunControl& control) {
     return control.high_priority ? nullptr : control.turn;
@@ -93,6 +102,7 @@ class GpuDevice final : public Device {
     ATTND_ASSIGN(weights_, WeightMemory::Open(gpu_.index));
     ATTND_TRY(ordinary_.Open(kLongCalls, false, options.poison_buffers));
     ATTND_TRY(high_priority_.Open(kShortCalls, true, options.poison_buffers));
+    ATTND_TRY(staged_.Open(kStagedCalls, true, options.poison_buffers));
     // A step may be waiting for its page to be copied, beside a large transfer.
     return movers_.Open(2, true, options.poison_buffers);
   }
@@ -102,7 +112,23 @@ class GpuDevice final : public Device {
     StreamPool& pool = control.high_priority ? high_priority_ : ordinary_;
     auto slot = pool.Borrow(gpu_.index, GpuCompletion::TurnOf(control) != nullptr);
     if (!slot.ok()) return std::make_unique<Completed>(slot.status());
-    return std::make_unique<GpuCompletion>(gpu_, *std::move(slot), operation, control);
+    auto completion = std::make_unique<GpuCompletion>(gpu_, *std::move(slot), operation, control);
+    completion->Launch();
+    return completion;
+  }
+
+  std::unique_ptr<StagedOperation> Stage(const Operation& operation, uint32_t* flag,
+                                         uint32_t value) override {
+    StreamPool::Loan slot = staged_.TryBorrow(gpu_.index);
+    void* word = nullptr;
+    if (slot == nullptr || !IsPinned(flag, sizeof(*flag)) ||
+        !ToStatus(ATTND_GPU(HostGetDevicePointer)(&word, flag, 0), "finding a flag").ok()) {
+      return nullptr;
+    }
+    auto staged = std::make_unique<GpuCompletion>(gpu_, std::move(slot), operation,
+                                                  RunControl{.high_priority = true}, word, value);
+    if (!staged->prepared()) return nullptr;
+    return staged;
   }
 
   // The stream context is given up between pieces, so that a step's page copy does not wait for all
@@ -217,6 +243,7 @@ class GpuDevice final : public Device {
   std::shared_ptr<WeightMemory> weights_;
   StreamPool ordinary_;
   StreamPool high_priority_;
+  StreamPool staged_;
   StreamPool movers_;
 };
 

@@ -54,7 +54,8 @@ std::unique_ptr<Buffer> PinHost(int device, std::span<char> host) {
   madvise(host.data(), host.size(), MADV_POPULATE_WRITE);
   Error error = ATTND_GPU(SetDevice)(device);
   if (error == kSuccess) {
-    error = ATTND_GPU(HostRegister)(host.data(), host.size(), ATTND_GPU(HostRegisterPortable));
+    error = ATTND_GPU(HostRegister)(
+        host.data(), host.size(), ATTND_GPU(HostRegisterPortable) | ATTND_GPU(HostRegisterMapped));
   }
   Forget(error);
   return error == kSuccess ? std::make_unique<PinnedRange>(device, host) : nullptr;

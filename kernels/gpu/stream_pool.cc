@@ -27,6 +27,12 @@ absl::StatusOr<StreamPool::Loan> StreamPool::Borrow(int device, bool has_turn) {
   return Loan((has_turn ? TakeOrOpen() : Take()).release(), {this});
 }
 
+StreamPool::Loan StreamPool::TryBorrow(int device) {
+  if (!ToStatus(ATTND_GPU(SetDevice)(device), "choosing the device").ok()) return {nullptr, {this}};
+  const absl::MutexLock lock(&mutex_);
+  return Loan(idle_.empty() ? nullptr : Pop().release(), {this});
+}
+
 void StreamPool::GiveBack::operator()(StreamSlot* slot) const {
   slot->context->Reset();
   slot->tables.Trim(slot->spare ? kSpareTableBytes : kTableBytes);

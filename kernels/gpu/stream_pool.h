@@ -34,6 +34,8 @@ class StreamPool {
   // Makes GPU `device` the thread's own, and waits for a free slot. The calls that hold the slots
   // may be waiting for one that has a Turn, so that one gets a spare slot, memory permitting.
   absl::StatusOr<Loan> Borrow(int device, bool has_turn = false);
+  // The same, but null if none is free.
+  Loan TryBorrow(int device);
 
  private:
   std::unique_ptr<StreamSlot> Take();

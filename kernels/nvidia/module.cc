@@ -67,6 +67,7 @@ absl::StatusOr<gpu::Description> Describe(int index, const cudaDeviceProp& devic
                   .bytes_per_second = 15e9 * device.multiProcessorCount,
                   .caveat = kCaveat,
                   .caveat_applies = !hopper::IsHopper(device)};
+  info.time_sliced = device.mpsEnabled == 0;
   if (info.caveat_applies) info.caveat += "; scripts/check-device tests it on yours";
   if (device.major >= 10 && !blackwell::HasTileCode(device)) {
     info.warnings.push_back(absl::StrCat(

@@ -7,7 +7,9 @@
 
 #include "absl/random/random.h"
 #include "kernels/base/status_macros.h"
+#include "server/rpc/channels/channels.h"
 #include "server/rpc/service.h"
+#include "server/rpc/transport/server_call.h"
 #include "server/rpc/transport/transport.h"
 
 namespace attnd::rpc {
@@ -58,6 +60,16 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
                    std::string(socket.status().message()));
     }
   }
+  std::unique_ptr<dataplane::UcxListener> ucx;
+  if (!options.ucx_host.empty()) {
+    auto listening = dataplane::ListenForUcx(options.ucx_host, options.ucx_port);
+    if (!listening.ok()) return Unmet("--ucx-listen: ", listening.status().message());
+    ucx = *std::move(listening);
+    server->ucx_port_ = ucx->port();
+  }
+  const std::chrono::microseconds poll(options.poll_us);
+  server->channels_ = std::make_unique<Channels>(std::move(ucx), poll, metrics);
+  const bool everywhere = options.ucx_host == "0.0.0.0" || options.ucx_host == "::";
   const Services services{
       .engine = engine,
       .authenticator = *server->authenticator_,
@@ -66,11 +78,13 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
       .region_socket = server->region_socket_ ? server->region_socket_->name() : "",
       .same_user_socket = server->same_user_socket_ ? server->same_user_socket_->name() : "",
       .gpu_regions = options.gpu_regions,
-      .limits = options.limits};
+      .limits = options.limits,
+      .ucx_host = everywhere ? "" : options.ucx_host,
+      .ucx_port = server->ucx_port_,
+      .channels = server->channels_.get()};
   // The next layer's step follows soon.
-  server->service_ = std::make_unique<Service>(
-      services, metrics,
-      [poll = std::chrono::microseconds(options.poll_us)] { EventLoop::KeepPolling(poll); });
+  server->service_ =
+      std::make_unique<Service>(services, metrics, [poll] { EventLoop::KeepPolling(poll); });
   ATTND_ASSIGN(Listeners listeners, Listen(options.address));
   server->port_ = listeners.port;
   Router& router = *server;
@@ -97,7 +111,8 @@ absl::StatusOr<Route> Server::Open(ServerCall& call) {
 }
 
 absl::StatusOr<Route> Server::OpenAuthenticated(ServerCall& call) {
-  ATTND_ASSIGN(store::Identity* const caller, Identify(*authenticator_, call));
+  ATTND_ASSIGN(store::Identity* const caller,
+               authenticator_->Identify({call.certificate(), call.headers().authorization}));
   last_call_ = engine::Clock::now();
   if (const Service::Endpoint* const endpoint = service_->Find(call.headers().path)) {
     if (finishing_ && endpoint->method.queued) return ShuttingDown();

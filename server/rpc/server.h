@@ -17,12 +17,15 @@
 
 namespace attnd::rpc {
 
+class Channels;
 class Service;
 class Transport;
 
 struct ServerOptions {
   std::string address;        // HOST:PORT. Port 0 takes a free one.
   std::string region_socket;  // A path, or empty.
+  std::string ucx_host;       // Empty for no UCX.
+  int ucx_port = 0;
   int64_t poll_us = 1000;
   Seconds stall_limit{20};
   bool gpu_regions = false;
@@ -42,6 +45,7 @@ class Server final : private Router {
   ~Server() override;
 
   int port() const { return port_; }
+  int ucx_port() const { return ucx_port_; }
 
   // Turns health off for good. It may be called on any thread, at any time.
   void FailHealth() { health_.Fail(); }
@@ -65,6 +69,7 @@ class Server final : private Router {
 
   engine::Engine& engine_;
   int port_ = 0;
+  int ucx_port_ = 0;
   std::atomic<engine::Clock::time_point> last_call_;  // Health apart.
   std::atomic<bool> finishing_ = false;
   std::unique_ptr<Authenticator> authenticator_;
@@ -73,6 +78,7 @@ class Server final : private Router {
   Health health_;
   Reflection reflection_;
   std::unique_ptr<Service> service_;
+  std::unique_ptr<Channels> channels_;
   std::unique_ptr<Transport> transport_;
 };
 

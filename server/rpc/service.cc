@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "server/base/no_throw.h"
+#include "server/rpc/channels/channels.h"
 #include "server/rpc/handlers/attend_calls.h"
 #include "server/rpc/handlers/lease_calls.h"
 #include "server/rpc/handlers/page_calls.h"
@@ -33,12 +34,22 @@ class Service::MethodHandler final : public Handler {
         endpoint_(endpoint),
         call_(call),
         caller_(caller),
-        slot_(std::move(slot)) {}
+        slot_(std::move(slot)) {
+    // A stream keeps a batch or a channel, so it must stay with one identity.
+    stream_.authenticate = [&authenticator = services_.authenticator, &caller,
+                            certificate = call.certificate(),
+                            authorization = call.headers().authorization]() -> absl::Status {
+      ATTND_ASSIGN(const store::Identity* const now,
+                   authenticator.Identify({certificate, authorization}));
+      if (now == &caller) return absl::OkStatus();
+      return absl::UnauthenticatedError("the stream's token has been given to another identity");
+    };
+  }
 
  private:
   Verdict Admit(int64_t bytes, std::function<void()> resume) override {
     arrived_ = engine::Clock::now();
-    absl::Status allowed = Authenticate();
+    absl::Status allowed = stream_.authenticate();
     allowed.Update(services_.CheckRequestSize(bytes));
     if (!allowed.ok()) return {allowed};
     reservation_ =
@@ -63,9 +74,9 @@ class Service::MethodHandler final : public Handler {
     request_ = std::move(request);
     const absl::Status started = engine::NoThrow([this] {
       // A token may have been revoked while the message was on its way.
-      ATTND_TRY(Authenticate());
+      ATTND_TRY(stream_.authenticate());
       running_ = endpoint_.method.make(
-          services_, {caller_, request_, *reservation_, step_, call_.stop_token(),
+          services_, {caller_, request_, *reservation_, stream_, call_.stop_token(),
                       [this](absl::StatusOr<absl::Cord> response) { Reply(std::move(response)); }});
       return absl::OkStatus();
     });
@@ -78,13 +89,6 @@ class Service::MethodHandler final : public Handler {
     request_ = {};
     reservation_.reset();
     if (endpoint_.method.kind == CallKind::kStream) service_.after_step_();
-  }
-
-  // A stream keeps a batch, so it must stay with one identity.
-  absl::Status Authenticate() const {
-    ATTND_ASSIGN(const store::Identity* const now, Identify(services_.authenticator, call_));
-    if (now == &caller_) return absl::OkStatus();
-    return absl::UnauthenticatedError("the stream's token has been given to another identity");
   }
 
   void Reply(absl::StatusOr<absl::Cord> response) const {
@@ -115,7 +119,7 @@ class Service::MethodHandler final : public Handler {
   ServerCall& call_;
   store::Identity& caller_;
   const StreamSlots::Slot slot_;
-  std::optional<engine::BoundStep> step_;
+  StreamState stream_;
 
   // Of the present request.
   engine::Clock::time_point arrived_ = engine::Clock::now();
@@ -140,6 +144,7 @@ Service::Service(Services services, telemetry::Metrics& metrics, std::function<v
       streams_(services_.limits.streams) {
   std::vector<Method> methods = UnaryMethods();
   methods.push_back({"StepStream", StepMethod().make, true, CallKind::kStream});
+  methods.push_back(OpenChannelMethod());
   for (const Method& method : methods) {
     endpoints_.emplace(absl::StrCat("/", kServiceName, "/", method.name),
                        Endpoint{method, metrics.DeclareMethod(method.name)});
@@ -161,11 +166,6 @@ absl::StatusOr<Route> Service::Open(const Endpoint& endpoint, ServerCall& call,
   }
   return Route{std::make_unique<MethodHandler>(*this, endpoint, call, caller, std::move(slot)),
                endpoint.method.kind, true, caller.name.empty() ? nullptr : &caller.backlog_bytes};
-}
-
-absl::StatusOr<store::Identity*> Identify(const Authenticator& authenticator,
-                                          const ServerCall& call) {
-  return authenticator.Identify({call.certificate(), call.headers().authorization});
 }
 
 }  // namespace attnd::rpc

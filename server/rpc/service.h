@@ -40,8 +40,4 @@ class Service {
   absl::node_hash_map<std::string, Endpoint> endpoints_;
 };
 
-// Who a call is from, by the tokens that are in force now.
-absl::StatusOr<store::Identity*> Identify(const Authenticator& authenticator,
-                                          const ServerCall& call);
-
 }  // namespace attnd::rpc

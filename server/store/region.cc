@@ -53,6 +53,13 @@ absl::StatusOr<RegionMemory> MapMemfd(int descriptor, int64_t size) {
       .buffer = std::make_unique<Mapping>(std::span(static_cast<char*>(data), size)), .size = size};
 }
 
+absl::StatusOr<RegionMemory> MapZeros(int64_t size) {
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) return Exhausted("the server cannot map ", size, " bytes");
+  return RegionMemory{
+      .buffer = std::make_unique<Mapping>(std::span(static_cast<char*>(data), size)), .size = size};
+}
+
 void Region::Fence(uint64_t generation, std::function<void()> done) {
   {
     const std::lock_guard lock(mutex_);

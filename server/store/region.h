@@ -28,6 +28,9 @@ struct RegionMemory {
 // Maps the first `size` bytes of a memfd that cannot shrink. The descriptor is not kept.
 absl::StatusOr<RegionMemory> MapMemfd(int descriptor, int64_t size);
 
+// Memory of the server's own. Its pages are taken as they are touched.
+absl::StatusOr<RegionMemory> MapZeros(int64_t size);
+
 // Thread-safe.
 class Region {
  public:

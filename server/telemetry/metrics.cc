@@ -87,6 +87,15 @@ Metrics::Metrics()
                           .Name("attnd_kernel_check_failures_total")
                           .Help("1 for a kernel that failed its check at start and is disabled.")
                           .Register(registry_)),
+      channel_steps_(BuildCounter()
+                         .Name("attnd_channel_steps_total")
+                         .Help("Steps on channels that have ended, committed or undone.")
+                         .Register(registry_)),
+      channel_posts_(BuildCounter()
+                         .Name("attnd_channel_posts_total")
+                         .Help("Layers and stateless calls that have run on channels.")
+                         .Register(registry_)),
+      channels_(BuildGauge().Name("attnd_channels").Help("Open channels.").Register(registry_)),
       l2_source_(BuildGauge()
                      .Name("attnd_l2_source")
                      .Help("1 for the source that a device's L2 traffic now comes from.")
@@ -126,6 +135,15 @@ MethodMetrics Metrics::DeclareMethod(const std::string& method) {
                        .errors = errors_};
   for (const absl::StatusCode code : kWatchedErrors) series.Errors(code);
   return series;
+}
+
+ChannelMetrics Metrics::DeclareTransport(const std::string& transport) {
+  const std::pair<const std::string, std::string> label = {"transport", transport};
+  return {.open = channels_.Add({label}),
+          .committed_steps = channel_steps_.Add({label, {"result", "committed"}}),
+          .undone_steps = channel_steps_.Add({label, {"result", "undone"}}),
+          .layers = channel_posts_.Add({label, {"kind", "layer"}}),
+          .calls = channel_posts_.Add({label, {"kind", "call"}})};
 }
 
 DeviceMetrics Metrics::DeclareDevice(const std::string& device) {

@@ -23,7 +23,7 @@ struct CallRecord {
   int64_t sent_bytes = 0;
 };
 
-// The next five structs cache their series, as looking one up costs more than a small call.
+// The next six structs cache their series, as looking one up costs more than a small call.
 struct MethodMetrics {
   void Record(const CallRecord& call) const;
   prometheus::Counter& Errors(absl::StatusCode code) const;
@@ -34,6 +34,14 @@ struct MethodMetrics {
   prometheus::Counter& sent_bytes;
   prometheus::Histogram& seconds;
   prometheus::Family<prometheus::Counter>& errors;
+};
+
+struct ChannelMetrics {
+  prometheus::Gauge& open;
+  prometheus::Counter& committed_steps;
+  prometheus::Counter& undone_steps;
+  prometheus::Counter& layers;
+  prometheus::Counter& calls;  // Attend and Project.
 };
 
 struct DeviceMetrics {
@@ -98,6 +106,7 @@ class Metrics {
 
   // These export zeros from the start, so that a rate over the first call is not lost.
   MethodMetrics DeclareMethod(const std::string& method);
+  ChannelMetrics DeclareTransport(const std::string& transport);
   DeviceMetrics DeclareDevice(const std::string& device);
   ProjectionMetrics DeclareProjections(const std::string& device);
   // Returns the kernel's count of floating-point operations.
@@ -136,6 +145,9 @@ class Metrics {
   Counters& l2_hit_bytes_;
   Counters& l2_miss_bytes_;
   Counters& check_failures_;
+  Counters& channel_steps_;
+  Counters& channel_posts_;
+  Gauges& channels_;
   Gauges& l2_source_;
   Gauges& queue_depth_;
   Gauges& queue_bytes_;

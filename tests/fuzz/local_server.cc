@@ -49,10 +49,10 @@ absl::StatusOr<std::string> LocalServer::Send(const rpc::Method& method, const s
   };
   const auto reply = std::make_shared<std::promise<absl::StatusOr<absl::Cord>>>();
   std::future<absl::StatusOr<absl::Cord>> replied = reply->get_future();
-  std::optional<engine::BoundStep> step;
+  rpc::StreamState stream;
   const std::unique_ptr<rpc::Call> call = method.make(
       services_,
-      {*authenticator_->Identify({}).value(), bytes, reservation, step, stop.get_token(),
+      {*authenticator_->Identify({}).value(), bytes, reservation, stream, stop.get_token(),
        [reply](absl::StatusOr<absl::Cord> response) { reply->set_value(std::move(response)); }});
   if (cancelled) cancel();
   call->Start();

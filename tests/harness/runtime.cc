@@ -244,6 +244,13 @@ hipError_t hipEventDestroy(hipEvent_t event) {
   return hipSuccess;
 }
 
+hipError_t hipStreamWriteValue32(hipStream_t stream, void* word, uint32_t value,
+                                 unsigned /*flags*/) {
+  const Lock lock(mutex);
+  stream->queue->Do([word, value] { std::memcpy(word, &value, sizeof(value)); });
+  return hipSuccess;
+}
+
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
   const Lock lock(mutex);
   const auto time = std::make_shared<Clock::time_point>();

@@ -11,7 +11,7 @@
 
 namespace attnd::cli {
 
-enum class Transport : uint8_t { kInline, kHostRegion, kGpuRegion };
+enum class Transport : uint8_t { kInline, kHostRegion, kGpuRegion, kChannel, kUcx };
 
 template <typename T>
 using Named = std::pair<const char*, T>;
@@ -28,6 +28,12 @@ inline constexpr auto kTransports =
     std::to_array<Named<Transport>>({{"inline", Transport::kInline},
                                      {"host-region", Transport::kHostRegion},
                                      {"gpu-region", Transport::kGpuRegion}});
+inline constexpr auto kStepTransports =
+    std::to_array<Named<Transport>>({kTransports[0],
+                                     kTransports[1],
+                                     kTransports[2],
+                                     {"channel", Transport::kChannel},
+                                     {"ucx", Transport::kUcx}});
 inline constexpr auto kMappings =
     std::to_array<Named<v1::Mapping>>({{"auto", v1::MAPPING_AUTO},
                                        {"block-first", v1::MAPPING_BLOCK_FIRST},

@@ -25,11 +25,34 @@ Timings Time(const Session& session, const DecodeOptions& options, const DecodeC
   return TimeCalls(warm_up, options.repeats, send, tensors, check, v1::PRECISION_EXACT);
 }
 
+// A call is a whole step, as only its end reaches the host.
+Timings TimeChannel(const Session& session, const DecodeOptions& options, const DecodeCache& cache,
+                    const v1::StepRequest& step, const CallTensors& tensors,
+                    const SpotCheck& check) {
+  const bool over_ucx = options.transport == Transport::kUcx;
+  client::Channel channel = ValueOf(cache.pool().OpenChannel(
+      {tensors.q.gpu, over_ucx ? client::Transport::kUcx : client::Transport::kMemory},
+      session.call));
+  v1::StepRequest settings = client::SettingsOf(step);
+  const client::Batch batch = std::make_shared<v1::StepBatch>(step.batch());
+  const auto send = [&](int64_t token) -> absl::StatusOr<v1::Execution> {
+    ATTND_TRY(channel.Begin(batch, 0, session.call));
+    for (int64_t i = token * kStepsInAToken; i < (token + 1) * kStepsInAToken; ++i) {
+      settings.set_layer(i % cache.layers());
+      ATTND_TRY(channel.Run(settings, tensors, nullptr, session.call));
+    }
+    return channel.End(session.call);
+  };
+  const auto tokens = [](int64_t layers) { return (layers + kStepsInAToken - 1) / kStepsInAToken; };
+  return TimeCalls(tokens(cache.layers()), tokens(options.repeats), send, tensors, check,
+                   v1::PRECISION_EXACT, kStepsInAToken);
+}
+
 void Report(const Session& session, const DecodeOptions& options, const DecodeCache& cache,
             const Timings& timings) {
   const double rate = cache.step_bytes() / Median(timings.kernel) / 1e3;
   const double p99 = Quantile(timings.round_trip, 0.99);
-  const std::string transport = NameOf(kTransports, options.transport);
+  const std::string transport = NameOf(kStepTransports, options.transport);
   const std::string stored = NameOf(kStoredTypes, cache.dtype());
   if (session.json) {
     Json json = timings.ToJson();
@@ -43,7 +66,7 @@ void Report(const Session& session, const DecodeOptions& options, const DecodeCa
     return PrintJson(json);
   }
   absl::PrintF("%s: %s on %s, medians of %d\n", Describe(options.shape), timings.last.kernel(),
-               timings.last.device(), options.repeats);
+               timings.last.device(), timings.kernel.size());
   absl::PrintF("  step        %d new for each sequence, %s\n", options.queries, transport);
   absl::PrintF("  cache       %d x %s of %s in pages of %d, %s\n", cache.layers(),
                FormatBytes(cache.step_bytes()), stored, options.paging.page_size,
@@ -81,7 +104,10 @@ void BenchDecode(const Session& session, const DecodeOptions& options) {
   tensors.Place(options.transport, device, [&](int64_t bytes, int gpu) {
     return cache.pool().Share(bytes, gpu, session.call);
   });
-  Report(session, options, cache, Time(session, options, cache, step, tensors, check));
+  const bool on_channel =
+      options.transport == Transport::kChannel || options.transport == Transport::kUcx;
+  Report(session, options, cache,
+         (on_channel ? TimeChannel : Time)(session, options, cache, step, tensors, check));
 }
 
 }  // namespace attnd::cli

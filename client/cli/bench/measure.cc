@@ -167,8 +167,10 @@ double SpotCheck::Verify(const v1::Tensor& out) const {
 
 void CallTensors::Place(Transport transport, const v1::Device& device, Share share) {
   constexpr int64_t kAlignment = 256;
-  if (transport == Transport::kInline) return;
-  const int gpu = transport == Transport::kGpuRegion ? FindGpu(device) : client::TensorView::kHost;
+  if (transport == Transport::kInline || transport == Transport::kUcx) return;
+  const bool on_gpu = transport == Transport::kGpuRegion ||
+                      (transport == Transport::kChannel && device.name().starts_with("cuda:"));
+  const int gpu = on_gpu ? FindGpu(device) : client::TensorView::kHost;
   shared = ValueOf(share(client::BytesOf(*this) + 4 * kAlignment, gpu));
   Check(shared.refusal);
   char* next = shared.memory.get();
@@ -183,13 +185,14 @@ void CallTensors::Place(Transport transport, const v1::Device& device, Share sha
 
 Timings TimeCalls(int64_t warm_up, int64_t repeats,
                   absl::FunctionRef<absl::StatusOr<v1::Execution>(int64_t)> call,
-                  const CallTensors& tensors, SpotCheck check, v1::Precision permitted) {
+                  const CallTensors& tensors, SpotCheck check, v1::Precision permitted,
+                  int64_t layers) {
   Timings timings;
   for (int64_t i = 0; i < warm_up + repeats; ++i) {
     const auto start = std::chrono::steady_clock::now();
     const v1::Execution execution = ValueOf(call(i));
     const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
-    if (i >= warm_up) timings.Add(execution, took.count());
+    if (i >= warm_up) timings.Add(execution, took.count(), layers);
     check.Follow(permitted, execution.precision());
     if (tensors.shared.memory != nullptr && i != 0 && i != warm_up + repeats - 1) continue;
     v1::Tensor out = client::MessageOf(tensors.out);
@@ -201,14 +204,15 @@ Timings TimeCalls(int64_t warm_up, int64_t repeats,
   return timings;
 }
 
-void Timings::Add(const v1::Execution& execution, double round_trip_us) {
+void Timings::Add(const v1::Execution& execution, double round_trip_us, int64_t layers) {
+  const double share = 1.0 / static_cast<double>(layers);
   last = execution;
-  queue.push_back(execution.queue_us());
-  plan.push_back(execution.plan_us());
-  copy.push_back(execution.copy_us());
-  kernel.push_back(execution.kernel_us());
-  round_trip.push_back(round_trip_us);
-  overhead.push_back(round_trip_us - execution.kernel_us());
+  queue.push_back(share * execution.queue_us());
+  plan.push_back(share * execution.plan_us());
+  copy.push_back(share * execution.copy_us());
+  kernel.push_back(share * execution.kernel_us());
+  round_trip.push_back(share * round_trip_us);
+  overhead.push_back(round_trip.back() - kernel.back());
 }
 
 Json Timings::ToJson() const {

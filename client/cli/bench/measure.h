@@ -67,7 +67,7 @@ class SpotCheck {
 };
 
 struct Timings {
-  void Add(const v1::Execution& execution, double round_trip_us);
+  void Add(const v1::Execution& execution, double round_trip_us, int64_t layers = 1);
   // What ran, the median times and the error.
   Json ToJson() const;
 
@@ -84,7 +84,7 @@ struct CallTensors : client::Tensors {
   CallTensors(const Tensors& inputs, const client::TensorView::Sizes& shape) : Tensors(inputs) {
     out = client::Allocate(q.dtype, shape, result);
   }
-  // Moves them to a region, unless the transport is inline.
+  // Moves them to a region, unless the transport is inline or UCX.
   void Place(Transport transport, const v1::Device& device, Share share);
 
   v1::Tensor result;
@@ -93,10 +93,11 @@ struct CallTensors : client::Tensors {
 
 // Times call(i) after `warm_up` untimed calls, and checks the outputs. One in a region is read only
 // for the first and last calls, as reading every one would make the GPU switch between the two
-// processes.
+// processes. The times are divided by `layers`.
 Timings TimeCalls(int64_t warm_up, int64_t repeats,
                   absl::FunctionRef<absl::StatusOr<v1::Execution>(int64_t)> call,
-                  const CallTensors& tensors, SpotCheck check, v1::Precision permitted);
+                  const CallTensors& tensors, SpotCheck check, v1::Precision permitted,
+                  int64_t layers = 1);
 
 // Interpolates linearly between the two nearest values.
 double Quantile(std::vector<double> values, double share);

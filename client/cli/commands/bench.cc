@@ -13,9 +13,10 @@ void AddRepeats(CLI::App& command, int64_t& repeats) {
       ->check(CLI::Range(1, 1 << 20));
 }
 
-void AddTransport(CLI::App& command, Transport& transport, Commands& commands, const char* help) {
+void AddTransport(CLI::App& command, const auto& names, Transport& transport, Commands& commands,
+                  const char* help) {
   AddChoice(
-      command, "--transport", kTransports,
+      command, "--transport", names,
       [&](Transport value) { commands.client.regions = (transport = value) != Transport::kInline; },
       help);
 }
@@ -37,7 +38,7 @@ void AddBenchDecode(CLI::App& bench, Commands& commands) {
   command.add_option("--queries", options.queries, "New tokens of each sequence in a step")
       ->capture_default_str()
       ->check(CLI::Range(1, 8));
-  AddTransport(command, options.transport, commands,
+  AddTransport(command, kStepTransports, options.transport, commands,
                "Where q, k, v and out travel; inline by default");
   command
       .add_option_function<int>(
@@ -87,7 +88,8 @@ void AddBenchProject(CLI::App& bench, Commands& commands) {
   ProjectOptions& options = commands.Bind(command, BenchProject);
   AddProjectionShape(command, options.shape);
   AddRepeats(command, options.repeats);
-  AddTransport(command, options.transport, commands, "Where x and y travel; inline by default");
+  AddTransport(command, kTransports, options.transport, commands,
+               "Where x and y travel; inline by default");
   AddOrderAndKernel(command, options.projection);
   AddJson(command, commands.json);
   AddDeviceAndPrecision(command, options.projection);

@@ -1,6 +1,7 @@
 #include "client/cpp/base/cuda.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include <dlfcn.h>
 
@@ -38,6 +39,10 @@ Function<Object*, int> retain_context{"cuDevicePrimaryCtxRetain"};
 Function<Object> push_context{"cuCtxPushCurrent_v2"};
 Function<Object*> pop_context{"cuCtxPopCurrent_v2"};
 Function<> synchronize_context{"cuCtxSynchronize"};
+Function<Object, int*> capture_status{"cuStreamIsCapturing"};
+Function<int*, int, int> get_attribute{"cuDeviceGetAttribute"};
+Function<char*, size_t, unsigned> pin{"cuMemHostRegister_v2"};
+Function<char*> unpin{"cuMemHostUnregister"};
 Function<Object*, unsigned> create_event{"cuEventCreate"};
 Function<Object> destroy_event{"cuEventDestroy_v2"};
 Function<char**, size_t> allocate{"cuMemAlloc_v2"};
@@ -45,6 +50,13 @@ Function<char*> deallocate{"cuMemFree_v2"};
 Function<IpcHandle*, char*> export_memory{"cuIpcGetMemHandle"};
 Function<char*, const char*, size_t, Object> copy_1d{"cuMemcpyAsync"};
 Function<const Copy2d*, Object> copy_2d{"cuMemcpy2DAsync_v2"};
+
+constexpr int kMostGpus = 256;
+
+struct NotedWork {
+  std::mutex awaiting;
+  std::array<std::atomic<bool>, kMostGpus> on{};
+};
 
 absl::StatusOr<int> DeviceOf(int gpu) {
   int device = 0;
@@ -74,7 +86,7 @@ absl::Status StatusOf(const char* name, int result) {
 }
 
 absl::Status On(int gpu, absl::FunctionRef<absl::Status()> work) {
-  static constinit std::array<std::atomic<Object>, 256> contexts{};
+  static constinit std::array<std::atomic<Object>, kMostGpus> contexts{};
   if (gpu < 0 || gpu >= std::ssize(contexts)) return Refuse("there is no GPU ", gpu);
   Object context = contexts[gpu];
   if (context == nullptr) {
@@ -86,6 +98,46 @@ absl::Status On(int gpu, absl::FunctionRef<absl::Status()> work) {
   absl::Status status = work();
   status.Update(pop_context(&context));
   return status;
+}
+
+absl::Status SynchronizeAll(int gpu) {
+  return On(gpu, [] { return synchronize_context(); });
+}
+
+absl::StatusOr<bool> IsCapturing(int gpu, Object stream) {
+  int status = 0;
+  ATTND_TRY(On(gpu, [&] { return capture_status(stream, &status); }));
+  return status != 0;
+}
+
+bool IsTimeSliced(int gpu) {
+  constexpr int kMpsEnabled = 133;
+  int enabled = 0;
+  const absl::StatusOr<int> device = DeviceOf(gpu);
+  return device.ok() && get_attribute(&enabled, kMpsEnabled, *device).ok() && enabled == 0;
+}
+
+void NoteUnawaitedWork(int gpu) { OfThisProcess<NotedWork>().on.at(gpu) = true; }
+
+void AwaitNotedWork() {
+  NotedWork& noted = OfThisProcess<NotedWork>();
+  const std::lock_guard lock(noted.awaiting);
+  for (int gpu = 0; gpu < kMostGpus; ++gpu) {
+    if (noted.on[gpu] && noted.on[gpu].exchange(false)) SynchronizeAll(gpu).IgnoreError();
+  }
+}
+
+absl::StatusOr<std::shared_ptr<char>> Pin(int gpu, std::shared_ptr<char> memory, int64_t bytes) {
+  constexpr unsigned kPortableAndMapped = 3;
+  char* const start = memory.get();
+  ATTND_TRY(On(gpu, [&] { return pin(start, bytes, kPortableAndMapped); }));
+  return std::shared_ptr<char>(
+      start, [gpu, kept = std::move(memory), origin = OwningProcess()](char* pinned) mutable {
+        if (!origin.inherited()) {
+          On(gpu, [&] { return synchronize_context().IgnoreError(), unpin(pinned); }).IgnoreError();
+        }
+        kept = nullptr;
+      });
 }
 
 absl::StatusOr<std::shared_ptr<void>> NewEvent(unsigned flags) {

@@ -35,10 +35,25 @@ struct Function {
 inline Function<Object> synchronize{"cuStreamSynchronize"};
 inline Function<Object, Object> record_event{"cuEventRecord"};
 inline Function<Object, Object, unsigned> await_event{"cuStreamWaitEvent"};
+inline Function<char*, unsigned char, size_t, Object> fill{"cuMemsetD8Async"};
 inline constexpr unsigned kEventWithoutTiming = 2;
 
 // Runs `work` with the primary context of the GPU with that ordinal current.
 absl::Status On(int gpu, absl::FunctionRef<absl::Status()> work);
+
+// Waits for all of this process's streams on that GPU.
+absl::Status SynchronizeAll(int gpu);
+absl::StatusOr<bool> IsCapturing(int gpu, Object stream);
+// False with a driver that is too old to say.
+bool IsTimeSliced(int gpu);
+
+// A call that has returned may still need its regions and its weight, so whatever frees those waits
+// for the GPUs that have been noted.
+void NoteUnawaitedWork(int gpu);
+void AwaitNotedWork();
+
+// Lets that GPU reach whole pages of the host for as long as the result lasts.
+absl::StatusOr<std::shared_ptr<char>> Pin(int gpu, std::shared_ptr<char> memory, int64_t bytes);
 
 // Of the current context.
 absl::StatusOr<std::shared_ptr<void>> NewEvent(unsigned flags);

@@ -17,13 +17,16 @@ namespace attnd::client {
 enum class ErrorTag : uint8_t {
   kBusy,
   kDraining,
-  kGone,   // Nothing listens.
-  kFinal,  // Something other than the server has answered, so the call is not tried again.
+  kGone,      // Nothing listens.
+  kFinal,     // Something other than the server has answered, so the call is not tried again.
+  kReleased,  // A channel's step has failed, and its end will say why.
+  kTorn,      // A step could not be undone.
 };
 
 // The first two are the server's trailers too.
 inline const char* NameOf(ErrorTag tag) {
-  constexpr std::array kNames = {"attnd-busy", "attnd-draining", "attnd-gone", "attnd-final"};
+  constexpr std::array kNames = {"attnd-busy",  "attnd-draining", "attnd-gone",
+                                 "attnd-final", "attnd-released", "attnd-torn"};
   return kNames[static_cast<size_t>(tag)];
 }
 

@@ -164,12 +164,18 @@ absl::Status CheckShape(const char* name, const TensorView& view, v1::DataType d
                 "]");
 }
 
-absl::StatusOr<v1::Execution> WithSafeOutputs(
-    const Tensors& tensors, absl::FunctionRef<absl::StatusOr<v1::Execution>(const Tensors&)> call) {
+absl::Status CheckViews(const Tensors& tensors) {
   const auto& [q, k, v, out, lse] = tensors;
   for (const TensorView* view : {&q, &k, &v, &out, &lse}) {
     if (*view) ATTND_TRY(CheckView(*view, std::max({q.gpu, k.gpu, v.gpu, out.gpu, lse.gpu})));
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Execution> WithSafeOutputs(
+    const Tensors& tensors, absl::FunctionRef<absl::StatusOr<v1::Execution>(const Tensors&)> call) {
+  ATTND_TRY(CheckViews(tensors));
+  const auto& [q, k, v, out, lse] = tensors;
   const auto is_read = [&](const TensorView& output) {
     return Overlap(output, q) || Overlap(output, k) || Overlap(output, v);
   };

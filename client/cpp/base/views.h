@@ -25,7 +25,10 @@ v1::Tensor MessageOf(const TensorView& view);
 absl::Status CheckShape(const char* name, const TensorView& view, v1::DataType dtype,
                         const TensorView::Sizes& shape);
 
-// Checks that the views are sound and in one place, and runs `call` on them. A call that is split
+// Accepts views that are sound, and on at most one GPU.
+absl::Status CheckViews(const Tensors& tensors);
+
+// Checks the views, and runs `call` on them. A call that is split
 // or sent again reads its inputs after it has written some output, so an output that overlaps one
 // is replaced, and filled at the end.
 absl::StatusOr<v1::Execution> WithSafeOutputs(

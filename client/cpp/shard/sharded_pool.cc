@@ -7,7 +7,8 @@
 #include <utility>
 
 #include "client/cpp/base/workers.h"
-#include "client/cpp/shard/sharding.h"
+#include "client/cpp/channel/channel_state.h"
+#include "client/cpp/shard/sharded_carrier.h"
 #include "client/cpp/transport/servers.h"
 
 namespace attnd::client {
@@ -30,15 +31,6 @@ class ShardedPool::State {
   struct Spread {
     std::vector<uint64_t> handles;
     int64_t first = 0;
-  };
-
-  // The shards' forms of a batch. They last for all of its layers.
-  struct Dealt {
-    Batch whole;
-    std::optional<int64_t> masked_chunk;
-    std::vector<ShardBatch> parts;
-    std::vector<size_t> used;
-    std::set<const v1::LayerGroup*> checked;  // Under the mutex.
   };
 
   static absl::StatusOr<ShardedPool> Create(std::span<const Client> servers, Sharding sharding,
@@ -132,7 +124,7 @@ class ShardedPool::State {
 
   absl::StatusOr<v1::Execution> Step(const Batch& batch, const WholeStep& step,
                                      const Budget& budget) {
-    ATTND_ASSIGN(const std::shared_ptr<Dealt> dealt, Deal(batch, sharding.MaskedChunk(step)));
+    ATTND_ASSIGN(const std::shared_ptr<DealtBatch> dealt, Deal(batch, sharding.MaskedChunk(step)));
     const std::vector<size_t>& used = dealt->used;
     std::vector<ShardStep> parts(used.size());
     for (size_t i = 0; i < used.size(); ++i)
@@ -159,13 +151,23 @@ class ShardedPool::State {
                     "some shards may hold the step: truncate its sequences to their positions");
   }
 
+  absl::StatusOr<std::unique_ptr<Carrier>> Connect(Transport transport, const Budget& budget) {
+    std::vector<Channel> channels;
+    for (const Pool& pool : pools) {
+      ATTND_ASSIGN(Channel channel, pool.OpenChannel({.transport = transport}, budget.Left()));
+      channels.push_back(std::move(channel));
+    }
+    return std::make_unique<ShardedCarrier>(sharding, std::bind_front(&State::Deal, this),
+                                            std::move(channels));
+  }
+
   const OwningProcess origin;
   Sharding sharding;
   Batch last_batch;  // Of the steps on messages.
   std::atomic<bool> forked = false;
   std::mutex mutex;
   int64_t next_first = 0;
-  std::shared_ptr<Dealt> last_dealt;
+  std::shared_ptr<DealtBatch> last_dealt;
   std::map<uint64_t, Spread> sequences;
   // The leases are destroyed first, so that what they own needs no calls to free it.
   std::vector<Pool> pools;
@@ -174,7 +176,8 @@ class ShardedPool::State {
  private:
   bool servers_pages() const { return sharding.spec.owner() == v1::PAGE_OWNER_SERVER; }
 
-  absl::StatusOr<std::shared_ptr<Dealt>> Deal(const Batch& batch, std::optional<int64_t> chunk) {
+  absl::StatusOr<std::shared_ptr<DealtBatch>> Deal(const Batch& batch,
+                                                   std::optional<int64_t> chunk) {
     ATTND_TRY(origin.Check());
     if (const std::lock_guard lock(mutex);
         last_dealt && last_dealt->whole == batch && last_dealt->masked_chunk == chunk) {
@@ -187,7 +190,8 @@ class ShardedPool::State {
     ATTND_ASSIGN(const auto spreads, Find(handles));
     std::vector<int64_t> firsts;
     std::ranges::transform(spreads, std::back_inserter(firsts), &Spread::first);
-    auto dealt = std::make_shared<Dealt>(Dealt{batch, chunk, sharding.Deal(*batch, firsts, chunk)});
+    auto dealt = std::make_shared<DealtBatch>(
+        DealtBatch{batch, chunk, sharding.Deal(*batch, firsts, chunk)});
     for (size_t shard = 0; shard < pools.size(); ++shard) {
       v1::StepBatch& own = dealt->parts[shard].batch;
       own.set_pool(pools[shard].handle());
@@ -207,8 +211,8 @@ class ShardedPool::State {
   // An undo cannot restore pages that left a window, or share a copied page again. When sharded by
   // key range, one server may be full while another is not, so every server checks a group's first
   // step before any runs it.
-  absl::Status CheckFirst(const WholeStep& step, Dealt& dealt, std::span<const ShardStep> parts,
-                          const Budget& budget) {
+  absl::Status CheckFirst(const WholeStep& step, DealtBatch& dealt,
+                          std::span<const ShardStep> parts, const Budget& budget) {
     const v1::LayerGroup& group = GroupOf(sharding.spec, step.request.layer());
     if (const std::lock_guard lock(mutex);
         !sharding.by_keys() || parts.size() < 2 || !step.tensors.k || step.request.has_order() ||
@@ -233,7 +237,7 @@ class ShardedPool::State {
     return absl::OkStatus();
   }
 
-  bool UndoOn(size_t shard, const Dealt& dealt, int64_t layer) const {
+  bool UndoOn(size_t shard, const DealtBatch& dealt, int64_t layer) const {
     GrownSequences grown;
     for (const v1::StepSequence& sequence : dealt.parts[shard].batch.sequences()) {
       if (AppendedBy(sequence) > 0) grown.emplace(sequence.sequence(), sequence.position());
@@ -290,6 +294,19 @@ absl::StatusOr<v1::Execution> ShardedPool::Step(const Batch& batch, const v1::St
                                GroupOf(state_->sharding.spec, settings.layer()).value_dim()));
     return state_->Step(batch, step, Budget(options));
   });
+}
+
+absl::StatusOr<Channel> ShardedPool::OpenChannel(const ChannelOptions& wanted,
+                                                 const CallOptions& options) const {
+  ATTND_TRY(state_->origin.Check());
+  const v1::PoolSpec& spec = state_->sharding.spec;
+  const auto connect = [this, wanted, &spec](const Budget& budget) {
+    if (wanted.gpu == TensorView::kHost) return state_->Connect(wanted.transport, budget);
+    return RelayTo(OpenChannel({.transport = wanted.transport}, budget.Left()), wanted.gpu, spec,
+                   budget);
+  };
+  return Channel::State::Open({*this, spec, 0, *SettingsOf(state_->leases[0].client()), connect},
+                              wanted.gpu, options);
 }
 
 absl::StatusOr<std::vector<uint64_t>> ShardedPool::CreateSequences(

@@ -180,9 +180,17 @@ v1::SequenceState Sharding::Join(std::span<const v1::SequenceState* const> state
   return whole;
 }
 
+absl::Status Sharding::CheckBatch(const v1::StepBatch& batch) const {
+  if (!by_keys()) return absl::OkStatus();
+  if (!batch.tables().empty()) {
+    return Refuse("batch.tables must be empty, as the pool's pages are the server's");
+  }
+  for (int i = 0; i < batch.sequences_size(); ++i) ATTND_TRY(CheckPositions(batch.sequences(i), i));
+  return absl::OkStatus();
+}
+
 absl::Status Sharding::CheckStep(const WholeStep& step) const {
   const v1::StepRequest& request = step.request;
-  const v1::StepBatch& batch = step.batch;
   if (request.has_fused()) return absl::UnimplementedError("a sharded pool takes no fused steps");
   const v1::LayerGroup& group = GroupOf(spec, request.layer());
   ATTND_TRY(CheckLayer(group, request.layer()));
@@ -190,13 +198,8 @@ absl::Status Sharding::CheckStep(const WholeStep& step) const {
   if (by_keys() && request.options().batch_invariant() && !request.options().sinks().empty()) {
     return absl::UnimplementedError("a pool sharded by keys cannot be batch_invariant with sinks");
   }
-  if (by_keys() && !batch.tables().empty()) {
-    return Refuse("batch.tables must be empty, as the pool's pages are the server's");
-  }
   ATTND_TRY(CheckCuttable(step));
-  for (int i = 0; by_keys() && i < batch.sequences_size(); ++i) {
-    ATTND_TRY(CheckPositions(batch.sequences(i), i));
-  }
+  ATTND_TRY(CheckBatch(step.batch));
   return CheckHeads(step, group.kv_heads());
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -17,6 +18,15 @@ struct ShardBatch {
   v1::StepBatch batch;
   bool used = true;
   std::vector<Range> rows;  // When sharded by key range, the rows of k that it takes.
+};
+
+// The shards' forms of a batch. They last for all of its layers.
+struct DealtBatch {
+  Batch whole;
+  std::optional<int64_t> masked_chunk;
+  std::vector<ShardBatch> parts;
+  std::vector<size_t> used;
+  std::set<const v1::LayerGroup*> checked;  // Under its pool's mutex.
 };
 
 // What one shard gets of a step.
@@ -47,6 +57,8 @@ struct Sharding {
 
   // Checks the fields that the other functions rely on. Each server checks its own part.
   absl::Status CheckStep(const WholeStep& step) const;
+  // The part of that which Deal relies on.
+  absl::Status CheckBatch(const v1::StepBatch& batch) const;
 
   // Each shard counts positions from its own first key. That changes no rule but `chunk`, which
   // becomes a mask where ranges do not start at its edges. Returns the chunk if so.

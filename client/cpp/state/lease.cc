@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/cpp/base/cuda.h"
 #include "client/cpp/state/lease_state.h"
 #include "client/cpp/state/sessions.h"
 
@@ -43,6 +44,7 @@ void LeaseState::Keep(const std::stop_token& stop) {
 }
 
 absl::Status LeaseState::Close(const CallOptions& options) {
+  cuda::AwaitNotedWork();
   End(absl::NotFoundError("cache lost: the lease was closed"));
   v1::CloseLeaseRequest request;
   request.set_lease(handle_);
@@ -65,6 +67,7 @@ absl::Status LeaseState::Free(Leased::Kind kind, std::span<const uint64_t> handl
     request.mutable_sequences()->Assign(handles.begin(), handles.end());
     return call("ReleaseSequences", request);
   }
+  cuda::AwaitNotedWork();
   if (kind == Leased::Kind::kWeight) {
     v1::ReleaseWeightsRequest request;
     request.add_weights(handles[0]);

@@ -12,6 +12,7 @@ namespace attnd::client {
 struct Session {
   Staging staging;
   Stepper stepper;
+  std::map<int, std::shared_ptr<void>> in_stream;  // What RunInStream keeps for each GPU.
 };
 
 // A session for each caller at once, on one server. The last to be used is taken first, so

@@ -95,6 +95,18 @@ absl::StatusOr<Region> Register(const std::shared_ptr<LeaseState>& lease, const 
 
 }  // namespace
 
+absl::StatusOr<std::shared_ptr<char>> MapPrivate(int64_t size) {
+  void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot map ", size, " bytes: ", LastSystemError()));
+  }
+  // A GPU or a network card may come to hold these pages, and must not lose them to a child's copy.
+  madvise(mapped, size, MADV_DONTFORK);
+  return std::shared_ptr<char>(static_cast<char*>(mapped),
+                               [size](char* start) { munmap(start, size); });
+}
+
 absl::Status MayShareHost(const v1::Regions& offered, int64_t size, const Budget& budget) {
   ATTND_TRY(CheckSize(size));
   return ConnectForRegions(offered, false, budget).status();

@@ -15,6 +15,9 @@ struct SharedMemory {
   Region region;  // The server unmaps the memory before it is freed here.
 };
 
+// Whole pages of zeros that are shared with nobody.
+absl::StatusOr<std::shared_ptr<char>> MapPrivate(int64_t size);
+
 // Whether this process can make so much, and reach the socket that takes the server's host regions.
 absl::Status MayShareHost(const v1::Regions& offered, int64_t size, const Budget& budget);
 

@@ -1,11 +1,26 @@
 #include "client/cpp/state/sharing.h"
 
+#include <algorithm>
 #include <bit>
 #include <iostream>
 
 #include "client/cpp/base/cuda.h"
 
 namespace attnd::client {
+namespace {
+
+void AdviseMps(int gpu, const std::string& name, const v1::GetStatusResponse& status) {
+  static std::atomic<bool> advised;
+  const auto device = std::ranges::find(status.devices(), name, &v1::Device::name);
+  if (advised || !(device->time_sliced() || cuda::IsTimeSliced(gpu)) || advised.exchange(true))
+    return;
+  std::cerr << absl::StrCat(
+      "attnd shares ", name,
+      " with this process without MPS, so the GPU switches between the two at every layer. Run "
+      "`nvidia-cuda-mps-control -d`, and then start both again.\n");
+}
+
+}  // namespace
 
 absl::StatusOr<std::string> NameOfGpu(Connection& server, int gpu, const std::string& wanted,
                                       const Budget& budget) {
@@ -48,7 +63,10 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> Sharing::Share(int gpu, const std:
   const absl::Status reached =
       on_host ? MayShareHost(status->regions(), bytes, budget) : absl::OkStatus();
   absl::StatusOr<SharedMemory> shared = reached.ok() ? TryShare(gpu, name, bytes, budget) : reached;
-  if (shared.ok()) return std::make_shared<SharedMemory>(*std::move(shared));
+  if (shared.ok()) {
+    if (!on_host) AdviseMps(gpu, name, *status);
+    return std::make_shared<SharedMemory>(*std::move(shared));
+  }
   const absl::Status& error = shared.status();
   // The socket at that path may be another server's, which does not know the lease either.
   if (absl::IsNotFound(error) && Lost(budget)) return error;
@@ -66,6 +84,22 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> Sharing::Share(int gpu, const std:
                               ", so calls are slower: ", error.message(), "\n");
   }
   return nullptr;
+}
+
+std::shared_ptr<SharedMemory> Sharing::ShareWithPeer(int gpu, const std::string& device,
+                                                     int64_t bytes, const Budget& budget) {
+  const absl::StatusOr<std::string> own = NameOfGpu(*server_, gpu, device, budget);
+  if (!device.starts_with("cuda:") || !own.ok() || !own->empty()) return nullptr;
+  absl::StatusOr<SharedMemory> shared = TryShare(gpu, device, bytes, budget);
+  return shared.ok() ? std::make_shared<SharedMemory>(*std::move(shared)) : nullptr;
+}
+
+absl::Status Sharing::RefusalOn(int gpu) {
+  if (!server_->settings()->options.regions) {
+    return absl::FailedPreconditionError("the client was made with regions off");
+  }
+  const std::lock_guard lock(mutex_);
+  return refusals_[gpu].why;
 }
 
 absl::StatusOr<SharedBuffer> Sharing::Expose(int gpu, const std::string& device, int64_t bytes,
@@ -99,6 +133,11 @@ bool Sharing::Lost(const Budget& budget) {
   request.set_lease(LeaseHandle());
   return request.lease() != 0 &&
          absl::IsNotFound(server_->Call<v1::Lease>("RenewLease", request, budget).status());
+}
+
+std::shared_ptr<LeaseState> Sharing::lease() {
+  const std::lock_guard lock(mutex_);
+  return lease_;
 }
 
 uint64_t Sharing::LeaseHandle() {

@@ -29,6 +29,8 @@ class Sharing {
       : server_(std::move(server)), lease_(std::move(lease)) {}
 
   const Server& server() const { return server_; }
+  // Null until it has shared something, unless it was given one.
+  std::shared_ptr<LeaseState> lease();
 
   // Whether so much memory there has not been refused lately.
   bool MayShare(int gpu, int64_t bytes);
@@ -37,7 +39,14 @@ class Sharing {
   absl::StatusOr<std::shared_ptr<SharedMemory>> Share(int gpu, const std::string& device,
                                                       int64_t bytes, const Budget& budget);
 
-  // The same, for the caller to keep its tensors in.
+  // Memory on a GPU that the server's `device`, another GPU of the machine, maps as its peer. Null
+  // if it cannot.
+  std::shared_ptr<SharedMemory> ShareWithPeer(int gpu, const std::string& device, int64_t bytes,
+                                              const Budget& budget);
+  // Why Share last gave null there.
+  absl::Status RefusalOn(int gpu);
+
+  // As Share, for the caller to keep its tensors in.
   absl::StatusOr<SharedBuffer> Expose(int gpu, const std::string& device, int64_t bytes,
                                       const Budget& budget);
   // Such memory that the server can use `view` in, or null.

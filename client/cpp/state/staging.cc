@@ -1,7 +1,6 @@
 #include "client/cpp/state/staging.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "client/cpp/base/cuda.h"
 
@@ -10,7 +9,6 @@ namespace {
 
 constexpr int kHost = TensorView::kHost;
 constexpr int64_t kMiB = 1 << 20;
-constexpr int64_t kAlignment = 256;
 // A host region takes at most half of a call that is not small. A larger part goes through the
 // socket, which takes no memory.
 constexpr int64_t kSmallCall = 16 * kMiB;
@@ -20,53 +18,14 @@ constexpr int64_t kMostOnGpu = 1152 * kMiB;
 // Shorter stretches are quicker to gather than to send one by one.
 constexpr int64_t kLeastRun = 256;
 
-using Member = TensorView Tensors::*;
-constexpr std::array<Member, 5> kMembers = {&Tensors::q, &Tensors::k, &Tensors::v, &Tensors::out,
-                                            &Tensors::lse};
-constexpr size_t kInputs = 3;
-
-int64_t AlignedUp(int64_t bytes, int64_t unit = kAlignment) {
-  return (bytes + unit - 1) / unit * unit;
-}
-
-// One of the views that are on a GPU, if any is.
-const TensorView& PlaceOf(const Tensors& tensors) {
-  return tensors.*std::ranges::max(kMembers, {}, [&](Member each) { return (tensors.*each).gpu; });
-}
-
-// Copies those of some members that have been given another place.
-absl::Status CopyMoved(const Tensors& from, const Tensors& to, std::span<const Member> members) {
-  for (const Member each : members) {
-    if ((from.*each).data != (to.*each).data) ATTND_TRY(Copy(from.*each, to.*each));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
-
-Operands Operands::Inline(const Tensors& tensors) {
-  return {.inputs = {Operand::Of(tensors.q), Operand::Of(tensors.k), Operand::Of(tensors.v)},
-          .out = tensors.out,
-          .lse = tensors.lse};
-}
-
-void Operands::Encode(std::array<int, 3> numbers, int regions_number, RegionGuard& guard,
-                      Encoder& encoder) {
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (numbers[i] != 0) guard.Encode(numbers[i], inputs[i], encoder);
-  }
-  guard.Stamp(regions);
-  if (regions.ByteSizeLong() > 0) encoder.AddField(regions_number, regions);
-}
 
 absl::StatusOr<Staging::Area*> Staging::Reserve(int gpu, const std::string& device, int64_t bytes,
                                                 const Budget& budget) {
   Area& area = areas_[gpu];
   const bool suits = area.shared != nullptr && (device.empty() || device == area.device);
   if (!suits || area.shared->region.size() < bytes) {
-    // Registering takes time, so small regions double.
-    const int64_t size = bytes > 16 * kMiB ? AlignedUp(bytes, 2 * kMiB)
-                                           : std::bit_ceil<uint64_t>(std::max(bytes, 2 * kMiB));
+    const int64_t size = AreaSizeFor(bytes);
     if (!sharing_.MayShare(gpu, size)) return nullptr;
     ATTND_ASSIGN(const std::string name, NameOfGpu(*sharing_.server(), gpu, device, budget));
     if (gpu != kHost && name.empty()) return nullptr;
@@ -84,64 +43,49 @@ absl::StatusOr<Staging::Area*> Staging::Reserve(int gpu, const std::string& devi
 absl::StatusOr<bool> Staging::RunInRegion(const Tensors& tensors, int gpu,
                                           const std::string& device, int64_t most_bytes,
                                           const Budget& budget,
-                                          absl::FunctionRef<absl::Status(Operands&)> send) {
-  std::array<std::shared_ptr<SharedMemory>, kMembers.size()> homes;
-  int64_t wanted = 0;
-  for (size_t i = 0; i < homes.size(); ++i) {
-    const TensorView& view = tensors.*kMembers[i];
-    if (view.gpu == gpu && view.bytes() > 0) homes[i] = sharing_.Holding(view);
-    if (homes[i] == nullptr) wanted += AlignedUp(view.bytes());
-  }
+                                          absl::FunctionRef<absl::Status(Operands&)> send,
+                                          bool in_stream) {
+  StagedTensors placed(tensors, gpu, in_stream ? nullptr : &sharing_);
   Area* area = nullptr;
-  if (wanted > 0) {
-    if (wanted > most_bytes) return false;
-    ATTND_ASSIGN(area, Reserve(gpu, device, wanted, budget));
+  if (placed.wanted > 0) {
+    if (placed.wanted > most_bytes) return false;
+    ATTND_ASSIGN(area, Reserve(gpu, device, placed.wanted, budget));
     if (area == nullptr) return false;
   }
-
-  void* const stream = PlaceOf(tensors).stream;
-  Tensors staged = tensors;
-  Operands operands = Operands::Inline(tensors);
-  for (size_t i = 0, used = 0; i < homes.size(); ++i) {
-    TensorView& view = staged.*kMembers[i];
-    if (view.bytes() == 0) continue;
-    if (homes[i] == nullptr) {
-      homes[i] = area->shared;
-      view = TensorView::Dense(view.dtype, view.shape, area->shared->memory.get() + used);
-      view.gpu = gpu;
-      view.stream = stream;
-      used += AlignedUp(view.bytes());
-    }
-    v1::RegionSlice& slice =
-        i < kInputs    ? *operands.inputs[i].emplace(Operand{HeaderOf(view)}).header.mutable_slice()
-        : i == kInputs ? *operands.regions.mutable_out()
-                       : *operands.regions.mutable_lse();
-    slice = homes[i]->region.Slice(view.data - homes[i]->memory.get(), view.bytes());
-    if (i >= kInputs) (i == kInputs ? operands.out : operands.lse) = {};
-  }
-
-  const auto inputs = std::span(kMembers).first(kInputs);
-  const auto outputs = std::span(kMembers).subspan(kInputs);
+  Operands operands = area == nullptr ? placed.Place(nullptr, {}, gpu)
+                                      : placed.Place(area->shared->memory.get(),
+                                                     area->shared->region.Slice(0, 0), gpu);
+  const Tensors& staged = placed.staged;
   if (gpu == kHost) {
-    ATTND_TRY(CopyMoved(tensors, staged, inputs));
+    ATTND_TRY(CopyInputs(tensors, staged));
     ATTND_TRY(send(operands));
-    ATTND_TRY(CopyMoved(staged, tensors, outputs));
+    ATTND_TRY(CopyOutputs(staged, tensors));
     return true;
   }
+  void* const stream = PlaceOf(tensors).stream;
   ATTND_TRY(cuda::On(gpu, [&]() -> absl::Status {
     // The last call's outputs may still be on their way out, on another stream.
     if (area != nullptr && area->read) ATTND_TRY(cuda::await_event(stream, area->read.get(), 0));
-    ATTND_TRY(CopyMoved(tensors, staged, inputs));
-    ATTND_TRY(cuda::synchronize(stream));
+    ATTND_TRY(CopyInputs(tensors, staged));
+    constexpr unsigned char kByteOfNan = 0xff;
+    ATTND_TRY(in_stream ? cuda::fill(staged.out.data, kByteOfNan,
+                                     placed.wanted - placed.input_bytes, stream)
+                        : cuda::synchronize(stream));
     ATTND_TRY(send(operands));
     if (area == nullptr) return absl::OkStatus();
-    ATTND_TRY(CopyMoved(staged, tensors, outputs));
+    ATTND_TRY(CopyOutputs(staged, tensors));
     if (!area->read) {
       ATTND_ASSIGN(area->read, cuda::NewEvent(cuda::kEventWithoutTiming));
     }
     return cuda::record_event(area->read.get(), stream);
   }));
   return true;
+}
+
+absl::StatusOr<bool> Staging::RunInStream(const Tensors& tensors, const std::string& device,
+                                          const Budget& budget,
+                                          absl::FunctionRef<absl::Status(Operands&)> send) {
+  return RunInRegion(tensors, tensors.q.gpu, device, kMostOnGpu, budget, send, true);
 }
 
 absl::Status Staging::RunInline(const Tensors& tensors,
@@ -155,10 +99,10 @@ absl::Status Staging::RunInline(const Tensors& tensors,
     memory[i] = std::make_unique_for_overwrite<char[]>(view.bytes());
     view = TensorView::Dense(view.dtype, view.shape, memory[i].get());
   }
-  ATTND_TRY(CopyMoved(tensors, staged, std::span(kMembers).first(kInputs)));
+  ATTND_TRY(CopyInputs(tensors, staged));
   Operands operands = Operands::Inline(staged);
   ATTND_TRY(send(operands));
-  return CopyMoved(staged, tensors, std::span(kMembers).subspan(kInputs));
+  return CopyOutputs(staged, tensors);
 }
 
 absl::Status Staging::Run(const Tensors& tensors, int64_t call_bytes, const Device& device,

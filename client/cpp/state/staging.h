@@ -1,30 +1,15 @@
 // Takes a call's tensors to the server and back, by the fastest way that works.
 #pragma once
 
-#include <array>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "client/cpp/split/parts.h"
-#include "client/cpp/state/sharing.h"
+#include "client/cpp/state/staged_tensors.h"
 
 namespace attnd::client {
-
-// A call's tensors as they travel.
-struct Operands {
-  // Views on the host go in the request and come from the response.
-  static Operands Inline(const Tensors& tensors);
-
-  // Adds the inputs as the fields `numbers`, and the regions as `regions_number`.
-  void Encode(std::array<int, 3> numbers, int regions_number, RegionGuard& guard, Encoder& encoder);
-
-  std::array<std::optional<Operand>, 3> inputs;
-  v1::RegionUse regions;
-  TensorView out;
-  TensorView lse;
-};
 
 // For a call on views. It polls longer for tensors on a GPU, as a wait for that GPU would.
 inline Budget BudgetFor(const Settings& settings, const TensorView& input,
@@ -48,6 +33,13 @@ class Staging {
   absl::Status Run(const Tensors& tensors, int64_t call_bytes, const Device& device,
                    const Budget& budget, absl::FunctionRef<absl::Status(Operands&)> send);
 
+  // The same for a `send` that only enqueues on the tensors' stream. Their outputs are filled with
+  // NaN first. Returns false, having done nothing, if the server's `device` does not share their
+  // GPU.
+  absl::StatusOr<bool> RunInStream(const Tensors& tensors, const std::string& device,
+                                   const Budget& budget,
+                                   absl::FunctionRef<absl::Status(Operands&)> send);
+
   // Tensors on a shared GPU are not in the message, so they may be larger than its `limits`. The
   // rest of the request has `other_bytes`.
   absl::StatusOr<PartLimits> Widen(PartLimits limits, const Tensors& tensors, const Device& device,
@@ -69,7 +61,8 @@ class Staging {
   // Returns false, having done nothing, if there is no region there or it would pass `most_bytes`.
   absl::StatusOr<bool> RunInRegion(const Tensors& tensors, int gpu, const std::string& device,
                                    int64_t most_bytes, const Budget& budget,
-                                   absl::FunctionRef<absl::Status(Operands&)> send);
+                                   absl::FunctionRef<absl::Status(Operands&)> send,
+                                   bool in_stream = false);
   absl::Status RunInline(const Tensors& tensors, absl::FunctionRef<absl::Status(Operands&)> send);
 
   Sharing& sharing_;

@@ -129,8 +129,8 @@ std::optional<Operand> Operand::Of(const TensorView& view) {
   return Operand{HeaderOf(view), view};
 }
 
-absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& budget,
-                          absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write) {
+absl::StatusOr<v1::WriteOrder> BeginWrite(Connection& connection, uint64_t pool,
+                                          const Budget& budget) {
   WriteLog& log = OfThisProcess<WriteLog>();
   ATTND_TRY(SendFences(log, connection, pool, budget));
   v1::WriteOrder order;
@@ -140,16 +140,26 @@ absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& b
     if (!log.idle_writers.empty()) log.idle_writers.pop_back();
   }
   order.set_number(NextWriteNumber());
-  absl::Status status = write(order);
+  return order;
+}
 
+void EndWrite(uint64_t pool, v1::WriteOrder order, bool settled) {
+  WriteLog& log = OfThisProcess<WriteLog>();
   const std::lock_guard lock(log.mutex);
-  // Even a refusal may follow an attempt that is still on its way.
-  if (status.ok() || absl::IsNotFound(status)) {
+  if (settled) {
     log.idle_writers.push_back(order.writer());
   } else {
     order.set_number(NextWriteNumber());
     log.fences.emplace(pool, order);
   }
+}
+
+absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& budget,
+                          absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write) {
+  ATTND_ASSIGN(const v1::WriteOrder order, BeginWrite(connection, pool, budget));
+  absl::Status status = write(order);
+  // Even a refusal may follow an attempt that is still on its way.
+  EndWrite(pool, order, status.ok() || absl::IsNotFound(status));
   return status;
 }
 

@@ -85,6 +85,11 @@ class RegionGuard {
 absl::Status WriteInOrder(Connection& connection, uint64_t pool, const Budget& budget,
                           absl::FunctionRef<absl::Status(const v1::WriteOrder&)> write);
 
+// The two halves of that. A write is `settled` if it cannot be still on its way.
+absl::StatusOr<v1::WriteOrder> BeginWrite(Connection& connection, uint64_t pool,
+                                          const Budget& budget);
+void EndWrite(uint64_t pool, v1::WriteOrder order, bool settled);
+
 // Rising numbers for the writes to a server's pool. Their random start keeps another source's
 // write from passing for a retry of one of these. Thread-safe.
 class WriteNumbers {

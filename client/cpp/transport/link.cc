@@ -217,6 +217,13 @@ bool Link::Reusable() {
   return !broken_ && Read().ok() && nghttp2_session_check_request_allowed(session_.get()) != 0;
 }
 
+absl::Status Link::CheckOpen() {
+  const absl::Status read = Read().status();
+  if (!ended_) return read;
+  const absl::Status outcome = Outcome();
+  return outcome.ok() ? absl::UnavailableError("it has ended the stream") : outcome;
+}
+
 absl::Status Link::Begin(const std::string& path, bool unary, const Budget& budget) {
   ATTND_ASSIGN(const std::string token, settings_.secrets.Token());
   const std::string& name = settings_.server_name();

@@ -29,6 +29,8 @@ class Link {
   bool broken() const { return broken_; }
   // Whether it can begin a call, as far as can be told without sending one.
   bool Reusable();
+  // The end of a stream that awaits no answer, as far as can be told with no wait.
+  absl::Status CheckOpen();
   // Only a unary call tells the server its deadline.
   absl::Status Begin(const std::string& path, bool unary, const Budget& budget);
   // Sends a message, which is borrowed until the return, and reads the answer. An error ends the

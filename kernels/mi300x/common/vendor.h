@@ -21,6 +21,11 @@ inline hipError_t AllocatePinned(void** memory, size_t bytes) {
 }
 inline hipError_t FreePinned(void* memory) { return hipHostFree(memory); }
 
+// Once the stream's earlier work has ended, and its writes can be seen.
+inline hipError_t WriteValue(hipStream_t stream, void* word, uint32_t value) {
+  return hipStreamWriteValue32(stream, word, value, 0);
+}
+
 // From `memory` to the end of its allocation.
 inline std::optional<int64_t> BytesFrom(void* memory) {
   hipDeviceptr_t base = nullptr;

@@ -33,6 +33,15 @@ inline cudaError_t AllocatePinned(void** memory, size_t bytes) {
 }
 inline cudaError_t FreePinned(void* memory) { return cudaFreeHost(memory); }
 
+// Once the stream's earlier work has ended, and its writes can be seen.
+inline cudaError_t WriteValue(cudaStream_t stream, void* word, uint32_t value) {
+  static const auto write =
+      cuda::FindInDriver<PFN_cuStreamWriteValue32_v11070>("cuStreamWriteValue32");
+  if (write == nullptr) return cudaErrorNotSupported;
+  // The driver and the runtime number their errors alike.
+  return static_cast<cudaError_t>(write(stream, reinterpret_cast<CUdeviceptr>(word), value, 0));
+}
+
 // From `memory` to the end of its allocation.
 inline std::optional<int64_t> BytesFrom(void* memory) {
   static const auto range_of =

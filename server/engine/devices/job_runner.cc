@@ -124,12 +124,9 @@ absl::Status JobRunner::Run(Batch<FusedWork> batch, Launch& launch) {
   return Attend(joined.work(), launch, execute);
 }
 
-absl::Status JobRunner::Attend(const AttentionWork& work, Launch& launch,
-                               absl::FunctionRef<absl::Status(const AttentionOp&)> run) {
-  const Problem& problem = *work.problem;
-  Report& report = launch.report;
-  const Plans plans = work.plans ? *work.plans : plans_.Get(problem, work.route);
-  absl::InlinedVector<Pass, kPhases.size()> passes;
+JobRunner::Passes JobRunner::Plan(const AttentionWork& work, Report& report) {
+  Passes planned{work.plans ? *work.plans : plans_.Get(*work.problem, work.route)};
+  auto& [plans, passes] = planned;
   for (size_t pass = 0; pass < kPhases.size(); ++pass) {
     if (plans[pass] == nullptr) continue;
     const CheckedKernel& chosen = *work.route.kernels[pass];
@@ -140,9 +137,12 @@ absl::Status JobRunner::Attend(const AttentionWork& work, Launch& launch,
     }
     if (kernel.precision() != Precision::kExact) report.precision = kernel.precision();
   }
-  report.plan = Clock::now() - launch.start;
-  ATTND_TRY(run({&problem, work.tensors, passes}));
+  return planned;
+}
 
+void JobRunner::Count(const AttentionWork& work, const Passes& ran) {
+  const Problem& problem = *work.problem;
+  const Plans& plans = ran.plans;
   metrics_.batch_sequences.Observe(static_cast<double>(problem.sequences.size()));
   metrics_.query_tokens.Increment(static_cast<double>(problem.query_rows()));
   metrics_.key_tokens.Increment(static_cast<double>(problem.key_rows()));
@@ -151,6 +151,14 @@ absl::Status JobRunner::Attend(const AttentionWork& work, Launch& launch,
     work.route.kernels[pass]->flops->Increment(plans[pass]->flops);
     traffic_.Count(plans[pass]);
   }
+}
+
+absl::Status JobRunner::Attend(const AttentionWork& work, Launch& launch,
+                               absl::FunctionRef<absl::Status(const AttentionOp&)> run) {
+  const Passes planned = Plan(work, launch.report);
+  launch.report.plan = Clock::now() - launch.start;
+  ATTND_TRY(run({work.problem, work.tensors, planned.passes}));
+  Count(work, planned);
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "server/engine/devices/traffic_meter.h"
 #include "server/engine/queue/job.h"
@@ -27,6 +28,13 @@ class JobRunner {
   void Run(std::span<Job> jobs, const RunControl& control, absl::FunctionRef<void()> enqueued);
 
  private:
+  friend class StagedJob;
+
+  struct Passes {
+    Plans plans;
+    absl::InlinedVector<Pass, kPhases.size()> passes;
+  };
+
   // What one attempt to run some jobs needs and gathers.
   struct Launch {
     RunControl control;
@@ -41,6 +49,10 @@ class JobRunner {
   absl::Status Run(Batch<AttentionWork> batch, Launch& launch);
   absl::Status Run(Batch<ProjectionWork> batch, Launch& launch);
   absl::Status Run(Batch<FusedWork> batch, Launch& launch);
+  // It names their kernels in `report`.
+  Passes Plan(const AttentionWork& work, Report& report);
+  // Adds attention that has run to the metrics.
+  void Count(const AttentionWork& work, const Passes& ran);
   // Plans `work`, and calls run(operation).
   absl::Status Attend(const AttentionWork& work, Launch& launch,
                       absl::FunctionRef<absl::Status(const AttentionOp&)> run);

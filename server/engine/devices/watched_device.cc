@@ -126,6 +126,27 @@ class WatchedDevice::WatchedCompletion final : public Completion {
   std::unique_ptr<Attempt> attempt_;
 };
 
+// It never starts again, as its client may have seen the flag and gone on.
+class WatchedDevice::WatchedStage final : public StagedOperation {
+ public:
+  WatchedStage(WatchedDevice& device, std::unique_ptr<StagedOperation> real, Seconds allowance)
+      : device_(device), watch_(device.watchdog_, allowance), real_(std::move(real)) {
+    watch_.set_paused(true);
+  }
+
+  void Launch() override {
+    watch_.set_paused(false);
+    real_->Launch();
+  }
+  bool Ready() override { return real_->Ready(); }
+  absl::StatusOr<KernelTimes> Wait() override { return device_.Vouch(real_->Wait()); }
+
+ private:
+  WatchedDevice& device_;
+  Watchdog::Watch watch_;
+  const std::unique_ptr<StagedOperation> real_;
+};
+
 // On a CPU these are plain loops on the calling thread, which can be slow but cannot hang.
 template <typename Call>
 auto WatchedDevice::GuardMove(int64_t bytes, const Call& call) -> decltype(call()) {
@@ -140,6 +161,14 @@ std::unique_ptr<Completion> WatchedDevice::Enqueue(const Operation& operation,
   if (absl::Status refusal = Refusal(); !refusal.ok())
     return std::make_unique<Completed>(std::move(refusal));
   return std::make_unique<WatchedCompletion>(*this, operation, control);
+}
+
+std::unique_ptr<StagedOperation> WatchedDevice::Stage(const Operation& operation, uint32_t* flag,
+                                                      uint32_t value) {
+  if (fault_->declared()) return nullptr;
+  std::unique_ptr<StagedOperation> real = real_->Stage(operation, flag, value);
+  if (real == nullptr) return nullptr;
+  return std::make_unique<WatchedStage>(*this, std::move(real), Allowance(info_, operation));
 }
 
 absl::StatusOr<std::unique_ptr<Weight>> WatchedDevice::Pack(DType dtype, int32_t outputs,

@@ -26,6 +26,8 @@ class WatchedDevice final : public Device {
   // The watchdog times an operation until it has been waited for.
   std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                       const RunControl& control) override;
+  std::unique_ptr<StagedOperation> Stage(const Operation& operation, uint32_t* flag,
+                                         uint32_t value) override;
   absl::StatusOr<std::unique_ptr<Weight>> Pack(DType dtype, int32_t outputs, int32_t inputs,
                                                const void* weight, const void* bias) override;
   int64_t PackedBytes(DType dtype, int32_t outputs, int32_t inputs) const override {
@@ -47,6 +49,7 @@ class WatchedDevice final : public Device {
 
  private:
   class WatchedCompletion;
+  class WatchedStage;
 
   // Returns the result of a call that has ended, unless a device has failed by now.
   template <typename Result>

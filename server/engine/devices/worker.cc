@@ -138,7 +138,18 @@ void Worker::Submit(DeviceCall call, Thread thread) {
   const TimeEstimate estimate = Estimate(device(), call.work);
   Job job{std::move(call), estimate, Clock::now()};
   if (!IsShort(job, is_gpu() ? kShortOnGpu : kShortOnCpu)) return SubmitLong(std::move(job));
-  short_calls_.Submit(std::move(job), estimate.whole <= kLongestInPlace ? thread : Thread::kOther);
+  const bool in_place =
+      thread == Thread::kWaiting || (thread == Thread::kAny && estimate.whole <= kLongestInPlace);
+  short_calls_.Submit(std::move(job), in_place ? Thread::kAny : Thread::kOther);
+}
+
+std::unique_ptr<StagedJob> Worker::Stage(DeviceCall call, uint32_t* flag, uint32_t value) {
+  const TimeEstimate estimate = Estimate(device(), call.work);
+  Job job{std::move(call), estimate, Clock::now()};
+  if (!is_gpu() || !IsShort(job, kShortOnGpu)) return nullptr;
+  auto staged = std::make_unique<StagedJob>(runner_, short_calls_, long_calls_, std::move(job));
+  if (!staged->Stage(flag, value)) return nullptr;
+  return staged;
 }
 
 void Worker::SubmitLong(Job job) {

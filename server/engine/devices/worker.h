@@ -12,6 +12,7 @@
 #include "server/base/task_queue.h"
 #include "server/engine/devices/job_runner.h"
 #include "server/engine/devices/self_check.h"
+#include "server/engine/devices/staged_job.h"
 #include "server/engine/devices/traffic_meter.h"
 #include "server/engine/planning/plan_cache.h"
 #include "server/engine/planning/projector.h"
@@ -52,8 +53,10 @@ class Worker {
   Plans Plan(const Problem& problem, const Route& route) { return plans_.Get(problem, route); }
 
   // A short call takes the decode queue, and passes the long ones, which take turns. Blocks only
-  // with Thread::kAny, and then for a call that is estimated at a millisecond or two.
+  // with Thread::kWaiting, or with kAny for a call that is estimated at a millisecond or two.
   void Submit(DeviceCall call, Thread thread);
+  // See StagedJob. Null unless the call is short and its device can stage it now.
+  std::unique_ptr<StagedJob> Stage(DeviceCall call, uint32_t* flag, uint32_t value);
   void FlushStopped();
 
   // The thread that reads, writes and copies this device's pages.

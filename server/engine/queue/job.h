@@ -31,6 +31,7 @@ struct Job {
 };
 
 // Whether a short call may run on the thread that hands it in, which saves waking another.
-enum class Thread : uint8_t { kAny, kOther };
+// kWaiting is a thread that has nothing else to do, however long the call is.
+enum class Thread : uint8_t { kAny, kOther, kWaiting };
 
 }  // namespace attnd::engine

@@ -1,20 +1,15 @@
-// Takes one layer of a step through its stages: its turn, the client's event, the pages, the copies
-// of shared ones, the device, and the commit. No stage blocks while it waits.
+// Takes a layer that is a call of its own through its stages: its turn, the client's event, the
+// pages, the copies of shared ones, the device, and the commit. No stage blocks while it waits.
 #pragma once
 
 #include <memory>
-#include <optional>
-#include <vector>
 
-#include "server/engine/step/bound_step.h"
+#include "server/engine/step/layer_work.h"
 
 namespace attnd::engine {
 
 // What it points to is borrowed until `done`.
 struct LayerCall {
-  store::StepSpec spec;
-  Tensors tensors;                        // q, k, v and the outputs.
-  std::optional<LayerProjections> fused;  // In their place, for a fused step that has tokens.
   const Signal* signal = nullptr;
   std::stop_token stop;
   Requester requester;
@@ -23,15 +18,16 @@ struct LayerCall {
 
 class LayerRun {
  public:
-  // `binding` is what the step has just given for the call's layer.
-  LayerRun(BoundStep& step, Binding& binding, LayerCall call)
-      : engine_(step.engine()), batch_(step.batch()), binding_(binding), call_(std::move(call)) {}
+  LayerRun(BoundStep& step, std::unique_ptr<LayerWork> work, LayerCall call)
+      : engine_(step.engine()),
+        selection_(step.batch().selection),
+        call_(std::move(call)),
+        work_(std::move(work)) {}
 
   // Either refuses the layer, or returns OK and calls `done`, perhaps before it returns.
   absl::Status Start();
 
  private:
-  absl::Status Admit() const;
   void AwaitInputs(Thread thread);
   void Reserve(Thread thread);
   void CopySharedPages();
@@ -39,13 +35,10 @@ class LayerRun {
   void End(const absl::StatusOr<Report>& result);
 
   Engine& engine_;
-  store::Batch& batch_;
-  Binding& binding_;
+  const store::Selection& selection_;
   LayerCall call_;
   std::unique_ptr<store::SequenceLock> held_;
-  std::unique_ptr<store::Step> step_;
-  std::optional<Plans> plans_;
-  std::vector<Slot> nowhere_;  // The slots of a fused step that is a retry.
+  std::unique_ptr<LayerWork> work_;
 };
 
 }  // namespace attnd::engine

@@ -233,7 +233,7 @@ absl::Status CheckParts(const v1::StepRequest& request) {
 // That the step can attend. `user` is the field that makes it.
 absl::Status CheckBlockTable(const StepInputs& step, const char* user) {
   const store::Batch& batch = step.batch;
-  const int32_t group = step.call.spec.layer->group;
+  const int32_t group = step.layer.spec.layer->group;
   const Sequence last = batch.described().empty() ? Sequence() : batch.described().back();
   if (batch.caller_tables.empty() || batch.caller_tables[group].table != nullptr ||
       last.key_row + last.keys == 0) {
@@ -246,7 +246,7 @@ absl::Status CheckBlockTable(const StepInputs& step, const char* user) {
 absl::StatusOr<int64_t> CountNewTokens(const StepInputs& step, const char* user) {
   const store::Batch& batch = step.batch;
   if (batch.caller_tables.empty()) return batch.appended;
-  const int32_t group = step.call.spec.layer->group;
+  const int32_t group = step.layer.spec.layer->group;
   if (const auto& slots = batch.caller_tables[group].slots) return std::ssize(*slots);
   return Invalid("batch.tables has no slots for group ", group, ", which ", user, " needs");
 }
@@ -264,14 +264,14 @@ absl::Status ReadQueries(const v1::StepRequest& request, Operands& operands, Ste
   }
   ATTND_TRY(CheckBlockTable(step, "q"));
   problem.q_heads = static_cast<int32_t>(q.shape(1));
-  ATTND_ASSIGN(step.call.tensors.q, operands.Input("q", q));
+  ATTND_ASSIGN(step.layer.tensors.q, operands.Input("q", q));
   return ReadOptions(request.options(), problem);
 }
 
 // That each token of the batch is both a query and a new key.
 absl::Status CheckFusable(const StepInputs& step) {
   const store::Batch& batch = step.batch;
-  const int32_t group = step.call.spec.layer->group;
+  const int32_t group = step.layer.spec.layer->group;
   if (step.options.v_in_k) return Invalid("fused is set, but group ", group, " has v_in_k");
   for (size_t i = 0; i < batch.appends.size(); ++i) {
     if (batch.appends[i].count == batch.described()[i].queries) continue;
@@ -289,14 +289,14 @@ absl::Status CheckFusable(const StepInputs& step) {
 
 absl::Status ReadNewTokens(const v1::StepRequest& request, Operands& operands, StepInputs& step) {
   const store::Pool& pool = *step.batch.selection.pool;
-  const int32_t group = step.call.spec.layer->group;
+  const int32_t group = step.layer.spec.layer->group;
   ATTND_ASSIGN(const int64_t rows, CountNewTokens(step, "k"));
   ATTND_TRY(CheckKeysAndValues(request, pool.spec.groups[group], rows, step.options.dtype,
                                request.has_q() ? "q's" : "k's"));
-  ATTND_ASSIGN(step.call.spec.order, ReadOrder(request.order(), pool));
-  ATTND_ASSIGN(step.call.tensors.k, operands.Input("k", request.k()));
-  ATTND_ASSIGN(step.call.tensors.v,
-               step.options.v_in_k ? step.call.tensors.k : operands.Input("v", request.v()));
+  ATTND_ASSIGN(step.layer.spec.order, ReadOrder(request.order(), pool));
+  ATTND_ASSIGN(step.layer.tensors.k, operands.Input("k", request.k()));
+  ATTND_ASSIGN(step.layer.tensors.v,
+               step.options.v_in_k ? step.layer.tensors.k : operands.Input("v", request.v()));
   return absl::OkStatus();
 }
 
@@ -330,11 +330,11 @@ absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> ReadBatch(v1::StepBatch& wi
 
 absl::Status ReadStep(const v1::StepRequest& request, Operands& operands, StepInputs& step) {
   const store::Pool& pool = *step.batch.selection.pool;
-  ATTND_ASSIGN(step.call.spec.layer, pool.layout.Find(request.layer()));
+  ATTND_ASSIGN(step.layer.spec.layer, pool.layout.Find(request.layer()));
   ATTND_TRY(CheckParts(request));
-  step.call.spec.attends = request.has_q() || request.has_fused();
-  step.call.spec.appends = request.has_k() || request.has_fused();
-  const store::GroupSpec& group = pool.spec.groups[step.call.spec.layer->group];
+  step.layer.spec.attends = request.has_q() || request.has_fused();
+  step.layer.spec.appends = request.has_k() || request.has_fused();
+  const store::GroupSpec& group = pool.spec.groups[step.layer.spec.layer->group];
   Problem& problem = step.options;
   ATTND_ASSIGN(problem.dtype, ReadType(request, pool.spec.dtype));
   problem.q_heads = problem.kv_heads = group.kv_heads;
@@ -343,7 +343,7 @@ absl::Status ReadStep(const v1::StepRequest& request, Operands& operands, StepIn
   problem.v_in_k = group.v_in_k;
   if (request.has_fused()) {
     ATTND_TRY(CheckFusable(step));
-    ATTND_ASSIGN(step.call.spec.order, ReadOrder(request.order(), pool));
+    ATTND_ASSIGN(step.layer.spec.order, ReadOrder(request.order(), pool));
     return ReadFusedStep(request, operands, step);
   }
   if (request.has_q()) ATTND_TRY(ReadQueries(request, operands, step));

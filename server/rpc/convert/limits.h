@@ -31,6 +31,7 @@ struct Limits {
   // Three times a causal prefill of a million tokens at 128 heads of size 128.
   int64_t call_gflop = 100'000'000;
   int64_t streams = 1 << 12;
+  int64_t channels = 256;  // Each has a thread.
 };
 
 }  // namespace attnd::rpc

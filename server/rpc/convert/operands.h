@@ -42,6 +42,7 @@ class Operands {
 
   // Lets go of the regions and the weights.
   void Release() {
+    extents_.clear();
     uses_.clear();
     weights_.clear();
   }

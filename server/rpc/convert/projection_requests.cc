@@ -267,7 +267,7 @@ absl::Status ReadFusedStep(const v1::StepRequest& request, Operands& operands, S
   ATTND_TRY(CheckShape("fused.hidden", wire.hidden(), SizeOf(step.options.dtype),
                        {Exactly("the batch's queries", batch.queries()),
                         Exactly("qkv_weight's inputs", qkv->spec.columns())}));
-  engine::LayerProjections& layer = step.call.fused.emplace();
+  engine::LayerProjections& layer = step.layer.fused.emplace();
   TokenRows& rows = layer.rows;
   rows.tokens = batch.queries();
   ATTND_ASSIGN(rows.x, operands.Input("fused.hidden", wire.hidden()));

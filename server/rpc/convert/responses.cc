@@ -123,6 +123,7 @@ v1::Device ToMessage(const engine::Worker& worker, const store::DeviceQuota& tar
   message.set_max_pool_bytes(target.pool_bytes.limit());
   message.set_weight_bytes(target.weight_bytes.used());
   message.set_max_weight_bytes(target.weight_bytes.limit());
+  message.set_time_sliced(worker.device().time_sliced);
   message.set_caveat(worker.device().caveat);
   message.set_l2_model_reason(worker.traffic().model_reason());
   return message;

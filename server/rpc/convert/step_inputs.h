@@ -1,7 +1,7 @@
 // One layer of a step, while its request is read.
 #pragma once
 
-#include "server/engine/step/layer_run.h"
+#include "server/engine/step/layer_work.h"
 
 namespace attnd::rpc {
 
@@ -9,7 +9,7 @@ struct StepInputs {
   engine::BoundStep& bound;
   store::Batch& batch = bound.batch();
   Problem options;  // Its type, heads and options.
-  engine::LayerCall call;
+  engine::LayerInputs layer;
 };
 
 }  // namespace attnd::rpc

@@ -25,7 +25,7 @@ class Attend final : public Call {
         const OutputPlaces places,
         outputs_.Prepare(AttentionOutput(problem_, problem_.query_rows(), request_.regions(), true),
                          services(), reservation(), operands_));
-    ATTND_TRY(AdmitCopies(operands_));
+    ATTND_TRY(services().AdmitCopies(operands_, reservation()));
     tensors.out = places.out;
     tensors.lse = places.lse;
     tensors.memory = operands_.memory();
@@ -93,8 +93,10 @@ class ExplainPlan final : public Call {
 
 }  // namespace
 
+Method AttendMethod() { return MethodOf<Attend>("Attend"); }
+
 std::vector<Method> AttendMethods() {
-  return {MethodOf<Attend>("Attend"), MethodOf<ExplainPlan>("ExplainPlan")};
+  return {AttendMethod(), MethodOf<ExplainPlan>("ExplainPlan")};
 }
 
 }  // namespace attnd::rpc

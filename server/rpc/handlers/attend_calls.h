@@ -7,6 +7,7 @@
 
 namespace attnd::rpc {
 
+Method AttendMethod();
 std::vector<Method> AttendMethods();
 
 }  // namespace attnd::rpc

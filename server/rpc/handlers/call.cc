@@ -20,6 +20,12 @@ absl::Status Services::CheckResponseSize(int64_t bytes) const {
                    " bytes, but --max-message-bytes is ", max_message_bytes(), ": split the call");
 }
 
+absl::Status Services::AdmitCopies(const Operands& operands,
+                                   engine::Admission::Reservation& reservation) const {
+  if (!engine.memory().copies_to_host) return absl::OkStatus();
+  return reservation.Add(operands.bytes_in_host_regions());
+}
+
 void Call::Start() {
   const absl::Status status = engine::NoThrow([this] { return Handle(); });
   if (!status.ok()) Reply(status);
@@ -37,11 +43,6 @@ absl::Status Call::Parse(google::protobuf::Message& request) const {
   constexpr int64_t kUncountedBytes = 8 << 10;
   const int64_t copied = bytes.size - borrowed;
   return copied <= kUncountedBytes ? absl::OkStatus() : Admit(copied);
-}
-
-absl::Status Call::AdmitCopies(const Operands& operands) const {
-  if (!services_.engine.memory().copies_to_host) return absl::OkStatus();
-  return Admit(operands.bytes_in_host_regions());
 }
 
 void Call::Reply(absl::StatusOr<absl::Cord> response) {

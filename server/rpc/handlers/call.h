@@ -20,6 +20,8 @@
 
 namespace attnd::rpc {
 
+class Channels;
+
 // What the calls of one server share.
 struct Services {
   engine::Engine& engine;
@@ -29,11 +31,26 @@ struct Services {
   std::string same_user_socket;
   bool gpu_regions;
   Limits limits;
+  std::string ucx_host;
+  int ucx_port = 0;
+  Channels* channels = nullptr;
 
   int64_t max_message_bytes() const { return engine.memory().message_bytes; }
   absl::Status CheckRequestSize(int64_t bytes) const;
   // That a response with this many bytes of tensors or lists fits a message.
   absl::Status CheckResponseSize(int64_t bytes) const;
+  // Counts what an integrated GPU will copy out of and into host regions. Call it after all tensors
+  // have been found.
+  absl::Status AdmitCopies(const Operands& operands,
+                           engine::Admission::Reservation& reservation) const;
+};
+
+// What a call keeps from one request to the next.
+struct StreamState {
+  // Whether its credentials still stand for its caller. A copy may outlive the call.
+  std::function<absl::Status()> authenticate;
+  std::optional<engine::BoundStep> step;  // The last batch that it has described.
+  std::shared_ptr<void> channel;          // The one that it has opened.
 };
 
 // One request that has been admitted. All that it refers to outlives its Call.
@@ -41,8 +58,7 @@ struct Exchange {
   store::Identity& caller;
   RequestBytes& request;
   engine::Admission::Reservation& reservation;
-  // The last batch that the stream has described, if any.
-  std::optional<engine::BoundStep>& step;
+  StreamState& stream;
   // Requested when the client cancels or goes away, and when the deadline passes.
   std::stop_token stop;
   // It may destroy the Call, but not before Start has returned.
@@ -66,16 +82,13 @@ class Call {
   absl::Status Parse(google::protobuf::Message& request) const;
   // Counts more bytes than the request's against the queue, until the call is done.
   absl::Status Admit(int64_t bytes) const { return reservation().Add(bytes); }
-  // Counts what an integrated GPU will copy out of and into host regions. Call it after all tensors
-  // have been found.
-  absl::Status AdmitCopies(const Operands& operands) const;
   // The call may be deleted before this returns.
   void Reply(absl::StatusOr<absl::Cord> response);
 
   const Services& services() const { return services_; }
   store::Identity& caller() const { return exchange_.caller; }
   engine::Admission::Reservation& reservation() const { return exchange_.reservation; }
-  std::optional<engine::BoundStep>& stream_step() const { return exchange_.step; }
+  StreamState& stream() const { return exchange_.stream; }
   std::stop_token stop_token() const { return exchange_.stop; }
 
  private:

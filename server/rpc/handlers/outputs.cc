@@ -37,6 +37,7 @@ absl::StatusOr<OutputPlaces> Outputs::Prepare(const OutputSpec& spec, const Serv
   }
 
   const int64_t sent = (regions.has_out() ? 0 : out_bytes) + (lse_in_response ? lse_bytes : 0);
+  in_response_ = sent > 0;
   ATTND_TRY(services.CheckResponseSize(sent));
   ATTND_TRY(reservation.Add(sent));
   if (!regions.has_out()) {

@@ -42,6 +42,9 @@ class Outputs {
                                        engine::Admission::Reservation& reservation,
                                        Operands& operands);
 
+  // Whether any of their bytes would go in the response.
+  bool in_response() const { return in_response_; }
+
   // The response has no tensors before Prepare.
   template <typename Message>
   absl::StatusOr<absl::Cord> Encode(const absl::StatusOr<engine::Report>& report) const {
@@ -56,6 +59,7 @@ class Outputs {
 
   std::optional<OutputTensor> out_;
   std::optional<OutputTensor> lse_;
+  bool in_response_ = false;
 };
 
 }  // namespace attnd::rpc

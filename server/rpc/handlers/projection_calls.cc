@@ -88,7 +88,7 @@ class Project final : public Call {
                                    {inputs.rows.tokens, projection.outputs},
                                    request_.regions()},
                                   services(), reservation(), operands_));
-    ATTND_TRY(AdmitCopies(operands_));
+    ATTND_TRY(services().AdmitCopies(operands_, reservation()));
     ATTND_ASSIGN(const Signal* const event, operands_.EventOf(request_.regions().await_event_of()));
     const auto done = [this](const absl::StatusOr<engine::Report>& report) {
       operands_.Release();
@@ -113,13 +113,15 @@ class Project final : public Call {
 
 }  // namespace
 
+Method ProjectMethod() { return MethodOf<Project>("Project"); }
+
 std::vector<Method> ProjectionMethods() {
   return {StateMethod<BeginUpload>("BeginUpload"),
           StateMethod<UploadChunk>("UploadChunk"),
           StateMethod<FinishUpload>("FinishUpload"),
           StateMethod<ReleaseWeights>("ReleaseWeights"),
           StateMethod<ExplainProjection>("ExplainProjection"),
-          MethodOf<Project>("Project")};
+          ProjectMethod()};
 }
 
 }  // namespace attnd::rpc

@@ -7,6 +7,7 @@
 
 namespace attnd::rpc {
 
+Method ProjectMethod();
 std::vector<Method> ProjectionMethods();
 
 }  // namespace attnd::rpc

@@ -14,6 +14,7 @@ v1::Limits DescribeLimits(const Services& services) {
   limits.set_max_sequences(services.limits.sequences);
   limits.set_max_call_gflop(services.limits.call_gflop);
   limits.set_max_streams(services.limits.streams);
+  limits.set_max_channels(services.limits.channels);
 
   const store::HandleLimits& handles = services.engine.store().handle_limits();
   limits.set_max_leases(handles.leases);
@@ -61,6 +62,8 @@ class GetStatus final : public Call {
     identity.set_name(caller().name);
     identity.set_bytes(quota.used());
     if (quota.limit() != store::Quota::kUnlimited) identity.set_max_bytes(quota.limit());
+    response.set_ucx_host(services().ucx_host);
+    response.set_ucx_port(services().ucx_port);
     response.set_draining(engine.store().draining());
     Reply(Serialize(response));
     return absl::OkStatus();

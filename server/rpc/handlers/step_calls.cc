@@ -1,10 +1,16 @@
 #include "server/rpc/handlers/step_calls.h"
 
+#include "server/engine/step/layer_run.h"
 #include "server/rpc/convert/batch_requests.h"
-#include "server/rpc/handlers/outputs.h"
 
 namespace attnd::rpc {
 namespace {
+
+double ProjectedFlops(const engine::LayerInputs& layer) {
+  if (!layer.fused) return 0;
+  return layer.fused->qkv.planned->projection.flops() +
+         layer.fused->out.planned->projection.flops();
+}
 
 class Step final : public Call {
  public:
@@ -13,69 +19,26 @@ class Step final : public Call {
  private:
   absl::Status Handle() override {
     ATTND_TRY(Parse(request_));
-    if (request_.has_batch()) ATTND_TRY(ReplaceBatch());
+    if (request_.has_batch()) {
+      step_.reset();
+      ATTND_ASSIGN(auto batch, TakeBatch(services(), *request_.mutable_batch(), operands_));
+      step_.emplace(services().engine, std::move(batch));
+      request_.clear_batch();
+    }
     if (!step_) return Invalid("batch is missing");
-    StepInputs inputs{*step_};
-    ATTND_TRY(ReadStep(request_, operands_, inputs));
-    engine::LayerCall& call = inputs.call;
-    ATTND_ASSIGN(engine::Binding* const binding, step_->Bind(call.spec, std::move(inputs.options)));
-    ATTND_TRY(services().limits.CheckWork(binding->problem(), ProjectedFlops(call)));
-    ATTND_TRY(call.fused ? PrepareHiddenStates(*call.fused)
-                         : PrepareAttention(binding->problem(), call.tensors));
-    ATTND_TRY(AdmitCopies(operands_));
-    if (inputs.batch.queries() == 0) call.fused.reset();
-    ATTND_TRY(operands_.CheckDevice("the pool's device", step_->device()));
-    ATTND_ASSIGN(call.signal, operands_.EventOf(request_.regions().await_event_of()));
-    call.stop = stop_token();
-    call.requester = {&caller(), &reservation()};
-    call.done = [this](const absl::StatusOr<engine::Report>& report) {
+    ATTND_ASSIGN(auto work,
+                 ReadLayer(services(), request_, *step_, operands_, outputs_, reservation()));
+    ATTND_ASSIGN(const Signal* const signal,
+                 operands_.EventOf(request_.regions().await_event_of()));
+    const auto done = [this](const absl::StatusOr<engine::Report>& report) {
       operands_.Release();
       Reply(outputs_.Encode<v1::StepResponse>(report));
     };
-    return run_.emplace(*step_, *binding, std::move(call)).Start();
+    const engine::LayerCall call{signal, stop_token(), {&caller(), &reservation()}, done};
+    return run_.emplace(*step_, std::move(work), call).Start();
   }
 
-  absl::Status ReplaceBatch() {
-    step_.reset();
-    v1::StepBatch& wire = *request_.mutable_batch();
-    ATTND_TRY(services().limits.CheckSequences("batch.sequences", wire.sequences_size()));
-    ATTND_ASSIGN(auto batch, ReadBatch(wire, services().engine.store(), operands_));
-    step_.emplace(services().engine, std::move(batch));
-    request_.clear_batch();
-    return absl::OkStatus();
-  }
-
-  static double ProjectedFlops(const engine::LayerCall& call) {
-    if (!call.fused) return 0;
-    return call.fused->qkv.planned->projection.flops() +
-           call.fused->out.planned->projection.flops();
-  }
-
-  absl::Status PrepareAttention(const Problem& problem, Tensors& tensors) {
-    if (request_.has_q()) {
-      const OutputSpec spec =
-          AttentionOutput(problem, problem.query_rows(), request_.regions(), request_.want_lse());
-      ATTND_ASSIGN(const OutputPlaces places,
-                   outputs_.Prepare(spec, services(), reservation(), operands_));
-      tensors.out = places.out;
-      tensors.lse = places.lse;
-    }
-    tensors.memory = operands_.memory();
-    return absl::OkStatus();
-  }
-
-  absl::Status PrepareHiddenStates(engine::LayerProjections& layer) {
-    const Projection& out = layer.out.planned->projection;
-    TokenRows& rows = layer.rows;
-    const OutputSpec spec{
-        "out, with no regions.out,", out.dtype, {rows.tokens, out.outputs}, request_.regions()};
-    ATTND_ASSIGN(const OutputPlaces places,
-                 outputs_.Prepare(spec, services(), reservation(), operands_));
-    rows.y = places.out;
-    return absl::OkStatus();
-  }
-
-  std::optional<engine::BoundStep>& step_ = stream_step();
+  std::optional<engine::BoundStep>& step_ = stream().step;
   v1::StepRequest request_;
   Operands operands_{services().engine.store(), caller()};
   Outputs outputs_;
@@ -83,6 +46,43 @@ class Step final : public Call {
 };
 
 }  // namespace
+
+absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> TakeBatch(const Services& services,
+                                                               v1::StepBatch& wire,
+                                                               Operands& operands) {
+  ATTND_TRY(services.limits.CheckSequences("batch.sequences", wire.sequences_size()));
+  return ReadBatch(wire, services.engine.store(), operands);
+}
+
+absl::StatusOr<std::unique_ptr<engine::LayerWork>> ReadLayer(
+    const Services& services, const v1::StepRequest& request, engine::BoundStep& step,
+    Operands& operands, Outputs& outputs, engine::Admission::Reservation& reservation) {
+  StepInputs inputs{step};
+  ATTND_TRY(ReadStep(request, operands, inputs));
+  engine::LayerInputs& layer = inputs.layer;
+  ATTND_ASSIGN(engine::Binding* const binding, step.Bind(layer.spec, std::move(inputs.options)));
+  const Problem& problem = binding->problem();
+  ATTND_TRY(services.limits.CheckWork(problem, ProjectedFlops(layer)));
+  if (layer.fused) {
+    const Projection& out = layer.fused->out.planned->projection;
+    TokenRows& rows = layer.fused->rows;
+    const OutputSpec spec{
+        "out, with no regions.out,", out.dtype, {rows.tokens, out.outputs}, request.regions()};
+    ATTND_ASSIGN(const OutputPlaces places, outputs.Prepare(spec, services, reservation, operands));
+    rows.y = places.out;
+  } else if (request.has_q()) {
+    const OutputSpec spec =
+        AttentionOutput(problem, problem.query_rows(), request.regions(), request.want_lse());
+    ATTND_ASSIGN(const OutputPlaces places, outputs.Prepare(spec, services, reservation, operands));
+    layer.tensors.out = places.out;
+    layer.tensors.lse = places.lse;
+  }
+  if (!layer.fused) layer.tensors.memory = operands.memory();
+  ATTND_TRY(services.AdmitCopies(operands, reservation));
+  if (inputs.batch.queries() == 0) layer.fused.reset();
+  ATTND_TRY(operands.CheckDevice("the pool's device", step.device()));
+  return std::make_unique<engine::LayerWork>(step, *binding, std::move(layer));
+}
 
 Method StepMethod() { return MethodOf<Step>("Step"); }
 

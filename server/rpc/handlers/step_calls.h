@@ -1,9 +1,19 @@
-// The handler of a step, which is a call of Step or one request of a StepStream.
+// The handler of Step, and the reading of batches and layers, which channels share with it.
 #pragma once
 
-#include "server/rpc/handlers/call.h"
+#include "server/engine/step/layer_work.h"
+#include "server/rpc/handlers/outputs.h"
 
 namespace attnd::rpc {
+
+absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> TakeBatch(const Services& services,
+                                                               v1::StepBatch& wire,
+                                                               Operands& operands);
+
+// Validates a layer, binds it to `step`, and finds its tensors. The work borrows all the arguments.
+absl::StatusOr<std::unique_ptr<engine::LayerWork>> ReadLayer(
+    const Services& services, const v1::StepRequest& request, engine::BoundStep& step,
+    Operands& operands, Outputs& outputs, engine::Admission::Reservation& reservation);
 
 Method StepMethod();
 

@@ -39,6 +39,7 @@ struct Append {
   int32_t count = 0;
 
   int32_t end() const { return position + count; }
+  bool operator==(const Append&) const = default;
 };
 
 // Each token's row of a fused step's rotary table.

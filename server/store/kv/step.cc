@@ -88,18 +88,19 @@ absl::Status Step::Reserve(const PositionRules& rules, Tensors& tensors) {
   if (spec_.attends) ATTND_TRY(ChargeTables());
   if (!writes_.empty()) {
     ATTND_TRY(TakePages());
-    if (!batch_.announces()) ListSlots();
+    if (!announces()) ListSlots();
     tensors.slots = slots_;
   }
-  if (spec_.attends) tensors.pages = LendTable();
+  if (spec_.attends && spec_.scope == StepSpec::Scope::kLayer) tensors.pages = LendTable();
   return absl::OkStatus();
 }
 
 absl::Status Step::ReserveInCallersPool(const PositionRules& rules, Tensors& tensors) {
   CallerTables& tables = batch_.caller_tables[group_];
   if (spec_.appends && tables.slots && !batch_.announces()) {
+    const WriteKind kind = announces() ? WriteKind::kReserve : WriteKind::kStep;
     const WriteId id =
-        IdOfWrite(spec_.order.number, WriteKind::kStep, spec_.layer->number, tables.slots_digest);
+        IdOfWrite(spec_.order.number, kind, spec_.layer->number, tables.slots_digest);
     ATTND_ASSIGN(const bool retry, held_.writer().IsRetry(id, "writer", spec_.order.writer));
     if (!retry) {
       callers_write_ = id;
@@ -124,7 +125,7 @@ absl::Status Step::CheckSequence(size_t index, const PositionRules& rules) {
   const Append append = batch_.appends[index];
   const Layer& layer = *spec_.layer;
   const int32_t length = stored.lengths[layer.index];
-  const WriteKind kind = batch_.announces() ? WriteKind::kReserve : WriteKind::kStep;
+  const WriteKind kind = announces() ? WriteKind::kReserve : WriteKind::kStep;
   const WriteId id =
       IdOfWrite(spec_.order.number, kind, layer.number, append.position, append.count);
   bool retry = false;
@@ -205,7 +206,7 @@ absl::Status Step::TakePages() {
     return Exhausted("the pool is full: the step needs ", needed, " pages of group ", group_,
                      ", but ", available, " of its ", shape_.pages, " are free");
   }
-  if (batch_.phase == StepPhase::kCheck) return absl::OkStatus();
+  if (checks()) return absl::OkStatus();
   changes_.reserve(needed);
   ATTND_TRY(pool.charge.Add(needed * kBytesPerEntry));
 
@@ -269,15 +270,18 @@ PageTable Step::LendTable() {
 
 absl::Status Step::CopySharedPages() const { return CopyPages(held_, group_, sources_, targets_); }
 
-void Step::Commit() {
-  if (batch_.phase == StepPhase::kCheck) return;
-  if (callers_write_) held_.writer().last = *callers_write_;
+void Step::Lengthen() const {
   for (const Write& write : writes_) {
-    StoredSequence& sequence = *held_.sequences()[write.sequence];
-    sequence.last = write.id;
-    if (batch_.announces()) continue;
-    sequence.lengths[spec_.layer->index] = batch_.appends[write.sequence].end();
+    held_.sequences()[write.sequence]->lengths[spec_.layer->index] =
+        batch_.appends[write.sequence].end();
   }
+}
+
+void Step::Commit() {
+  if (checks()) return;
+  if (callers_write_) held_.writer().last = *callers_write_;
+  for (const Write& write : writes_) held_.sequences()[write.sequence]->last = write.id;
+  if (!announces()) Lengthen();
   changes_.clear();
   if (sources_.empty()) return;
   // Until now these references kept the pages' other holders from writing to them.

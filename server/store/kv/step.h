@@ -8,10 +8,14 @@
 namespace attnd::store {
 
 struct StepSpec {
+  // How much of the step this is: all, the taking of its group's pages, or a trial of that.
+  enum class Scope : uint8_t { kLayer, kPages, kCheck };
+
   const Layer* layer = nullptr;
   bool attends = false;  // It has q.
   bool appends = false;  // It has k, with a row for each of the batch's slots or appended tokens.
   WriteOrder order;
+  Scope scope = Scope::kLayer;
 };
 
 // Gives `problem`, which has its type, heads and options, the layer's page size, scales and window.
@@ -37,6 +41,9 @@ class Step {
   bool needs_copies() const { return !sources_.empty(); }
   absl::Status CopySharedPages() const;
 
+  const StepSpec& spec() const { return spec_; }
+  // The part of Commit that later layers must see.
+  void Lengthen() const;
   void Commit();
 
  private:
@@ -61,6 +68,10 @@ class Step {
   void ListSlots();
   PageTable LendTable();
 
+  bool announces() const { return batch_.announces() || spec_.scope != StepSpec::Scope::kLayer; }
+  bool checks() const {
+    return batch_.phase == StepPhase::kCheck || spec_.scope == StepSpec::Scope::kCheck;
+  }
   Table& TableOf(size_t sequence) const { return held_.sequences()[sequence]->tables[group_]; }
 
   const SequenceLock& held_;

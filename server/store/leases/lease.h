@@ -46,6 +46,9 @@ class Lease {
     --calls_;
   }
 
+  // Whether it would have expired but for its calls.
+  bool Quiet(Clock::time_point now) const { return now > used_.load() + ttl_; }
+
   // The earliest time at which it can expire.
   Clock::time_point Deadline(Clock::time_point now) const {
     return (calls_ > 0 ? now : used_.load()) + ttl_;

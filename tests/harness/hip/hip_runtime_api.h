@@ -37,6 +37,7 @@ inline constexpr unsigned hipEventBlockingSync = 1;
 inline constexpr unsigned hipHostMallocMapped = 1;
 inline constexpr unsigned hipHostMallocCoherent = 2;
 inline constexpr unsigned hipHostRegisterPortable = 1;
+inline constexpr unsigned hipHostRegisterMapped = 2;
 inline constexpr unsigned hipIpcMemLazyEnablePeerAccess = 1;
 
 using hipStream_t = attnd::harness::Stream*;
@@ -95,6 +96,10 @@ inline hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned) {
 inline hipError_t hipHostFree(void* memory) { return hipFree(memory); }
 hipError_t hipHostRegister(void* memory, size_t bytes, unsigned flags);
 hipError_t hipHostUnregister(void* memory);
+inline hipError_t hipHostGetDevicePointer(void** device, void* host, unsigned /*flags*/) {
+  *device = host;
+  return hipSuccess;
+}
 
 // Nothing is pooled.
 inline hipError_t hipDeviceGetDefaultMemPool(hipMemPool_t*, int) { return hipSuccess; }
@@ -118,6 +123,7 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned fla
 
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags);
 hipError_t hipEventDestroy(hipEvent_t event);
+hipError_t hipStreamWriteValue32(hipStream_t stream, void* word, uint32_t value, unsigned flags);
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream);
 hipError_t hipEventSynchronize(hipEvent_t event);
 hipError_t hipEventElapsedTime(float* milliseconds, hipEvent_t from, hipEvent_t to);

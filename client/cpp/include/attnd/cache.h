@@ -6,12 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "attnd/client.h"
+#include "attnd/channel.h"
 
 namespace attnd::client {
-
-// What the steps of all layers share. It crosses the wire once for all that use the same pointer.
-using Batch = std::shared_ptr<const v1::StepBatch>;
 
 // Thread-safe, as long as no two calls write the same sequence or page at once.
 class Cache {
@@ -28,6 +25,10 @@ class Cache {
   // The object must outlive the call.
   void StepAsync(Batch batch, v1::StepRequest settings, Tensors tensors, const CallOptions& options,
                  Completion done) const;
+
+  // The quickest way to step a whole model. This object must outlive the channel, and not be moved.
+  virtual absl::StatusOr<Channel> OpenChannel(const ChannelOptions& wanted = {},
+                                              const CallOptions& options = {}) const = 0;
 
   // As in Sequence, but these sequences last until they are released, or the lease ends.
   virtual absl::StatusOr<std::vector<uint64_t>> CreateSequences(

@@ -35,6 +35,8 @@ class Pool : public Leased, public Cache {
   absl::StatusOr<v1::Execution> Step(const Batch& batch, const v1::StepRequest& settings,
                                      const Tensors& tensors,
                                      const CallOptions& options = {}) const override;
+  absl::StatusOr<Channel> OpenChannel(const ChannelOptions& wanted = {},
+                                      const CallOptions& options = {}) const override;
   absl::StatusOr<std::vector<uint64_t>> CreateSequences(
       int64_t count, const CallOptions& options = {}) const override;
   absl::StatusOr<std::vector<uint64_t>> Fork(Handles parents,

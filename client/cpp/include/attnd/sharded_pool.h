@@ -41,6 +41,9 @@ class ShardedPool : public Cache {
   absl::StatusOr<v1::Execution> Step(const Batch& batch, const v1::StepRequest& settings,
                                      const Tensors& tensors,
                                      const CallOptions& options = {}) const override;
+  // It has a channel to each server. Tensors on a GPU pass through the host's memory.
+  absl::StatusOr<Channel> OpenChannel(const ChannelOptions& wanted = {},
+                                      const CallOptions& options = {}) const override;
 
   // These handles mean something to this object only.
   absl::StatusOr<std::vector<uint64_t>> CreateSequences(

@@ -1,0 +1,263 @@
+#include "client/cpp/channel/peer_carrier.h"
+
+#include <algorithm>
+
+#include "client/cpp/base/cuda.h"
+#include "client/cpp/split/parts.h"
+
+namespace attnd::client {
+namespace {
+
+using dataplane::Flags;
+
+// The largest layers that an area is made for ahead of a step.
+constexpr int64_t kMostFromHost = int64_t{64} << 20;
+constexpr int64_t kMostFromGpu = int64_t{1152} << 20;
+// A recording's requests are all written before any is posted, so they must fit the mailbox.
+constexpr size_t kMostRecordedBytes = 512 << 10;
+
+// Stands for whichever stream replays a graph.
+int graph_stream = 0;
+
+absl::Status Failed() {
+  return Tagged(ErrorTag::kReleased, absl::AbortedError("the step has failed"));
+}
+
+int64_t NewTokens(const v1::StepBatch& batch, const v1::PoolSpec& spec, int64_t layer) {
+  int64_t tokens = 0;
+  if (spec.owner() == v1::PAGE_OWNER_SERVER) {
+    for (const v1::StepSequence& sequence : batch.sequences()) {
+      tokens = Moved(tokens, AppendedBy(sequence));
+    }
+  }
+  for (const v1::GroupTables& tables : batch.tables()) {
+    const bool own = tables.group() >= 0 && tables.group() < spec.groups_size() &&
+                     &spec.groups(static_cast<int>(tables.group())) == &GroupOf(spec, layer);
+    if (own && tables.slots().shape_size() == 1) tokens = tables.slots().shape(0);
+  }
+  return tokens;
+}
+
+// Keeps a recorded layer's first rows, and gives the caller's own regions their present generation.
+absl::Status Narrow(const Recording::Layer& recorded, int64_t queries, int64_t tokens,
+                    v1::StepRequest& layer) {
+  v1::Tensor* const q = layer.has_fused() ? layer.mutable_fused()->mutable_hidden()
+                        : layer.has_q()   ? layer.mutable_q()
+                                          : nullptr;
+  const int64_t most_queries = q == nullptr ? 0 : q->shape(0);
+  const int64_t most_tokens = layer.has_k() ? layer.k().shape(0) : 0;
+  if ((q != nullptr && (queries < 0 || queries > most_queries)) ||
+      (layer.has_k() && (tokens < 0 || tokens > most_tokens))) {
+    return Refuse("the batch has ", queries, " queries and ", tokens, " new tokens, but layer ",
+                  layer.layer(), " was recorded with ", most_queries, " and ", most_tokens);
+  }
+  const auto cut = [&](size_t member, v1::RegionSlice& slice, int64_t rows, int64_t of) {
+    slice.set_size(slice.size() / of * rows);
+    if (const auto& home = recorded.homes[member]) {
+      slice.set_generation(home->region.Slice(0, 0).generation());
+    }
+  };
+  const std::array inputs = {q, layer.has_k() ? layer.mutable_k() : nullptr,
+                             layer.has_v() ? layer.mutable_v() : nullptr};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i] == nullptr || !inputs[i]->has_slice()) continue;
+    const int64_t rows = i == 0 ? queries : tokens;
+    cut(i, *inputs[i]->mutable_slice(), rows, inputs[i]->shape(0));
+    inputs[i]->set_shape(0, rows);
+  }
+  v1::RegionUse& regions = *layer.mutable_regions();
+  if (regions.has_out()) cut(kInputs, *regions.mutable_out(), queries, most_queries);
+  if (regions.has_lse()) cut(kInputs + 1, *regions.mutable_lse(), queries, most_queries);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<PeerCarrier>> PeerCarrier::Open(std::unique_ptr<Peer> peer, int gpu,
+                                                               const v1::PoolSpec& spec,
+                                                               const Budget& budget) {
+  auto carrier = std::make_unique<PeerCarrier>(std::move(peer), gpu, spec);
+  if (carrier->on_gpu()) {
+    ATTND_ASSIGN(carrier->on_stream_, StreamFlags::Of(gpu, *carrier->flags_));
+  }
+  ATTND_TRY(carrier->Grow(1, budget));
+  return carrier;
+}
+
+// The flags are released between steps, so that a graph that is replayed then cannot hang.
+PeerCarrier::PeerCarrier(std::unique_ptr<Peer> peer, int gpu, const v1::PoolSpec& spec)
+    : gpu_(gpu), spec_(spec), flags_(peer->flags()), peer_(std::move(peer)) {
+  if (flags_ != nullptr) flags_->released = 1;
+}
+
+PeerCarrier::~PeerCarrier() {
+  if (flags_ != nullptr) flags_->released = 1;
+}
+
+absl::Status PeerCarrier::Grow(int64_t bytes, const Budget& budget) {
+  if (bytes <= area_.bytes) return absl::OkStatus();
+  ATTND_ASSIGN(Area larger, peer_->NewArea(AreaSizeFor(bytes), budget));
+  in_use_.push_back(std::exchange(area_, std::move(larger)).memory);
+  return absl::OkStatus();
+}
+
+absl::Status PeerCarrier::UseStream(void* stream) {
+  if (stream_ && stream_ != stream) ATTND_TRY(cuda::SynchronizeAll(gpu_));
+  stream_ = stream;
+  return absl::OkStatus();
+}
+
+absl::Status PeerCarrier::Use(const decltype(StagedTensors::homes)& homes, const Budget& budget) {
+  for (const std::shared_ptr<SharedMemory>& home : homes) {
+    if (home == nullptr || std::ranges::count(homes_, home) > 0) continue;
+    ATTND_TRY(home->region.Settle(budget.Left()));
+    homes_.push_back(home);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> PeerCarrier::Start(const Batch& batch, int64_t layer_bytes,
+                                        const Budget& budget) {
+  if (flags_ == nullptr) return peer_->Begin(batch, layer_bytes, budget);
+  const bool strayed = !failed_ && flags_->state != Flags::kDone;
+  if ((failed_ || strayed) && on_gpu()) {
+    ATTND_TRY(cuda::SynchronizeAll(gpu_));
+    stream_.reset();
+  }
+  if (failed_ || strayed) flags_->state = Flags::kDone;
+  failed_ = false;
+  if (strayed) {
+    return absl::FailedPreconditionError(
+        "a graph was replayed outside a step, so its outputs were wrong");
+  }
+  flags_->released = 0;
+  absl::StatusOr<bool> begun = peer_->Begin(batch, layer_bytes, budget);
+  if (!begun.value_or(false)) flags_->released = 1;
+  return begun;
+}
+
+absl::StatusOr<bool> PeerCarrier::Begin(const Batch& batch, int64_t layer_bytes,
+                                        const Budget& budget) {
+  if (layer_bytes > (on_gpu() ? kMostFromGpu : kMostFromHost)) return false;
+  const absl::Status grown = Grow(layer_bytes + std::ssize(kMembers) * kAlignment, budget);
+  in_use_.clear();
+  if (absl::IsResourceExhausted(grown)) return false;
+  ATTND_TRY(grown);
+  return Start(batch, layer_bytes, budget);
+}
+
+void PeerCarrier::Describe(const PostedLayer& layer, Operands operands) {
+  request_.set_tag(NextTag(request_.tag()));
+  request_.set_on_stream(on_gpu());
+  v1::StepRequest& wire = *request_.mutable_layer() = layer.settings;
+  if (layer.new_batch) *wire.mutable_batch() = *layer.batch;
+  auto& [q, k, v] = operands.inputs;
+  if (q)
+    *(wire.has_fused() ? wire.mutable_fused()->mutable_hidden() : wire.mutable_q()) =
+        std::move(q->header);
+  if (k) *wire.mutable_k() = std::move(k->header);
+  if (v) *wire.mutable_v() = std::move(v->header);
+  *wire.mutable_regions() = std::move(operands.regions);
+  wire.set_want_lse(static_cast<bool>(layer.tensors.lse));
+}
+
+absl::Status PeerCarrier::Post(const PostedLayer& layer, const Budget& budget) {
+  StagedTensors& staged = posted_.emplace(layer.tensors, peer_->shared_gpu(), peer_->sharing());
+  void* const stream = PlaceOf(layer.tensors).stream;
+  if (on_gpu()) {
+    ATTND_ASSIGN(const bool capturing, cuda::IsCapturing(gpu_, stream));
+    if (capturing != (recording_ != nullptr)) {
+      return absl::FailedPreconditionError(
+          capturing ? "a graph is being captured, but no recording has begun"
+                    : "a recording has begun, but no graph is being captured");
+    }
+  }
+  if (recording_ == nullptr) {
+    if (flags_ != nullptr && flags_->released != 0) return Failed();
+    ATTND_TRY(Grow(staged.wanted, budget));
+    ATTND_TRY(Use(staged.homes, budget));
+    if (on_gpu()) ATTND_TRY(UseStream(stream));
+  } else if (staged.wanted > area_.bytes) {
+    return Refuse("the layer's tensors have ", staged.wanted,
+                  " bytes, but the channel has room for ", area_.bytes,
+                  ": give the recording their size, or run such a step first");
+  }
+  Describe(layer, staged.Place(area_.memory.get(), area_.region, gpu_));
+  const int64_t width = layer.tensors.out ? layer.tensors.out.shape.back() : 0;
+  if (recording_ == nullptr) {
+    ATTND_TRY(peer_->Describe(request_, width, budget));
+  } else {
+    recording_->layers.push_back({request_, width, staged.homes});
+    recording_->layer_bytes = std::max(recording_->layer_bytes, staged.wanted);
+  }
+  ATTND_TRY(CopyInputs(staged.given, staged.staged));
+  return on_gpu() ? on_stream_.Post(stream, request_.tag())
+                  : peer_->Post(request_, staged.input_bytes, budget);
+}
+
+absl::Status PeerCarrier::Wait(const Budget& budget) {
+  const StagedTensors& staged = posted_.value();
+  if (on_gpu()) {
+    ATTND_TRY(on_stream_.Wait(PlaceOf(staged.given).stream));
+  } else {
+    ATTND_ASSIGN(const bool done, peer_->Await(budget));
+    if (!done) return Failed();
+  }
+  return CopyOutputs(staged.staged, staged.given);
+}
+
+absl::StatusOr<v1::Execution> PeerCarrier::End(bool commit, const Budget& budget) {
+  if (!commit && flags_ != nullptr) flags_->released = 1;
+  absl::StatusOr<v1::Execution> ended = peer_->End(commit, budget);
+  if (flags_ != nullptr) flags_->released = 1;
+  failed_ = !commit || !ended.ok();
+  for (const std::shared_ptr<SharedMemory>& home : std::exchange(homes_, {})) {
+    if (broken()) ++peer_->sharing()->server()->regions().Find(home->region.handle())->wanted;
+  }
+  posted_.reset();
+  in_use_.clear();
+  return ended;
+}
+
+absl::Status PeerCarrier::BeginRecording(int64_t layer_bytes, const Budget& budget) {
+  ATTND_TRY(Grow(layer_bytes + std::ssize(kMembers) * kAlignment, budget));
+  in_use_.clear();
+  recording_ = std::make_shared<Recording>(Recording{.area = area_, .flags = flags_});
+  return absl::OkStatus();
+}
+
+absl::Status PeerCarrier::BeginReplay(const Batch& batch,
+                                      const std::shared_ptr<const Recording>& recording,
+                                      const Budget& budget) {
+  if (recording->flags != flags_) {
+    return absl::FailedPreconditionError(
+        "the recording is of another channel, or its connection has broken since: capture again");
+  }
+  int64_t queries = 0;
+  for (const v1::StepSequence& each : batch->sequences()) queries = Moved(queries, each.queries());
+  homes_.clear();
+  std::vector<v1::ChannelRequest> requests;
+  requests.reserve(recording->layers.size());
+  size_t bytes = 0;
+  for (const Recording::Layer& recorded : recording->layers) {
+    ATTND_TRY(Use(recorded.homes, budget));
+    v1::StepRequest& layer = *requests.emplace_back(recorded.request).mutable_layer();
+    ATTND_TRY(Narrow(recorded, queries, NewTokens(*batch, spec_, layer.layer()), layer));
+    bytes += requests.back().ByteSizeLong() + sizeof(uint32_t);
+  }
+  if (bytes > kMostRecordedBytes) {
+    return Refuse("the recording's layers take ", bytes, " bytes, but may take ",
+                  kMostRecordedBytes);
+  }
+  ATTND_ASSIGN(const bool begun, Start(batch, recording->layer_bytes, budget));
+  if (!begun) return absl::ResourceExhaustedError("the batch is too large for one message");
+  in_use_.push_back(recording);
+  absl::Status described = UseStream(&graph_stream);
+  for (size_t i = 0; described.ok() && i < requests.size(); ++i) {
+    described = peer_->Describe(requests[i], recording->layers[i].width, budget);
+  }
+  if (!described.ok()) End(false, Budget(kCleanupOptions)).IgnoreError();
+  return described;
+}
+
+}  // namespace attnd::client

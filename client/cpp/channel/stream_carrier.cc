@@ -1,0 +1,90 @@
+#include "client/cpp/channel/stream_carrier.h"
+
+#include "client/cpp/split/split_step.h"
+
+namespace attnd::client {
+
+absl::Status StreamCarrier::Check(const v1::StepBatch& batch, const Budget& budget) const {
+  if (spec_.owner() != v1::PAGE_OWNER_SERVER) return absl::OkStatus();
+  const bool quantized = spec_.dtype() == v1::DATA_TYPE_FP8 || spec_.dtype() == v1::DATA_TYPE_INT8;
+  const v1::DataType dtype = quantized ? v1::DATA_TYPE_F32 : spec_.dtype();
+  const auto send = [&](const auto&... part) -> absl::StatusOr<v1::StepResponse> {
+    ATTND_TRY(cache_.Step(part..., budget.Left()).status());
+    return v1::StepResponse();
+  };
+  for (const v1::LayerGroup& group : spec_.groups()) {
+    const auto no_rows = [&](int64_t width) {
+      return TensorView::Dense(dtype, {0, group.kv_heads(), width}, nullptr);
+    };
+    const Tensors tensors = {no_rows(group.key_dim()), no_rows(group.key_dim()),
+                             group.v_in_k() ? TensorView() : no_rows(group.value_dim()),
+                             no_rows(group.value_dim())};
+    v1::StepRequest settings;
+    settings.set_layer(group.layers(0));
+    GrownSequences unused;
+    ATTND_TRY(
+        Announce({settings, batch, tensors}, v1::STEP_PHASE_CHECK, kAlwaysFits, send, unused));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> StreamCarrier::Begin(const Batch& batch, int64_t /*layer_bytes*/,
+                                          const Budget& /*budget*/) {
+  batch_ = batch;
+  wrote_ = in_doubt_ = false;
+  total_.Clear();
+  return true;
+}
+
+absl::Status StreamCarrier::Count(const absl::StatusOr<v1::Execution>& ran) {
+  if (ran.ok()) AddTimes(*ran, total_);
+  in_doubt_ |= writes_ && IsInDoubt(ran.status());
+  wrote_ |= writes_ && ran.ok();
+  return ran.status();
+}
+
+absl::Status StreamCarrier::Run(const PostedLayer& layer, const Budget& budget) {
+  writes_ = layer.tensors.k || layer.settings.has_fused();
+  return Count(cache_.Step(layer.batch, layer.settings, layer.tensors, budget));
+}
+
+absl::Status StreamCarrier::Post(const PostedLayer& layer, const Budget& budget) {
+  writes_ = layer.tensors.k || layer.settings.has_fused();
+  const auto ended = std::make_shared<std::promise<absl::StatusOr<v1::Execution>>>();
+  stop_ = {};
+  posted_ = ended->get_future();
+  cache_.StepAsync(
+      layer.batch, layer.settings, layer.tensors,
+      {budget.timeout, budget.retry_for, stop_.get_token(), budget.reconnect_for},
+      [ended](absl::StatusOr<v1::Execution> ran) { ended->set_value(std::move(ran)); });
+  return absl::OkStatus();
+}
+
+absl::Status StreamCarrier::Wait(const Budget& budget) {
+  absl::Status waited;
+  while (posted_.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+    if (waited.ok()) waited = budget.Await(-1, 0, Now()).status();
+    if (!waited.ok()) stop_.request_stop();
+  }
+  waited.Update(Count(posted_.get()));
+  return waited;
+}
+
+absl::StatusOr<v1::Execution> StreamCarrier::End(bool commit, const Budget& budget) {
+  if (commit) return std::move(total_);
+  if (posted_.valid()) Wait(budget).IgnoreError();
+  if (spec_.owner() != v1::PAGE_OWNER_SERVER || !(wrote_ || in_doubt_)) return v1::Execution();
+  std::vector<uint64_t> sequences;
+  std::vector<int64_t> lengths;
+  for (const v1::StepSequence& each : batch_->sequences()) {
+    if (AppendedBy(each) == 0) continue;
+    sequences.push_back(each.sequence());
+    lengths.push_back(each.position());
+  }
+  const absl::Status undone =
+      sequences.empty() ? absl::OkStatus() : cache_.Truncate(sequences, lengths, budget.Left());
+  if (undone.ok() || IsCacheLost(undone)) return v1::Execution();
+  return Tagged(ErrorTag::kTorn, undone);
+}
+
+}  // namespace attnd::client

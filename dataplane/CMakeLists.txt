@@ -1,0 +1,11 @@
+# The client's archive is installed, so these are objects that it and the server each take in.
+if(ATTND_UCX)
+  find_path(UCX_INCLUDE_DIR ucp/api/ucp.h)
+endif()
+if(ATTND_UCX AND UCX_INCLUDE_DIR)
+  add_library(attnd_dataplane OBJECT ucx/connect.cc ucx/library.cc ucx/link.cc)
+  target_include_directories(attnd_dataplane SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
+else()
+  add_library(attnd_dataplane OBJECT ucx/absent.cc)
+endif()
+target_link_libraries(attnd_dataplane PRIVATE absl::statusor absl::time)

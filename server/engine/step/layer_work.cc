@@ -1,0 +1,54 @@
+#include "server/engine/step/layer_work.h"
+
+#include <algorithm>
+
+#include "kernels/base/status_macros.h"
+#include "server/engine/devices/footprint.h"
+
+namespace attnd::engine {
+
+absl::Status LayerWork::Admit(const Requester& requester) const {
+  ATTND_TRY(AdmitPlans(binding_.plan_items(), requester));
+  int64_t bytes = std::ssize(batch_.sequences) * int64_t{sizeof(Sequence)} +
+                  (inputs_.spec.appends ? batch_.appended * int64_t{sizeof(Slot)} : 0);
+  if (inputs_.fused) {
+    const Projection& qkv = inputs_.fused->qkv.planned->projection;
+    const Projection& out = inputs_.fused->out.planned->projection;
+    // On the host, that includes q, k and v before and after their heads are treated, and the
+    // result of attention. The projections run one after the other.
+    if (!worker().is_gpu()) bytes += 2 * OutputBytes(qkv) + InputBytes(out);
+    bytes += std::max(ScratchBytes(worker(), qkv), ScratchBytes(worker(), out));
+  }
+  return requester.reservation->Add(bytes);
+}
+
+std::optional<uint64_t> LayerWork::writer() const {
+  if (!inputs_.spec.appends || batch_.selection.pool->spec.server_pages) return std::nullopt;
+  return inputs_.spec.order.writer;
+}
+
+absl::Status LayerWork::Reserve(const store::SequenceLock& held) {
+  Tensors& tensors = inputs_.tensors;
+  reserved_ = std::make_unique<store::Step>(held, batch_, inputs_.spec);
+  ATTND_TRY(reserved_->Reserve(binding_.problem().rules, tensors));
+  binding_.UseTable(batch_, tensors.pages);
+  plans_ = binding_.PlansForLayer();
+  if (inputs_.fused && tensors.slots.empty()) {
+    nowhere_.resize(binding_.problem().query_rows());
+    tensors.slots = nowhere_;
+  }
+  return absl::OkStatus();
+}
+
+Work LayerWork::TakeWork() {
+  Work work = inputs_.fused ? Work(FusedWork{{}, *inputs_.fused}) : Work(AttentionWork{});
+  AttentionWork& attention =
+      inputs_.fused ? std::get<FusedWork>(work).attention : std::get<AttentionWork>(work);
+  attention.problem = &binding_.problem();
+  attention.tensors = std::move(inputs_.tensors);
+  attention.route = binding_.choice().route;
+  attention.plans.swap(plans_);
+  return work;
+}
+
+}  // namespace attnd::engine

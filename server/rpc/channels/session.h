@@ -1,0 +1,72 @@
+// Serves one channel's requests, in order.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "server/engine/step/open_step.h"
+#include "server/rpc/channels/buffer.h"
+#include "server/rpc/channels/waiter.h"
+
+namespace attnd::rpc {
+
+// A layer is read, reserved and staged while the client still computes its inputs, and while the
+// layer before it runs. No device ever waits for a flag: this thread sees it, and then launches. So
+// a client that stalls holds up nothing but its own sequences.
+class ChannelSession {
+ public:
+  // It borrows `terms`.
+  ChannelSession(const ChannelTerms& terms, std::unique_ptr<channel::End> end,
+                 std::stop_token stop);
+  ~ChannelSession();
+
+  // Until the channel closes.
+  void Run();
+
+ private:
+  struct Layer;
+  using Request = std::unique_ptr<v1::ChannelRequest>;
+
+  // An error from these closes the channel.
+  absl::StatusOr<Request> NextRequest();
+  absl::Status Serve(Request request);
+
+  absl::Status Begin(v1::ChannelRequest& request);
+  absl::Status End(bool undo, v1::ChannelResponse& response);
+  absl::Status ReplaceBuffer(const v1::ChannelBuffer& wanted, v1::ChannelResponse& response);
+
+  // These give the outputs to hand back, or nothing if the device does that.
+  using Outcome = absl::StatusOr<std::optional<std::span<const char>>>;
+  Outcome RunLayer(Request request);
+  Outcome RunCall(const v1::ChannelRequest& request);
+  absl::StatusOr<std::unique_ptr<Layer>> Prepare(Request request);
+  Outcome OutputsOf(const v1::RegionUse& regions) const;
+
+  // Polls, and meanwhile lands the layer that is running as soon as it has ended.
+  bool Poll(absl::FunctionRef<bool()> ready, bool on_stream);
+  // `before_sleep` is called if polling has not been enough.
+  absl::Status AwaitPost(const v1::ChannelRequest& request, absl::FunctionRef<void()> before_sleep);
+  // Repeats `attempt` while the server's queue is full.
+  absl::Status WhileBusy(absl::FunctionRef<absl::Status()> attempt);
+  // Waits for the layer that is running, if one is.
+  void Land();
+  void Count(const engine::Report& report);
+  // Undoes the step, and keeps the first error until the client ends it.
+  void Fail(const absl::Status& error);
+  void Undo();
+
+  const ChannelTerms& terms_;
+  const Services& services_;
+  const std::stop_token stop_;
+  std::unique_ptr<ChannelBuffer> buffer_;  // It outlives the end, which may be receiving into it.
+  const std::unique_ptr<channel::End> end_;
+  ChannelWaiter waiter_;
+  store::Charge request_charge_;
+
+  std::unique_ptr<engine::OpenStep> step_;
+  std::unique_ptr<Layer> running_;
+  absl::Status failure_;
+  engine::Report total_;
+};
+
+}  // namespace attnd::rpc

@@ -1,0 +1,24 @@
+// What a channel was opened with.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+
+#include "server/rpc/handlers/call.h"
+#include "server/telemetry/metrics.h"
+
+namespace attnd::rpc {
+
+struct ChannelTerms {
+  const Services& services;
+  store::Identity& caller;
+  std::function<absl::Status()> authenticate;  // As StreamState's.
+  store::Handle lease_handle;
+  std::shared_ptr<store::Lease> lease;
+  const telemetry::ChannelMetrics& metrics;
+  std::chrono::microseconds poll;
+  bool reaches_cuda;  // Whether tensors can arrive in an NVIDIA GPU's memory.
+};
+
+}  // namespace attnd::rpc
