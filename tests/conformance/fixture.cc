@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cstdlib>
+#include <set>
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -17,15 +17,13 @@
 #include "tests/conformance/remote.h"
 #include "tests/conformance/step_route.h"
 #include "tests/modelled/x86_model.h"
+#include "tests/support/channels.h"
 #include "tests/support/process.h"
 
 namespace attnd::test {
 namespace {
 
-std::string DeviceNames() {
-  const char* names = std::getenv("ATTND_TEST_DEVICES");
-  return names == nullptr ? "auto,cpu" : names;
-}
+std::string DeviceNames() { return TestDevices("auto,cpu"); }
 
 const std::vector<Backend>* backends_in_use = nullptr;  // Never destroyed.
 
@@ -62,9 +60,20 @@ const Backend& ModelledBackend() {
   return *backend;
 }
 
-const client::Client& SharedClient() {
-  static const client::Client client(ServerAddress());
-  return client;
+// Each transport that reaches the server, from the host and from a GPU that the server has too.
+std::vector<client::ChannelOptions> ListChannels() {
+  using client::Transport;
+  const v1::GetStatusResponse status = SharedClient().GetStatus().value();
+  std::vector transports = {Transport::kStream};
+  if (!RemoteAddress() || SharedClient().Share(1).value().refusal.ok()) {
+    transports.push_back(Transport::kMemory);
+  }
+  if (status.ucx_port() != 0 && HasUcx()) transports.push_back(Transport::kUcx);
+  std::vector<client::ChannelOptions> channels;
+  for (const int gpu : std::set{client::TensorView::kHost, GpuOf(status)}) {
+    for (const Transport transport : transports) channels.push_back({gpu, transport});
+  }
+  return channels;
 }
 
 absl::StatusOr<v1::Execution> AttendThrough(const client::Client& client, Sample& sample,
@@ -100,8 +109,13 @@ void UseBackends(std::vector<Backend> backends) {
 
 const std::string& ServerAddress() {
   if (const auto& remote = RemoteAddress()) return *remote;
-  static const ServerProcess server({"--device", DeviceNames(), "--poison-buffers"});
+  static const ServerProcess server(WithUcx({"--device", DeviceNames(), "--poison-buffers"}));
   return server.address();
+}
+
+const client::Client& SharedClient() {
+  static const client::Client client(ServerAddress());
+  return client;
 }
 
 Precision Target::precision() const {
@@ -233,7 +247,8 @@ void Conformance::Run(Sample& sample, scheduler::Mapping mapping) {
   placement.set_kernel(target.kernel->name());
   placement.set_mapping(rpc::ToWire(rpc::kMappings, mapping));
   const absl::StatusOr<v1::Execution> execution =
-      (problem.paged() ? StepThrough : AttendThrough)(SharedClient(), sample, placement);
+      problem.paged() ? StepThrough(SharedClient(), sample, placement, NextChannels())
+                      : AttendThrough(SharedClient(), sample, placement);
   ASSERT_OK(execution.status());
   EXPECT_EQ(execution->device(), placement.device());
   // A step with no queries runs no kernel.
@@ -241,6 +256,12 @@ void Conformance::Run(Sample& sample, scheduler::Mapping mapping) {
     EXPECT_EQ(execution->kernel(), placement.kernel());
     EXPECT_EQ(execution->precision(), rpc::ToWire(rpc::kPrecisions, target.precision()));
   }
+}
+
+Channels Conformance::NextChannels() {
+  static const std::vector<client::ChannelOptions> all = ListChannels();
+  const size_t step = steps_++;
+  return step == 0 ? Channels(all) : Channels(all).subspan(step % all.size(), 1);
 }
 
 void Conformance::InEachType(Problem problem, const std::function<void(Sample&)>& check) {

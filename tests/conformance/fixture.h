@@ -1,4 +1,5 @@
-// Runs each conformance test on every kernel of every device, directly and through gRPC.
+// Runs each conformance test on every kernel of every device, directly and through gRPC. A step
+// that goes through gRPC is repeated on channels, and must give the same bits there.
 //
 // ATTND_TEST_DEVICES lists the devices as --device names them. The default is "auto,cpu". remote.h
 // has the variables for testing a server that is already running.
@@ -15,6 +16,7 @@
 
 #include "kernels/api/backend.h"
 #include "server/scheduler/attention/scheduler.h"
+#include "tests/conformance/step_route.h"
 #include "tests/support/samples.h"
 
 namespace attnd::test {
@@ -50,6 +52,7 @@ std::vector<Target> ProjectionTargets(std::initializer_list<Target::Route> route
 
 // Of the server that the gRPC routes share.
 const std::string& ServerAddress();
+const client::Client& SharedClient();
 
 class Conformance : public testing::TestWithParam<Target> {
  protected:
@@ -74,6 +77,9 @@ class Conformance : public testing::TestWithParam<Target> {
   // Runs `batch`, whose first sequence is `alone`'s, and expects the bits that `alone` holds.
   void ExpectSameBitsIn(const Problem& batch, const Sample& alone, scheduler::Mapping mapping);
 
+  // All kinds of channel for a test's first step, and one in turn for each later step.
+  Channels NextChannels();
+
   void MarkRun() { ran_ = true; }
   void SetUp() override;
   // A test in which the target supported nothing is skipped, not passed.
@@ -81,6 +87,7 @@ class Conformance : public testing::TestWithParam<Target> {
 
  private:
   std::atomic<bool> ran_ = false;
+  std::atomic<size_t> steps_ = 0;
 };
 
 using Values = std::function<float(int64_t)>;

@@ -36,6 +36,7 @@ Problem CausalProblem(const Lengths& lengths, int32_t dim = 64, int32_t q_heads 
 class Layers : public Conformance {
  protected:
   static const Backend& backend() { return *GetParam().backend; }
+  static bool served() { return GetParam().route == Target::Route::kGrpc; }
 
   void ForEachType(Problem problem, const LayerOptions& options,
                    const std::function<void(LayerSample&)>& check) {
@@ -81,13 +82,26 @@ class Layers : public Conformance {
     return reference::RunOn(*backend().runtime, sample, passes, layer, control);
   }
 
-  static void ExpectRight(LayerSample& sample) {
-    ASSERT_OK(RunLayer(sample));
-    EXPECT_OK(reference::Compare(sample));
+  void ExpectRight(const Problem& problem, const LayerOptions& options) {
+    ForEachType(problem, options, [this](LayerSample& sample) {
+      ASSERT_OK(served() ? LayerThrough(SharedClient(), sample, backend().device.name,
+                                        GetParam().projection->name(), NextChannels())
+                         : RunLayer(sample));
+      EXPECT_OK(reference::Compare(sample));
+    });
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(On, Layers, testing::ValuesIn(ProjectionTargets({Target::Route::kDirect})),
+INSTANTIATE_TEST_SUITE_P(On, Layers,
+                         testing::ValuesIn(ProjectionTargets({Target::Route::kDirect,
+                                                              Target::Route::kGrpc})),
+                         testing::PrintToStringParamName());
+
+// What only a device's own interface can ask for.
+class DirectLayers : public Layers {};
+
+INSTANTIATE_TEST_SUITE_P(On, DirectLayers,
+                         testing::ValuesIn(ProjectionTargets({Target::Route::kDirect})),
                          testing::PrintToStringParamName());
 
 // (3, 4) has a mean square of 12.5, and the angles are a quarter turn and a half.
@@ -115,14 +129,14 @@ TEST_P(Layers, NormsAndRotaryForms) {
       {.hidden = 72, .q_norm = true, .k_norm = true, .rotary_dim = 22, .interleaved = true}};
   for (const LayerOptions& form : forms) {
     SCOPED_TRACE(testing::Message() << "form " << &form - forms.data());
-    ForEachType(CausalProblem(kDecode), form, ExpectRight);
+    ExpectRight(CausalProblem(kDecode), form);
   }
 }
 
 TEST_P(Layers, MixedPrefillAndDecode) {
   Problem problem = CausalProblem(kMixed, 128, 6, 2);
-  problem.sequences[3].cache = 1;
-  ForEachType(problem, kEveryStep, ExpectRight);
+  if (!served()) problem.sequences[3].cache = 1;  // A step has one pool.
+  ExpectRight(problem, kEveryStep);
 }
 
 TEST_P(Layers, HeadSizesAndGroups) {
@@ -140,7 +154,7 @@ TEST_P(Layers, HeadSizesAndGroups) {
     for (const Lengths& lengths : {Lengths{{1, 40}, {3, 3}}, Lengths{{20, 25}}}) {
       Problem problem = CausalProblem(lengths, heads.key_dim, heads.q_heads, heads.kv_heads);
       problem.value_dim = heads.value_dim;
-      ForEachType(problem, options, ExpectRight);
+      ExpectRight(problem, options);
     }
   }
 }
@@ -149,7 +163,7 @@ TEST_P(Layers, QuantizedPages) {
   for (const DType stored : {DType::kFp8, DType::kInt8}) {
     SCOPED_TRACE(NameOf(stored));
     for (const Lengths& lengths : {kDecode, kMixed}) {
-      ForEachType(CausalProblem(lengths, 64, 4, 2, stored), kEveryStep, ExpectRight);
+      ExpectRight(CausalProblem(lengths, 64, 4, 2, stored), kEveryStep);
     }
   }
 }
@@ -161,10 +175,10 @@ TEST_P(Layers, AttentionOptions) {
   problem.sinks = {1, 0, -1, 2};
   reference::AddMask(problem, 4);
   reference::UsePages(problem, 3);
-  ForEachType(problem, kEveryStep, ExpectRight);
+  ExpectRight(problem, kEveryStep);
 }
 
-TEST_P(Layers, SeveralCallersInEitherMemory) {
+TEST_P(DirectLayers, SeveralCallersInEitherMemory) {
   for (const Lengths& lengths : {kDecode, Lengths{{1, 30}, {70, 70}}}) {
     ForEachType(CausalProblem(lengths, 64, 2, 1), kEveryStep, [](LayerSample& sample) {
       const int32_t tokens = sample.qkv_projection.tokens;
@@ -181,7 +195,7 @@ TEST_P(Layers, SeveralCallersInEitherMemory) {
   }
 }
 
-TEST_P(Layers, PiecesChangeNoBits) {
+TEST_P(DirectLayers, PiecesChangeNoBits) {
   ForEachType(CausalProblem(kMixed), kEveryStep, [](LayerSample& sample) {
     ASSERT_OK(RunLayer(sample));
     const std::vector<uint8_t> whole = sample.y;
@@ -193,7 +207,7 @@ TEST_P(Layers, PiecesChangeNoBits) {
   });
 }
 
-TEST_P(Layers, StoppedRunLeavesTheDeviceUsable) {
+TEST_P(DirectLayers, StoppedRunLeavesTheDeviceUsable) {
   ForEachType(CausalProblem(kDecode), kEveryStep, [](LayerSample& sample) {
     const std::stop_source stop;
     stop.request_stop();
@@ -205,7 +219,7 @@ TEST_P(Layers, StoppedRunLeavesTheDeviceUsable) {
 
 // The slots already hold their tokens, as those of a recomputed prefix do. The device's own buffers
 // are poisoned with NaN.
-TEST_P(Layers, StoppedRunStoresNoStaleMemory) {
+TEST_P(DirectLayers, StoppedRunStoresNoStaleMemory) {
   ForEachType(CausalProblem(kMixed), kEveryStep, [](LayerSample& sample) {
     const DType dtype = sample.problem.dtype;
     const auto count_nans = [&](const std::vector<uint8_t>& bytes) {

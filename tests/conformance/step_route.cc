@@ -3,11 +3,16 @@
 #include <algorithm>
 #include <numeric>
 
+#include <gtest/gtest.h>
+
 #include "attnd/pool.h"
 #include "attnd/tensor.h"
+#include "attnd/weight.h"
+#include "client/cpp/split/parts.h"
 #include "kernels/api/plan.h"
 #include "kernels/base/status_macros.h"
 #include "server/rpc/convert/enums.h"
+#include "tests/support/channels.h"
 
 namespace attnd::test {
 namespace {
@@ -95,20 +100,56 @@ v1::StepRequest ToStep(const Sample& sample) {
   return step;
 }
 
-}  // namespace
+// What a step has done.
+struct Stepped {
+  v1::StepResponse response;
+  reference::CacheBytes held;
+};
 
-bool FitsAStep(const Problem& problem) {
-  return std::ranges::all_of(problem.sequences, [](const Sequence& sequence) {
-    return sequence.cache == 0 && sequence.key_position == 0;
-  });
+absl::StatusOr<v1::StepResponse> OnChannel(const client::Pool& pool,
+                                           const client::ChannelOptions& wanted,
+                                           const v1::StepRequest& step, v1::StepResponse response) {
+  const auto view = [](const v1::Tensor& tensor) {
+    return tensor.shape().empty() ? client::TensorView() : client::TensorView::Of(tensor);
+  };
+  for (v1::Tensor* output : {response.mutable_out(), response.mutable_lse()}) {
+    output->mutable_data()->assign(output->data().size(), '\xff');  // NaN in every type.
+  }
+  const client::Tensors tensors = {view(step.has_fused() ? step.fused().hidden() : step.q()),
+                                   view(step.k()), view(step.v()), view(response.out()),
+                                   view(response.lse())};
+  ATTND_ASSIGN(const PlacedLayers placed, PlacedLayers::On(wanted.gpu, {tensors}));
+  ATTND_ASSIGN(client::Channel channel, pool.OpenChannel(wanted));
+  ATTND_TRY(channel.Begin(std::make_shared<v1::StepBatch>(step.batch())));
+  ATTND_TRY(channel.Run(client::SettingsOf(step), placed[0]));
+  ATTND_ASSIGN(*response.mutable_execution(), channel.End());
+  if (channel.transport() != wanted.transport) return absl::InternalError("it took another way");
+  ATTND_TRY(placed.Fetch());
+  return response;
 }
 
-absl::StatusOr<v1::Execution> StepThrough(const client::Client& client, Sample& sample,
-                                          const v1::Placement& placement) {
+absl::Status CompareSteps(const Stepped& actual, const Stepped& expected) {
+  const v1::StepResponse& got = actual.response;
+  const v1::StepResponse& wanted = expected.response;
+  for (const auto& [part, same] :
+       {std::pair{"device", got.execution().device() == wanted.execution().device()},
+        {"kernel", got.execution().kernel() == wanted.execution().kernel()},
+        {"precision", got.execution().precision() == wanted.execution().precision()},
+        {"out", got.out().data() == wanted.out().data()},
+        {"lse", got.lse().data() == wanted.lse().data()},
+        {"cache", actual.held.k == expected.held.k && actual.held.v == expected.held.v}}) {
+    if (!same) return absl::InternalError(absl::StrCat("its ", part, " is not that of Step"));
+  }
+  return absl::OkStatus();
+}
+
+// Each way starts from the sample's pages.
+absl::StatusOr<Stepped> StepEachWay(const client::Lease& lease, const Sample& sample,
+                                    v1::StepRequest step, Channels channels) {
   const Problem& problem = sample.problem;
-  ATTND_ASSIGN(const client::Lease lease, client::Lease::Open(client));
   ATTND_ASSIGN(const client::Pool pool,
-               client::Pool::Create(lease, SpecOf(sample, placement.device())));
+               client::Pool::Create(lease, SpecOf(sample, step.batch().placement().device())));
+  step.mutable_batch()->set_pool(pool.handle());
   const int64_t count = PagesOf(sample);
   std::vector<int64_t> pages(count);
   std::iota(pages.begin(), pages.end(), 0);
@@ -118,23 +159,104 @@ absl::StatusOr<v1::Execution> StepThrough(const client::Client& client, Sample& 
         pool.spec().dtype(), {count * problem.page_size, problem.kv_heads, dim},
         Transposed<std::string>(data, count, problem.kv_heads, problem.page_size));
   };
-  const reference::CacheBytes& before = sample.pages.before[0];
-  ATTND_TRY(pool.WritePages(0, pages, to_wire(before.k, problem.key_dim),
-                            to_wire(before.v, problem.value_dim)));
-
-  v1::StepRequest step = ToStep(sample);
-  step.mutable_batch()->set_pool(pool.handle());
-  *step.mutable_batch()->mutable_placement() = placement;
-  ATTND_ASSIGN(const v1::StepResponse response, client.Step(step));
-  TakeOutputs(response.out(), response.lse(), sample);
-
-  ATTND_ASSIGN(const v1::ReadPagesResponse held, pool.ReadPages(0, pages));
   const auto from_wire = [&](const v1::Tensor& tensor) {
     return Transposed<Bytes>(tensor.data(), count, problem.page_size, problem.kv_heads);
   };
-  ATTND_TRY(reference::CompareCache(problem.kv_dtype(), {from_wire(held.k()), from_wire(held.v())},
-                                    sample.pages.after[0]));
-  return response.execution();
+  const v1::Tensor k = to_wire(sample.pages.before[0].k, problem.key_dim);
+  const v1::Tensor v = to_wire(sample.pages.before[0].v, problem.value_dim);
+  const auto run = [&](const auto& send) -> absl::StatusOr<Stepped> {
+    ATTND_TRY(pool.WritePages(0, pages, k, v));
+    ATTND_ASSIGN(v1::StepResponse response, send());
+    ATTND_ASSIGN(const v1::ReadPagesResponse held, pool.ReadPages(0, pages));
+    return Stepped{std::move(response), {from_wire(held.k()), from_wire(held.v())}};
+  };
+
+  ATTND_ASSIGN(Stepped called, run([&] { return lease.client().Step(step); }));
+  for (const client::ChannelOptions& wanted : channels) {
+    const auto carried = run([&] { return OnChannel(pool, wanted, step, called.response); });
+    const absl::Status same = carried.ok() ? CompareSteps(*carried, called) : carried.status();
+    if (same.ok()) continue;
+    return absl::Status(same.code(), absl::StrCat("on the channel ", testing::PrintToString(wanted),
+                                                  ": ", same.message()));
+  }
+  return called;
+}
+
+}  // namespace
+
+bool FitsAStep(const Problem& problem) {
+  return std::ranges::all_of(problem.sequences, [](const Sequence& sequence) {
+    return sequence.cache == 0 && sequence.key_position == 0;
+  });
+}
+
+absl::StatusOr<v1::Execution> StepThrough(const client::Client& client, Sample& sample,
+                                          const v1::Placement& placement, Channels channels) {
+  ATTND_ASSIGN(const client::Lease lease, client::Lease::Open(client));
+  v1::StepRequest step = ToStep(sample);
+  *step.mutable_batch()->mutable_placement() = placement;
+  ATTND_ASSIGN(const Stepped stepped, StepEachWay(lease, sample, std::move(step), channels));
+  TakeOutputs(stepped.response.out(), stepped.response.lse(), sample);
+  ATTND_TRY(
+      reference::CompareCache(sample.problem.kv_dtype(), stepped.held, sample.pages.after[0]));
+  return stepped.response.execution();
+}
+
+absl::Status LayerThrough(const client::Client& client, reference::LayerSample& sample,
+                          const std::string& device, const std::string& projection_kernel,
+                          Channels channels) {
+  Sample attention(sample.problem, 0);
+  attention.masks = sample.masks;
+  attention.pages = sample.pages;
+  attention.want_lse = false;
+  v1::StepRequest step = ToStep(attention);
+  const v1::DataType dtype = step.q().dtype();
+  step.clear_q();
+  step.clear_k();
+  step.clear_v();
+  step.mutable_batch()->mutable_placement()->set_device(device);
+
+  ATTND_ASSIGN(const client::Lease lease, client::Lease::Open(client));
+  const auto tensor = [&](const Bytes& data, const std::vector<int64_t>& shape) {
+    return data.empty() ? v1::Tensor()
+                        : client::MakeTensor(dtype, shape, {data.begin(), data.end()});
+  };
+  std::vector<client::Weight> resident;
+  absl::Status uploaded;
+  const auto keep = [&](absl::StatusOr<client::Weight> weight) -> uint64_t {
+    uploaded.Update(weight.status());
+    return weight.ok() ? resident.emplace_back(*std::move(weight)).handle() : 0;
+  };
+  const auto weight = [&](const reference::Linear& linear) {
+    return keep(client::Weight::Upload(lease,
+                                       tensor(linear.weight, {linear.outputs, linear.inputs}),
+                                       tensor(linear.bias, {linear.outputs}), device));
+  };
+  const auto table = [&](const std::vector<float>& values, const std::vector<int64_t>& shape) {
+    return keep(client::Weight::UploadTable(
+        lease, client::FromFloats(v1::DATA_TYPE_F32, shape, values), device));
+  };
+  const reference::LayerOptions& options = sample.options;
+  v1::FusedStep& fused = *step.mutable_fused();
+  *fused.mutable_hidden() = tensor(sample.x, {sample.problem.query_rows(), options.hidden});
+  fused.set_projection_kernel(projection_kernel);
+  fused.set_qkv_weight(weight(sample.qkv));
+  fused.set_out_weight(weight(sample.out));
+  if (options.q_norm) fused.set_q_norm(table(sample.q_norm, {sample.problem.key_dim}));
+  if (options.k_norm) fused.set_k_norm(table(sample.k_norm, {sample.problem.key_dim}));
+  if (options.q_norm || options.k_norm) fused.set_norm_epsilon(sample.norm_epsilon);
+  if (const int64_t width = options.rotary_dim; width > 0) {
+    fused.set_rotary(table(sample.rotary, {std::ssize(sample.rotary) / width, width}));
+    fused.set_interleaved(options.interleaved);
+    *step.mutable_batch()->mutable_positions() =
+        client::FromInts({std::ssize(sample.positions)}, sample.positions);
+  }
+  ATTND_TRY(uploaded);
+
+  ATTND_ASSIGN(const Stepped stepped, StepEachWay(lease, attention, std::move(step), channels));
+  sample.y.assign(stepped.response.out().data().begin(), stepped.response.out().data().end());
+  sample.held = {stepped.held};
+  return absl::OkStatus();
 }
 
 }  // namespace attnd::test
