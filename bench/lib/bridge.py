@@ -23,7 +23,7 @@ class Request(ctypes.Structure):
         *((name, ctypes.c_int32) for name in ("batch", "queries", "heads", "kv_heads")),
         *((name, ctypes.c_int32) for name in ("key_dim", "value_dim", "v_in_k", "causal")),
         *((name, ctypes.c_int32) for name in ("dtype", "kv_dtype", "precision", "page_size")),
-        *((name, ctypes.c_int32) for name in ("mapping", "window_left")),
+        *((name, ctypes.c_int32) for name in ("mapping", "window_left", "appends")),
         *((name, ctypes.c_float) for name in ("softcap", "sink")),
         ("kernel", ctypes.c_char_p),
         *((name, ctypes.c_void_p) for name in ("keys", "pages", "q", "k", "v", "out", "lse")),
@@ -104,8 +104,13 @@ class Device:
             names.append(name.decode())
         return names
 
-    def plan(self, batch: Batch, mapping: str = "auto", kernel: str = "") -> Callable[[], str]:
-        """Returns a call that blocks until the result is complete, and gives the kernel's name."""
+    def plan(
+        self, batch: Batch, mapping: str = "auto", kernel: str = "", appends: bool = False
+    ) -> Callable[[], str]:
+        """Returns a call that blocks until the result is complete, and gives the kernel's name.
+
+        With `appends`, it first stores rows of q as each sequence's last key and value.
+        """
         shape, variant = batch.shape, batch.variant
         tensors = (batch.keys, batch.pages, batch.q, batch.k, batch.v, batch.out, batch.lse)
         request = Request(
@@ -113,7 +118,7 @@ class Device:
             *(shape.dim, shape.v_dim, variant.v_in_k, shape.causal),
             *(list(DTYPES).index(dtype) for dtype in (shape.dtype, batch.kv_dtype)),
             PRECISIONS.index(variant.arithmetic),
-            *(variant.page_size, MAPPINGS.index(mapping), variant.window_left),
+            *(variant.page_size, MAPPINGS.index(mapping), variant.window_left, appends),
             *(variant.softcap, variant.sink, kernel.encode()),
             *(tensor.data_ptr() for tensor in tensors),
         )

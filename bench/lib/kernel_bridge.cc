@@ -18,6 +18,7 @@ struct Request {
   int32_t batch, queries, heads, kv_heads, key_dim, value_dim, v_in_k, causal;
   int32_t dtype, kv_dtype, precision, page_size, mapping;
   int32_t window_left;   // -1 for none.
+  int32_t appends;       // Whether rows of q are stored as each sequence's last token.
   float softcap;         // 0 for none.
   float sink;            // For every head. NaN for none.
   const char* kernel;    // Empty for the server's choice.
@@ -34,6 +35,7 @@ struct Job {
   std::string name;
   Problem problem;
   CacheLayer cache;
+  std::vector<Slot> slots;
   Tensors tensors;
   Plan plan;
 };
@@ -83,7 +85,11 @@ void Describe(const Request& request, Job& job) {
   int32_t pages = 0;
   for (int i = 0; i < request.batch; ++i) {
     problem.Append(request.queries, request.keys[i]).first_page = pages;
-    if (problem.paged()) pages += CeilDiv(request.keys[i], request.page_size);
+    if (!problem.paged()) continue;
+    pages += CeilDiv(request.keys[i], request.page_size);
+    const int64_t last_page = request.pages[pages - 1];
+    job.slots.push_back(
+        {last_page * request.page_size + (request.keys[i] - 1) % request.page_size});
   }
   job.tensors = {.q = request.q, .out = request.out, .lse = request.lse, .memory = Memory::kDevice};
   if (problem.paged()) {
@@ -92,6 +98,9 @@ void Describe(const Request& request, Job& job) {
     job.tensors.pages =
         std::make_shared<std::vector<int32_t>>(request.pages, request.pages + pages);
     problem.shared = scheduler::FindSharedKeys(problem, *job.tensors.pages);
+    if (request.appends == 0) return;
+    job.tensors.k = job.tensors.v = request.q;
+    job.tensors.slots = job.slots;
   } else {
     job.tensors.k = request.k;
     job.tensors.v = request.v;

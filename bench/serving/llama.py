@@ -19,29 +19,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnd.transformers import CACHE_ARGUMENT, attach
 from bench.lib.harness import serve
+from bench.lib.llama import TOLERANCE, history, make_model
 from bench.lib.numerics import relative_error
 from bench.lib.report import print_header, print_row
 
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
-TINY = LLAMA_3_8B | {
-    "vocab_size": 512,
-    "hidden_size": 512,
-    "intermediate_size": 512,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 1,
-}
 WARM_UP = 3
-# It applies to the logits after 32 layers in bf16, where local kernels differ too.
-TOLERANCE = 5e-2
 
 
 class PreallocatedLayer(transformers.DynamicLayer):  # type: ignore[misc]
@@ -80,23 +62,15 @@ class Run:
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self.config = transformers.LlamaConfig(**(TINY if options.tiny else LLAMA_3_8B))
+        self.model = make_model(options.device, options.tiny)
+        self.config = self.model.config
         self.layers = self.config.num_hidden_layers
         self.capacity = options.seq + WARM_UP + options.steps
-        torch.manual_seed(0)
-        with torch.device(options.device):
-            self.model = transformers.AutoModelForCausalLM.from_config(
-                self.config, dtype=torch.bfloat16, attn_implementation="sdpa"
-            ).eval()
-            self.tokens = torch.randint(512, (WARM_UP + options.steps, options.batch, 1))
+        shape = WARM_UP + options.steps, options.batch, 1
+        self.tokens = torch.randint(512, shape, device=options.device)
 
     def history(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        options, config = self.options, self.config
-        random = torch.Generator(options.device).manual_seed(1)
-        shape = 2, options.batch, config.num_key_value_heads, options.seq, config.head_dim
-        for _ in range(self.layers):
-            k, v = torch.randn(shape, generator=random, device=options.device, dtype=torch.bfloat16)
-            yield k, v
+        return history(self.model, self.options.batch, self.options.seq)
 
     def wait(self) -> float:
         if self.options.device != "cpu":
@@ -134,29 +108,6 @@ class Bench:
             "StaticCache": (lambda: transformers.StaticCache(self.config, self.capacity), None),
         }
 
-    def explain(self, pool: Any, remote: Any) -> None:
-        """Where a layer's time goes. The extra waits make these steps unfit for the table."""
-        step, parts = pool.step, []
-
-        def timed(*arguments: Any) -> Any:
-            start = time.perf_counter()
-            ready = self.wait()
-            result = step(*arguments)
-            took, server = time.perf_counter() - ready, result.execution
-            times = server.queue_us, server.plan_us, server.copy_us, server.kernel_us
-            parts.append(((ready - start) * 1e6, took * 1e6, *times, server.kernel))
-            return result
-
-        pool.step = timed
-        remote.crop(-WARM_UP)
-        self.decode(Run(), "attnd", remote, self.tokens[:WARM_UP])
-        *times, kernels = zip(*parts, strict=True)
-        inputs, whole, queue, plan, copy, kernel = (round(statistics.median(t)) for t in times)
-        print(
-            f"\nA layer, in µs: {inputs} waiting for inputs, then {whole} in the step, of which "
-            f"the server counts {queue} queue, {plan} plan, {copy} copy and {kernel} {kernels[0]}."
-        )
-
 
 def compare(bench: Bench, address: str) -> None:
     tokens = bench.options.batch * (bench.capacity + 16)
@@ -181,7 +132,6 @@ def compare(bench: Bench, address: str) -> None:
             print_row(
                 [name, *times, f"{local.median() / ours.median():.2f}x", f"{added:.0f}", *errors]
             )
-        bench.explain(attachment.pool, remote)
     if not pairs:
         raise SystemExit("no local cache ran")
     local, ours = min(pairs, key=lambda pair: pair[0].median())

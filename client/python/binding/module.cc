@@ -1,11 +1,11 @@
 // The extension module attnd._core. src/attnd/_core.pyi lists its functions.
 #include "attnd/merge.h"
-#include "attnd/placer.h"
 #include "attnd/sharded_pool.h"
 #include "client/cpp/base/workers.h"
 #include "client/cpp/split/parts.h"
 #include "client/cpp/transport/servers.h"
 #include "client/python/binding/calls.h"
+#include "client/python/binding/channels.h"
 
 namespace attnd::python {
 
@@ -14,36 +14,8 @@ using client::CallOptions;
 using client::Pool;
 using client::TensorView;
 
-struct Service {
-  explicit Service(const client::Client& given) : client(given), placer(given) {}
-
-  client::Client client;
-  client::Placer placer;
-};
-
-template <typename T>
-struct Kind {
-  static constexpr const char* kName =
-      std::is_same_v<T, char> || std::is_same_v<T, v1::StepBatch> ? kMemory : "state";
-  static absl::Status Closed() { return absl::InternalError("it is closed"); }
-};
-
-template <>
-struct Kind<Service> {
-  static constexpr char kName[] = "client";
-  static absl::Status Closed() { return absl::FailedPreconditionError("the client is closed"); }
-};
-
-template <>
-struct Kind<Cache> {
-  static constexpr char kName[] = "pool";
-  static absl::Status Closed() { return absl::NotFoundError("cache lost: the pool is closed"); }
-};
-
 namespace {
 
-using ServiceHandle = std::shared_ptr<Service>;
-using CacheHandle = std::shared_ptr<const Cache>;
 using Handles = std::vector<uint64_t>;
 using Numbers = std::vector<int64_t>;
 using Text = std::optional<std::string>;
@@ -119,15 +91,20 @@ absl::StatusOr<Bytes> Call(const CallOptions& options, const ServiceHandle& serv
   return answer;
 }
 
+CallOptions InStream(CallOptions options, bool in_stream) {
+  options.in_stream = in_stream;
+  return options;
+}
+
 auto Attend(const CallOptions& options, const ServiceHandle& service,
-            const v1::AttendRequest& settings, const client::Tensors& tensors) {
-  return service->client.AttendViews(settings, tensors, options);
+            const v1::AttendRequest& settings, const client::Tensors& tensors, bool in_stream) {
+  return service->client.AttendViews(settings, tensors, InStream(options, in_stream));
 }
 
 auto Project(const CallOptions& options, const ServiceHandle& service,
-             const v1::ProjectRequest& settings, const client::Tensors& tensors) {
+             const v1::ProjectRequest& settings, const client::Tensors& tensors, bool in_stream) {
   return service->client.ProjectViews(settings, {tensors.q, tensors.k, tensors.v, tensors.out},
-                                      options);
+                                      InStream(options, in_stream));
 }
 
 absl::StatusOr<
@@ -167,11 +144,7 @@ absl::StatusOr<std::tuple<CacheHandle, std::vector<absl::StatusOr<PoolFacts>>>> 
 auto Step(const CallOptions& options, const CacheHandle& cache, const client::Batch& batch,
           int64_t layer, std::optional<v1::AttentionOptions>& rules,
           std::optional<v1::FusedStep>& fused, const client::Tensors& tensors) {
-  v1::StepRequest settings;
-  settings.set_layer(layer);
-  if (rules) settings.mutable_options()->Swap(&*rules);
-  if (fused) settings.mutable_fused()->Swap(&*fused);
-  return cache->Step(batch, settings, tensors, options);
+  return cache->Step(batch, SettingsFor(layer, rules, fused), tensors, options);
 }
 
 // Runs `kCall` on a pool, with arguments of those types and then the options.
@@ -233,6 +206,15 @@ PyMODINIT_FUNC PyInit__core() {
       Method<OpenPool>("open_pool"),
       Method<Shard>("shard"),
       Method<Step>("step"),
+      Method<channels::Open>("open_channel"),
+      Method<channels::Begin>("begin"),
+      Method<channels::HandOver<&attnd::client::Channel::Post>>("post_layer"),
+      Method<channels::HandOver<&attnd::client::Channel::Run>>("run_layer"),
+      Method<channels::Wait>("wait_for_layer"),
+      Method<channels::End>("end"),
+      Method<channels::Abandon>("abandon"),
+      Method<channels::BeginRecording>("begin_recording"),
+      Method<channels::EndRecording>("end_recording"),
       Method<ATTND_ON(Cache, CreateSequences, int64_t)>("create_sequences"),
       Method<ATTND_ON(Cache, Fork, Handles)>("fork"),
       Method<ATTND_ON(Cache, Truncate, Handles, Numbers)>("truncate"),

@@ -5,9 +5,9 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
-from attnd import _client, _pool
+from attnd import _channel, _client, _pool
 from attnd._calls import finish
-from attnd._descriptions import WeightHandle
+from attnd._descriptions import Batch, WeightHandle
 from attnd._tensors import T
 
 P = ParamSpec("P")
@@ -80,7 +80,69 @@ class Weight(_Resource, WeightHandle):
         self._inner = inner
 
 
+class Step(AbstractContextManager["Step"]):
+    __doc__ = _channel.Step.__doc__
+
+    def __init__(self, inner: _channel.Step) -> None:
+        self._inner = inner
+
+    def __exit__(self, *error: object) -> None:
+        finish(self._inner.__aexit__(*error))
+
+
+class Recording:
+    __doc__ = _channel.Recording.__doc__
+
+    def __init__(self, inner: _channel.Recording) -> None:
+        self._inner = inner
+
+    def __enter__(self) -> Self:
+        finish(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        finish(self._inner.__aexit__(*error))
+
+
+class Channel(_Resource):
+    __doc__ = _channel.Channel.__doc__
+
+    def __init__(self, inner: _channel.Channel) -> None:
+        self._inner: _channel.Channel = inner
+
+    @property
+    def transport(self) -> _channel.Transport:
+        """That of the last step, or before the first the best that works."""
+        return self._inner.transport
+
+    @functools.wraps(_channel.Channel.begin, ("__doc__",))
+    def begin(
+        self,
+        batch: Batch,
+        recording: Recording | None = None,
+        *,
+        layer_bytes: int = 0,
+        timeout: float | None = None,
+    ) -> Step:
+        recorded = None if recording is None else recording._inner
+        begun = self._inner.begin(batch, recorded, layer_bytes=layer_bytes, timeout=timeout)
+        return Step(finish(begun))
+
+    @functools.wraps(_channel.Channel.record, ("__doc__",))
+    def record(self, layer_bytes: int = 0) -> Recording:
+        return Recording(self._inner.record(layer_bytes))
+
+    step = _blocking(_channel.Channel.step)
+    fused_step = _blocking(_channel.Channel.fused_step)
+    post = _blocking(_channel.Channel.post)
+    post_fused = _blocking(_channel.Channel.post_fused)
+    wait = _blocking(_channel.Channel.wait)
+    end = _blocking(_channel.Channel.end)
+    abandon = _blocking(_channel.Channel.abandon)
+
+
 class _Cache(_Resource):
+    channel = _opening(_pool.Cache.channel, Channel)
     step = _blocking(_pool.Cache.step)
     append = _blocking(_pool.Cache.append)
     create_sequences = _opening(_pool.Cache.create_sequences, Sequences)

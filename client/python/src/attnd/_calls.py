@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from attnd import _core, errors
 
@@ -52,6 +52,22 @@ class Calls:
         finally:
             _core.cancel(pending, True)  # The call uses `arguments` until this returns.
             loop.remove_reader(descriptor)
+
+
+class Resource:
+    """An object of the C++ client. It is freed when it is closed or dropped, or Python exits."""
+
+    _calls: Calls
+    _native: Any
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._calls.run(_core.close, None, self._native)
 
 
 def finish(coroutine: Coroutine[Any, Any, R]) -> R:

@@ -10,9 +10,9 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 from google.protobuf.message import Message
 
 from attnd import _core, _tensors, errors
-from attnd._calls import Calls, seconds
+from attnd._calls import Calls, Resource, seconds
 from attnd._descriptions import Sequence, WeightHandle
-from attnd._pool import Pool, Resource, ShardedPool
+from attnd._pool import Pool, ShardedPool
 from attnd._results import ATTENTION, PROJECTION, Result, layout_of, weight_forms
 from attnd._tensors import CACHE_TYPES, F32, CacheType, Form, T, Tensor
 from attnd.v1 import attnd_pb2 as pb
@@ -168,12 +168,17 @@ class Client(Resource):
         *,
         sequences: Iterable[Sequence] | None = None,
         placement: pb.Placement | None = None,
+        in_stream: bool = False,
         timeout: float | None = None,
     ) -> Result[T]:
         """Attends q [tokens, Hq, Dk] to k [keys, Hkv, Dk] and v [keys, Hkv, Dv].
 
         A number for `v` means that V is that many of K's first elements. Without `sequences`, all
         rows are one sequence.
+
+        With `in_stream`, a call on a GPU that the server shares may return once it is enqueued on
+        the current stream, with an empty `execution`. It does so if the same call has succeeded
+        before. If it fails after all, its output has NaN and the next such call raises `Aborted`.
         """
         settings, values = pb.AttendRequest(options=options, placement=placement), None
         if not isinstance(v, int):
@@ -189,7 +194,7 @@ class Client(Resource):
             last = sequence
         settings.sequences.extend(messages)
         tensors, out, lse = layout.export(q, k, values, None)
-        arguments = self._native, settings.SerializeToString(), tensors
+        arguments = self._native, settings.SerializeToString(), tensors, in_stream
         return layout.result(out, lse, await self._calls.run(_core.attend, timeout, *arguments))
 
     async def project(
@@ -199,12 +204,13 @@ class Client(Resource):
         bias: T | None = None,
         options: pb.ProjectionOptions | None = None,
         *,
+        in_stream: bool = False,
         timeout: float | None = None,
     ) -> Result[T]:
         """Computes x [..., inputs] times the transpose of `weight` [outputs, inputs], plus `bias`.
 
         The weight is a resident one, which has its own bias or none, or a tensor that travels with
-        the call.
+        the call. `in_stream` is as in `attend`, and needs a resident one.
         """
         settings, inline = pb.ProjectRequest(options=options), None
         if not isinstance(weight, WeightHandle):
@@ -223,7 +229,7 @@ class Client(Resource):
         rows = x.reshape(math.prod(shape[:-1]), inputs)  # type: ignore[attr-defined]
         layout = layout_of(PROJECTION, outputs, False, rows, inline, bias)
         tensors, y, _ = layout.export(rows, inline, bias, None)
-        arguments = self._native, settings.SerializeToString(), tensors
+        arguments = self._native, settings.SerializeToString(), tensors, in_stream
         execution = await self._calls.run(_core.project, timeout, *arguments)
         return layout.result(y.reshape(*shape[:-1], outputs), None, execution)
 

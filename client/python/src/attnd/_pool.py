@@ -5,35 +5,20 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnd import _core, _tensors, errors
-from attnd._calls import Calls
+from attnd._calls import Calls, Resource
+from attnd._channel import TRANSPORTS, Channel, Transport, rules_of
 from attnd._descriptions import Batch, FusedLayer, StepSequence, Tables
-from attnd._results import ATTENTION, FUSED, Layout, Result, layout_of
+from attnd._results import ATTENTION, FUSED, Kind, Layout, Result, layout_of
 from attnd._tensors import CACHE_TYPES, T, Tensor
 from attnd.v1 import attnd_pb2 as pb
 
 _ALIGNMENT = 256
-
-
-class Resource:
-    """An object of the C++ client. It is freed when it is closed or dropped, or Python exits."""
-
-    _calls: Calls
-    _native: Any
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def close(self) -> None:
-        await self._calls.run(_core.close, None, self._native)
 
 
 class Sequences(list[int], contextlib.AbstractAsyncContextManager["Sequences"]):
@@ -97,6 +82,31 @@ class Cache(Resource):
         self._widths = {layer: group.value_dim for layer, group in self._groups.items()}
         # The tensors of each set of buffers need no more checks. They are kept, so their ids stand.
         self._buffers: dict[tuple[int, ...], tuple[Layout, Any, Any, list[Any]]] = {}
+        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+    async def close(self) -> None:
+        for channel in list(self._channels):
+            await channel.close()
+        await super().close()
+
+    async def channel(
+        self, device: Any = None, transport: Transport = "auto", *, timeout: float | None = None
+    ) -> Channel:
+        """The quickest way to step a whole model whose tensors are on PyTorch's `device`.
+
+        The default transport is the first of "memory", "ucx" and "stream" that works, but a client
+        that uses TLS gets UCX only by naming it.
+        """
+        if transport not in TRANSPORTS:
+            raise errors.InvalidArgument(
+                f"transport is {transport!r}, but must be one of {', '.join(TRANSPORTS)}"
+            )
+        arguments = _tensors.gpu_of(device), TRANSPORTS.index(transport)
+        opened = Channel(
+            self._calls, self, *await self._call(_core.open_channel, timeout, *arguments)
+        )
+        self._channels.add(opened)
+        return opened
 
     def batch(
         self,
@@ -131,7 +141,7 @@ class Cache(Resource):
 
         Without k it only attends. The result is written to `out` if that is given.
         """
-        kind = ATTENTION, self._widths.get(layer) or self._group(layer).value_dim, want_lse
+        kind = ATTENTION, self._width_of(layer), want_lse
         return await self._step(batch, layer, options, None, kind, q, k, v, out, timeout)
 
     async def append(
@@ -187,30 +197,36 @@ class Cache(Resource):
         layer: int,
         options: pb.AttentionOptions | None,
         fused: bytes | None,
-        kind: tuple[tuple[str, ...], int, bool],
+        kind: Kind,
         q: Any,
         k: Any,
         v: Any,
         out: Any,
         timeout: float | None,
     ) -> Result[Any]:
-        if batch.pool != self._key:
-            raise errors.InvalidArgument("the batch was made by another pool")
-        if options is not None and type(options) is not pb.AttentionOptions:
-            raise TypeError(f"options is a {type(options).__name__}, not an AttentionOptions")
-        known = (
-            None if out is None or kind[2] else self._buffers.get((id(q), id(k), id(v), id(out)))
-        )
-        if known and _places(known[0], known[3]) == known[1]:
-            layout, tensors, written, lse = known[0], known[2], out, None
-        else:
-            layout = layout_of(*kind, q, k, v)
-            tensors, written, lse = layout.export(q, k, v, out)
-        rules = None if options is None else options.SerializeToString()
+        self._check_batch(batch)
+        rules = rules_of(options)
+        layout, tensors, written, lse = self._export(kind, q, k, v, out)
         execution = await self._calls.run(
             _core.step, timeout, self._native, batch._native, layer, rules, fused, tensors
         )
         return layout.result(written, lse, execution, out)
+
+    def _check_batch(self, batch: Batch) -> None:
+        if batch.pool != self._key:
+            raise errors.InvalidArgument("the batch was made by another pool")
+
+    def _width_of(self, layer: int) -> int:
+        return self._widths.get(layer) or self._group(layer).value_dim
+
+    def _export(self, kind: Kind, q: Any, k: Any, v: Any, out: Any) -> tuple[Layout, Any, Any, Any]:
+        """The tensors' layout, and then as `Layout.export`."""
+        if out is not None and not kind[2]:
+            known = self._buffers.get((id(q), id(k), id(v), id(out)))
+            if known and _places(known[0], known[3]) == known[1]:
+                return known[0], known[2], out, None
+        layout = layout_of(*kind, q, k, v)
+        return layout, *layout.export(q, k, v, out)
 
 
 class Pool(Cache):

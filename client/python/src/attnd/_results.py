@@ -12,6 +12,8 @@ from attnd.v1 import attnd_pb2 as pb
 ATTENTION = "q", "k", "v"
 FUSED = "hidden", "k", "v"
 PROJECTION = "x", "weight", "bias"
+#: The first three arguments of `layout_of`.
+Kind = tuple[tuple[str, ...], int, bool]
 
 
 class Result(Generic[T]):

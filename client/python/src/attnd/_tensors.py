@@ -77,8 +77,7 @@ class Form:
     @functools.cached_property
     def gpu(self) -> int:
         """The ordinal of its NVIDIA GPU, or -1."""
-        on_cuda = self.device is not None and self.device.type == "cuda"
-        return self.device.index if on_cuda and not torch().version.hip else -1
+        return gpu_of(self.device)
 
     @functools.cached_property
     def foreign(self) -> bool:
@@ -146,6 +145,13 @@ class Form:
             memory.__cuda_array_interface__ = memory.__dict__.pop("__array_interface__")
             flat = torch().as_tensor(memory, device=self.device)
         return flat.view(self.dtype).view(self.shape)
+
+
+def gpu_of(device: Any) -> int:
+    """The ordinal of a device of PyTorch's that is an NVIDIA GPU, and -1 for any other or None."""
+    if device is None or (device := torch().device(device)).type != "cuda" or torch().version.hip:
+        return -1
+    return int(torch().cuda.current_device() if device.index is None else device.index)
 
 
 class _Memory:

@@ -73,7 +73,7 @@ def test_a_layer_is_one_round_trip_of_hidden_states(server: Server) -> None:
         for tokens in (18, 1):
             calls, received = server.calls(), server.received("Step")
             model(IDS[:, :tokens], past_key_values=cache)
-            assert server.calls() - calls == 4
+            assert server.calls() - calls == 1 + 4  # The step's beginning, and its layers.
             hidden = 4 * tokens * 64 * 4  # Layers, tokens, the model's width, and f32.
             assert hidden < server.received("Step") - received < hidden + 700
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import pytest
 import torch
+from channels import TRANSPORTS, UCX
 from models import assert_logits_close, assert_same, generate
-from servers import ROOT, Server
+from servers import ROOT, Server, serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from attnd.transformers import CACHE_ARGUMENT, attach
@@ -35,6 +36,19 @@ def test_same_tokens_and_logits(server: Server, smol: Any, rows: int, beams: int
     expected = generate(model, inputs, 64, num_beams=beams)
     with attach(model, server.address, max_tokens=512):
         assert_same(generate(model, inputs, 64, num_beams=beams), expected)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_same_tokens_through_each_transport(smol: Any, transport: str) -> None:
+    model, tokenizer = smol
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    expected = generate(model, inputs, 16)
+    with serve(*UCX * (transport == "ucx"), regions=transport == "memory") as server:
+        with attach(model, server.address, max_tokens=512):
+            assert_same(generate(model, inputs, 16), expected)
+        steps = server.metric("attnd_channel_steps_total", f'"committed",transport="{transport}"')
+        assert steps == (0 if transport == "stream" else 16)
+        assert bool(server.received("StepStream")) == (transport == "stream")
 
 
 @torch.no_grad()
@@ -97,6 +111,6 @@ def test_smollm2_through_fused_layers(server: Server) -> None:
     assert_logits_close(logits, prompt)
     assert_same(output, expected)
     each_token = {after - before for before, after in itertools.pairwise(calls)}
-    assert each_token == {model.config.num_hidden_layers}
+    assert each_token == {0}
     worst = max((a - b).abs().max() for a, b in zip(output.logits, expected.logits, strict=True))
     print(f"prompt {(logits - prompt).abs().max():.1e}, decode {worst:.1e}, calls {each_token}")

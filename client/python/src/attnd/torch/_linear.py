@@ -96,14 +96,14 @@ class Linear(WithoutWeights):
             resident = self.resident
         x = for_weights("input", input, self._dtype)
         try:
-            y = self._client.project(x, resident, None, self._options).out
+            y = self._client.project(x, resident, None, self._options, in_stream=True).out
         except attnd.CacheLost:
             if self.dropped:
                 raise
             with self._lock:
                 if self.resident is resident:
                     self._upload()
-            y = self._client.project(x, self.resident, None, self._options).out
+            y = self._client.project(x, self.resident, None, self._options, in_stream=True).out
         return without_gradient(y.to(autocast_type(input)), input)
 
     def close(self) -> None:

@@ -94,6 +94,7 @@ def scaled_dot_product_attention(
             v,
             attnd.AttentionOptions(causal=is_causal, scale=scale),
             sequences=[plain if mask is None else replace(plain, mask=mask) for mask in masks],
+            in_stream=True,
         )
         out = rows.out.unflatten(0, (len(masks), queries)).transpose(1, 2).reshape(shape)
     return without_gradient(out.reshape(shape[-rank:]), query, key, value, attn_mask)

@@ -14,9 +14,14 @@ from attnd.transformers import _attention, _masks
 from attnd.transformers._arguments import CACHE_ARGUMENT, CACHE_NAMES, cache_name, given_cache
 from attnd.transformers._cache import RemoteCache
 from attnd.transformers._registration import using_attnd
-from attnd.transformers._store import AnyPool, Store
+from attnd.transformers._steps import AnyPool
+from attnd.transformers._store import Store
 
 _PREPARE = "_prepare_cache_for_generation"
+
+
+def _caches_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[RemoteCache]:
+    return [each for each in (*args, *kwargs.values()) if isinstance(each, RemoteCache)]
 
 
 class Attachment(contextlib.AbstractContextManager["Attachment"]):
@@ -37,6 +42,9 @@ class Attachment(contextlib.AbstractContextManager["Attachment"]):
             before = functools.partial(self._before_forward, parameters)
             undo.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
             undo.enter_context(part.register_forward_hook(self._after_forward, with_kwargs=True))
+            undo.enter_context(
+                part.register_forward_hook(self._in_any_case, with_kwargs=True, always_call=True)
+            )
         setattr(model, _PREPARE, self._before_generate)
         undo.callback(delattr, model, _PREPARE)
         self._undo = undo.pop_all()
@@ -64,9 +72,15 @@ class Attachment(contextlib.AbstractContextManager["Attachment"]):
     def _after_forward(
         self, part: object, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
     ) -> None:
-        for argument in (*args, *kwargs.values()):
-            if isinstance(argument, RemoteCache):
-                argument.finish()
+        for cache in _caches_in(args, kwargs):
+            cache.finish()
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def _in_any_case(
+        self, part: object, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
+    ) -> None:
+        for cache in _caches_in(args, kwargs):
+            cache.abandon()
 
     @torch.compiler.disable  # type: ignore[misc]
     def _before_forward(
@@ -77,6 +91,8 @@ class Attachment(contextlib.AbstractContextManager["Attachment"]):
         kwargs: dict[str, Any],
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """Supplies the cache where the model would make one of its own."""
+        for cache in _caches_in(args, kwargs):
+            cache.expect_finish()
         given = dict(zip(parameters, args, strict=False)) | kwargs
         name = cache_name(parameters)
         if name is None or given_cache(given) is not None:
@@ -87,7 +103,11 @@ class Attachment(contextlib.AbstractContextManager["Attachment"]):
                 self._model.config.get_text_config(decoder=True), "use_cache", False
             )
         others = {key: value for key, value in given.items() if key not in CACHE_NAMES}
-        return ((), others | {name: self.new_cache()}) if use_cache else None
+        if not use_cache:
+            return None
+        cache = self.new_cache()
+        cache.expect_finish()
+        return (), others | {name: cache}
 
     def _before_generate(
         self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

@@ -14,6 +14,7 @@ import attnd
 from attnd.torch._checks import check_tensor
 from attnd.torch._modes import autocast, without_gradient
 from attnd.torch._process import default_client
+from attnd.torch._versions import version_of
 from attnd.transformers._arguments import check_arguments
 from attnd.transformers._cache import token_rows
 from attnd.transformers._masks import Mask, Rules, from_tensor
@@ -23,6 +24,10 @@ from attnd.transformers._stand_ins import CHANGES_CACHED, Cached, Update
 Attend = Callable[..., Tensor]
 # Where each module of an attached model sends its calls that have no `RemoteCache`.
 _routes: weakref.WeakKeyDictionary[torch.nn.Module, Attend] = weakref.WeakKeyDictionary()
+# Each module's sinks, and their version.
+_sinks: weakref.WeakKeyDictionary[torch.nn.Module, tuple[object, tuple[float, ...]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @contextlib.contextmanager
@@ -62,7 +67,7 @@ def attention(
     mask = mask_of(module, attention_mask, rest, batch, queries, keys)
     if mask.keys != keys:
         raise attnd.Unsupported(f"attention was given {keys} keys for a mask of {mask.keys}")
-    sinks = () if s_aux is None else tuple(s_aux.flatten().tolist())
+    sinks = () if s_aux is None else _sinks_of(module, s_aux)
     options = options_of(mask.rules, scaling, softcap, sinks)
     if update:
         key, value = update.keys, update.values
@@ -70,6 +75,16 @@ def attention(
     else:
         out = _stateless(module, autocast(query), autocast(key), autocast(value), mask, options)
     return without_gradient(out, query, key, value, s_aux), None
+
+
+def _sinks_of(module: torch.nn.Module, sinks: Tensor) -> tuple[float, ...]:
+    """Reading them waits for their GPU, so a parameter is read again only when it has changed."""
+    if not isinstance(sinks, torch.nn.Parameter) or sinks.is_cpu:
+        return tuple(sinks.flatten().tolist())
+    version, known = version_of(sinks), _sinks.get(module)
+    if known is None or known[0] != version:
+        known = _sinks[module] = version, tuple(sinks.detach().clone().flatten().tolist())
+    return known[1]
 
 
 def _update_of(key: Tensor, value: Tensor) -> Update | None:

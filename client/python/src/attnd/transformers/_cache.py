@@ -2,7 +2,7 @@
 
 transformers gives K and V to the cache and then to the attention function, which is not given the
 cache. So `update` only returns stand-ins that carry the new K and V, and attention appends and
-attends in one round trip.
+attends as one layer of the pass's step.
 """
 
 import weakref
@@ -20,7 +20,8 @@ import attnd
 from attnd.transformers._layout import Heads, Layout
 from attnd.transformers._masks import Mask
 from attnd.transformers._stand_ins import CHANGES_CACHED, Update, as_stored
-from attnd.transformers._store import AnyPool, Store
+from attnd.transformers._steps import AnyPool, ChannelStep, LayerCalls, Steps
+from attnd.transformers._store import Store
 
 UNATTENDED = f"the K and V given to the cache never reached attnd's attention: {CHANGES_CACHED}"
 _ON_THE_SERVER = "this cache's K and V are on the server, so they cannot be listed or assigned"
@@ -100,6 +101,10 @@ class RemoteCache(Cache):
         self._plans: dict[Mask, _Plan] = {}  # Of the forward pass in progress.
         self._unattended = False
         self._torn = False  # Whether a step has failed, so that layers may differ on the server.
+        # Only a pass that will be finished may use a channel, as its errors may wait until then.
+        self._will_finish = self._on_channel = False
+        self._open: list[ChannelStep] = []  # The pass's step, if any. Changed in place, as above.
+        self._length_before = 0  # That step.
         self._release: Callable[[], object] = lambda: None
 
     def __enter__(self) -> Self:
@@ -202,11 +207,10 @@ class RemoteCache(Cache):
         """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
         self._unattended = False
 
-        def send(pool: AnyPool, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
-            new_k, new_v = (None, None) if update.stored else rows[1:]
-            return pool.step(batch, update.layer, rows[0], new_k, new_v, options).out
+        def send(steps: Steps, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
+            return steps.attend(batch, update.layer, rows, options)
 
-        tensors = [*map(token_rows, (q, update.keys, update.values))]
+        tensors = [*map(token_rows, (q,) if update.stored else (q, update.keys, update.values))]
         out = self.step(update.layer, update.position, q.shape[2], mask, tensors, send)
         update.stored = True
         return out
@@ -218,7 +222,7 @@ class RemoteCache(Cache):
         tokens: int,
         mask: Mask,
         tensors: list[Tensor],
-        send: Callable[[AnyPool, attnd.Batch, list[Tensor]], Tensor],
+        send: Callable[[Steps, attnd.Batch, list[Tensor]], Tensor],
         positions: NDArray[np.int64] | None = None,
         fill: Tensor | None = None,
     ) -> Tensor:
@@ -237,13 +241,13 @@ class RemoteCache(Cache):
             tensors = [t[plan.rows.to(t.device)] for t in tensors]
         self._torn = True
         try:
-            out = send(self._pool, plan.batch, tensors)
+            out = send(self._steps_for(self._pool, plan.batch, tensors), plan.batch, tensors)
         except attnd.ResourceExhausted as error:
             options = self._store.options
             sizes = f"max_tokens={options.max_tokens}, window_tokens={options.window_tokens}"
             error.add_note(f"The pool was sized by attach({sizes}).")
             raise
-        self._torn = False
+        self._torn = bool(self._open)
         self._layers[layer].length = position + tokens
         batch = len(self._handles)
         if plan.rows is not None:
@@ -275,13 +279,52 @@ class RemoteCache(Cache):
         self._next = (number + 1) % len(self._layers)
         return self._pool, number
 
+    def expect_finish(self) -> None:
+        """Promises that `finish` or `abandon` will follow the next pass."""
+        self._will_finish = True
+
+    def block_this_pass(self) -> None:
+        """Makes each of its layers a call of its own. Call it before the first one steps."""
+        self._on_channel = False
+
+    def abandon(self) -> None:
+        """Undoes the pass's step, if that is still open."""
+        self._will_finish = self._on_channel = False
+        if self._open:
+            self._set_length(self._length_before)
+            self._open.pop().abandon()
+
     def finish(self) -> None:
-        """Refuses a forward pass that returned without storing every layer's K and V."""
+        """Commits a forward pass, or refuses one that has not stored every layer's K and V."""
         if self._unattended:
             raise attnd.Unsupported(UNATTENDED)
         if self._next:
             index = self._layout.cached[self._next].index
             raise attnd.Unsupported(f"layer {index} did not write to the cache: {_IN_TURN}")
+        self._commit()
+
+    def _commit(self) -> None:
+        self._will_finish = self._on_channel = False
+        if not self._open:
+            return
+        try:
+            self._open.pop().end()
+        except BaseException:
+            self._set_length(self._length_before)
+            raise
+        self._torn = False
+
+    def _steps_for(self, pool: AnyPool, batch: attnd.Batch, tensors: list[Tensor]) -> Steps:
+        if self._open:
+            return self._open[0]
+        if not self._on_channel:
+            return LayerCalls(pool)
+        self._length_before = self.get_seq_length()
+        sizes = [t.nbytes for t in tensors]  # The output is about as large as the first.
+        self._open.append(
+            self._store.begin_step(pool, batch, tensors[0].device, sum(sizes, sizes[0]))
+        )
+        return self._open[0]
 
     def _within_window(self, number: int, position: int, mask: Mask) -> Mask:
         """A model may leave its window to its cache, and not state it in the mask."""
@@ -299,7 +342,9 @@ class RemoteCache(Cache):
 
     def _begin(self, rows: int, heads: Heads) -> None:
         """Starts a forward pass."""
+        will_finish = self._will_finish
         self._realign()
+        self._will_finish, self._on_channel = False, will_finish
         self._next = 0
         if self._pool is None:
             self._hold(*self._store.create(rows, self._layout, heads))
@@ -314,6 +359,8 @@ class RemoteCache(Cache):
     def _realign(self) -> None:
         """Undoes a forward pass that reached only some of the layers."""
         self._store.owner.check()
+        if self._open:
+            self._commit() if self._layers[-1].length > self._length_before else self.abandon()
         length = self.get_seq_length()
         if self._torn or self._layers[0].length != length:
             self._truncate(length)
@@ -331,7 +378,7 @@ class RemoteCache(Cache):
 
     def _hold(self, pool: AnyPool, handles: list[int]) -> None:
         self._pool, self._handles[:] = pool, handles
-        self._release = weakref.finalize(self, pool._discard, self._handles)
+        self._release = weakref.finalize(self, _release, pool, self._handles, self._open)
 
     def _select(self, rows: Sequence[int]) -> None:
         """A row's first use keeps its sequence, and only further ones fork it."""
@@ -407,6 +454,12 @@ class RemoteCache(Cache):
         if isinstance(pool, attnd.ShardedPool):
             return _Plan(pool.batch(sequences), rows)
         return _Plan(pool.batch(sequences, positions=positions), rows)
+
+
+def _release(pool: AnyPool, handles: list[int], open_steps: list[ChannelStep]) -> None:
+    while open_steps:
+        open_steps.pop().abandon()
+    pool._discard(handles)
 
 
 def token_rows(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ layers the pass's positions in place of their cosines and sines.
 """
 
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -23,7 +24,8 @@ from attnd.transformers._families import check_code
 from attnd.transformers._registration import NAME
 from attnd.transformers._resident import ResidentLayer
 from attnd.transformers._rotary import Tables
-from attnd.transformers._store import AnyPool, Store
+from attnd.transformers._steps import AnyPool, Steps
+from attnd.transformers._store import Store
 
 
 @dataclass(eq=False)
@@ -50,6 +52,7 @@ class FusedLayers:
 
     def __init__(self, attentions: dict[str, Any], rotary: Any, store: Store) -> None:
         self._store = store
+        self._tried: weakref.WeakSet[AnyPool] = weakref.WeakSet()  # Every layer has run on these.
         self._tables = Tables(rotary, store)
         self._layers = {
             module: ResidentLayer(name, module, store) for name, module in attentions.items()
@@ -115,19 +118,22 @@ class FusedLayers:
         options = options_of(mask.rules, module.scaling, None, ())
         layer.refresh()
         hidden = for_weights("hidden_states", hidden_states, layer.heads.dtype).flatten(0, 1)
-        _, number = cache.enter(module.layer_idx, rows, layer.heads)
+        pool, number = cache.enter(module.layer_idx, rows, layer.heads)
+        # A new pool may be on a server that has restarted, which only an error tells.
+        untried = position == 0 and pool not in self._tried
+        if untried:
+            cache.block_this_pass()
 
-        def send(pool: AnyPool, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
-            assert isinstance(pool, attnd.Pool)
+        def send(steps: Steps, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
             if shared.table is None:
                 shared.table = self._tables.covering(shared.positions)
             weights = layer.rotated_by(shared.table)
-            return pool.fused_step(batch, number, rows[0], weights, options).out
+            return steps.fused(batch, number, rows[0], weights, options)
 
-        def send_anew(pool: AnyPool, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
+        def send_anew(steps: Steps, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
             """A new cache holds nothing yet, so it can start again on a server that restarted."""
             try:
-                return send(pool, batch, rows)
+                return send(steps, batch, rows)
             except attnd.CacheLost as error:
                 if layer.dropped:
                     error.add_note("attach(drop_weights=True) kept no copy: load the model again.")
@@ -135,12 +141,14 @@ class FusedLayers:
             self._free()
             layer.refresh()
             shared.table = None
-            return send(pool, batch, rows)
+            return send(steps, batch, rows)
 
-        sender = send_anew if position == 0 else send
+        sender = send_anew if untried else send
         out = cache.step(
             number, position, tokens, mask, [hidden], sender, shared.positions, layer.out_bias
         )
+        if untried and cache.get_seq_length():
+            self._tried.add(pool)
         parameters = module.parameters() if torch.is_grad_enabled() else ()
         out = out.to(autocast_type(hidden_states))
         return without_gradient(out, hidden_states, *parameters), None

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
+import torch
+
 import attnd
 from attnd.torch._process import Owner
 from attnd.transformers._layout import CachedLayer, Heads, Layout
+from attnd.transformers._steps import AnyPool, ChannelStep
 
 _PAGE_SIZE = 16
 # How far before its last step a cache whose windowed layers free their pages can be cropped.
 _REWIND_TOKENS = 128
 _RANGE_TOKENS = 4096
-
-AnyPool = attnd.Pool | attnd.ShardedPool
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class Store:
         #: Pools on draining servers, or for what the model was. Each is freed with its last cache.
         self._retired: weakref.WeakSet[AnyPool] = weakref.WeakSet()
         self._lock = threading.Lock()
+        #: Each pool's channels that no pass is using. The keys are weak, as for `_retired`.
+        self._idle: weakref.WeakKeyDictionary[AnyPool, dict[torch.device, list[attnd.Channel]]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def __reduce_ex__(self, _: object) -> NoReturn:
         raise attnd.Unsupported(
@@ -124,6 +129,22 @@ class Store:
             self.pool = self._create_pool(self._groups(layout, heads), dtype)
             self._shape = layout, heads
             return self.pool, self.pool.create_sequences(count)
+
+    def begin_step(
+        self, pool: AnyPool, batch: attnd.Batch, device: torch.device, layer_bytes: int
+    ) -> ChannelStep:
+        idle = self._idle.setdefault(pool, {}).setdefault(device, [])
+        try:
+            channel = idle.pop()
+        except IndexError:
+            channel = pool.channel(device)
+        step = ChannelStep(channel, device, lambda: idle.append(channel))
+        try:
+            channel.begin(batch, layer_bytes=layer_bytes)
+        except BaseException:
+            step.abandon()
+            raise
+        return step
 
     def _retire(self, pool: AnyPool) -> None:
         """If no cache has the pool, its memory is free for the next one when this returns."""

@@ -1,0 +1,243 @@
+"""Steps whose layers move with no call, for asyncio. `_blocking.py` derives the blocking form."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, Self, get_args
+
+from attnd import _core, errors
+from attnd._calls import Calls, Resource
+from attnd._descriptions import Batch, FusedLayer
+from attnd._results import ATTENTION, FUSED, Kind, Layout, Result
+from attnd._tensors import T
+from attnd.v1 import attnd_pb2 as pb
+
+Transport = Literal["auto", "memory", "ucx", "stream"]
+TRANSPORTS: tuple[Transport, ...] = get_args(Transport)  # In the order of the C++ enumeration.
+
+
+class Stepped(Protocol):
+    """What a channel needs of its pool."""
+
+    def _check_batch(self, batch: Batch) -> None: ...
+    def _width_of(self, layer: int) -> int: ...
+    def _export(
+        self, kind: Kind, q: Any, k: Any, v: Any, out: Any
+    ) -> tuple[Layout, Any, Any, Any]: ...
+
+
+class Step(contextlib.AbstractAsyncContextManager["Step"]):
+    """An open step. Leaving its block commits it, or after an exception undoes it."""
+
+    def __init__(self, channel: "Channel") -> None:
+        self._channel = channel
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        await (self._channel.end() if kind is None else self._channel.abandon())
+
+
+class Recording:
+    """The layers that a CUDA graph posts. Capture the graph in its block, and keep the two."""
+
+    def __init__(self, channel: "Channel", layer_bytes: int) -> None:
+        self._channel, self._layer_bytes = channel, layer_bytes
+        self._native: Any = None
+        self._weights: list[FusedLayer] = []
+
+    async def __aenter__(self) -> Self:
+        await self._channel._call(_core.begin_recording, None, self._layer_bytes)
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            return await self._channel.abandon()
+        self._native = await self._channel._call(_core.end_recording, None)
+        self._weights, self._channel._weights = self._channel._weights, []
+
+
+class Channel(Resource):
+    """Runs a model's steps, one at a time, with one layer in flight. `Pool.channel` gives one.
+
+    A step commits as a whole or is undone as a whole, and any error ends it. Its outputs mean
+    nothing until it has ended without one. On a GPU, layers are only enqueued, on PyTorch's current
+    stream.
+    """
+
+    def __init__(self, calls: Calls, pool: Stepped, native: Any, transport: int) -> None:
+        self._calls, self._pool, self._native = calls, pool, native
+        #: That of the last step, or before the first the best that works.
+        self.transport = TRANSPORTS[transport]
+        # The C++ client and the server use these after the call that names them has returned.
+        self._posted: tuple[Any, ...] | None = None
+        self._weights: list[FusedLayer] = []
+
+    def __del__(self) -> None:
+        if self._posted is not None:
+            with contextlib.suppress(errors.Error):
+                _core.abandon(True, 1.0, 0.0, self._native)
+
+    async def begin(
+        self,
+        batch: Batch,
+        recording: Recording | None = None,
+        *,
+        layer_bytes: int = 0,
+        timeout: float | None = None,
+    ) -> Step:
+        """Takes the batch's sequences and the pages of all layers, or raises and changes nothing.
+
+        Args:
+            recording: Of the graph that will post the layers. Replay it once, always on the same
+                stream. The batch may take fewer rows than the graph has.
+            layer_bytes: Of one layer's inputs and outputs. A step that is too large for the channel
+                then goes as `Pool.step` sends it, which blocks.
+            timeout: It also bounds each later wait of either side for the other.
+        """
+        self._pool._check_batch(batch)
+        if recording is not None and recording._native is None:
+            raise errors.FailedPrecondition("the recording has not been made: capture in its block")
+        recorded = recording and recording._native
+        transport = await self._call(_core.begin, timeout, batch._native, recorded, layer_bytes)
+        self.transport = TRANSPORTS[transport]
+        return Step(self)
+
+    async def step(
+        self,
+        layer: int,
+        q: T,
+        k: T | None = None,
+        v: T | None = None,
+        options: pb.AttentionOptions | None = None,
+        *,
+        want_lse: bool = False,
+        out: T | None = None,
+        batch: Batch | None = None,
+    ) -> Result[T]:
+        """As `Pool.step`: `post`, and then `wait`. The result's `execution` is empty.
+
+        A `batch` serves this layer and the later ones. It may have other masks than the step's, but
+        the same new tokens.
+        """
+        kind = ATTENTION, self._pool._width_of(layer), want_lse
+        await self._hand_over(_core.run_layer, batch, layer, options, None, kind, q, k, v, out)
+        return self._result()
+
+    async def fused_step(
+        self,
+        layer: int,
+        hidden: T,
+        weights: FusedLayer,
+        options: pb.AttentionOptions | None = None,
+        *,
+        out: T | None = None,
+        batch: Batch | None = None,
+    ) -> Result[T]:
+        """As `Pool.fused_step`: `post_fused`, and then `wait`."""
+        kind = FUSED, weights.out.spec.shape[0], False
+        await self._hand_over(
+            _core.run_layer, batch, layer, options, weights, kind, hidden, None, None, out
+        )
+        return self._result()
+
+    async def post(
+        self,
+        layer: int,
+        q: T | None,
+        k: T | None = None,
+        v: T | None = None,
+        options: pb.AttentionOptions | None = None,
+        *,
+        want_lse: bool = False,
+        out: T | None = None,
+        batch: Batch | None = None,
+    ) -> None:
+        """Hands over a layer, whose inputs are in use until `wait`. Without q it only appends."""
+        kind = ATTENTION, self._pool._width_of(layer), want_lse
+        await self._hand_over(_core.post_layer, batch, layer, options, None, kind, q, k, v, out)
+
+    async def post_fused(
+        self,
+        layer: int,
+        hidden: T,
+        weights: FusedLayer,
+        options: pb.AttentionOptions | None = None,
+        *,
+        out: T | None = None,
+        batch: Batch | None = None,
+    ) -> None:
+        """As `post`, for a whole attention layer."""
+        kind = FUSED, weights.out.spec.shape[0], False
+        await self._hand_over(
+            _core.post_layer, batch, layer, options, weights, kind, hidden, None, None, out
+        )
+
+    async def wait(self) -> Result[Any]:
+        """The result of the layer that was posted."""
+        await self._call(_core.wait_for_layer, None)
+        return self._result()
+
+    async def end(self, *, timeout: float | None = None) -> pb.Execution:
+        """Waits for the server to run every layer, and commits. Gives the times of them all."""
+        execution = await self._call(_core.end, timeout)
+        self._weights.clear()
+        return pb.Execution.FromString(execution)
+
+    async def abandon(self) -> None:
+        """Undoes the step, if there is one."""
+        with contextlib.suppress(errors.CacheLost):
+            await self._call(_core.abandon, None)
+        self._posted = None
+        self._weights.clear()
+
+    def record(self, layer_bytes: int = 0) -> Recording:
+        """For a block with no step open. Give `layer_bytes`, or run a step of that size first."""
+        return Recording(self, layer_bytes)
+
+    def _call(self, function: Callable[..., Any], timeout: float | None, *arguments: Any) -> Any:
+        return self._calls.run(function, timeout, self._native, *arguments)
+
+    async def _hand_over(
+        self,
+        function: Callable[..., Any],
+        batch: Batch | None,
+        layer: int,
+        options: pb.AttentionOptions | None,
+        weights: FusedLayer | None,
+        kind: Kind,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+    ) -> None:
+        if batch is not None:
+            self._pool._check_batch(batch)
+        rules = rules_of(options)
+        layout, tensors, written, lse = self._pool._export(kind, q, k, v, out)
+        if weights is not None:
+            self._weights.append(weights)
+        earlier, self._posted = self._posted, (layout, written, lse, out, tensors)
+        await self._calls.run(
+            function,
+            None,
+            self._native,
+            batch and batch._native,
+            layer,
+            rules,
+            weights and weights._settings,
+            tensors,
+        )
+        del earlier  # If that layer was still in flight, the call has failed and ended its step.
+
+    def _result(self) -> Result[Any]:
+        assert self._posted is not None
+        layout, written, lse, out, _ = self._posted
+        self._posted = None
+        result: Result[Any] = layout.result(written, lse, b"", out)
+        return result
+
+
+def rules_of(options: pb.AttentionOptions | None) -> bytes | None:
+    if options is None:
+        return None
+    if type(options) is not pb.AttentionOptions:
+        raise TypeError(f"options is a {type(options).__name__}, not an AttentionOptions")
+    return options.SerializeToString()
