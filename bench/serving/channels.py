@@ -28,7 +28,9 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     shapes = [Shape(batch, 32, 8, options.seq, 128, False) for batch in (1, 64)]
     alone = [] if options.device == "cpu" else microseconds_on_gpu(options.device, shapes)
-    print_header(["Transport", "Batch", "Kernels, µs", "Layer, µs", "Overhead, µs"])
+    print_header(
+        ["Transport", "Batch", "Kernels, µs", "Layer, µs", "Overhead, µs", "Server's kernel, µs"]
+    )
     if "ucx" in options.transport:
         flags += ["--ucx-listen", "127.0.0.1:0"]
     with serve(options.device, *flags) as server:
@@ -39,7 +41,7 @@ def main() -> None:
                 layer = result["round_trip_us"]
                 overhead = layer - alone[index] if alone else result["overhead_us"]
                 times = (f"{each:.1f}" for each in (layer - overhead, layer, overhead))
-                print_row([transport, shape.batch, *times])
+                print_row([transport, shape.batch, *times, f"{result['kernel_us']:.1f}"])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 #include "dataplane/ucx/library.h"
 
+#include <cstdlib>
 #include <cstring>
 
 #include <netdb.h>
 #include <poll.h>
+#include <unistd.h>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
@@ -49,9 +51,18 @@ absl::StatusOr<Context> OpenContext(const Address& address) {
   if (Library() == nullptr) {
     return absl::FailedPreconditionError("UCX is not installed: libucp.so.0 cannot be loaded");
   }
+  // A child inherits the descriptors of UCX's own thread, but not the thread.
+  static const pid_t first_user = getpid();
+  if (getpid() != first_user) {
+    return absl::FailedPreconditionError("this process was forked from one that had used UCX");
+  }
   ucp_config_t* config = nullptr;
   ATTND_TRY(ToStatus(ATTND_UCX(ucp_config_read)(nullptr, nullptr, &config), "reading UCX_*"));
   if (address.loopback) ATTND_UCX(ucp_config_modify)(config, "NET_DEVICES", "lo");
+  // Over TCP, newer releases would copy a large message in fragments, at a quarter of the speed.
+  if (std::getenv("UCX_RNDV_SCHEME") == nullptr) {
+    ATTND_UCX(ucp_config_modify)(config, "RNDV_SCHEME", "put_zcopy");
+  }
   // So that a server that starts again can have its port at once.
   ATTND_UCX(ucp_config_modify)(config, "CM_REUSEADDR", "y");
   const ucp_params_t parameters{

@@ -73,9 +73,12 @@ Link::~Link() {
   const ucp_request_param_t forced{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                    .flags = UCP_EP_CLOSE_FLAG_FORCE};
   void* const request = ATTND_UCX(ucp_ep_close_nbx)(endpoint_, &forced);
-  if (!UCS_PTR_IS_PTR(request)) return;
-  while (ATTND_UCX(ucp_request_check_status)(request) == UCS_INPROGRESS) worker_.Progress();
-  ATTND_UCX(ucp_request_free)(request);
+  if (UCS_PTR_IS_PTR(request)) {
+    while (ATTND_UCX(ucp_request_check_status)(request) == UCS_INPROGRESS) worker_.Progress();
+    ATTND_UCX(ucp_request_free)(request);
+  }
+  // UCX ends them in a callback, which it does not count as progress.
+  for (int i = 0; i < 4 && sends_ + fetches_ > 0; ++i) worker_.Progress();
 }
 
 absl::Status Link::Connect(ucp_ep_params_t peer) {

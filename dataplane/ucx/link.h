@@ -1,5 +1,4 @@
-// A UcxLink on active messages. Neither end gives the other a remote key, so a peer's bytes land
-// only where this end has said that they go.
+// A UcxLink on active messages. The receiver chooses where each one's bytes go.
 #pragma once
 
 #include <mutex>

@@ -32,6 +32,9 @@ class Spinner {
       }
       if (done || now >= end) return done;
       last = now;
+#ifdef __x86_64__
+      __builtin_ia32_pause();  // The other thread of this core may be the one that is waited for.
+#endif
     }
   }
 

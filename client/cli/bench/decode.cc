@@ -27,12 +27,15 @@ Timings Time(const Session& session, const DecodeOptions& options, const DecodeC
 
 // A call is a whole step, as only its end reaches the host.
 Timings TimeChannel(const Session& session, const DecodeOptions& options, const DecodeCache& cache,
-                    const v1::StepRequest& step, const CallTensors& tensors,
+                    const v1::Device& device, const v1::StepRequest& step, CallTensors& tensors,
                     const SpotCheck& check) {
-  const bool over_ucx = options.transport == Transport::kUcx;
-  client::Channel channel = ValueOf(cache.pool().OpenChannel(
-      {tensors.q.gpu, over_ucx ? client::Transport::kUcx : client::Transport::kMemory},
-      session.call));
+  client::ChannelOptions wanted = {.transport = client::Transport::kUcx};
+  if (options.transport == Transport::kChannel) {
+    wanted.transport = client::Transport::kMemory;
+    if (device.name().starts_with("cuda:")) wanted.gpu = FindGpu(device);
+  }
+  client::Channel channel = ValueOf(cache.pool().OpenChannel(wanted, session.call));
+  tensors.Place(channel, session.call);
   v1::StepRequest settings = client::SettingsOf(step);
   const client::Batch batch = std::make_shared<v1::StepBatch>(step.batch());
   const auto send = [&](int64_t token) -> absl::StatusOr<v1::Execution> {
@@ -101,13 +104,14 @@ void BenchDecode(const Session& session, const DecodeOptions& options) {
       random);
 
   CallTensors tensors(ValueOf(client::ViewsOf(step)), client::TensorView::Of(step.q()).shape);
+  if (options.transport == Transport::kChannel || options.transport == Transport::kUcx) {
+    return Report(session, options, cache,
+                  TimeChannel(session, options, cache, device, step, tensors, check));
+  }
   tensors.Place(options.transport, device, [&](int64_t bytes, int gpu) {
     return cache.pool().Share(bytes, gpu, session.call);
   });
-  const bool on_channel =
-      options.transport == Transport::kChannel || options.transport == Transport::kUcx;
-  Report(session, options, cache,
-         (on_channel ? TimeChannel : Time)(session, options, cache, step, tensors, check));
+  Report(session, options, cache, Time(session, options, cache, step, tensors, check));
 }
 
 }  // namespace attnd::cli

@@ -167,10 +167,8 @@ double SpotCheck::Verify(const v1::Tensor& out) const {
 
 void CallTensors::Place(Transport transport, const v1::Device& device, Share share) {
   constexpr int64_t kAlignment = 256;
-  if (transport == Transport::kInline || transport == Transport::kUcx) return;
-  const bool on_gpu = transport == Transport::kGpuRegion ||
-                      (transport == Transport::kChannel && device.name().starts_with("cuda:"));
-  const int gpu = on_gpu ? FindGpu(device) : client::TensorView::kHost;
+  if (transport == Transport::kInline) return;
+  const int gpu = transport == Transport::kGpuRegion ? FindGpu(device) : client::TensorView::kHost;
   shared = ValueOf(share(client::BytesOf(*this) + 4 * kAlignment, gpu));
   Check(shared.refusal);
   char* next = shared.memory.get();
@@ -180,6 +178,14 @@ void CallTensors::Place(Transport transport, const v1::Device& device, Share sha
     view->gpu = gpu;
     view->data = std::exchange(next, next + (view->bytes() / kAlignment + 1) * kAlignment);
     Check(client::Copy(source, *view));
+  }
+}
+
+void CallTensors::Place(client::Channel& channel, const client::CallOptions& options) {
+  const Tensors given = *this;
+  shared.memory = std::static_pointer_cast<char>(ValueOf(channel.Place(*this, options)));
+  for (const auto view : {&Tensors::q, &Tensors::k, &Tensors::v, &Tensors::out}) {
+    Check(client::Copy(given.*view, this->*view));
   }
 }
 

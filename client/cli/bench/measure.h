@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "attnd/channel.h"
 #include "client/cli/base/names.h"
 #include "client/cli/base/session.h"
 #include "client/cli/base/shapes.h"
@@ -84,8 +85,10 @@ struct CallTensors : client::Tensors {
   CallTensors(const Tensors& inputs, const client::TensorView::Sizes& shape) : Tensors(inputs) {
     out = client::Allocate(q.dtype, shape, result);
   }
-  // Moves them to a region, unless the transport is inline or UCX.
+  // Moves them to a region, unless the transport is inline.
   void Place(Transport transport, const v1::Device& device, Share share);
+  // Moves them to a channel's own memory.
+  void Place(client::Channel& channel, const client::CallOptions& options);
 
   v1::Tensor result;
   client::SharedBuffer shared;

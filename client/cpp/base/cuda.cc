@@ -65,6 +65,13 @@ absl::StatusOr<int> DeviceOf(int gpu) {
   return device;
 }
 
+absl::StatusOr<int> AttributeOf(int gpu, int attribute) {
+  ATTND_ASSIGN(const int device, DeviceOf(gpu));
+  int value = 0;
+  ATTND_TRY(get_attribute(&value, attribute, device));
+  return value;
+}
+
 }  // namespace
 
 absl::StatusOr<void*> Symbol(const char* name) {
@@ -112,9 +119,12 @@ absl::StatusOr<bool> IsCapturing(int gpu, Object stream) {
 
 bool IsTimeSliced(int gpu) {
   constexpr int kMpsEnabled = 133;
-  int enabled = 0;
-  const absl::StatusOr<int> device = DeviceOf(gpu);
-  return device.ok() && get_attribute(&enabled, kMpsEnabled, *device).ok() && enabled == 0;
+  return AttributeOf(gpu, kMpsEnabled).value_or(1) == 0;
+}
+
+bool SharesHostAddresses(int gpu) {
+  constexpr int kCanUseHostPointerForRegisteredMemory = 91;
+  return AttributeOf(gpu, kCanUseHostPointerForRegisteredMemory).value_or(0) != 0;
 }
 
 void NoteUnawaitedWork(int gpu) { OfThisProcess<NotedWork>().on.at(gpu) = true; }

@@ -46,6 +46,8 @@ absl::Status SynchronizeAll(int gpu);
 absl::StatusOr<bool> IsCapturing(int gpu, Object stream);
 // False with a driver that is too old to say.
 bool IsTimeSliced(int gpu);
+// Whether its kernels find pinned memory at the host's addresses.
+bool SharesHostAddresses(int gpu);
 
 // A call that has returned may still need its regions and its weight, so whatever frees those waits
 // for the GPUs that have been noted.

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <tuple>
+
 #include "client/cpp/channel/channel_state.h"
 #include "client/cpp/channel/relay.h"
 #include "client/cpp/split/parts.h"
@@ -10,6 +13,13 @@ const CallOptions kUndoOptions = {.timeout = absl::Seconds(5),
                                   .reconnect_for = absl::ZeroDuration()};
 
 absl::Status OutOfOrder(const char* text) { return absl::FailedPreconditionError(text); }
+
+bool AppendTheSame(const v1::StepBatch& one, const v1::StepBatch& other) {
+  const auto append = [](const v1::StepSequence& each) {
+    return std::tuple(each.sequence(), each.position(), AppendedBy(each));
+  };
+  return std::ranges::equal(one.sequences(), other.sequences(), {}, append, append);
+}
 
 }  // namespace
 
@@ -121,6 +131,10 @@ absl::Status Channel::State::HandOver(Handover how, const v1::StepRequest& setti
     if (new_batch && records_) return Refuse("a recorded layer cannot have a batch of its own");
     if (new_batch) {
       ATTND_TRY(CheckBatch(batch));
+      // On StepStream, the server does not know the step's batch.
+      if (source_.spec.owner() == v1::PAGE_OWNER_SERVER && !AppendTheSame(*batch, *batch_)) {
+        return Refuse("a layer's own batch must have the step's sequences and new tokens");
+      }
       batch_ = batch;
     }
     return (carrier_->*how)({batch_, new_batch, settings, tensors}, budget);
@@ -209,6 +223,15 @@ absl::StatusOr<v1::Execution> Channel::End(const CallOptions& options) {
   }
   return self.failure_ = WithNote(self.source_.diagnose(ended.status(), budget),
                                   "the step may stand: truncate its sequences to their positions");
+}
+
+absl::StatusOr<std::shared_ptr<void>> Channel::Place(Tensors& tensors, const CallOptions& options) {
+  ATTND_TRY(state_->CheckIdle());
+  ATTND_TRY(CheckViews(tensors));
+  auto* const carrier = dynamic_cast<PeerCarrier*>(state_->best_.get());
+  if (carrier == nullptr)
+    return absl::FailedPreconditionError("the channel has no memory of its own");
+  return carrier->Place(tensors, state_->BudgetOf(options));
 }
 
 void Channel::Abandon() {

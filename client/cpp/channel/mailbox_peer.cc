@@ -62,10 +62,10 @@ absl::StatusOr<Area> MailboxPeer::NewArea(int64_t bytes, const Budget& budget) {
 }
 
 absl::Status MailboxPeer::AwaitMail(absl::FunctionRef<bool()> ready, const Budget& budget,
-                                    bool always_poll) {
+                                    bool for_layer) {
   const auto news = [&] { return ready() || box_->closed != 0; };
   const auto sleep = [&](std::chrono::nanoseconds limit) { box_->to_client.Sleep(news, limit); };
-  ATTND_TRY(AwaitServer(news, sleep, budget, always_poll));
+  ATTND_TRY(AwaitServer(news, sleep, budget, for_layer));
   if (ready()) return absl::OkStatus();
   const absl::Status farewell = Decode(TextIn(box_->farewell, box_->farewell_bytes)).status();
   return Break(farewell.ok() ? absl::UnavailableError("it has closed the channel") : farewell);
@@ -77,8 +77,8 @@ absl::Status MailboxPeer::Write(std::string_view bytes, const Budget& budget) {
     if (room() == 0) {
       box_->to_server.Ring();
       const auto nap = [](std::chrono::nanoseconds) { usleep(100); };
-      ATTND_TRY(AwaitServer([&] { return room() > 0 || box_->closed != 0; }, nap, budget, true));
-      if (box_->closed != 0) return AwaitMail([] { return false; }, budget, true);
+      ATTND_TRY(AwaitServer([&] { return room() > 0 || box_->closed != 0; }, nap, budget, false));
+      if (box_->closed != 0) return AwaitMail([] { return false; }, budget, false);
     }
     const uint64_t first = written_ % Mailbox::kRingBytes;
     const uint64_t count = std::min({room(), bytes.size(), Mailbox::kRingBytes - first});
@@ -108,7 +108,7 @@ absl::StatusOr<std::string> MailboxPeer::Exchange(const v1::ChannelRequest& requ
                                                   const Budget& budget) {
   ++asked_;
   ATTND_TRY(Describe(request, 0, budget));
-  ATTND_TRY(AwaitMail([&] { return box_->answers != answers_; }, budget, true));
+  ATTND_TRY(AwaitMail([&] { return box_->answers != answers_; }, budget, false));
   ++answers_;
   return std::string(TextIn(box_->answer, box_->answer_bytes));
 }
@@ -122,7 +122,7 @@ absl::Status MailboxPeer::Post(const v1::ChannelRequest& described, int64_t /*in
 
 absl::StatusOr<bool> MailboxPeer::Await(const Budget& budget) {
   const Flags& own = box_->flags;
-  ATTND_TRY(AwaitMail([&] { return own.ends_wait(); }, budget, false));
+  ATTND_TRY(AwaitMail([&] { return own.ends_wait(); }, budget, true));
   return own.released == 0;
 }
 

@@ -38,7 +38,7 @@ class MailboxPeer final : public ServerPeer {
                                        const Budget& budget) override;
   absl::Status Write(std::string_view bytes, const Budget& budget);
   // Until ready(), or an error if the server closes the channel.
-  absl::Status AwaitMail(absl::FunctionRef<bool()> ready, const Budget& budget, bool always_poll);
+  absl::Status AwaitMail(absl::FunctionRef<bool()> ready, const Budget& budget, bool for_layer);
   // The client's threads may all be waiting for its GPU, so this one ends a wait that the server
   // does not.
   void Watch(const std::stop_token& stop);

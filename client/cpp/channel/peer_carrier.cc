@@ -1,6 +1,7 @@
 #include "client/cpp/channel/peer_carrier.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "client/cpp/base/cuda.h"
 #include "client/cpp/split/parts.h"
@@ -79,6 +80,7 @@ absl::StatusOr<std::unique_ptr<PeerCarrier>> PeerCarrier::Open(std::unique_ptr<P
   auto carrier = std::make_unique<PeerCarrier>(std::move(peer), gpu, spec);
   if (carrier->on_gpu()) {
     ATTND_ASSIGN(carrier->on_stream_, StreamFlags::Of(gpu, *carrier->flags_));
+    carrier->copier_ = LayerCopier::For(gpu);
   }
   ATTND_TRY(carrier->Grow(1, budget));
   return carrier;
@@ -183,6 +185,15 @@ absl::Status PeerCarrier::Post(const PostedLayer& layer, const Budget& budget) {
                   ": give the recording their size, or run such a step first");
   }
   Describe(layer, staged.Place(area_.memory.get(), area_.region, gpu_));
+  for (const auto member : kMembers) {
+    char* const given = (staged.given.*member).data;
+    if (given != (staged.staged.*member).data &&
+        std::cmp_less(
+            std::bit_cast<uintptr_t>(given) - std::bit_cast<uintptr_t>(area_.memory.get()),
+            area_.bytes)) {
+      return Refuse("a layer has some of the views that Place gave, but must have all or none");
+    }
+  }
   const int64_t width = layer.tensors.out ? layer.tensors.out.shape.back() : 0;
   if (recording_ == nullptr) {
     ATTND_TRY(peer_->Describe(request_, width, budget));
@@ -190,7 +201,7 @@ absl::Status PeerCarrier::Post(const PostedLayer& layer, const Budget& budget) {
     recording_->layers.push_back({request_, width, staged.homes});
     recording_->layer_bytes = std::max(recording_->layer_bytes, staged.wanted);
   }
-  ATTND_TRY(CopyInputs(staged.given, staged.staged));
+  ATTND_TRY(copier_.Copy(staged.given, staged.staged, std::span(kMembers).first(kInputs)));
   return on_gpu() ? on_stream_.Post(stream, request_.tag())
                   : peer_->Post(request_, staged.input_bytes, budget);
 }
@@ -203,7 +214,7 @@ absl::Status PeerCarrier::Wait(const Budget& budget) {
     ATTND_ASSIGN(const bool done, peer_->Await(budget));
     if (!done) return Failed();
   }
-  return CopyOutputs(staged.staged, staged.given);
+  return copier_.Copy(staged.staged, staged.given, std::span(kMembers).subspan(kInputs));
 }
 
 absl::StatusOr<v1::Execution> PeerCarrier::End(bool commit, const Budget& budget) {
@@ -217,6 +228,15 @@ absl::StatusOr<v1::Execution> PeerCarrier::End(bool commit, const Budget& budget
   posted_.reset();
   in_use_.clear();
   return ended;
+}
+
+absl::StatusOr<std::shared_ptr<void>> PeerCarrier::Place(Tensors& tensors, const Budget& budget) {
+  StagedTensors placed(tensors, gpu_, nullptr);
+  ATTND_TRY(Grow(placed.wanted, budget));
+  in_use_.clear();
+  placed.Place(area_.memory.get(), area_.region, gpu_);
+  tensors = placed.staged;
+  return area_.memory;
 }
 
 absl::Status PeerCarrier::BeginRecording(int64_t layer_bytes, const Budget& budget) {

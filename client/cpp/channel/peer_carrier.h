@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "client/cpp/channel/carrier.h"
+#include "client/cpp/channel/layer_copier.h"
 #include "client/cpp/channel/peer.h"
 #include "client/cpp/channel/stream_flags.h"
 #include "client/cpp/state/staged_tensors.h"
@@ -42,7 +43,9 @@ class PeerCarrier final : public Carrier {
   absl::Status Wait(const Budget& budget) override;
   absl::StatusOr<v1::Execution> End(bool commit, const Budget& budget) override;
 
-  // As in Channel, for a client on a GPU.
+  // As in Channel.
+  absl::StatusOr<std::shared_ptr<void>> Place(Tensors& tensors, const Budget& budget);
+  // The same, for a client on a GPU.
   absl::Status BeginRecording(int64_t layer_bytes, const Budget& budget);
   std::shared_ptr<const Recording> EndRecording() { return std::exchange(recording_, nullptr); }
   absl::Status BeginReplay(const Batch& batch, const std::shared_ptr<const Recording>& recording,
@@ -62,6 +65,7 @@ class PeerCarrier final : public Carrier {
   const v1::PoolSpec& spec_;
   const std::shared_ptr<dataplane::Flags> flags_;
   StreamFlags on_stream_;
+  LayerCopier copier_;
   Area area_;
   std::vector<std::shared_ptr<const void>> in_use_;  // Until the step ends.
   std::vector<std::shared_ptr<SharedMemory>> homes_;

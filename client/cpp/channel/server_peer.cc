@@ -46,25 +46,25 @@ absl::Status ServerPeer::Break(const absl::Status& cause) {
 
 absl::Status ServerPeer::AwaitServer(absl::FunctionRef<bool()> ready,
                                      absl::FunctionRef<void(std::chrono::nanoseconds)> sleep,
-                                     const Budget& budget, bool always_poll) {
+                                     const Budget& budget, bool for_layer) {
   constexpr absl::Duration kBetweenLooks = absl::Milliseconds(20);
-  const auto poll_for = absl::ToChronoNanoseconds(budget.poll_for);
-  if ((quick_ || always_poll) && ThisThreadsSpinner().YieldingUntil(ready, poll_for)) {
-    return absl::OkStatus();
-  }
   const absl::Time start = Now();
-  for (absl::Time next_look = start + kBetweenLooks / 4; !ready();) {
-    if (const absl::Time now = Now(); now >= std::min(next_look, budget.deadline)) {
-      if (const absl::Status going = budget.Await(-1, 0, now).status(); !going.ok()) {
-        return Break(going);
-      }
-      ATTND_TRY(CheckOpen());
+  const bool is_long = for_layer && last_layer_ > budget.poll_for;
+  absl::Time poll_at = is_long ? start + last_layer_ - budget.poll_for / 2 : start;
+  for (absl::Time now = start, next_look = start + kBetweenLooks / 4; !ready(); now = Now()) {
+    if (now >= poll_at) {
+      poll_at = absl::InfiniteFuture();
+      if (ThisThreadsSpinner().YieldingUntil(ready, absl::ToChronoNanoseconds(budget.poll_for)))
+        break;
+    } else if (now >= std::min(next_look, budget.deadline)) {
+      const absl::Status going = budget.Await(-1, 0, now).status();
+      ATTND_TRY(going.ok() ? CheckOpen() : Break(going));
       next_look = now + kBetweenLooks;
+    } else {
+      sleep(absl::ToChronoNanoseconds(std::min({poll_at, next_look, budget.deadline}) - now));
     }
-    sleep(absl::ToChronoNanoseconds(
-        std::max(std::min(next_look, budget.deadline) - Now(), absl::ZeroDuration())));
   }
-  if (!always_poll) quick_ = !quick_ && Now() - start < budget.poll_for;
+  if (for_layer) last_layer_ = Now() - start;
   return absl::OkStatus();
 }
 

@@ -42,11 +42,12 @@ class ServerPeer : public Peer {
   // call it.
   absl::Status Break(const absl::Status& cause);
 
-  // Waits for ready(). It polls if that has lately paid, and then calls sleep(limit) between looks
-  // at the budget and the stream. An error breaks the channel.
+  // Waits for ready(). It polls for a while, and otherwise calls sleep(limit) between looks at the
+  // budget and the stream. For a layer it polls only around the time that the last one took, since
+  // the server's kernel may want this core. An error breaks the channel.
   absl::Status AwaitServer(absl::FunctionRef<bool()> ready,
                            absl::FunctionRef<void(std::chrono::nanoseconds)> sleep,
-                           const Budget& budget, bool always_poll = false);
+                           const Budget& budget, bool for_layer);
 
  private:
   void EndWrite();
@@ -54,8 +55,8 @@ class ServerPeer : public Peer {
   const std::shared_ptr<LeaseState> lease_;
   const bool server_pages_;
   std::optional<std::pair<uint64_t, v1::WriteOrder>>
-      write_;          // On a caller's pool, with its handle.
-  bool quick_ = true;  // Whether the last wait ended within poll_for.
+      write_;  // On a caller's pool, with its handle.
+  absl::Duration last_layer_;
 
   std::atomic<bool> broken_ = false;
   std::mutex mutex_;  // Guards what follows.

@@ -57,25 +57,25 @@ absl::StatusOr<Area> UcxPeer::NewArea(int64_t bytes, const Budget& budget) {
   return area;
 }
 
-absl::Status UcxPeer::Pump(bool sent, const Budget& budget) {
+absl::Status UcxPeer::Pump(Until until, const Budget& budget) {
   absl::Status moved;
   const auto ready = [&] {
     if (!due_ || !moved.ok()) return true;
     const absl::StatusOr<bool> received = link_->Receive(answer_);
     moved = received.status();
     due_ = !received.value_or(false);
-    return !due_ || !moved.ok() || (sent && !link_->sending());
+    return !due_ || !moved.ok() || (until == Until::kSent && !link_->sending());
   };
   const auto sleep = [&](std::chrono::nanoseconds limit) { link_->Sleep(limit); };
-  ATTND_TRY(AwaitServer(ready, sleep, budget, sent));
+  ATTND_TRY(AwaitServer(ready, sleep, budget, until == Until::kLayerIsBack));
   return moved.ok() ? moved : Break(moved);
 }
 
 absl::StatusOr<std::string> UcxPeer::Exchange(const v1::ChannelRequest& request,
                                               const Budget& budget) {
-  ATTND_TRY(Pump(false, budget));  // A step may be abandoned with a layer in flight.
+  ATTND_TRY(Pump(Until::kAnswered, budget));  // A step may be abandoned with a layer in flight.
   ATTND_TRY(Post(request, 0, budget));
-  ATTND_TRY(Pump(false, budget));
+  ATTND_TRY(Pump(Until::kAnswered, budget));
   return std::move(answer_);
 }
 
@@ -86,11 +86,11 @@ absl::Status UcxPeer::Post(const v1::ChannelRequest& described, int64_t input_by
       link_->Send(described.SerializeAsString(), std::span(memory_.get(), input_bytes));
   if (!sent.ok()) return Break(sent);
   due_ = true;
-  return link_->sending() ? Pump(true, budget) : absl::OkStatus();
+  return link_->sending() ? Pump(Until::kSent, budget) : absl::OkStatus();
 }
 
 absl::StatusOr<bool> UcxPeer::Await(const Budget& budget) {
-  ATTND_TRY(Pump(false, budget));
+  ATTND_TRY(Pump(Until::kLayerIsBack, budget));
   return answer_.empty();
 }
 

@@ -28,8 +28,9 @@ class UcxPeer final : public ServerPeer {
  private:
   absl::StatusOr<std::string> Exchange(const v1::ChannelRequest& request,
                                        const Budget& budget) override;
-  // Moves bytes until the answer has come, or with `sent` until the request has left.
-  absl::Status Pump(bool sent, const Budget& budget);
+  enum class Until : uint8_t { kSent, kAnswered, kLayerIsBack };
+  // Moves bytes.
+  absl::Status Pump(Until until, const Budget& budget);
 
   const std::string device_;
   std::shared_ptr<char> memory_;  // It outlives the link, which may be receiving into it.

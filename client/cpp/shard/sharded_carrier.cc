@@ -2,16 +2,33 @@
 
 #include <algorithm>
 
+#include "client/cpp/channel/stream_carrier.h"
+
 namespace attnd::client {
 
 Transport ShardedCarrier::transport() const {
   return std::ranges::max_element(shards_, {}, &Channel::transport)->transport();
 }
 
+// A shard frees the pages that have left a window, and another's refusal could not undo that. By
+// heads, all shards have the same pages free.
+absl::Status ShardedCarrier::CheckLaterShards(const Budget& budget) const {
+  if (!sharding_.by_keys() ||
+      std::ranges::none_of(sharding_.spec.groups(), &v1::LayerGroup::has_window_left)) {
+    return absl::OkStatus();
+  }
+  for (size_t i = 1; i < dealt_->used.size(); ++i) {
+    const size_t shard = dealt_->used[i];
+    ATTND_TRY(StreamCarrier(pools_[shard], pools_[shard].spec()).Check(*BatchOf(shard), budget));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<bool> ShardedCarrier::Begin(const Batch& batch, int64_t layer_bytes,
                                            const Budget& budget) {
   ATTND_TRY(sharding_.CheckBatch(*batch));
   ATTND_ASSIGN(dealt_, deal_(batch, std::nullopt));
+  ATTND_TRY(CheckLaterShards(budget));
   // By heads, the largest share may be twice the even one.
   const int64_t own_bytes = sharding_.by_keys() ? layer_bytes : layer_bytes / sharding_.shards * 2;
   for (const size_t shard : dealt_->used) {

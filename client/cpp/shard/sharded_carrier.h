@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "attnd/pool.h"
 #include "client/cpp/channel/carrier.h"
 #include "client/cpp/shard/sharding.h"
 
@@ -15,9 +16,10 @@ class ShardedCarrier final : public Carrier {
   using Deal = std::function<absl::StatusOr<std::shared_ptr<DealtBatch>>(const Batch&,
                                                                          std::optional<int64_t>)>;
 
-  // It borrows `sharding`.
-  ShardedCarrier(const Sharding& sharding, Deal deal, std::vector<Channel> shards)
-      : sharding_(sharding), deal_(std::move(deal)), shards_(std::move(shards)) {}
+  // It borrows `sharding` and `pools`.
+  ShardedCarrier(const Sharding& sharding, std::span<const Pool> pools, Deal deal,
+                 std::vector<Channel> shards)
+      : sharding_(sharding), pools_(pools), deal_(std::move(deal)), shards_(std::move(shards)) {}
 
   Transport transport() const override;
   absl::StatusOr<bool> Begin(const Batch& batch, int64_t layer_bytes,
@@ -28,8 +30,10 @@ class ShardedCarrier final : public Carrier {
 
  private:
   Batch BatchOf(size_t shard) const { return {dealt_, &dealt_->parts[shard].batch}; }
+  absl::Status CheckLaterShards(const Budget& budget) const;
 
   const Sharding& sharding_;
+  const std::span<const Pool> pools_;
   const Deal deal_;
   std::shared_ptr<DealtBatch> dealt_;
   // Of the layer in flight.

@@ -157,7 +157,7 @@ class ShardedPool::State {
       ATTND_ASSIGN(Channel channel, pool.OpenChannel({.transport = transport}, budget.Left()));
       channels.push_back(std::move(channel));
     }
-    return std::make_unique<ShardedCarrier>(sharding, std::bind_front(&State::Deal, this),
+    return std::make_unique<ShardedCarrier>(sharding, pools, std::bind_front(&State::Deal, this),
                                             std::move(channels));
   }
 

@@ -1,6 +1,8 @@
 // The module's functions on channels.
 #pragma once
 
+#include <bit>
+
 #include "client/python/binding/handles.h"
 
 namespace attnd::python::channels {
@@ -51,6 +53,30 @@ absl::Status HandOver(const Options& options, const Handle& handle,
   return Using(handle, [&](client::Channel& channel) {
     return (channel.*kHow)(SettingsFor(layer, rules, fused), tensors, batch.value_or(nullptr),
                            options);
+  });
+}
+
+inline std::shared_ptr<LayerForm> FormOf(client::Batch&& batch,
+                                         std::optional<v1::AttentionOptions>&& rules,
+                                         client::Tensors&& tensors) {
+  std::optional<v1::FusedStep> plain;
+  return std::make_shared<LayerForm>(
+      LayerForm{SettingsFor(0, rules, plain), std::move(tensors), std::move(batch)});
+}
+
+// Runs a layer of that form, given the addresses of its tensors and their stream.
+inline absl::Status Repeat(const Options& options, const Handle& handle,
+                           const std::shared_ptr<LayerForm>& form, int64_t layer, int64_t q,
+                           int64_t k, int64_t v, int64_t out, int64_t stream) {
+  return Using(handle, [&](client::Channel& channel) {
+    client::Tensors& own = form->tensors;
+    for (const auto& [view, address] :
+         {std::pair(&own.q, q), {&own.k, k}, {&own.v, v}, {&own.out, out}}) {
+      view->data = std::bit_cast<char*>(address);
+      view->stream = std::bit_cast<void*>(stream);
+    }
+    form->settings.set_layer(layer);
+    return channel.Run(form->settings, own, form->batch, options);
   });
 }
 

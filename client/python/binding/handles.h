@@ -28,10 +28,19 @@ struct OpenChannel {
   std::mutex in_use;
 };
 
+// A layer that can be posted again, with its tensors at other addresses.
+struct LayerForm {
+  v1::StepRequest settings;
+  client::Tensors tensors;
+  client::Batch batch;
+};
+
 template <typename T>
 struct Kind {
   static constexpr const char* kName =
-      std::is_same_v<T, char> || std::is_same_v<T, v1::StepBatch> ? kMemory : "state";
+      std::is_same_v<T, char> || std::is_same_v<T, v1::StepBatch> || std::is_same_v<T, LayerForm>
+          ? kMemory
+          : "state";
   static absl::Status Closed() { return absl::InternalError("it is closed"); }
 };
 

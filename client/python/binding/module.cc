@@ -210,6 +210,8 @@ PyMODINIT_FUNC PyInit__core() {
       Method<channels::Begin>("begin"),
       Method<channels::HandOver<&attnd::client::Channel::Post>>("post_layer"),
       Method<channels::HandOver<&attnd::client::Channel::Run>>("run_layer"),
+      Method<channels::FormOf>("layer_form"),
+      Method<channels::Repeat>("repeat_layer"),
       Method<channels::Wait>("wait_for_layer"),
       Method<channels::End>("end"),
       Method<channels::Abandon>("abandon"),

@@ -24,8 +24,7 @@ class StagedJob {
   // Launches it, unless other calls are due before it. It must then take the queue.
   bool TryLaunch();
 
-  // These are for after it has been launched.
-  bool Ready() const { return staged_->Ready(); }
+  // After that: blocks until it has ended.
   absl::StatusOr<Report> Finish();
 
  private:

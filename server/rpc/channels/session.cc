@@ -279,15 +279,17 @@ ChannelSession::Outcome ChannelSession::OutputsOf(const v1::RegionUse& regions) 
 }
 
 bool ChannelSession::Poll(absl::FunctionRef<bool()> ready, bool on_stream) {
-  // Asking the device takes as long as many looks at a flag.
-  constexpr std::chrono::microseconds kBetweenQueries(30);
-  auto next_query = engine::Clock::now() + kBetweenQueries;
+  // The next post may follow the flag closely, and landing takes longer than it should wait.
+  constexpr std::chrono::microseconds kToLand(20);
+  auto land_at = engine::Clock::time_point::max();
   return waiter_.Poll(
       [&] {
         if (ready()) return true;
-        if (running_ == nullptr || engine::Clock::now() < next_query) return false;
-        if (running_->staged->Ready()) Land();
-        next_query = engine::Clock::now() + kBetweenQueries;
+        const uint32_t tag = running_ == nullptr ? 0 : running_->request->tag();
+        if (tag == 0 || end_->Posted(tag) == tag) return false;
+        const auto now = engine::Clock::now();
+        land_at = std::min(land_at, now + kToLand);
+        if (now >= land_at) Land();
         return false;
       },
       on_stream);

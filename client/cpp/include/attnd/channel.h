@@ -60,6 +60,11 @@ class Channel {
   absl::Status Run(const v1::StepRequest& settings, const Tensors& tensors,
                    const Batch& batch = nullptr, const CallOptions& options = {});
 
+  // Between steps: gives views of the channel's own memory in place of `tensors`, whose data is not
+  // read. A layer that is posted with all of them copies nothing. They are valid while the result
+  // lasts, and any other layer overwrites them. FAILED_PRECONDITION on StepStream from the host.
+  absl::StatusOr<std::shared_ptr<void>> Place(Tensors& tensors, const CallOptions& options = {});
+
   // Blocks until the server has run every layer, and commits. It gives the last layer's execution,
   // with the times of all.
   absl::StatusOr<v1::Execution> End(const CallOptions& options = {});

@@ -1,6 +1,7 @@
 """Steps whose layers move with no call, for asyncio. `_blocking.py` derives the blocking form."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, Self, get_args
 
@@ -191,6 +192,22 @@ class Channel(Resource):
     def record(self, layer_bytes: int = 0) -> Recording:
         """For a block with no step open. Give `layer_bytes`, or run a step of that size first."""
         return Recording(self, layer_bytes)
+
+    def _repeater(
+        self, batch: Batch, layer: int, q: Any, k: Any, v: Any, options: pb.AttentionOptions
+    ) -> Callable[..., None] | None:
+        """A blocking `step` that checks nothing, for PyTorch's tensors with the layout of these.
+
+        It takes a layer, the addresses of q, k, v and a dense `out`, and their stream. None if
+        these tensors cannot be used where they lie.
+        """
+        kind = ATTENTION, self._pool._width_of(layer), False
+        layout, tensors, _, _ = self._pool._export(kind, q, k, v, None)
+        if not (layout.q.reachable(q) and layout.k.reachable(k) and layout.v.reachable(v)):
+            return None
+        form, calls = _core.layer_form(batch._native, rules_of(options), tensors), self._calls
+        how = True, calls.timeout, calls.reconnect_seconds
+        return functools.partial(_core.repeat_layer, *how, self._native, form)
 
     def _call(self, function: Callable[..., Any], timeout: float | None, *arguments: Any) -> Any:
         return self._calls.run(function, timeout, self._native, *arguments)

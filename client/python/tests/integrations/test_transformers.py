@@ -180,9 +180,10 @@ def test_a_decode_step_sends_no_history(server: Server) -> None:
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
         before = server.received("Step")
         model(inputs["input_ids"][:, -1:], mask, past_key_values=cache)
-        # Handles are random, and protobuf spends a byte on each seven of their bits.
+        # Handles are random, and protobuf spends a byte on each seven of their bits. The batch
+        # is sent to be checked, and again with the first layer.
         handles: int = sum(-(-handle.bit_length() // 7) for handle in cache._handles)
-        return server.received("Step") - before - handles
+        return server.received("Step") - before - 2 * handles
 
     model = tiny("llama")
     with attnd.Client(server.address, regions=False) as client, attach(model, client):

@@ -1,10 +1,12 @@
 """The tensors and modules whose meaning attnd knows. It refuses all others."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
 
@@ -41,6 +43,17 @@ def _problem_of(tensor: Tensor) -> str | None:
     if torch._C._is_tracing():
         return "is being traced, which would record the result as a constant"
     return None
+
+
+def guard_of(*tensors: Tensor) -> Callable[..., bool] | None:
+    """A quick test of whether others are like these in all but their addresses and elements.
+
+    That includes PyTorch's modes. None if these need gradients, or a mode may change their meaning.
+    """
+    if any(t.requires_grad or torch.is_autocast_enabled(t.device.type) for t in tensors):
+        return None
+    check = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return lambda *others: forward_ad._current_level < 0 and check(*others)
 
 
 def check_module(name: str, module: Any, kind: type[torch.nn.Module]) -> None:

@@ -17,8 +17,8 @@ from attnd.transformers import _attention, _registration
 from attnd.transformers._arguments import CACHE_ARGUMENT
 from attnd.transformers._attachment import Attachment
 from attnd.transformers._cache import RemoteCache
-from attnd.transformers._families import find_layers
-from attnd.transformers._fused import FusedLayers
+from attnd.transformers._fused.families import find_layers
+from attnd.transformers._fused.layers import FusedLayers
 from attnd.transformers._layout import Layout
 from attnd.transformers._probe import unused_layers
 from attnd.transformers._store import PoolOptions, Store

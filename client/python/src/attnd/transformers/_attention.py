@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from attnd.torch._process import default_client
 from attnd.torch._versions import version_of
 from attnd.transformers._arguments import check_arguments
 from attnd.transformers._cache import token_rows
-from attnd.transformers._masks import Mask, Rules, from_tensor
+from attnd.transformers._masks import Mask, Rules, described_by, from_tensor
 from attnd.transformers._stand_ins import CHANGES_CACHED, Cached, Update
 
 #: Takes the arguments of `Client.attend`, and gives its `out`.
@@ -60,8 +60,12 @@ def attention(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
     refuse_dropout(dropout)
+    update, kind = _update_of(key, value), None
+    if update and s_aux is None and (described := described_by(attention_mask)):
+        kind = described, scaling, softcap, *rest, *map(_name_of, rest.values())
+        if (out := update.cache.attend_again(update, query, kind)) is not None:
+            return out, None
     check_tensor("Q", query)
-    update = _update_of(key, value)
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
     mask = mask_of(module, attention_mask, rest, batch, queries, keys)
@@ -71,10 +75,17 @@ def attention(
     options = options_of(mask.rules, scaling, softcap, sinks)
     if update:
         key, value = update.keys, update.values
-        out = update.cache.attend(update, autocast(query), mask, options)
+        out = update.cache.attend(update, autocast(query), mask, options, kind)
     else:
         out = _stateless(module, autocast(query), autocast(key), autocast(value), mask, options)
     return without_gradient(out, query, key, value, s_aux), None
+
+
+def _name_of(argument: object) -> Hashable:
+    """As much as `check_arguments` reads of an argument, or more."""
+    if isinstance(argument, Tensor):
+        return argument.shape
+    return argument if isinstance(argument, int) else type(argument)
 
 
 def _sinks_of(module: torch.nn.Module, sinks: Tensor) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ attends as one layer of the pass's step.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -17,8 +17,10 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 import attnd
+from attnd.torch._checks import guard_of
 from attnd.transformers._layout import Heads, Layout
 from attnd.transformers._masks import Mask
+from attnd.transformers._repeats import Repeat
 from attnd.transformers._stand_ins import CHANGES_CACHED, Update, as_stored
 from attnd.transformers._steps import AnyPool, ChannelStep, LayerCalls, Steps
 from attnd.transformers._store import Store
@@ -92,6 +94,7 @@ class RemoteCache(Cache):
         # These are numbered as in the pool.
         self._layers = [layers[layer.index] for layer in self._layout.cached]
         self._numbers = {layer.index: number for number, layer in enumerate(self._layout.cached)}
+        self._windows = [(layer.window, layer.slides) for layer in self._layout.cached]
         self._next = 0  # The layer that the forward pass in progress must write next.
         self._heads: Heads | None = None
         self._store = store
@@ -99,6 +102,7 @@ class RemoteCache(Cache):
         self._handles: list[int] = []  # Changed in place, for the finalizer.
         self._padding: list[int] = []  # For each row, the tokens before its first stored one.
         self._plans: dict[Mask, _Plan] = {}  # Of the forward pass in progress.
+        self._last_stored: tuple[Callable[..., bool] | None, int, Any] = None, 0, None
         self._unattended = False
         self._torn = False  # Whether a step has failed, so that layers may differ on the server.
         # Only a pass that will be finished may use a channel, as its errors may wait until then.
@@ -144,8 +148,15 @@ class RemoteCache(Cache):
         unattended, self._unattended = self._unattended, False
         if unattended and self._numbers.get(layer_idx) != 0:
             raise attnd.Unsupported(UNATTENDED)
-        k, v = as_stored(key_states, value_states)
-        _, layer = self.enter(layer_idx, len(k), Heads.of(k, v))
+        k, v, (is_alike, rows, heads) = key_states, value_states, self._last_stored
+        if not (is_alike and is_alike(k, v)):
+            k, v = as_stored(k, v)
+            _, rows, heads = self._last_stored = (
+                guard_of(key_states, value_states),
+                len(k),
+                Heads.of(k, v),
+            )
+        _, layer = self.enter(layer_idx, rows, heads)
         self._unattended = True
         return Update(self, layer, self._layers[layer].length, k, v).stand_ins(
             key_states, value_states
@@ -202,17 +213,42 @@ class RemoteCache(Cache):
         self.reset()
 
     def attend(
-        self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions
+        self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions, kind: Hashable
     ) -> Tensor:
-        """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
         self._unattended = False
+        given = [q] if update.stored else [q, update.keys, update.values]
+        sent: list[Any] = []
 
         def send(steps: Steps, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
+            sent[:] = batch, rows
             return steps.attend(batch, update.layer, rows, options)
 
-        tensors = [*map(token_rows, (q,) if update.stored else (q, update.keys, update.values))]
-        out = self.step(update.layer, update.position, q.shape[2], mask, tensors, send)
+        out = self.step(
+            update.layer, update.position, q.shape[2], mask, [*map(token_rows, given)], send
+        )
+        if (
+            kind is not None
+            and self._open
+            and not update.stored
+            and q.device == self._open[0].device
+        ):
+            step, (batch, rows) = self._open[0], sent
+            kind = kind, self._windows[update.layer]
+            if kind not in step.repeats:
+                step.repeats[kind] = Repeat.of(
+                    step.channel, batch, update.layer, given, rows, options, out
+                )
         update.stored = True
+        return out
+
+    def attend_again(self, update: Update, q: Tensor, kind: Hashable) -> Tensor | None:
+        if update.stored or not self._open:
+            return None
+        repeat = self._open[0].repeats.get((kind, self._windows[update.layer]))
+        out = repeat(update.layer, q, update.keys, update.values) if repeat else None
+        if out is not None:
+            self._unattended, update.stored = False, True
+            self._layers[update.layer].length = update.position + q.shape[2]
         return out
 
     def step(
@@ -272,7 +308,7 @@ class RemoteCache(Cache):
             self._begin(rows, heads)
         if number != self._next or self._pool is None:
             raise attnd.Unsupported(f"layer {index} wrote to the cache out of turn: {_IN_TURN}")
-        if heads != self._heads:
+        if heads is not self._heads and heads != self._heads:
             raise attnd.Unsupported(
                 f"layer {index} has {heads}, but this cache holds {self._heads}"
             )

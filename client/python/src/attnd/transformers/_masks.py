@@ -191,11 +191,16 @@ def describe(
     return tensor
 
 
+def described_by(mask: object) -> Mask | None:
+    """For what `describe` gave, unless the model has used its elements."""
+    return mask.mask if type(mask) is MaskTensor and mask.elements is None else None
+
+
 def from_tensor(mask: object, batch: int, queries: int, keys: int) -> Mask:
     """For what `describe` gave, or a [batch, 1, queries, keys] mask that something else made."""
+    if described := described_by(mask):
+        return described
     if isinstance(mask, MaskTensor):
-        if mask.elements is None:
-            return mask.mask
         mask = mask.elements
     if not isinstance(mask, torch.Tensor):
         raise attnd.Unsupported(f"the attention mask is a {type(mask).__name__}, and not a tensor")

@@ -6,7 +6,7 @@ The checks are those of every later pass, and the server takes no part.
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -43,10 +43,13 @@ class _Recorder(Cache):
         return self.updates[-1].stand_ins(key_states, value_states)
 
     def attend(
-        self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions
+        self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions, kind: Hashable
     ) -> Tensor:
         update.stored = True
         return q.new_zeros(q.shape[0], q.shape[2], q.shape[1], update.values.shape[3])
+
+    def attend_again(self, update: Update, q: Tensor, kind: Hashable) -> None:
+        return None
 
     def advance(self, tokens: int) -> None:
         self.length += tokens

@@ -5,7 +5,7 @@ as elements. A model that computes with its mask gets the real one, and a model 
 its cached K or V is refused.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -78,12 +78,23 @@ class MaskTensor(_StandIn):
 
 class Attends(Protocol):
     def attend(
-        self, update: "Update", q: Tensor, mask: "Mask", options: attnd.AttentionOptions
+        self,
+        update: "Update",
+        q: Tensor,
+        mask: "Mask",
+        options: attnd.AttentionOptions,
+        kind: Hashable,
     ) -> Tensor:
-        """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
+        """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv].
+
+        Unless `kind` is None, layers of one kind in a pass have the same mask and options.
+        """
+
+    def attend_again(self, update: "Update", q: Tensor, kind: Hashable) -> Tensor | None:
+        """The same with few checks, or None unless such a layer has passed them all."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Update:
     """A layer's new K and V, on their way from the cache to the attention function."""
 

@@ -1,11 +1,12 @@
 """The two ways in which the layers of a forward pass reach a pool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
 import attnd
+from attnd.transformers._repeats import Repeat
 
 AnyPool = attnd.Pool | attnd.ShardedPool
 
@@ -45,15 +46,17 @@ class ChannelStep:
     def __init__(
         self, channel: attnd.Channel, device: torch.device, give_back: Callable[[], None]
     ) -> None:
-        self._channel, self._device, self._give_back = channel, device, give_back
+        self.channel, self.device, self._give_back = channel, device, give_back
+        #: By all else that a layer's attention depends on.
+        self.repeats: dict[Hashable, Repeat | None] = {}
 
     def attend(
         self, batch: attnd.Batch, layer: int, rows: list[Tensor], options: attnd.AttentionOptions
     ) -> Tensor:
-        if (device := rows[0].device) != self._device:  # The model is spread over devices.
-            return self.attend(batch, layer, [t.to(self._device) for t in rows], options).to(device)
+        if (device := rows[0].device) != self.device:  # The model is spread over devices.
+            return self.attend(batch, layer, [t.to(self.device) for t in rows], options).to(device)
         k, v = rows[1:] or (None, None)
-        return self._channel.step(layer, rows[0], k, v, options, batch=batch).out
+        return self.channel.step(layer, rows[0], k, v, options, batch=batch).out
 
     def fused(
         self,
@@ -63,20 +66,20 @@ class ChannelStep:
         weights: attnd.FusedLayer,
         options: attnd.AttentionOptions,
     ) -> Tensor:
-        here = hidden.to(self._device)
-        out = self._channel.fused_step(layer, here, weights, options, batch=batch).out
+        here = hidden.to(self.device)
+        out = self.channel.fused_step(layer, here, weights, options, batch=batch).out
         return out.to(hidden.device)
 
     def end(self) -> None:
         try:
-            self._channel.end()
+            self.channel.end()
         except BaseException:
             self.abandon()
             raise
         self._give_back()
 
     def abandon(self) -> None:
-        self._channel.abandon()
+        self.channel.abandon()
         self._give_back()
 
 

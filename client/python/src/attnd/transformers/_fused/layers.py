@@ -20,10 +20,10 @@ from attnd.torch._modes import autocast_type, for_weights, without_gradient
 from attnd.transformers._arguments import given_cache
 from attnd.transformers._attention import mask_of, options_of, refuse_dropout
 from attnd.transformers._cache import RemoteCache
-from attnd.transformers._families import check_code
+from attnd.transformers._fused.families import check_code
+from attnd.transformers._fused.resident import ResidentLayer
+from attnd.transformers._fused.rotary import Tables
 from attnd.transformers._registration import NAME
-from attnd.transformers._resident import ResidentLayer
-from attnd.transformers._rotary import Tables
 from attnd.transformers._steps import AnyPool, Steps
 from attnd.transformers._store import Store
 

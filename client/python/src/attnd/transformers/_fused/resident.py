@@ -10,7 +10,7 @@ from torch import Tensor
 import attnd
 from attnd.torch._checks import has_hooks
 from attnd.torch._versions import version_of
-from attnd.transformers._families import Dropped, check_parts, parts_of
+from attnd.transformers._fused.families import Dropped, check_parts, parts_of
 from attnd.transformers._layout import Heads
 from attnd.transformers._store import Store
 

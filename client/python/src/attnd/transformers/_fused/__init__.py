@@ -1,0 +1,1 @@
+"""Whole attention layers of a Llama-family model, run as fused steps."""
