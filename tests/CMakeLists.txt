@@ -59,6 +59,7 @@ attnd_test(conformance)
 attnd_test(service attnd_test_rig attnd_health_proto)
 attnd_test(client attnd_cli)
 attnd_test(cache attnd_test_rig)
+attnd_test(channel attnd_test_rig attnd_cli)
 attnd_test(faults attnd_test_rig)
 add_dependencies(faults_test attnd_faulty)
 

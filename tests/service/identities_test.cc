@@ -130,6 +130,7 @@ class Identities : public testing::Test {
 TEST(UsesOfState, HasEveryRpcThatTakesAHandle) {
   std::vector<std::string> in_phase = {"GetStatus", "ExplainPlan", "ExplainProjection", "Tune",
                                        "OpenLease"};
+  in_phase.emplace_back("OpenChannel");  // channel_test tries it with another's handles.
   for (const auto& use : UsesOfState()) in_phase.push_back(use.first);
   const auto* service = v1::Tensor::descriptor()->file()->FindServiceByName("Attnd");
   for (int i = 0; i < service->method_count(); ++i) {
