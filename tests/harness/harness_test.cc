@@ -14,6 +14,7 @@
 #include "tests/conformance/pinned_sample.h"
 #include "tests/harness/controls.h"
 #include "tests/harness/faulty_kernels.h"
+#include "tests/harness/hip/hip_runtime_api.h"
 
 extern "C" const attnd::Module attnd_module;
 
@@ -276,6 +277,90 @@ TEST_P(HarnessAttention, WorkgroupTakesItsOwnXcdsList) {
   for (size_t w = 0; w + 1 < before.size(); ++w) {
     EXPECT_EQ(before[w + 1] > before[w], w % 8 == 5 || w == 2) << "workgroup " << w;
   }
+}
+
+// A sample in a new device's memory, and a pinned flag.
+class HarnessStage : public HarnessAttention {
+ protected:
+  static constexpr uint32_t kValue = 77;
+
+  void SetUp() override {
+    MarkRun();
+    ASSERT_NE(pin_, nullptr);
+    tensors_.memory = Memory::kDevice;
+    tensors_.q = copies_.Upload(std::vector<uint8_t>(sample_.q.size(), 0xff)).value();
+    tensors_.k = copies_.Upload(sample_.k).value();
+    tensors_.v = copies_.Upload(sample_.v).value();
+    tensors_.out = copies_.Upload(sample_.out).value();
+    tensors_.lse = nullptr;
+    sample_.want_lse = false;
+    observations = {};
+  }
+
+  std::unique_ptr<StagedOperation> Stage(uint32_t* flag) {
+    return device_->Stage(AttentionOp{&sample_.problem, tensors_, {&pass_, 1}}, flag, kValue);
+  }
+
+  void ExpectNothingHasRun() {
+    ASSERT_EQ(hipDeviceSynchronize(), hipSuccess);
+    EXPECT_EQ(observations.matrix_instructions, 0);
+    EXPECT_EQ(flags_[0], 0);
+  }
+
+  // Only now does q arrive.
+  void LaunchAndExpectRight(StagedOperation& staged) {
+    void* const q = const_cast<void*>(tensors_.q);
+    ASSERT_OK(device_->Scatter({&q, 1}, sample_.q.data(), std::ssize(sample_.q)));
+    controls.before_workgroup = [this] { EXPECT_EQ(flags_[0], 0); };
+    staged.Launch();
+    ASSERT_OK(staged.Wait().status());
+    controls = {};
+    EXPECT_EQ(flags_[0], kValue);
+    ASSERT_OK(copies_.Download(tensors_.out, sample_.out));
+    EXPECT_OK(reference::Compare(sample_));
+  }
+
+  const std::shared_ptr<Device> device_ = OpenModule({.poison_buffers = true}).runtime;
+  test::Sample sample_{test::MakeProblem(DType::kF16, 64, {{1, 300}, {9, 20}}), 0};
+  const Plan plan_ = PlanFor(sample_.problem);
+  const Pass pass_{GetParam().kernel, &plan_};
+  reference::DeviceCopies copies_{*device_};
+  Tensors tensors_ = sample_.PrepareRun();
+  std::vector<uint32_t> flags_ = std::vector<uint32_t>(1024);
+  const std::unique_ptr<Buffer> pin_ =
+      device_->Pin({reinterpret_cast<char*>(flags_.data()), flags_.size() * sizeof(uint32_t)});
+};
+INSTANTIATE_TEST_SUITE_P(On, HarnessStage, testing::ValuesIn(test::DirectTargets()),
+                         testing::PrintToStringParamName());
+
+TEST_P(HarnessStage, RunsAndWritesTheFlagOnlyAfterLaunch) {
+  const std::unique_ptr<StagedOperation> staged = Stage(flags_.data());
+  ASSERT_NE(staged, nullptr);
+  ExpectNothingHasRun();
+  LaunchAndExpectRight(*staged);
+}
+
+TEST_P(HarnessStage, HoldsUpNoOtherCallAndCanBeDroppedUnlaunched) {
+  std::vector<std::unique_ptr<StagedOperation>> held;
+  while (held.size() < 100 && held.emplace_back(Stage(flags_.data())) != nullptr) continue;
+  EXPECT_GE(held.size(), 3);
+  EXPECT_EQ(held.back(), nullptr);
+  test::Sample other(sample_.problem, 1);
+  ASSERT_OK(reference::RunOn(*device_, other, {&pass_, 1}, {.high_priority = true}));
+  EXPECT_OK(reference::Compare(other));
+  observations = {};
+  held.clear();
+  ExpectNothingHasRun();
+  EXPECT_OK(device_->Health());
+  const std::unique_ptr<StagedOperation> staged = Stage(flags_.data());
+  ASSERT_NE(staged, nullptr);
+  LaunchAndExpectRight(*staged);
+}
+
+TEST_P(HarnessStage, NeedsAPinnedFlag) {
+  uint32_t flag = 0;
+  EXPECT_EQ(Stage(&flag), nullptr);
+  ExpectNothingHasRun();
 }
 
 class HarnessProjection : public WithControls<testing::Test> {

@@ -7,7 +7,8 @@
 
 namespace attnd::test {
 
-// Leaves to a real device all that is not overridden.
+// Leaves to a real device all that is not overridden. It stages nothing, so that every operation
+// passes through Enqueue.
 class ForwardingDevice : public Device {
  public:
   explicit ForwardingDevice(std::shared_ptr<Device> real) : real_(std::move(real)) {}
