@@ -117,8 +117,7 @@ absl::StatusOr<v1::Execution> RunInStream(
       cuda::NoteUnawaitedWork(gpu);
       ATTND_TRY(own.peer->Describe(call, 0, budget));
       ++own.posts;
-      ATTND_TRY(own.flags.Post(tensors.q.stream, own.tag));
-      return own.flags.Wait(tensors.q.stream);
+      return own.flags.Enqueue(tensors.q.stream, own.tag, /*waits=*/true);
     };
     ATTND_ASSIGN(const bool enqueued,
                  own.peer == nullptr

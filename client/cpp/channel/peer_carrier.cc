@@ -163,8 +163,10 @@ void PeerCarrier::Describe(const PostedLayer& layer, Operands operands) {
   wire.set_want_lse(static_cast<bool>(layer.tensors.lse));
 }
 
-absl::Status PeerCarrier::Post(const PostedLayer& layer, const Budget& budget) {
-  StagedTensors& staged = posted_.emplace(layer.tensors, peer_->shared_gpu(), peer_->sharing());
+absl::Status PeerCarrier::HandOver(const PostedLayer& layer, const Budget& budget,
+                                   bool stream_waits) {
+  StagedTensors& staged = posted_ =
+      StagedTensors(layer.tensors, peer_->shared_gpu(), peer_->sharing());
   void* const stream = PlaceOf(layer.tensors).stream;
   if (on_gpu()) {
     ATTND_ASSIGN(const bool capturing, cuda::IsCapturing(gpu_, stream));
@@ -202,19 +204,27 @@ absl::Status PeerCarrier::Post(const PostedLayer& layer, const Budget& budget) {
     recording_->layer_bytes = std::max(recording_->layer_bytes, staged.wanted);
   }
   ATTND_TRY(copier_.Copy(staged.given, staged.staged, std::span(kMembers).first(kInputs)));
-  return on_gpu() ? on_stream_.Post(stream, request_.tag())
+  return on_gpu() ? on_stream_.Enqueue(stream, request_.tag(), stream_waits)
                   : peer_->Post(request_, staged.input_bytes, budget);
 }
 
+absl::Status PeerCarrier::TakeOutputs() const {
+  return copier_.Copy(posted_.staged, posted_.given, std::span(kMembers).subspan(kInputs));
+}
+
 absl::Status PeerCarrier::Wait(const Budget& budget) {
-  const StagedTensors& staged = posted_.value();
   if (on_gpu()) {
-    ATTND_TRY(on_stream_.Wait(PlaceOf(staged.given).stream));
+    ATTND_TRY(on_stream_.Enqueue(PlaceOf(posted_.given).stream, 0, /*waits=*/true));
   } else {
     ATTND_ASSIGN(const bool done, peer_->Await(budget));
     if (!done) return Failed();
   }
-  return copier_.Copy(staged.staged, staged.given, std::span(kMembers).subspan(kInputs));
+  return TakeOutputs();
+}
+
+absl::Status PeerCarrier::Run(const PostedLayer& layer, const Budget& budget) {
+  ATTND_TRY(HandOver(layer, budget, /*stream_waits=*/true));
+  return on_gpu() ? TakeOutputs() : Wait(budget);
 }
 
 absl::StatusOr<v1::Execution> PeerCarrier::End(bool commit, const Budget& budget) {
@@ -225,7 +235,7 @@ absl::StatusOr<v1::Execution> PeerCarrier::End(bool commit, const Budget& budget
   for (const std::shared_ptr<SharedMemory>& home : std::exchange(homes_, {})) {
     if (broken()) ++peer_->sharing()->server()->regions().Find(home->region.handle())->wanted;
   }
-  posted_.reset();
+  posted_.homes = {};
   in_use_.clear();
   return ended;
 }

@@ -39,7 +39,10 @@ class PeerCarrier final : public Carrier {
   bool broken() const override { return peer_->broken(); }
   absl::StatusOr<bool> Begin(const Batch& batch, int64_t layer_bytes,
                              const Budget& budget) override;
-  absl::Status Post(const PostedLayer& layer, const Budget& budget) override;
+  absl::Status Post(const PostedLayer& layer, const Budget& budget) override {
+    return HandOver(layer, budget, /*stream_waits=*/false);
+  }
+  absl::Status Run(const PostedLayer& layer, const Budget& budget) override;
   absl::Status Wait(const Budget& budget) override;
   absl::StatusOr<v1::Execution> End(bool commit, const Budget& budget) override;
 
@@ -59,6 +62,8 @@ class PeerCarrier final : public Carrier {
   absl::Status UseStream(void* stream);
   // Fences the caller's own regions if they are busy, and notes that the step uses them.
   absl::Status Use(const decltype(StagedTensors::homes)& homes, const Budget& budget);
+  absl::Status HandOver(const PostedLayer& layer, const Budget& budget, bool stream_waits);
+  absl::Status TakeOutputs() const;
   void Describe(const PostedLayer& layer, Operands operands);
 
   const int gpu_;
@@ -71,7 +76,7 @@ class PeerCarrier final : public Carrier {
   std::vector<std::shared_ptr<SharedMemory>> homes_;
 
   v1::ChannelRequest request_;  // The last one.
-  std::optional<StagedTensors> posted_;
+  StagedTensors posted_{{}, TensorView::kHost, nullptr};
   std::optional<void*> stream_;  // Unless the GPU has left the flags alone since it was waited for.
   bool failed_ = false;          // The last step did, so its posts may still be on their way.
   std::shared_ptr<Recording> recording_;

@@ -6,9 +6,22 @@ namespace attnd::client {
 namespace {
 
 cuda::Function<void**, const void*, unsigned> address_on_gpu{"cuMemHostGetDevicePointer_v2"};
-cuda::Function<cuda::Object, void*, uint32_t, unsigned> write_value{"cuStreamWriteValue32_v2"};
-cuda::Function<cuda::Object, void*, uint64_t, unsigned> await_value{"cuStreamWaitValue64_v2"};
-constexpr unsigned kAnyOfTheBits = 2;  // CU_STREAM_WAIT_VALUE_AND.
+
+// CUstreamBatchMemOpParams.
+struct MemoryOperation {
+  uint32_t kind;
+  void* address;
+  uint64_t value;
+  uint32_t flags = 0;
+  std::array<uint64_t, 2> unused{};
+};
+static_assert(sizeof(MemoryOperation) == 48);
+constexpr uint32_t kWrite32 = 2;
+constexpr uint32_t kWait64 = 4;
+constexpr uint32_t kAnyOfTheBits = 2;
+
+cuda::Function<cuda::Object, unsigned, const MemoryOperation*, unsigned> enqueue_operations{
+    "cuStreamBatchMemOp_v2"};
 
 }  // namespace
 
@@ -19,14 +32,12 @@ absl::StatusOr<StreamFlags> StreamFlags::Of(int gpu, const dataplane::Flags& fla
   return made;
 }
 
-absl::Status StreamFlags::Post(void* stream, uint32_t tag) const {
-  return cuda::On(gpu_, [&] { return write_value(stream, words_, tag, 0); });
-}
-
-absl::Status StreamFlags::Wait(void* stream) const {
-  return cuda::On(gpu_, [&] {
-    return await_value(stream, words_, dataplane::Flags::kEndsWait, kAnyOfTheBits);
-  });
+absl::Status StreamFlags::Enqueue(void* stream, uint32_t tag, bool waits) const {
+  const std::array<MemoryOperation, 2> both = {
+      {{kWrite32, words_, tag}, {kWait64, words_, dataplane::Flags::kEndsWait, kAnyOfTheBits}}};
+  const unsigned first = tag == 0 ? 1 : 0;
+  const unsigned end = waits ? 2 : 1;
+  return cuda::On(gpu_, [&] { return enqueue_operations(stream, end - first, &both[first], 0); });
 }
 
 }  // namespace attnd::client

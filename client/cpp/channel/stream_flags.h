@@ -8,16 +8,15 @@
 
 namespace attnd::client {
 
-// A graph can capture Post and Wait.
+// A graph can capture what it enqueues.
 class StreamFlags {
  public:
   // The flags are pinned for that GPU.
   static absl::StatusOr<StreamFlags> Of(int gpu, const dataplane::Flags& flags);
 
-  // After the stream's earlier writes.
-  absl::Status Post(void* stream, uint32_t tag) const;
-  // Holds the stream until the layer is done or the step has failed.
-  absl::Status Wait(void* stream) const;
+  // Posts `tag`, unless it is 0, after the stream's earlier writes. With `waits`, it then holds the
+  // stream until the layer is done or the step has failed.
+  absl::Status Enqueue(void* stream, uint32_t tag, bool waits) const;
 
  private:
   int gpu_ = 0;
