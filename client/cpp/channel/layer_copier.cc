@@ -79,7 +79,7 @@ struct Kernels {
 
 // Empty unless both views have rows that are dense and aligned.
 std::optional<Rows> InUnits(const TensorView& from, const TensorView& to) {
-  if (from.bytes() == 0 || from.bytes() > kMostBytes) return std::nullopt;
+  if (from.bytes() > kMostBytes) return std::nullopt;
   const int64_t row_bytes = from.bytes() / from.rows();
   for (const TensorView* view : {&from, &to}) {
     const uint64_t bits = std::bit_cast<uint64_t>(view->data) | view->strides[0] | row_bytes;
@@ -119,7 +119,7 @@ absl::Status LayerCopier::Copy(const Tensors& from, const Tensors& to,
   void* stream = nullptr;
   for (const auto member : members) {
     const TensorView& source = from.*member;
-    if (source.data == (to.*member).data) continue;
+    if (source.data == (to.*member).data || source.bytes() == 0) continue;
     const std::optional<Rows> rows =
         kernel_ == nullptr ? std::nullopt : InUnits(source, to.*member);
     if (!rows) {

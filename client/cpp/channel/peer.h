@@ -24,6 +24,8 @@ class Peer {
 
   virtual Transport transport() const = 0;
   virtual bool broken() const { return false; }
+  // Whether it takes ChannelRequest.repeat.
+  virtual bool repeats_layers() const { return false; }
   // Null if posts travel as messages. For a client on a GPU, they are pinned.
   virtual std::shared_ptr<dataplane::Flags> flags() const { return nullptr; }
   // What has the memory that it can use in place, if anything, and where that must be.

@@ -39,6 +39,19 @@ int64_t NewTokens(const v1::StepBatch& batch, const v1::PoolSpec& spec, int64_t 
   return tokens;
 }
 
+// Whether a layer's tensors would be staged just where the last one's were.
+bool LieAlike(const StagedTensors& next, const StagedTensors& last) {
+  for (size_t i = 0; i < kMembers.size(); ++i) {
+    const TensorView& one = next.given.*kMembers[i];
+    const TensorView& other = last.given.*kMembers[i];
+    if (one.dtype != other.dtype || one.shape != other.shape || one.stream != other.stream ||
+        next.homes[i] != last.homes[i] || (next.homes[i] != nullptr && one.data != other.data)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Keeps a recorded layer's first rows, and gives the caller's own regions their present generation.
 absl::Status Narrow(const Recording::Layer& recorded, int64_t queries, int64_t tokens,
                     v1::StepRequest& layer) {
@@ -98,6 +111,7 @@ PeerCarrier::~PeerCarrier() {
 
 absl::Status PeerCarrier::Grow(int64_t bytes, const Budget& budget) {
   if (bytes <= area_.bytes) return absl::OkStatus();
+  repeatable_.reset();
   ATTND_ASSIGN(Area larger, peer_->NewArea(AreaSizeFor(bytes), budget));
   in_use_.push_back(std::exchange(area_, std::move(larger)).memory);
   return absl::OkStatus();
@@ -148,9 +162,21 @@ absl::StatusOr<bool> PeerCarrier::Begin(const Batch& batch, int64_t layer_bytes,
   return Start(batch, layer_bytes, budget);
 }
 
-void PeerCarrier::Describe(const PostedLayer& layer, Operands operands) {
+void PeerCarrier::Describe(const PostedLayer& layer, StagedTensors placed) {
   request_.set_tag(NextTag(request_.tag()));
   request_.set_on_stream(on_gpu());
+  std::string options = layer.settings.options().SerializeAsString();
+  if (repeatable_ == options && !layer.new_batch && !layer.settings.has_fused() &&
+      LieAlike(placed, posted_)) {
+    posted_.given = std::move(placed.given);
+    return request_.set_repeat(layer.settings.layer());
+  }
+  repeatable_.reset();
+  if (peer_->repeats_layers() && recording_ == nullptr && !layer.settings.has_fused()) {
+    repeatable_ = std::move(options);
+  }
+  posted_ = std::move(placed);
+  Operands operands = posted_.Place(area_.memory.get(), area_.region, gpu_);
   v1::StepRequest& wire = *request_.mutable_layer() = layer.settings;
   if (layer.new_batch) *wire.mutable_batch() = *layer.batch;
   auto& [q, k, v] = operands.inputs;
@@ -165,8 +191,7 @@ void PeerCarrier::Describe(const PostedLayer& layer, Operands operands) {
 
 absl::Status PeerCarrier::HandOver(const PostedLayer& layer, const Budget& budget,
                                    bool stream_waits) {
-  StagedTensors& staged = posted_ =
-      StagedTensors(layer.tensors, peer_->shared_gpu(), peer_->sharing());
+  StagedTensors staged(layer.tensors, peer_->shared_gpu(), peer_->sharing());
   void* const stream = PlaceOf(layer.tensors).stream;
   if (on_gpu()) {
     ATTND_ASSIGN(const bool capturing, cuda::IsCapturing(gpu_, stream));
@@ -186,10 +211,10 @@ absl::Status PeerCarrier::HandOver(const PostedLayer& layer, const Budget& budge
                   " bytes, but the channel has room for ", area_.bytes,
                   ": give the recording their size, or run such a step first");
   }
-  Describe(layer, staged.Place(area_.memory.get(), area_.region, gpu_));
+  Describe(layer, std::move(staged));
   for (const auto member : kMembers) {
-    char* const given = (staged.given.*member).data;
-    if (given != (staged.staged.*member).data &&
+    char* const given = (posted_.given.*member).data;
+    if (given != (posted_.staged.*member).data &&
         std::cmp_less(
             std::bit_cast<uintptr_t>(given) - std::bit_cast<uintptr_t>(area_.memory.get()),
             area_.bytes)) {
@@ -200,12 +225,12 @@ absl::Status PeerCarrier::HandOver(const PostedLayer& layer, const Budget& budge
   if (recording_ == nullptr) {
     ATTND_TRY(peer_->Describe(request_, width, budget));
   } else {
-    recording_->layers.push_back({request_, width, staged.homes});
-    recording_->layer_bytes = std::max(recording_->layer_bytes, staged.wanted);
+    recording_->layers.push_back({request_, width, posted_.homes});
+    recording_->layer_bytes = std::max(recording_->layer_bytes, posted_.wanted);
   }
-  ATTND_TRY(copier_.Copy(staged.given, staged.staged, std::span(kMembers).first(kInputs)));
+  ATTND_TRY(copier_.Copy(posted_.given, posted_.staged, std::span(kMembers).first(kInputs)));
   return on_gpu() ? on_stream_.Enqueue(stream, request_.tag(), stream_waits)
-                  : peer_->Post(request_, staged.input_bytes, budget);
+                  : peer_->Post(request_, posted_.input_bytes, budget);
 }
 
 absl::Status PeerCarrier::TakeOutputs() const {
@@ -236,6 +261,7 @@ absl::StatusOr<v1::Execution> PeerCarrier::End(bool commit, const Budget& budget
     if (broken()) ++peer_->sharing()->server()->regions().Find(home->region.handle())->wanted;
   }
   posted_.homes = {};
+  repeatable_.reset();
   in_use_.clear();
   return ended;
 }

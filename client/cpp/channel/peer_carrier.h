@@ -64,7 +64,8 @@ class PeerCarrier final : public Carrier {
   absl::Status Use(const decltype(StagedTensors::homes)& homes, const Budget& budget);
   absl::Status HandOver(const PostedLayer& layer, const Budget& budget, bool stream_waits);
   absl::Status TakeOutputs() const;
-  void Describe(const PostedLayer& layer, Operands operands);
+  // Makes `request_` and `posted_` those of the layer.
+  void Describe(const PostedLayer& layer, StagedTensors placed);
 
   const int gpu_;
   const v1::PoolSpec& spec_;
@@ -77,6 +78,8 @@ class PeerCarrier final : public Carrier {
 
   v1::ChannelRequest request_;  // The last one.
   StagedTensors posted_{{}, TensorView::kHost, nullptr};
+  // The options of that layer, if the next may repeat it.
+  std::optional<std::string> repeatable_;
   std::optional<void*> stream_;  // Unless the GPU has left the flags alone since it was waited for.
   bool failed_ = false;          // The last step did, so its posts may still be on their way.
   std::shared_ptr<Recording> recording_;

@@ -1,5 +1,6 @@
 #include "client/cpp/channel/server_peer.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/base/spin.h"
 
 namespace attnd::client {
@@ -100,13 +101,15 @@ absl::StatusOr<bool> ServerPeer::Begin(const Batch& batch, int64_t /*layer_bytes
   v1::ChannelRequest request;
   request.set_wait_seconds(WaitSeconds(budget));
   v1::BeginStep& begin = *request.mutable_begin();
-  *begin.mutable_batch() = *batch;
   if (server_pages_) {
     begin.mutable_order()->set_number(lease_->numbers().Next());
   } else {
     ATTND_ASSIGN(*begin.mutable_order(), BeginWrite(connection, batch->pool(), budget));
     write_.emplace(batch->pool(), begin.order());
   }
+  // Its tables are too large to copy at every step.
+  begin.unsafe_arena_set_allocated_batch(const_cast<v1::StepBatch*>(batch.get()));
+  const absl::Cleanup give_back = [&] { std::ignore = begin.unsafe_arena_release_batch(); };
   const absl::Status begun = Ask(request, budget).status();
   if (begun.ok()) return true;
   EndWrite();

@@ -15,6 +15,7 @@ class ServerPeer : public Peer {
   ~ServerPeer() override;
 
   bool broken() const override { return broken_; }
+  bool repeats_layers() const override { return true; }
   absl::StatusOr<bool> Begin(const Batch& batch, int64_t layer_bytes,
                              const Budget& budget) override;
   absl::StatusOr<v1::Execution> End(bool commit, const Budget& budget) override;

@@ -47,10 +47,13 @@ Result Awaited(const Start& start) {
 
 // All that one layer holds until the device has ended it.
 struct ChannelSession::Layer {
-  Layer(const ChannelTerms& terms, Request request)
-      : request(std::move(request)), operands(terms.services.engine.store(), terms.caller) {}
+  Layer(const ChannelTerms& terms, std::shared_ptr<const v1::StepRequest> request, uint32_t tag)
+      : request(std::move(request)),
+        tag(tag),
+        operands(terms.services.engine.store(), terms.caller) {}
 
-  const Request request;
+  const std::shared_ptr<const v1::StepRequest> request;
+  const uint32_t tag;
   std::optional<engine::Admission::Reservation> reservation;
   Operands operands;
   Outputs outputs;
@@ -74,8 +77,9 @@ ChannelSession::~ChannelSession() { terms_.metrics.open.Decrement(); }
 void ChannelSession::Run() {
   const absl::Status why = engine::NoThrow([this]() -> absl::Status {
     while (!stop_.stop_requested()) {
-      ATTND_ASSIGN(Request request, NextRequest());
-      ATTND_TRY(Serve(std::move(request)));
+      v1::ChannelRequest request;
+      ATTND_TRY(ReadRequest(request));
+      ATTND_TRY(Serve(request));
     }
     return waiter_.CheckOpen();
   });
@@ -84,7 +88,7 @@ void ChannelSession::Run() {
   end_->Close(Encoded(why));
 }
 
-absl::StatusOr<ChannelSession::Request> ChannelSession::NextRequest() {
+absl::Status ChannelSession::ReadRequest(v1::ChannelRequest& request) {
   request_charge_.Remove(request_charge_.amount());
   const auto admit = [this](int64_t bytes) {
     ATTND_TRY(services_.CheckRequestSize(bytes));
@@ -105,26 +109,25 @@ absl::StatusOr<ChannelSession::Request> ChannelSession::NextRequest() {
     Fail(waited);
   }
   ATTND_TRY(received.status());
-  auto request = std::make_unique<v1::ChannelRequest>();
-  ATTND_TRY(Parse(bytes, *request));
-  return request;
+  return Parse(bytes, request);
 }
 
-absl::Status ChannelSession::Serve(Request request) {
-  if (request->has_layer() || request->has_attend() || request->has_project()) {
-    const Outcome outputs = engine::NoThrow([&]() -> Outcome {
+absl::Status ChannelSession::Serve(v1::ChannelRequest& request) {
+  const bool is_layer = request.has_layer() || request.has_repeat();
+  if (is_layer || request.has_attend() || request.has_project()) {
+    const absl::Status ran = engine::NoThrow([&] {
       ATTND_TRY(failure_);
-      return request->has_layer() ? RunLayer(std::move(request)) : RunCall(*request);
+      return is_layer ? RunLayer(request) : RunCall(request);
     });
-    if (outputs.ok()) return *outputs ? end_->Deliver(**outputs) : absl::OkStatus();
-    Fail(outputs.status());
+    if (ran.ok()) return ran;
+    Fail(ran);
     return end_->Refuse(Encoded(failure_));
   }
   v1::ChannelResponse response;
   const absl::Status status = engine::NoThrow([&] {
-    if (request->has_begin()) return Begin(*request);
-    if (request->has_end()) return End(request->end().undo(), response);
-    if (request->has_buffer()) return ReplaceBuffer(request->buffer(), response);
+    if (request.has_begin()) return Begin(request);
+    if (request.has_end()) return End(request.end().undo(), response);
+    if (request.has_buffer()) return ReplaceBuffer(request.buffer(), response);
     return Invalid("the channel's request is of no kind");
   });
   return end_->Answer(Encoded(status, std::move(response)));
@@ -159,6 +162,8 @@ absl::Status ChannelSession::Begin(v1::ChannelRequest& request) {
 }
 
 absl::Status ChannelSession::End(bool undo, v1::ChannelResponse& response) {
+  // The flag tells sooner than the device's own wait does.
+  Poll([&] { return running_ == nullptr || end_->Posted(running_->tag) != running_->tag; }, true);
   Land();
   if (step_ != nullptr && !undo && failure_.ok()) {
     std::exchange(step_, nullptr)->Commit();
@@ -179,24 +184,34 @@ absl::Status ChannelSession::ReplaceBuffer(const v1::ChannelBuffer& wanted,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<ChannelSession::Layer>> ChannelSession::Prepare(Request request) {
-  auto layer = std::make_unique<Layer>(terms_, std::move(request));
-  v1::StepRequest& wire = *layer->request->mutable_layer();
-  ATTND_TRY(CheckPostable(*layer->request, wire.regions()));
-  if (wire.has_order()) return Invalid("order is set, but a channel's layers have their step's");
-  if (wire.has_batch()) {
-    Land();
-    ATTND_TRY(failure_);
-  }
+absl::Status ChannelSession::TakeLayer(v1::ChannelRequest& request) {
   if (step_ == nullptr) return Unmet("a layer was posted, but no step has begun");
-  if (wire.has_batch()) {
-    ATTND_TRY(CheckWhole(wire.batch()));
-    ATTND_ASSIGN(auto placed, TakeBatch(services_, *wire.mutable_batch(), layer->operands));
-    ATTND_TRY(step_->Replace(std::move(placed)));
-    wire.clear_batch();
+  if (request.has_repeat()) {
+    if (last_layer_ == nullptr) return Unmet("repeat is set, but the step has had no layer");
+    last_layer_->set_layer(request.repeat());
+    return absl::OkStatus();
   }
+  last_layer_.reset(request.release_layer());
+  v1::StepRequest& wire = *last_layer_;
+  if (wire.has_order()) return Invalid("order is set, but a channel's layers have their step's");
   wire.mutable_order()->set_number(step_->order().number);
   wire.mutable_order()->set_writer(step_->order().writer);
+  if (!wire.has_batch()) return absl::OkStatus();
+  const std::unique_ptr<v1::StepBatch> batch(wire.release_batch());
+  Land();
+  ATTND_TRY(failure_);
+  ATTND_TRY(CheckWhole(*batch));
+  Operands operands(services_.engine.store(), terms_.caller);
+  ATTND_ASSIGN(auto placed, TakeBatch(services_, *batch, operands));
+  return step_->Replace(std::move(placed));
+}
+
+absl::StatusOr<std::unique_ptr<ChannelSession::Layer>> ChannelSession::Prepare(
+    v1::ChannelRequest& request) {
+  ATTND_TRY(TakeLayer(request));
+  const v1::StepRequest& wire = *last_layer_;
+  ATTND_TRY(CheckPostable(request, wire.regions()));
+  auto layer = std::make_unique<Layer>(terms_, last_layer_, request.tag());
   ATTND_TRY(WhileBusy([&] {
     layer->operands.Release();
     auto& reservation = layer->reservation.emplace(services_.engine.admission(), terms_.caller);
@@ -212,22 +227,20 @@ absl::StatusOr<std::unique_ptr<ChannelSession::Layer>> ChannelSession::Prepare(R
   return layer;
 }
 
-ChannelSession::Outcome ChannelSession::RunLayer(Request request) {
-  ATTND_ASSIGN(std::unique_ptr<Layer> layer, Prepare(std::move(request)));
-  const v1::ChannelRequest& wire = *layer->request;
-  ATTND_ASSIGN(const auto outputs, OutputsOf(wire.layer().regions()));
+absl::Status ChannelSession::RunLayer(v1::ChannelRequest& request) {
+  ATTND_ASSIGN(std::unique_ptr<Layer> layer, Prepare(request));
+  ATTND_ASSIGN(const auto outputs, OutputsOf(layer->request->regions()));
   engine::Worker& worker = layer->work->worker();
   engine::DeviceCall call{layer->work->TakeWork(), stop_, nullptr, &terms_.caller};
   uint32_t* const flag = end_->done_flag();
-  if (flag != nullptr && wire.on_stream() && layer->operands.memory() == Memory::kDevice) {
+  if (flag != nullptr && request.on_stream() && layer->operands.memory() == Memory::kDevice) {
     layer->staged = worker.Stage(call, flag, Flags::kDone);
   }
-  ATTND_TRY(AwaitPost(wire, [&] { layer->staged.reset(); }));
+  ATTND_TRY(AwaitPost(request, [&] { layer->staged.reset(); }));
   if (layer->staged != nullptr && layer->staged->TryLaunch()) {
     Land();
     running_ = std::move(layer);
-    ATTND_TRY(failure_);
-    return std::nullopt;
+    return failure_;
   }
   layer->staged.reset();
   Land();
@@ -237,11 +250,12 @@ ChannelSession::Outcome ChannelSession::RunLayer(Request request) {
                  call.done = std::move(done);
                  worker.Submit(std::move(call), engine::Thread::kWaiting);
                }));
+  ATTND_TRY(end_->Deliver(outputs));
   Count(report);
-  return outputs;
+  return absl::OkStatus();
 }
 
-ChannelSession::Outcome ChannelSession::RunCall(const v1::ChannelRequest& request) {
+absl::Status ChannelSession::RunCall(const v1::ChannelRequest& request) {
   if (step_ != nullptr) return Unmet("attend and project cannot be posted within a step");
   const bool attends = request.has_attend();
   const v1::RegionUse& regions = attends ? request.attend().regions() : request.project().regions();
@@ -269,13 +283,14 @@ ChannelSession::Outcome ChannelSession::RunCall(const v1::ChannelRequest& reques
   }));
   waiter_.EndWork();
   terms_.metrics.calls.Increment();
-  return OutputsOf(regions);
+  ATTND_ASSIGN(const auto outputs, OutputsOf(regions));
+  return end_->Deliver(outputs);
 }
 
-ChannelSession::Outcome ChannelSession::OutputsOf(const v1::RegionUse& regions) const {
+absl::StatusOr<std::span<const char>> ChannelSession::OutputsOf(
+    const v1::RegionUse& regions) const {
   if (buffer_ == nullptr) return std::span<const char>();
-  ATTND_ASSIGN(const std::span<const char> outputs, buffer_->OutputsOf(regions));
-  return outputs;
+  return buffer_->OutputsOf(regions);
 }
 
 bool ChannelSession::Poll(absl::FunctionRef<bool()> ready, bool on_stream) {
@@ -285,7 +300,7 @@ bool ChannelSession::Poll(absl::FunctionRef<bool()> ready, bool on_stream) {
   return waiter_.Poll(
       [&] {
         if (ready()) return true;
-        const uint32_t tag = running_ == nullptr ? 0 : running_->request->tag();
+        const uint32_t tag = running_ == nullptr ? 0 : running_->tag;
         if (tag == 0 || end_->Posted(tag) == tag) return false;
         const auto now = engine::Clock::now();
         land_at = std::min(land_at, now + kToLand);
@@ -301,7 +316,7 @@ absl::Status ChannelSession::AwaitPost(const v1::ChannelRequest& request,
   const auto news = [&] {
     posted = end_->Posted(request.tag());
     // The flag has the tag of a layer that is running until its device is done.
-    if (running_ != nullptr && posted == running_->request->tag()) posted = 0;
+    if (running_ != nullptr && posted == running_->tag) posted = 0;
     return posted != 0 || end_->Abandoned() || !failure_.ok();
   };
   if (!Poll(news, request.on_stream())) {
@@ -354,6 +369,7 @@ void ChannelSession::Fail(const absl::Status& error) {
 void ChannelSession::Undo() {
   Land();
   waiter_.EndWork();
+  last_layer_ = nullptr;
   if (std::exchange(step_, nullptr) != nullptr) terms_.metrics.undone_steps.Increment();
 }
 

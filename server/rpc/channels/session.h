@@ -25,22 +25,22 @@ class ChannelSession {
 
  private:
   struct Layer;
-  using Request = std::unique_ptr<v1::ChannelRequest>;
 
   // An error from these closes the channel.
-  absl::StatusOr<Request> NextRequest();
-  absl::Status Serve(Request request);
+  absl::Status ReadRequest(v1::ChannelRequest& request);
+  absl::Status Serve(v1::ChannelRequest& request);
 
   absl::Status Begin(v1::ChannelRequest& request);
   absl::Status End(bool undo, v1::ChannelResponse& response);
   absl::Status ReplaceBuffer(const v1::ChannelBuffer& wanted, v1::ChannelResponse& response);
 
-  // These give the outputs to hand back, or nothing if the device does that.
-  using Outcome = absl::StatusOr<std::optional<std::span<const char>>>;
-  Outcome RunLayer(Request request);
-  Outcome RunCall(const v1::ChannelRequest& request);
-  absl::StatusOr<std::unique_ptr<Layer>> Prepare(Request request);
-  Outcome OutputsOf(const v1::RegionUse& regions) const;
+  // These hand the outputs back, or have the device do so.
+  absl::Status RunLayer(v1::ChannelRequest& request);
+  absl::Status RunCall(const v1::ChannelRequest& request);
+  // Makes `last_layer_` the request's.
+  absl::Status TakeLayer(v1::ChannelRequest& request);
+  absl::StatusOr<std::unique_ptr<Layer>> Prepare(v1::ChannelRequest& request);
+  absl::StatusOr<std::span<const char>> OutputsOf(const v1::RegionUse& regions) const;
 
   // Polls, and meanwhile lands the layer that is running as soon as it has ended.
   bool Poll(absl::FunctionRef<bool()> ready, bool on_stream);
@@ -64,6 +64,7 @@ class ChannelSession {
   store::Charge request_charge_;
 
   std::unique_ptr<engine::OpenStep> step_;
+  std::shared_ptr<v1::StepRequest> last_layer_;  // Of the step.
   std::unique_ptr<Layer> running_;
   absl::Status failure_;
   engine::Report total_;

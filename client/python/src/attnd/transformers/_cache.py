@@ -149,7 +149,7 @@ class RemoteCache(Cache):
         if unattended and self._numbers.get(layer_idx) != 0:
             raise attnd.Unsupported(UNATTENDED)
         k, v, (is_alike, rows, heads) = key_states, value_states, self._last_stored
-        if not (is_alike and is_alike(k, v)):
+        if not (as_last := is_alike is not None and is_alike(k, v)):
             k, v = as_stored(k, v)
             _, rows, heads = self._last_stored = (
                 guard_of(key_states, value_states),
@@ -158,9 +158,11 @@ class RemoteCache(Cache):
             )
         _, layer = self.enter(layer_idx, rows, heads)
         self._unattended = True
-        return Update(self, layer, self._layers[layer].length, k, v).stand_ins(
-            key_states, value_states
-        )
+        # An open step keeps its last update, which must not keep this cache from being dropped.
+        update = Update(weakref.proxy(self), layer, self._layers[layer].length, k, v)
+        if self._open:
+            return self._open[0].stand_ins.of(update, key_states, value_states, as_last)
+        return update.stand_ins(key_states, value_states)
 
     def extend(self, layers: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Appends each layer's K and V [batch, heads, tokens, D], computed elsewhere."""

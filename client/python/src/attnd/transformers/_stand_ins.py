@@ -5,6 +5,7 @@ as elements. A model that computes with its mask gets the real one, and a model 
 its cached K or V is refused.
 """
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -129,6 +130,30 @@ class Cached(_StandIn):
         raise attnd.Unsupported(
             f"{op} was applied to cached K or V, which only the server has: {CHANGES_CACHED}"
         )
+
+
+class StandInReuse:
+    """Gives a pass's next layer the last one's stand-ins, unless the model still holds them.
+
+    Making and freeing a pair takes the host longer than posting the layer.
+    """
+
+    def __init__(self) -> None:
+        self._pair: tuple[Any, ...] = ()
+        self._unheld = -1
+
+    def of(self, update: Update, k: Tensor, v: Tensor, as_last: bool) -> tuple[Tensor, Tensor]:
+        """As `Update.stand_ins`. `as_last` is whether the shapes and types are the last layer's."""
+        if not as_last or self._holders() != self._unheld:
+            self._pair = update.stand_ins(k, v)
+            self._unheld = self._holders()
+        keys, values = self._pair
+        keys.update = values.update = update
+        keys.carried, values.carried = update.keys, update.values
+        return keys, values
+
+    def _holders(self) -> int:
+        return sum(map(sys.getrefcount, self._pair))
 
 
 def as_stored(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import attnd
 from attnd.transformers._repeats import Repeat
+from attnd.transformers._stand_ins import StandInReuse
 
 AnyPool = attnd.Pool | attnd.ShardedPool
 
@@ -49,6 +50,7 @@ class ChannelStep:
         self.channel, self.device, self._give_back = channel, device, give_back
         #: By all else that a layer's attention depends on.
         self.repeats: dict[Hashable, Repeat | None] = {}
+        self.stand_ins = StandInReuse()
 
     def attend(
         self, batch: attnd.Batch, layer: int, rows: list[Tensor], options: attnd.AttentionOptions
