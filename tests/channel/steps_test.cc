@@ -194,8 +194,8 @@ TEST_P(OnePoolSteps, TensorsInThePoolsSharedMemory) {
   Start();
   const client::SharedBuffer shared = ValueOf(model().pool().Share(5 * kRoom, gpu()));
   ASSERT_OK(shared.refusal);
-  const Forward fresh = Draw({9, 2, 1});
-  Forward done = fresh;
+  const Forward done = Draw({9, 2, 1});
+  Forward fresh = done;
   ASSERT_OK(channel().Begin(model().BatchFor({9, 2, 1})));
   for (int layer = 0; layer < kModelLayers; ++layer) {
     const PlacedLayers placed = ValueOf(PlacedLayers::On(gpu(), {done[layer].views()}));
@@ -209,7 +209,7 @@ TEST_P(OnePoolSteps, TensorsInThePoolsSharedMemory) {
     ASSERT_OK(client::CopyOutputs(tensors, done[layer].views()));
   }
   ASSERT_OK(channel().End().status());
-  ExpectTwinAgrees({9, 2, 1}, done, fresh);
+  ExpectTwinAgrees({9, 2, 1}, done, std::move(fresh));
 }
 
 // The smaller is still more than the header of a UCX message can hold.

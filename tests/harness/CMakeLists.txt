@@ -29,6 +29,7 @@ target_compile_options(attnd_harness_module PRIVATE -O2)
 # It lies outside bin/, so it is never bundled.
 add_executable(harness_test harness_test.cc $<TARGET_OBJECTS:conformance_test>)
 target_link_libraries(harness_test PRIVATE attnd_harness attnd_harness_module attnd_test_support)
+target_include_directories(harness_test BEFORE PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(harness_test PRIVATE -O1)
 set_target_properties(harness_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 

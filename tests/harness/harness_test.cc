@@ -5,6 +5,7 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest-spi.h>
+#include <hip/hip_runtime_api.h>
 
 #include "absl/strings/numbers.h"
 #include "kernels/reference/run.h"
@@ -14,7 +15,6 @@
 #include "tests/conformance/pinned_sample.h"
 #include "tests/harness/controls.h"
 #include "tests/harness/faulty_kernels.h"
-#include "tests/harness/hip/hip_runtime_api.h"
 
 extern "C" const attnd::Module attnd_module;
 

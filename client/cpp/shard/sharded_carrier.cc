@@ -32,7 +32,7 @@ absl::StatusOr<bool> ShardedCarrier::Begin(const Batch& batch, int64_t layer_byt
   // By heads, the largest share may be twice the even one.
   const int64_t own_bytes = sharding_.by_keys() ? layer_bytes : layer_bytes / sharding_.shards * 2;
   for (const size_t shard : dealt_->used) {
-    const absl::Status begun = shards_[shard].Begin(BatchOf(shard), own_bytes, budget);
+    absl::Status begun = shards_[shard].Begin(BatchOf(shard), own_bytes, budget);
     if (begun.ok()) continue;
     End(false, budget).IgnoreError();
     return begun;
