@@ -46,6 +46,7 @@ class Script {
       if (layer.layer() == 2) *layer.mutable_batch() = batch;
       PlaceAttention(call, layer);
     }
+    requests.back().set_repeat(kModelLayers - 1);
     requests.emplace_back().mutable_end();
 
     v1::AttendRequest& attend = *requests.emplace_back().mutable_attend();
@@ -90,7 +91,8 @@ class Script {
 absl::Status Play(RawMailbox& mailbox, const v1::ChannelRequest& request,
                   std::chrono::milliseconds patience = std::chrono::minutes(2)) {
   Mailbox& box = mailbox.box();
-  const bool posted = request.has_layer() || request.has_attend() || request.has_project();
+  const bool posted =
+      request.has_layer() || request.has_repeat() || request.has_attend() || request.has_project();
   const uint32_t answers = box.answers;
   mailbox.Send(request);
   if (posted) mailbox.Post(request.tag());

@@ -40,6 +40,21 @@ TEST_P(Steps, OptionsMayDifferFromLayerToLayer) {
   }
 }
 
+// Such a layer is described by its number alone. The third is unlike the second in every other
+// step.
+TEST_P(Steps, LayersThatAreAlike) {
+  for (const v1::PageOwner owner : Owners()) {
+    Start(ModelSpec(owner));
+    for (int step = 0; step < 4; ++step) {
+      const Tokens tokens = {step < 2 ? 14 : 1, 1, 2};
+      Forward forward = Draw(tokens);
+      for (LayerCall& layer : forward) layer.lse = forward[step / 2].lse;
+      if (step % 2 == 1) forward[2].settings.mutable_options()->set_softcap(2);
+      ExpectSame(tokens, forward);
+    }
+  }
+}
+
 TEST_P(Steps, ALayerMayAttendToWhatTheStepHasAppended) {
   for (const v1::PageOwner owner : Owners()) {
     Start(ModelSpec(owner));
