@@ -101,7 +101,7 @@ absl::Status ChannelSession::ReadRequest(v1::ChannelRequest& request) {
     received = end_->Receive(bytes, admit);
     return !received.ok() || *received;
   };
-  while (!Poll(arrived, false)) {
+  while (!Poll(arrived, step_ != nullptr && on_stream_)) {
     Land();
     const absl::Status waited = waiter_.Sleep(arrived, false);
     if (waited.ok()) break;
@@ -208,6 +208,7 @@ absl::Status ChannelSession::TakeLayer(v1::ChannelRequest& request) {
 
 absl::StatusOr<std::unique_ptr<ChannelSession::Layer>> ChannelSession::Prepare(
     v1::ChannelRequest& request) {
+  on_stream_ = request.on_stream();
   ATTND_TRY(TakeLayer(request));
   const v1::StepRequest& wire = *last_layer_;
   ATTND_TRY(CheckPostable(request, wire.regions()));

@@ -66,6 +66,7 @@ class ChannelSession {
   std::unique_ptr<engine::OpenStep> step_;
   std::shared_ptr<v1::StepRequest> last_layer_;  // Of the step.
   std::unique_ptr<Layer> running_;
+  bool on_stream_ = false;  // Its last layer was. Such a client is not waiting for this core.
   absl::Status failure_;
   engine::Report total_;
 };
