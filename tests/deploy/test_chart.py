@@ -69,6 +69,16 @@ def test_every_other_value_is_valid(cluster: Cluster, tmp_path: Path) -> None:
         assert "cpu" in run([*attnctl, *own, "status"])
 
 
+def test_the_pod_can_reach_an_mps_daemon(cluster: Cluster) -> None:
+    manifests = render(cluster, values("values-nvidia.yaml"), "--set=mpsPipeDirectory=/tmp/mps")
+    cluster.validate(*manifests, pod := pod_of(manifests))
+    container = container_of(manifests)
+    (variable,) = (each for each in container["env"] if each["name"] == "CUDA_MPS_PIPE_DIRECTORY")
+    (place,) = (each for each in container["volumeMounts"] if each["mountPath"] == variable["value"])
+    (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == place["name"])
+    assert (volume["hostPath"]["path"], pod["spec"]["hostIPC"]) == ("/tmp/mps", True)
+
+
 def test_validation_refuses_what_is_wrong(cluster: Cluster) -> None:
     manifests = render(cluster, WITH_OPERATOR, r"--set=resources.limits.nvidia\.com/gpu=500m")
     with pytest.raises(Failed, match="must be an integer"):

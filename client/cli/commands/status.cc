@@ -49,6 +49,7 @@ void Print(const v1::GetStatusResponse& status) {
     absl::PrintF("device %s: %s, %s, %s\n", device.name(), device.model(),
                  Bytes(device.memory_bytes()), Describe(device.topology()));
     if (!device.caveat().empty()) absl::PrintF("  note: %s\n", device.caveat());
+    if (device.time_sliced()) absl::PrintF("  MPS is off, which slows a model on the same GPU\n");
     absl::PrintF("  L2 traffic is %s\n", device.l2_model_reason().empty()
                                              ? "counted by the hardware"
                                              : "modelled: " + device.l2_model_reason());
@@ -71,6 +72,7 @@ void Print(const v1::GetStatusResponse& status) {
                regions.same_user_socket().empty() ? "off" : "on",
                regions.socket().empty() ? "off" : "at " + regions.socket(),
                regions.gpu() ? "on" : "off");
+  if (status.ucx_port() != 0) absl::PrintF("channels over UCX: port %d\n", status.ucx_port());
 }
 
 void Status(const Session& session, const bool& all_servers) {

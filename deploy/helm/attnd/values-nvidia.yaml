@@ -7,6 +7,8 @@ resources:
     cpu: 8
     memory: 48Gi
 hardwareCounters: true
+# Where a model runs on the same GPU, with `nvidia-cuda-mps-control -d` on the node:
+# mpsPipeDirectory: /tmp/nvidia-mps
 # Where NVIDIA's runtime is not the default one, as on k3s:
 # runtimeClassName: nvidia
 nodeSelector:

@@ -34,6 +34,10 @@ profilingCapability: PERFMON
 # container with SYS_NICE. This too needs the privileged level.
 numaBinding: false
 
+# For a GPU that a model shares: the pipe folder of the node's MPS daemon, which must run as user
+# 65532. The pod then has the node's IPC namespace, and so needs the privileged level.
+mpsPipeDirectory: ""
+
 # How long a stopping pod goes on serving the caches that it holds.
 drainSeconds: 300
 

@@ -16,6 +16,10 @@
 {{- end }}
 {{- if .Values.numaBinding }}{{ $capabilities = append $capabilities "SYS_NICE" }}{{ end }}
 {{- $suffix := ternary "" (print "-" .Values.image.variant) (eq .Values.image.variant "cpu") }}
+{{- $env := .Values.env | default list }}
+{{- if .Values.mpsPipeDirectory }}
+  {{- $env = append $env (dict "name" "CUDA_MPS_PIPE_DIRECTORY" "value" "/run/nvidia-mps") }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 {{ include "attnd.metadata" (dict "chart" .) }}
@@ -47,6 +51,9 @@ spec:
       automountServiceAccountToken: false
       # Service links would set ATTND_* variables, which the server reads as options.
       enableServiceLinks: false
+      {{- if .Values.mpsPipeDirectory }}
+      hostIPC: true
+      {{- end }}
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 15 }}
       securityContext:
         runAsNonRoot: {{ not .Values.hardwareCounters }}
@@ -67,7 +74,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             {{- include "attnd.args" . | trim | nindent 12 }}
-          {{- with .Values.env }}
+          {{- with $env }}
           env:
             {{- toYaml . | nindent 12 }}
           {{- end }}
@@ -104,6 +111,9 @@ spec:
               {{- end }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.mpsPipeDirectory }}
+            - {name: mps, mountPath: /run/nvidia-mps}
+            {{- end }}
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/attnd/{{ $folder }}, readOnly: true}
             {{- end }}
@@ -113,6 +123,10 @@ spec:
       volumes:
         - name: tmp
           emptyDir: {}
+        {{- with .Values.mpsPipeDirectory }}
+        - name: mps
+          hostPath: {path: {{ quote . }}, type: Directory}
+        {{- end }}
         {{- range $folder, $secret := $secrets }}
         - name: {{ $folder }}
           secret:
