@@ -27,6 +27,8 @@ class UcxLink {
   // Moves bytes. Returns whether a whole message has come, and then `message` has it and its
   // payload is in the registered memory. An error is final.
   virtual absl::StatusOr<bool> Receive(std::string& message) = 0;
+  // The size of the message that has begun to come, or 0.
+  virtual int64_t arriving_bytes() const = 0;
   // Where in that memory the next payload goes.
   virtual void ExpectAt(int64_t offset) = 0;
 

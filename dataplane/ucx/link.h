@@ -22,6 +22,7 @@ class Link final : public UcxLink {
   absl::Status Send(std::string message, std::span<const char> payload) override;
   bool sending() const override { return sends_ > 0; }
   absl::StatusOr<bool> Receive(std::string& message) override;
+  int64_t arriving_bytes() const override { return has_message_ ? std::ssize(message_) : 0; }
   void ExpectAt(int64_t offset) override { offset_ = offset; }
   void Sleep(std::chrono::nanoseconds limit) override;
   void Wake() override { worker_.Wake(); }

@@ -18,7 +18,9 @@ class UcxEnd final : public End {
   absl::StatusOr<bool> Receive(std::string& request,
                                absl::FunctionRef<absl::Status(int64_t)> admit) override {
     ATTND_ASSIGN(const bool whole, link_->Receive(request));
-    if (whole) ATTND_TRY(admit(std::ssize(request)));
+    const int64_t bytes = whole ? std::ssize(request) : link_->arriving_bytes();
+    if (!admitted_ && bytes > 0) ATTND_TRY(admit(bytes));
+    admitted_ = !whole && bytes > 0;
     return whole;
   }
   absl::Status Answer(std::string response) override {
@@ -43,6 +45,7 @@ class UcxEnd final : public End {
 
  private:
   const std::shared_ptr<dataplane::UcxLink> link_;
+  bool admitted_ = false;  // The request that is arriving.
 };
 
 }  // namespace attnd::channel

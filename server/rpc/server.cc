@@ -68,7 +68,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
     server->ucx_port_ = ucx->port();
   }
   const std::chrono::microseconds poll(options.poll_us);
-  server->channels_ = std::make_unique<Channels>(std::move(ucx), poll, metrics);
+  server->channels_ =
+      std::make_unique<Channels>(std::move(ucx), poll, options.stall_limit, metrics);
   const bool everywhere = options.ucx_host == "0.0.0.0" || options.ucx_host == "::";
   const Services services{
       .engine = engine,

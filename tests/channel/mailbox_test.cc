@@ -1,6 +1,7 @@
 // A client writes anything into its channel's shared memory. The server survives, gives back what
 // the channel held, and keeps another identity's results right.
 #include <cstddef>
+#include <cstring>
 #include <map>
 #include <random>
 
@@ -214,6 +215,32 @@ TEST_F(HostileMailbox, ArbitraryBytes) {
     }
     ExpectNoHarm(script);
   }
+}
+
+TEST(StalledMailbox, LetsGoOfItsMemory) {
+  const ServerProcess server(ServerArguments({"--stall-seconds", "0.2"}));
+  const auto lease = ValueOf(client::Lease::Open(client::Client(server.address())));
+  RawMailbox mailbox(lease);
+  Mailbox& box = mailbox.box();
+  const ChannelStream stream(server.address(), "", lease.handle(), mailbox.handle());
+  ASSERT_OK(stream.status());
+
+  v1::ChannelRequest never_posted;
+  MergeText("tag: 1 attend { regions { out {} } }", never_posted);
+  for (int i = 0; i < 10000; ++i) never_posted.mutable_attend()->add_sequences()->set_keys(1);
+  mailbox.Send(never_posted);
+  ASSERT_TRUE(Eventually([&] { return box.flags.released != 0; }));
+  v1::ChannelRequest end;
+  end.mutable_end();
+  EXPECT_THAT(Play(mailbox, end), Fails(Code::kUnavailable, "--stall-seconds"));
+
+  const uint32_t size_with_no_body = 1 << 20;
+  std::memcpy(&box.ring.at(mailbox.written()), &size_with_no_body, sizeof(size_with_no_body));
+  box.written += sizeof(size_with_no_body);
+  box.to_server.Ring();
+  ASSERT_TRUE(Eventually([&] { return box.closed != 0; }));
+  EXPECT_THAT(StatusIn({box.farewell.data(), box.farewell_bytes}),
+              Fails(Code::kUnavailable, "--stall-seconds"));
 }
 
 TEST_F(HostileMailbox, MutatedRequestsAreAnsweredOrRefused) {

@@ -255,7 +255,7 @@ TEST_P(Lifetime, AForkedChildIsRefusedDisturbsNothingAndCanOpenItsOwn) {
           channel->End().status(), channel->Begin(batch), user.Open(GetParam()).status()}) {
       EXPECT_THAT(status, Fails(Code::kFailedPrecondition, "a client of its own"));
     }
-    channel->Abandon();
+    EXPECT_OK(channel->Abandon());
     channel.reset();
     EXPECT_NO_THROW(ExpectOwnChannelsWithoutUcx());
     std::ignore = std::fflush(stdout);
@@ -290,7 +290,7 @@ TEST(ChannelMetrics, CountChannelsStepsAndLayersByTransport) {
       const Forward forward = RandomForward(user.model.spec(), user.tokens, 2);
       ASSERT_OK(channel.Begin(user.model.BatchFor(user.tokens)));
       ASSERT_OK(channel.Run(forward[0].settings, forward[0].views()));
-      channel.Abandon();
+      EXPECT_OK(channel.Abandon());
       EXPECT_FALSE(channel.Begin(user.model.BatchFor({1000, 1, 1})).ok());
     }
     EXPECT_EQ(count("steps", "result=\"committed\""), 2);

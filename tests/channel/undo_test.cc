@@ -97,7 +97,7 @@ TEST_P(Undo, AbandonAtAnyLayer) {
   for (int half_layers = 0; half_layers <= 2 * kModelLayers; ++half_layers) {
     SCOPED_TRACE(testing::Message() << half_layers / 2.0 << " layers");
     RunPart(channel(), {9, 1, 6}, half_layers / 2, half_layers % 2 == 1);
-    channel().Abandon();
+    EXPECT_OK(channel().Abandon());
     EXPECT_THAT(channel().End().status(), Fails(Code::kAborted, "abandoned"));
     EXPECT_EQ(model().State(), twin().State());
     ExpectSame({1, 1, 1});
@@ -122,7 +122,7 @@ TEST_P(Undo, ForkedSequencesShareTheirPageAgain) {
   ExpectSame({14});
   for (Model* each : {&model(), &twin(), &model(), &twin()}) each->Fork(0);
   RunPart(channel(), {1, 7, 1}, 3);
-  channel().Abandon();
+  EXPECT_OK(channel().Abandon());
   EXPECT_EQ(model().Lengths(), twin().Lengths());
   // StepStream undoes by truncating, so each sequence keeps its copy of the page.
   if (transport() != Transport::kStream) {
@@ -139,7 +139,7 @@ TEST_P(Undo, AWindowedGroupKeepsWhatTheNextStepNeeds) {
   Start(spec);
   ExpectSame({21, 9, 2});
   RunPart(channel(), {30, 1, 12}, kModelLayers);
-  channel().Abandon();
+  EXPECT_OK(channel().Abandon());
   EXPECT_EQ(model().Lengths(), twin().Lengths());
   ExpectSame({1, 1, 1});
   EXPECT_TRUE(model().ReleaseFreesAll());
@@ -158,7 +158,7 @@ TEST_P(Undo, CallsOutOfOrderAreRefusedAndEndTheStep) {
   EXPECT_THAT(channel().End().status(), out_of_order("no step has begun"));
   EXPECT_THAT(channel().EndRecording().status(), out_of_order("no recording has begun"));
   EXPECT_THAT(channel().Begin(nullptr), Fails(Code::kInvalidArgument, "batch"));
-  channel().Abandon();
+  EXPECT_OK(channel().Abandon());
   ExpectSame({5, 3, 1});
   EXPECT_THAT(channel().End().status(), out_of_order("no step has begun"));
 

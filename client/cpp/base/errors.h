@@ -69,4 +69,13 @@ inline absl::Status WithNote(const absl::Status& error, const std::string& note)
   return Reworded("", error, " (" + note + ")");
 }
 
+// A step's `error`, which also tells of an `undo` that has failed.
+inline absl::Status WithUndo(const absl::Status& error, const absl::Status& undo) {
+  if (!Has(ErrorTag::kTorn, undo) || Has(ErrorTag::kTorn, error)) return error;
+  if (error.ok()) return undo;
+  return Tagged(
+      ErrorTag::kTorn,
+      WithNote(error, "layers of the step may stand: truncate its sequences to their positions"));
+}
+
 }  // namespace attnd::client

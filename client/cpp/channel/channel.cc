@@ -108,13 +108,8 @@ absl::Status Channel::State::Conclude(absl::Status status, const Budget& budget)
   }
   const absl::Status ended =
       carrier.End(false, BudgetOf(IsInDoubt(status) ? kCleanupOptions : kUndoOptions)).status();
-  if (Has(ErrorTag::kTorn, ended)) {
-    status =
-        WithNote(status, "layers of the step may stand: truncate its sequences to their positions");
-  } else if (Has(ErrorTag::kReleased, status) && !ended.ok()) {
-    status = ended;
-  }
-  return failure_ = carrier.broken() ? source_.diagnose(status, budget) : status;
+  if (Has(ErrorTag::kReleased, status) && !ended.ok()) status = ended;
+  return failure_ = WithUndo(carrier.broken() ? source_.diagnose(status, budget) : status, ended);
 }
 
 absl::Status Channel::State::HandOver(Handover how, const v1::StepRequest& settings,
@@ -152,7 +147,7 @@ Channel& Channel::operator=(Channel&& other) noexcept {
 
 Channel::~Channel() {
   if (state_ == nullptr) return;
-  state_->origin_.inherited() ? client::Abandon(std::move(state_)) : Abandon();
+  state_->origin_.inherited() ? client::Abandon(std::move(state_)) : Abandon().IgnoreError();
 }
 
 Transport Channel::transport() const { return state_->transport_; }
@@ -234,10 +229,11 @@ absl::StatusOr<std::shared_ptr<void>> Channel::Place(Tensors& tensors, const Cal
   return carrier->Place(tensors, state_->BudgetOf(options));
 }
 
-void Channel::Abandon() {
-  if (state_->origin_.inherited()) return;
-  state_->Conclude(absl::AbortedError("the step was abandoned"), Budget(kCleanupOptions))
-      .IgnoreError();
+absl::Status Channel::Abandon() {
+  if (state_->origin_.inherited()) return absl::OkStatus();
+  const absl::Status ended =
+      state_->Conclude(absl::AbortedError("the step was abandoned"), Budget(kCleanupOptions));
+  return Has(ErrorTag::kTorn, ended) ? ended : absl::OkStatus();
 }
 
 absl::Status Channel::BeginRecording(int64_t layer_bytes, const CallOptions& options) {

@@ -114,10 +114,11 @@ absl::StatusOr<v1::Execution> RunInStream(
       call.set_tag(own.tag = NextTag(own.tag));
       call.set_on_stream(true);
       call.set_wait_seconds(WaitSeconds(budget));
-      cuda::NoteUnawaitedWork(gpu);
       ATTND_TRY(own.peer->Describe(call, 0, budget));
       ++own.posts;
-      return own.flags.Enqueue(tensors.q.stream, own.tag, /*waits=*/true);
+      absl::Status enqueued = own.flags.Enqueue(tensors.q.stream, own.tag, /*waits=*/true);
+      cuda::NoteUnawaitedWork(gpu);  // Not sooner, or another thread could await and clear it.
+      return enqueued;
     };
     ATTND_ASSIGN(const bool enqueued,
                  own.peer == nullptr

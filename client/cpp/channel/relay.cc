@@ -85,8 +85,7 @@ absl::StatusOr<v1::Execution> Relay::End(bool commit, const Budget& budget) {
   lock.unlock();
   waited.Update(failure_);
   if (commit && waited.ok()) return onward_.End(budget.Left());
-  onward_.Abandon();
-  ATTND_TRY(waited);
+  ATTND_TRY(WithUndo(waited, onward_.Abandon()));
   return v1::Execution();
 }
 

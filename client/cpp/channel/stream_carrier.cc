@@ -84,7 +84,7 @@ absl::StatusOr<v1::Execution> StreamCarrier::End(bool commit, const Budget& budg
   const absl::Status undone =
       sequences.empty() ? absl::OkStatus() : cache_.Truncate(sequences, lengths, budget.Left());
   if (undone.ok() || IsCacheLost(undone)) return v1::Execution();
-  return Tagged(ErrorTag::kTorn, undone);
+  return WithUndo(undone, Tagged(ErrorTag::kTorn, undone));
 }
 
 }  // namespace attnd::client

@@ -72,7 +72,7 @@ absl::StatusOr<v1::Execution> ShardedCarrier::End(bool commit, const Budget& bud
   absl::Status status;
   for (const size_t shard : dealt_->used) {
     if (!commit || !status.ok()) {
-      shards_[shard].Abandon();
+      status = WithUndo(status, shards_[shard].Abandon());
       continue;
     }
     const absl::StatusOr<v1::Execution> execution = shards_[shard].End(budget.Left());

@@ -89,8 +89,7 @@ inline absl::StatusOr<v1::Execution> End(const Options& options, const Handle& h
 }
 
 inline absl::Status Abandon(const Options& /*options*/, const Handle& handle) {
-  return Using(handle,
-               [](client::Channel& channel) { return channel.Abandon(), absl::OkStatus(); });
+  return Using(handle, [](client::Channel& channel) { return channel.Abandon(); });
 }
 
 inline absl::Status BeginRecording(const Options& options, const Handle& handle, int64_t bytes) {

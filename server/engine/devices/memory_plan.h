@@ -38,7 +38,7 @@ struct MemoryPlan {
 
 // What a GPU may come to take of the host's memory: the pinned buffers of its spare streams, and
 // its copies of page tables.
-inline constexpr int64_t kHostBytesOfGpu = int64_t{400} << 20;
+inline constexpr int64_t kHostBytesOfGpu = int64_t{528} << 20;
 
 // The CPU device's working memory on a host with that limit.
 int64_t ScratchFor(int64_t host_limit);

@@ -42,6 +42,7 @@ class Admission {
     // For a call that has been admitted. It takes the spare bytes first.
     absl::Status Add(int64_t bytes);
     void ReleaseSpare();
+    int64_t bytes() const { return bytes_; }
 
    private:
     friend class Admission;

@@ -52,9 +52,10 @@ absl::StatusOr<uint64_t> DrawKey() {
 }  // namespace
 
 Channels::Channels(std::unique_ptr<dataplane::UcxListener> ucx, std::chrono::microseconds poll,
-                   telemetry::Metrics& metrics)
+                   Seconds stall_limit, telemetry::Metrics& metrics)
     : ucx_(std::move(ucx)),
       poll_(poll),
+      stall_limit_(stall_limit),
       in_memory_(metrics.DeclareTransport("memory")),
       over_ucx_(metrics.DeclareTransport("ucx")) {}
 
@@ -76,6 +77,7 @@ absl::Status Channels::Open(const Services& services, store::Identity& caller,
                      .lease = lease,
                      .metrics = mailbox ? in_memory_ : over_ucx_,
                      .poll = poll_,
+                     .stall_limit = stall_limit_,
                      .reaches_cuda = !mailbox && ucx_->reaches_cuda()};
   const auto connect = [this, &services,
                         mailbox](uint64_t& key) -> absl::StatusOr<std::unique_ptr<channel::End>> {

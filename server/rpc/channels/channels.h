@@ -17,7 +17,7 @@ class Channels {
  public:
   // `ucx` may be null. A channel's thread polls for `poll` before it sleeps.
   Channels(std::unique_ptr<dataplane::UcxListener> ucx, std::chrono::microseconds poll,
-           telemetry::Metrics& metrics);
+           Seconds stall_limit, telemetry::Metrics& metrics);
 
   // Starts a channel, which lasts as long as stream.channel. Unless it refuses, `opened` gets the
   // channel's key, or an error.
@@ -33,6 +33,7 @@ class Channels {
 
   const std::unique_ptr<dataplane::UcxListener> ucx_;
   const std::chrono::microseconds poll_;
+  const Seconds stall_limit_;
   const telemetry::ChannelMetrics in_memory_;
   const telemetry::ChannelMetrics over_ucx_;
   std::mutex mutex_;

@@ -103,7 +103,8 @@ absl::Status ChannelSession::ReadRequest(v1::ChannelRequest& request) {
   };
   while (!Poll(arrived, step_ != nullptr && on_stream_)) {
     Land();
-    const absl::Status waited = waiter_.Sleep(arrived, false);
+    const absl::Status waited =
+        waiter_.Sleep(arrived, false, [this] { return request_charge_.amount(); });
     if (waited.ok()) break;
     if (!absl::IsDeadlineExceeded(waited)) return waited;
     Fail(waited);
@@ -237,7 +238,8 @@ absl::Status ChannelSession::RunLayer(v1::ChannelRequest& request) {
   if (flag != nullptr && request.on_stream() && layer->operands.memory() == Memory::kDevice) {
     layer->staged = worker.Stage(call, flag, Flags::kDone);
   }
-  ATTND_TRY(AwaitPost(request, [&] { layer->staged.reset(); }));
+  ATTND_TRY(AwaitPost(request, layer->reservation ? layer->reservation->bytes() : 0,
+                      [&] { layer->staged.reset(); }));
   if (layer->staged != nullptr && layer->staged->TryLaunch()) {
     Land();
     running_ = std::move(layer);
@@ -266,7 +268,7 @@ absl::Status ChannelSession::RunCall(const v1::ChannelRequest& request) {
   const std::string message =
       attends ? request.attend().SerializeAsString() : request.project().SerializeAsString();
   ATTND_TRY(waiter_.BeginWork(request.wait_seconds()));
-  ATTND_TRY(AwaitPost(request, [] {}));
+  ATTND_TRY(AwaitPost(request, 0, [] {}));
   ATTND_TRY(WhileBusy([&] {
     engine::Admission::Reservation reservation(services_.engine.admission(), terms_.caller);
     ATTND_TRY(reservation.Open(std::ssize(message)));
@@ -311,7 +313,7 @@ bool ChannelSession::Poll(absl::FunctionRef<bool()> ready, bool on_stream) {
       on_stream);
 }
 
-absl::Status ChannelSession::AwaitPost(const v1::ChannelRequest& request,
+absl::Status ChannelSession::AwaitPost(const v1::ChannelRequest& request, int64_t reserved,
                                        absl::FunctionRef<void()> before_sleep) {
   uint32_t posted = 0;
   const auto news = [&] {
@@ -323,7 +325,8 @@ absl::Status ChannelSession::AwaitPost(const v1::ChannelRequest& request,
   if (!Poll(news, request.on_stream())) {
     before_sleep();
     Land();
-    ATTND_TRY(waiter_.Sleep(news, request.on_stream()));
+    ATTND_TRY(waiter_.Sleep(news, request.on_stream(),
+                            [&] { return reserved + request_charge_.amount(); }));
   }
   ATTND_TRY(failure_);
   if (end_->Abandoned()) return absl::CancelledError("the client has given up the step");

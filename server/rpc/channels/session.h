@@ -44,8 +44,10 @@ class ChannelSession {
 
   // Polls, and meanwhile lands the layer that is running as soon as it has ended.
   bool Poll(absl::FunctionRef<bool()> ready, bool on_stream);
-  // `before_sleep` is called if polling has not been enough.
-  absl::Status AwaitPost(const v1::ChannelRequest& request, absl::FunctionRef<void()> before_sleep);
+  // The layer has `reserved` bytes of the queue. `before_sleep` is called if polling has not been
+  // enough.
+  absl::Status AwaitPost(const v1::ChannelRequest& request, int64_t reserved,
+                         absl::FunctionRef<void()> before_sleep);
   // Repeats `attempt` while the server's queue is full.
   absl::Status WhileBusy(absl::FunctionRef<absl::Status()> attempt);
   // Waits for the layer that is running, if one is.

@@ -18,7 +18,8 @@ struct ChannelTerms {
   std::shared_ptr<store::Lease> lease;
   const telemetry::ChannelMetrics& metrics;
   std::chrono::microseconds poll;
-  bool reaches_cuda;  // Whether tensors can arrive in an NVIDIA GPU's memory.
+  Seconds stall_limit;  // Of a wait for the client that keeps memory from other clients.
+  bool reaches_cuda;    // Whether tensors can arrive in an NVIDIA GPU's memory.
 };
 
 }  // namespace attnd::rpc

@@ -20,11 +20,14 @@ bool ChannelWaiter::Poll(absl::FunctionRef<bool()> ready, bool on_stream) const 
                    : ThisThreadsSpinner().YieldingUntil(ready, terms_.poll);
 }
 
-absl::Status ChannelWaiter::Sleep(absl::FunctionRef<bool()> ready, bool on_stream) const {
+absl::Status ChannelWaiter::Sleep(absl::FunctionRef<bool()> ready, bool on_stream,
+                                  absl::FunctionRef<int64_t()> held) const {
+  constexpr int64_t kManyBytes = 64 << 10;
   using std::chrono::milliseconds;
   const auto start = engine::Clock::now();
-  bool held = false;
-  const auto holds = [&] { return held = held || ready(); };
+  auto held_since = engine::Clock::time_point::max();
+  bool came = false;
+  const auto holds = [&] { return came = came || ready(); };
   for (auto now = start; !holds(); now = engine::Clock::now()) {
     ATTND_TRY(CheckOpen());
     if (limit_ && now - start > *limit_) {
@@ -33,6 +36,13 @@ absl::Status ChannelWaiter::Sleep(absl::FunctionRef<bool()> ready, bool on_strea
     }
     if (limit_ && terms_.lease->Quiet(now)) {
       return absl::DeadlineExceededError("the client has stopped renewing its lease");
+    }
+    if (held() > kManyBytes) {
+      held_since = std::min(held_since, now);
+      if (now - held_since > terms_.stall_limit) {
+        return absl::UnavailableError(
+            "the request or its tensors stopped arriving, for longer than --stall-seconds");
+      }
     }
     const milliseconds between_looks(limit_ ? 10 : 500);
     end_.Sleep([&] { return holds() || stop_.stop_requested(); },

@@ -23,8 +23,11 @@ class ChannelWaiter {
 
   // Returns whether ready() came to hold while it polled. A GPU's stream is waited for longer.
   bool Poll(absl::FunctionRef<bool()> ready, bool on_stream) const;
-  // Unless `on_stream`, what makes ready() hold must wake the end.
-  absl::Status Sleep(absl::FunctionRef<bool()> ready, bool on_stream) const;
+  // Unless `on_stream`, what makes ready() hold must wake the end. `held` gives the bytes
+  // that the wait keeps from other clients. If they are many, it ends at the stall limit.
+  absl::Status Sleep(
+      absl::FunctionRef<bool()> ready, bool on_stream,
+      absl::FunctionRef<int64_t()> held = [] { return 0; }) const;
 
   // Why the channel must close, if it must.
   absl::Status CheckOpen() const;

@@ -30,8 +30,9 @@ struct Recording;
 // micro-batch needs its own. Not thread-safe.
 //
 // A step commits as a whole or is undone as a whole, except that slots of a caller's pool stay
-// written. Any error ends it, and End gives that error again. Until End has succeeded, the outputs
-// may hold anything. If End itself gets no answer, truncate the sequences to their positions.
+// written and pages that have left a window stay free. Any error ends it, and End gives that error
+// again. Until End has succeeded, the outputs may hold anything. If End itself gets no answer,
+// truncate the sequences to their positions.
 class Channel {
  public:
   class State;
@@ -44,7 +45,8 @@ class Channel {
   Transport transport() const;
 
   // Takes the batch's sequences and the pages of all layers, or is refused and changes nothing. The
-  // timeout also bounds each later wait of either side for the other.
+  // timeout also bounds each later wait of either side for the other. On StepStream it only checks:
+  // other calls on the sequences do not wait, and a client that dies leaves its layers written.
   //
   // `layer_bytes` is the size of one layer's tensors, outputs included, if that is known. A step
   // that is too large for the channel then goes as Cache::Step sends it, which blocks.
@@ -68,8 +70,8 @@ class Channel {
   // Blocks until the server has run every layer, and commits. It gives the last layer's execution,
   // with the times of all.
   absl::StatusOr<v1::Execution> End(const CallOptions& options = {});
-  // Undoes the step, if there is one.
-  void Abandon();
+  // Undoes the step, if there is one. After an error, truncate its sequences to their positions.
+  absl::Status Abandon();
 
   // Between these two, capture a graph of Post and Wait, with no step open. The channel cannot grow
   // meanwhile, so give `layer_bytes`, or run a step of that size first.

@@ -1,12 +1,14 @@
 """Steps whose layers move with no call, for asyncio. `_blocking.py` derives the blocking form."""
 
+import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Protocol, Self, get_args
 
 from attnd import _core, errors
-from attnd._calls import Calls, Resource
+from attnd._calls import Calls, R, Resource
 from attnd._descriptions import Batch, FusedLayer
 from attnd._results import ATTENTION, FUSED, Kind, Layout, Result
 from attnd._tensors import T
@@ -70,6 +72,7 @@ class Channel(Resource):
         # The C++ client and the server use these after the call that names them has returned.
         self._posted: tuple[Any, ...] | None = None
         self._weights: list[FusedLayer] = []
+        self._in_use = threading.Lock()  # By the call that has `_posted`.
 
     def __del__(self) -> None:
         if self._posted is not None:
@@ -97,7 +100,11 @@ class Channel(Resource):
         if recording is not None and recording._native is None:
             raise errors.FailedPrecondition("the recording has not been made: capture in its block")
         recorded = recording and recording._native
-        transport = await self._call(_core.begin, timeout, batch._native, recorded, layer_bytes)
+        try:
+            transport = await self._call(_core.begin, timeout, batch._native, recorded, layer_bytes)
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            await self.abandon()  # It may have begun just then.
+            raise
         self.transport = TRANSPORTS[transport]
         return Step(self)
 
@@ -118,9 +125,7 @@ class Channel(Resource):
         A `batch` serves this layer and the later ones. It may have other masks than the step's, but
         the same new tokens.
         """
-        kind = ATTENTION, self._pool._width_of(layer), want_lse
-        await self._hand_over(_core.run_layer, batch, layer, options, None, kind, q, k, v, out)
-        return self._result()
+        return await self._alone(self._run, batch, layer, options, None, want_lse, q, k, v, out)
 
     async def fused_step(
         self,
@@ -133,11 +138,9 @@ class Channel(Resource):
         batch: Batch | None = None,
     ) -> Result[T]:
         """As `Pool.fused_step`: `post_fused`, and then `wait`."""
-        kind = FUSED, weights.out.spec.shape[0], False
-        await self._hand_over(
-            _core.run_layer, batch, layer, options, weights, kind, hidden, None, None, out
+        return await self._alone(
+            self._run, batch, layer, options, weights, False, hidden, None, None, out
         )
-        return self._result()
 
     async def post(
         self,
@@ -152,8 +155,8 @@ class Channel(Resource):
         batch: Batch | None = None,
     ) -> None:
         """Hands over a layer, whose inputs are in use until `wait`. Without q it only appends."""
-        kind = ATTENTION, self._pool._width_of(layer), want_lse
-        await self._hand_over(_core.post_layer, batch, layer, options, None, kind, q, k, v, out)
+        given = batch, layer, options, None, want_lse, q, k, v, out
+        await self._alone(self._hand_over, _core.post_layer, *given)
 
     async def post_fused(
         self,
@@ -166,15 +169,12 @@ class Channel(Resource):
         batch: Batch | None = None,
     ) -> None:
         """As `post`, for a whole attention layer."""
-        kind = FUSED, weights.out.spec.shape[0], False
-        await self._hand_over(
-            _core.post_layer, batch, layer, options, weights, kind, hidden, None, None, out
-        )
+        given = batch, layer, options, weights, False, hidden, None, None, out
+        await self._alone(self._hand_over, _core.post_layer, *given)
 
     async def wait(self) -> Result[Any]:
         """The result of the layer that was posted."""
-        await self._call(_core.wait_for_layer, None)
-        return self._result()
+        return await self._alone(self._wait)
 
     async def end(self, *, timeout: float | None = None) -> pb.Execution:
         """Waits for the server to run every layer, and commits. Gives the times of them all."""
@@ -183,7 +183,7 @@ class Channel(Resource):
         return pb.Execution.FromString(execution)
 
     async def abandon(self) -> None:
-        """Undoes the step, if there is one."""
+        """Undoes the step, if there is one. If it raises, truncate the step's sequences."""
         with contextlib.suppress(errors.CacheLost):
             await self._call(_core.abandon, None)
         self._posted = None
@@ -212,6 +212,26 @@ class Channel(Resource):
     def _call(self, function: Callable[..., Any], timeout: float | None, *arguments: Any) -> Any:
         return self._calls.run(function, timeout, self._native, *arguments)
 
+    async def _alone(self, work: Callable[..., Awaitable[R]], *arguments: Any) -> R:
+        """Does a layer's `work`, and ends the step if that fails."""
+        if not self._in_use.acquire(blocking=False):
+            raise errors.FailedPrecondition("another call is using the channel")
+        try:
+            return await work(*arguments)
+        except BaseException:
+            await self.abandon()
+            raise
+        finally:
+            self._in_use.release()
+
+    async def _run(self, *layer: Any) -> Result[Any]:
+        await self._hand_over(_core.run_layer, *layer)
+        return self._result()
+
+    async def _wait(self) -> Result[Any]:
+        await self._call(_core.wait_for_layer, None)
+        return self._result()
+
     async def _hand_over(
         self,
         function: Callable[..., Any],
@@ -219,12 +239,16 @@ class Channel(Resource):
         layer: int,
         options: pb.AttentionOptions | None,
         weights: FusedLayer | None,
-        kind: Kind,
+        want_lse: bool,
         q: Any,
         k: Any,
         v: Any,
         out: Any,
     ) -> None:
+        if weights is None:
+            kind = ATTENTION, self._pool._width_of(layer), want_lse
+        else:
+            kind = FUSED, weights.out.spec.shape[0], want_lse
         if batch is not None:
             self._pool._check_batch(batch)
         rules = rules_of(options)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 from collections.abc import Iterator
 
 import pytest
@@ -102,6 +103,20 @@ def test_an_error_undoes_the_step(pool: attnd.Pool, channel: attnd.Channel) -> N
     turn.run(channel)
 
 
+def test_an_error_that_is_caught_still_ends_the_step(
+    pool: attnd.Pool, channel: attnd.Channel
+) -> None:
+    one = Conversation(pool, 0)
+    turn = Turn(pool, {one: 9})
+    channel.begin(turn.batch)
+    channel.step(0, *turn.inputs(0), CAUSAL)
+    with pytest.raises(TypeError, match="options"):
+        channel.step(1, *turn.inputs(1), "causal")
+    with pytest.raises(attnd.Error, match="abandoned"):
+        channel.end()
+    assert lengths(pool, one) == [0] * LAYERS
+
+
 def test_a_refusal_comes_at_begin(pool: attnd.Pool, channel: attnd.Channel) -> None:
     with pytest.raises(attnd.ResourceExhausted, match="full"):
         channel.begin(Turn(pool, {Conversation(pool, 0): 1000}).batch)
@@ -143,6 +158,30 @@ def test_sharded_pools(cluster: Cluster, by_keys: bool) -> None:
             for counts in ({one: 7}, {one: 4, two: 20}, {two: 1, one: 1}):
                 Turn(pool, counts).run(channel)
             assert channel.transport == "memory"
+
+
+def test_overlapping_and_cancelled_calls(server: Server) -> None:
+    q, k, v = tokens(0, 6)
+
+    async def run() -> list:
+        async with (
+            attnd.aio.Client(server.address) as client,
+            await client.create_pool([group()], "f32") as pool,
+        ):
+            channel, (one,) = await pool.channel(), await pool.create_sequences(1)
+            batch = pool.batch([StepSequence(6, sequence=one)])
+            begun = asyncio.ensure_future(channel.begin(batch))
+            await asyncio.sleep(0)
+            time.sleep(0.2)  # It succeeds meanwhile, but the loop does not hear of that.
+            begun.cancel()
+            await asyncio.wait([begun])
+            async with await channel.begin(batch):
+                both = (channel.step(0, each, k, v, CAUSAL, want_lse=True) for each in (q, -q))
+                return await asyncio.gather(*both, return_exceptions=True)
+
+    first, second = asyncio.run(run())
+    assert_matches(first, [reference(q, k, v, CAUSAL)])
+    assert isinstance(second, attnd.FailedPrecondition)
 
 
 def test_asyncio(server: Server) -> None:

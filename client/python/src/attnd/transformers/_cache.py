@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache
 
 import attnd
 from attnd.torch._checks import guard_of
+from attnd.transformers._counting import ON_THE_SERVER, CountingLayer
 from attnd.transformers._layout import Heads, Layout
 from attnd.transformers._masks import Mask
 from attnd.transformers._repeats import Repeat
@@ -26,7 +27,6 @@ from attnd.transformers._steps import AnyPool, ChannelStep, LayerCalls, Steps
 from attnd.transformers._store import Store
 
 UNATTENDED = f"the K and V given to the cache never reached attnd's attention: {CHANGES_CACHED}"
-_ON_THE_SERVER = "this cache's K and V are on the server, so they cannot be listed or assigned"
 _IN_TURN = (
     "each layer that the model used when it was attached must write once in each pass, in order, "
     "so attach again after changing the layers"
@@ -40,45 +40,6 @@ class _Plan:
     batch: attnd.Batch
     #: The rows of [batch * tokens] that are not left padding, if any are.
     rows: Tensor | None
-
-
-class _Absent:
-    """A layer's `keys` or `values`. They stay None, since attention would ignore others."""
-
-    def __get__(self, *_: object) -> None:
-        return None
-
-    def __set__(self, _: object, value: object) -> None:
-        if value is not None:
-            raise attnd.Unsupported(_ON_THE_SERVER)
-
-
-class CountingLayer(CacheLayerMixin):
-    """Counts tokens."""
-
-    is_croppable = True
-    supports_early_init = False
-    keys: Any = _Absent()
-    values: Any = _Absent()
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.length = 0
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """There is nothing to allocate."""
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        raise attnd.Unsupported("the model writes to a layer of its cache directly")
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.length + query_length, 0
-
-    def get_seq_length(self) -> int:
-        return self.length
-
-    def get_max_length(self) -> int:
-        return -1
 
 
 class RemoteCache(Cache):
@@ -135,7 +96,7 @@ class RemoteCache(Cache):
         raise attnd.Unsupported("this cache's K and V are on the server, so it cannot be pickled")
 
     def __iter__(self) -> NoReturn:
-        raise attnd.Unsupported(_ON_THE_SERVER)
+        raise attnd.Unsupported(ON_THE_SERVER)
 
     @property
     def batch_size(self) -> int:

@@ -17,7 +17,8 @@ from transformers.cache_utils import Cache
 import attnd
 from attnd.transformers._arguments import cache_name
 from attnd.transformers._attention import routing
-from attnd.transformers._cache import UNATTENDED, CountingLayer
+from attnd.transformers._cache import UNATTENDED
+from attnd.transformers._counting import CountingLayer
 from attnd.transformers._layout import Heads, Layout
 from attnd.transformers._masks import Mask
 from attnd.transformers._registration import using_attnd

@@ -1,5 +1,6 @@
 """The two ways in which the layers of a forward pass reach a pool."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 
 import torch
@@ -81,7 +82,8 @@ class ChannelStep:
         self._give_back()
 
     def abandon(self) -> None:
-        self.channel.abandon()
+        with contextlib.suppress(attnd.Error):  # The cache truncates before its next use.
+            self.channel.abandon()
         self._give_back()
 
 
