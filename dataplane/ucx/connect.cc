@@ -89,7 +89,7 @@ class Listener final : public UcxListener {
 
 absl::StatusOr<std::unique_ptr<UcxListener>> ListenForUcx(const std::string& host, int port) {
   ATTND_ASSIGN(const ucx::Address address, ucx::Address::Of(host, port));
-  ATTND_ASSIGN(ucx::Context context, ucx::OpenContext(address));
+  ATTND_ASSIGN(ucx::Context context, ucx::OpenContext(address, /*wants_gpu=*/true));
   ATTND_ASSIGN(ucx::Worker worker, ucx::Worker::Open(context, 0));
   auto listener = std::make_unique<Listener>(std::move(context), std::move(worker));
   ATTND_TRY(listener->Start(address));
@@ -100,7 +100,7 @@ absl::StatusOr<std::unique_ptr<UcxLink>> ConnectByUcx(const std::string& host, i
                                                       uint64_t key) {
   constexpr int64_t kMostAnswerBytes = 1 << 20;
   ATTND_ASSIGN(const ucx::Address address, ucx::Address::Of(host, port));
-  ATTND_ASSIGN(const ucx::Context context, ucx::OpenContext(address));
+  ATTND_ASSIGN(const ucx::Context context, ucx::OpenContext(address, /*wants_gpu=*/false));
   ATTND_ASSIGN(std::unique_ptr<ucx::Link> link, ucx::Link::Open(context, key, kMostAnswerBytes));
   ATTND_TRY(link->Connect(
       {.field_mask = UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR,

@@ -47,7 +47,7 @@ absl::StatusOr<Address> Address::Of(const std::string& host, int port) {
   return address;
 }
 
-absl::StatusOr<Context> OpenContext(const Address& address) {
+absl::StatusOr<Context> OpenContext(const Address& address, bool wants_gpu) {
   if (Library() == nullptr) {
     return absl::FailedPreconditionError("UCX is not installed: libucp.so.0 cannot be loaded");
   }
@@ -59,6 +59,12 @@ absl::StatusOr<Context> OpenContext(const Address& address) {
   ucp_config_t* config = nullptr;
   ATTND_TRY(ToStatus(ATTND_UCX(ucp_config_read)(nullptr, nullptr, &config), "reading UCX_*"));
   if (address.loopback) ATTND_UCX(ucp_config_modify)(config, "NET_DEVICES", "lo");
+  // Over TCP, UCX would stage a GPU's memory in small pieces, several times slower than attnd does.
+  const bool has_rdma = !address.loopback && access("/dev/infiniband", F_OK) == 0;
+  if (!(wants_gpu && has_rdma) && std::getenv("UCX_TLS") == nullptr) {
+    ATTND_UCX(ucp_config_modify)(config, "TLS", "^cuda,rocm");
+    ATTND_UCX(ucp_config_modify)(config, "WARN_INVALID_CONFIG", "n");  // If it has neither.
+  }
   // Over TCP, newer releases would copy a large message in fragments, at a quarter of the speed.
   if (std::getenv("UCX_RNDV_SCHEME") == nullptr) {
     ATTND_UCX(ucp_config_modify)(config, "RNDV_SCHEME", "put_zcopy");

@@ -37,7 +37,8 @@ struct Address {
 };
 
 using Context = std::shared_ptr<ucp_context>;
-absl::StatusOr<Context> OpenContext(const Address& address);
+// It reaches a GPU's memory only if that is wanted and the machine has RDMA, or if UCX_TLS says so.
+absl::StatusOr<Context> OpenContext(const Address& address, bool wants_gpu);
 
 // One thread at a time may use it, and any may wake it.
 class Worker {
