@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <memory>
 #include <span>
 #include <string>
@@ -48,6 +49,14 @@ class UcxListener {
   virtual absl::StatusOr<std::shared_ptr<UcxLink>> Await(uint64_t key, int64_t most_bytes) = 0;
   virtual bool reaches_cuda() const = 0;
 };
+
+// Whether this process's settings let payloads go to and from the server's GPU. Both ends need
+// that. With any other scheme, UCX finds no way there from a client that leaves out the GPU's
+// transports.
+inline bool UcxMayReachGpu() {
+  const char* const scheme = std::getenv("UCX_RNDV_SCHEME");
+  return scheme != nullptr && std::string_view(scheme) == "get_zcopy";
+}
 
 // A host that is loopback keeps all of UCX's sockets there. Port 0 takes a free one.
 absl::StatusOr<std::unique_ptr<UcxListener>> ListenForUcx(const std::string& host, int port);

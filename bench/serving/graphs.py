@@ -187,7 +187,7 @@ def beside_local(model: Any, client: attnd.Client, batch: int, seq: int) -> None
         turns = [[milliseconds(*side) for side in sides] for _ in range(TURNS)]
         theirs, own = map(statistics.median, zip(*turns, strict=True))
         for side in sides:
-            milliseconds(*side, steps=1)
+            milliseconds(side[0], side[1], steps=1)
         error = relative_error(remote.logits, local.logits)
         added = (own - theirs) * 1e3 / model.config.num_hidden_layers
         cells = f"{theirs:.2f}", f"{own:.2f}", f"{theirs / own:.3f}x", f"{added:.0f}"

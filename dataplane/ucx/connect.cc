@@ -89,7 +89,7 @@ class Listener final : public UcxListener {
 
 absl::StatusOr<std::unique_ptr<UcxListener>> ListenForUcx(const std::string& host, int port) {
   ATTND_ASSIGN(const ucx::Address address, ucx::Address::Of(host, port));
-  ATTND_ASSIGN(ucx::Context context, ucx::OpenContext(address, /*wants_gpu=*/true));
+  ATTND_ASSIGN(ucx::Context context, ucx::OpenContext(address, UcxMayReachGpu()));
   ATTND_ASSIGN(ucx::Worker worker, ucx::Worker::Open(context, 0));
   auto listener = std::make_unique<Listener>(std::move(context), std::move(worker));
   ATTND_TRY(listener->Start(address));

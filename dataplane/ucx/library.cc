@@ -2,12 +2,15 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include <netdb.h>
 #include <poll.h>
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/time.h"
 #include "kernels/base/status_macros.h"
 
@@ -20,6 +23,17 @@ bool IsLoopback(const sockaddr& address) {
   }
   return ntohl(reinterpret_cast<const sockaddr_in&>(address).sin_addr.s_addr) >> 24 ==
          IN_LOOPBACKNET;
+}
+
+// For a value of UCX_TLS: "all", a list of transports, or "^" and a list of those to leave out.
+std::string WithoutGpus(const std::string& transports) {
+  if (transports == "all") return "^cuda,rocm";
+  if (transports.starts_with('^')) return transports + ",cuda,rocm";
+  std::vector<std::string> names = absl::StrSplit(transports, ',');
+  std::erase_if(names, [](const std::string& name) {
+    return name.starts_with("cuda") || name.starts_with("gdr") || name.starts_with("rocm");
+  });
+  return absl::StrJoin(names, ",");
 }
 
 }  // namespace
@@ -59,10 +73,10 @@ absl::StatusOr<Context> OpenContext(const Address& address, bool wants_gpu) {
   ucp_config_t* config = nullptr;
   ATTND_TRY(ToStatus(ATTND_UCX(ucp_config_read)(nullptr, nullptr, &config), "reading UCX_*"));
   if (address.loopback) ATTND_UCX(ucp_config_modify)(config, "NET_DEVICES", "lo");
-  // Over TCP, UCX would stage a GPU's memory in small pieces, several times slower than attnd does.
-  const bool has_rdma = !address.loopback && access("/dev/infiniband", F_OK) == 0;
-  if (!(wants_gpu && has_rdma) && std::getenv("UCX_TLS") == nullptr) {
-    ATTND_UCX(ucp_config_modify)(config, "TLS", "^cuda,rocm");
+  if (!wants_gpu) {
+    const char* const transports = std::getenv("UCX_TLS");
+    const std::string on_host = WithoutGpus(transports == nullptr ? "all" : transports);
+    ATTND_UCX(ucp_config_modify)(config, "TLS", on_host.c_str());
     ATTND_UCX(ucp_config_modify)(config, "WARN_INVALID_CONFIG", "n");  // If it has neither.
   }
   // Over TCP, newer releases would copy a large message in fragments, at a quarter of the speed.

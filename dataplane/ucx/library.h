@@ -37,7 +37,8 @@ struct Address {
 };
 
 using Context = std::shared_ptr<ucp_context>;
-// It reaches a GPU's memory only if that is wanted and the machine has RDMA, or if UCX_TLS says so.
+// Unless `wants_gpu`, it makes no call to a GPU's driver, which could wait for a stream that waits
+// for this thread.
 absl::StatusOr<Context> OpenContext(const Address& address, bool wants_gpu);
 
 // One thread at a time may use it, and any may wake it.

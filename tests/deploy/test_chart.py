@@ -74,7 +74,9 @@ def test_the_pod_can_reach_an_mps_daemon(cluster: Cluster) -> None:
     cluster.validate(*manifests, pod := pod_of(manifests))
     container = container_of(manifests)
     (variable,) = (each for each in container["env"] if each["name"] == "CUDA_MPS_PIPE_DIRECTORY")
-    (place,) = (each for each in container["volumeMounts"] if each["mountPath"] == variable["value"])
+    (place,) = (
+        each for each in container["volumeMounts"] if each["mountPath"] == variable["value"]
+    )
     (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == place["name"])
     assert (volume["hostPath"]["path"], pod["spec"]["hostIPC"]) == ("/tmp/mps", True)
 

@@ -29,8 +29,9 @@ Opened InMemory(Sharing& sharing, const v1::PoolSpec& spec, int gpu, const Budge
 
 Opened OverUcx(const std::shared_ptr<LeaseState>& lease, const v1::PoolSpec& spec,
                const Budget& budget) {
+  const std::string device = dataplane::UcxMayReachGpu() ? spec.device() : "cpu";
   ATTND_ASSIGN(auto peer,
-               UcxPeer::Open(lease, spec.device(), spec.owner() == v1::PAGE_OWNER_SERVER, budget));
+               UcxPeer::Open(lease, device, spec.owner() == v1::PAGE_OWNER_SERVER, budget));
   return PeerCarrier::Open(std::move(peer), TensorView::kHost, spec, budget);
 }
 

@@ -115,7 +115,6 @@ class Channel(_Resource):
         """That of the last step, or before the first the best that works."""
         return self._inner.transport
 
-    @functools.wraps(_channel.Channel.begin, ("__doc__",))
     def begin(
         self,
         batch: Batch,
@@ -128,10 +127,11 @@ class Channel(_Resource):
         begun = self._inner.begin(batch, recorded, layer_bytes=layer_bytes, timeout=timeout)
         return Step(finish(begun))
 
-    @functools.wraps(_channel.Channel.record, ("__doc__",))
     def record(self, layer_bytes: int = 0) -> Recording:
         return Recording(self._inner.record(layer_bytes))
 
+    begin.__doc__ = _channel.Channel.begin.__doc__
+    record.__doc__ = _channel.Channel.record.__doc__
     step = _blocking(_channel.Channel.step)
     fused_step = _blocking(_channel.Channel.fused_step)
     post = _blocking(_channel.Channel.post)
