@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -81,7 +81,7 @@ def attention(
     return without_gradient(out, query, key, value, s_aux), None
 
 
-def _name_of(argument: object) -> Hashable:
+def _name_of(argument: object) -> object:
     """As much as `check_arguments` reads of an argument, or more."""
     if isinstance(argument, Tensor):
         return argument.shape

@@ -40,7 +40,8 @@ class Repeat:
         if any(own.data_ptr() != view.data_ptr() for own, view in zip(given, rows, strict=True)):
             return None
         is_alike = guard_of(*given)
-        run = is_alike and channel._inner._repeater(batch, layer, *rows, options)
+        q, k, v = rows
+        run = is_alike and channel._inner._repeater(batch, layer, q, k, v, options)
         return cls(run, is_alike, out) if is_alike and run else None
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
