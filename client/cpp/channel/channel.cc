@@ -4,6 +4,7 @@
 #include "client/cpp/channel/channel_state.h"
 #include "client/cpp/channel/relay.h"
 #include "client/cpp/split/parts.h"
+#include "client/cpp/state/staging.h"
 
 namespace attnd::client {
 namespace {

@@ -63,13 +63,13 @@ std::string KeyOf(const v1::ChannelRequest& call, const Tensors& tensors) {
 void Fill(Operands& operands, v1::ChannelRequest& call) {
   auto& [q, k, v] = operands.inputs;
   if (call.has_project()) {
-    *call.mutable_project()->mutable_x() = std::move(q.value().header);
+    if (q) *call.mutable_project()->mutable_x() = std::move(q->header);
     *call.mutable_project()->mutable_regions() = std::move(operands.regions);
     return;
   }
   v1::AttendRequest& attend = *call.mutable_attend();
-  *attend.mutable_q() = std::move(q.value().header);
-  *attend.mutable_k() = std::move(k.value().header);
+  if (q) *attend.mutable_q() = std::move(q->header);
+  if (k) *attend.mutable_k() = std::move(k->header);
   if (v) *attend.mutable_v() = std::move(v->header);
   *attend.mutable_regions() = std::move(operands.regions);
 }

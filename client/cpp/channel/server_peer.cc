@@ -110,7 +110,7 @@ absl::StatusOr<bool> ServerPeer::Begin(const Batch& batch, int64_t /*layer_bytes
   // Its tables are too large to copy at every step.
   begin.unsafe_arena_set_allocated_batch(const_cast<v1::StepBatch*>(batch.get()));
   const absl::Cleanup give_back = [&] { std::ignore = begin.unsafe_arena_release_batch(); };
-  const absl::Status begun = Ask(request, budget).status();
+  absl::Status begun = Ask(request, budget).status();
   if (begun.ok()) return true;
   EndWrite();
   return begun;

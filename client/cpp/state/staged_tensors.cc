@@ -69,6 +69,7 @@ Operands StagedTensors::Place(char* area, const v1::RegionSlice& region, int gpu
   for (size_t i = 0; i < homes.size(); ++i) {
     TensorView& view = staged.*kMembers[i];
     if (view.bytes() == 0) continue;
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): Inline has each input that has bytes.
     v1::RegionSlice& slice = i < kInputs    ? *operands.inputs[i].value().header.mutable_slice()
                              : i == kInputs ? *operands.regions.mutable_out()
                                             : *operands.regions.mutable_lse();

@@ -218,7 +218,7 @@ bool Link::Reusable() {
 }
 
 absl::Status Link::CheckOpen() {
-  const absl::Status read = Read().status();
+  absl::Status read = Read().status();
   if (!ended_) return read;
   const absl::Status outcome = Outcome();
   return outcome.ok() ? absl::UnavailableError("it has ended the stream") : outcome;

@@ -116,7 +116,7 @@ absl::Status ChannelSession::ReadRequest(v1::ChannelRequest& request) {
 absl::Status ChannelSession::Serve(v1::ChannelRequest& request) {
   const bool is_layer = request.has_layer() || request.has_repeat();
   if (is_layer || request.has_attend() || request.has_project()) {
-    const absl::Status ran = engine::NoThrow([&] {
+    absl::Status ran = engine::NoThrow([&] {
       ATTND_TRY(failure_);
       return is_layer ? RunLayer(request) : RunCall(request);
     });
