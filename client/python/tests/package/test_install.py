@@ -121,10 +121,10 @@ def test_installs_serves_and_chats_outside_the_checkout(
         example = shutil.copy(PACKAGE / "examples/chat.py", tmp_path)
         turns = "What is the capital of France?", "And of Italy?"
         command = sys.executable, example, "--max-new-tokens", 12, *turns
-        before = server.received("Step")
+        before = server.metric("attnd_channel_posts_total")
         chat = run(*command, cwd=tmp_path, ATTND_SERVER=server.address)
         assert re.search(r"Paris.*tokens a second.*Rome.*tokens a second", chat, re.DOTALL), chat
-        assert server.received("Step") > before
+        assert server.metric("attnd_channel_posts_total") > before
 
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait() == 0
