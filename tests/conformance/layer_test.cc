@@ -92,9 +92,16 @@ class Layers : public Conformance {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(On, Layers,
-                         testing::ValuesIn(ProjectionTargets({Target::Route::kDirect,
-                                                              Target::Route::kGrpc})),
+// A fused step cannot ask a server for int8 projections.
+std::vector<Target> LayerTargets() {
+  std::vector<Target> targets = ProjectionTargets({Target::Route::kDirect, Target::Route::kGrpc});
+  std::erase_if(targets, [](const Target& target) {
+    return target.route == Target::Route::kGrpc && target.precision() != Precision::kExact;
+  });
+  return targets;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Layers, testing::ValuesIn(LayerTargets()),
                          testing::PrintToStringParamName());
 
 // What only a device's own interface can ask for.
