@@ -55,6 +55,12 @@ absl::Status Channel::State::CheckIdle() const {
                              : OutOfOrder("the channel's last step or recording has not ended");
 }
 
+absl::Status Channel::State::CheckBegun() const {
+  ATTND_TRY(origin_.Check());
+  if (carrier_ != nullptr) return absl::OkStatus();
+  return failure_.ok() ? OutOfOrder("no step has begun") : failure_;
+}
+
 absl::Status Channel::State::CheckBatch(const Batch& batch) const {
   if (batch == nullptr || (source_.pool != 0 && batch->pool() != source_.pool)) {
     return Refuse("the batch is of another pool");
@@ -116,8 +122,7 @@ absl::Status Channel::State::Conclude(absl::Status status, const Budget& budget)
 absl::Status Channel::State::HandOver(Handover how, const v1::StepRequest& settings,
                                       const Tensors& tensors, const Batch& batch,
                                       const CallOptions& options) {
-  ATTND_TRY(origin_.Check());
-  if (carrier_ == nullptr) return failure_.ok() ? OutOfOrder("no step has begun") : failure_;
+  ATTND_TRY(CheckBegun());
   const Budget budget = BudgetOf(options);
   const auto hand_over = [&] {
     if (replays_) return OutOfOrder("the step's layers are those of its recording");
@@ -191,9 +196,7 @@ absl::Status Channel::Run(const v1::StepRequest& settings, const Tensors& tensor
 
 absl::Status Channel::Wait(const CallOptions& options) {
   State& self = *state_;
-  ATTND_TRY(self.origin_.Check());
-  if (self.carrier_ == nullptr)
-    return self.failure_.ok() ? OutOfOrder("no step has begun") : self.failure_;
+  ATTND_TRY(self.CheckBegun());
   const Budget budget = self.BudgetOf(options);
   return self.Conclude(std::exchange(self.posted_, false) ? self.carrier_->Wait(budget)
                                                           : OutOfOrder("no layer has been posted"),
@@ -202,9 +205,7 @@ absl::Status Channel::Wait(const CallOptions& options) {
 
 absl::StatusOr<v1::Execution> Channel::End(const CallOptions& options) {
   State& self = *state_;
-  ATTND_TRY(self.origin_.Check());
-  if (self.carrier_ == nullptr)
-    return self.failure_.ok() ? OutOfOrder("no step has begun") : self.failure_;
+  ATTND_TRY(self.CheckBegun());
   const Budget budget = self.BudgetOf(options);
   if (self.posted_ || self.records_) {
     return self.Conclude(OutOfOrder(self.records_ ? "a recording is not a step"

@@ -31,6 +31,7 @@ class Channel::State {
 
   Budget BudgetOf(const CallOptions& options) const;
   absl::Status CheckIdle() const;
+  absl::Status CheckBegun() const;
   absl::Status CheckBatch(const Batch& batch) const;
   absl::Status CheckLayer(const v1::StepRequest& settings, const Tensors& tensors) const;
   // Connects anew if the last connection has broken, and repeats `begin` if that is why it failed.
