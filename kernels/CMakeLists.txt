@@ -45,6 +45,7 @@ if(ATTND_HAS_CUDA)
   target_compile_options(attnd_cuda_general PRIVATE ${ATTND_CUDA_PORTABLE_CODE})
 
   add_library(attnd_hopper OBJECT
+    nvidia/hopper/prefill/bf16.cu nvidia/hopper/prefill/f16.cu
     nvidia/hopper/prefill/fp8.cu nvidia/hopper/latent.cu nvidia/hopper/prefill/pack.cu nvidia/hopper/prefill/prefill.cu nvidia/hopper/project.cu
     nvidia/hopper/project_split.cu nvidia/common/tensor_map.cc nvidia/hopper/wide.cu)
   set_target_properties(attnd_hopper PROPERTIES CUDA_ARCHITECTURES "90a-real" UNITY_BUILD OFF)

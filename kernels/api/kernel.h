@@ -10,6 +10,12 @@
 
 namespace attnd {
 
+// Which sequences a kernel leaves to one that is for decode.
+struct Crossover {
+  int32_t queries = kMaxDecodeQueries;  // Those with at most this many.
+  bool mixes = false;  // Whether it keeps those too, when the batch has longer ones.
+};
+
 // One way to compute attention on one device. All methods are thread-safe.
 class Kernel {
  public:
@@ -19,6 +25,9 @@ class Kernel {
   virtual Precision precision() const { return Precision::kExact; }
   // Such a kernel takes sequences of any length, but is chosen only for those that are decoding.
   virtual bool for_decode() const { return false; }
+
+  // With batch_invariant, `mixes` must be false. `queries` never depends on the sequences.
+  virtual Crossover CrossoverFor(const Problem& /*problem*/) const { return {}; }
 
   // Whether the kernel honours every option of `problem`. With batch_invariant, the answer must
   // not depend on the sequences, as a sequence has to meet the same kernel in any batch.

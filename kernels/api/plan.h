@@ -15,8 +15,8 @@ struct Tiling {
   int32_t keys = 64;        // Keys read in one step.
   int32_t row_step = 128;   // An item costs as much as if its rows were rounded up to this.
   bool fold_heads = false;  // Whether an item may hold several query heads of one KV head.
-  // The keys of a decoding sequence may be cut into splits of at least this many, which the kernel
-  // merges. 0 when it cannot.
+  // An item's keys may be cut into splits of at least this many, which the kernel merges. 0 when it
+  // cannot.
   int32_t split_keys = 0;
   int32_t items_per_worker = 1;  // How many items a worker runs at once.
   bool shares_keys =

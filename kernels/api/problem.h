@@ -18,7 +18,8 @@ inline constexpr int kMaxHeadDim = 576;
 inline constexpr int64_t kMaxTokens = int64_t{1} << 30;
 // Bounds the magnitude of a position, so that sums of positions cannot overflow.
 inline constexpr int64_t kMaxPosition = int64_t{1} << 48;
-// A sequence with at most this many queries is decoding, perhaps speculatively.
+// A sequence with at most this many queries is decoding, perhaps speculatively, unless a kernel's
+// Crossover says otherwise.
 inline constexpr int32_t kMaxDecodeQueries = 8;
 // The most caches that one launch reads.
 inline constexpr int kMaxCaches = 16;

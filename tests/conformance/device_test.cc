@@ -219,7 +219,7 @@ TEST_P(OnDevice, PagesPast32Bits) {
     tensors.caches = {&cache, 1};
     tensors.pages = std::make_shared<const std::vector<int32_t>>(std::vector{0, kGap, 2 * kGap});
     tensors.slots = slots;
-    const Plan plan = PlanFor(problem, Phase::kAll, kernel.get());
+    const Plan plan = PlanFor(problem, Phase::All(), kernel.get());
     const Pass pass{kernel.get(), &plan};
     ASSERT_OK(RunAndWait(device(), AttentionOp{&problem, tensors, {&pass, 1}}).status());
     ExpectRows(sample, {1, 7, 9});
@@ -244,8 +244,8 @@ TEST_P(Passes, MixedBatch) {
       }
       const Kernel* decode = target->for_decode() ? target : other;
       const Kernel* prefill = target->for_decode() ? other : target;
-      const Plan first = PlanFor(sample.problem, Phase::kDecode, decode);
-      const Plan second = PlanFor(sample.problem, Phase::kPrefill, prefill);
+      const Plan first = PlanFor(sample.problem, Phase::Decode(), decode);
+      const Plan second = PlanFor(sample.problem, Phase::Prefill(), prefill);
       sample.appended = 9;
       ASSERT_OK(RunPasses(sample, std::array{Pass{decode, &first}, Pass{prefill, &second}}));
       EXPECT_OK(reference::Compare(sample, 3));
@@ -347,7 +347,7 @@ TEST_P(Passes, ShortRunsDuringALongOne) {
   if (!Supports(prefill)) return;
   Sample step(decode, 1);
   step.appended = 1;
-  const Plan step_plan = PlanFor(decode, Phase::kAll, quick);
+  const Plan step_plan = PlanFor(decode, Phase::All(), quick);
   const std::array step_passes = {Pass{quick, &step_plan}};
   ASSERT_OK(RunPasses(step, step_passes, {.high_priority = true}));
   ASSERT_OK(reference::Compare(step));
@@ -410,7 +410,7 @@ TEST_P(OnDevice, GatheredCallersGetTheirOwnRows) {
         std::ranges::find_if(kernels, [&](const auto& each) {
           return each->precision() == Precision::kExact && each->Supports(problem);
         })->get();
-    const Plan plan = PlanFor(problem, Phase::kAll, kernel);
+    const Plan plan = PlanFor(problem, Phase::All(), kernel);
     const Pass pass{kernel, &plan};
     sample.PrepareRun();
     const std::span lse(reinterpret_cast<uint8_t*>(sample.lse.data()),

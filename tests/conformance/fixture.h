@@ -60,7 +60,7 @@ class Conformance : public testing::TestWithParam<Target> {
   // Fills the sample's outputs. A failed run is a test failure.
   void Run(Sample& sample, scheduler::Mapping mapping = scheduler::Mapping::kAuto);
   // Plans the sequences of `problem` that `phase` names, for `kernel` or else the target's.
-  static Plan PlanFor(const Problem& problem, scheduler::Phase phase = scheduler::Phase::kAll,
+  static Plan PlanFor(const Problem& problem, scheduler::Phase phase = scheduler::Phase::All(),
                       const Kernel* kernel = nullptr);
   // Runs the caller's plans on the target's device, whatever its route.
   absl::Status RunPasses(Sample& sample, std::span<const Pass> passes,

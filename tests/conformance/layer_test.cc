@@ -60,10 +60,10 @@ class Layers : public Conformance {
     const Problem& problem = sample.problem;
     std::list<Plan> plans;
     std::vector<Pass> passes;
-    for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
+    for (const Phase phase : {Phase::Decode(), Phase::Prefill()}) {
       const Kernel* kernel = std::ranges::find_if(backend().kernels, [&](const auto& each) {
                                return each->precision() == Precision::kExact &&
-                                      (phase == Phase::kDecode || !each->for_decode()) &&
+                                      (phase == Phase::Decode() || !each->for_decode()) &&
                                       each->Supports(problem);
                              })->get();
       const Plan& plan = plans.emplace_back(PlanFor(problem, phase, kernel));

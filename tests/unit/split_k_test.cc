@@ -57,7 +57,7 @@ void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Phase phase) {
     ASSERT_EQ(left.size(), 0);
   }
   for (const Sequence& sequence : problem.sequences) {
-    if (InPhase(phase, sequence)) rows -= sequence.queries * problem.q_heads;
+    if (phase.Has(sequence)) rows -= sequence.queries * problem.q_heads;
   }
   EXPECT_EQ(rows, 0);
   int32_t merged = 0;
@@ -98,7 +98,7 @@ TEST(KeyParts, JoinUpInRandomBatches) {
     if (round % 5 == 0) problem.rules.window_left = random() % 3000;
     problem.batch_invariant = round % 3 == 0;
     for (const Topology& topology : {Gpu(), Topology{"L3", {{1, 0}, {5, 1 << 20}}}}) {
-      for (const Phase phase : {Phase::kAll, Phase::kDecode, Phase::kPrefill}) {
+      for (const Phase phase : {Phase::All(), Phase::Decode(), Phase::Prefill()}) {
         const Plan plan =
             MakePlan(problem, topology, kDecodeTiling, kMappings[round / 3 % 5], phase);
         ExpectPartsJoinUp(problem, plan, phase);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#include "kernels/api/kernel.h"
 #include "kernels/api/plan.h"
 #include "kernels/api/problem.h"
 #include "kernels/api/rules/paging.h"
@@ -103,6 +104,7 @@ struct KernelSpec {
   bool (*runs_on)(const DeviceProperties& device);
   bool (*supports)(const Problem& problem);
   std::function<Tiling(const Problem& problem)> tiling;
+  Crossover (*crossover)(const Problem& problem) = [](const Problem&) { return Crossover(); };
   // The bytes of Packed::data for one tile of all heads. Null or 0 when it packs nothing.
   int64_t (*packed_bytes)(const Problem& problem) = nullptr;
   // Fills Arguments::packed, once for all of a plan's pieces.

@@ -253,6 +253,11 @@ KernelSpec GeneralKernel() {
                               .split_keys = 256,
                               .items_per_worker = kBlocksPerMultiprocessor};
               },
+          // cuda-decode overlaps its loads with its products, so it gets all that fits its tile.
+          .crossover =
+              [](const Problem& problem) {
+                return Crossover{std::max(Tile::kRows / problem.group_size(), kMaxDecodeQueries)};
+              },
           .launch = Launch};
 }
 

@@ -6,7 +6,8 @@
 // dimension that is exactly one box long, and once as the run's end. A run of n rows starts at
 // coordinate (box - n) of the first, which makes the hardware clip after n rows: loads give zeros
 // there, and stores are dropped. The base address is one box early to make up for it. A run must
-// not be empty: a box that is wholly clipped faults when that address is not mapped.
+// not be empty: a box that is wholly clipped faults when that address is not mapped. A box that
+// starts at coordinate -n has its first n rows clipped.
 //
 //   dimension 0   a head's elements, clipped likewise
 //   dimension 1   box - n
@@ -31,9 +32,14 @@ inline constexpr int kSwizzleElements = 64;
 cudaError_t EncodeRowMap(CUtensorMap& map, const void* tensor, int64_t rows, int heads, int dim,
                          int stride, int box_rows);
 
+// The same for boxes that hold `box_heads` heads of each row, a row's heads together. Dimensions 1
+// and 2 trade places.
+cudaError_t EncodeFoldedMap(CUtensorMap& map, const void* tensor, int64_t rows, int heads, int dim,
+                            int box_rows, int box_heads);
+
 // Describes the vectors of K or V in a cache, for boxes that lie within one page.
 inline constexpr int kPageBoxRows = 16;
-inline constexpr uint32_t kMostPageVectors = 1U << 31;
+inline constexpr uint32_t kMostPageVectors = (1U << 31) - 2 * kPageBoxRows;
 cudaError_t EncodePageMap(CUtensorMap& map, const void* vectors, int dim, int stride);
 
 // Describes a dense matrix of 16 bits. A box has 32 or 64 columns, and is swizzled over its width.

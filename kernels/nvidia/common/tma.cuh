@@ -21,6 +21,10 @@ class Barrier {
   __device__ __forceinline__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  // Keeps the phase from ending until this thread's cp.async copies are in. It is no arrival.
+  __device__ __forceinline__ void ExpectOwnCopies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
   // Arrives at the same barrier in block `rank` of the cluster.
   __device__ __forceinline__ void ArriveIn(uint32_t rank) {
     asm volatile(
@@ -105,23 +109,37 @@ __device__ __forceinline__ uint32_t SwizzledOffset(int row, int chunk) {
   return row * kPieceRowBytes + (chunk ^ row % 8) * 16;
 }
 
-// Loads `count` rows of one head, followed by zeros, and arrives at `barrier`. See tensor_map.h.
-template <int BoxRows, int Dim>
-__device__ __forceinline__ void LoadRows(void* boxes, const CUtensorMap& map, int32_t first,
-                                         int32_t count, int32_t head, Barrier& barrier) {
-  barrier.ArriveAndExpect(BoxRows * Dim * 2);
+// The coordinates of a box in dimensions 1 to 3 of a row map or a folded map. See tensor_map.h.
+using BoxPlace = int3;
+
+// The box whose first row is `first`, less its last `clip` rows, or its first if `clip` is
+// negative.
+__device__ __forceinline__ BoxPlace RowBox(int32_t first, int box_rows, int clip, int32_t head) {
+  return {clip, head, first + box_rows - clip};
+}
+
+// The first `count` rows from `first` on.
+__device__ __forceinline__ BoxPlace FoldedBox(int32_t first, int box_rows, int count,
+                                              int32_t first_head) {
+  return {first_head, box_rows - count, first + count};
+}
+
+// Loads a box of each piece of a matrix, and counts its bytes at a barrier that expects them.
+template <int PieceRows, int Dim>
+__device__ __forceinline__ void SendRows(uint32_t to, const CUtensorMap& map, BoxPlace place,
+                                         Barrier& barrier) {
 #pragma unroll
   for (int column = 0; column < Dim; column += kSwizzleElements) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(SharedAddress(boxes) + column * BoxRows * 2),
-        "l"(&map), "r"(column), "r"(BoxRows - count), "r"(head), "r"(first + count),
-        "r"(barrier.address())
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to + column * PieceRows * 2),
+        "l"(&map), "r"(column), "r"(place.x), "r"(place.y), "r"(place.z), "r"(barrier.address())
         : "memory");
   }
 }
 
-// The same for both blocks of a cluster. Each loads half of the pieces and sends them to both.
+// Loads `count` rows of one head, followed by zeros, for both blocks of a cluster, and arrives at
+// `barrier`. Each block loads half of the pieces and sends them to both.
 template <int BoxRows, int Dim>
 __device__ __forceinline__ void LoadRowsForPair(void* boxes, const CUtensorMap& map, int32_t first,
                                                 int32_t count, int32_t head, Barrier& barrier) {
@@ -199,14 +217,14 @@ __device__ __forceinline__ void StoreBox(const void* box, const CUtensorMap& map
 }
 
 template <int BoxRows, int Dim>
-__device__ __forceinline__ void StoreRows(const void* boxes, const CUtensorMap& map, int32_t first,
-                                          int32_t count, int32_t head) {
+__device__ __forceinline__ void StoreRows(const void* boxes, const CUtensorMap& map,
+                                          BoxPlace place) {
 #pragma unroll
   for (int column = 0; column < Dim; column += kSwizzleElements) {
     asm volatile(
         "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
             SharedAddress(boxes) + column * BoxRows * 2),
-        "l"(&map), "r"(column), "r"(BoxRows - count), "r"(head), "r"(first + count)
+        "l"(&map), "r"(column), "r"(place.x), "r"(place.y), "r"(place.z)
         : "memory");
   }
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");

@@ -53,8 +53,7 @@ class Gatherer {
   }
 
   // Starts to copy 16 or 32 rows from `first` on. Lane i has the number of row i's vector. Rows
-  // outside `wanted`, which counts from `first`, become zeros. One warp takes longer to copy a tile
-  // this way than the tensor cores take to multiply it.
+  // outside `wanted`, which counts from `first`, become zeros.
   template <int Rows>
   __device__ __forceinline__ void Copy(int first, const Vectors& vectors, uint32_t own,
                                        KeyRange wanted) {
@@ -84,6 +83,13 @@ class Gatherer {
       cuda::AwaitOwnCopies<0>();
       FenceForCopies();
     }
+    __syncwarp();
+    if (cuda::LaneIndex() == 0) filled_.Arrive();
+  }
+
+  // The same without waiting for the copies, so that the warp can start the next matrix.
+  __device__ __forceinline__ void PublishWhenCopied() {
+    if (copied_) filled_.ExpectOwnCopies();
     __syncwarp();
     if (cuda::LaneIndex() == 0) filled_.Arrive();
   }

@@ -66,6 +66,7 @@ __device__ __forceinline__ void AwaitProducts(Fragment<Columns>& result) {
 #define ATTND_SUMS_32(c, d) ATTND_SUMS_32_AT(c, d, 0)
 #define ATTND_SUMS_40(c, d) ATTND_SUMS_32(c, d), ATTND_SUMS_8_AT(c, d, 32)
 #define ATTND_SUMS_48(c, d) ATTND_SUMS_40(c, d), ATTND_SUMS_8_AT(c, d, 40)
+#define ATTND_SUMS_56(c, d) ATTND_SUMS_48(c, d), ATTND_SUMS_8_AT(c, d, 48)
 #define ATTND_SUMS_64(c, d) ATTND_SUMS_32(c, d), ATTND_SUMS_32_AT(c, d, 32)
 #define ATTND_SUMS_68(c, d) ATTND_SUMS_64(c, d), c(d[64]), c(d[65]), c(d[66]), c(d[67])
 #define ATTND_SUMS_96(c, d) ATTND_SUMS_64(c, d), ATTND_SUMS_32_AT(c, d, 64)
@@ -76,8 +77,8 @@ __device__ __forceinline__ void AwaitProducts(Fragment<Columns>& result) {
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define ATTND_NAMES_40 ATTND_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define ATTND_NAMES_48 ATTND_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define ATTND_NAMES_64 ATTND_NAMES_48 \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ATTND_NAMES_56 ATTND_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define ATTND_NAMES_64 ATTND_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define ATTND_NAMES_68 ATTND_NAMES_64 ", %64, %65, %66, %67"
 #define ATTND_NAMES_96 ATTND_NAMES_68 \
   ", %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83" \
@@ -124,6 +125,8 @@ __device__ __forceinline__ void Multiply(Fragment<Columns>& d, uint64_t a, uint6
     ATTND_WGMMA(40, "m64n80k16", "%42", "%40, %41, add, 1, 1, 0, %43", ATTND_SHARED_INPUTS)
   } else if constexpr (Columns == 96) {
     ATTND_WGMMA(48, "m64n96k16", "%50", "%48, %49, add, 1, 1, 0, %51", ATTND_SHARED_INPUTS)
+  } else if constexpr (Columns == 112) {
+    ATTND_WGMMA(56, "m64n112k16", "%58", "%56, %57, add, 1, 1, 0, %59", ATTND_SHARED_INPUTS)
   } else if constexpr (Columns == 128) {
     ATTND_WGMMA(64, "m64n128k16", "%66", "%64, %65, add, 1, 1, 0, %67", ATTND_SHARED_INPUTS)
   } else if constexpr (Columns == 192) {
@@ -141,8 +144,14 @@ __device__ __forceinline__ void Multiply(Fragment<Columns>& d, const uint32_t* a
   if constexpr (Columns == 64) {
     ATTND_WGMMA(32, "m64n64k16", "%37", "{%32, %33, %34, %35}, %36, add, 1, 1, %38",
                 ATTND_REGISTER_INPUTS)
+  } else if constexpr (Columns == 96) {
+    ATTND_WGMMA(48, "m64n96k16", "%53", "{%48, %49, %50, %51}, %52, add, 1, 1, %54",
+                ATTND_REGISTER_INPUTS)
   } else if constexpr (Columns == 128) {
     ATTND_WGMMA(64, "m64n128k16", "%69", "{%64, %65, %66, %67}, %68, add, 1, 1, %70",
+                ATTND_REGISTER_INPUTS)
+  } else if constexpr (Columns == 192) {
+    ATTND_WGMMA(96, "m64n192k16", "%101", "{%96, %97, %98, %99}, %100, add, 1, 1, %102",
                 ATTND_REGISTER_INPUTS)
   } else {
     static_assert(Columns == 256);

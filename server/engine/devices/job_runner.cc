@@ -127,7 +127,7 @@ absl::Status JobRunner::Run(Batch<FusedWork> batch, Launch& launch) {
 JobRunner::Passes JobRunner::Plan(const AttentionWork& work, Report& report) {
   Passes planned{work.plans ? *work.plans : plans_.Get(*work.problem, work.route)};
   auto& [plans, passes] = planned;
-  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
+  for (size_t pass = 0; pass < kPasses; ++pass) {
     if (plans[pass] == nullptr) continue;
     const CheckedKernel& chosen = *work.route.kernels[pass];
     const Kernel& kernel = *chosen.kernel;
@@ -146,7 +146,7 @@ void JobRunner::Count(const AttentionWork& work, const Passes& ran) {
   metrics_.batch_sequences.Observe(static_cast<double>(problem.sequences.size()));
   metrics_.query_tokens.Increment(static_cast<double>(problem.query_rows()));
   metrics_.key_tokens.Increment(static_cast<double>(problem.key_rows()));
-  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
+  for (size_t pass = 0; pass < kPasses; ++pass) {
     if (plans[pass] == nullptr) continue;
     work.route.kernels[pass]->flops->Increment(plans[pass]->flops);
     traffic_.Count(plans[pass]);

@@ -32,7 +32,7 @@ class JobRunner {
 
   struct Passes {
     Plans plans;
-    absl::InlinedVector<Pass, kPhases.size()> passes;
+    absl::InlinedVector<Pass, kPasses> passes;
   };
 
   // What one attempt to run some jobs needs and gathers.

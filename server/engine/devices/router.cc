@@ -31,23 +31,23 @@ const CheckedKernel* FastestFit(const Worker& worker, const Problem& problem, Ph
 // any batch.
 std::optional<Route> RouteOn(const Worker& worker, const Problem& problem,
                              const Placement& placement) {
-  Route route{.mapping = placement.mapping};
-  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
-    const auto in_phase = [&](const Sequence& each) {
-      return scheduler::InPhase(kPhases[pass], each);
-    };
+  Route route{.mapping = placement.mapping, .crossover = CrossoverAmong(worker.kernels(), problem)};
+  for (size_t pass = 0; pass < kPasses; ++pass) {
+    const Phase phase = route.PhaseOf(pass);
+    const auto in_phase = [&](const Sequence& each) { return phase.Has(each); };
     const bool needed =
         problem.query_rows() == 0 ? pass == 0 : std::ranges::any_of(problem.sequences, in_phase);
     if (!needed) continue;
     if (const Setting* tuned =
-            placement.kernel.empty() ? worker.TunedFor(problem, kPhases[pass]) : nullptr) {
-      route.kernels[pass] = FastestFit(worker, problem, kPhases[pass], tuned->kernel);
+            placement.kernel.empty() ? worker.TunedFor(problem, phase) : nullptr) {
+      route.kernels[pass] = FastestFit(worker, problem, phase, tuned->kernel);
       if (route.kernels[pass] != nullptr) {
         route.tuned[pass] = tuned;
+        route.crossover.mixes = false;  // The setting was timed on its own phase.
         continue;
       }
     }
-    route.kernels[pass] = FastestFit(worker, problem, kPhases[pass], placement.kernel);
+    route.kernels[pass] = FastestFit(worker, problem, phase, placement.kernel);
     if (route.kernels[pass] == nullptr) return std::nullopt;
   }
   return route;

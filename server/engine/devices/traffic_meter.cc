@@ -103,8 +103,7 @@ void TrafficMeter::Count(const std::shared_ptr<Planned>& planned) {
 
 void TrafficMeter::Model(Planned& planned) {
   if (!planned.modelled) {
-    const bool hurried =
-        planned.phase == scheduler::Phase::kDecode || queue_.load() > kHurriedBacklog;
+    const bool hurried = planned.phase.decodes() || queue_.load() > kHurriedBacklog;
     planned.traffic = scheduler::ModelTraffic(planned.shape, device_.topology, planned.plan,
                                               hurried ? kHurriedReads : kReads);
     planned.modelled = true;

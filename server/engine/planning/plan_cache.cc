@@ -26,7 +26,7 @@ int64_t Planned::bytes() const {
 
 Problem OnlyPhase(Problem problem, scheduler::Phase phase) {
   for (Sequence& sequence : problem.sequences) {
-    if (!scheduler::InPhase(phase, sequence)) sequence.queries = 0;
+    if (!phase.Has(sequence)) sequence.queries = 0;
   }
   return problem;
 }
@@ -65,10 +65,10 @@ std::shared_ptr<Planned> PlanCache::Get(const Problem& problem, const Tiling& ti
 Plans PlanCache::Get(const Problem& problem, const Route& route) {
   Plans plans;
   if (problem.paged() && problem.sequences.empty()) return plans;
-  for (size_t pass = 0; pass < kPhases.size(); ++pass) {
-    if (route.kernels[pass] == nullptr) continue;
-    plans[pass] =
-        Get(problem, route.TilingFor(problem, pass), route.MappingOf(pass), kPhases[pass]);
+  for (size_t pass = 0; pass < kPasses; ++pass) {
+    const std::optional<scheduler::Phase> phase = route.Runs(pass);
+    if (!phase) continue;
+    plans[pass] = Get(problem, route.TilingFor(problem, pass), route.MappingOf(pass), *phase);
   }
   return plans;
 }

@@ -17,7 +17,7 @@ namespace attnd::engine {
 struct Planned {
   Problem shape;  // Only what the plan and its traffic depend on is meaningful.
   scheduler::Mapping mapping = scheduler::Mapping::kAuto;
-  scheduler::Phase phase = scheduler::Phase::kAll;
+  scheduler::Phase phase = scheduler::Phase::All();
   Plan plan;
   double flops = 0;
   // Written once by the traffic meter, which then sets `modelled`.
@@ -29,8 +29,8 @@ struct Planned {
   int64_t bytes() const;
 };
 
-// Parallel to kPhases, and null where the route has no kernel or there is no sequence to plan.
-using Plans = std::array<std::shared_ptr<Planned>, kPhases.size()>;
+// For each pass, and null where it does not run or there is no sequence to plan.
+using Plans = std::array<std::shared_ptr<Planned>, kPasses>;
 
 // `problem` without the queries of the sequences that `phase` leaves out.
 Problem OnlyPhase(Problem problem, scheduler::Phase phase);
@@ -42,7 +42,7 @@ class PlanCache {
 
   std::shared_ptr<Planned> Get(const Problem& problem, const Tiling& tiling,
                                scheduler::Mapping mapping,
-                               scheduler::Phase phase = scheduler::Phase::kAll);
+                               scheduler::Phase phase = scheduler::Phase::All());
   Plans Get(const Problem& problem, const Route& route);
 
  private:

@@ -19,9 +19,9 @@ const char* SuffixOf(Precision precision) {
 
 }  // namespace
 
-Tiling Setting::Adjust(Tiling tiling) const {
+Tiling Setting::Adjust(Tiling tiling, scheduler::Phase phase) const {
   tiling.rows = std::min(tiling.rows, tile_rows);
-  if (tiling.split_keys > 0) tiling.split_keys = split_keys;
+  if (phase.decodes() && tiling.split_keys > 0) tiling.split_keys = split_keys;
   return tiling;
 }
 
@@ -30,13 +30,13 @@ std::string ClassOf(const Problem& problem, scheduler::Phase phase) {
   int64_t queries = 0;
   int64_t keys = 0;
   for (const Sequence& sequence : problem.sequences) {
-    if (!scheduler::InPhase(phase, sequence)) continue;
+    if (!phase.Has(sequence)) continue;
     ++count;
     queries += sequence.queries;
     keys += sequence.keys;
   }
   const PositionRules& rules = problem.rules;
-  const bool decode = phase == scheduler::Phase::kDecode;
+  const bool decode = phase.decodes();
   return absl::StrCat(decode ? "decode " : "prefill ", std::string(NameOf(problem.dtype)), "/",
                       std::string(NameOf(problem.kv_dtype())), " d=", problem.key_dim, "/",
                       problem.value_dim, " heads~", NearestPowerOfFour(count * problem.kv_heads),

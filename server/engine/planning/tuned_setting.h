@@ -24,8 +24,8 @@ struct Setting {
   std::optional<Stationary> stationary;  // Absent for the adaptive order.
 
   // Any setting gives a tiling that the kernel can run: it never raises the rows, or splits the
-  // keys of a kernel that cannot merge them.
-  Tiling Adjust(Tiling tiling) const;
+  // keys of a kernel that cannot merge them. Only decode's splits are tuned.
+  Tiling Adjust(Tiling tiling, scheduler::Phase phase) const;
 
   bool operator==(const Setting&) const = default;
 };

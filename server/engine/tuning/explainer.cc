@@ -40,13 +40,13 @@ absl::StatusOr<Explanation> Explainer::Target(Problem& problem, const std::strin
   if (preset.empty()) {
     ATTND_ASSIGN(const Choice choice, router_.Choose(problem, placement));
     // Of a mixed batch's two passes, the mapping matters to the prefill.
-    const size_t pass = choice.route.kernels.back() == nullptr ? 0 : kPhases.size() - 1;
+    const size_t pass = choice.route.kernels.back() == nullptr ? 0 : kPasses - 1;
     const CheckedKernel& kernel = *choice.route.kernels[pass];
     Explanation target{.device = choice.worker->device().name,
                        .kernel = kernel.name,
                        .topology = choice.worker->device().topology,
                        .tiling = choice.route.TilingFor(problem, pass)};
-    problem = OnlyPhase(std::move(problem), kPhases[pass]);
+    problem = OnlyPhase(std::move(problem), *choice.route.Runs(pass));
     return target;
   }
   if (!placement.device.empty() || !placement.kernel.empty()) {
@@ -61,7 +61,7 @@ absl::Status Explainer::Explain(Problem problem, const std::string& preset,
                                 const std::stop_token& stop,
                                 std::function<void(absl::StatusOr<Explanation>)> done) {
   ATTND_ASSIGN(const Explanation target, Target(problem, preset, placement));
-  ATTND_ASSIGN(const int64_t items, CheckPlanSize(problem, target.tiling, scheduler::Phase::kAll));
+  ATTND_ASSIGN(const int64_t items, CheckPlanSize(problem, target.tiling, scheduler::Phase::All()));
   ATTND_TRY(AdmitPlans(items, requester));
   const Seconds estimate = EstimateExplaining(problem, target.tiling, items);
   auto explain = [problem = std::move(problem), target,

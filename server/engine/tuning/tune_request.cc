@@ -23,17 +23,18 @@ void PostTuning(Worker& worker, std::function<absl::StatusOr<TuneResult>(const R
 
 absl::Status StartTuning(const Router& router, Problem problem, const std::string& device,
                          const Requester& requester, const std::stop_token& stop, TuneDone done) {
-  using scheduler::Phase;
-  const Phase phase =
-      problem.sequences.front().queries <= kMaxDecodeQueries ? Phase::kDecode : Phase::kPrefill;
-  for (const Sequence& sequence : problem.sequences) {
-    if (scheduler::InPhase(phase, sequence) && sequence.mask_keys == 0) continue;
-    return Invalid("batch.sequences[", &sequence - problem.sequences.data(), "] has ",
-                   sequence.queries,
-                   " queries, but all must have 1 to 8 or all more, and none a mask");
-  }
   ATTND_ASSIGN(const auto named, router.Named("batch.placement.device", device));
   Worker* const worker = named.front().get();
+  const int32_t crossover = CrossoverAmong(worker->kernels(), problem).queries;
+  const scheduler::Phase phase = problem.sequences.front().queries <= crossover
+                                     ? scheduler::Phase::Decode(crossover)
+                                     : scheduler::Phase::Prefill(crossover);
+  for (const Sequence& sequence : problem.sequences) {
+    if (phase.Has(sequence) && sequence.mask_keys == 0) continue;
+    return Invalid("batch.sequences[", &sequence - problem.sequences.data(), "] has ",
+                   sequence.queries, " queries, but all must have 1 to ", crossover,
+                   " or all more, and none a mask");
+  }
   std::vector<const CheckedKernel*> kernels;
   for (const CheckedKernel& checked : worker->kernels()) {
     if (Suits(checked, phase) && Fits(checked, problem)) kernels.push_back(&checked);

@@ -196,7 +196,7 @@ std::vector<Setting> Rivals(const Setting& best, Stage stage, scheduler::Phase p
     if (best.*field != value) rivals.emplace_back(best).*field = value;
   };
   if (stage == Stage::kTile) vary(&Setting::tile_rows, std::max(best.tile_rows / 2, 1));
-  if (stage == Stage::kCut && phase == scheduler::Phase::kDecode && best.split_keys > 0) {
+  if (stage == Stage::kCut && phase.decodes() && best.split_keys > 0) {
     for (const int32_t halves : {0, 1, 4, 16})
       vary(&Setting::split_keys, best.split_keys / 2 * halves);
   }
@@ -235,7 +235,7 @@ absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,
     for (const Setting& setting : settings) {
       const Kernel& kernel =
           *(*std::ranges::find(kernels, setting.kernel, &CheckedKernel::name))->kernel;
-      const Tiling tiling = setting.Adjust(kernel.TilingFor(workload.problem()));
+      const Tiling tiling = setting.Adjust(kernel.TilingFor(workload.problem()), phase);
       if (absl::Status fits = CheckPlanSize(workload.problem(), tiling, phase).status();
           !fits.ok()) {
         if (entrants.empty()) return fits;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kernels/api/rules/head_homes.h"
@@ -10,10 +11,14 @@
 namespace attnd::scheduler {
 namespace {
 
+// Several domains share out the splits again by head, which gives back some of what was gained.
+constexpr double kLeastGainOverDomains = 0.125;
+
 struct Entry {
   WorkItem item;
   int64_t cost = 0;
   int32_t block = 0;  // Its query block's rank in its head, longest first.
+  double start = 0;   // The share of its kind's cost that comes before it.
 };
 
 // Some of a device's domains, and their lists in a plan.
@@ -66,7 +71,7 @@ std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, P
   std::vector<Entry> entries;
   entries.reserve(CountItems(problem, tiling, phase));
   for (int32_t index = 0; index < std::ssize(problem.sequences); ++index) {
-    if (!InPhase(phase, problem.sequences[index])) continue;
+    if (!phase.Has(problem.sequences[index])) continue;
     const std::vector<Entry> blocks = QueryBlocks(problem, tiling, index);
     for (int32_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
       for (int32_t block = 0; block < std::ssize(blocks); ++block) {
@@ -83,35 +88,37 @@ std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, P
   return entries;
 }
 
-bool IsDecoding(const Sequence& sequence) { return sequence.queries <= kMaxDecodeQueries; }
-
 void SplitEachInvariantly(const Problem& problem, std::vector<Entry>& entries, Plan& plan) {
   std::vector<Entry> cut;
   std::vector<WorkItem> splits;
   for (const Entry& entry : entries) {
     splits.clear();
-    if (IsDecoding(problem.sequences[entry.item.sequence])) {
-      SplitInvariantly(entry.item, splits, plan);
-    } else {
-      splits.push_back(entry.item);
-    }
+    SplitInvariantly(entry.item, problem.sequences[entry.item.sequence], splits, plan);
     for (const WorkItem& split : splits)
       cut.push_back({split, CostOf(split, plan.tiling), entry.block});
   }
   entries = std::move(cut);
 }
 
-// Applies split-K to balance the workers. A split counts as a query block of its head.
-void Balance(const Problem& problem, const Topology& topology, std::vector<Entry>& entries,
-             Plan& plan) {
+std::vector<WorkItem> ItemsOf(std::span<const Entry> entries) {
   std::vector<WorkItem> items(entries.size());
   std::ranges::transform(entries, items.begin(), &Entry::item);
-  entries.clear();
-  const int32_t workers = topology.workers() * plan.tiling.items_per_worker;
-  const int32_t homes = HomesOf(problem, topology);
-  for (const WorkItem& split : SplitToBalance(problem, std::move(items), workers, homes, plan)) {
-    entries.push_back({split, CostOf(split, plan.tiling), split.split});
-  }
+  return items;
+}
+
+// A split counts as a query block of its head.
+std::vector<Entry> EntriesOf(std::span<const WorkItem> splits, const Tiling& tiling) {
+  std::vector<Entry> entries;
+  entries.reserve(splits.size());
+  for (const WorkItem& split : splits)
+    entries.push_back({split, CostOf(split, tiling), split.split});
+  return entries;
+}
+
+void SortByHead(std::span<Entry> entries) {
+  std::ranges::stable_sort(entries, std::less(), [](const Entry& entry) {
+    return std::pair(entry.item.sequence, entry.item.kv_head);
+  });
 }
 
 // Gives each entry to the domain with the least cost for each worker. With equal costs that is
@@ -176,6 +183,29 @@ void SortWithinCacheGroups(std::span<Entry> entries, const Problem& problem, int
   SortLongestFirst(entries.first(group_end));
 }
 
+// The order of Mapping::kAuto in one domain. An item with all of its head's rows needs no cache,
+// and waits for memory more than it multiplies. Such items run longest first, spread evenly among
+// the others, so that memory and arithmetic are busy at once.
+void SortForOneCache(std::span<Entry> entries, const Problem& problem, int64_t cache_bytes) {
+  const auto rereads = [&](const Entry& entry) {
+    return getenv("X_PLAIN") ||
+           entry.item.rows() <
+               int64_t{problem.sequences[entry.item.sequence].queries} * problem.group_size();
+  };
+  const std::span<Entry> streaming = std::ranges::stable_partition(entries, rereads);
+  const std::span<Entry> cached = entries.first(entries.size() - streaming.size());
+  SortWithinCacheGroups(cached, problem, cache_bytes);
+  SortLongestFirst(streaming);
+  if (cached.empty() || streaming.empty()) return;
+  for (const std::span<Entry> kind : {cached, streaming}) {
+    double total = 0;
+    for (Entry& entry : kind)
+      entry.start = std::exchange(total, total + static_cast<double>(entry.cost));
+    for (Entry& entry : kind) entry.start /= total;
+  }
+  std::ranges::inplace_merge(entries, streaming.begin(), std::less(), &Entry::start);
+}
+
 // Gives each domain a range of the entries, for the mappings in which a domain owns heads, and
 // sorts it as the mapping says.
 void Own(std::span<Entry> entries, const Problem& problem, Mapping mapping,
@@ -184,7 +214,7 @@ void Own(std::span<Entry> entries, const Problem& problem, Mapping mapping,
   for (size_t domain = 0; domain < ranges.size(); ++domain) {
     if (mapping == Mapping::kSwizzledBlockFirst) SortBlockFirst(ranges[domain]);
     if (mapping == Mapping::kAuto) {
-      SortWithinCacheGroups(ranges[domain], problem, domains.caches[domain].cache_bytes);
+      SortForOneCache(ranges[domain], problem, domains.caches[domain].cache_bytes);
     }
     std::vector<WorkItem>& items = domains.items[domain];
     items.reserve(items.size() + ranges[domain].size());
@@ -213,19 +243,14 @@ void InHomes(std::span<Entry> entries, int32_t kv_heads, int32_t homes, const Do
 
 }  // namespace
 
-bool InPhase(Phase phase, const Sequence& sequence) {
-  return sequence.queries > 0 &&
-         (phase == Phase::kAll || IsDecoding(sequence) == (phase == Phase::kDecode));
-}
-
 int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase) {
   const int32_t heads = HeadsPerItem(problem, tiling);
   int64_t blocks = 0;
   for (const Sequence& sequence : problem.sequences) {
-    if (!InPhase(phase, sequence)) continue;
-    const bool cut = tiling.split_keys > 0 && problem.batch_invariant && IsDecoding(sequence);
+    if (!phase.Has(sequence)) continue;
+    const bool cut = tiling.split_keys > 0 && problem.batch_invariant;
     blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
-              (cut ? MostInvariantSplits(sequence.keys, tiling) : 1);
+              (cut ? MostInvariantSplits(sequence.queries, sequence.keys, tiling) : 1);
   }
   return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
 }
@@ -247,21 +272,38 @@ Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& ti
   plan.domains.resize(topology.domains.size());
   const Domains all{topology.domains, plan.domains};
   const int32_t homes = HomesOf(problem, topology);
+  const int32_t workers = topology.workers() * tiling.items_per_worker;
   const auto decoding = [&](const Entry& entry) {
-    return IsDecoding(problem.sequences[entry.item.sequence]);
+    return Phase::Decode().Has(problem.sequences[entry.item.sequence]);
   };
   if (tiling.split_keys > 0 && problem.batch_invariant) {
     SplitEachInvariantly(problem, entries, plan);
-  } else if (tiling.split_keys > 0 && std::ranges::all_of(entries, decoding)) {
-    Balance(problem, topology, entries, plan);
+  } else if (tiling.split_keys > 0 && (phase.decodes() || std::ranges::all_of(entries, decoding))) {
+    entries = EntriesOf(SplitToBalance(problem, ItemsOf(entries), workers, homes, plan), tiling);
     if (mapping == Mapping::kAuto) {
       // Decode reads each key once, so only the order in which workers come free matters.
       InHomes(entries, problem.kv_heads, homes, all, Deal);
       return plan;
     }
-    std::ranges::stable_sort(entries, std::less(), [](const Entry& entry) {
-      return std::pair(entry.item.sequence, entry.item.kv_head);
-    });
+    SortByHead(entries);
+  } else if (tiling.split_keys > 0) {
+    const bool one_domain = topology.domains.size() == 1;
+    std::vector<Entry> ordered = entries;
+    SortForOneCache(ordered, problem, topology.domains.front().cache_bytes);
+    std::vector<WorkItem> items = ItemsOf(ordered);
+    const bool split = SplitTail(items, workers,
+                                 getenv("X_WHOLE") ? 1
+                                 : one_domain      ? 0
+                                                   : kLeastGainOverDomains,
+                                 plan);
+    if (one_domain && mapping == Mapping::kAuto) {
+      plan.domains.front() = std::move(items);
+      return plan;
+    }
+    if (split) {
+      entries = EntriesOf(items, tiling);
+      SortByHead(entries);
+    }
   }
 
   if (mapping == Mapping::kBlockFirst || mapping == Mapping::kHeadFirst) {

@@ -30,18 +30,28 @@ inline constexpr std::array kMappings = {Mapping::kAuto, Mapping::kBlockFirst,
                                          Mapping::kSwizzledBlockFirst, Mapping::kHeadFirst,
                                          Mapping::kSwizzledHeadFirst};
 
-// Which of a problem's sequences a plan covers.
-enum class Phase : uint8_t { kAll, kDecode, kPrefill };
+// Which of a problem's sequences a plan covers, by their queries. One with none is in no phase.
+struct Phase {
+  int32_t least_queries = 1;
+  int32_t most_queries = kMaxTokens;
 
-// Whether `phase` includes the sequence. One with no queries is in none.
-bool InPhase(Phase phase, const Sequence& sequence);
+  static constexpr Phase All() { return {}; }
+  static constexpr Phase Decode(int32_t crossover = kMaxDecodeQueries) { return {1, crossover}; }
+  static constexpr Phase Prefill(int32_t crossover = kMaxDecodeQueries) { return {crossover + 1}; }
+
+  bool decodes() const { return most_queries < kMaxTokens; }
+  bool Has(const Sequence& sequence) const {
+    return sequence.queries >= least_queries && sequence.queries <= most_queries;
+  }
+  bool operator==(const Phase&) const = default;
+};
 
 // The most items in a plan: 128 MiB of them.
 inline constexpr int64_t kMaxItems = int64_t{1} << 22;
 
 // The size of the plan that MakePlan would give, found without building it. Where split-K is
 // possible it is an estimate, and the plan may have a few more items for each worker.
-int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase = Phase::kAll);
+int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase = Phase::All());
 
 // An item's time in arbitrary units: padded rows times steps, with one step for its start and end.
 int64_t CostOf(const WorkItem& item, const Tiling& tiling);
@@ -54,6 +64,6 @@ int64_t BytesPerKey(const Problem& problem);
 // owns heads owns only those whose pages its home (its NUMA node) holds, by DivideHeads, so homes
 // get equal shares.
 Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
-              Mapping mapping, Phase phase = Phase::kAll);
+              Mapping mapping, Phase phase = Phase::All());
 
 }  // namespace attnd::scheduler

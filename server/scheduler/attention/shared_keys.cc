@@ -75,7 +75,7 @@ std::vector<SharedKeys> FindSharedKeys(const Problem& problem, std::span<const i
   std::vector<Candidate> candidates;
   for (int32_t index = 0; index < std::ssize(problem.sequences); ++index) {
     const Sequence& sequence = problem.sequences[index];
-    if (!InPhase(Phase::kDecode, sequence)) continue;
+    if (!Phase::Decode().Has(sequence)) continue;
     const int32_t seen_by_all =
         std::min(visibility.KeysOf(sequence, 0).end, FirstMaskedKey(sequence));
     if (seen_by_all < kLeastKeys || visibility.KeysOf(sequence, sequence.queries - 1).begin > 0)

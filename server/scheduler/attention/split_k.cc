@@ -20,6 +20,13 @@ constexpr int64_t kOverrunDivisor = 8;
 // and many enough for a lone sequence.
 constexpr int32_t kInvariantFactor = 4;
 constexpr int32_t kMostInvariantSplits = 64;
+// Past decode they are this much longer again, which keeps the partials small beside K and V. A
+// sequence with many tiles of queries is not split.
+constexpr int32_t kInvariantFactorPastDecode = 4;
+
+// In steps of a full tile: the time to launch a merge, and to write or read a partial.
+constexpr int64_t kMergeSteps = 2;
+constexpr int64_t kPartialSteps = 1;
 
 // Numbers an item's splits, and reserves partials for them and for `shared` more splits after them.
 void Number(std::span<WorkItem> splits, int32_t shared, Plan& plan) {
@@ -36,38 +43,78 @@ void Number(std::span<WorkItem> splits, int32_t shared, Plan& plan) {
   plan.partial_rows = std::max(plan.partial_rows, splits.front().rows());
 }
 
-// Keeps the splits of an item next to each other, numbered from 0.
-std::vector<WorkItem> SplitItems(std::vector<WorkItem> items, int32_t workers,
-                                 const Tiling& tiling) {
-  const auto cost = [&](const WorkItem& item) { return CostOf(item, tiling); };
-  if (!std::ranges::is_sorted(items, std::greater(), cost)) {
-    std::ranges::stable_sort(items, std::greater(), cost);
-  }
-  int64_t total = 0;
-  for (const WorkItem& item : items) total += cost(item);
-  const int64_t share = CeilDiv<int64_t>(total, workers);
-  const int32_t least_keys = RoundUp(tiling.split_keys, tiling.keys);
+// Models workers that each take the next item as they come free.
+class Workers {
+ public:
+  // A split costs `split_steps` more than a whole item with its keys.
+  Workers(int32_t count, const Tiling& tiling, int64_t split_steps = 0)
+      : tiling_(tiling), split_steps_(split_steps), loads_({}, std::vector<int64_t>(count)) {}
 
-  std::priority_queue loads(std::greater<>{}, std::vector<int64_t>(workers));
-  std::vector<WorkItem> splits;
-  splits.reserve(items.size() + workers);
-  for (WorkItem rest : items) {
-    const int64_t step_cost = RoundUp(rest.rows(), tiling.row_step);
+  int64_t end() const { return end_; }
+  int64_t EndOf(const WorkItem& next) const { return loads_.top() + CostOf(next, tiling_); }
+
+  void Take(const WorkItem& item, int64_t extra = 0) {
+    const int64_t load = EndOf(item) + extra;
+    loads_.pop();
+    loads_.push(load);
+    end_ = std::max(end_, load);
+  }
+
+  // Takes an item, and appends it to `splits`. While what is left of it would end after `limit`,
+  // a split is cut off whose keys take until `target`. Splits are numbered from 0.
+  void TakeInSplits(WorkItem rest, int64_t target, int64_t limit, std::vector<WorkItem>& splits) {
+    const int32_t least_keys = RoundUp(tiling_.split_keys, tiling_.keys);
+    const int64_t step_cost = RoundUp(rest.rows(), tiling_.row_step);
     do {
-      const int64_t load = loads.top();
       WorkItem& split = splits.emplace_back(rest);
-      if (load + cost(rest) > share + share / kOverrunDivisor) {
+      if (EndOf(rest) > limit) {
         const int64_t keys =
-            std::max<int64_t>(CeilDiv(share - load, step_cost) * tiling.keys, least_keys);
+            std::max<int64_t>(CeilDiv(target - loads_.top(), step_cost) * tiling_.keys, least_keys);
         if (rest.keys.size() - keys >= least_keys) {
           split.keys.end = split.keys.begin + static_cast<int32_t>(keys);
         }
       }
       rest.keys.begin = split.keys.end;
+      Take(split, rest.split > 0 || rest.keys.size() > 0 ? split_steps_ * rest.rows() : 0);
       ++rest.split;
-      loads.pop();
-      loads.push(load + cost(split));
     } while (rest.keys.size() > 0);
+  }
+
+ private:
+  const Tiling& tiling_;
+  const int64_t split_steps_;
+  std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> loads_;
+  int64_t end_ = 0;
+};
+
+int64_t ShareOf(std::span<const WorkItem> items, int32_t workers, const Tiling& tiling) {
+  int64_t total = 0;
+  for (const WorkItem& item : items) total += CostOf(item, tiling);
+  return CeilDiv<int64_t>(total, workers);
+}
+
+// Calls visit(splits) for the splits of each item, which lie together.
+template <typename Visit>
+void ForEachItem(std::span<WorkItem> splits, const Visit& visit) {
+  for (auto first = splits.begin(); first != splits.end();) {
+    const auto end =
+        std::find_if(first + 1, splits.end(), [](const WorkItem& item) { return item.split == 0; });
+    visit(std::span(first, end));
+    first = end;
+  }
+}
+
+std::vector<WorkItem> SplitItems(std::vector<WorkItem> items, int32_t count, const Tiling& tiling) {
+  const auto cost = [&](const WorkItem& item) { return CostOf(item, tiling); };
+  if (!std::ranges::is_sorted(items, std::greater(), cost)) {
+    std::ranges::stable_sort(items, std::greater(), cost);
+  }
+  const int64_t share = ShareOf(items, count, tiling);
+  Workers workers(count, tiling);
+  std::vector<WorkItem> splits;
+  splits.reserve(items.size() + count);
+  for (const WorkItem& item : items) {
+    workers.TakeInSplits(item, share, share + share / kOverrunDivisor, splits);
   }
   return splits;
 }
@@ -96,27 +143,65 @@ std::vector<WorkItem> SplitToBalance(const Problem& problem, std::vector<WorkIte
   std::vector<WorkItem> splits =
       SplitInHomes(std::move(items), problem.kv_heads, workers, homes, plan.tiling);
   sharing.Count(splits);
-  for (auto first = splits.begin(); first != splits.end();) {
-    const auto end =
-        std::find_if(first + 1, splits.end(), [](const WorkItem& item) { return item.split == 0; });
-    if (first->first_member < 0) {
-      const auto own = static_cast<int32_t>(end - first);
-      Number({first, end}, sharing.TakePartials(*first, plan.partials + own), plan);
-    }
-    first = end;
-  }
+  ForEachItem(splits, [&](std::span<WorkItem> own) {
+    if (own.front().first_member >= 0) return;
+    const auto count = static_cast<int32_t>(own.size());
+    Number(own, sharing.TakePartials(own.front(), plan.partials + count), plan);
+  });
   sharing.ListMembers(splits, plan);
   return splits;
 }
 
-int32_t MostInvariantSplits(int32_t keys, const Tiling& tiling) {
-  return std::clamp(keys / (kInvariantFactor * tiling.split_keys), 1, kMostInvariantSplits);
+bool SplitTail(std::vector<WorkItem>& items, int32_t workers, double least_gain, Plan& plan) {
+  const Tiling& tiling = plan.tiling;
+  const int64_t step = RoundUp(tiling.rows, tiling.row_step);
+  const int64_t share = ShareOf(items, workers, tiling);
+  Workers early(workers, tiling, kPartialSteps);
+  auto tail = items.begin();
+  for (; tail != items.end() && early.EndOf(*tail) <= share; ++tail) early.Take(*tail);
+
+  Workers whole = early;
+  for (const WorkItem& item : std::span(tail, items.end())) whole.Take(item);
+  auto best_end = static_cast<int64_t>(static_cast<double>(whole.end()) * (1 - least_gain));
+  std::vector<WorkItem> best;
+  // Splits add work, so the workers cannot end at their share. Later ends are tried in turn.
+  for (int64_t late = step; share + late + kMergeSteps * step < best_end;
+       late += std::max(step, late / 2)) {
+    Workers trial = early;
+    std::vector<WorkItem> splits;
+    const int64_t limit = share + late;
+    for (const WorkItem& item : std::span(tail, items.end())) {
+      const int64_t overhead = step + kPartialSteps * item.rows();
+      trial.TakeInSplits(item, limit - overhead - (step - 1), limit, splits);
+    }
+    int64_t partial_rows = 0;
+    ForEachItem(splits, [&](std::span<WorkItem> own) {
+      if (own.size() > 1) partial_rows += std::ssize(own) * own.front().rows();
+    });
+    const int64_t end = trial.end() + kMergeSteps * step + kPartialSteps * partial_rows / workers;
+    if (end >= best_end) continue;
+    best_end = end;
+    best = std::move(splits);
+  }
+  if (best.empty()) return false;
+  ForEachItem(best, [&](std::span<WorkItem> own) { Number(own, 0, plan); });
+  items.erase(tail, items.end());
+  items.insert(items.end(), best.begin(), best.end());
+  return true;
 }
 
-void SplitInvariantly(const WorkItem& item, std::vector<WorkItem>& splits, Plan& plan) {
+int32_t MostInvariantSplits(int32_t queries, int32_t keys, const Tiling& tiling) {
+  if (queries > std::max(tiling.rows, kMaxDecodeQueries)) return 1;
+  const int32_t factor =
+      kInvariantFactor * (queries > kMaxDecodeQueries ? kInvariantFactorPastDecode : 1);
+  return std::clamp(keys / (factor * tiling.split_keys), 1, kMostInvariantSplits);
+}
+
+void SplitInvariantly(const WorkItem& item, const Sequence& sequence, std::vector<WorkItem>& splits,
+                      Plan& plan) {
   const int32_t size = item.keys.size();
-  const int32_t step =
-      RoundUp(CeilDiv(size, MostInvariantSplits(size, plan.tiling)), plan.tiling.keys);
+  const int32_t step = RoundUp(
+      CeilDiv(size, MostInvariantSplits(sequence.queries, size, plan.tiling)), plan.tiling.keys);
   const size_t first = splits.size();
   int32_t begin = item.keys.begin;
   do {

@@ -1,6 +1,7 @@
 // A persistent block on each multiprocessor: one warpgroup loads, and two or three compute.
 #pragma once
 
+#include "kernels/nvidia/common/ptx/overlap.cuh"
 #include "kernels/nvidia/hopper/prefill/producer.cuh"
 
 namespace attnd::hopper {
@@ -14,6 +15,7 @@ __global__ __launch_bounds__(kThreads<S>,
                                              const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char memory[];
   auto& pipeline = *reinterpret_cast<Pipeline<S>*>(memory);
+  cuda::PrefetchTables(arguments);
   if (threadIdx.x == 0) {
     PrefetchMap(maps.q);
     pipeline.Init();
@@ -21,33 +23,39 @@ __global__ __launch_bounds__(kThreads<S>,
   }
   __syncthreads();
   if (cuda::Uniform(pipeline.first_ticket) >= arguments.item_count) return;
+  cuda::AwaitPrevious();
+  cuda::LetNextStart();
 
-  const int warp = cuda::Uniform(threadIdx.x / 32);
-  if (warp < 4) {
+  if (cuda::Uniform(threadIdx.x / kGroupThreads) == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kConsumers == 3 ? 32 : 40));
-    const auto produce = [&](auto producer, const CUtensorMap& map) {
+    const auto produce = [&](auto producer, const KeyMaps& own) {
       if constexpr (!S::kFp8) {
-        if (ReadsPages(arguments)) return producer.Gather(map, maps.boxed_pages);
+        if (ReadsPages(arguments)) return producer.Gather(own, maps.boxed_pages);
       }
-      if (cuda::LaneIndex() == 0) producer.Copy(map);
+      if (cuda::LaneIndex() == 0) producer.Copy(own);
     };
-    if (warp == 0) ProduceJobs(pipeline, arguments, maps.q);
-    if (warp == 1) produce(TileProducer<S, true>(pipeline, arguments), maps.k);
-    if (warp == 2) produce(TileProducer<S, false>(pipeline, arguments), maps.v);
+    const int warp = cuda::Uniform(threadIdx.x / 32);
+    if (warp == 0) return ProduceJobs(pipeline, arguments);
+    if (warp == 1) return produce(TileProducer<S, true>(pipeline, arguments), maps.k);
+    if (warp == 2) return produce(TileProducer<S, false>(pipeline, arguments), maps.v);
+    ProduceQueries(pipeline, arguments, maps);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kConsumers == 3 ? 160 : 232));
-    Consumer(pipeline, arguments, maps.out, warp - 4).Run();
+    Consumer(pipeline, arguments, maps, cuda::Uniform(threadIdx.x / 32 - 4)).Run();
   }
 }
 
-// Fills in the maps of Q and the output. Those of K and V are the caller's.
+// Fills in the maps of Q and the output. Those of K and V are the caller's. `tiling` is the plan's.
 template <typename S, typename Consumer>
-cudaError_t LaunchPrefill(const Problem& problem, const cuda::Arguments& arguments,
-                          TensorMaps& maps, uint32_t blocks, cudaStream_t stream) {
+cudaError_t LaunchPrefill(const Problem& problem, const Tiling& tiling,
+                          const cuda::Arguments& arguments, TensorMaps& maps, uint32_t blocks,
+                          cudaStream_t stream) {
   static_assert(sizeof(Pipeline<S>) <= kMostSharedBytes,
                 "more shared memory than a block may have");
-  const auto encode = [&](CUtensorMap& map, const void* tensor, int dim, int box_rows) {
-    return EncodeRowMap(map, tensor, problem.query_rows(), problem.q_heads, dim, dim, box_rows);
+  maps.heads = tiling.fold_heads ? std::min(problem.group_size(), S::kRows) : 1;
+  const auto encode = [&](CUtensorMap& map, const void* tensor, int dim, int rows) {
+    return EncodeFoldedMap(map, tensor, problem.query_rows(), problem.q_heads, dim,
+                           std::max(rows / maps.heads, 1), maps.heads);
   };
   for (const cudaError_t error :
        {encode(maps.q, arguments.q, problem.key_dim, S::kRows),
@@ -55,8 +63,8 @@ cudaError_t LaunchPrefill(const Problem& problem, const cuda::Arguments& argumen
         cuda::AllowSharedMemory<Prefill<S, Consumer>>(sizeof(Pipeline<S>))}) {
     if (error != cudaSuccess) return error;
   }
-  Prefill<S, Consumer><<<blocks, kThreads<S>, sizeof(Pipeline<S>), stream>>>(arguments, maps);
-  return cudaGetLastError();
+  return cuda::LaunchEarly<Prefill<S, Consumer>>(blocks, kThreads<S>, sizeof(Pipeline<S>), stream,
+                                                 arguments, maps);
 }
 
 }  // namespace attnd::hopper

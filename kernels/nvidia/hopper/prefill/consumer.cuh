@@ -13,10 +13,10 @@ class Consumer {
  public:
   // `warp` counts the consumers' warps from 0.
   __device__ __forceinline__ Consumer(Pipeline<S>& pipeline, const cuda::Arguments& arguments,
-                                      const CUtensorMap& out, int warp)
+                                      const TensorMaps& maps, int warp)
       : pipeline_(pipeline),
         arguments_(arguments),
-        out_(out),
+        maps_(maps),
         warp_(warp),
         turns_(warp / 4),
         softmax_(S::kModified ? 1 : arguments.scale) {
@@ -112,7 +112,7 @@ class Consumer {
 
   // A job's last step, by itself.
   __device__ __forceinline__ void Drain(uint32_t job, bool add) {
-    IssueValues(add);
+    IssueValues(add, LastKeys(job));
     const float2 factors = Finish(job);
     AwaitValues();
     Store(job, factors);
@@ -120,9 +120,10 @@ class Consumer {
 
   // A job's last step, and the first of the next, which has `tiles`.
   __device__ __forceinline__ void RunOn(uint32_t job, bool add, int32_t tiles) {
+    const int32_t last_keys = LastKeys(job);
     AwaitQueries(job + 1);
     IssueScores(job + 1);
-    IssueValues(add);
+    IssueValues(add, last_keys);
     turns_.Pass();
     const float2 factors = Finish(job);
     Begin(job + 1);
@@ -136,9 +137,13 @@ class Consumer {
     pipeline_.query_ring.AwaitFull(job);
   }
 
+  __device__ __forceinline__ int32_t LastKeys(uint32_t job) const {
+    return cuda::Uniform(pipeline_.JobAt(job).last_keys[warp_ / 4]);
+  }
+
   __device__ __forceinline__ void Begin(uint32_t job) {
-    key_ = pipeline_.jobs[job % 2].first_key;
-    interior_ = rows().Interior(job);
+    key_ = pipeline_.JobAt(job).first_key;
+    interior_ = rows(job).Interior();
     softmax_.Reset();
   }
 
@@ -152,45 +157,52 @@ class Consumer {
     CommitProducts();
   }
 
-  // A job's first tile overwrites the output; the others add to it.
-  __device__ __forceinline__ void IssueValues(bool add) {
+  // A job's first tile overwrites the output; the others add to it. Only the first `keys` count.
+  __device__ __forceinline__ void IssueValues(bool add, int32_t keys = S::kKeys) {
     const Descriptor values(pipeline_.values[pipeline_.value_ring.StageOf(step_ - 1)],
                             S::kKeys * kPieceRowBytes);
     pipeline_.value_ring.AwaitFull(step_ - 1);
     Pin(output_);
+    MultiplyValues<S::kKeys>(values, add, keys);
+  }
+
+  // Each count of keys has its own run of products. ptxas serializes a run that a branch can leave.
+  template <int Most>
+  __device__ __forceinline__ void MultiplyValues(Descriptor values, bool add, int32_t keys) {
+    if constexpr (Most > 16) {
+      if (keys <= Most - 16) return MultiplyValues<Most - 16>(values, add, keys);
+    }
     BeginProducts();
 #pragma unroll
-    for (int key = 0; key < S::kKeys; key += 16) {
+    for (int key = 0; key < Most; key += 16) {
       Multiply<T, kByRow>(output_, &probabilities_[key / 4], values.At(key * kPieceRowBytes),
                           add || key > 0);
     }
     CommitProducts();
   }
 
-  // With two buffers of Q, a job's buffer is released with the job. `Later` means that the tile is
-  // not the job's first.
+  // `Later` means that the tile is not the job's first.
   template <int Pending, bool Later = false>
   __device__ __forceinline__ void AbsorbScores(uint32_t job, bool last) {
     constexpr bool kTries = Later && (S::kModified || kPacksAhead);
-    const auto& own = pipeline_.jobs[job % 2];
-    const PolynomialSoftcap cap = kTries && S::kModified ? own.cap : PolynomialSoftcap();
+    const PolynomialSoftcap cap =
+        kTries && S::kModified ? pipeline_.JobAt(job).cap : PolynomialSoftcap();
     const bool usual = kTries && __all_sync(cuda::kWholeWarp, LooksUsual(cap));
     AwaitProducts<Pending>(scores_);
-    if (cuda::LaneIndex() == 0) {
-      pipeline_.key_ring.Release(step_);
-      if (!S::kDoubleBufferedQ && last) pipeline_.query_ring.Release(job);
-    }
+    if (cuda::LaneIndex() == 0) pipeline_.key_ring.Release(step_);
+    if (!S::kDoubleBufferedQ && last) pipeline_.query_ring.Release(job);
     if (!usual || !TryUsual(cap)) {
       if (kTries) CopyScores();
-      rows().Hide(job, key_, interior_, scores_);
+      rows(job).Hide(key_, interior_, scores_);
       if constexpr (S::kModified) {
-        AbsorbModified(arguments_, own, warp_, key_, scores_, softmax_);
+        AbsorbModified(rows(job), key_, scores_, softmax_);
       } else {
         softmax_.Absorb(scores_);
       }
       if (Later && kPacksAhead) Pack(next_probabilities_);
     }
     if (!(Later && kPacksAhead)) Pin(scores_);
+    if (S::kDoubleBufferedQ && !S::kModified && last) pipeline_.query_ring.Release(job);
     key_ += S::kKeys;
   }
 
@@ -252,28 +264,25 @@ class Consumer {
     ++step_;
   }
 
-  __device__ __forceinline__ float2 Finish(uint32_t index) {
-    const auto& job = pipeline_.jobs[index % 2];
-    float2 states[2] = {softmax_.State(0), softmax_.State(1)};
-    if constexpr (S::kModified) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) states[row].x -= job.slope * OriginOf(job, warp_, row).gap;
-    }
-    const float2 factors = rows().Finish(index, states);
-    if (!S::kModified) return factors;
-    return {factors.x * job.value_scale, factors.y * job.value_scale};
+  __device__ __forceinline__ float2 Finish(uint32_t job) {
+    const float2 factors = rows(job).Finish({softmax_.State(0), softmax_.State(1)});
+    // ALiBi needs the rows' keys until now.
+    if (S::kDoubleBufferedQ && S::kModified) pipeline_.query_ring.Release(job);
+    return factors;
   }
 
   __device__ __forceinline__ void Store(uint32_t job, float2 factors) {
-    if (cuda::Uniform(pipeline_.jobs[job % 2].item.keys.size()) == 0) ClearOutput();
-    rows().Store(job, out_, output_, factors);
+    if (cuda::Uniform(pipeline_.JobAt(job).item.keys.size()) == 0) ClearOutput();
+    rows(job).Store(maps_, output_, factors);
   }
 
-  __device__ __forceinline__ WarpRows<S> rows() const { return {pipeline_, arguments_, warp_}; }
+  __device__ __forceinline__ WarpRows<S> rows(uint32_t job) const {
+    return {pipeline_, arguments_, warp_, job};
+  }
 
   Pipeline<S>& pipeline_;
   const cuda::Arguments& arguments_;
-  const CUtensorMap& out_;
+  const TensorMaps& maps_;
   const int warp_;
   const Turns<S::kConsumers> turns_;
 

@@ -10,6 +10,7 @@
 #include "kernels/nvidia/hopper/prefill/block.cuh"
 #include "kernels/nvidia/hopper/prefill/e4m3.cuh"
 #include "kernels/nvidia/hopper/prefill/row_max.cuh"
+#include "kernels/nvidia/hopper/prefill/tiling.h"
 #include "kernels/nvidia/hopper/prefill/warp_rows.cuh"
 #include "kernels/nvidia/hopper/wgmma.cuh"
 
@@ -19,7 +20,7 @@ namespace {
 constexpr int kDim = Fp8Tile::kDim;
 
 template <typename T>
-struct Fp8Shape : Shape<T, kDim, kDim, false> {
+struct Fp8Shape : Shape<T, kDim, kDim, cuda::Packed::kKeys, false> {
   static constexpr bool kFp8 = true;
   static constexpr int kValueStageDim = kDim + 8;  // Columns of ones sum the probabilities.
   static constexpr int kConsumers = 3;
@@ -31,8 +32,8 @@ template <typename S>
 class Fp8Consumer {
  public:
   __device__ __forceinline__ Fp8Consumer(Pipeline<S>& pipeline, const cuda::Arguments& arguments,
-                                         const CUtensorMap& out, int warp)
-      : pipeline_(pipeline), arguments_(arguments), out_(out), warp_(warp) {}
+                                         const TensorMaps& maps, int warp)
+      : pipeline_(pipeline), arguments_(arguments), maps_(maps), warp_(warp) {}
 
   __device__ __forceinline__ void Run() {
     const Descriptor keys(pipeline_.keys, 0);
@@ -43,9 +44,10 @@ class Fp8Consumer {
       if (tiles == 0) break;
       const bool has_keys = cuda::Uniform(job.item.keys.size()) > 0;
       int32_t key = job.first_key;
-      const KeyRange interior = rows().Interior(index);
-      const int32_t end = cuda::Uniform(job.row_keys[warp_ / 4 * kGroupRows + kGroupRows - 1].end);
       Begin(index);
+      const KeyRange interior = rows(index).Interior();
+      const int32_t end =
+          cuda::Uniform(rows(index).KeysOf(warp_ / 4 * kGroupRows + kGroupRows - 1).end);
       const Descriptor queries(pipeline_.QueryChunk(index, warp_ / 4 * kGroupRows, 0), 0);
 #pragma unroll 1
       for (int32_t tile = 0; tile < tiles; ++tile, ++step_, key += S::kKeys) {
@@ -57,7 +59,7 @@ class Fp8Consumer {
         Issue(scores, [&](int i) { return queries.At(32 * i); }, pipeline_.key_ring, keys);
         const float4 scales = pipeline_.tile_scales[pipeline_.key_ring.StageOf(step_)];
         Await(scores, pipeline_.key_ring);
-        rows().Hide(index, key, interior, scores);
+        rows(index).Hide(key, interior, scores);
         const float2 tops = ToProbabilities(scores, has_keys ? scales.x : 1);
         Fragment<S::kValueStageDim> product;
         Issue(product, [&](int i) { return &probabilities_[4 * i]; }, pipeline_.value_ring, values);
@@ -65,8 +67,8 @@ class Fp8Consumer {
         Await(product, pipeline_.value_ring);
         if (has_keys) Add(product, shares, scales.y);
       }
-      const float2 states[2] = {State(0), State(1)};
-      rows().Store(index, out_, output_, rows().Finish(index, states));
+      pipeline_.query_ring.Release(index);
+      rows(index).Store(maps_, output_, rows(index).Finish({State(0), State(1)}));
     }
     if (cuda::LaneIndex() == 0) AwaitStores();
   }
@@ -77,7 +79,9 @@ class Fp8Consumer {
   // Above this, the rounding of a row's offset would show in its probabilities.
   static constexpr float kLargeOffset = 1024;
 
-  __device__ __forceinline__ WarpRows<S> rows() const { return {pipeline_, arguments_, warp_}; }
+  __device__ __forceinline__ WarpRows<S> rows(uint32_t job) const {
+    return {pipeline_, arguments_, warp_, job};
+  }
 
   // Quantizes Q in place, into its first piece, and clears the rows. Q cannot stay in registers:
   // ptxas 13.0 then gives the probabilities the same registers.
@@ -91,7 +95,7 @@ class Fp8Consumer {
       float largest = 0;
 #pragma unroll
       for (int i = 0; i < kDim / 16; ++i) {
-        const char* chunk = pipeline_.QueryChunk(job, RowInJob(warp_, row), 2 * i + lane % 4 / 2);
+        const char* chunk = pipeline_.QueryChunk(job, rows(job).InJob(row), 2 * i + lane % 4 / 2);
         const uint2 pairs = reinterpret_cast<const uint2*>(chunk)[lane % 2];
         const float2 low = Unpack(kHalf, pairs.x);
         const float2 high = Unpack(kHalf, pairs.y);
@@ -104,7 +108,7 @@ class Fp8Consumer {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kDim / 16; ++i) {
-        reinterpret_cast<uint32_t*>(pipeline_.QueryChunk(job, RowInJob(warp_, row), i))[lane % 4] =
+        reinterpret_cast<uint32_t*>(pipeline_.QueryChunk(job, rows(job).InJob(row), i))[lane % 4] =
             PackE4m3(fours[i].x * inverse, fours[i].y * inverse, fours[i].z * inverse,
                      fours[i].w * inverse);
       }
@@ -220,7 +224,7 @@ class Fp8Consumer {
 
   Pipeline<S>& pipeline_;
   const cuda::Arguments& arguments_;
-  const CUtensorMap& out_;
+  const TensorMaps& maps_;
   const int warp_;
 
   uint32_t step_ = 0;  // Counts tiles over all jobs.
@@ -231,12 +235,16 @@ class Fp8Consumer {
   Fragment<kDim> output_;
 };
 
+Tiling TilingFor(const Problem& problem) {
+  return PrefillTiling(problem, Fp8Shape<__half>::kRows, Fp8Shape<__half>::kKeys);
+}
+
 template <typename T>
 cudaError_t LaunchType(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
                        cudaStream_t stream) {
   TensorMaps maps{};
-  return LaunchPrefill<Fp8Shape<T>, Fp8Consumer<Fp8Shape<T>>>(problem, arguments, maps, blocks,
-                                                              stream);
+  return LaunchPrefill<Fp8Shape<T>, Fp8Consumer<Fp8Shape<T>>>(problem, TilingFor(problem),
+                                                              arguments, maps, blocks, stream);
 }
 
 cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
@@ -254,16 +262,12 @@ bool Supports(const Problem& problem) {
 }  // namespace
 
 cuda::KernelSpec Fp8Kernel() {
-  using S = Fp8Shape<__half>;
   return {.name = "hopper-fp8",
           .precision = Precision::kFp8,
           .slice_steps = 400,
           .runs_on = IsHopper,
           .supports = Supports,
-          .tiling =
-              [](const Problem&) {
-                return Tiling{.rows = S::kRows, .keys = S::kKeys, .row_step = S::kRows};
-              },
+          .tiling = TilingFor,
           .packed_bytes = [](const Problem& problem) -> int64_t {
             return sizeof(Fp8Tile) * problem.kv_heads;
           },

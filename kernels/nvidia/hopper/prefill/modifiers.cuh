@@ -7,16 +7,12 @@
 
 namespace attnd::hopper {
 
-template <int Rows>
-__device__ __forceinline__ AlibiOrigin OriginOf(const Job<Rows>& job, int warp, int row) {
-  return AlibiOriginOf(job.sequence, QueryOf(job, warp, row), job.row_keys[RowInJob(warp, row)]);
-}
-
 // Turns q.k into scores, and keeps hidden scores hidden. The tile starts at `key`.
-template <int Rows, int Keys>
-__device__ __forceinline__ void ModifyScores(const cuda::Arguments& arguments, const Job<Rows>& job,
-                                             int warp, int32_t key, cuda::Fragment<Keys>& scores) {
-  const float scale = job.scale;
+template <typename S, int Keys>
+__device__ __forceinline__ void ModifyScores(const WarpRows<S>& rows, int32_t key,
+                                             cuda::Fragment<Keys>& scores) {
+  const cuda::Arguments& arguments = rows.arguments;
+  const float scale = rows.job().scale;
 #pragma unroll
   for (int row = 0; row < 2; ++row) scores.Scale(row, scale);
   if (arguments.softcap != 0) {
@@ -27,10 +23,10 @@ __device__ __forceinline__ void ModifyScores(const cuda::Arguments& arguments, c
     }
   }
   if (!arguments.alibi_slopes) return;
-  const float slope = job.slope;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const auto first = static_cast<float>(key + cuda::ColumnOf(0) - OriginOf(job, warp, row).key);
+    const float slope = rows.OfHead(arguments.alibi_slopes, row);
+    const auto first = static_cast<float>(key + cuda::ColumnOf(0) - rows.OriginOf(row).key);
 #pragma unroll
     for (int slot = 0; slot < Keys / 4; ++slot) {
       scores.at(row, slot) -= slope * fabsf(first + (slot / 2 * 8 + slot % 2));
@@ -39,12 +35,11 @@ __device__ __forceinline__ void ModifyScores(const cuda::Arguments& arguments, c
 }
 
 // `softmax` has a scale of 1.
-template <int Rows, int Keys, typename T>
-__device__ __forceinline__ void AbsorbModified(const cuda::Arguments& arguments,
-                                               const Job<Rows>& job, int warp, int32_t key,
+template <typename S, int Keys>
+__device__ __forceinline__ void AbsorbModified(const WarpRows<S>& rows, int32_t key,
                                                cuda::Fragment<Keys>& scores,
-                                               OnlineSoftmax<T>& softmax) {
-  const PolynomialSoftcap cap = job.cap;
+                                               OnlineSoftmax<typename S::T>& softmax) {
+  const PolynomialSoftcap cap = rows.job().cap;
   if (cap.usable()) {
     float dots[2];
     RowMaxima(scores).Find(dots);
@@ -53,7 +48,7 @@ __device__ __forceinline__ void AbsorbModified(const cuda::Arguments& arguments,
         cap.Serves(tops[0], softmax.reference(0)) & cap.Serves(tops[1], softmax.reference(1));
     if (__all_sync(cuda::kWholeWarp, serves)) return softmax.Absorb(scores, tops, cap);
   }
-  ModifyScores(arguments, job, warp, key, scores);
+  ModifyScores(rows, key, scores);
   softmax.Absorb(scores);
 }
 

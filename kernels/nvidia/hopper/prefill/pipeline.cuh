@@ -13,49 +13,74 @@ inline constexpr int kGroupThreads = 128;
 inline constexpr int kGroupRows = 64;
 inline constexpr int kWarpRows = 16;
 
-// A head is padded with zeros to the next multiple of 64. `Modified` scores have softcap, ALiBi,
-// or the scales of a quantized cache.
-template <typename Element, int KeyDim, int ValueDim, bool Modified>
+// A head is padded with zeros to the shape's size. `Modified` scores have softcap, ALiBi, or the
+// scales of a quantized cache. A step takes `Keys`.
+template <typename Element, int KeyDim, int ValueDim, int Keys, bool Modified>
 struct Shape {
   using T = Element;
   static constexpr int kKeyDim = KeyDim;
   static constexpr int kValueDim = ValueDim;
+  static constexpr int kKeys = Keys;
   static constexpr bool kModified = Modified;
   static constexpr bool kFp8 = false;
-  static constexpr int kValueStageDim = ValueDim;  // Any columns after V hold ones, in e4m3.
+  // The elements of a row in shared memory. In e4m3, any columns after V hold ones.
+  static constexpr int kKeyStageDim = RoundUp(KeyDim, kSwizzleElements);
+  static constexpr int kValueStageDim = RoundUp(ValueDim, kSwizzleElements);
+  static constexpr int kOutputDim = kValueStageDim;
   // At D = 64 a tile's softmax takes as long as its two products, so a third warpgroup is needed to
   // keep the tensor cores fed. The smaller output leaves registers for it.
   static constexpr int kConsumers = KeyDim == 64 ? 3 : 2;
   static constexpr int kRows = kConsumers * kGroupRows;
-  static constexpr int kKeys = ValueDim == 256 ? 80 : 128;
   // Whether shared memory has room for the next job's Q, and for the output on its way out.
   static constexpr bool kDoubleBufferedQ = KeyDim <= 128;
   static constexpr int kStages = KeyDim == 64 ? 4 : 2;
 };
 
+// K or V. If they are pages, these describe the first cache.
+struct KeyMaps {
+  CUtensorMap whole;    // For a tile that lies within its item's keys: a row map, or a page map.
+  CUtensorMap clipped;  // For any other: a row map with boxes of kPageBoxRows.
+};
+
 struct TensorMaps {
   CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
   CUtensorMap out;
-  bool boxed_pages;  // k and v are page maps of the first cache.
+  KeyMaps k;
+  KeyMaps v;
+  // The heads in a box of q. An item has that many, or only one query.
+  int32_t heads;
+  bool boxed_pages;  // Whether a box of kPageBoxRows lies within a page.
 };
 
 // A work item with all that the other warps need to know of it.
-template <int Rows>
 struct Job {
+  // The item's query that a row belongs to, counted from its first, without a division.
+  __device__ __forceinline__ int32_t QueryInItem(int row) const { return row * per_head >> 16; }
+  // In these, rows past the item's end repeat its last one.
+  __device__ __forceinline__ int32_t QueryOf(int row) const {
+    return item.first_query + min(QueryInItem(row), item.queries - 1);
+  }
+  __device__ __forceinline__ int32_t HeadOf(int row) const {
+    return item.first_head + row - QueryInItem(row) * item.heads;
+  }
+
   WorkItem item;
   Sequence sequence;
   int32_t tiles;  // 0 when the plan has ended. An item with no keys has one tile, wholly hidden.
   int32_t first_key;  // The first tile's first key. It may lie before the item's keys.
   int32_t key_row;    // Where the sequence's keys start: in k and v, or among the packed ones.
-  float sink;
+  int32_t per_head;   // 2^16 / heads, rounded up.
+  // For each consumer, the keys of the last tile as far as the last that it sees. The rest of that
+  // tile's stages may hold anything.
+  int32_t last_keys[3];
   float scale;
   PolynomialSoftcap cap;
-  float slope;
   float value_scale;
-  KeyRange row_keys[Rows];  // Rows past the item's end repeat its last one.
 };
+
+// An item takes some 3 us to describe and load, which is longer than a job of one or two tiles
+// runs. So jobs are described this far ahead.
+inline constexpr int kJobs = 4;
 
 template <typename S>
 struct Pipeline {
@@ -63,13 +88,16 @@ struct Pipeline {
   static constexpr int kElementBytes = S::kFp8 ? 1 : 2;
   static constexpr int kQueryStages = S::kDoubleBufferedQ ? 2 : 1;
 
-  alignas(1024) char queries[kQueryStages][S::kRows * S::kKeyDim * 2];
-  char keys[S::kStages][S::kKeys * S::kKeyDim * kElementBytes];
+  alignas(1024) char queries[kQueryStages][S::kRows * S::kKeyStageDim * 2];
+  char keys[S::kStages][S::kKeys * S::kKeyStageDim * kElementBytes];
   char values[S::kStages][S::kKeys * S::kValueStageDim * kElementBytes];
-  char output[S::kRows / kWarpRows][S::kDoubleBufferedQ ? kWarpRows * S::kValueDim * 2 : 2];
-  Job<S::kRows> jobs[2];
+  char output[S::kRows / kWarpRows][S::kDoubleBufferedQ ? kWarpRows * S::kOutputDim * 2 : 2];
+  // What each row of an even or odd job sees by position. It comes with Q, and with two buffers of
+  // Q is released with it.
+  KeyRange row_keys[2][S::kRows];
+  Job jobs[kJobs];
   float4 tile_scales[S::kStages];  // The scales of fp8 tiles. A copy has 16 bytes.
-  Ring<2> job_ring;
+  Ring<kJobs> job_ring;
   Ring<kQueryStages> query_ring;
   Barrier job_wanted;
   Ring<S::kStages> key_ring;
@@ -78,23 +106,27 @@ struct Pipeline {
 
   __device__ __forceinline__ void Init() {
     constexpr int kWarps = S::kRows / kWarpRows;
-    job_ring.Init(32, S::kConsumers * kGroupThreads + 2);
-    query_ring.Init(1, kWarps);
+    job_ring.Init(32, S::kConsumers * kGroupThreads + 3);
+    query_ring.Init(32 + 1, S::kConsumers * kGroupThreads);
     job_wanted.Init(1);
     key_ring.Init(1, kWarps);
     value_ring.Init(1, kWarps);
-    for (auto& stage : values) {
-      constexpr uint32_t kOnes = 0x38383838;
-      for (int byte = S::kKeys * S::kValueDim * kElementBytes; byte < sizeof(stage); byte += 16) {
-        reinterpret_cast<uint4&>(stage[byte]) = {kOnes, kOnes, kOnes, kOnes};
+    if constexpr (S::kFp8) {
+      for (auto& stage : values) {
+        constexpr uint32_t kOnes = 0x38383838;
+        for (int byte = S::kKeys * S::kValueDim; byte < sizeof(stage); byte += 16) {
+          reinterpret_cast<uint4&>(stage[byte]) = {kOnes, kOnes, kOnes, kOnes};
+        }
       }
     }
     FenceForCopies();
   }
 
-  __device__ __forceinline__ const Job<S::kRows>& AwaitJob(uint32_t index) {
+  __device__ __forceinline__ const Job& JobAt(uint32_t index) const { return jobs[index % kJobs]; }
+
+  __device__ __forceinline__ const Job& AwaitJob(uint32_t index) {
     job_ring.AwaitFull(index);
-    return jobs[index % 2];
+    return JobAt(index);
   }
 
   // Eight elements of a row of Q.

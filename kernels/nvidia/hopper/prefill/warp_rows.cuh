@@ -1,82 +1,118 @@
 // What a consumer's warp does with its 16 rows of a job, whatever its arithmetic.
 #pragma once
 
+#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/hopper/prefill/pipeline.cuh"
 
 namespace attnd::hopper {
 
-// The index in its job of a thread's row 0 or 1. `warp` counts the consumers' warps.
-__device__ __forceinline__ int RowInJob(int warp, int row) {
-  return warp * kWarpRows + cuda::RowOf(row);
-}
-
-template <int Rows>
-__device__ __forceinline__ int32_t QueryOf(const Job<Rows>& job, int warp, int row) {
-  return job.item.first_query + min(RowInJob(warp, row), job.item.queries - 1);
-}
-
+// A thread's rows are numbered 0 and 1.
 template <typename S>
 struct WarpRows {
   using T = typename S::T;
   using Output = cuda::Fragment<S::kValueDim>;
 
-  // The keys that all the rows see.
-  __device__ __forceinline__ KeyRange Interior(uint32_t index) const {
-    const auto& job = pipeline.jobs[index % 2];
-    return {job.row_keys[warp * kWarpRows + kWarpRows - 1].begin,
-            min(job.row_keys[warp * kWarpRows].end, FirstMaskedKey(job.sequence))};
+  __device__ __forceinline__ const Job& job() const { return pipeline.JobAt(index); }
+  __device__ __forceinline__ int InJob(int row) const {
+    return warp * kWarpRows + cuda::RowOf(row);
   }
 
-  __device__ __forceinline__ void Hide(uint32_t index, int32_t key, KeyRange interior,
+  // The keys of the item that the job's row sees by position.
+  __device__ __forceinline__ KeyRange KeysOf(int in_job) const {
+    return pipeline.row_keys[index % 2][in_job].Within(job().item.keys);
+  }
+
+  // The keys that all the rows see.
+  __device__ __forceinline__ KeyRange Interior() const {
+    return {KeysOf(warp * kWarpRows + kWarpRows - 1).begin,
+            min(KeysOf(warp * kWarpRows).end, FirstMaskedKey(job().sequence))};
+  }
+
+  __device__ __forceinline__ AlibiOrigin OriginOf(int row) const {
+    return AlibiOriginOf(job().sequence, job().QueryOf(InJob(row)),
+                         pipeline.row_keys[index % 2][InJob(row)]);
+  }
+
+  // The row's entry in a table that has one for each query head.
+  __device__ __forceinline__ float OfHead(const float* table, int row) const {
+    return __ldg(table + job().HeadOf(InJob(row)));
+  }
+
+  __device__ __forceinline__ void Hide(int32_t key, KeyRange interior,
                                        cuda::Fragment<S::kKeys>& scores) const {
     if (!__any_sync(cuda::kWholeWarp, key < interior.begin || key + S::kKeys > interior.end))
       return;
-    const auto& job = pipeline.jobs[index % 2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      scores.Hide(row, key, job.row_keys[RowInJob(warp, row)], job.sequence, arguments.masks,
-                  QueryOf(job, warp, row));
+      scores.Hide(row, key, KeysOf(InJob(row)), job().sequence, arguments.masks,
+                  job().QueryOf(InJob(row)));
     }
   }
 
-  // Writes lse, and returns the factors that normalise the thread's two rows. A row's state is its
-  // reference score and the sum of its probabilities.
-  __device__ __forceinline__ float2 Finish(uint32_t index, const float2 (&states)[2]) const {
-    const auto& job = pipeline.jobs[index % 2];
-    const RowResult rows[2] = {FinishRow(states[0].x, states[0].y, job.sink),
-                               FinishRow(states[1].x, states[1].y, job.sink)};
-    const int row = cuda::LaneIndex() % 4;  // Two threads of a quad write one row each.
-    if (row < 2 && RowInJob(warp, row) < job.item.queries) {
-      arguments.lse[VectorOf(job, row)] = row == 0 ? rows[0].lse : rows[1].lse;
+  // Writes lse, or a split's states, and returns the factors that normalise the thread's two rows.
+  // A row's state is its reference score and the sum of its probabilities.
+  __device__ __forceinline__ float2 Finish(const float2 (&states)[2]) const {
+    const WorkItem& item = job().item;
+    RowResult results[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float reference = states[row].x;
+      if (S::kModified && arguments.alibi_slopes) {
+        reference -= OfHead(arguments.alibi_slopes, row) * OriginOf(row).gap;
+      }
+      results[row] = FinishRow(reference, states[row].y,
+                               arguments.sinks ? OfHead(arguments.sinks, row) : kNoScore);
+      if (S::kModified) results[row].factor *= job().value_scale;
     }
-    return {rows[0].factor, rows[1].factor};
+    const int row = cuda::LaneIndex() % 4;  // Two threads of a quad write one row each.
+    if (row < 2 && InJob(row) < item.rows()) {
+      if (item.splits > 1) {
+        arguments.partials.states[cuda::PartialRowOf(arguments, item, item.split, InJob(row))] =
+            row == 0 ? states[0] : states[1];
+      } else {
+        arguments.lse[VectorOf(row)] = row == 0 ? results[0].lse : results[1].lse;
+      }
+    }
+    return {results[0].factor, results[1].factor};
   }
 
   // Ends the job.
-  __device__ __forceinline__ void Store(uint32_t index, const CUtensorMap& out, Output& output,
+  __device__ __forceinline__ void Store(const TensorMaps& maps, Output& output,
                                         float2 factors) const {
-    const auto& job = pipeline.jobs[index % 2];
-    if constexpr (S::kDoubleBufferedQ) {
-      StoreThroughBox(job, out, output, factors);
+    const WorkItem& item = job().item;
+    const auto columns = [&](int row) {
+      return InJob(row) < item.rows() ? arguments.value_dim : 0;
+    };
+    if (cuda::Uniform(item.splits) > 1) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        cuda::StorePartial(arguments, item, InJob(row), 0, columns(row), output, row);
+      }
+    } else if (S::kDoubleBufferedQ && cuda::Uniform(FillsBoxes(maps.heads))) {
+      StoreThroughBox(maps.out, output, factors);
     } else {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        cuda::StoreRow(static_cast<T*>(arguments.out) + VectorOf(job, row) * arguments.value_dim,
-                       RowInJob(warp, row) < job.item.queries ? arguments.value_dim : 0, output,
-                       row, row == 0 ? factors.x : factors.y);
+        cuda::StoreRow(static_cast<T*>(arguments.out) + VectorOf(row) * arguments.value_dim,
+                       columns(row), output, row, row == 0 ? factors.x : factors.y);
       }
     }
     pipeline.job_ring.Release(index);
   }
 
-  __device__ __forceinline__ int64_t VectorOf(const Job<S::kRows>& job, int row) const {
-    const int64_t token = job.sequence.query_row + job.item.first_query + RowInJob(warp, row);
-    return token * arguments.q_heads + job.item.first_head;
+  __device__ __forceinline__ int64_t VectorOf(int row) const {
+    const int64_t token = job().sequence.query_row + job().QueryOf(InJob(row));
+    return token * arguments.q_heads + job().HeadOf(InJob(row));
+  }
+
+  // Whether a warp's rows are whole queries, each with as many heads as a box has.
+  __device__ __forceinline__ bool FillsBoxes(int32_t box_heads) const {
+    return job().item.heads == box_heads && job().QueryInItem(kWarpRows) * box_heads == kWarpRows;
   }
 
   // Each warp has a box of its own, so no warp waits for another.
-  __device__ __forceinline__ void StoreThroughBox(const Job<S::kRows>& job, const CUtensorMap& out,
-                                                  const Output& output, float2 factors) const {
+  __device__ __forceinline__ void StoreThroughBox(const CUtensorMap& out, const Output& output,
+                                                  float2 factors) const {
     const int lane = cuda::LaneIndex();
     if (lane == 0) AwaitStores();
     __syncwarp();
@@ -93,18 +129,20 @@ struct WarpRows {
     }
     FenceForCopies();
     __syncwarp();
-    const int32_t count = min(kWarpRows, job.item.queries - warp * kWarpRows);
+    const WorkItem& item = job().item;
+    const int box_queries = job().QueryInItem(kWarpRows);
+    const int32_t count = min(box_queries, item.queries - warp * box_queries);
     if (lane == 0 && count > 0) {
-      StoreRows<kWarpRows, S::kValueDim>(
-          pipeline.output[warp], out,
-          job.sequence.query_row + job.item.first_query + warp * kWarpRows, count,
-          job.item.first_head);
+      const int32_t first = job().sequence.query_row + item.first_query + warp * box_queries;
+      StoreRows<kWarpRows, S::kValueDim>(pipeline.output[warp], out,
+                                         FoldedBox(first, box_queries, count, item.first_head));
     }
   }
 
   Pipeline<S>& pipeline;
   const cuda::Arguments& arguments;
-  const int warp;
+  const int warp;        // Among the consumers' warps.
+  const uint32_t index;  // Of the job.
 };
 
 }  // namespace attnd::hopper

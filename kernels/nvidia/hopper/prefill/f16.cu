@@ -1,0 +1,4 @@
+#include "kernels/nvidia/hopper/prefill/shapes.cuh"
+
+template cudaError_t attnd::hopper::LaunchPrefillIn<__half>(const Problem&, const cuda::Arguments&,
+                                                            uint32_t, cudaStream_t);
