@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from bench.lib.batch import Batch
-from bench.lib.harness import PREFIX
+from bench.lib.harness import PREFIX, Failure
 from bench.lib.numerics import DTYPES, PROJECTION_TOLERANCES, TOLERANCES, relative_error
 
 # In the order of the enumerations Mapping, Precision and Stationary.
@@ -20,13 +20,14 @@ ORDERS = ["input", "weight"]
 
 class Request(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int32) for name in ("batch", "queries", "heads", "kv_heads")),
+        *((name, ctypes.c_int32) for name in ("batch", "heads", "kv_heads")),
         *((name, ctypes.c_int32) for name in ("key_dim", "value_dim", "v_in_k", "causal")),
         *((name, ctypes.c_int32) for name in ("dtype", "kv_dtype", "precision", "page_size")),
         *((name, ctypes.c_int32) for name in ("mapping", "window_left", "appends")),
         *((name, ctypes.c_float) for name in ("softcap", "sink")),
         ("kernel", ctypes.c_char_p),
-        *((name, ctypes.c_void_p) for name in ("keys", "pages", "q", "k", "v", "out", "lse")),
+        *((name, ctypes.c_void_p) for name in ("queries", "keys", "pages")),
+        *((name, ctypes.c_void_p) for name in ("q", "k", "v", "out", "lse")),
     )
 
 
@@ -94,7 +95,7 @@ class Device:
 
     def _checked(self, address: int | None) -> ctypes.c_void_p:
         if address is None:
-            raise SystemExit(self._library.attnd_bench_error().decode())
+            raise Failure(self._library.attnd_bench_error().decode())
         return ctypes.c_void_p(address)
 
     def kernels(self) -> list[str]:
@@ -107,14 +108,16 @@ class Device:
     def plan(
         self, batch: Batch, mapping: str = "auto", kernel: str = "", appends: bool = False
     ) -> Callable[[], str]:
-        """Returns a call that blocks until the result is complete, and gives the kernel's name.
+        """Returns a call that blocks until the result is complete, and names its kernels.
 
+        The server's router chooses them, unless `kernel` names one.
         With `appends`, it first stores rows of q as each sequence's last key and value.
         """
         shape, variant = batch.shape, batch.variant
-        tensors = (batch.keys, batch.pages, batch.q, batch.k, batch.v, batch.out, batch.lse)
+        on_host = batch.queries, batch.keys, batch.pages
+        tensors = (*on_host, batch.q, batch.k, batch.v, batch.out, batch.lse)
         request = Request(
-            *(shape.batch, batch.q.shape[1], shape.heads, shape.kv_heads),
+            *(shape.batch, shape.heads, shape.kv_heads),
             *(shape.dim, shape.v_dim, variant.v_in_k, shape.causal),
             *(list(DTYPES).index(dtype) for dtype in (shape.dtype, batch.kv_dtype)),
             PRECISIONS.index(variant.arithmetic),
@@ -127,7 +130,7 @@ class Device:
         def run(_keep_alive: Batch = batch) -> str:
             name: bytes | None = self._library.attnd_bench_run(job)
             if name is None:
-                raise SystemExit(self._library.attnd_bench_error().decode())
+                raise Failure(self._library.attnd_bench_error().decode())
             return name.decode()
 
         return run

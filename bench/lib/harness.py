@@ -19,6 +19,10 @@ K = 1 << 10
 MIB = 1 << 20
 
 
+class Failure(SystemExit):
+    """A shape was refused, failed or came out wrong. Unless it is caught, the program ends."""
+
+
 @dataclass(frozen=True)
 class Shape:
     batch: int

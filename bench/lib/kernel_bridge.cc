@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "server/engine/devices/devices.h"
-#include "server/scheduler/attention/scheduler.h"
+#include "server/engine/devices/router.h"
 #include "server/scheduler/attention/shared_keys.h"
 #include "server/scheduler/models/projection_traffic.h"
 
@@ -15,29 +15,57 @@ namespace attnd::bench {
 
 // Mirrored by Request in bridge.py. The tensors are on the device, and the rest on the host.
 struct Request {
-  int32_t batch, queries, heads, kv_heads, key_dim, value_dim, v_in_k, causal;
+  int32_t batch, heads, kv_heads, key_dim, value_dim, v_in_k, causal;
   int32_t dtype, kv_dtype, precision, page_size, mapping;
-  int32_t window_left;   // -1 for none.
-  int32_t appends;       // Whether rows of q are stored as each sequence's last token.
-  float softcap;         // 0 for none.
-  float sink;            // For every head. NaN for none.
-  const char* kernel;    // Empty for the server's choice.
-  const int32_t* keys;   // Of each sequence.
-  const int32_t* pages;  // Each sequence's in turn.
+  int32_t window_left;     // -1 for none.
+  int32_t appends;         // Whether rows of q are stored as each sequence's last token.
+  float softcap;           // 0 for none.
+  float sink;              // For every head. NaN for none.
+  const char* kernel;      // Empty for the server's choice.
+  const int32_t* queries;  // Of each sequence.
+  const int32_t* keys;     // Likewise.
+  const int32_t* pages;    // Each sequence's in turn.
   void *q, *k, *v, *out;
   float* lse;
 };
 
+// An open device, with the server's own router and runner for attention.
+struct Bench {
+  explicit Bench(Backend opened)
+      : backend(std::move(opened)),
+        worker(AddWorker()),
+        device_metrics(metrics.DeclareDevice(backend.device.name)),
+        plans(backend.device.topology),
+        runner(backend, plans, worker.projector(), worker.traffic(), device_metrics) {}
+
+  // The benchmarks check each result against float64, so the checks at start are left out.
+  engine::Worker& AddWorker() {
+    const engine::Checkers none{
+        .attention = [](const auto&, const Kernel&, Seconds) { return absl::OkStatus(); }};
+    router.Add(std::make_unique<engine::Worker>(
+        Backend{backend.device, std::move(backend.kernels), backend.runtime}, none, Seconds(),
+        metrics));
+    return *router.workers().front();
+  }
+
+  Backend backend;  // Its attention kernels belong to the worker.
+  telemetry::Metrics metrics;
+  engine::Router router;
+  engine::Worker& worker;
+  const telemetry::DeviceMetrics device_metrics;
+  engine::PlanCache plans;
+  engine::JobRunner runner;
+};
+
 // A planned call.
 struct Job {
-  const Backend* backend = nullptr;
-  const Kernel* kernel = nullptr;
-  std::string name;
+  Bench* bench = nullptr;
   Problem problem;
   CacheLayer cache;
   std::vector<Slot> slots;
   Tensors tensors;
-  Plan plan;
+  engine::Job launch;
+  RunControl control;
 };
 
 // Mirrored by ProductRequest in bridge.py. x and y are on the device.
@@ -84,7 +112,7 @@ void Describe(const Request& request, Job& job) {
   }
   int32_t pages = 0;
   for (int i = 0; i < request.batch; ++i) {
-    problem.Append(request.queries, request.keys[i]).first_page = pages;
+    problem.Append(request.queries[i], request.keys[i]).first_page = pages;
     if (!problem.paged()) continue;
     pages += CeilDiv(request.keys[i], request.page_size);
     const int64_t last_page = request.pages[pages - 1];
@@ -97,7 +125,9 @@ void Describe(const Request& request, Job& job) {
     job.tensors.caches = {&job.cache, 1};
     job.tensors.pages =
         std::make_shared<std::vector<int32_t>>(request.pages, request.pages + pages);
-    problem.shared = scheduler::FindSharedKeys(problem, *job.tensors.pages);
+    if (scheduler::MayShareKeys(problem)) {
+      problem.shared = scheduler::FindSharedKeys(problem, *job.tensors.pages);
+    }
     if (request.appends == 0) return;
     job.tensors.k = job.tensors.v = request.q;
     job.tensors.slots = job.slots;
@@ -127,56 +157,55 @@ std::string Describe(const BoundProjection& bound, const scheduler::ProjectionLa
 }  // namespace
 
 // On failure these return null, and attnd_bench_error says why.
-extern "C" Backend* attnd_bench_open(const char* name, int threads) {
-  auto backends = engine::OpenDevices({name}, {.cpu_threads = threads});
-  if (backends.ok()) return new Backend(std::move(backends->front()));
+extern "C" Bench* attnd_bench_open(const char* name, int threads) {
+  // The profiler that times the kernels needs the counters.
+  auto backends = engine::OpenDevices({name}, {.cpu_threads = threads, .hardware_counters = false});
+  if (backends.ok()) return new Bench(std::move(backends->front()));
   last_error = backends.status().ToString();
   return nullptr;
 }
 
-extern "C" Job* attnd_bench_plan(const Backend* backend, const Request* request) {
-  auto job = std::make_unique<Job>(Job{.backend = backend});
+extern "C" Job* attnd_bench_plan(Bench* bench, const Request* request) {
+  auto job = std::make_unique<Job>(Job{.bench = bench});
   Describe(*request, *job);
-  for (const auto& kernel : backend->kernels) {
-    const bool chosen = *request->kernel != 0
-                            ? kernel->name() == request->kernel
-                            : !kernel->for_decode() || request->queries <= kMaxDecodeQueries;
-    const bool permitted =
-        kernel->precision() == Precision::kExact || kernel->precision() == job->problem.precision;
-    if (!chosen || !permitted || !kernel->Supports(job->problem)) continue;
-    job->kernel = kernel.get();
-    job->name = kernel->name();
-    job->plan =
-        scheduler::MakePlan(job->problem, backend->device.topology, kernel->TilingFor(job->problem),
-                            static_cast<scheduler::Mapping>(request->mapping));
-    return job.release();
+  const auto choice = bench->router.Choose(
+      job->problem,
+      {.kernel = request->kernel, .mapping = static_cast<scheduler::Mapping>(request->mapping)});
+  const absl::Status status =
+      choice.ok() ? engine::CheckPlanSizes(job->problem, choice->route).status() : choice.status();
+  if (!status.ok()) {
+    last_error = status.ToString();
+    return nullptr;
   }
-  last_error = "no such kernel takes this shape";
-  return nullptr;
+  const engine::Route& route = choice->route;
+  job->launch.call.work = engine::AttentionWork{&job->problem, job->tensors, route,
+                                                bench->worker.Plan(job->problem, route)};
+  job->control.high_priority = std::ranges::all_of(route.kernels, [](const auto* checked) {
+    return checked == nullptr || checked->kernel->for_decode();
+  });
+  return job.release();
 }
 
-// Blocks until the result is complete, and returns the kernel's name.
-extern "C" const char* attnd_bench_run(const Job* job) {
-  const Pass pass{job->kernel, &job->plan};
-  const auto times =
-      RunAndWait(*job->backend->runtime, AttentionOp{&job->problem, job->tensors, {&pass, 1}},
-                 {.high_priority = job->kernel->for_decode()});
-  if (times.ok()) return job->name.c_str();
-  last_error = times.status().ToString();
+// Blocks until the result is complete, and returns the kernels' names until the job's next run.
+extern "C" const char* attnd_bench_run(Job* job) {
+  job->bench->runner.Run({&job->launch, 1}, job->control, [] {});
+  if (job->launch.result.ok()) return job->launch.result->kernel.c_str();
+  last_error = job->launch.result.status().ToString();
   return nullptr;
 }
 
 // `weight` and `bias` are on the host.
-extern "C" Weight* attnd_bench_pack(const Backend* backend, int32_t dtype, int32_t outputs,
+extern "C" Weight* attnd_bench_pack(const Bench* bench, int32_t dtype, int32_t outputs,
                                     int32_t inputs, const void* weight, const void* bias) {
-  auto packed = backend->runtime->Pack(static_cast<DType>(dtype), outputs, inputs, weight, bias);
+  auto packed =
+      bench->backend.runtime->Pack(static_cast<DType>(dtype), outputs, inputs, weight, bias);
   if (packed.ok()) return packed->release();
   last_error = packed.status().ToString();
   return nullptr;
 }
 
-extern "C" ProductJob* attnd_bench_plan_product(const Backend* backend,
-                                                const ProductRequest* request) {
+extern "C" ProductJob* attnd_bench_plan_product(const Bench* bench, const ProductRequest* request) {
+  const Backend* backend = &bench->backend;
   const Projection projection{.dtype = static_cast<DType>(request->dtype),
                               .tokens = request->tokens,
                               .inputs = request->inputs,
@@ -215,12 +244,10 @@ extern "C" const ProductJob* attnd_bench_project(const ProductJob* job) {
   return nullptr;
 }
 
-// The name of the device's kernel at `index`, until the next call, or null after the last.
-extern "C" const char* attnd_bench_kernel(const Backend* backend, size_t index) {
-  static std::string name;
-  if (index >= backend->kernels.size()) return nullptr;
-  name = backend->kernels[index]->name();
-  return name.c_str();
+// The name of the device's kernel at `index`, or null after the last.
+extern "C" const char* attnd_bench_kernel(const Bench* bench, size_t index) {
+  const std::vector<engine::CheckedKernel>& kernels = bench->worker.kernels();
+  return index < kernels.size() ? kernels[index].name.c_str() : nullptr;
 }
 
 extern "C" const char* attnd_bench_error() { return last_error.c_str(); }

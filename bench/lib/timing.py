@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from bench.lib.bridge import MAPPINGS, Device
+from bench.lib.harness import Failure
 
 Call = Callable[[], object]
 MARK = "spin_kernel"
@@ -45,7 +46,7 @@ def time_on_gpu(calls: Sequence[Call], turns: int, before: Call) -> list[float]:
             stretches[-1] += max(0, event.time_range.end - max(end, event.time_range.start)) / 1e6
             end = max(end, event.time_range.end)
     if len(stretches) != 2 * turns * len(calls) + 1:
-        raise SystemExit("the profiler lost some kernels")
+        raise Failure("the profiler lost some kernels")
     return stretches[1::2]
 
 
@@ -68,6 +69,14 @@ def medians(
         call()
     times = (time_on_cpu if device == "cpu" else time_on_gpu)(calls, turns, before)
     return [statistics.median(times[i :: len(calls)][turns // 3 :]) for i in range(len(calls))]
+
+
+def copy_bandwidth(device: str) -> float:
+    """The bytes read and written in a second, by a kernel that copies 1 GiB."""
+    source = torch.empty(1 << 28, device=device).uniform_()
+    target = torch.empty_like(source)
+    (seconds,) = medians(device, [lambda: torch.neg(source, out=target)], 6)
+    return 2 * int(source.nbytes) / seconds
 
 
 def start(
