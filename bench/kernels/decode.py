@@ -1,19 +1,16 @@
-"""Times attnd's decode kernels with a cold cache, beside PyTorch's and beside each other."""
+"""Times attnd's decode kernels with a cold cache, beside its peers' and beside each other."""
 
 import argparse
-import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.lib.batch import Batch, Variant
 from bench.lib.bridge import Device
 from bench.lib.harness import K, Shape
 from bench.lib.report import print_header, print_row
-from bench.lib.timing import Call, ballast_for, medians, start
+from bench.lib.timing import Call, ballast_for, copy_bandwidth, medians, start
+from bench.peers.contest import Contest, print_summary
 
 DECODE = Variant(queries=1, page_size=16)
 GPU_TABLES = {
@@ -33,7 +30,19 @@ GPU_TABLES = {
         Shape(24, 16, 8, 4 * K, 256, False),
     ],
 }
-MLA_TABLE = [(64, 16, 4 * K), (64, 128, 4 * K), (20, 32, 10_000), (1, 128, 64 * K)]
+# One latent head of 576, whose first 512 elements are V. FlashMLA takes only pages of 64.
+MLA = Variant(queries=1, page_size=64, v_in_k=True)
+MLA_TABLE = [
+    Shape(batch, heads, 1, keys, 576, False, value_dim=512)
+    for batch, heads, keys in (
+        *((64, heads, 4 * K) for heads in (16, 64, 128)),
+        (20, 32, 10_000),
+        (128, 32, 2 * K),
+        (8, 64, 20_000),
+        (24, 128, 7000),
+        (1, 128, 64 * K),
+    )
+]
 CPU_TABLES = {
     "main": [Shape(16, 32, 8, 4 * K, 128, False, dtype) for dtype in ("f32", "bf16")],
     "between": [Shape(1, 32, 8, 50_000, 128, False), Shape(7, 12, 12, 9000, 64, False, "f32")],
@@ -46,33 +55,31 @@ class Bench:
         self._device = device
         self._on_cpu = options.device == "cpu"
         self._ballast = ballast_for(options.device)
+        self._turns = 12 if self._on_cpu else 30
+        self._contest = Contest(options.device)
+        self._bandwidth = copy_bandwidth(options.device)
 
     def _time(self, calls: Sequence[Call]) -> list[float]:
-        return medians(self._options.device, calls, 12 if self._on_cpu else 30, self._ballast.sum)
+        return medians(self._options.device, calls, self._turns, self._ballast.sum)
 
     def _plan(self, batch: Batch) -> Call:
         return self._device.plan(batch, self._options.mapping, self._options.kernel)
 
-    def compare(self, shapes: Sequence[Shape]) -> None:
-        peer = "PyTorch" if self._on_cpu else "cuDNN"
-        columns = ["Batch", "Heads", "Length", "D", "Type", "Kernel", "µs", "GB/s", f"{peer} µs"]
-        print_header([*columns, "Ratio", "Read GB/s", "Error"])
-        ratio = statistics.geometric_mean(self._compare(shape) for shape in shapes)
-        print(f"geometric mean: {ratio:.3f} x {peer}")
-
-    def _compare(self, shape: Shape) -> float:
-        batch = Batch(shape, self._options.device, DECODE)
-        peer = batch.peer()
-        call = self._plan(batch)
-        with sdpa_kernel(
-            SDPBackend.FLASH_ATTENTION if self._on_cpu else SDPBackend.CUDNN_ATTENTION
-        ):
-            ours, theirs, read = self._time([call, peer, self._ballast.sum])
-        cells = [shape.batch, f"{shape.heads}/{shape.kv_heads}", shape.seq, shape.dim, shape.dtype]
-        cells += [call(), f"{ours * 1e6:.1f}", f"{batch.kv_bytes() / ours / 1e9:.0f}"]
-        cells += [f"{theirs * 1e6:.1f}", f"{theirs / ours:.2f}"]
-        print_row([*cells, f"{self._ballast.nbytes / read / 1e9:.0f}", f"{batch.check():.0e}"])
-        return theirs / ours
+    def compare(self, shapes: Sequence[Shape], variant: Variant) -> None:
+        columns = ["Batch", "Heads", "Length", "D", "Type", "Kernel", "GB/s", "Of copy", "µs"]
+        print_header([*columns, *self._contest.columns(), "Error"])
+        outcomes = []
+        for shape in shapes:
+            batch = Batch(shape, self._options.device, variant)
+            call = self._plan(batch)
+            outcome = self._contest.run(batch, call, self._turns, self._ballast.sum)
+            rate = batch.kv_bytes() / outcome.ours
+            cells = [shape.batch, f"{shape.heads}/{shape.kv_heads}", shape.seq, shape.dim]
+            cells += [shape.dtype, call(), f"{rate / 1e9:.0f}", f"{rate / self._bandwidth:.0%}"]
+            cells += [f"{outcome.ours * 1e6:.1f}", *self._contest.cells(outcome)]
+            print_row([*cells, f"{batch.check():.0e}"])
+            outcomes.append(outcome)
+        print_summary(outcomes)
 
     def variants(self) -> None:
         """Changes one thing at a time. Each pair is timed in turn."""
@@ -104,25 +111,6 @@ class Bench:
             forks = replace(shape, seq=32 * K + 256)
             row("64 forks of 32K", make(forks, shared_keys=32 * K), make(forks))
 
-    def mla(self) -> None:
-        """One latent head of 576, whose first 512 elements are V."""
-        target = torch.empty_like(self._ballast)
-        print_header(
-            ["Batch", "Heads", "Length", "Kernel", "µs", "GB/s", "Of copy", "TFLOP/s", "Error"]
-        )
-        for size, heads, keys in MLA_TABLE:
-            shape = Shape(size, heads, 1, keys, 576, False, value_dim=512)
-            batch = Batch(shape, self._options.device, replace(DECODE, v_in_k=True))
-            call = self._plan(batch)
-            ours, copy = self._time([call, lambda: torch.neg(self._ballast, out=target)])
-            rate = batch.kv_bytes() / ours
-            cells = [size, heads, keys, call(), f"{ours * 1e6:.1f}", f"{rate / 1e9:.0f}"]
-            cells += [
-                f"{rate * copy / (2 * target.nbytes):.0%}",
-                f"{shape.flops() / keys / ours / 1e12:.0f}",
-            ]
-            print_row([*cells, f"{batch.check():.0e}"])
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -135,9 +123,9 @@ def main() -> None:
         if table == "variants":
             bench.variants()
         elif table == "mla":
-            bench.mla()
+            bench.compare(MLA_TABLE, MLA)
         else:
-            bench.compare((CPU_TABLES if options.device == "cpu" else GPU_TABLES)[table])
+            bench.compare((CPU_TABLES if options.device == "cpu" else GPU_TABLES)[table], DECODE)
 
 
 if __name__ == "__main__":

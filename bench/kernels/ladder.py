@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from bench.lib.batch import Batch
 from bench.lib.bridge import Device
 from bench.lib.harness import K, Shape
 from bench.lib.report import print_header, print_row
 from bench.lib.timing import medians, start
+from bench.peers.pytorch import attention
 
 SMALL = "64x64"
 STEPS = {
@@ -61,7 +62,7 @@ def measure(
 ) -> tuple[list[float], str]:
     """Returns TFLOP/s after each step and for cuDNN, and the last step's kernel."""
     batch = Batch(shape, options.device)
-    cudnn = batch.peer()
+    cudnn = attention(batch, SDPBackend.CUDNN_ATTENTION)
     turns = max(9, min(60, int(3e13 / shape.flops())))
     calls = [
         fastest(
@@ -76,8 +77,7 @@ def measure(
         torch.cuda.synchronize()
         call()
         batch.check()
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        times = medians(options.device, [*calls, cudnn], turns)
+    times = medians(options.device, [*calls, cudnn], turns)
     return [shape.flops() / seconds / 1e12 for seconds in times], calls[-1]()
 
 

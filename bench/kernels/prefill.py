@@ -1,12 +1,9 @@
-"""Times attnd's prefill kernels beside PyTorch's, turn by turn, and prints the ratios."""
+"""Times attnd's prefill kernels beside its peers', turn by turn, and prints the ratios."""
 
 import argparse
-import statistics
-import warnings
 from dataclasses import replace
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.lib.batch import Batch, Variant
 from bench.lib.bridge import Device
@@ -14,6 +11,7 @@ from bench.lib.chart import Row, draw
 from bench.lib.harness import K, Shape
 from bench.lib.report import print_header, print_row
 from bench.lib.timing import medians, start
+from bench.peers.contest import Contest, Outcome, print_summary
 
 CAUSAL = Shape(4, 32, 32, 8 * K, 128, True)
 LONG = Shape(1, 64, 8, 32 * K, 128, True)
@@ -31,6 +29,20 @@ GPU_TABLES = {
         Shape(3, 40, 8, 3000, 128, True, "f16"),
         Shape(4, 32, 32, 4 * K, 96, True),
         Shape(6, 16, 8, 2500, 256, True),
+        Shape(8, 32, 8, 1500, 128, True),
+        Shape(8, 32, 32, K, 64, True),
+        Shape(4, 16, 16, K, 256, True),
+    ],
+    "short": [
+        Shape(200, 32, 8, 40, 128, True),
+        Shape(128, 32, 8, 64, 128, True),
+        Shape(100, 28, 4, 90, 128, True),
+        Shape(64, 32, 8, 128, 128, True),
+        Shape(48, 32, 32, 150, 128, True),
+        Shape(40, 64, 8, 200, 64, True),
+        Shape(32, 32, 8, 256, 128, True),
+        Shape(24, 16, 8, 300, 256, True),
+        Shape(16, 32, 8, 512, 128, True),
     ],
     "wide": [Shape(1, 8, 8, 8 * K, 512, False)],
 }
@@ -73,33 +85,22 @@ def turns_for(shape: Shape, device: str) -> int:
     return 15 if device == "cpu" else max(12, min(150, int(1e14 / shape.flops())))
 
 
-def compare(device: Device, shape: Shape, options: argparse.Namespace) -> Row:
-    """Prints the shape's row, and returns it."""
+def compare(device: Device, contest: Contest, shape: Shape, options: argparse.Namespace) -> Outcome:
+    """Prints the shape's row."""
     batch = Batch(shape, options.device)
-    theirs = batch.peer()
     ours = device.plan(batch, options.mapping, options.kernel)
+    outcome = contest.run(batch, ours, turns_for(shape, options.device))
+    rate = shape.flops() / outcome.ours / (1e9 if options.device == "cpu" else 1e12)
+    cells = [*cells_of(shape), ours(), f"{rate:.0f}", f"{outcome.ours * 1e6:.1f}"]
+    print_row([*cells, *contest.cells(outcome), f"{batch.check():.0e}"])
+    return outcome
 
-    # The peer is the fastest of PyTorch's kernels that takes the shape.
-    peers = {
-        "cuDNN": SDPBackend.CUDNN_ATTENTION,
-        "flash": SDPBackend.FLASH_ATTENTION,
-        "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
-    }
-    for peer, backend in peers.items():
-        with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
-            try:
-                theirs()
-            except RuntimeError:
-                continue
-            times = medians(options.device, [ours, theirs], turns_for(shape, options.device))
-        unit = 1e9 if options.device == "cpu" else 1e12
-        our_rate, their_rate = (shape.flops() / seconds / unit for seconds in times)
-        cells = [*cells_of(shape), ours(), f"{our_rate:.0f}", peer, f"{their_rate:.0f}"]
-        print_row([*cells, f"{our_rate / their_rate:.2f}", f"{batch.check():.0e}"])
-        size, heads, _, dim, *_ = cells
-        label = f"{size} x {heads} heads, {shape.seq / K:g}K, D = {dim}{', causal' * shape.causal}"
-        return Row(label, our_rate, peer, their_rate)
-    raise SystemExit(f"none of PyTorch's kernels takes {shape}")
+
+def chart_row(shape: Shape, outcome: Outcome) -> Row:
+    size, heads, _, dim, *_ = cells_of(shape)
+    label = f"{size} x {heads} heads, {shape.seq / K:g}K, D = {dim}{', causal' * shape.causal}"
+    rate = shape.flops() / outcome.ours / 1e12
+    return Row(label, rate, outcome.fastest, rate / outcome.ratio)
 
 
 def compare_options(device: Device, options: argparse.Namespace) -> None:
@@ -121,16 +122,18 @@ def main() -> None:
     tables = CPU_TABLES if on_cpu else {**GPU_TABLES, "options": []}
     if not set(options.table or ()) <= tables.keys():
         parser.error(f"the tables for {options.device} are {', '.join(tables)}")
+    contest = Contest(options.device)
     unit = "GFLOP/s" if on_cpu else "TFLOP/s"
     for table in options.table or tables:
         print(f"\n{table}")
         if table == "options":
             compare_options(device, options)
             continue
-        print_header([*SHAPE_COLUMNS, "Kernel", unit, "Peer", f"Peer's {unit}", "Ratio", "Error"])
-        rows = [compare(device, shape, options) for shape in tables[table]]
-        print(f"geometric mean: {statistics.geometric_mean(r.ours / r.theirs for r in rows):.3f}")
+        print_header([*SHAPE_COLUMNS, "Kernel", unit, "µs", *contest.columns(), "Error"])
+        outcomes = [compare(device, contest, shape, options) for shape in tables[table]]
+        print_summary(outcomes)
         if options.chart and table == "main":
+            rows = list(map(chart_row, tables[table], outcomes))
             draw(rows, f"bf16 prefill on {torch.cuda.get_device_name()}, {unit}", options.chart)
 
 

@@ -1,7 +1,7 @@
 """A batch of attention as PyTorch's tensors, and its check against float64."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -92,18 +92,6 @@ class Batch:
         pages = self.tables[sequence].to(cache.device)
         stored = cache.view(torch.uint8)[pages].view(cache.dtype).to(self.q.dtype)
         return stored.transpose(0, 1).flatten(1, 2)[:, : int(self.keys[sequence])]
-
-    def peer(self) -> Callable[[], torch.Tensor]:
-        """PyTorch's attention on an even batch, copied to [batch, heads, tokens, dim]."""
-        shape = self.shape
-        q = self.q.unflatten(0, (shape.batch, -1)).transpose(1, 2).contiguous()
-        k, v = (
-            torch.stack([self.history(cache, sequence) for sequence in range(shape.batch)])
-            for cache in (self.k, self.v)
-        )
-        return lambda: torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads
-        )
 
     def _error(self, out: torch.Tensor, sequence: int, head: int) -> float:
         shape, variant = self.shape, self.variant

@@ -35,16 +35,18 @@ def time_on_gpu(calls: Sequence[Call], turns: int, before: Call) -> list[float]:
             mark()
     # The marker kernels divide the trace into runs, and every second run is a timed call.
     stretches = [0.0]
-    end = 0.0
-    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
-        if event.device_type != torch.autograd.DeviceType.CUDA or event.name.startswith("Memcpy"):
+    end = 0
+    # These raw events are far quicker to read than profile.events().
+    for event in sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
+        name = event.name()
+        if event.device_type() != torch.autograd.DeviceType.CUDA or name.startswith("Memcpy"):
             continue
-        if MARK in event.name:
+        if MARK in name:
             stretches.append(0)
         else:
             # Where kernels overlap, the time counts once.
-            stretches[-1] += max(0, event.time_range.end - max(end, event.time_range.start)) / 1e6
-            end = max(end, event.time_range.end)
+            stretches[-1] += max(0, event.end_ns() - max(end, event.start_ns())) / 1e9
+            end = max(end, event.end_ns())
     if len(stretches) != 2 * turns * len(calls) + 1:
         raise Failure("the profiler lost some kernels")
     return stretches[1::2]

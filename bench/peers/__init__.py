@@ -1,0 +1,1 @@
+"""Other attention libraries, which the kernels' benchmarks time beside attnd."""
