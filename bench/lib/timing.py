@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from bench.lib.bridge import MAPPINGS, Device
+from bench.lib.harness import Failure
 
 Call = Callable[[], object]
 MARK = "spin_kernel"
@@ -34,18 +35,20 @@ def time_on_gpu(calls: Sequence[Call], turns: int, before: Call) -> list[float]:
             mark()
     # The marker kernels divide the trace into runs, and every second run is a timed call.
     stretches = [0.0]
-    end = 0.0
-    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
-        if event.device_type != torch.autograd.DeviceType.CUDA or event.name.startswith("Memcpy"):
+    end = 0
+    # These raw events are far quicker to read than profile.events().
+    for event in sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
+        name = event.name()
+        if event.device_type() != torch.autograd.DeviceType.CUDA or name.startswith("Memcpy"):
             continue
-        if MARK in event.name:
+        if MARK in name:
             stretches.append(0)
         else:
             # Where kernels overlap, the time counts once.
-            stretches[-1] += max(0, event.time_range.end - max(end, event.time_range.start)) / 1e6
-            end = max(end, event.time_range.end)
+            stretches[-1] += max(0, event.end_ns() - max(end, event.start_ns())) / 1e9
+            end = max(end, event.end_ns())
     if len(stretches) != 2 * turns * len(calls) + 1:
-        raise SystemExit("the profiler lost some kernels")
+        raise Failure("the profiler lost some kernels")
     return stretches[1::2]
 
 
@@ -68,6 +71,14 @@ def medians(
         call()
     times = (time_on_cpu if device == "cpu" else time_on_gpu)(calls, turns, before)
     return [statistics.median(times[i :: len(calls)][turns // 3 :]) for i in range(len(calls))]
+
+
+def copy_bandwidth(device: str) -> float:
+    """The bytes read and written in a second, by a kernel that copies 1 GiB."""
+    source = torch.empty(1 << 28, device=device).uniform_()
+    target = torch.empty_like(source)
+    (seconds,) = medians(device, [lambda: torch.neg(source, out=target)], 6)
+    return 2 * int(source.nbytes) / seconds
 
 
 def start(
