@@ -101,6 +101,31 @@ TEST_P(RandomData, ManyItemsAWorker) {
   }
 }
 
+// Too few rows to fill a GPU, so a kernel that can folds the group into its tiles and splits the
+// keys.
+TEST_P(RandomData, TurnsOnLongHistories) {
+  const Lengths dims_and_groups = {{64, 8}, {80, 7}, {128, 4}, {128, 32}, {160, 5}, {256, 2}};
+  int round = 0;
+  for (const auto& [dim, group] : dims_and_groups) {
+    for (const int32_t page_size : {0, 1, 16}) {
+      Problem problem =
+          MakeProblem(kTypes[1 + round % 2], dim, {{41, 2100}, {1, 900}, {9, 9}}, group);
+      problem.rules.causal = true;
+      for (int32_t head = 0; head < group; ++head) {
+        if (round % 2 == 0) problem.sinks.push_back(5 * std::sin(head));
+        if (round % 4 == 1) problem.alibi_slopes.push_back(0.002F * static_cast<float>(head));
+      }
+      if (round % 5 == 2) problem.rules.window_left = 1500;
+      if (round % 7 == 3) reference::AddMask(problem, 5);
+      if (page_size > 0) reference::UsePages(problem, page_size);
+      if (!Supports(problem)) continue;
+      Sample sample(problem, round++);
+      Run(sample);
+      EXPECT_OK(reference::Compare(sample, 8)) << "D = " << dim << ", pages of " << page_size;
+    }
+  }
+}
+
 TEST_P(RandomData, LongSequence) {
   Problem problem = MakeProblem(DType::kF32, 64, {{4, 140'000}});
   ExpectMatches(problem);
@@ -174,6 +199,25 @@ TEST_P(RandomData, NaNStaysInItsSequence) {
   });
 }
 
+// A short sequence fills only some of a tile, and the rest may hold what a longer one left there.
+TEST_P(RandomData, NaNStaysOutOfLaterTiles) {
+  constexpr int32_t kEach = 140;
+  Lengths lengths(kEach, {1, 512});
+  for (int32_t i = 0; i < kEach; ++i) lengths.emplace_back(1, 1 + i % 127);
+  for (const int32_t dim : {64, 128}) {
+    const Problem problem = MakeProblem(DType::kBF16, dim, lengths);
+    if (!Supports(problem)) continue;
+    Sample sample(problem, 0);
+    Run(sample);
+    const std::vector<uint8_t> clean = Rows(sample.out, 2, 1, 1);
+    for (std::vector<uint8_t>* tensor : {&sample.k, &sample.v}) {
+      std::fill_n(tensor->begin(), int64_t{kEach} * 512 * dim * 2, 0xff);
+    }
+    Run(sample);
+    EXPECT_EQ(Rows(sample.out, 2, 1, 1), clean) << "D = " << dim;
+  }
+}
+
 TEST_P(RandomData, KeysInPartsMergeToTheWhole) {
   constexpr int32_t kKeys = 400;
   std::vector<Problem> problems(4, MakeProblem(DType::kF32, 64, {{150, kKeys}}, 2, 1));
@@ -209,10 +253,10 @@ TEST_P(RandomData, KeysInPartsMergeToTheWhole) {
 }
 
 TEST_P(RandomData, BatchInvariantBits) {
-  for (const auto& [queries, keys] : Lengths{{1, 19802}, {150, 300}}) {
+  for (const auto& [queries, keys] : Lengths{{1, 19802}, {10, 8300}, {150, 300}}) {
     Problem problem = MakeProblem(DType::kBF16, 64, {{queries, keys}}, 14, 2);
     problem.rules = {.causal = true};
-    if (queries > 1) problem.rules.window_left = 111;
+    if (queries > 10) problem.rules.window_left = 111;
     problem.batch_invariant = true;
     if (!Supports(problem)) continue;
     Sample alone(problem, 1);

@@ -21,6 +21,9 @@ constexpr Tiling kDecodeTiling{.rows = 64,
                                .split_keys = 128,
                                .items_per_worker = 2};
 
+constexpr Tiling kPrefillTiling{
+    .rows = 128, .keys = 128, .row_step = 128, .fold_heads = true, .split_keys = 256};
+
 Topology Gpu() { return {"L2", {{132, 50 << 20}}}; }
 
 // The parts of each block of rows, in their order.
@@ -51,7 +54,6 @@ void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Phase phase) {
       if (part.splits == 1) continue;
       ASSERT_GT(part.keys.size(), 0);
       ASSERT_LE(part.rows(), plan.partial_rows);
-      ASSERT_LE(sequence.queries, kMaxDecodeQueries);
       ++uses.at(part.first_partial + index);
     }
     ASSERT_EQ(left.size(), 0);
@@ -71,17 +73,18 @@ void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Phase phase) {
 
 // The last worker's end over the mean, when each takes the next item as it comes free.
 double Unevenness(const Plan& plan) {
-  std::priority_queue ends(std::greater<>{}, std::vector<int64_t>(264));
+  const int32_t workers = Gpu().workers() * plan.tiling.items_per_worker;
+  std::priority_queue ends(std::greater<>{}, std::vector<int64_t>(workers));
   int64_t last = 0;
   int64_t total = 0;
   for (const WorkItem& item : plan.domains.front()) {
-    const int64_t end = ends.top() + CostOf(item, kDecodeTiling);
+    const int64_t end = ends.top() + CostOf(item, plan.tiling);
     ends.pop();
     ends.push(end);
     last = std::max(last, end);
-    total += CostOf(item, kDecodeTiling);
+    total += CostOf(item, plan.tiling);
   }
-  return static_cast<double>(last) * 264 / static_cast<double>(total);
+  return static_cast<double>(last) * workers / static_cast<double>(total);
 }
 
 TEST(KeyParts, JoinUpInRandomBatches) {
@@ -90,7 +93,7 @@ TEST(KeyParts, JoinUpInRandomBatches) {
   for (int round = 0; round < 150; ++round) {
     Lengths lengths(1 + random() % 5);
     for (auto& [queries, keys] : lengths) {
-      queries = static_cast<int32_t>(random() % 11);
+      queries = static_cast<int32_t>(random() % (round % 4 == 1 ? 300 : 11));
       keys = static_cast<int32_t>(random() % (1 << random() % 16));
     }
     Problem problem = MakeProblem(DType::kF16, 8, lengths, round % 2 == 0 ? 6 : 80, 2);
@@ -119,6 +122,40 @@ TEST(KeyParts, EvenOutTheWorkers) {
     EXPECT_LT(Unevenness(MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto)), 1.2)
         << lengths.size();
   }
+}
+
+TEST(KeyParts, EvenOutTheWorkersAtAnyNumberOfQueries) {
+  for (int32_t queries = 9; queries < 5000; queries += queries / 5) {
+    for (const int32_t kv_heads : {1, 8}) {
+      Problem problem =
+          MakeProblem(DType::kBF16, 128, {{queries, 1 << 17}}, 4 * kv_heads, kv_heads);
+      problem.rules.causal = true;
+      const Plan plan = MakePlan(problem, Gpu(), kPrefillTiling, Mapping::kAuto);
+      ExpectPartsJoinUp(problem, plan, Phase::All());
+      EXPECT_LT(Unevenness(plan), 1.12) << queries << " queries, " << kv_heads << " heads";
+      EXPECT_LE(plan.partials, 3 * Gpu().workers());
+    }
+  }
+}
+
+TEST(KeyParts, AreNotMadeWhereTheMergeCostsMore) {
+  for (const Lengths& lengths :
+       {Lengths(4, {1024, 1024}), Lengths(200, {40, 40}), Lengths(1, {9, 400})}) {
+    Problem problem = MakeProblem(DType::kBF16, 128, lengths, 32, 8);
+    problem.rules.causal = true;
+    EXPECT_EQ(MakePlan(problem, Gpu(), kPrefillTiling, Mapping::kAuto).partials, 0);
+  }
+}
+
+TEST(MixedBatch, SpreadsItsDecodesAmongItsPrefills) {
+  Lengths lengths(200, {1, 4096});
+  lengths.emplace_back(8192, 8192);
+  const Problem problem = MakeProblem(DType::kBF16, 128, lengths, 32, 8);
+  const std::vector<WorkItem> items =
+      MakePlan(problem, Gpu(), kPrefillTiling, Mapping::kAuto).domains[0];
+  const auto decodes = [](const WorkItem& item) { return item.queries == 1; };
+  EXPECT_NEAR(std::count_if(items.begin(), items.begin() + std::ssize(items) / 2, decodes), 800,
+              80);
 }
 
 TEST(KeyParts, AreNotMadeWhereWholeItemsFit) {

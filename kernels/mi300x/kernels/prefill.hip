@@ -74,8 +74,8 @@ __global__ __launch_bounds__(kThreads,
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     const Row own(arguments, sequence, item, first_row + Afresh(LaneInGroup()) + row * kBlock);
-    own.WriteWhole<T, false>(softmax[row].Finish(), Group() == 0,
-                             [&](auto take) { outputs[row].ForEachFour(take); });
+    own.Write<T, false>(softmax[row].Finish(), Group() == 0,
+                        [&](auto take) { outputs[row].ForEachFour(take); });
   }
 }
 
@@ -85,6 +85,7 @@ Tiling TilingFor(const Problem& problem) {
                   .keys = Tiles::kKeys,
                   .row_step = kWaves * kWaveRows,
                   .fold_heads = true,
+                  .split_keys = 4 * Tiles::kKeys,
                   .items_per_worker = kWavesOnSimd<Tiles>};
   });
 }

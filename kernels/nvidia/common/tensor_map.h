@@ -7,7 +7,7 @@
 // coordinate (box - n) of the first, which makes the hardware clip after n rows: loads give zeros
 // there, and stores are dropped. The base address is one box early to make up for it. A run must
 // not be empty: a box that is wholly clipped faults when that address is not mapped. A box that
-// starts at coordinate -n has its first n rows clipped.
+// starts at coordinate -n has its first n rows clipped, and needs that address to be mapped too.
 //
 //   dimension 0   a head's elements, clipped likewise
 //   dimension 1   box - n

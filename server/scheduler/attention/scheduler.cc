@@ -45,24 +45,34 @@ void SortBlockFirst(std::span<Entry> entries) {
   std::ranges::stable_sort(entries, std::less(), &Entry::block);
 }
 
-// A sequence's query blocks, longest first. They are the same for all of its heads.
+// A sequence's query blocks, longest first. They are the same for all of its heads. The block that
+// is not full comes last, or first if that costs less, as it can under a causal rule.
 std::vector<Entry> QueryBlocks(const Problem& problem, const Tiling& tiling, int32_t index) {
   const Sequence& sequence = problem.sequences[index];
   const Visibility visibility(problem.rules);
   const int32_t heads = HeadsPerItem(problem, tiling);
   const int32_t step = tiling.rows / heads;
-  std::vector<Entry> blocks;
-  for (int32_t first = 0; first < sequence.queries; first += step) {
-    const int32_t queries = std::min(step, sequence.queries - first);
-    const WorkItem item{.sequence = index,
-                        .heads = heads,
-                        .first_query = first,
-                        .queries = queries,
-                        .keys = visibility.KeysOf(sequence, first, queries)};
-    blocks.push_back({.item = item, .cost = CostOf(item, tiling)});
+  const auto blocks_from = [&](int32_t start) {
+    std::pair<int64_t, std::vector<Entry>> cut;
+    for (; start < sequence.queries; start += step) {
+      const int32_t first = std::max(start, 0);
+      const int32_t queries = std::min(start + step, sequence.queries) - first;
+      const WorkItem item{.sequence = index,
+                          .heads = heads,
+                          .first_query = first,
+                          .queries = queries,
+                          .keys = visibility.KeysOf(sequence, first, queries)};
+      cut.first += cut.second.emplace_back(Entry{item, CostOf(item, tiling)}).cost;
+    }
+    return cut;
+  };
+  auto [cost, blocks] = blocks_from(0);
+  if (const int32_t rest = sequence.queries % step; rest > 0 && blocks.size() > 1) {
+    auto [other_cost, others] = blocks_from(rest - step);
+    if (other_cost < cost) blocks = std::move(others);
   }
   SortLongestFirst(blocks);
-  return blocks;
+  return std::move(blocks);
 }
 
 std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, Phase phase) {

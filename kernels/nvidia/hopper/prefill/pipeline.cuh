@@ -38,8 +38,10 @@ struct Shape {
 
 // K or V. If they are pages, these describe the first cache.
 struct KeyMaps {
-  CUtensorMap whole;    // For a tile that lies within its item's keys: a row map, or a page map.
-  CUtensorMap clipped;  // For any other: a row map with boxes of kPageBoxRows.
+  CUtensorMap whole;  // For a tile that lies within its item's keys: a row map, or a page map.
+  // For any other: a row map with boxes of kPageBoxRows. In pages its rows count from the second
+  // box, so that its base address is mapped.
+  CUtensorMap clipped;
 };
 
 struct TensorMaps {

@@ -35,7 +35,7 @@ Tiling TilingFor(const Problem& problem) {
 // multiply.
 Crossover CrossoverFor(const Problem& problem) {
   const char* x = getenv("X_ROWS");
-  const int32_t rows = problem.quantized ? 256 : x ? atoi(x) : 64;
+  const int32_t rows = problem.quantized ? 256 : x ? atoi(x) : 32;
   return {.queries = std::max(rows / problem.group_size(), 1),
           .mixes = !getenv("X_TWO") && !problem.quantized && !problem.batch_invariant &&
                    problem.shared.empty()};
@@ -55,8 +55,10 @@ cudaError_t MapKeys(const Problem& problem, const cuda::Arguments& arguments, in
         paged ? EncodePageMap(own.whole, tensor, dim, stride)
               : EncodeRowMap(own.whole, tensor, rows, problem.kv_heads, dim, stride, tile_keys);
     if (error != cudaSuccess) return error;
-    return EncodeRowMap(own.clipped, tensor, paged ? INT32_MAX : rows, paged ? 1 : problem.kv_heads,
-                        dim, stride, kPageBoxRows);
+    if (!paged)
+      return EncodeRowMap(own.clipped, tensor, rows, problem.kv_heads, dim, stride, kPageBoxRows);
+    const void* second_box = static_cast<const uint16_t*>(tensor) + kPageBoxRows * stride;
+    return EncodeRowMap(own.clipped, second_box, INT32_MAX, 1, dim, stride, kPageBoxRows);
   };
   const CacheLayer source = packed ? cuda::WidenedOf(arguments) : arguments.caches[0];
   const cudaError_t error = encode(maps.k, source.k, problem.key_dim, problem.key_dim);
@@ -67,7 +69,7 @@ cudaError_t MapKeys(const Problem& problem, const cuda::Arguments& arguments, in
 
 cuda::KernelSpec PrefillKernel() {
   return {.name = "hopper-wgmma",
-          .slice_steps = 400,
+          .slice_steps = getenv("X_SLICE") ? 100000u : 400u,
           .runs_on = IsHopper,
           .supports = Supports,
           .tiling = TilingFor,

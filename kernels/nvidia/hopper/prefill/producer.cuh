@@ -66,7 +66,7 @@ class TileProducer {
         const uint32_t own =
             boxed ? VectorOf(job, min(key + kPageBoxRows * cuda::LaneIndex(), last_box))
                   : kMostPageVectors;
-        if (!__all_sync(cuda::kWholeWarp, own < kMostPageVectors)) {
+        if (!__all_sync(cuda::kWholeWarp, own >= kPageBoxRows && own < kMostPageVectors)) {
           CopyTile(job, key);
         } else if (key >= keys.begin && key + S::kKeys <= keys.end) {
           Gatherer<S::kKeys, kDim> gatherer(stage(), ring().AwaitEmpty(use_));
@@ -112,7 +112,7 @@ class TileProducer {
     Barrier& filled = ring().AwaitEmpty(use_);
 #pragma unroll 1
     for (int row = 0; row < wanted.end; row += kPageBoxRows) {
-      const int32_t first = __shfl_sync(cuda::kWholeWarp, own, row / kPageBoxRows);
+      const int32_t first = __shfl_sync(cuda::kWholeWarp, own, row / kPageBoxRows) - kPageBoxRows;
       const int clip = row < wanted.begin ? -wanted.begin : max(0, row + kPageBoxRows - wanted.end);
       if (ElectOne()) LoadClipped(row, maps, RowBox(first, kPageBoxRows, clip, 0), filled);
     }
