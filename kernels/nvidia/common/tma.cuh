@@ -216,20 +216,6 @@ __device__ __forceinline__ void StoreBox(const void* box, const CUtensorMap& map
       : "memory");
 }
 
-template <int BoxRows, int Dim>
-__device__ __forceinline__ void StoreRows(const void* boxes, const CUtensorMap& map,
-                                          BoxPlace place) {
-#pragma unroll
-  for (int column = 0; column < Dim; column += kSwizzleElements) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
-            SharedAddress(boxes) + column * BoxRows * 2),
-        "l"(&map), "r"(column), "r"(place.x), "r"(place.y), "r"(place.z)
-        : "memory");
-  }
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
 // Waits until all but this thread's last `Pending` stores have read their boxes.
 template <int Pending = 0>
 __device__ __forceinline__ void AwaitStores() {

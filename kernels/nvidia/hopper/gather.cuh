@@ -53,8 +53,9 @@ class Gatherer {
   }
 
   // Starts to copy 16 or 32 rows from `first` on. Lane i has the number of row i's vector. Rows
-  // outside `wanted`, which counts from `first`, become zeros.
-  template <int Rows>
+  // outside `wanted`, which counts from `first`, become zeros. `Whole` promises that none is,
+  // and that the vectors fill the rows.
+  template <int Rows, bool Whole = false>
   __device__ __forceinline__ void Copy(int first, const Vectors& vectors, uint32_t own,
                                        KeyRange wanted) {
     const uint32_t to = matrix_ + first * kPieceRowBytes;
@@ -69,9 +70,9 @@ class Gatherer {
           to + top / 8 * 8 * kPieceRowBytes + SwizzledOffset(top % 8 + lane / 8, lane % 8);
 #pragma unroll
       for (int byte = 0; byte < 2 * Dim; byte += kPieceRowBytes) {
-        cuda::CopyOrClear(
-            chunk + byte * PieceRows, from + byte,
-            row >= wanted.begin && row < wanted.end && byte + lane % 8 * 16 < vectors.bytes);
+        cuda::CopyOrClear(chunk + byte * PieceRows, from + byte,
+                          Whole || (row >= wanted.begin && row < wanted.end &&
+                                    byte + lane % 8 * 16 < vectors.bytes));
       }
     }
   }

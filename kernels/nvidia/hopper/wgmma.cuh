@@ -19,6 +19,13 @@ class Descriptor {
       : low_(cuda::Uniform(cuda::LaneIndex() + (cuda::SharedAddress(start) % (1 << 18) >> 4) +
                            (piece_bytes >> 4 << 16))) {}
 
+  // A matrix of the same form, which lies that much later.
+  __device__ __forceinline__ Descriptor After(uint32_t bytes) const {
+    Descriptor later = *this;
+    later.low_ += bytes >> 4;
+    return later;
+  }
+
   __device__ __forceinline__ uint64_t At(uint32_t offset_bytes) const {
     constexpr uint64_t kEightRows = uint64_t{1024 >> 4} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;

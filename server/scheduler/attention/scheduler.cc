@@ -198,9 +198,8 @@ void SortWithinCacheGroups(std::span<Entry> entries, const Problem& problem, int
 // the others, so that memory and arithmetic are busy at once.
 void SortForOneCache(std::span<Entry> entries, const Problem& problem, int64_t cache_bytes) {
   const auto rereads = [&](const Entry& entry) {
-    return getenv("X_PLAIN") ||
-           entry.item.rows() <
-               int64_t{problem.sequences[entry.item.sequence].queries} * problem.group_size();
+    return entry.item.rows() <
+           int64_t{problem.sequences[entry.item.sequence].queries} * problem.group_size();
   };
   const std::span<Entry> streaming = std::ranges::stable_partition(entries, rereads);
   const std::span<Entry> cached = entries.first(entries.size() - streaming.size());
@@ -301,11 +300,7 @@ Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& ti
     std::vector<Entry> ordered = entries;
     SortForOneCache(ordered, problem, topology.domains.front().cache_bytes);
     std::vector<WorkItem> items = ItemsOf(ordered);
-    const bool split = SplitTail(items, workers,
-                                 getenv("X_WHOLE") ? 1
-                                 : one_domain      ? 0
-                                                   : kLeastGainOverDomains,
-                                 plan);
+    const bool split = SplitTail(items, workers, one_domain ? 0 : kLeastGainOverDomains, plan);
     if (one_domain && mapping == Mapping::kAuto) {
       plan.domains.front() = std::move(items);
       return plan;

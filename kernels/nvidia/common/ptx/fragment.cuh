@@ -97,7 +97,7 @@ struct Fragment {
   __device__ __forceinline__ void Hide(int row, int32_t first_key, KeyRange keys,
                                        const Sequence& sequence, const uint8_t* masks,
                                        int32_t query) {
-    uint32_t visible = SlotsBefore(keys.end - first_key) & ~SlotsBefore(keys.begin - first_key);
+    uint32_t visible = SlotsIn(keys, first_key);
     if (sequence.mask_keys > 0) {
 #pragma unroll 1
       for (int slot = 0; slot < kSlots; ++slot) {
@@ -107,6 +107,16 @@ struct Fragment {
         }
       }
     }
+    Keep(row, visible);
+  }
+
+  // A bit for each of this thread's slots that holds one of `keys`, in the tile at `first_key`.
+  static __device__ __forceinline__ uint32_t SlotsIn(KeyRange keys, int32_t first_key) {
+    return SlotsBefore(keys.end - first_key) & ~SlotsBefore(keys.begin - first_key);
+  }
+
+  // Hides the slots that have no bit in `visible`.
+  __device__ __forceinline__ void Keep(int row, uint32_t visible) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       if (!(visible & (1u << slot))) at(row, slot) = kNoScore;

@@ -35,31 +35,28 @@ __global__ __launch_bounds__(kThreads<S>,
       if (cuda::LaneIndex() == 0) producer.Copy(own);
     };
     const int warp = cuda::Uniform(threadIdx.x / 32);
-    if (warp == 0) return ProduceJobs(pipeline, arguments);
+    if (warp == 0) return ProduceJobs(pipeline, arguments, maps.folding);
     if (warp == 1) return produce(TileProducer<S, true>(pipeline, arguments), maps.k);
     if (warp == 2) return produce(TileProducer<S, false>(pipeline, arguments), maps.v);
     ProduceQueries(pipeline, arguments, maps);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kConsumers == 3 ? 160 : 232));
-    Consumer(pipeline, arguments, maps, cuda::Uniform(threadIdx.x / 32 - 4)).Run();
+    Consumer(pipeline, arguments, maps.folding, cuda::Uniform(threadIdx.x / 32 - 4)).Run();
   }
 }
 
-// Fills in the maps of Q and the output. Those of K and V are the caller's. `tiling` is the plan's.
+// Fills in the map of Q. Those of K and V are the caller's. `tiling` is the plan's.
 template <typename S, typename Consumer>
 cudaError_t LaunchPrefill(const Problem& problem, const Tiling& tiling,
                           const cuda::Arguments& arguments, TensorMaps& maps, uint32_t blocks,
                           cudaStream_t stream) {
   static_assert(sizeof(Pipeline<S>) <= kMostSharedBytes,
                 "more shared memory than a block may have");
-  maps.heads = tiling.fold_heads ? std::min(problem.group_size(), S::kRows) : 1;
-  const auto encode = [&](CUtensorMap& map, const void* tensor, int dim, int rows) {
-    return EncodeFoldedMap(map, tensor, problem.query_rows(), problem.q_heads, dim,
-                           std::max(rows / maps.heads, 1), maps.heads);
-  };
+  const int32_t heads = tiling.fold_heads ? std::min(problem.group_size(), S::kRows) : 1;
+  maps.folding = Folding(heads, problem.q_heads);
   for (const cudaError_t error :
-       {encode(maps.q, arguments.q, problem.key_dim, S::kRows),
-        encode(maps.out, arguments.out, problem.value_dim, kWarpRows),
+       {EncodeFoldedMap(maps.q, arguments.q, problem.query_rows(), problem.q_heads, problem.key_dim,
+                        S::kRows / heads, heads),
         cuda::AllowSharedMemory<Prefill<S, Consumer>>(sizeof(Pipeline<S>))}) {
     if (error != cudaSuccess) return error;
   }

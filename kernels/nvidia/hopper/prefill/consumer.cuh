@@ -13,16 +13,23 @@ class Consumer {
  public:
   // `warp` counts the consumers' warps from 0.
   __device__ __forceinline__ Consumer(Pipeline<S>& pipeline, const cuda::Arguments& arguments,
-                                      const TensorMaps& maps, int warp)
+                                      const Folding& folding, int warp)
       : pipeline_(pipeline),
         arguments_(arguments),
-        maps_(maps),
+        folding_(folding),
         warp_(warp),
         turns_(warp / 4),
+        queries_(pipeline.QueryChunk(0, warp / 4 * kGroupRows, 0), 0),
+        keys_(pipeline.keys, 0),
+        values_(pipeline.values, S::kKeys * kPieceRowBytes),
         softmax_(S::kModified ? 1 : arguments.scale) {
     ClearOutput();
   }
 
+  // A warp runs a step's instructions one after another, and the tensor cores idle if that takes
+  // longer than both warpgroups' products. So whatever can wait is done while its scores are being
+  // multiplied.
+  //
   // Each step issues one tile's scores together with the previous tile's values, and computes the
   // softmax while the second product runs. Where there is room for two jobs' Q, the steps run on
   // from one job into the next.
@@ -32,19 +39,21 @@ class Consumer {
     if (S::kDoubleBufferedQ) Start(0, tiles);
     for (uint32_t job = 0;; ++job) {
       if (!S::kDoubleBufferedQ) Start(job, tiles);
+      for (int32_t first = 1; first < tiles; first += kTilesPerSum) {
+        const int32_t end = min(first + kTilesPerSum, tiles);
 #pragma unroll 1
-      for (int32_t tile = 1; tile < tiles; ++tile) {
-        IssueScores(job);
-        IssueValues(tile > 1);
-        turns_.Pass();
-        AbsorbScores<1, true>(job, tile == tiles - 1);
-        AwaitValues();
-        softmax_.Rescale(output_);
-        PackProbabilities<true>();
-        if (tiles > kTilesPerSum && (tile % kTilesPerSum == 0 || tile == tiles - 1)) {
-          Carry(carried, tile == kTilesPerSum, tile == tiles - 1);
+        for (int32_t tile = first; tile < end; ++tile) {
+          IssueScores(job);
+          IssueValues(tile > 1);
+          turns_.Pass();
+          const bool general = AbsorbScores<1, true>(job, tile == tiles - 1);
+          AwaitValues<!kPacksAhead>();
+          if (general) softmax_.Rescale(output_);
+          EndStep();
         }
+        if (tiles > kTilesPerSum + 1) Carry(carried, first == 1, end == tiles);
       }
+      if (kReleasesEarly && tiles > 1) pipeline_.query_ring.Release(job);
       const bool add = tiles > 1;
       if (!S::kDoubleBufferedQ) Drain(job, add);
       tiles = AwaitJob(job + 1);
@@ -55,7 +64,6 @@ class Consumer {
       if (S::kDoubleBufferedQ) RunOn(job, add, tiles);
     }
     turns_.End();
-    if (cuda::LaneIndex() == 0) AwaitStores();
   }
 
  private:
@@ -63,7 +71,10 @@ class Consumer {
   using Probabilities = uint32_t[S::kKeys / 4];
 
   // Whether there are registers for the next probabilities, beside the scores and the present ones.
-  static constexpr bool kPacksAhead = S::kConsumers == 2;
+  static constexpr bool kPacksAhead = S::kConsumers == 2 || S::kKeys <= 96;
+
+  // Whether Q and the rows' keys are released after the last scores. ALiBi needs the keys longer.
+  static constexpr bool kReleasesEarly = S::kDoubleBufferedQ && !S::kModified;
 
   // Tensor cores truncate as they add, which shrinks a sum by about 1e-9 of itself for each key. So
   // every 64K keys the output moves to a total in local memory, and starts again from zero.
@@ -82,17 +93,19 @@ class Consumer {
 #pragma unroll
       for (int slot = 0; slot < output_.kSlots; ++slot) {
         float total = output_.at(row, slot);
-        if (!first) total = fmaf(carried.total[row][slot], decay, total);
+        const float earlier = carried.total[row][slot];
+        if (!first) total = fmaf(earlier, decay, total);
         carried.total[row][slot] = total;
         output_.at(row, slot) = last ? total : 0;
       }
     }
   }
 
-  // With `= {}` or a range-based loop, nvcc 13.0 moves the whole object to local memory.
+  // A plain assignment becomes a select for each register, which every job would pay for.
   __device__ __forceinline__ void ClearOutput() {
 #pragma unroll
-    for (int i = 0; i < 2 * output_.kSlots; ++i) output_.values[i] = 0;
+    for (int i = 0; i < 2 * output_.kSlots; ++i)
+      asm volatile("mov.b32 %0, 0;" : "=f"(output_.values[i]));
   }
 
   // Returns the job's number of tiles.
@@ -107,14 +120,14 @@ class Consumer {
     turns_.Pass();
     Begin(job);
     AbsorbScores<0>(job, tiles == 1);
-    PackProbabilities();
+    EndStep();
   }
 
   // A job's last step, by itself.
   __device__ __forceinline__ void Drain(uint32_t job, bool add) {
     IssueValues(add, LastKeys(job));
     const float2 factors = Finish(job);
-    AwaitValues();
+    AwaitValues<true>();
     Store(job, factors);
   }
 
@@ -128,8 +141,8 @@ class Consumer {
     const float2 factors = Finish(job);
     Begin(job + 1);
     AbsorbScores<1>(job + 1, tiles == 1);
-    AwaitValues();
-    PackProbabilities();
+    AwaitValues<true>();
+    EndStep();
     Store(job, factors);
   }
 
@@ -148,8 +161,10 @@ class Consumer {
   }
 
   __device__ __forceinline__ void IssueScores(uint32_t job) {
-    const Descriptor queries(pipeline_.QueryChunk(job, warp_ / 4 * kGroupRows, 0), 0);
-    const Descriptor keys(pipeline_.keys[pipeline_.key_ring.StageOf(step_)], 0);
+    const Descriptor queries =
+        queries_.After(job % pipeline_.kQueryStages * sizeof(pipeline_.queries[0]));
+    const Descriptor keys =
+        keys_.After(pipeline_.key_ring.StageOf(step_) * sizeof(pipeline_.keys[0]));
     pipeline_.key_ring.AwaitFull(step_);
     turns_.Take();
     BeginProducts();
@@ -159,8 +174,9 @@ class Consumer {
 
   // A job's first tile overwrites the output; the others add to it. Only the first `keys` count.
   __device__ __forceinline__ void IssueValues(bool add, int32_t keys = S::kKeys) {
-    const Descriptor values(pipeline_.values[pipeline_.value_ring.StageOf(step_ - 1)],
-                            S::kKeys * kPieceRowBytes);
+    const Descriptor values =
+        values_.After(pipeline_.value_ring.StageOf(step_ - 1) * sizeof(pipeline_.values[0]));
+    if constexpr (kPacksAhead) TakeProbabilities();
     pipeline_.value_ring.AwaitFull(step_ - 1);
     Pin(output_);
     MultiplyValues<S::kKeys>(values, add, keys);
@@ -181,34 +197,36 @@ class Consumer {
     CommitProducts();
   }
 
-  // `Later` means that the tile is not the job's first.
+  // `Later` means that the tile is not the job's first. Returns whether it took the general path.
   template <int Pending, bool Later = false>
-  __device__ __forceinline__ void AbsorbScores(uint32_t job, bool last) {
+  __device__ __forceinline__ bool AbsorbScores(uint32_t job, bool last) {
     constexpr bool kTries = Later && (S::kModified || kPacksAhead);
     const PolynomialSoftcap cap =
         kTries && S::kModified ? pipeline_.JobAt(job).cap : PolynomialSoftcap();
     const bool usual = kTries && __all_sync(cuda::kWholeWarp, LooksUsual(cap));
+    const bool edge = WarpRows<S>::IsEdge(key_, interior_);
     AwaitProducts<Pending>(scores_);
-    if (cuda::LaneIndex() == 0) pipeline_.key_ring.Release(step_);
+    if (ElectOne()) pipeline_.key_ring.Release(step_);
     if (!S::kDoubleBufferedQ && last) pipeline_.query_ring.Release(job);
-    if (!usual || !TryUsual(cap)) {
+    if (__builtin_expect(edge, 0)) rows(job).Hide(key_, scores_);
+    if (kReleasesEarly && !Later && last) pipeline_.query_ring.Release(job);
+    const bool general = !usual || !TryUsual(cap);
+    if (__builtin_expect(general, !kTries)) {
       if (kTries) CopyScores();
-      rows(job).Hide(key_, interior_, scores_);
       if constexpr (S::kModified) {
         AbsorbModified(rows(job), key_, scores_, softmax_);
       } else {
         softmax_.Absorb(scores_);
       }
-      if (Later && kPacksAhead) Pack(next_probabilities_);
+      if (kPacksAhead) Pack(next_probabilities_);
     }
-    if (!(Later && kPacksAhead)) Pin(scores_);
-    if (S::kDoubleBufferedQ && !S::kModified && last) pipeline_.query_ring.Release(job);
+    if (!kPacksAhead) Pin(scores_);
     key_ += S::kKeys;
+    return general;
   }
 
-  // The usual tile hides no key and moves no reference, and takes a fast path through the softmax.
+  // The usual tile moves no reference, and takes a fast path through the softmax.
   __device__ __forceinline__ bool LooksUsual(const PolynomialSoftcap& cap) const {
-    if (key_ < interior_.begin || key_ + S::kKeys > interior_.end) return false;
     if (!S::kModified || cap.absent()) return softmax_.HasSmallReferences();
     return cap.usable() && cap.Suits(fminf(softmax_.reference(0), softmax_.reference(1)));
   }
@@ -231,12 +249,13 @@ class Consumer {
     }
   }
 
+  template <bool AfterBranch>
   __device__ __forceinline__ void AwaitValues() {
     // This wait has ended already. It is here as a branch: without one, ptxas lifts the wait below
     // above the exponentials, and they no longer overlap the product.
-    pipeline_.value_ring.AwaitFull(step_ - 1);
+    if (AfterBranch) pipeline_.value_ring.AwaitFull(step_ - 1);
     AwaitProducts<0>(output_);
-    if (cuda::LaneIndex() == 0) pipeline_.value_ring.Release(step_ - 1);
+    if (ElectOne()) pipeline_.value_ring.Release(step_ - 1);
   }
 
   __device__ __forceinline__ void Pack(Probabilities& probabilities) {
@@ -247,44 +266,46 @@ class Consumer {
     }
   }
 
-  // Ends a step. A plain copy would have ptxas pack into the registers that a product is reading.
-  template <bool Later = false>
-  __device__ __forceinline__ void PackProbabilities() {
-    if constexpr (Later && kPacksAhead) {
+  // ptxas would drop a plain copy, and pack into the registers that a product is reading.
+  __device__ __forceinline__ void TakeProbabilities() {
+    const uint32_t zero = arguments_.item_count >> 31;
 #pragma unroll
-      for (int i = 0; i < S::kKeys / 4; ++i) {
-        asm volatile("mov.b32 %0, %1;"
-                     : "=r"(probabilities_[i])
-                     : "r"(next_probabilities_[i])
-                     : "memory");
-      }
-    } else {
-      Pack(probabilities_);
+    for (int i = 0; i < S::kKeys / 4; ++i) {
+      asm volatile("or.b32 %0, %1, %2;"
+                   : "=r"(probabilities_[i])
+                   : "r"(next_probabilities_[i]), "r"(zero)
+                   : "memory");
     }
+  }
+
+  __device__ __forceinline__ void EndStep() {
+    if (!kPacksAhead) Pack(probabilities_);
     ++step_;
   }
 
   __device__ __forceinline__ float2 Finish(uint32_t job) {
     const float2 factors = rows(job).Finish({softmax_.State(0), softmax_.State(1)});
-    // ALiBi needs the rows' keys until now.
-    if (S::kDoubleBufferedQ && S::kModified) pipeline_.query_ring.Release(job);
+    if (S::kDoubleBufferedQ && !kReleasesEarly) pipeline_.query_ring.Release(job);
     return factors;
   }
 
   __device__ __forceinline__ void Store(uint32_t job, float2 factors) {
-    if (cuda::Uniform(pipeline_.JobAt(job).item.keys.size()) == 0) ClearOutput();
-    rows(job).Store(maps_, output_, factors);
+    if (__any_sync(cuda::kWholeWarp, pipeline_.JobAt(job).item.keys.size() == 0)) ClearOutput();
+    rows(job).Store(output_, factors);
   }
 
   __device__ __forceinline__ WarpRows<S> rows(uint32_t job) const {
-    return {pipeline_, arguments_, warp_, job};
+    return {pipeline_, arguments_, folding_, warp_, job};
   }
 
   Pipeline<S>& pipeline_;
   const cuda::Arguments& arguments_;
-  const TensorMaps& maps_;
+  const Folding& folding_;
   const int warp_;
   const Turns<S::kConsumers> turns_;
+  const Descriptor queries_;  // These are of the first stages.
+  const Descriptor keys_;
+  const Descriptor values_;
 
   uint32_t step_ = 0;  // Counts tiles over all jobs.
   int32_t key_;        // The first key of the next tile of scores.

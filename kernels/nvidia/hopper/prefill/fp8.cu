@@ -20,20 +20,18 @@ namespace {
 constexpr int kDim = Fp8Tile::kDim;
 
 template <typename T>
-struct Fp8Shape : Shape<T, kDim, kDim, cuda::Packed::kKeys, false> {
+struct Fp8Shape : Shape<T, kDim, kDim, cuda::Packed::kKeys, false, 3> {
   static constexpr bool kFp8 = true;
   static constexpr int kValueStageDim = kDim + 8;  // Columns of ones sum the probabilities.
-  static constexpr int kConsumers = 3;
   static constexpr int kStages = 2;
-  static constexpr int kRows = kConsumers * kGroupRows;
 };
 
 template <typename S>
 class Fp8Consumer {
  public:
   __device__ __forceinline__ Fp8Consumer(Pipeline<S>& pipeline, const cuda::Arguments& arguments,
-                                         const TensorMaps& maps, int warp)
-      : pipeline_(pipeline), arguments_(arguments), maps_(maps), warp_(warp) {}
+                                         const Folding& folding, int warp)
+      : pipeline_(pipeline), arguments_(arguments), folding_(folding), warp_(warp) {}
 
   __device__ __forceinline__ void Run() {
     const Descriptor keys(pipeline_.keys, 0);
@@ -59,7 +57,7 @@ class Fp8Consumer {
         Issue(scores, [&](int i) { return queries.At(32 * i); }, pipeline_.key_ring, keys);
         const float4 scales = pipeline_.tile_scales[pipeline_.key_ring.StageOf(step_)];
         Await(scores, pipeline_.key_ring);
-        rows(index).Hide(key, interior, scores);
+        if (WarpRows<S>::IsEdge(key, interior)) rows(index).Hide(key, scores);
         const float2 tops = ToProbabilities(scores, has_keys ? scales.x : 1);
         Fragment<S::kValueStageDim> product;
         Issue(product, [&](int i) { return &probabilities_[4 * i]; }, pipeline_.value_ring, values);
@@ -68,9 +66,8 @@ class Fp8Consumer {
         if (has_keys) Add(product, shares, scales.y);
       }
       pipeline_.query_ring.Release(index);
-      rows(index).Store(maps_, output_, rows(index).Finish({State(0), State(1)}));
+      rows(index).Store(output_, rows(index).Finish({State(0), State(1)}));
     }
-    if (cuda::LaneIndex() == 0) AwaitStores();
   }
 
  private:
@@ -80,7 +77,7 @@ class Fp8Consumer {
   static constexpr float kLargeOffset = 1024;
 
   __device__ __forceinline__ WarpRows<S> rows(uint32_t job) const {
-    return {pipeline_, arguments_, warp_, job};
+    return {pipeline_, arguments_, folding_, warp_, job};
   }
 
   // Quantizes Q in place, into its first piece, and clears the rows. Q cannot stay in registers:
@@ -224,7 +221,7 @@ class Fp8Consumer {
 
   Pipeline<S>& pipeline_;
   const cuda::Arguments& arguments_;
-  const TensorMaps& maps_;
+  const Folding& folding_;
   const int warp_;
 
   uint32_t step_ = 0;  // Counts tiles over all jobs.

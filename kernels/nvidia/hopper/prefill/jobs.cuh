@@ -25,7 +25,9 @@ __device__ __forceinline__ void Describe(Job& job, const cuda::Arguments& argume
   job.first_key = item.keys.size() > 0 ? item.keys.begin & -alignment : item.keys.begin;
   job.tiles = max(1, CeilDiv(item.keys.end - job.first_key, S::kKeys));
   job.key_row = packed ? packed[item.sequence] * cuda::Packed::kKeys : job.sequence.key_row;
-  job.per_head = CeilDiv(1 << 16, item.heads);
+  job.rows = item.rows();
+  job.first_vector =
+      int64_t{job.sequence.query_row + item.first_query} * arguments.q_heads + item.first_head;
   if constexpr (S::kModified) {
     job.scale = cuda::ScaleOf(arguments, item);
     job.cap = PolynomialSoftcap(job.scale, arguments.softcap, arguments.alibi_slopes != nullptr);
@@ -35,8 +37,8 @@ __device__ __forceinline__ void Describe(Job& job, const cuda::Arguments& argume
 
 // Run by a whole warp.
 template <typename S>
-__device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline,
-                                            const cuda::Arguments& arguments) {
+__device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline, const cuda::Arguments& arguments,
+                                            const Folding& folding) {
   const int lane = cuda::LaneIndex();
   uint32_t ticket = pipeline.first_ticket;
   uint32_t steps = 0;
@@ -56,18 +58,17 @@ __device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline,
     }
     __syncwarp();
     if (lane < S::kConsumers) {
-      const int32_t last_query = job.QueryOf(lane * kGroupRows + kGroupRows - 1);
+      const int32_t last_query = job.QueryOf(lane * kGroupRows + kGroupRows - 1, folding);
       const int32_t end = arguments.visibility.KeysOf(job.sequence, last_query).end;
       job.last_keys[lane] =
           min(end, job.item.keys.end) - job.first_key - (job.tiles - 1) * S::kKeys;
     }
     ready.Arrive();
 
-    if (lane == 0) {
-      steps += cuda::StepsOf(job.item, S::kKeys);
-      if (job.tiles >= kLookaheadTiles) pipeline.job_wanted.Wait(long_jobs++ % 2);
-      ticket = cuda::NextTicket(arguments, steps);
-    }
+    steps += cuda::StepsOf(job.item, S::kKeys);
+    // All lanes wait. One alone would spin, and take issue slots from the consumers.
+    if (job.tiles >= kLookaheadTiles) pipeline.job_wanted.Wait(long_jobs++ % 2);
+    if (lane == 0) ticket = cuda::NextTicket(arguments, steps);
     ticket = __shfl_sync(cuda::kWholeWarp, ticket, 0);
   }
 }
@@ -79,8 +80,8 @@ __device__ __forceinline__ void ProduceQueries(Pipeline<S>& pipeline,
                                                const TensorMaps& maps) {
   constexpr int kChunks = S::kKeyStageDim / 8;
   const int lane = cuda::LaneIndex();
-  const int box_queries = S::kRows / maps.heads;
-  const int box_rows = box_queries * maps.heads;
+  const int box_queries = S::kRows / maps.folding.heads;
+  const int box_rows = box_queries * maps.folding.heads;
   // A warp picks its path through the softmax by vote, so the rows that no box fills are cleared.
   for (int i = box_rows * kChunks + lane; i < S::kRows * kChunks; i += 32) {
     for (int stage = 0; stage < pipeline.kQueryStages; ++stage) {
@@ -92,7 +93,7 @@ __device__ __forceinline__ void ProduceQueries(Pipeline<S>& pipeline,
     const Job& job = pipeline.AwaitJob(index);
     if (job.tiles == 0) return;
     Barrier& filled = pipeline.query_ring.AwaitEmpty(index);
-    if (lane == 0) {
+    if (ElectOne()) {
       filled.ArriveAndExpect(box_rows * S::kKeyStageDim * 2);
       SendRows<S::kRows, S::kKeyStageDim>(
           SharedAddress(pipeline.QueryChunk(index, 0, 0)), maps.q,
@@ -103,7 +104,7 @@ __device__ __forceinline__ void ProduceQueries(Pipeline<S>& pipeline,
 #pragma unroll 1
     for (int row = lane; row < S::kRows; row += 32) {
       pipeline.row_keys[index % 2][row] =
-          arguments.visibility.KeysOf(job.sequence, job.QueryOf(row));
+          arguments.visibility.KeysOf(job.sequence, job.QueryOf(row, maps.folding));
     }
     filled.Arrive();
     __syncwarp();

@@ -102,9 +102,10 @@ class OnlineSoftmax {
         sums[row] = (slot == 0 ? low : sums[row] + low) + high;
         probabilities[slot + row] = cuda::Pack<T>(low, high);
       }
-      stay &= sums[row] <= cuda::Exp2(LimitOf(row, kSumSlack, ceiling));
+      stay &= sums[row] <= (ceiling == INFINITY ? exp2f(kSumSlack - kHeadroom)
+                                                : cuda::Exp2(LimitOf(row, kSumSlack, ceiling)));
     }
-    if (!AllStay(stay)) return false;
+    if (!__all_sync(cuda::kWholeWarp, stay)) return false;
     sum_[0] += sums[0], sum_[1] += sums[1];
     return true;
   }

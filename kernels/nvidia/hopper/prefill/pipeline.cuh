@@ -15,7 +15,7 @@ inline constexpr int kWarpRows = 16;
 
 // A head is padded with zeros to the shape's size. `Modified` scores have softcap, ALiBi, or the
 // scales of a quantized cache. A step takes `Keys`.
-template <typename Element, int KeyDim, int ValueDim, int Keys, bool Modified>
+template <typename Element, int KeyDim, int ValueDim, int Keys, bool Modified, int Consumers = 2>
 struct Shape {
   using T = Element;
   static constexpr int kKeyDim = KeyDim;
@@ -27,9 +27,7 @@ struct Shape {
   static constexpr int kKeyStageDim = RoundUp(KeyDim, kSwizzleElements);
   static constexpr int kValueStageDim = RoundUp(ValueDim, kSwizzleElements);
   static constexpr int kOutputDim = kValueStageDim;
-  // At D = 64 a tile's softmax takes as long as its two products, so a third warpgroup is needed to
-  // keep the tensor cores fed. The smaller output leaves registers for it.
-  static constexpr int kConsumers = KeyDim == 64 ? 3 : 2;
+  static constexpr int kConsumers = Consumers;
   static constexpr int kRows = kConsumers * kGroupRows;
   // Whether shared memory has room for the next job's Q, and for the output on its way out.
   static constexpr bool kDoubleBufferedQ = KeyDim <= 128;
@@ -44,26 +42,37 @@ struct KeyMaps {
   CUtensorMap clipped;
 };
 
+// How a launch's rows divide into queries and heads. An item has all those heads, or one query.
+struct Folding {
+  Folding() = default;
+  Folding(int32_t heads, int32_t q_heads)
+      : heads(heads), per_head(CeilDiv(1 << 16, heads)), other_heads(q_heads - heads) {}
+
+  // These count from the item's first, and need no division.
+  __device__ __forceinline__ int32_t QueryOf(int row) const { return row * per_head >> 16; }
+  __device__ __forceinline__ int32_t HeadOf(int row) const { return row - QueryOf(row) * heads; }
+  __device__ __forceinline__ uint32_t VectorOf(int row) const {
+    return row + QueryOf(row) * other_heads;
+  }
+
+  int32_t heads;
+  int32_t per_head;
+  int32_t other_heads;
+};
+
 struct TensorMaps {
   CUtensorMap q;
-  CUtensorMap out;
   KeyMaps k;
   KeyMaps v;
-  // The heads in a box of q. An item has that many, or only one query.
-  int32_t heads;
+  Folding folding;   // Of a box of q.
   bool boxed_pages;  // Whether a box of kPageBoxRows lies within a page.
 };
 
 // A work item with all that the other warps need to know of it.
 struct Job {
-  // The item's query that a row belongs to, counted from its first, without a division.
-  __device__ __forceinline__ int32_t QueryInItem(int row) const { return row * per_head >> 16; }
-  // In these, rows past the item's end repeat its last one.
-  __device__ __forceinline__ int32_t QueryOf(int row) const {
-    return item.first_query + min(QueryInItem(row), item.queries - 1);
-  }
-  __device__ __forceinline__ int32_t HeadOf(int row) const {
-    return item.first_head + row - QueryInItem(row) * item.heads;
+  // Rows past the item's end repeat its last query.
+  __device__ __forceinline__ int32_t QueryOf(int row, const Folding& folding) const {
+    return item.first_query + min(folding.QueryOf(row), item.queries - 1);
   }
 
   WorkItem item;
@@ -71,7 +80,8 @@ struct Job {
   int32_t tiles;  // 0 when the plan has ended. An item with no keys has one tile, wholly hidden.
   int32_t first_key;  // The first tile's first key. It may lie before the item's keys.
   int32_t key_row;    // Where the sequence's keys start: in k and v, or among the packed ones.
-  int32_t per_head;   // 2^16 / heads, rounded up.
+  int32_t rows;
+  int64_t first_vector;  // Of its first row, in q, out and lse.
   // For each consumer, the keys of the last tile as far as the last that it sees. The rest of that
   // tile's stages may hold anything.
   int32_t last_keys[3];

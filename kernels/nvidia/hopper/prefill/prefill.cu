@@ -7,7 +7,7 @@ namespace {
 
 // Quantized pages are widened first, since the tensor cores read K and V from shared memory.
 int64_t PackedBytes(const Problem& problem) {
-  return problem.quantized ? cuda::BytesToWidenPages(problem) : 0;
+  return problem.quantized || IsWorthCopying(problem) ? cuda::BytesToWidenPages(problem) : 0;
 }
 
 cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
@@ -29,16 +29,14 @@ Tiling TilingFor(const Problem& problem) {
       problem, [&]<typename S>(S) { return PrefillTiling(problem, S::kRows, S::kKeys); });
 }
 
-// cuda-decode starts sooner, and keeps up with memory to some 64 rows. It also reads quantized
+// cuda-decode starts sooner, and keeps up with memory to some 32 rows. It also reads quantized
 // pages as they are, which is quicker than widening them until it must read them more than four
 // times. In a mixed batch, blocks that wait for memory here leave its bandwidth in use while others
 // multiply.
 Crossover CrossoverFor(const Problem& problem) {
-  const char* x = getenv("X_ROWS");
-  const int32_t rows = problem.quantized ? 256 : x ? atoi(x) : 32;
+  const int32_t rows = problem.quantized ? 256 : 32;
   return {.queries = std::max(rows / problem.group_size(), 1),
-          .mixes = !getenv("X_TWO") && !problem.quantized && !problem.batch_invariant &&
-                   problem.shared.empty()};
+          .mixes = !problem.quantized && !problem.batch_invariant && problem.shared.empty()};
 }
 
 }  // namespace
@@ -69,7 +67,7 @@ cudaError_t MapKeys(const Problem& problem, const cuda::Arguments& arguments, in
 
 cuda::KernelSpec PrefillKernel() {
   return {.name = "hopper-wgmma",
-          .slice_steps = getenv("X_SLICE") ? 100000u : 400u,
+          .slice_steps = 1000,
           .runs_on = IsHopper,
           .supports = Supports,
           .tiling = TilingFor,

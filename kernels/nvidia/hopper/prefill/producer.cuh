@@ -141,12 +141,22 @@ class TileProducer {
                           2u * (Keys ? arguments_.key_dim : arguments_.value_dim),
                           2u * (Keys ? arguments_.key_dim : arguments_.value_stride)};
     Gatherer<S::kKeys, kDim> gatherer(stage(), ring().AwaitEmpty(use_));
+    if (key >= keys.begin && key + S::kKeys <= keys.end && vectors.bytes == 2 * kDim) {
 #pragma unroll
-    for (int row = 0; row < S::kKeys; row += 32) {
-      const KeyRange wanted{keys.begin - key - row, keys.end - key - row};
-      if (wanted.end <= 0) break;
-      row + 32 <= S::kKeys ? gatherer.template Copy<32>(row, vectors, own[row / 32], wanted)
-                           : gatherer.template Copy<16>(row, vectors, own[row / 32], wanted);
+      for (int row = 0; row < S::kKeys; row += 32) {
+        row + 32 <= S::kKeys ? gatherer.template Copy<32, true>(row, vectors, own[row / 32], {})
+                             : gatherer.template Copy<16, true>(row, vectors, own[row / 32], {});
+      }
+    } else {
+#pragma unroll 1
+      for (int row = 0; row < min(S::kKeys, keys.end - key); row += 16) {
+        uint32_t batch = own[0];
+#pragma unroll
+        for (int i = 1; i < kBatches; ++i) batch = row / 32 == i ? own[i] : batch;
+        gatherer.template Copy<16>(row, vectors,
+                                   __shfl_down_sync(cuda::kWholeWarp, batch, row % 32),
+                                   {keys.begin - key - row, keys.end - key - row});
+      }
     }
     gatherer.PublishWhenCopied();
   }

@@ -13,36 +13,27 @@
 
 namespace attnd::hopper {
 
-inline constexpr int kNarrowKeys = 96;
-
-// Whether an item of `rows` needs no more narrow tiles than wide ones, as in a narrow window or a
-// short prompt.
-inline bool SuitsNarrowTiles(const Problem& problem, int32_t rows) {
-  int64_t keys = WidestView(problem) + CeilDiv(rows, problem.group_size()) + kPageBoxRows;
-  if (!problem.batch_invariant && !problem.sequences.empty()) {
-    keys = std::min<int64_t>(keys, std::ranges::max(problem.sequences, {}, &Sequence::keys).keys);
-  }
-  return CeilDiv<int64_t>(keys, kNarrowKeys) == CeilDiv<int64_t>(keys, 128);
-}
-
 // Returns body(the problem's Shape), or body's type's zero if there is none.
 template <typename T, bool Modified, typename Body>
 auto WithDims(const Problem& problem, Body body) {
   const std::pair<int, int> dims = {RoundUp(problem.key_dim, kSwizzleElements),
                                     RoundUp(problem.value_dim, kSwizzleElements)};
-  const auto with_keys = [&]<int Dim>() {
-    using Wide = Shape<T, Dim, Dim, 128, Modified>;
+  if (dims == std::pair(64, 64)) {
     if constexpr (!Modified) {
-      if (SuitsNarrowTiles(problem, Wide::kRows))
-        return body(Shape<T, Dim, Dim, kNarrowKeys, false>());
-      if (Dim == 128 && std::max(problem.key_dim, problem.value_dim) <= 96) {
-        return body(Shape<T, 96, 96, 128, false>());
-      }
+      if (!SuitsThreeConsumers(problem)) return body(Shape<T, 64, 64, 128, false>());
+      if (SuitsNarrowTiles(problem, 192)) return body(Shape<T, 64, 64, kNarrowKeys, false, 3>());
     }
-    return body(Wide());
-  };
-  if (dims == std::pair(64, 64)) return with_keys.template operator()<64>();
-  if (dims == std::pair(128, 128)) return with_keys.template operator()<128>();
+    return body(Shape<T, 64, 64, 128, Modified, 3>());
+  }
+  if (dims == std::pair(128, 128)) {
+    if constexpr (!Modified) {
+      if (getenv("X_NARROW") || SuitsNarrowTiles(problem, 128))
+        return body(Shape<T, 128, 128, kNarrowKeys, false>());
+      if (std::max(problem.key_dim, problem.value_dim) <= 96)
+        return body(Shape<T, 96, 96, 128, false>());
+    }
+    return body(Shape<T, 128, 128, 128, Modified>());
+  }
   if (dims == std::pair(192, 128)) return body(Shape<T, 192, 128, 128, Modified>());
   if (dims == std::pair(192, 192)) return body(Shape<T, 192, 192, 112, Modified>());
   if (dims == std::pair(256, 256)) return body(Shape<T, 256, 256, 80, Modified>());

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/api/plan.h"
+#include "kernels/nvidia/common/tensor_map.h"
 
 namespace attnd::hopper {
 
@@ -16,6 +17,51 @@ inline int64_t WidestView(const Problem& problem) {
     keys = std::min(keys, std::min(*rules.window_left, keys) + std::min(right, keys) + 1);
   }
   return keys;
+}
+
+// The rows that read one KV head of a sequence.
+inline int64_t RowsOf(const Problem& problem, const Sequence& sequence) {
+  return int64_t{sequence.queries} * problem.group_size();
+}
+
+inline constexpr int kNarrowKeys = 96;
+
+// Whether an item of `rows` needs no more narrow tiles than wide ones, as in a narrow window or a
+// short prompt.
+inline bool SuitsNarrowTiles(const Problem& problem, int32_t rows) {
+  int64_t keys = WidestView(problem) + CeilDiv(rows, problem.group_size()) + kPageBoxRows;
+  if (!problem.batch_invariant && !problem.sequences.empty()) {
+    keys = std::min<int64_t>(keys, std::ranges::max(problem.sequences, {}, &Sequence::keys).keys);
+  }
+  return CeilDiv<int64_t>(keys, kNarrowKeys) == CeilDiv<int64_t>(keys, 128);
+}
+
+// At D = 64 a tile's softmax takes longer than its two products, and a third warpgroup keeps the
+// tensor cores busier. Its 192 rows take 4/3 the time of 128, which pays if they are mostly filled.
+inline bool SuitsThreeConsumers(const Problem& problem) {
+  int64_t saved = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    const int64_t rows = RowsOf(problem, sequence);
+    saved += (3 * CeilDiv<int64_t>(rows, 128) - 4 * CeilDiv<int64_t>(rows, 192)) *
+             std::min<int64_t>(sequence.keys, WidestView(problem) + sequence.queries);
+  }
+  return problem.batch_invariant || saved >= 0;
+}
+
+// Rows of pages that TMA cannot load come a third slower. Copying them together first pays once
+// they are read by some 8 rows for each element of a key, unless the copy would be large.
+inline bool IsWorthCopying(const Problem& problem) {
+  constexpr int64_t kMostBytes = 512 << 20;
+  if (problem.page_size % kPageBoxRows == 0 || problem.batch_invariant) return false;
+  int64_t keys = 0;
+  double reads = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    const int64_t view = std::min<int64_t>(sequence.keys, WidestView(problem));
+    keys += std::min<int64_t>(sequence.keys, view + sequence.queries);
+    reads += static_cast<double>(RowsOf(problem, sequence)) * static_cast<double>(view);
+  }
+  return reads >= 8.0 * static_cast<double>(keys * problem.key_dim) &&
+         keys * problem.kv_heads * 2 * (problem.key_dim + problem.value_dim) <= kMostBytes;
 }
 
 // Folding a group into the rows fills them with fewer queries, whose windows then overlap more. It

@@ -6,6 +6,19 @@
 
 namespace attnd::hopper {
 
+// Of the slots up to `Slot` that are `masked`, takes those whose byte is 0 out of `visible`.
+// `bytes` points to slot 0's.
+template <int Slot>
+__device__ __forceinline__ void ApplyMask(const uint8_t* bytes, uint32_t masked,
+                                          uint32_t& visible) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 byte; and.b32 byte, %2, %3; setp.ne.b32 p, byte, 0;\n"
+      "@p ld.global.nc.u8 byte, [%1 + %4]; setp.eq.and.b32 p, byte, 0, p; @p and.b32 %0, %0, ~%3; }"
+      : "+r"(visible)
+      : "l"(bytes), "r"(masked), "n"(1u << Slot), "n"(Slot / 2 * 8 + Slot % 2));
+  if constexpr (Slot > 0) ApplyMask<Slot - 1>(bytes, masked, visible);
+}
+
 // A thread's rows are numbered 0 and 1.
 template <typename S>
 struct WarpRows {
@@ -17,9 +30,14 @@ struct WarpRows {
     return warp * kWarpRows + cuda::RowOf(row);
   }
 
-  // The keys of the item that the job's row sees by position.
+  __device__ __forceinline__ int32_t QueryOf(int row) const {
+    return job().QueryOf(InJob(row), folding);
+  }
+
+  // The keys of the item that the job's row sees by position. The range may be inside out.
   __device__ __forceinline__ KeyRange KeysOf(int in_job) const {
-    return pipeline.row_keys[index % 2][in_job].Within(job().item.keys);
+    const KeyRange own = pipeline.row_keys[index % 2][in_job];
+    return {max(own.begin, job().item.keys.begin), min(own.end, job().item.keys.end)};
   }
 
   // The keys that all the rows see.
@@ -29,118 +47,143 @@ struct WarpRows {
   }
 
   __device__ __forceinline__ AlibiOrigin OriginOf(int row) const {
-    return AlibiOriginOf(job().sequence, job().QueryOf(InJob(row)),
-                         pipeline.row_keys[index % 2][InJob(row)]);
+    return AlibiOriginOf(job().sequence, QueryOf(row), pipeline.row_keys[index % 2][InJob(row)]);
   }
 
   // The row's entry in a table that has one for each query head.
   __device__ __forceinline__ float OfHead(const float* table, int row) const {
-    return __ldg(table + job().HeadOf(InJob(row)));
+    return __ldg(table + job().item.first_head +
+                 min(folding.HeadOf(InJob(row)), job().item.heads - 1));
   }
 
-  __device__ __forceinline__ void Hide(int32_t key, KeyRange interior,
-                                       cuda::Fragment<S::kKeys>& scores) const {
-    if (!__any_sync(cuda::kWholeWarp, key < interior.begin || key + S::kKeys > interior.end))
-      return;
+  // Whether the tile at `key` reaches outside `interior`. The whole warp gets one answer.
+  static __device__ __forceinline__ bool IsEdge(int32_t key, KeyRange interior) {
+    return __any_sync(cuda::kWholeWarp, key < interior.begin || key + S::kKeys > interior.end);
+  }
+
+  __device__ __forceinline__ void Hide(int32_t key, cuda::Fragment<S::kKeys>& scores) const {
+    const Sequence& sequence = job().sequence;
+    uint32_t visible[2] = {scores.SlotsIn(KeysOf(InJob(0)), key),
+                           scores.SlotsIn(KeysOf(InJob(1)), key)};
+    // Unlike Fragment::Hide, this has no loop. One here makes ptxas keep all the kernel's counters
+    // and descriptors out of the uniform registers.
+    const int32_t first_masked = FirstMaskedKey(sequence);
+    if (arguments.masks && __any_sync(cuda::kWholeWarp, key + S::kKeys > first_masked)) {
+      const uint32_t masked = scores.SlotsIn({first_masked, sequence.keys}, key);
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      scores.Hide(row, key, KeysOf(InJob(row)), job().sequence, arguments.masks,
-                  job().QueryOf(InJob(row)));
+      for (int row = 0; row < 2; ++row) {
+        const uint8_t* bytes = arguments.masks + sequence.mask_offset +
+                               int64_t{QueryOf(row)} * sequence.mask_keys + (key - first_masked);
+        ApplyMask<cuda::Fragment<S::kKeys>::kSlots - 1>(bytes + cuda::ColumnOf(0), masked,
+                                                        visible[row]);
+      }
     }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) scores.Keep(row, visible[row]);
   }
 
   // Writes lse, or a split's states, and returns the factors that normalise the thread's two rows.
   // A row's state is its reference score and the sum of its probabilities.
   __device__ __forceinline__ float2 Finish(const float2 (&states)[2]) const {
     const WorkItem& item = job().item;
-    RowResult results[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float reference = states[row].x;
-      if (S::kModified && arguments.alibi_slopes) {
-        reference -= OfHead(arguments.alibi_slopes, row) * OriginOf(row).gap;
-      }
-      results[row] = FinishRow(reference, states[row].y,
-                               arguments.sinks ? OfHead(arguments.sinks, row) : kNoScore);
-      if (S::kModified) results[row].factor *= job().value_scale;
-    }
-    const int row = cuda::LaneIndex() % 4;  // Two threads of a quad write one row each.
-    if (row < 2 && InJob(row) < item.rows()) {
-      if (item.splits > 1) {
+    const int row = cuda::LaneIndex() % 2;  // The threads of a quad take one row each.
+    const bool writes = cuda::LaneIndex() % 4 < 2 && InJob(row) < job().rows;
+    float2 state = row == 0 ? states[0] : states[1];
+    if (IsSplit()) {
+      if (writes)
         arguments.partials.states[cuda::PartialRowOf(arguments, item, item.split, InJob(row))] =
-            row == 0 ? states[0] : states[1];
-      } else {
-        arguments.lse[VectorOf(row)] = row == 0 ? results[0].lse : results[1].lse;
-      }
+            state;
+      return {};
     }
-    return {results[0].factor, results[1].factor};
+    if (S::kModified && arguments.alibi_slopes) {
+      state.x -= OfHead(arguments.alibi_slopes, row) * OriginOf(row).gap;
+    }
+    const RowResult result = arguments.sinks
+                                 ? FinishRow(state.x, state.y, OfHead(arguments.sinks, row))
+                                 : FinishRow(state.x, state.y, kNoScore);
+    float* lse = arguments.lse + job().first_vector + folding.VectorOf(InJob(row));
+    if (writes) *lse = result.lse;
+    const float own = S::kModified ? result.factor * job().value_scale : result.factor;
+    const float other = __shfl_xor_sync(cuda::kWholeWarp, own, 1);
+    return row == 0 ? float2{own, other} : float2{other, own};
   }
 
   // Ends the job.
-  __device__ __forceinline__ void Store(const TensorMaps& maps, Output& output,
-                                        float2 factors) const {
-    const WorkItem& item = job().item;
-    const auto columns = [&](int row) {
-      return InJob(row) < item.rows() ? arguments.value_dim : 0;
-    };
-    if (cuda::Uniform(item.splits) > 1) {
+  __device__ __forceinline__ void Store(Output& output, float2 factors) const {
+    const auto columns = [&](int row) { return InJob(row) < job().rows ? arguments.value_dim : 0; };
+    T* out = static_cast<T*>(arguments.out) + job().first_vector * arguments.value_dim;
+    if (IsSplit()) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        cuda::StorePartial(arguments, item, InJob(row), 0, columns(row), output, row);
+        cuda::StorePartial(arguments, job().item, InJob(row), 0, columns(row), output, row);
       }
-    } else if (S::kDoubleBufferedQ && cuda::Uniform(FillsBoxes(maps.heads))) {
-      StoreThroughBox(maps.out, output, factors);
+    } else if constexpr (S::kDoubleBufferedQ) {
+      StoreWholeRows(out, output, factors);
     } else {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        cuda::StoreRow(static_cast<T*>(arguments.out) + VectorOf(row) * arguments.value_dim,
-                       columns(row), output, row, row == 0 ? factors.x : factors.y);
+        cuda::StoreRow(out + OffsetOf(InJob(row)), columns(row), output, row,
+                       row == 0 ? factors.x : factors.y);
       }
     }
     pipeline.job_ring.Release(index);
   }
 
-  __device__ __forceinline__ int64_t VectorOf(int row) const {
-    const int64_t token = job().sequence.query_row + job().QueryOf(InJob(row));
-    return token * arguments.q_heads + job().HeadOf(InJob(row));
+  __device__ __forceinline__ bool IsSplit() const {
+    return __any_sync(cuda::kWholeWarp, job().item.splits > 1);
   }
 
-  // Whether a warp's rows are whole queries, each with as many heads as a box has.
-  __device__ __forceinline__ bool FillsBoxes(int32_t box_heads) const {
-    return job().item.heads == box_heads && job().QueryInItem(kWarpRows) * box_heads == kWarpRows;
+  // Where the job's row lies in out, after its first.
+  __device__ __forceinline__ uint64_t OffsetOf(int in_job) const {
+    return uint64_t{folding.VectorOf(in_job)} * static_cast<uint32_t>(arguments.value_dim);
   }
 
-  // Each warp has a box of its own, so no warp waits for another.
-  __device__ __forceinline__ void StoreThroughBox(const CUtensorMap& out, const Output& output,
-                                                  float2 factors) const {
+  // Turns the fragment into rows in the warp's own shared memory, so that a store fills whole
+  // lines.
+  __device__ __forceinline__ void StoreWholeRows(T* out, const Output& output,
+                                                 float2 factors) const {
     const int lane = cuda::LaneIndex();
-    if (lane == 0) AwaitStores();
+    const int rows = job().rows;
+    const auto chunk_at = [&](int row, int chunk) {
+      return pipeline.output[warp] + chunk / 8 * kWarpRows * kPieceRowBytes +
+             SwizzledOffset(row, chunk % 8);
+    };
     __syncwarp();
-    const uint32_t box = SharedAddress(pipeline.output[warp]);
 #pragma unroll
     for (int d = 0; d < S::kValueDim; d += 16) {
       const float* o = &output.values[d / 2];
-      StoreMatrices(box + d / kSwizzleElements * kWarpRows * kPieceRowBytes +
-                        SwizzledOffset(lane % 16, d % kSwizzleElements / 8 + lane / 16),
+      StoreMatrices(SharedAddress(chunk_at(lane % 16, d / 8 % 8 + lane / 16)) +
+                        d / 64 * kWarpRows * kPieceRowBytes,
                     cuda::Pack<T>(o[0] * factors.x, o[1] * factors.x),
                     cuda::Pack<T>(o[2] * factors.y, o[3] * factors.y),
                     cuda::Pack<T>(o[4] * factors.x, o[5] * factors.x),
                     cuda::Pack<T>(o[6] * factors.y, o[7] * factors.y));
     }
-    FenceForCopies();
     __syncwarp();
-    const WorkItem& item = job().item;
-    const int box_queries = job().QueryInItem(kWarpRows);
-    const int32_t count = min(box_queries, item.queries - warp * box_queries);
-    if (lane == 0 && count > 0) {
-      const int32_t first = job().sequence.query_row + item.first_query + warp * box_queries;
-      StoreRows<kWarpRows, S::kValueDim>(pipeline.output[warp], out,
-                                         FoldedBox(first, box_queries, count, item.first_head));
+    constexpr int kPieces = S::kOutputDim / kSwizzleElements;
+    uint4 chunks[kWarpRows / 4][kPieces];
+#pragma unroll
+    for (int i = 0; i < kWarpRows / 4 * kPieces; ++i) {
+      chunks[i / kPieces][i % kPieces] =
+          *reinterpret_cast<const uint4*>(chunk_at(i / kPieces * 4 + lane / 8, lane % 8) +
+                                          i % kPieces * kWarpRows * kPieceRowBytes);
+    }
+#pragma unroll
+    for (int four = 0; four < kWarpRows / 4; ++four) {
+      const int in_job = warp * kWarpRows + 4 * four + lane / 8;
+      T* to = out + lane % 8 * 8 + OffsetOf(in_job);
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        if (in_job < rows && piece * kSwizzleElements + lane % 8 * 8 < arguments.value_dim) {
+          *reinterpret_cast<uint4*>(to + piece * kSwizzleElements) = chunks[four][piece];
+        }
+      }
     }
   }
 
   Pipeline<S>& pipeline;
   const cuda::Arguments& arguments;
+  const Folding& folding;
   const int warp;        // Among the consumers' warps.
   const uint32_t index;  // Of the job.
 };
