@@ -25,7 +25,7 @@ constexpr int32_t kMostInvariantSplits = 64;
 constexpr int32_t kInvariantFactorPastDecode = 4;
 
 // In steps of a full tile: the time to launch a merge, and to write or read a partial.
-constexpr int64_t kMergeSteps = 2;
+constexpr int64_t kMergeSteps = 3;
 constexpr int64_t kPartialSteps = 1;
 
 // Numbers an item's splits, and reserves partials for them and for `shared` more splits after them.

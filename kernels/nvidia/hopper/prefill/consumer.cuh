@@ -216,7 +216,7 @@ class Consumer {
       if constexpr (S::kModified) {
         AbsorbModified(rows(job), key_, scores_, softmax_);
       } else {
-        softmax_.Absorb(scores_);
+        softmax_.template Absorb<!Later>(scores_);
       }
       if (kPacksAhead) Pack(next_probabilities_);
     }

@@ -7,10 +7,9 @@
 
 namespace attnd::hopper {
 
-// The next item is taken when this many key tiles are left to load, or at once after a job with
-// fewer. That is early enough to hide the ticket, the item and its Q, and late enough that blocks
-// end together.
-inline constexpr int kLookaheadTiles = 3;
+// The next item is taken when this many key tiles are left to load. That is early enough to hide
+// the ticket, the item and its Q, and late enough that blocks end together.
+inline constexpr int kLookaheadTiles = 2;
 
 __device__ __forceinline__ bool ReadsPages(const cuda::Arguments& arguments) {
   return arguments.layout.page_size > 0 && !arguments.packed.tile_offsets;
@@ -42,7 +41,6 @@ __device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline, const cuda::A
   const int lane = cuda::LaneIndex();
   uint32_t ticket = pipeline.first_ticket;
   uint32_t steps = 0;
-  uint32_t long_jobs = 0;
   for (uint32_t index = 0;; ++index) {
     Job& job = pipeline.jobs[index % kJobs];
     Barrier& ready = pipeline.job_ring.AwaitEmpty(index);
@@ -67,7 +65,7 @@ __device__ __forceinline__ void ProduceJobs(Pipeline<S>& pipeline, const cuda::A
 
     steps += cuda::StepsOf(job.item, S::kKeys);
     // All lanes wait. One alone would spin, and take issue slots from the consumers.
-    if (job.tiles >= kLookaheadTiles) pipeline.job_wanted.Wait(long_jobs++ % 2);
+    pipeline.job_wanted.Wait(index % 2);
     if (lane == 0) ticket = cuda::NextTicket(arguments, steps);
     ticket = __shfl_sync(cuda::kWholeWarp, ticket, 0);
   }

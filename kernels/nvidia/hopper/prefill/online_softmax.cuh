@@ -31,17 +31,22 @@ class OnlineSoftmax {
   // Turns scores into probabilities. A row's reference is the score that is subtracted before
   // exponentiating, in place of the exact running maximum. It moves only when a score passes it by
   // more than a factor of 2^kSlack, so after the first tiles nearly all references stay.
-  template <int Columns>
+  template <bool First = false, int Columns>
   __device__ __forceinline__ void Absorb(cuda::Fragment<Columns>& scores) {
     const RowMaxima maxima(scores);
     float offset[2] = {reference_[0] * scale_log2_, reference_[1] * scale_log2_};
     const auto stays = [&](int row) {
       return (maxima.Bound(row) - reference_[row]) * scale_log2_ <= kSlack;
     };
-    if (!AllStay(stays(0) & stays(1) & (fmaxf(offset[0], offset[1]) <= kLargeOffset))) {
+    if (First || !AllStay(stays(0) & stays(1) & (fmaxf(offset[0], offset[1]) <= kLargeOffset))) {
       float top[2];
       maxima.Find(top);
-      MoveReferences(top);
+      if constexpr (First) {
+        reference_[0] = top[0], reference_[1] = top[1];
+        decay_[0] = decay_[1] = 0;
+      } else {
+        MoveReferences(top);
+      }
       // One fused multiply-add scales a score and takes off the reference, but the offset in it has
       // been rounded. Where it is so large that this shows, the reference is taken off first.
       offset[0] = OffsetOf(0), offset[1] = OffsetOf(1);

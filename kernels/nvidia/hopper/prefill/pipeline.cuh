@@ -90,8 +90,8 @@ struct Job {
   float value_scale;
 };
 
-// An item takes some 3 us to describe and load, which is longer than a job of one or two tiles
-// runs. So jobs are described this far ahead.
+// An item takes some 3 us to describe and load, which is longer than a job of one tile runs. So
+// there is room to describe several ahead.
 inline constexpr int kJobs = 4;
 
 template <typename S>

@@ -27,7 +27,7 @@ class TileProducer {
       pipeline_.job_ring.Release(index);
 #pragma unroll 1
       for (int32_t left = tiles; left > 0; --left, ++use_, row += S::kKeys) {
-        if (Keys && left == kLookaheadTiles) pipeline_.job_wanted.Arrive();
+        if (Keys && left == min(tiles, kLookaheadTiles)) pipeline_.job_wanted.Arrive();
         Barrier& filled = ring().AwaitEmpty(use_);
         if constexpr (S::kFp8) {
           if (row != end) LoadPacked(Fp8TileOf(arguments_, row / S::kKeys, head), filled);
@@ -61,7 +61,7 @@ class TileProducer {
       int32_t key = job.first_key;
 #pragma unroll 1
       for (int32_t left = job.tiles; left > 0; --left, ++use_, key += S::kKeys) {
-        if (Keys && leads && left == kLookaheadTiles) pipeline_.job_wanted.Arrive();
+        if (Keys && leads && left == min(job.tiles, kLookaheadTiles)) pipeline_.job_wanted.Arrive();
         const int32_t last_box = (min(key + S::kKeys, keys.end) - 1) & -kPageBoxRows;
         const uint32_t own =
             boxed ? VectorOf(job, min(key + kPageBoxRows * cuda::LaneIndex(), last_box))

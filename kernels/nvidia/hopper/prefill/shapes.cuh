@@ -27,8 +27,7 @@ auto WithDims(const Problem& problem, Body body) {
   }
   if (dims == std::pair(128, 128)) {
     if constexpr (!Modified) {
-      if (getenv("X_NARROW") || SuitsNarrowTiles(problem, 128))
-        return body(Shape<T, 128, 128, kNarrowKeys, false>());
+      if (SuitsNarrowTiles(problem, 128)) return body(Shape<T, 128, 128, kNarrowKeys, false>());
       if (std::max(problem.key_dim, problem.value_dim) <= 96)
         return body(Shape<T, 96, 96, 128, false>());
     }
