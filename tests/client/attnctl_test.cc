@@ -306,11 +306,29 @@ TEST_F(Attnctl, TimesDecodeSteps) {
   EXPECT_THAT(Output(line + "--seq 9 --kernel cpu-portable"), HasSubstr("cpu-portable on cpu"));
   ExpectFailure(line + "--seq 1M", "--max-pool-bytes");
   ExpectFailure(line + "--seq 2 --queries 3", "--queries is 3");
-  ExpectFailure(line + "--seq 9 --queries 9", "--queries");
+  ExpectFailure(line + "--seq 9 --queries 0", "--queries");
   ExpectFailure(line + "--seq 9 --page-size 0", "--page-size");
   ExpectFailure(line + "--seq 9 --kv-dtype f16", "--kv-dtype is f16");
   ExpectFailure(line + "--seq 9 --device tpu", "--device is tpu");
   ExpectFailure(line + "--seq 9 --transport gpu-region", "not a GPU");
+}
+
+// attnctl checks each result against float64, with the later keys hidden if it is causal.
+TEST_F(Attnctl, TimesStepsOfAnyNumberOfQueries) {
+  const std::string line = "bench decode --batch 2 --heads 4 --kv-heads 2 --head-dim 64 --json ";
+  for (const auto& [flags, queries, pairs] :
+       {std::tuple{"--seq 9 --queries 9", 9, 81},
+        {"--seq 9 --queries 9 --causal", 9, 45},
+        {"--seq 100 --queries 20 --causal --transport host-region", 20, 1810},
+        {"--seq 100 --queries 20 --causal --transport channel --kv-dtype fp8", 20, 1810},
+        {"--seq 1K --queries 1K --causal", 1024, 524'800}}) {
+    const json result = json::parse(Output(line + flags + " --repeats 2"));
+    EXPECT_EQ(result["queries"], queries);
+    EXPECT_LT(result["relative_error"], 6e-3);
+    const double flops = result["tflops"].get<double>() * result["kernel_us"].get<double>() * 1e6;
+    EXPECT_NEAR(flops / (4 * 2 * 4 * 64), pairs, 0.5) << flags;
+  }
+  ExpectFailure(line + "--seq 1K --queries 1025", "--queries is 1025");
 }
 
 constexpr const char* kSmallLoad =

@@ -6,6 +6,11 @@
 
 namespace attnd::cli {
 
+double Shape::Flops(int64_t queries) const {
+  const int64_t pairs = queries * seq - (causal ? queries * (queries - 1) / 2 : 0);
+  return 4 * static_cast<double>(pairs) * static_cast<double>(batch * heads * head_dim);
+}
+
 double ProjectionShape::bytes() const {
   return static_cast<double>(tokens * (inputs + outputs) + inputs * outputs) *
          client::ElementSize(dtype);

@@ -11,6 +11,8 @@ namespace attnd::cli {
 
 // A batch of equal sequences.
 struct Shape {
+  double Flops(int64_t queries) const;  // Of attention for each sequence's last `queries` tokens.
+
   int64_t batch = 1;
   int64_t heads = 0;
   int64_t kv_heads = 0;

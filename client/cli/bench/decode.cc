@@ -54,12 +54,14 @@ Timings TimeChannel(const Session& session, const DecodeOptions& options, const 
 void Report(const Session& session, const DecodeOptions& options, const DecodeCache& cache,
             const Timings& timings) {
   const double rate = cache.step_bytes() / Median(timings.kernel) / 1e3;
+  const double tflops = options.shape.Flops(options.queries) / Median(timings.kernel) / 1e6;
   const double p99 = Quantile(timings.round_trip, 0.99);
   const std::string transport = NameOf(kStepTransports, options.transport);
   const std::string stored = NameOf(kStoredTypes, cache.dtype());
   if (session.json) {
     Json json = timings.ToJson();
     json.update({{"gb_per_s", rate},
+                 {"tflops", tflops},
                  {"transport", transport},
                  {"kv_dtype", stored},
                  {"page_size", options.paging.page_size},
@@ -75,6 +77,7 @@ void Report(const Session& session, const DecodeOptions& options, const DecodeCa
                FormatBytes(cache.step_bytes()), stored, options.paging.page_size,
                cache.cold() ? "cold" : "too little to be cold");
   absl::PrintF("  kernel      %s (%.4g GB/s)\n", FormatMedian(timings.kernel), rate);
+  absl::PrintF("  arithmetic  %.3g TFLOP/s\n", tflops);
   absl::PrintF("  round trip  %s (p99 %s)\n", FormatMedian(timings.round_trip),
                FormatMicroseconds(p99));
   absl::PrintF("  overhead    %s (queue %s, plan %s, copy %s)\n", FormatMedian(timings.overhead),

@@ -27,10 +27,7 @@ void BenchPrefill(const Session& session, const PrefillOptions& options) {
       TimeCalls(1, options.repeats, attend, tensors, SpotCheck(shape, q, find, random),
                 options.attention.precision());
 
-  const auto seq = static_cast<double>(shape.seq);
-  const double pairs = shape.causal ? seq * (seq + 1) / 2 : seq * seq;
-  const double flops = 4 * pairs * static_cast<double>(shape.batch * shape.heads * shape.head_dim);
-  const double tflops = flops / Median(timings.kernel) / 1e6;
+  const double tflops = shape.Flops(shape.seq) / Median(timings.kernel) / 1e6;
   if (session.json) {
     Json json = timings.ToJson();
     json["tflops"] = tflops;

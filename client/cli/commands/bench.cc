@@ -35,9 +35,10 @@ void AddBenchDecode(CLI::App& bench, Commands& commands) {
   CLI::App& command = *bench.add_subcommand("decode", "Time streamed steps on a random cache");
   DecodeOptions& options = commands.Bind(command, BenchDecode);
   AddRepeats(command, options.repeats);
-  command.add_option("--queries", options.queries, "New tokens of each sequence in a step")
+  AddSize(command, "--queries", options.queries,
+          "New tokens of each sequence in a step, up to --seq")
       ->capture_default_str()
-      ->check(CLI::Range(1, 8));
+      ->check(CLI::Range(1, 1 << 30));
   AddTransport(command, kStepTransports, options.transport, commands,
                "Where q, k, v and out travel; inline by default");
   command
