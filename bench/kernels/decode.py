@@ -67,7 +67,7 @@ class Bench:
 
     def compare(self, shapes: Sequence[Shape], variant: Variant) -> None:
         columns = ["Batch", "Heads", "Length", "D", "Type", "Kernel", "GB/s", "Of copy", "µs"]
-        print_header([*columns, *self._contest.columns(), "Error"])
+        print_header([*columns, *self._contest.columns(), "Ratio to paged peers", "Error"])
         outcomes = []
         for shape in shapes:
             batch = Batch(shape, self._options.device, variant)
@@ -77,9 +77,12 @@ class Bench:
             cells = [shape.batch, f"{shape.heads}/{shape.kv_heads}", shape.seq, shape.dim]
             cells += [shape.dtype, call(), f"{rate / 1e9:.0f}", f"{rate / self._bandwidth:.0%}"]
             cells += [f"{outcome.ours * 1e6:.1f}", *self._contest.cells(outcome)]
+            paged = outcome.among_paged()
+            cells += [f"{paged.ratio:.2f}" if paged.fastest else ""]
             print_row([*cells, f"{batch.check():.0e}"])
             outcomes.append(outcome)
         print_summary(outcomes)
+        print_summary([outcome.among_paged() for outcome in outcomes], "the fastest paged peer")
 
     def variants(self) -> None:
         """Changes one thing at a time. Each pair is timed in turn."""

@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -27,6 +28,7 @@ def ballast_for(device: str) -> torch.Tensor:
 
 def time_on_gpu(calls: Sequence[Call], turns: int, before: Call) -> list[float]:
     """Seconds in kernels, as CUPTI reports them, so that launch overhead is left out."""
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in [*calls] * turns:
             before()

@@ -5,7 +5,7 @@ import statistics
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 from bench.lib.batch import Batch
@@ -36,12 +36,17 @@ class Outcome:
     def ratio(self) -> float:
         return self.theirs[self.fastest] / self.ours
 
+    def among_paged(self) -> "Outcome":
+        """Leaves out PyTorch, which reads a contiguous copy of the pages."""
+        paged = {peer: seconds for peer, seconds in self.theirs.items() if peer != "PyTorch"}
+        return replace(self, theirs=paged)
 
-def print_summary(outcomes: Sequence[Outcome]) -> None:
+
+def print_summary(outcomes: Sequence[Outcome], against: str = "the fastest peer") -> None:
     ratios = [outcome.ratio for outcome in outcomes if outcome.fastest]
     if ratios:
         mean = statistics.geometric_mean(ratios)
-        print(f"against the fastest peer: geometric mean {mean:.3f}, minimum {min(ratios):.3f}")
+        print(f"against {against}: geometric mean {mean:.3f}, minimum {min(ratios):.3f}")
 
 
 class Contest:
