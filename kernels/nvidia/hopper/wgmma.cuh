@@ -188,17 +188,4 @@ __device__ __forceinline__ void MultiplyScores(Fragment<Keys>& scores, Descripto
   }
 }
 
-// Commits sums = a b^T, or sums += a b^T, over the pieces that lie at these offsets.
-template <typename T, int Columns>
-__device__ __forceinline__ void MultiplySlab(Fragment<Columns>& sums, Descriptor a,
-                                             uint32_t a_offset, Descriptor b, uint32_t b_offset,
-                                             bool add) {
-  BeginProducts();
-#pragma unroll
-  for (int byte = 0; byte < 128; byte += 32) {
-    Multiply<T, kByColumn>(sums, a.At(a_offset + byte), b.At(b_offset + byte), add || byte > 0);
-  }
-  CommitProducts();
-}
-
 }  // namespace attnd::hopper

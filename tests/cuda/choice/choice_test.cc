@@ -128,6 +128,38 @@ TEST(CudaChoice, EveryGenerationDecodesAndProjects) {
   }
 }
 
+const ProjectionKernel& FirstFor(const Backend& backend, const Projection& projection) {
+  return **std::ranges::find_if(backend.projection_kernels,
+                                [&](const auto& kernel) { return kernel->Supports(projection); });
+}
+
+TEST(CudaChoice, HopperSplitsOnlyFewTokensOrFewTiles) {
+  const Backend backend = OfferOn(kH200).value();
+  const auto name = [&](int32_t tokens, int32_t inputs, int32_t outputs, bool invariant = false) {
+    return FirstFor(backend, {DType::kBF16, tokens, inputs, outputs, invariant}).name();
+  };
+  EXPECT_EQ(name(64, 4096, 128'256), "hopper-project-split");
+  EXPECT_EQ(name(256, 8192, 1024), "hopper-project-split");
+  EXPECT_EQ(name(100, 4096, 6146), "hopper-project-split");
+  EXPECT_EQ(name(160, 4096, 6144), "hopper-project");
+  EXPECT_EQ(name(256, 8192, 1024, /*invariant=*/true), "hopper-project");
+  EXPECT_EQ(name(1, 4096, 6144, /*invariant=*/true), "hopper-project");
+}
+
+// Where the products are the limit, the time follows the sums of whole waves of tiles.
+TEST(CudaChoice, HopperTilesFitAnyNumberOfTokens) {
+  const Backend backend = OfferOn(kH200).value();
+  for (const int32_t outputs : {4096, 5120, 6144, 14'336}) {
+    for (int32_t tokens = 384; tokens <= 8192; tokens += 13) {
+      const Projection projection{DType::kBF16, tokens, 4096, outputs};
+      const TileShape tile = FirstFor(backend, projection).ShapesFor(projection).front();
+      const int tiles = CeilDiv(tokens, tile.tokens) * CeilDiv(outputs, tile.outputs);
+      const double paid = 1.0 * RoundUp(tiles, kH200.multiprocessors) * tile.tokens * tile.outputs;
+      EXPECT_LT(paid / tokens / outputs, 1.2) << tokens << " tokens to " << outputs;
+    }
+  }
+}
+
 TEST(CudaChoice, HopperKernelsAreOfferedNowhereElse) {
   for (const Gpu& gpu : {kA100, kB200, kRtx5090, kLater}) {
     EXPECT_THAT(AllNames(gpu), Each(Not(StartsWith("hopper")))) << gpu.name;
