@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <thread>
+#include <utility>
 
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
@@ -58,6 +59,15 @@ TEST_P(RandomData, HeadGroups) {
   }
 }
 
+// With this many queries, a kernel may leave a group that does not divide its rows unfolded.
+TEST_P(RandomData, OddGroupOfManyQueries) {
+  const Problem problem = MakeProblem(DType::kBF16, 128, {{2100, 20}}, 6, 2);
+  if (!Supports(problem)) return;
+  Sample sample(problem, 0);
+  Run(sample);
+  EXPECT_OK(reference::Compare(sample, 7));
+}
+
 TEST_P(RandomData, ScalesOfEverySign) {
   for (const float scale : {0.0F, -0.1F, 1e-35F, 0.5F}) {
     Problem problem = MakeProblem(DType::kF32, 64, {{50, 300}});
@@ -104,7 +114,7 @@ TEST_P(RandomData, ManyItemsAWorker) {
 // Too few rows to fill a GPU, so a kernel that can folds the group into its tiles and splits the
 // keys.
 TEST_P(RandomData, TurnsOnLongHistories) {
-  const Lengths dims_and_groups = {{64, 8}, {80, 7}, {128, 4}, {128, 32}, {160, 5}, {256, 2}};
+  const Lengths dims_and_groups = {{64, 8}, {80, 7}, {128, 4}, {128, 48}, {160, 5}, {256, 2}};
   int round = 0;
   for (const auto& [dim, group] : dims_and_groups) {
     for (const int32_t page_size : {0, 1, 16}) {
@@ -150,6 +160,17 @@ TEST_P(RandomData, MillionKeys) {
                  1.5F * LoadElement(DType::kF16, sample.q.data(), d));
   }
   Run(sample);
+  EXPECT_OK(reference::Compare(sample));
+
+  // A large batch leaves such keys in one item.
+  const Target& target = GetParam();
+  if (target.route != Target::Route::kDirect || target.kernel->for_decode()) return;
+  Tiling whole = target.kernel->TilingFor(sample.problem);
+  if (std::exchange(whole.split_keys, 0) == 0) return;
+  const Plan plan = scheduler::MakePlan(sample.problem, target.backend->device.topology, whole,
+                                        scheduler::Mapping::kAuto);
+  const Pass pass{target.kernel, &plan};
+  ASSERT_OK(RunPasses(sample, {&pass, 1}));
   EXPECT_OK(reference::Compare(sample));
 }
 

@@ -160,6 +160,24 @@ TEST(CudaChoice, HopperTilesFitAnyNumberOfTokens) {
   }
 }
 
+TEST(CudaChoice, HopperFoldsAndSplitsPastDecodeAndMixesOnlyWhatItMay) {
+  const Backend backend = OfferOn(kH200).value();
+  const Kernel& kernel = **std::ranges::find(backend.kernels, "hopper-wgmma", &Kernel::name);
+  Problem problem = Prefill();
+  problem.page_size = 16;
+  EXPECT_TRUE(kernel.TilingFor(problem).fold_heads);
+  EXPECT_GT(kernel.TilingFor(problem).split_keys, 0);
+  EXPECT_EQ(kernel.CrossoverFor(problem).queries, 8);
+  EXPECT_TRUE(kernel.CrossoverFor(problem).mixes);
+
+  Problem invariant = problem;
+  invariant.batch_invariant = true;
+  EXPECT_FALSE(kernel.CrossoverFor(invariant).mixes);
+  problem.quantized = DType::kFp8;
+  EXPECT_EQ(kernel.CrossoverFor(problem).queries, 64);
+  EXPECT_FALSE(kernel.CrossoverFor(problem).mixes);
+}
+
 TEST(CudaChoice, HopperKernelsAreOfferedNowhereElse) {
   for (const Gpu& gpu : {kA100, kB200, kRtx5090, kLater}) {
     EXPECT_THAT(AllNames(gpu), Each(Not(StartsWith("hopper")))) << gpu.name;

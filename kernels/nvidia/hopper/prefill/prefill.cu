@@ -67,7 +67,7 @@ cudaError_t MapKeys(const Problem& problem, const cuda::Arguments& arguments, in
 
 cuda::KernelSpec PrefillKernel() {
   return {.name = "hopper-wgmma",
-          .slice_steps = 1000,
+          .slice_steps = 500,
           .runs_on = IsHopper,
           .supports = Supports,
           .tiling = TilingFor,
