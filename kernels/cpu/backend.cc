@@ -33,7 +33,10 @@ absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
   }
   auto& projections = backend.projection_kernels;
   for (const MicroKernels& micro : forms) projections.push_back(MakeStreamingProjection(micro));
-  for (const DotKernels& dot : dots) projections.push_back(MakeDotProjection(forms.front(), dot));
+  for (const DotKernels& dot : dots) {
+    const auto make = dot.projection.add_stored ? MakeInPlaceProjection : MakeDotProjection;
+    projections.push_back(make(forms.front(), dot));
+  }
   for (const MicroKernels& micro : forms) projections.push_back(MakeTiledProjection(micro));
   return backend;
 }

@@ -53,6 +53,9 @@ std::unique_ptr<ProjectionKernel> MakeStreamingProjection(const MicroKernels& mi
 // packed the weight.
 std::unique_ptr<ProjectionKernel> MakeDotProjection(const MicroKernels& micro,
                                                     const DotKernels& dot);
+// The same for an instruction set that reads a bf16 weight where it is stored.
+std::unique_ptr<ProjectionKernel> MakeInPlaceProjection(const MicroKernels& micro,
+                                                        const DotKernels& dot);
 // For any projection.
 std::unique_ptr<ProjectionKernel> MakeTiledProjection(const MicroKernels& micro);
 

@@ -36,11 +36,32 @@ struct ScaledSums {
   const char* next_left;       // The left operand of the next product, to be fetched into L2.
 };
 
+// One step of kPackedOutputs outputs in bf16, whose stored panel is that wide, and some tokens.
+struct StoredProduct {
+  const char* inputs;  // Rows of x, which are padded with zeros to whole groups.
+  int64_t input_pitch;
+  int tokens;
+  const char* blocks[kStepBlocks];
+  int depth;
+  float* sums;        // [token][kPackedOutputs], aligned.
+  const float* bias;  // In the first step, where it takes the place of the sums. Aligned.
+  // In the last step, each token's row. `outputs` results go there, from element `first_output` on.
+  char* const* y;
+  int64_t first_output;
+  int outputs;
+  // To be fetched into L2.
+  const char* next_blocks[kStepBlocks];
+  Ahead next_inputs;
+};
+
+// An instruction set gives the first two, or else the last.
 struct DotProjectionKernels {
   // Makes `groups` groups of those columns of a panel, with zeros past the depth.
   void (*pack_columns)(const StoredColumns& from, int groups, char* to, float* scales);
   // sums += left · right, with the scales.
   void (*add_product)(const DotProduct& product, const ScaledSums& to);
+  // sums += inputs · weights.
+  void (*add_stored)(const StoredProduct& product);
 };
 
 }  // namespace attnd::cpu

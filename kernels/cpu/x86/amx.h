@@ -1,4 +1,4 @@
-// The AMX forms of cpu::VectorDots. They need AVX-512 BF16 beside what dot_vectors.h does.
+// The AMX forms of cpu::VectorDots.
 //
 // `Tiles` gives the instructions, on tiles of 16 rows by 64 bytes: Configure(), Release(),
 // Zero<T>(), Load<T>(from, pitch), Store<T>(to, pitch), and
@@ -30,10 +30,6 @@ struct Amx : DotVectors<Amx<Tiles, Int8>> {
 
   static void Enter() { Tiles::Configure(); }
   static void Leave() { Tiles::Release(); }
-
-  static void StoreBf16(Floats a, Floats b, char* to) {
-    _mm512_store_si512(to, reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(b, a)));
-  }
 
   // A block's sums are finished a few rows at a time between the next block's products, so that
   // the vector units work while the tile unit does.

@@ -1,4 +1,4 @@
-// What the VNNI and AMX forms of cpu::VectorDots share. It needs AVX-512 F, BW and DQ.
+// What the x86 forms of cpu::VectorDots share. It needs AVX-512 F, BW and DQ, and in bf16 BF16.
 #pragma once
 
 #include <cstdint>
@@ -49,6 +49,10 @@ struct DotVectors {
     // Packing works within each quarter of a vector.
     const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     _mm512_store_si512(to, _mm512_maskz_permutexvar_epi32(0xffff, Raw(order), bytes));
+  }
+
+  static void StoreBf16(Floats a, Floats b, char* to) {
+    _mm512_store_si512(to, reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(b, a)));
   }
 
   static __m512i Raw(Ints x) { return reinterpret_cast<__m512i>(x); }

@@ -34,6 +34,7 @@ std::vector<cpu::DotKernels> SupportedDotKernels() {
     supported = {AmxInt8Kernels(), AmxBf16Kernels()};
   }
   if (__builtin_cpu_supports("avx512vnni")) supported.push_back(VnniKernels());
+  if (__builtin_cpu_supports("avx512bf16")) supported.push_back(Avx512Bf16Kernels());
 #endif
   return supported;
 }

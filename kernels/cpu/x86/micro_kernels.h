@@ -19,5 +19,6 @@ cpu::MicroKernels Avx2MicroKernels();
 cpu::DotKernels AmxInt8Kernels();
 cpu::DotKernels AmxBf16Kernels();
 cpu::DotKernels VnniKernels();
+cpu::DotKernels Avx512Bf16Kernels();
 
 }  // namespace attnd::x86

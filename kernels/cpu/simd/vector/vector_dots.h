@@ -62,7 +62,7 @@ struct RegisterTiles {
 template <typename Form>
 class VectorDots {
  public:
-  static DotKernels Table(const char* name, DotBlocking blocking) {
+  static DotKernels Table(const char* name, DotBlocking blocking, DotProjectionKernels projection) {
     return {.name = name,
             .precision = Form::kInt8 ? Precision::kInt8 : Precision::kExact,
             .tile_rows = Form::kRows,
@@ -81,7 +81,12 @@ class VectorDots {
             .hide = DotSoftmax<Form>::Hide,
             .softmax = DotSoftmax<Form>::Softmax,
             .accumulate = Accumulate,
-            .projection = VectorDotProjection<Form>::Table()};
+            .projection = projection};
+  }
+
+  // With a projection that packs the weight.
+  static DotKernels Table(const char* name, DotBlocking blocking) {
+    return Table(name, blocking, VectorDotProjection<Form>::Table());
   }
 
  private:

@@ -1,22 +1,25 @@
-// The VNNI form of cpu::VectorDots.
+// The VNNI and AVX-512 BF16 forms of cpu::VectorDots, whose sums stay in vector registers.
 //
-// `Dots` gives the instruction, as Add(sums, unsigned_bytes, signed_bytes). The tests give a model
-// of it.
+// `Dots` gives the instruction, as Add(sums, a, b), and the type of its Sums. In int8, a's bytes
+// are unsigned and b's signed. The tests give a model of it.
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
+#include "kernels/cpu/simd/vector/stored_pairs.h"
 #include "kernels/cpu/simd/vector/vector_dots.h"
 #include "kernels/cpu/x86/dot_vectors.h"
 
 namespace attnd::x86 {
 
-// 24 dot products for 10 loads. One operand of each must be unsigned.
+// 24 dot products for 10 loads.
 template <typename Dots>
-struct Vnni : DotVectors<Vnni<Dots>>, cpu::RegisterTiles<Vnni<Dots>> {
-  using Ints = typename DotVectors<Vnni>::Ints;
-  static constexpr bool kInt8 = true;
-  static constexpr bool kBiasedRight = true;
+struct Avx512Dots : Dots, DotVectors<Avx512Dots<Dots>>, cpu::RegisterTiles<Avx512Dots<Dots>> {
+  using Ints = typename DotVectors<Avx512Dots>::Ints;
+  using Sums = typename Dots::Sums;
+  static constexpr bool kInt8 = std::is_same_v<Sums, Ints>;
+  static constexpr bool kBiasedRight = kInt8;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 4;
   static constexpr int kColumns = kVectors * cpu::kDotLanes;
@@ -27,10 +30,11 @@ struct Vnni : DotVectors<Vnni<Dots>>, cpu::RegisterTiles<Vnni<Dots>> {
     const char* left = product.left + first * product.left_pitch;
     const auto* right =
         reinterpret_cast<const Ints*>(product.right + column / kColumns * product.panel_pitch);
-    Ints sums[kRows * kVectors];
+    Sums sums[kRows * kVectors];
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i) {
-      sums[i] = Ints{} + (Probabilities ? 0 : product.starts[first + i / kVectors]);
+      sums[i] = Sums{};
+      if constexpr (kBiasedRight && !Probabilities) sums[i] += product.starts[first + i / kVectors];
     }
     int groups = product.groups;
     do {
@@ -54,8 +58,16 @@ struct Vnni : DotVectors<Vnni<Dots>>, cpu::RegisterTiles<Vnni<Dots>> {
 
 template <typename Dots>
 cpu::DotKernels VnniTable(const char* name) {
-  return cpu::VectorDots<Vnni<Dots>>::Table(
+  return cpu::VectorDots<Avx512Dots<Dots>>::Table(
       name, {.step_keys = 128, .band_rows = 48, .item_bytes = 512 << 10});
+}
+
+template <typename Dots>
+cpu::DotKernels Avx512Bf16Table(const char* name) {
+  using Form = Avx512Dots<Dots>;
+  return cpu::VectorDots<Form>::Table(name,
+                                      {.step_keys = 128, .band_rows = 48, .item_bytes = 512 << 10},
+                                      {.add_stored = cpu::StoredPairs<Form>::AddProduct});
 }
 
 }  // namespace attnd::x86
