@@ -15,10 +15,12 @@ target_compile_options(attnd_cpu PRIVATE -ffp-contract=fast)
 set_source_files_properties(cpu/simd/vector/portable.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(attnd_cpu PRIVATE cpu/x86/amx.cc cpu/x86/avx2.cc cpu/x86/avx512.cc cpu/x86/bf16.cc
-    cpu/x86/vnni.cc)
+    cpu/x86/bf16_decode.cc cpu/x86/vnni.cc)
   set(dot_vectors -mavx512f -mavx512bw -mavx512dq -mfma)
   set_source_files_properties(cpu/x86/amx.cc cpu/x86/bf16.cc PROPERTIES
     COMPILE_OPTIONS "${dot_vectors};-mavx512bf16")
+  set_source_files_properties(cpu/x86/bf16_decode.cc PROPERTIES
+    COMPILE_OPTIONS "${dot_vectors};-mavx512bf16;-mavx512vbmi")
   set_source_files_properties(cpu/x86/vnni.cc PROPERTIES COMPILE_OPTIONS "${dot_vectors};-mavx512vnni")
   set_source_files_properties(cpu/x86/avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(cpu/x86/avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mfma")

@@ -13,7 +13,8 @@ namespace attnd::cpu {
 
 absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
                                     std::span<const MicroKernels> forms,
-                                    std::span<const DotKernels> dots) {
+                                    std::span<const DotKernels> dots,
+                                    std::span<const DecodeProducts> decodes) {
   ATTND_ASSIGN(const Host host, DescribeHost(options.cpu_threads, CgroupCpuLimit()));
   const int32_t workers = host.topology.workers();
   const CoreRates core(forms.front());
@@ -24,6 +25,9 @@ absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
                              .flops_per_second = workers * core.flops_per_second,
                              .bytes_per_second = workers * core.bytes_per_second}};
   backend.runtime = MakeDevice(host, forms.front(), options, backend.device.warnings);
+  for (const DecodeProducts& products : decodes) {
+    backend.kernels.push_back(MakeDecodeKernel(forms.front(), products));
+  }
   for (const MicroKernels& micro : forms) backend.kernels.push_back(MakeDecodeKernel(micro));
   for (const DotKernels& dot : dots) {
     backend.kernels.push_back(MakeDotKernel(forms.front(), dot, workers));
@@ -47,7 +51,7 @@ absl::StatusOr<Backend> OpenBackend(const BackendOptions& options) {
   forms.push_back(PortableMicroKernels());
   std::vector<DotKernels> dots = x86::SupportedDotKernels();
   if (dots.empty()) dots = a64fx::SupportedDotKernels();
-  ATTND_ASSIGN(Backend backend, OpenBackend(options, forms, dots));
+  ATTND_ASSIGN(Backend backend, OpenBackend(options, forms, dots, x86::SupportedDecodeProducts()));
   backend.device.caveat = a64fx::Caveat();
   return backend;
 }

@@ -9,12 +9,13 @@
 
 namespace attnd::cpu {
 
-// Offers a decode kernel for each of `forms`, fastest first, then a kernel for each of `dots`, and
-// then a tiled one for each form. Its projection kernels are listed in the same way. They all share
-// one thread pool.
+// Offers a decode kernel for each of `decodes` and of `forms`, fastest first, then a kernel for
+// each of `dots`, and then a tiled one for each form. Its projection kernels are listed in the same
+// way. They all share one thread pool.
 absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
                                     std::span<const MicroKernels> forms,
-                                    std::span<const DotKernels> dots = {});
+                                    std::span<const DotKernels> dots,
+                                    std::span<const DecodeProducts> decodes = {});
 
 // The same with every kernel that this processor can run.
 absl::StatusOr<Backend> OpenBackend(const BackendOptions& options);

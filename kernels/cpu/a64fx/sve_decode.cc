@@ -12,25 +12,26 @@ namespace {
 constexpr int kSums = 16;
 static_assert(cpu::kStoredRowsStep % kSums == 0);
 
-// The driver lists a line for each cpu::kCacheLine bytes. Where lines are longer, most of those
-// entries repeat their neighbour's request, and are skipped.
+// Moves `upcoming` on. Where cache lines are as long as a run, its first piece stands for all of
+// it.
 class Prefetcher {
  public:
-  explicit Prefetcher(cpu::Upcoming lines)
-      : lines_(lines), stride_(CacheLineBytes() / cpu::kCacheLine) {}
+  explicit Prefetcher(cpu::Upcoming& upcoming) : upcoming_(upcoming), line_(CacheLineBytes()) {}
 
-  // Prefetches as many cache lines as are due after reading this many more bytes.
-  void Advance(uint64_t bytes) {
-    for (bytes_ += bytes; next_ < bytes_ / cpu::kCacheLine; next_ += stride_) {
-      __builtin_prefetch(lines_[next_], 0, cpu::kIntoL2);
+  // Prefetches what is due after reading this many more bytes.
+  void Advance(int64_t bytes) {
+    constexpr int kPieceBytes = cpu::Upcoming::kPieceBytes;
+    for (bool due = upcoming_.Earn(bytes); due; due = upcoming_.Earn(0)) {
+      const char* const* run = upcoming_.TakeRun();
+      for (uint64_t at = 0; at < cpu::Upcoming::kRunBytes; at += line_) {
+        __builtin_prefetch(run[at / kPieceBytes] + at % kPieceBytes, 0, cpu::kIntoL2);
+      }
     }
   }
 
  private:
-  cpu::Upcoming lines_;
-  uint64_t stride_;
-  uint64_t bytes_ = 0;
-  uint64_t next_ = 0;
+  cpu::Upcoming& upcoming_;
+  uint64_t line_;
 };
 
 template <DType Type>
@@ -108,10 +109,10 @@ void ScoreKeys(const char* const* keys, int dim, const float* queries, float sca
 
 template <DType Type, int Rows>
 [[gnu::flatten, gnu::noinline]] void ScoreAs(const cpu::Panel& panel, cpu::StoredRows keys,
-                                             float scale, cpu::Upcoming lines) {
+                                             float scale, cpu::Upcoming& ahead) {
   constexpr int kKeys = kSums / Rows;
   const int64_t chunks = (keys.dim + 2 * Lanes() - 1) / (2 * Lanes());
-  Prefetcher prefetcher(lines);
+  Prefetcher prefetcher(ahead);
   for (int first = 0; first < keys.count; first += kKeys) {
     const int count = keys.count - first < kKeys ? keys.count - first : kKeys;
     prefetcher.Advance(count * chunks * ChunkBytes<Type>());
@@ -163,31 +164,31 @@ void AccumulateFrom(const cpu::Panel& panel, cpu::StoredRows values, int64_t d,
 
 template <DType Type, int Rows>
 [[gnu::flatten, gnu::noinline]] void AccumulateAs(const cpu::Panel& panel, cpu::StoredRows values,
-                                                  cpu::Upcoming lines) {
-  Prefetcher prefetcher(lines);
+                                                  cpu::Upcoming& ahead) {
+  Prefetcher prefetcher(ahead);
   AccumulateFrom<Type, Rows, (Rows > 2 ? 2 : 4)>(panel, values, 0, prefetcher);
 }
 
 }  // namespace
 
-void ScoreStored(const cpu::Panel& panel, cpu::StoredRows keys, float scale, cpu::Upcoming lines) {
+void ScoreStored(const cpu::Panel& panel, cpu::StoredRows keys, float scale, cpu::Upcoming& ahead) {
   cpu::WithShape(panel, Lanes(), keys.type,
-                 [&]<DType Type, int Rows>() { ScoreAs<Type, Rows>(panel, keys, scale, lines); });
+                 [&]<DType Type, int Rows>() { ScoreAs<Type, Rows>(panel, keys, scale, ahead); });
 }
 
-void AccumulateStored(const cpu::Panel& panel, cpu::StoredRows values, cpu::Upcoming lines) {
+void AccumulateStored(const cpu::Panel& panel, cpu::StoredRows values, cpu::Upcoming& ahead) {
   cpu::WithShape(panel, Lanes(), values.type,
-                 [&]<DType Type, int Rows>() { AccumulateAs<Type, Rows>(panel, values, lines); });
+                 [&]<DType Type, int Rows>() { AccumulateAs<Type, Rows>(panel, values, ahead); });
 }
 
-// Lists the lines in address order, so that a Prefetcher's stride meets each long cache line once.
-void ListLines(const char* const* rows, int count, int row_lines, const char** lines) {
+// Lists the pieces in address order, so that a run is one long cache line.
+void ListPieces(const char* const* rows, int count, int row_pieces, const char** pieces) {
   const auto step = static_cast<int64_t>(svcntd());
-  for (int row = 0; row < count; ++row, lines += row_lines) {
-    for (int64_t line = 0; line < row_lines; line += step) {
-      const auto start = reinterpret_cast<uint64_t>(rows[row]) + line * cpu::kCacheLine;
-      svst1(svwhilelt_b64(line, int64_t{row_lines}), reinterpret_cast<uint64_t*>(lines + line),
-            svindex_u64(start, cpu::kCacheLine));
+  for (int row = 0; row < count; ++row, pieces += row_pieces) {
+    for (int64_t i = 0; i < row_pieces; i += step) {
+      const auto start = reinterpret_cast<uint64_t>(rows[row]) + i * cpu::Upcoming::kPieceBytes;
+      svst1(svwhilelt_b64(i, int64_t{row_pieces}), reinterpret_cast<uint64_t*>(pieces + i),
+            svindex_u64(start, cpu::Upcoming::kPieceBytes));
     }
   }
 }

@@ -21,7 +21,7 @@ cpu::MicroKernels Table() {
           .accumulate = Accumulate,
           .score_stored = ScoreStored,
           .accumulate_stored = AccumulateStored,
-          .list_lines = ListLines,
+          .list_pieces = ListPieces,
           .product = ProductTable()};
 }
 

@@ -29,9 +29,9 @@ inline constexpr int kPanelVectors = 3;
 void Score(const cpu::Panel& panel, cpu::FloatRows keys, float scale);
 void Accumulate(const cpu::Panel& panel, cpu::FloatRows values);
 
-void ScoreStored(const cpu::Panel& panel, cpu::StoredRows keys, float scale, cpu::Upcoming lines);
-void AccumulateStored(const cpu::Panel& panel, cpu::StoredRows values, cpu::Upcoming lines);
-void ListLines(const char* const* rows, int count, int row_lines, const char** lines);
+void ScoreStored(const cpu::Panel& panel, cpu::StoredRows keys, float scale, cpu::Upcoming& ahead);
+void AccumulateStored(const cpu::Panel& panel, cpu::StoredRows values, cpu::Upcoming& ahead);
+void ListPieces(const char* const* rows, int count, int row_pieces, const char** pieces);
 
 cpu::ProductKernels ProductTable();
 

@@ -1,6 +1,6 @@
 // Computes items of few rows, whose time goes to reading K and V. Each byte is read once from
 // memory, in place, and a tile stays in the core's cache for the item's other panels. Memory never
-// idles: V is fetched while K is multiplied, and the next tile's K while V is.
+// idles: the products prefetch the lines that come most of a tile later.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -15,28 +15,30 @@
 namespace attnd::cpu {
 namespace {
 
-// A tile is long enough to cover memory's latency, and is a whole number of lines of scores.
-int32_t TileKeysFor(int lanes) { return RoundUp(32, lanes); }
+// A tile is a whole number of lines of scores. Its K and V take about 32 KiB, which covers memory's
+// latency and fits L1.
+int32_t TileKeysFor(const Problem& problem, int lanes) {
+  const uint32_t bytes = (problem.key_dim + problem.value_dim) * SizeOf(problem.kv_dtype());
+  return RoundUp(std::clamp<int32_t>(std::bit_floor((32 << 10) / bytes), 32, 128), lanes);
+}
 // The rows that a product may read of such a tile.
-int32_t TileRowsFor(int lanes) { return RoundUp(TileKeysFor(lanes), kStoredRowsStep); }
-constexpr int32_t kMostTileRows = kMostLanes;
+int32_t TileRowsFor(int32_t tile_keys) { return RoundUp(tile_keys, kStoredRowsStep); }
 // A group of 8 heads with kMaxDecodeQueries queries.
 constexpr int32_t kItemRows = 64;
 // Starting and merging a split costs about as much as 32 keys.
 constexpr int32_t kSplitKeys = 256;
 
-using RowPointers = std::array<const char*, kMostTileRows>;
+using RowPointers = std::array<const char*, kMostStoredRows>;
 
 // How the rows of K or of V are read.
 class Side {
  public:
-  Side(DType type, int32_t dim, int lanes)
+  Side(DType type, int32_t dim, int lanes, int32_t tile_keys)
       : type_(type),
         dim_(dim),
         bytes_(dim * SizeOf(type)),
         chunk_(2 * lanes),
-        tile_keys_(TileKeysFor(lanes)),
-        tile_rows_(TileRowsFor(lanes)),
+        tile_rows_(TileRowsFor(tile_keys)),
         padded_(dim < chunk_ ? tile_rows_ * chunk_ * SizeOf(type) : 0) {
     const int32_t last = std::max(dim - chunk_, 0);
     for (int32_t d = 0; d < dim; ++d) {
@@ -59,9 +61,9 @@ class Side {
     }
   }
 
-  // The cache lines in a row, and those that a product is given to prefetch over a whole tile.
-  int32_t row_lines() const { return CeilDiv(bytes_, kCacheLine); }
-  int32_t tile_lines() const { return tile_keys_ * floats() * SizeOf(type_) / kCacheLine; }
+  // The pieces of a row that are prefetched, and the bytes that a product reads of it.
+  int32_t row_pieces() const { return CeilDiv(bytes_, Upcoming::kPieceBytes); }
+  int32_t read_bytes() const { return floats() * SizeOf(type_); }
 
   // Rows narrower than a chunk are read from a copy that is padded with zeros.
   StoredRows Read(RowPointers& rows, int count) {
@@ -78,7 +80,6 @@ class Side {
   int32_t dim_;
   int32_t bytes_;
   int32_t chunk_;
-  int32_t tile_keys_;
   int32_t tile_rows_;
   std::vector<char> padded_;
   std::array<uint8_t, kMaxHeadDim> lane_of_;  // Each element's lane within its chunk.
@@ -94,8 +95,7 @@ struct Tile {
     if (keys.size() == 0) return;
     source.Locate(keys, k.data(), v.data());
     for (RowPointers* rows : {&k, &v}) {
-      std::fill_n(rows->begin() + keys.size(), RoundUp(size, kStoredRowsStep) - keys.size(),
-                  rows->front());
+      std::fill_n(rows->begin() + keys.size(), TileRowsFor(size) - keys.size(), rows->front());
     }
   }
 };
@@ -105,19 +105,19 @@ class DecodeDriver {
   DecodeDriver(const MicroKernels& micro, PassRun& run, Worker& worker)
       : micro_(micro),
         run_(run),
-        tile_keys_(TileKeysFor(micro.lanes)),
+        tile_keys_(TileKeysFor(run.problem, micro.lanes)),
         unit_(run.problem.kv_dtype() == DType::kFp8 ? kFp8Unit : 1),
-        keys_(run.problem.kv_dtype(), run.problem.key_dim, micro.lanes),
-        values_(run.problem.kv_dtype(), run.problem.value_dim, micro.lanes),
-        upcoming_(2 * std::max(keys_.tile_lines() + values_.tile_lines(),
-                               tile_keys_ * (keys_.row_lines() + values_.row_lines())),
-                  reinterpret_cast<const char*>(this)) {
+        repeats_(micro.drops_prefetches && (run.problem.paged() || run.problem.kv_heads == 1)),
+        keys_(run.problem.kv_dtype(), run.problem.key_dim, micro.lanes, tile_keys_),
+        values_(run.problem.kv_dtype(), run.problem.value_dim, micro.lanes, tile_keys_),
+        tile_pieces_(tile_keys_ *
+                     (keys_.row_pieces() + (run.problem.v_in_k ? 0 : values_.row_pieces()))),
+        upcoming_(Upcoming::kBehind + 2 * tile_pieces_) {
     Scratch::Divide(worker.scratch(), [&](Scratch& scratch) {
-      float* scores = scratch.Take(kMostTileRows * kDecodePanelRows);
       for (RowPanel& rows : panels_) {
         rows.panel.vectors = 1;
         rows.panel.queries = scratch.Take(keys_.floats() * kDecodePanelRows);
-        rows.panel.scores = scores;
+        rows.panel.scores = scratch.Take(TileRowsFor(tile_keys_) * kDecodePanelRows);
         rows.panel.output = scratch.Take(values_.floats() * kDecodePanelRows);
         scratch.TakeLines(rows.panel, micro.lanes);
       }
@@ -128,22 +128,30 @@ class DecodeDriver {
     const WorkItem& item = source.item();
     active_ = std::span(panels_).first(CeilDiv(item.rows(), kDecodePanelRows));
     for (size_t i = 0; i < active_.size(); ++i) Begin(source, active_[i], i * kDecodePanelRows);
+    const int64_t read_bytes =
+        std::ssize(active_) * tile_keys_ * (keys_.read_bytes() + values_.read_bytes());
+    pace_ = Upcoming::kRunCredit * tile_pieces_ / Upcoming::kRunPieces / read_bytes;
     tile_->Locate(source, item.keys.begin, tile_keys_);
+    if (tile_->keys.size() > 0) ListUpcoming(*tile_);
   }
 
   bool Step(const ItemRows& source) {
     const Tile& tile = *tile_;
     if (tile.keys.size() <= 0) return false;
     next_->Locate(source, tile.keys.end, tile_keys_);
-    ListUpcoming(tile, next_->keys.size() > 0 ? *next_ : tile);
+    ListUpcoming(next_->keys.size() > 0 ? *next_ : tile);
     const StoredRows keys = keys_.Read(tile_->k, tile.keys.size());
     const StoredRows values = values_.Read(tile_->v, tile.keys.size());
-    Upcoming lines = upcoming_.data();
+    // A piece is first requested five eighths of a tile before it is read.
+    Upcoming ahead{.pieces = &upcoming_[Upcoming::kBehind + tile_pieces_ * 5 / 8],
+                   .pace = pace_,
+                   .repeats = repeats_};
     for (const RowPanel& rows : active_) {
-      micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, lines);
+      micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, ahead);
+    }
+    for (const RowPanel& rows : active_) {
       source.ToProbabilities(rows, tile.keys);
-      micro_.accumulate_stored(rows.panel, values, lines + keys_.tile_lines());
-      lines = &upcoming_[upcoming_.size() / 2];
+      micro_.accumulate_stored(rows.panel, values, ahead);
     }
     std::swap(tile_, next_);
     return true;
@@ -172,13 +180,14 @@ class DecodeDriver {
     }
   }
 
-  void ListUpcoming(const Tile& tile, const Tile& next) {
-    const char** lines = upcoming_.data();
-    if (!run_.problem.v_in_k) {
-      micro_.list_lines(tile.v.data(), tile_keys_, values_.row_lines(), lines);
-      lines += tile_keys_ * values_.row_lines();
-    }
-    micro_.list_lines(next.k.data(), tile_keys_, keys_.row_lines(), lines);
+  // The list's second tile becomes its first, and `next` its second.
+  void ListUpcoming(const Tile& next) {
+    const char** pieces = std::copy(upcoming_.data() + tile_pieces_,
+                                    upcoming_.data() + upcoming_.size(), upcoming_.data());
+    micro_.list_pieces(next.k.data(), tile_keys_, keys_.row_pieces(), pieces);
+    if (run_.problem.v_in_k) return;
+    micro_.list_pieces(next.v.data(), tile_keys_, values_.row_pieces(),
+                       pieces + tile_keys_ * keys_.row_pieces());
   }
 
   void Finish(const ItemRows& source, const RowPanel& rows) const {
@@ -201,11 +210,13 @@ class DecodeDriver {
   PassRun& run_;
   const int32_t tile_keys_;
   const float unit_;
+  // As in Upcoming. Rows that lie between other heads' fall into too few of L1's sets for that.
+  const bool repeats_;
   Side keys_;
   Side values_;
-  // The cache lines to prefetch. Only the first panel fetches new lines, from the first half of
-  // this list. All other entries name a line that is cached already.
-  std::vector<const char*> upcoming_;
+  const int64_t tile_pieces_;          // Of K and V.
+  std::vector<const char*> upcoming_;  // Those of this tile and the next, after some earlier ones.
+  int64_t pace_ = 0;                   // It spreads a tile's pieces over all panels' products.
   std::array<RowPanel, kItemRows / kDecodePanelRows> panels_;
   std::span<RowPanel> active_;  // The panels that the item fills.
   std::array<Tile, 2> tiles_;
@@ -215,14 +226,17 @@ class DecodeDriver {
 
 class DecodeKernel final : public CpuKernel {
  public:
-  explicit DecodeKernel(const MicroKernels& micro) : micro_(micro) {}
+  DecodeKernel(const MicroKernels& micro, bool only_bf16) : micro_(micro), only_bf16_(only_bf16) {}
 
   std::string name() const override { return std::string(micro_.name) + "-decode"; }
   bool for_decode() const override { return true; }
+  bool Supports(const Problem& problem) const override {
+    return !only_bf16_ || problem.dtype == DType::kBF16;
+  }
 
-  Tiling TilingFor(const Problem& /*problem*/) const override {
+  Tiling TilingFor(const Problem& problem) const override {
     return {.rows = kItemRows,
-            .keys = TileKeysFor(micro_.lanes),
+            .keys = TileKeysFor(problem, micro_.lanes),
             .row_step = kDecodePanelRows,
             .fold_heads = true,
             .split_keys = kSplitKeys};
@@ -234,12 +248,20 @@ class DecodeKernel final : public CpuKernel {
 
  private:
   MicroKernels micro_;
+  bool only_bf16_;
 };
 
 }  // namespace
 
 std::unique_ptr<Kernel> MakeDecodeKernel(const MicroKernels& micro) {
-  return std::make_unique<DecodeKernel>(micro);
+  return std::make_unique<DecodeKernel>(micro, /*only_bf16=*/false);
+}
+
+std::unique_ptr<Kernel> MakeDecodeKernel(MicroKernels micro, const DecodeProducts& products) {
+  micro.name = products.name;
+  micro.score_stored = products.score;
+  micro.accumulate_stored = products.accumulate;
+  return std::make_unique<DecodeKernel>(micro, /*only_bf16=*/true);
 }
 
 }  // namespace attnd::cpu

@@ -111,5 +111,6 @@ std::unique_ptr<Kernel> MakeTiledKernel(const MicroKernels& micro, int32_t worke
 std::unique_ptr<Kernel> MakeDotKernel(const MicroKernels& micro, const DotKernels& dot,
                                       int32_t workers);
 std::unique_ptr<Kernel> MakeDecodeKernel(const MicroKernels& micro);
+std::unique_ptr<Kernel> MakeDecodeKernel(MicroKernels micro, const DecodeProducts& products);
 
 }  // namespace attnd::cpu

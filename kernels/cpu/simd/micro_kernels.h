@@ -9,6 +9,7 @@
 
 #include "kernels/api/dtype.h"
 #include "kernels/cpu/simd/product_kernels.h"
+#include "kernels/cpu/simd/upcoming.h"
 
 namespace attnd::cpu {
 
@@ -63,16 +64,16 @@ struct StoredRows {
 inline constexpr int kStoredRowsStep = 16;
 inline constexpr float kFp8Unit = 256;
 
-// Cache lines that are needed later, since hardware cannot guess which page comes next. A product
-// prefetches one line for every kCacheLine bytes that it reads, so requests flow at an even pace.
-using Upcoming = const char* const*;
 inline constexpr int kCacheLine = 64;
-inline constexpr int kIntoL2 = 2;  // As __builtin_prefetch's locality.
+// As __builtin_prefetch's locality.
+inline constexpr int kIntoL1 = 3;
+inline constexpr int kIntoL2 = 2;
 
 // The most rows in a decode panel. It may also have 1 or 2.
 inline constexpr int kDecodePanelRows = 4;
 
 inline constexpr int kMostLanes = 64;
+inline constexpr int kMostStoredRows = 3 * kMostLanes;
 
 struct MicroKernels {
   const char* name;
@@ -94,12 +95,23 @@ struct MicroKernels {
   // output = output * decay + values^T · scores.
   void (*accumulate)(const Panel& panel, FloatRows values);
   // The same two products for decode.
-  void (*score_stored)(const Panel& panel, StoredRows keys, float scale, Upcoming lines);
-  void (*accumulate_stored)(const Panel& panel, StoredRows values, Upcoming lines);
-  // Lists the first `row_lines` cache lines of each of `count` rows, a multiple of 4.
-  void (*list_lines)(const char* const* rows, int count, int row_lines, const char** lines);
+  void (*score_stored)(const Panel& panel, StoredRows keys, float scale, Upcoming& ahead);
+  void (*accumulate_stored)(const Panel& panel, StoredRows values, Upcoming& ahead);
+  // Lists the first `row_pieces` of Upcoming's pieces in each of `count` rows, a multiple of 4.
+  void (*list_pieces)(const char* const* rows, int count, int row_pieces, const char** pieces);
 
   ProductKernels product;
+  // Whether the core drops the prefetches that it has no room for, as AMD's do. That happens
+  // whenever arithmetic outruns memory, and a read of such a line then waits alone.
+  bool drops_prefetches = false;
+};
+
+// Decode's products for bf16 queries alone, which take the place of those of the widest
+// MicroKernels.
+struct DecodeProducts {
+  const char* name;
+  decltype(MicroKernels::score_stored) score;
+  decltype(MicroKernels::accumulate_stored) accumulate;
 };
 
 // For any processor: four lanes, in whatever instructions the compiler's baseline has.

@@ -31,13 +31,15 @@ ATTND_SHARED void WithCount(int count, Body body) {
   body.template operator()<Most>();
 }
 
-// Calls body.operator()<type, rows>(), for a decode panel whose vectors have `lanes` lanes.
-template <typename Body>
+// Calls body.operator()<type, rows>(). With Bf16Queries, the type is bf16, fp8 or int8.
+template <bool Bf16Queries = false, typename Body>
 void WithShape(const Panel& panel, int64_t lanes, DType type, Body body) {
   WithType(type, [&]<DType Type>() {
-    if (panel.line_keys == lanes) return body.template operator()<Type, 1>();
-    if (panel.line_keys == lanes / 2) return body.template operator()<Type, 2>();
-    return body.template operator()<Type, kDecodePanelRows>();
+    if constexpr (!Bf16Queries || (Type != DType::kF32 && Type != DType::kF16)) {
+      if (panel.line_keys == lanes) return body.template operator()<Type, 1>();
+      if (panel.line_keys == lanes / 2) return body.template operator()<Type, 2>();
+      return body.template operator()<Type, kDecodePanelRows>();
+    }
   });
 }
 

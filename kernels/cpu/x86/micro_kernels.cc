@@ -17,6 +17,7 @@ std::vector<cpu::MicroKernels> SupportedMicroKernels() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     supported.push_back(Avx2MicroKernels());
   }
+  for (cpu::MicroKernels& micro : supported) micro.drops_prefetches = __builtin_cpu_is("amd");
 #endif
   return supported;
 }
@@ -37,6 +38,18 @@ std::vector<cpu::DotKernels> SupportedDotKernels() {
   if (__builtin_cpu_supports("avx512bf16")) supported.push_back(Avx512Bf16Kernels());
 #endif
   return supported;
+}
+
+std::vector<cpu::DecodeProducts> SupportedDecodeProducts() {
+#ifdef __x86_64__
+  // Processors with AMX put their bf16 arithmetic there, and keep decode in f32.
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      !__builtin_cpu_supports("amx-bf16")) {
+    return {Avx512Bf16DecodeProducts()};
+  }
+#endif
+  return {};
 }
 
 }  // namespace attnd::x86

@@ -12,6 +12,8 @@ namespace attnd::x86 {
 std::vector<cpu::MicroKernels> SupportedMicroKernels();
 // The same for the dot-product kernels. It asks the system to let this process use AMX.
 std::vector<cpu::DotKernels> SupportedDotKernels();
+// The same for the products that take the place of the first micro-kernels' in decode.
+std::vector<cpu::DecodeProducts> SupportedDecodeProducts();
 
 // Each is built with its own instruction set, so call it only where that is present.
 cpu::MicroKernels Avx512MicroKernels();
@@ -20,5 +22,6 @@ cpu::DotKernels AmxInt8Kernels();
 cpu::DotKernels AmxBf16Kernels();
 cpu::DotKernels VnniKernels();
 cpu::DotKernels Avx512Bf16Kernels();
+cpu::DecodeProducts Avx512Bf16DecodeProducts();
 
 }  // namespace attnd::x86

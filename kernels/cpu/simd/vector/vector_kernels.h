@@ -13,6 +13,7 @@
 #include "kernels/cpu/simd/vector/vector_elements.h"
 #include "kernels/cpu/simd/vector/vector_math.h"
 #include "kernels/cpu/simd/vector/vector_products.h"
+#include "kernels/cpu/simd/vector/widened_products.h"
 
 namespace attnd::cpu {
 
@@ -32,15 +33,16 @@ class VectorKernels {
             .hide = Hide,
             .softmax = Softmax,
             .accumulate = Accumulate,
-            .score_stored = VectorDecode<Isa>::Score,
-            .accumulate_stored = VectorDecode<Isa>::Accumulate,
-            .list_lines = VectorDecode<Isa>::ListLines,
+            .score_stored = Decode::Score,
+            .accumulate_stored = Decode::Accumulate,
+            .list_pieces = Decode::ListPieces,
             .product = VectorProducts<Isa>::Table()};
   }
 
  private:
   using Floats = typename Isa::Floats;
   using Ints = typename Isa::Ints;
+  using Decode = VectorDecode<Isa, WidenedProducts<Isa>>;
   using Math = VectorMath<Isa>;
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kStrip = Isa::kStrip;
