@@ -40,8 +40,8 @@ void UseBackends(std::vector<Backend> backends);
 
 void PrintTo(const Target& target, std::ostream* out);
 // The kernels with those kinds of arithmetic, each directly and through gRPC. The fixture lets each
-// problem permit its target's, and the tolerances follow. A processor with AVX2 also has the AMX
-// and VNNI kernels that it lacks, on a model of their instructions and only directly.
+// problem permit its target's, and the tolerances follow. A processor with AVX2 also has the
+// dot-product kernels that it lacks, on a model of their instructions and only directly.
 std::vector<Target> KernelTargets(std::initializer_list<Precision> precisions = {Precision::kExact,
                                                                                  Precision::kInt8});
 std::vector<Target> DirectTargets();

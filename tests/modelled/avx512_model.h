@@ -1,4 +1,4 @@
-// The AVX-512 intrinsics of the AMX and VNNI kernels, in AVX2. Include it before those kernels: in
+// The AVX-512 intrinsics of the dot-product kernels, in AVX2. Include it before those kernels: in
 // their namespace, these hide the real ones. Each covers only the arguments that the kernels give.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The server with the modelled AMX and VNNI kernels. Their accuracy can then be measured on any
+// The server with the modelled x86 dot-product kernels. Their accuracy can then be measured on any
 // processor with AVX2. Their speed means nothing. The CPU is its only device.
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/backend.h"

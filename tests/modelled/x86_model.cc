@@ -7,7 +7,7 @@
 // The kernels come after the model of their intrinsics.
 #include "kernels/cpu/simd/vector/vector_products.h"
 #include "kernels/cpu/x86/amx.h"
-#include "kernels/cpu/x86/vnni.h"
+#include "kernels/cpu/x86/avx512_dots.h"
 
 namespace attnd::test {
 namespace {
@@ -45,6 +45,8 @@ ATTND_SHARED __m256 Bf16At(__m256i groups, int index) {
 }
 
 struct Dots {
+  using Sums = Ints;
+
   // Not inlined, which keeps the unrolled register tile quick to compile.
   __attribute__((noinline)) static void Add(Ints& sums, const Ints& unsigned_bytes,
                                             const Ints& signed_bytes) {
@@ -54,6 +56,20 @@ struct Dots {
     sums = ByHalves<Ints>(add, reinterpret_cast<__m512i>(sums),
                           reinterpret_cast<__m512i>(unsigned_bytes),
                           reinterpret_cast<__m512i>(signed_bytes));
+  }
+};
+
+struct PairDots {
+  using Sums = Floats;
+
+  // The second element of a pair is added first.
+  __attribute__((noinline)) static void Add(Floats& sums, const Ints& left, const Ints& right) {
+    const auto add = [](__m256 sum, __m256i a, __m256i b) {
+      for (const int index : {1, 0}) sum = _mm256_fmadd_ps(Bf16At(a, index), Bf16At(b, index), sum);
+      return sum;
+    };
+    sums = ByHalves<Floats>(add, sums, reinterpret_cast<__m512i>(left),
+                            reinterpret_cast<__m512i>(right));
   }
 };
 
@@ -161,10 +177,10 @@ struct Wide {
 
 }  // namespace
 
-std::array<cpu::DotKernels, 3> ModelledDotKernels() {
+std::array<cpu::DotKernels, 4> ModelledDotKernels() {
   return {x86::AmxInt8Table<Tiles>("modelled-amx-int8"),
-          x86::AmxBf16Table<Tiles>("modelled-amx-bf16"),
-          x86::VnniTable<Dots>("modelled-vnni-int8")};
+          x86::AmxBf16Table<Tiles>("modelled-amx-bf16"), x86::VnniTable<Dots>("modelled-vnni-int8"),
+          x86::Avx512Bf16Table<PairDots>("modelled-avx512-bf16")};
 }
 
 cpu::ProductKernels ModelledProducts() { return cpu::VectorProducts<Wide>::Table(); }

@@ -102,7 +102,7 @@ struct Tile {
 
 class DecodeDriver {
  public:
-  DecodeDriver(const MicroKernels& micro, PassRun& run, Worker& worker)
+  DecodeDriver(const MicroKernels& micro, const PassRun& run, Worker& worker)
       : micro_(micro),
         run_(run),
         tile_keys_(TileKeysFor(run.problem, micro.lanes)),
@@ -157,9 +157,8 @@ class DecodeDriver {
     return true;
   }
 
-  void End(const ItemRows& source) {
-    for (const RowPanel& rows : active_) Finish(source, rows);
-    if (source.item().splits > 1) run_.partials.End(source);
+  void End(const ItemRows& source, Partials& partials) {
+    for (const RowPanel& rows : active_) Finish(source, rows, partials);
   }
 
  private:
@@ -190,7 +189,7 @@ class DecodeDriver {
                        pieces + tile_keys_ * keys_.row_pieces());
   }
 
-  void Finish(const ItemRows& source, const RowPanel& rows) const {
+  void Finish(const ItemRows& source, const RowPanel& rows, Partials& partials) const {
     const Panel& panel = rows.panel;
     std::array<float, kMaxHeadDim> output;
     for (int32_t column = 0; column < rows.count; ++column) {
@@ -198,16 +197,12 @@ class DecodeDriver {
       for (int lane = column; lane < micro_.lanes; lane += rows.width) state.sum += panel.sum[lane];
       values_.ForEach(rows, column,
                       [&](int d, int index) { output[d] = panel.output[index] * unit_; });
-      if (source.item().splits > 1) {
-        run_.partials.Keep(source.item(), rows.first + column, state);
-      } else {
-        source.Finish(rows.first + column, state);
-      }
+      partials.EndRow(source, rows.first + column, state);
     }
   }
 
   const MicroKernels& micro_;
-  PassRun& run_;
+  const PassRun& run_;
   const int32_t tile_keys_;
   const float unit_;
   // As in Upcoming. Rows that lie between other heads' fall into too few of L1's sets for that.

@@ -58,9 +58,9 @@ class DotDriver {
     return true;
   }
 
-  void End(const ItemRows& source) {
+  void End(const ItemRows& source, Partials& partials) {
     shared_.Close(source.item());
-    for (const RowBand& each : active_) Finish(source, each);
+    for (const RowBand& each : active_) Finish(source, each, partials);
   }
 
  private:
@@ -156,11 +156,12 @@ class DotDriver {
                     band);
   }
 
-  static void Finish(const ItemRows& source, const RowBand& each) {
+  static void Finish(const ItemRows& source, const RowBand& each, Partials& partials) {
     const Panel& panel = each.band.panel;
     for (int32_t row = 0; row < each.rows.count; ++row) {
-      source.Finish(each.rows.first + row,
-                    {panel.max[row], panel.sum[row], panel.output + row * each.band.output_pitch});
+      partials.EndRow(
+          source, each.rows.first + row,
+          {panel.max[row], panel.sum[row], panel.output + row * each.band.output_pitch});
     }
   }
 
@@ -198,7 +199,8 @@ class DotKernel final : public CpuKernel {
                            dot_.band_rows),
         .keys = kGranule,
         .row_step = dot_.tile_rows,
-        .fold_heads = true};
+        .fold_heads = true,
+        .split_keys = kPrefillSplitKeys};
   }
 
   std::unique_ptr<PassState> Prepare(const Problem& problem, const Plan& plan,

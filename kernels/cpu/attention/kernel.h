@@ -69,7 +69,8 @@ class CpuKernel : public Kernel {
 
  protected:
   // A Driver is one worker's state, and is made only if the worker gets an item. It has Start,
-  // Step and End for an item's rows. Step absorbs the next tile of keys, or returns false.
+  // Step and End for an item's rows. Step absorbs the next tile of keys, or returns false. End
+  // gives each row to Partials::EndRow.
   template <typename Driver, typename... More>
   static void Drive(const MicroKernels& micro, PassRun& run, Worker& worker, const More&... more) {
     using State = DriverState<Driver>;
@@ -91,16 +92,27 @@ class CpuKernel : public Kernel {
         if (!worker.Proceed(run.stop)) return;
         if (worker.ShouldPause() && run.paused.Keep(state, worker)) return;
       }
-      state->driver.End(rows);
+      state->driver.End(rows, run.partials);
+      run.partials.End(rows);
     } while (!worker.ShouldPause());
   }
 
+  // In prefill, keeping and merging a split's row costs about as much as 50 keys.
+  static constexpr int32_t kPrefillSplitKeys = 512;
+
   // The rows of an item: a multiple of `step`, and up to `most` if `most` is larger. Tall items
-  // read K and V less often, but a small problem needs short ones to reach all workers.
+  // read K and V less often, but a small problem needs short ones to reach all workers, unless it
+  // has a history to split.
   static int32_t ItemHeight(const Problem& problem, int32_t workers, int64_t most, int32_t step) {
     constexpr int64_t kItemsPerWorker = 4;
     if (!problem.batch_invariant) {
-      most = std::min(most, problem.query_rows() * problem.q_heads / (workers * kItemsPerWorker));
+      const Visibility visibility(problem.rules);
+      int64_t rows = 0;
+      for (const Sequence& sequence : problem.sequences) {
+        const int32_t history = visibility.KeysOf(sequence, 0).size() - sequence.queries;
+        rows += int64_t{sequence.queries} * std::max(history / kPrefillSplitKeys, 1);
+      }
+      most = std::min(most, rows * problem.q_heads / (workers * kItemsPerWorker));
     }
     return static_cast<int32_t>(std::max<int64_t>(most / step, 1)) * step;
   }

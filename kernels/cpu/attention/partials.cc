@@ -27,7 +27,9 @@ float* Partials::RowAt(const WorkItem& item, int32_t split, int32_t row) const {
          (int64_t{split} * item.rows() + row) * (kOutput + value_dim_);
 }
 
-void Partials::Keep(const WorkItem& item, int32_t row, const RowState& state) {
+void Partials::EndRow(const ItemRows& rows, int32_t row, const RowState& state) {
+  const WorkItem& item = rows.item();
+  if (item.splits == 1) return rows.Finish(row, state);
   if (std::atomic<float*>& floats = sets_[item.first_partial].floats; floats == nullptr) {
     auto* const made = new float[int64_t{item.splits} * item.rows() * (kOutput + value_dim_)];
     if (float* none = nullptr; !floats.compare_exchange_strong(none, made)) delete[] made;
@@ -40,6 +42,7 @@ void Partials::Keep(const WorkItem& item, int32_t row, const RowState& state) {
 
 void Partials::End(const ItemRows& rows) {
   const WorkItem& item = rows.item();
+  if (item.splits == 1) return;
   SplitSet& set = sets_[item.first_partial];
   if (set.ended.fetch_add(1, std::memory_order_acq_rel) + 1 < item.splits) return;
   std::array<float, kMaxHeadDim> output;

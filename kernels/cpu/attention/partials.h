@@ -18,9 +18,10 @@ class Partials {
   Partials& operator=(const Partials&) = delete;
   ~Partials();
 
-  void Keep(const WorkItem& item, int32_t row, const RowState& state);
-  // Call once all of a split's rows are kept. The last split to end finishes the rows. It merges in
-  // the splits' order, so the bits do not depend on which split ends last.
+  // Takes a row's state after all of its item's keys. Unless the item is a split, that finishes it.
+  void EndRow(const ItemRows& rows, int32_t row, const RowState& state);
+  // Call once all of an item's rows have ended. The last split to end finishes the rows. It merges
+  // in the splits' order, so the bits do not depend on which split ends last.
   void End(const ItemRows& rows);
 
  private:

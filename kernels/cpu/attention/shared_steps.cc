@@ -42,7 +42,11 @@ SharedSteps::SharedSteps(const StepLayout& layout, const Problem& problem, const
                          Workspace& workspace)
     : layout_(layout) {
   for (const auto& items : plan.domains) {
-    for (const WorkItem& item : items) ++heads_[{item.sequence, item.kv_head}].items;
+    for (const WorkItem& item : items) {
+      Head& head = heads_[{item.sequence, item.kv_head}];
+      ++head.items;
+      if (item.split == 0) ++head.row_blocks;
+    }
   }
   const Visibility visibility(problem.rules);
   const int64_t most_bytes = workspace.room() / 2;
@@ -51,7 +55,7 @@ SharedSteps::SharedSteps(const StepLayout& layout, const Problem& problem, const
     const Sequence& sequence = problem.sequences[name.first];
     const int64_t bytes =
         StepsOf(layout, visibility.KeysOf(sequence, 0, sequence.queries)) * layout.bytes;
-    if (head.items < 2 || bytes == 0 || bytes > most_bytes) continue;
+    if (head.row_blocks < 2 || bytes == 0 || bytes > most_bytes) continue;
     slot_bytes_ = std::max(slot_bytes_, bytes);
     ++sharing;
   }
@@ -68,7 +72,7 @@ HeadSteps* SharedSteps::Open(const ItemRows& source) {
   const KeyRange keys = source.SequenceKeys();
   const std::scoped_lock lock(mutex_);
   Head& head = heads_[{source.item().sequence, source.item().kv_head}];
-  if (head.steps == nullptr && head.items > 1 && !free_slots_.empty() &&
+  if (head.steps == nullptr && head.row_blocks > 1 && head.items > 1 && !free_slots_.empty() &&
       StepsOf(layout_, keys) * layout_.bytes <= slot_bytes_) {
     head.steps = std::make_unique<HeadSteps>(layout_, keys, free_slots_.back());
     free_slots_.pop_back();

@@ -46,14 +46,15 @@ class SharedSteps final : public PassState {
   SharedSteps(const StepLayout& layout, const Problem& problem, const Plan& plan,
               Workspace& workspace);
 
-  // Null if the item is its head's only one or there is no room: it then packs for itself.
+  // Null if the item has all of its head's rows or there is no room: it then packs for itself.
   HeadSteps* Open(const ItemRows& source);
   // Call once for each item that was opened.
   void Close(const WorkItem& item);
 
  private:
   struct Head {
-    int32_t items = 0;  // The items that have not been closed.
+    int32_t items = 0;       // The items that have not been closed.
+    int32_t row_blocks = 0;  // The splits of one item count once, as they share no keys.
     std::unique_ptr<HeadSteps> steps;
   };
 

@@ -90,8 +90,8 @@ class TiledDriver {
     return true;
   }
 
-  void End(const ItemRows& source) {
-    for (const RowPanel& rows : active_) Finish(source, rows);
+  void End(const ItemRows& source, Partials& partials) {
+    for (const RowPanel& rows : active_) Finish(source, rows, partials);
   }
 
  private:
@@ -155,14 +155,14 @@ class TiledDriver {
                                    {next_.v.data() + first, share, BytesOf(problem_.value_dim)}});
   }
 
-  void Finish(const ItemRows& source, const RowPanel& rows) {
+  void Finish(const ItemRows& source, const RowPanel& rows, Partials& partials) {
     const Panel& panel = rows.panel;
     for (int lane = 0; lane < rows.count; ++lane) {
       for (int d = 0; lane % kQuad == 0 && d < problem_.value_dim; d += kQuad) {
         TransposeQuad(panel.output + d * rows.width + lane, rows.width, &quad_[d], kMaxHeadDim);
       }
-      source.Finish(rows.first + lane,
-                    {panel.max[lane], panel.sum[lane], &quad_[lane % kQuad * kMaxHeadDim]});
+      partials.EndRow(source, rows.first + lane,
+                      {panel.max[lane], panel.sum[lane], &quad_[lane % kQuad * kMaxHeadDim]});
     }
   }
 
@@ -194,7 +194,8 @@ class TiledKernel final : public CpuKernel {
     return {.rows = ItemHeight(problem, workers_, most, panel_rows),
             .keys = kTileKeys,
             .row_step = micro_.lanes,
-            .fold_heads = true};
+            .fold_heads = true,
+            .split_keys = kPrefillSplitKeys};
   }
 
   void Work(PassRun& run, Worker& worker) const override {
