@@ -29,7 +29,9 @@ class DotDriver {
         packer_(micro, dot, problem_, layout_),
         query_pitch_(Scratch::BytePitchFor(int64_t{layout_.key_floats} * dot.element_bytes())),
         output_columns_(RoundUp(problem_.value_dim, dot.tile_columns)),
-        bands_(CeilDiv(run.tiling.rows, dot.band_rows)) {
+        bands_(CeilDiv(run.tiling.rows, dot.band_rows)),
+        next_k_(layout_.keys),
+        next_v_(layout_.keys) {
     Scratch::Divide(worker.scratch(), [&](Scratch& scratch) { TakeMemory(scratch); });
   }
 
@@ -50,6 +52,9 @@ class DotDriver {
     if (head_ == nullptr) packer_.PackStep(source, keys, own_step_);
     char* const step = head_ == nullptr ? own_step_ : head_->Await(index, packer_, source);
     const Ahead next = head_ != nullptr && next_key_ < all.end ? head_->Peek(index + 1) : Ahead{};
+    const KeyRange unpacked = head_ == nullptr ? layout_.KeysOf(index + 1, all) : KeyRange{};
+    source.Locate(unpacked, next_k_.data(), next_v_.data());
+    unpacked_keys_ = unpacked.size();
     dot_.enter();
     for (int64_t i = 0; i < std::ssize(active_); ++i) {
       Absorb(source, active_[i], keys, step, PieceOf(next, i, std::ssize(active_)));
@@ -133,7 +138,8 @@ class DotDriver {
                 .rows = band.rows,
                 .columns = keys.size(),
                 .groups = layout_.key_groups,
-                .ahead = PieceOf(next, 0, 2)},
+                .ahead = PieceOf(next, 0, 2),
+                .unpacked = ShareOf(source, rows, next_k_, problem_.key_dim)},
                band, scales);
     if (problem_.softcap || !problem_.alibi_slopes.empty()) {
       dot_.modify(band, keys.begin, keys.size(), problem_.softcap.value_or(0));
@@ -152,8 +158,15 @@ class DotDriver {
                      .rows = band.rows,
                      .columns = output_columns_,
                      .groups = keys.size() / dot_.group_size(),
-                     .ahead = PieceOf(next, 1, 2)},
+                     .ahead = PieceOf(next, 1, 2),
+                     .unpacked = ShareOf(source, rows, next_v_, problem_.value_dim)},
                     band);
+  }
+
+  // A band's share of the rows that the item packs next.
+  RowsAhead ShareOf(const ItemRows& source, const RowPanel& rows,
+                    const std::vector<const char*>& next, int32_t dim) const {
+    return source.ShareOf(rows, {next.data(), unpacked_keys_, dim * SizeOf(problem_.kv_dtype())});
   }
 
   static void Finish(const ItemRows& source, const RowBand& each, Partials& partials) {
@@ -176,6 +189,10 @@ class DotDriver {
   char* own_step_ = nullptr;
   std::vector<RowBand> bands_;
   std::span<RowBand> active_;  // The bands that the item fills.
+  // Where the next step's keys lie, in an item that packs for itself.
+  std::vector<const char*> next_k_;
+  std::vector<const char*> next_v_;
+  int32_t unpacked_keys_ = 0;
   HeadSteps* head_ = nullptr;
   int32_t next_key_ = 0;
 };
@@ -189,6 +206,10 @@ class DotKernel final : public CpuKernel {
   Precision precision() const override { return dot_.precision; }
   bool Supports(const Problem& problem) const override {
     return dot_.precision == Precision::kInt8 || problem.dtype == DType::kBF16;
+  }
+
+  Crossover CrossoverFor(const Problem& problem) const override {
+    return {.queries = std::max(kMaxDecodeQueries, dot_.decode_rows / problem.group_size())};
   }
 
   Tiling TilingFor(const Problem& problem) const override {

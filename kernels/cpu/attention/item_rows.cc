@@ -57,6 +57,12 @@ void ItemRows::Locate(KeyRange keys, const char** k, const char** v) const {
   }
 }
 
+RowsAhead ItemRows::ShareOf(const RowPanel& rows, RowsAhead all) const {
+  const int32_t first = all.count * rows.first / item_.rows();
+  const int32_t end = all.count * (rows.first + rows.count) / item_.rows();
+  return {all.rows + first, end - first, all.bytes};
+}
+
 void ItemRows::WidenQuery(int32_t row, float* to) const {
   const int dim = problem_.key_dim;
   PrefetchAfter(row, tensors_.q, dim);

@@ -42,6 +42,8 @@ class ItemRows {
 
   // Gives the addresses of the keys' rows of K and V.
   void Locate(KeyRange keys, const char** k, const char** v) const;
+  // The share of `all` that a panel's product prefetches.
+  RowsAhead ShareOf(const RowPanel& rows, RowsAhead all) const;
   void WidenQuery(int32_t row, float* to) const;
 
   // Starts the softmax of rows [first, first + count), whose panel has its shape and its lines.

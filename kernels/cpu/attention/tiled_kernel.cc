@@ -136,23 +136,16 @@ class TiledDriver {
     const int count = keys.size();
     if (count == 0) return;
     const int32_t skipped = keys.begin - tile.begin;
-    // Each panel prefetches its share of the next tile.
-    const int32_t all_rows = source.item().rows();
-    const int32_t first = next_.keys.size() * rows.first / all_rows;
-    const int32_t share = next_.keys.size() * (rows.first + rows.count) / all_rows - first;
+    const auto ahead = [&](const auto& next, int32_t dim) {
+      return source.ShareOf(rows, {next.data(), next_.keys.size(), BytesOf(dim)});
+    };
     micro_.score(rows.panel,
-                 {keys_ + skipped * key_pitch_,
-                  key_pitch_,
-                  count,
-                  problem_.key_dim,
-                  {next_.k.data() + first, share, BytesOf(problem_.key_dim)}},
+                 {keys_ + skipped * key_pitch_, key_pitch_, count, problem_.key_dim,
+                  ahead(next_.k, problem_.key_dim)},
                  source.score_scale());
     source.ToProbabilities(rows, keys);
-    micro_.accumulate(rows.panel, {values_ + skipped * value_pitch_,
-                                   value_pitch_,
-                                   count,
-                                   problem_.value_dim,
-                                   {next_.v.data() + first, share, BytesOf(problem_.value_dim)}});
+    micro_.accumulate(rows.panel, {values_ + skipped * value_pitch_, value_pitch_, count,
+                                   problem_.value_dim, ahead(next_.v, problem_.value_dim)});
   }
 
   void Finish(const ItemRows& source, const RowPanel& rows, Partials& partials) {

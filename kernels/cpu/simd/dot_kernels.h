@@ -29,6 +29,7 @@ struct DotProduct {
   int columns;  // A multiple of tile_columns.
   int groups;   // A multiple of tile_groups.
   Ahead ahead;
+  RowsAhead unpacked;  // Rows of K or V that are packed next.
 };
 
 // An element is its code times `scale`, plus the centre's element where `centred` is 1. In bf16,
@@ -72,6 +73,8 @@ struct DotKernels {
   int step_keys;
   int band_rows;
   int64_t item_bytes;  // What an item's Q and output may take of a core's L2.
+  // With up to this many rows on a KV head, packing costs more than decoding them in place.
+  int decode_rows;
 
   // Products run between these two calls, on one thread.
   void (*enter)();

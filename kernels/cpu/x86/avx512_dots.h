@@ -65,9 +65,9 @@ cpu::DotKernels VnniTable(const char* name) {
 template <typename Dots>
 cpu::DotKernels Avx512Bf16Table(const char* name) {
   using Form = Avx512Dots<Dots>;
-  return cpu::VectorDots<Form>::Table(name,
-                                      {.step_keys = 128, .band_rows = 48, .item_bytes = 512 << 10},
-                                      {.add_stored = cpu::StoredPairs<Form>::AddProduct});
+  return cpu::VectorDots<Form>::Table(
+      name, {.step_keys = 128, .band_rows = 48, .item_bytes = 512 << 10, .decode_rows = 64},
+      {.add_stored = cpu::StoredPairs<Form>::AddProduct});
 }
 
 }  // namespace attnd::x86

@@ -6,9 +6,11 @@
 #include <sched.h>
 
 #include "kernels/api/plan.h"
+#include "kernels/cpu/backend.h"
 #include "kernels/cpu/host/cpu_limit.h"
 #include "kernels/cpu/host/host.h"
 #include "kernels/cpu/host/thread_pool.h"
+#include "server/scheduler/attention/scheduler.h"
 #include "tests/support/machine.h"
 #include "tests/support/process.h"
 #include "tests/support/samples.h"
@@ -65,6 +67,26 @@ TEST(Host, UsesNumaNodesWhereThereIsNoL3) {
   ASSERT_EQ(host.topology.domains.size(), 4);
   EXPECT_EQ(host.topology.domains[0].workers, 12);
   EXPECT_EQ(host.topology.domains[0].cache_bytes, 8 << 20);
+}
+
+TEST(PrefillKernels, ReadALongHistoryOnceAndOnEveryWorker) {
+  constexpr int32_t kWorkers = 16;
+  constexpr int32_t kKeys = 1 << 16;
+  const Backend backend = OpenBackend({.cpu_threads = kWorkers}).value();
+  Problem problem = test::MakeProblem(DType::kBF16, 128, {{16, kKeys}}, 4, 1);
+  problem.rules.causal = true;
+  for (const auto& kernel : backend.kernels) {
+    if (kernel->for_decode()) continue;
+    SCOPED_TRACE(kernel->name());
+    const Plan plan = scheduler::MakePlan(problem, backend.device.topology,
+                                          kernel->TilingFor(problem), scheduler::Mapping::kAuto);
+    int64_t keys = 0;
+    for (const auto& items : plan.domains) {
+      for (const WorkItem& item : items) keys += item.keys.size();
+    }
+    EXPECT_EQ(keys, kKeys);
+    EXPECT_GE(plan.size(), kWorkers);
+  }
 }
 
 TEST(ItemQueue, FollowsItsDomainAndThenHelpsOthers) {

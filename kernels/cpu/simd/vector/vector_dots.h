@@ -31,6 +31,7 @@ struct DotBlocking {
   int step_keys;
   int band_rows;
   int64_t item_bytes;
+  int decode_rows = 0;
 };
 
 // Form::Multiply, for a form whose MultiplyTile<Probabilities>(product, first_row, first_column,
@@ -44,11 +45,13 @@ struct RegisterTiles {
 
   template <bool Probabilities, typename Finish>
   ATTND_SHARED static void Multiply(const DotProduct product, Finish finish) {
-    Prefetcher prefetcher(product.ahead,
-                          int64_t{product.columns / Form::kColumns} * (product.rows / Form::kRows));
+    const int tiles = product.columns / Form::kColumns * (product.rows / Form::kRows);
+    Prefetcher prefetcher(product.ahead, tiles);
+    int tile = 0;
     for (int column = 0; column < product.columns; column += Form::kColumns) {
-      for (int first = 0; first < product.rows; first += Form::kRows) {
+      for (int first = 0; first < product.rows; first += Form::kRows, ++tile) {
         prefetcher.Turn();
+        if (product.unpacked.count > 0) PrefetchShare(product.unpacked, tile, tile + 1, tiles);
         Form::template MultiplyTile<Probabilities>(product, first, column, finish);
       }
     }
@@ -71,6 +74,7 @@ class VectorDots {
             .step_keys = blocking.step_keys,
             .band_rows = blocking.band_rows,
             .item_bytes = blocking.item_bytes,
+            .decode_rows = blocking.decode_rows,
             .enter = Form::Enter,
             .leave = Form::Leave,
             .pack_row = DotPacking<Form>::PackRow,
