@@ -90,8 +90,8 @@ class TiledDriver {
     return true;
   }
 
-  void End(const ItemRows& source) {
-    for (const RowPanel& rows : active_) Finish(source, rows);
+  void End(const ItemRows& source, Partials& partials) {
+    for (const RowPanel& rows : active_) Finish(source, rows, partials);
   }
 
  private:
@@ -136,33 +136,26 @@ class TiledDriver {
     const int count = keys.size();
     if (count == 0) return;
     const int32_t skipped = keys.begin - tile.begin;
-    // Each panel prefetches its share of the next tile.
-    const int32_t all_rows = source.item().rows();
-    const int32_t first = next_.keys.size() * rows.first / all_rows;
-    const int32_t share = next_.keys.size() * (rows.first + rows.count) / all_rows - first;
+    const auto ahead = [&](const auto& next, int32_t dim) {
+      return source.ShareOf(rows, {next.data(), next_.keys.size(), BytesOf(dim)});
+    };
     micro_.score(rows.panel,
-                 {keys_ + skipped * key_pitch_,
-                  key_pitch_,
-                  count,
-                  problem_.key_dim,
-                  {next_.k.data() + first, share, BytesOf(problem_.key_dim)}},
+                 {keys_ + skipped * key_pitch_, key_pitch_, count, problem_.key_dim,
+                  ahead(next_.k, problem_.key_dim)},
                  source.score_scale());
     source.ToProbabilities(rows, keys);
-    micro_.accumulate(rows.panel, {values_ + skipped * value_pitch_,
-                                   value_pitch_,
-                                   count,
-                                   problem_.value_dim,
-                                   {next_.v.data() + first, share, BytesOf(problem_.value_dim)}});
+    micro_.accumulate(rows.panel, {values_ + skipped * value_pitch_, value_pitch_, count,
+                                   problem_.value_dim, ahead(next_.v, problem_.value_dim)});
   }
 
-  void Finish(const ItemRows& source, const RowPanel& rows) {
+  void Finish(const ItemRows& source, const RowPanel& rows, Partials& partials) {
     const Panel& panel = rows.panel;
     for (int lane = 0; lane < rows.count; ++lane) {
       for (int d = 0; lane % kQuad == 0 && d < problem_.value_dim; d += kQuad) {
         TransposeQuad(panel.output + d * rows.width + lane, rows.width, &quad_[d], kMaxHeadDim);
       }
-      source.Finish(rows.first + lane,
-                    {panel.max[lane], panel.sum[lane], &quad_[lane % kQuad * kMaxHeadDim]});
+      partials.EndRow(source, rows.first + lane,
+                      {panel.max[lane], panel.sum[lane], &quad_[lane % kQuad * kMaxHeadDim]});
     }
   }
 
@@ -194,7 +187,8 @@ class TiledKernel final : public CpuKernel {
     return {.rows = ItemHeight(problem, workers_, most, panel_rows),
             .keys = kTileKeys,
             .row_step = micro_.lanes,
-            .fold_heads = true};
+            .fold_heads = true,
+            .split_keys = kPrefillSplitKeys};
   }
 
   void Work(PassRun& run, Worker& worker) const override {
