@@ -26,14 +26,15 @@ absl::Status StartTuning(const Router& router, Problem problem, const std::strin
   ATTND_ASSIGN(const auto named, router.Named("batch.placement.device", device));
   Worker* const worker = named.front().get();
   const int32_t crossover = CrossoverAmong(worker->kernels(), problem).queries;
-  const scheduler::Phase phase = problem.sequences.front().queries <= crossover
-                                     ? scheduler::Phase::Decode(crossover)
-                                     : scheduler::Phase::Prefill(crossover);
+  const int32_t queries = problem.sequences.front().queries;
+  const scheduler::Phase phase = queries <= crossover ? scheduler::Phase::Decode(crossover)
+                                                      : scheduler::Phase::Prefill(crossover);
   for (const Sequence& sequence : problem.sequences) {
-    if (phase.Has(sequence) && sequence.mask_keys == 0) continue;
+    const bool alike = (sequence.queries <= kMaxDecodeQueries) == (queries <= kMaxDecodeQueries);
+    if (sequence.queries > 0 && alike && sequence.mask_keys == 0) continue;
     return Invalid("batch.sequences[", &sequence - problem.sequences.data(), "] has ",
-                   sequence.queries, " queries, but all must have 1 to ", crossover,
-                   " or all more, and none a mask");
+                   sequence.queries,
+                   " queries, but all must have 1 to 8 or all more, and none a mask");
   }
   std::vector<const CheckedKernel*> kernels;
   for (const CheckedKernel& checked : worker->kernels()) {
