@@ -14,7 +14,7 @@ namespace attnd::cpu {
 // way. They all share one thread pool.
 absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
                                     std::span<const MicroKernels> forms,
-                                    std::span<const DotKernels> dots,
+                                    std::span<const DotKernels> dots = {},
                                     std::span<const DecodeProducts> decodes = {});
 
 // The same with every kernel that this processor can run.
