@@ -52,6 +52,13 @@ TEST_P(CoarseArithmetic, SeededBatches) {
   }
 }
 
+TEST_P(CoarseArithmetic, SplitKeysOfAScaledCache) {
+  Problem problem = Permitting({{41, 4200}}, 4, 2);
+  reference::UsePages(problem, 16, DType::kFp8);
+  Sample sample(problem, 1);
+  ExpectMatch(sample, 5);
+}
+
 TEST_P(CoarseArithmetic, ManyItemsAWorker) {
   Lengths lengths;
   for (int32_t i = 0; i < 150; ++i) lengths.emplace_back(9 + i % 3, i * 37 % 700 * (i % 4) / 3);

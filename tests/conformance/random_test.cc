@@ -114,7 +114,7 @@ TEST_P(RandomData, ManyItemsAWorker) {
 // Too few rows to fill a GPU, so a kernel that can folds the group into its tiles and splits the
 // keys.
 TEST_P(RandomData, TurnsOnLongHistories) {
-  const Lengths dims_and_groups = {{64, 8}, {80, 7}, {128, 4}, {128, 48}, {160, 5}, {256, 2}};
+  const Lengths dims_and_groups = {{64, 8}, {80, 7}, {128, 4}, {128, 48}, {160, 5}, {256, 8}};
   int round = 0;
   for (const auto& [dim, group] : dims_and_groups) {
     for (const int32_t page_size : {0, 1, 16}) {
@@ -127,7 +127,8 @@ TEST_P(RandomData, TurnsOnLongHistories) {
       }
       if (round % 5 == 2) problem.rules.window_left = 1500;
       if (round % 7 == 3) reference::AddMask(problem, 5);
-      if (page_size > 0) reference::UsePages(problem, page_size);
+      const auto cache = page_size == 16 && group < 7 ? std::optional(DType::kFp8) : std::nullopt;
+      if (page_size > 0) reference::UsePages(problem, page_size, cache);
       if (!Supports(problem)) continue;
       Sample sample(problem, round++);
       Run(sample);

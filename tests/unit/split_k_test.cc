@@ -147,6 +147,15 @@ TEST(KeyParts, AreNotMadeWhereTheMergeCostsMore) {
   }
 }
 
+TEST(KeyParts, StaySmallBesideTheKeysWhenInvariant) {
+  for (const int32_t queries : {9, 32, 33, 64}) {
+    Problem problem = MakeProblem(DType::kBF16, 128, {{queries, 1 << 17}}, 4, 1);
+    problem.batch_invariant = true;
+    EXPECT_EQ(MakePlan(problem, Gpu(), kPrefillTiling, Mapping::kAuto).partials,
+              queries <= 32 ? 32 : 0);
+  }
+}
+
 TEST(MixedBatch, SpreadsItsDecodesAmongItsPrefills) {
   Lengths lengths(200, {1, 4096});
   lengths.emplace_back(8192, 8192);

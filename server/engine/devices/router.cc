@@ -32,6 +32,8 @@ const CheckedKernel* FastestFit(const Worker& worker, const Problem& problem, Ph
 std::optional<Route> RouteOn(const Worker& worker, const Problem& problem,
                              const Placement& placement) {
   Route route{.mapping = placement.mapping, .crossover = CrossoverAmong(worker.kernels(), problem)};
+  // A call that names its kernel may be batched with others, and each must keep its own.
+  if (!placement.kernel.empty()) route.crossover.mixes = false;
   for (size_t pass = 0; pass < kPasses; ++pass) {
     const Phase phase = route.PhaseOf(pass);
     const auto in_phase = [&](const Sequence& each) { return phase.Has(each); };

@@ -46,7 +46,8 @@ Problem Decode(Problem problem, const Kernel& kernel, bool cut) {
   problem.batch_invariant = cut;
   const Tiling tiling = kernel.TilingFor(problem);
   int32_t keys = 150;
-  while (cut && tiling.split_keys > 0 && scheduler::MostInvariantSplits(1, keys, tiling) < 2)
+  while (cut && tiling.split_keys > 0 &&
+         scheduler::MostInvariantSplits(problem, 1, keys, tiling) < 2)
     keys += 150;
   problem.Append(1, keys);
   problem.Append(3, 21);

@@ -61,8 +61,12 @@ std::vector<const Kind*> Passed(const std::vector<Checked<Kind>>& kernels) {
   return passed;
 }
 
+// Whichever kernel runs it.
 bool Decodes(const AttentionWork& work) {
-  return work.route.kernels.back() == nullptr && work.problem->query_rows() > 0;
+  const auto is_long = [](const Sequence& sequence) {
+    return sequence.queries > kMaxDecodeQueries;
+  };
+  return work.problem->query_rows() > 0 && std::ranges::none_of(work.problem->sequences, is_long);
 }
 
 bool IsShort(const Job& job, const ShortCall& limits) {

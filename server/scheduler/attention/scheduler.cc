@@ -103,7 +103,7 @@ void SplitEachInvariantly(const Problem& problem, std::vector<Entry>& entries, P
   std::vector<WorkItem> splits;
   for (const Entry& entry : entries) {
     splits.clear();
-    SplitInvariantly(entry.item, problem.sequences[entry.item.sequence], splits, plan);
+    SplitInvariantly(problem, entry.item, splits, plan);
     for (const WorkItem& split : splits)
       cut.push_back({split, CostOf(split, plan.tiling), entry.block});
   }
@@ -259,7 +259,7 @@ int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase) {
     if (!phase.Has(sequence)) continue;
     const bool cut = tiling.split_keys > 0 && problem.batch_invariant;
     blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
-              (cut ? MostInvariantSplits(sequence.queries, sequence.keys, tiling) : 1);
+              (cut ? MostInvariantSplits(problem, sequence.queries, sequence.keys, tiling) : 1);
   }
   return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
 }

@@ -92,6 +92,7 @@ Sharing::Sharing(const Problem& problem, const Tiling& tiling, std::vector<WorkI
     : problem_(problem) {
   if (!tiling.shares_keys || problem.shared.empty()) return;
   // A member's rows must all be in one item, and nothing is gained unless an item holds two.
+  // No Crossover takes so few rows from decode, so all members are then in this plan.
   const int32_t heads = problem.group_size();
   const int32_t most_queries = tiling.rows / heads;
   for (const SharedKeys& shared : problem.shared) {

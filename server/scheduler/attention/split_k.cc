@@ -21,7 +21,7 @@ constexpr int64_t kOverrunDivisor = 8;
 constexpr int32_t kInvariantFactor = 4;
 constexpr int32_t kMostInvariantSplits = 64;
 // Past decode they are this much longer again, which keeps the partials small beside K and V. A
-// sequence with many tiles of queries is not split.
+// sequence with more than one tile of rows is not split.
 constexpr int32_t kInvariantFactorPastDecode = 4;
 
 // In steps of a full tile: the time to launch a merge, and to write or read a partial.
@@ -190,18 +190,21 @@ bool SplitTail(std::vector<WorkItem>& items, int32_t workers, double least_gain,
   return true;
 }
 
-int32_t MostInvariantSplits(int32_t queries, int32_t keys, const Tiling& tiling) {
-  if (queries > std::max(tiling.rows, kMaxDecodeQueries)) return 1;
+int32_t MostInvariantSplits(const Problem& problem, int32_t queries, int32_t keys,
+                            const Tiling& tiling) {
+  if (queries > std::max(tiling.rows / problem.group_size(), kMaxDecodeQueries)) return 1;
   const int32_t factor =
       kInvariantFactor * (queries > kMaxDecodeQueries ? kInvariantFactorPastDecode : 1);
   return std::clamp(keys / (factor * tiling.split_keys), 1, kMostInvariantSplits);
 }
 
-void SplitInvariantly(const WorkItem& item, const Sequence& sequence, std::vector<WorkItem>& splits,
+void SplitInvariantly(const Problem& problem, const WorkItem& item, std::vector<WorkItem>& splits,
                       Plan& plan) {
   const int32_t size = item.keys.size();
-  const int32_t step = RoundUp(
-      CeilDiv(size, MostInvariantSplits(sequence.queries, size, plan.tiling)), plan.tiling.keys);
+  const int32_t step =
+      RoundUp(CeilDiv(size, MostInvariantSplits(problem, problem.sequences[item.sequence].queries,
+                                                size, plan.tiling)),
+              plan.tiling.keys);
   const size_t first = splits.size();
   int32_t begin = item.keys.begin;
   do {

@@ -22,11 +22,12 @@ std::vector<WorkItem> SplitToBalance(const Problem& problem, std::vector<WorkIte
 bool SplitTail(std::vector<WorkItem>& items, int32_t workers, double least_gain, Plan& plan);
 
 // For batch_invariant: appends the item's splits, which depend on its sequence alone.
-void SplitInvariantly(const WorkItem& item, const Sequence& sequence, std::vector<WorkItem>& splits,
+void SplitInvariantly(const Problem& problem, const WorkItem& item, std::vector<WorkItem>& splits,
                       Plan& plan);
 
 // The most splits that SplitInvariantly makes of an item with up to this many keys, in a sequence
 // with this many queries.
-int32_t MostInvariantSplits(int32_t queries, int32_t keys, const Tiling& tiling);
+int32_t MostInvariantSplits(const Problem& problem, int32_t queries, int32_t keys,
+                            const Tiling& tiling);
 
 }  // namespace attnd::scheduler

@@ -30,8 +30,8 @@ __device__ __forceinline__ void Describe(Job& job, const cuda::Arguments& argume
   if constexpr (S::kModified) {
     job.scale = cuda::ScaleOf(arguments, item);
     job.cap = PolynomialSoftcap(job.scale, arguments.softcap, arguments.alibi_slopes != nullptr);
-    job.value_scale = arguments.value_scales ? arguments.value_scales[item.kv_head] : 1;
   }
+  job.value_scale = arguments.value_scales ? arguments.value_scales[item.kv_head] : 1;
 }
 
 // Run by a whole warp.

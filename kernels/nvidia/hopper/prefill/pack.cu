@@ -77,9 +77,10 @@ __global__ __launch_bounds__(kThreads) void PackFp8(
       store(tile.values, 8 * chunk + j, group, [&](int i) { return at(i, j); });
   }
   if (threadIdx.x != 0) return;
-  const float* cache_scales = source.is_key ? arguments.key_scales : arguments.value_scales;
+  // A cache's scale of V is applied to the finished row, which may be merged from splits.
+  const bool scaled = source.is_key && arguments.key_scales;
   (source.is_key ? tile.scales.x : tile.scales.y) =
-      scale * (cache_scales ? cache_scales[source.head] : 1);
+      scale * (scaled ? arguments.key_scales[source.head] : 1);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/api/plan.h"
+#include "kernels/nvidia/common/launch.h"
 #include "kernels/nvidia/common/tensor_map.h"
 
 namespace attnd::hopper {
@@ -52,12 +53,14 @@ inline bool SuitsThreeConsumers(const Problem& problem) {
 // they are read by some 8 rows for each element of a key, unless the copy would be large.
 inline bool IsWorthCopying(const Problem& problem) {
   constexpr int64_t kMostBytes = 512 << 20;
+  constexpr int64_t kTile = cuda::Packed::kKeys;
   if (problem.page_size % kPageBoxRows == 0 || problem.batch_invariant) return false;
-  int64_t keys = 0;
+  int64_t keys = 0;  // Of the copy, in which a sequence has whole tiles.
   double reads = 0;
   for (const Sequence& sequence : problem.sequences) {
     const int64_t view = std::min<int64_t>(sequence.keys, WidestView(problem));
-    keys += std::min<int64_t>(sequence.keys, view + sequence.queries);
+    keys +=
+        RoundUp<int64_t>(std::min<int64_t>(sequence.keys, view + sequence.queries + kTile), kTile);
     reads += static_cast<double>(RowsOf(problem, sequence)) * static_cast<double>(view);
   }
   return reads >= 8.0 * static_cast<double>(keys * problem.key_dim) &&

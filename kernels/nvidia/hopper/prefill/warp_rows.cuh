@@ -103,7 +103,7 @@ struct WarpRows {
                                  : FinishRow(state.x, state.y, kNoScore);
     float* lse = arguments.lse + job().first_vector + folding.VectorOf(InJob(row));
     if (writes) *lse = result.lse;
-    const float own = S::kModified ? result.factor * job().value_scale : result.factor;
+    const float own = result.factor * job().value_scale;
     const float other = __shfl_xor_sync(cuda::kWholeWarp, own, 1);
     return row == 0 ? float2{own, other} : float2{other, own};
   }
