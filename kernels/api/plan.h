@@ -1,6 +1,7 @@
 // What the scheduler hands to a back end: for each cache domain, work items in order.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -21,6 +22,10 @@ struct Tiling {
   int32_t items_per_worker = 1;  // How many items a worker runs at once.
   bool shares_keys =
       false;  // Whether an item may have members. It needs fold_heads and split_keys.
+
+  int32_t HeadsPerItem(int32_t group_size) const {
+    return fold_heads ? std::min(group_size, rows) : 1;
+  }
 
   bool operator==(const Tiling&) const = default;
 };
@@ -63,7 +68,7 @@ struct Plan {
   Tiling tiling;
   std::vector<std::vector<WorkItem>> domains;  // Parallel to Topology::domains.
   std::vector<Member> members;
-  std::vector<WorkItem> merges;  // Split 0 of each set of splits.
+  std::vector<WorkItem> merges;  // Split 0 of each set of splits, the largest sets first.
   int32_t partials = 0;          // For partial results.
   int32_t partial_rows = 0;      // The most rows of an item that is a split.
 

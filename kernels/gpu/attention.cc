@@ -147,7 +147,6 @@ absl::StatusOr<Attention::Launch> Attention::PrepareLaunch(const Pass& pass) {
                  context_.Allocate(rows * PartialPitch(arguments) * int64_t{sizeof(float)}));
     arguments.partials = {static_cast<float2*>(states), static_cast<float*>(outputs),
                           plan.partial_rows};
-    launch.most_splits = std::ranges::max(plan.merges, std::less(), &WorkItem::splits).splits;
     ATTND_TRY(tables_.Get(std::span(plan.merges), launch.merges));
   }
   if (const int64_t bytes = spec.packed_bytes == nullptr ? 0 : spec.packed_bytes(problem_)) {
@@ -247,8 +246,7 @@ absl::Status Attention::Enqueue(Launcher& launcher) {
       return ToStatus(spec.launch(problem_, grid.arguments, grid.blocks, on), spec.name.c_str());
     }));
     if (launch.merges == nullptr) continue;
-    ATTND_GPU_CHECK(LaunchMerge(launch.arguments, launch.merges, launch.plan->merges.size(),
-                                launch.most_splits, stream));
+    ATTND_GPU_CHECK(LaunchMerge(launch.arguments, launch.plan->merges, launch.merges, stream));
   }
   return absl::OkStatus();
 }

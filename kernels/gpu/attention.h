@@ -61,7 +61,6 @@ class Attention final : public Work {
     Arguments arguments;  // For packing and merging, and what the grids have in common.
     std::vector<Grid> grids;
     const WorkItem* merges = nullptr;  // Null when the plan has no parts.
-    int32_t most_splits = 0;
   };
 
   Staging ChooseStaging() const;

@@ -21,7 +21,7 @@ namespace attnd::cuda {
 namespace {
 
 constexpr const char* kCaveat =
-    "this back end has run on Hopper (H200) only, and not yet on Blackwell hardware";
+    "this back end has run on Hopper (H100 and H200) only, and not yet on Blackwell hardware";
 
 absl::StatusOr<int> CountDevices(const BackendOptions& /*options*/) {
   int driver = 0;
@@ -37,13 +37,13 @@ absl::StatusOr<int> CountDevices(const BackendOptions& /*options*/) {
 // Fastest first. The last one that a problem can reach by default is the general kernel, which
 // takes every problem. Those after it run only when the tuner or a request names them.
 std::vector<KernelSpec> KernelsFor(const cudaDeviceProp& device) {
-  std::vector<KernelSpec> kernels = {DecodeKernel(),       hopper::LatentKernel(),
-                                     hopper::Fp8Kernel(),  hopper::PrefillKernel(),
+  std::vector<KernelSpec> kernels = {DecodeKernel(), hopper::Fp8Kernel(), hopper::PrefillKernel(),
                                      hopper::WideKernel(), GeneralKernel()};
   const auto add = [&](auto position, const std::vector<KernelSpec>& more) {
     kernels.insert(position, more.begin(), more.end());
   };
   add(hopper::IsHopper(device) ? kernels.end() : kernels.end() - 1, blackwell::TileKernels(device));
+  kernels.push_back(hopper::LatentKernel());
 #ifdef ATTND_HAS_CUDNN
   kernels.push_back(cudnn::CudnnKernel());
 #endif

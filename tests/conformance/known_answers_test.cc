@@ -191,18 +191,20 @@ TEST_P(KnownAnswer, EqualHugeScoresShareTheWeight) {
   });
 }
 
-// The second tile's one large value outweighs the first tile a hundredfold.
+// One large value outweighs the earlier keys a hundredfold, in a partial tile and in a whole one.
 TEST_P(KnownAnswer, ValuesNearTheLimit) {
-  Problem problem = OneHead({{1, 200}});
-  problem.scale = 1.0F / kDim;
-  InEachType(problem, [&](Sample& sample) {
-    const float large = sample.problem.dtype == DType::kF16 ? 0x1p15F : 0x1p126F;
-    Set(
-        sample, All(1), [](int64_t j) { return j == 199 ? 5.0F : 0; },
-        [&](int64_t j) { return j == 199 ? large : 0; });
-    Run(sample);
-    ExpectRows(sample, {large * std::exp(5.0) / (199 + std::exp(5.0))});
-  });
+  for (const int32_t keys : {200, 256}) {
+    Problem problem = OneHead({{1, keys}});
+    problem.scale = 1.0F / kDim;
+    InEachType(problem, [&](Sample& sample) {
+      const float large = sample.problem.dtype == DType::kF16 ? 0x1p15F : 0x1p126F;
+      Set(
+          sample, All(1), [](int64_t j) { return j == 199 ? 5.0F : 0; },
+          [&](int64_t j) { return j == 199 ? large : 0; });
+      Run(sample);
+      ExpectRows(sample, {large * std::exp(5.0) / (keys - 1 + std::exp(5.0))});
+    });
+  }
 }
 
 TEST_P(KnownAnswer, Sinks) {

@@ -71,13 +71,60 @@ TEST_P(HeadSizes, LatentDecode) {
   }
 }
 
+// Sequences are long enough to go round a ring of tiles several times.
+TEST_P(HeadSizes, LatentAndWideHeadsInEachCache) {
+  struct Heads {
+    int32_t key_dim;
+    int32_t value_dim;
+    bool v_in_k;
+  };
+  constexpr std::array<Heads, 5> kHeads = {
+      {{576, 512, true}, {512, 512, false}, {528, 488, true}, {576, 464, false}, {320, 256, true}}};
+  constexpr std::array<std::optional<DType>, 3> kCaches = {std::nullopt, DType::kFp8, DType::kInt8};
+  constexpr std::array kPageSizes = {64, 1, 16, 24};
+  for (uint32_t seed = 0; seed < kHeads.size() * kCaches.size(); ++seed) {
+    const auto [key_dim, value_dim, v_in_k] = kHeads[seed % kHeads.size()];
+    Problem problem = MakeProblem(kTypes[2 - seed % 2], key_dim, {{1, 900}, {2, 77}, {19, 430}}, 8,
+                                  v_in_k ? 1 : 2);
+    problem.value_dim = value_dim;
+    problem.v_in_k = v_in_k;
+    problem.rules.causal = true;
+    if (seed % 4 == 2) problem.rules.window_left = 405;
+    reference::UsePages(problem, kPageSizes[seed % kPageSizes.size()],
+                        kCaches[seed % kCaches.size()]);
+    if (GetParam().route == Target::Route::kDirect) problem.sequences[1].cache = 1;
+    if (!Supports(problem)) continue;
+    Sample sample(problem, seed);
+    sample.appended = 2;
+    Run(sample);
+    EXPECT_OK(reference::Compare(sample, 9)) << "seed " << seed;
+  }
+}
+
+// Full tiles of rows, in two to four splits each, make the largest merges.
+TEST_P(HeadSizes, ManyRowsInFewSplits) {
+  for (const auto& [keys, dtype] : {std::pair{260, DType::kBF16}, {520, DType::kF16}}) {
+    Lengths lengths(14, {8, keys});
+    lengths[3] = {5, keys * 3 / 4};
+    Problem problem = MakeProblem(dtype, 512, lengths, 8, 1);
+    problem.v_in_k = true;
+    problem.sinks.assign(problem.q_heads, 4);
+    reference::UsePages(problem, 16);
+    if (!Supports(problem)) continue;
+    Sample sample(problem, keys);
+    Run(sample);
+    EXPECT_OK(reference::Compare(sample, 7));
+  }
+}
+
 TEST_P(HeadSizes, LatentWithEveryOption) {
   for (uint32_t seed = 0; seed < 8; ++seed) {
     std::mt19937 random(seed);
     Problem problem = RandomProblem(kTypes[1 + seed % 2], 576, 512, seed % 4 == 0, random);
     problem.v_in_k = true;
     problem.batch_invariant = true;
-    reference::UsePages(problem, seed % 3 * 16);
+    reference::UsePages(problem, seed % 3 * 16,
+                        seed % 3 == 2 ? std::optional(DType::kFp8) : std::nullopt);
     if (!Supports(problem)) continue;
     Sample sample(problem, seed);
     Run(sample);
@@ -127,19 +174,25 @@ TEST_P(HeadSizes, BatchInvariantBits) {
   }
 }
 
-// Nine queries are not decoding, so their keys are not cut. A late key outweighs those before it.
-TEST_P(HeadSizes, LongUncutSum) {
-  constexpr int32_t kKeys = 140'000;
-  Problem problem = MakeProblem(DType::kF16, 64, {{9, kKeys}});
-  problem.v_in_k = true;
-  if (!Supports(problem)) return;
-  Sample sample(problem, 2);
-  for (int d = 0; d < 64; ++d) {
-    StoreElement(DType::kF16, sample.k.data(), int64_t{kKeys - 30'000} * 64 + d,
-                 1.3F * LoadElement(DType::kF16, sample.q.data(), 8 * 64 + d));
+// Kernels may multiply a quantized cache in f16, whose range bf16 queries can leave at either end.
+TEST_P(HeadSizes, QueriesBeyondF16OnQuantizedPages) {
+  for (const int32_t dim : {128, 576}) {
+    for (const float size : {0x1p20F, 0x1p-30F}) {
+      Problem problem = MakeProblem(DType::kBF16, dim, {{2, 100}}, 4, 1);
+      problem.value_dim = std::min(dim, 512);
+      problem.scale /= size;
+      reference::UsePages(problem, 16, DType::kFp8);
+      if (!Supports(problem)) continue;
+      Sample sample(problem, dim);
+      for (int64_t i = 0; i < 8 * dim; ++i) {
+        const float element =
+            i % dim == dim - 1 ? 16 : LoadElement(DType::kBF16, sample.q.data(), i);
+        StoreElement(DType::kBF16, sample.q.data(), i, size * element);
+      }
+      Run(sample);
+      EXPECT_OK(reference::Compare(sample)) << "D = " << dim << ", size " << size;
+    }
   }
-  Run(sample);
-  EXPECT_OK(reference::Compare(sample, 8));
 }
 
 }  // namespace

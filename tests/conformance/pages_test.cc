@@ -114,6 +114,22 @@ TEST_P(Paged, GroupsAndQueriesOverCutKeys) {
   }
 }
 
+// A kernel may have a smaller form for many queries that each see few keys.
+TEST_P(Paged, NarrowWindowsOnSmallHeads) {
+  for (size_t i = 0; i < 2 * kCaches.size(); ++i) {
+    Lengths lengths;
+    for (int32_t j = 0; j < 100; ++j) lengths.emplace_back(1, 1 + j * 37 % 90);
+    lengths.insert(lengths.end(), {{1, 900}, {3, 130}, {8, 600}});
+    Problem problem =
+        MakeProblem(kTypes[1 + i % 2], i % 3 == 0 ? 48 : 64, lengths, i % 2 == 0 ? 12 : 20, 4);
+    problem.rules.causal = true;
+    problem.rules.window_left = 127 + 70 * i;
+    problem.sinks.assign(problem.q_heads, 1);
+    UsePages(problem, 16, kCaches[i / 2]);
+    ExpectStepMatches(problem, 1);
+  }
+}
+
 TEST_P(Paged, OneLongSequenceAmongShortOnes) {
   Lengths lengths(20, {1, 40});
   lengths[7] = {1, 20'000};
@@ -207,8 +223,9 @@ TEST_P(Paged, EveryCodeIsWidenedExactly) {
 }
 
 TEST_P(Paged, BatchInvariantBits) {
-  for (const std::optional<DType> quantized : {kCaches[0], kCaches[1]}) {
-    Problem problem = MakeProblem(DType::kBF16, 64, {{1, quantized ? 3001 : 19802}}, 14, 2);
+  for (const auto& [quantized, keys] :
+       {std::pair{kCaches[0], 19802}, {kCaches[1], 3001}, {kCaches[0], 300}}) {
+    Problem problem = MakeProblem(DType::kBF16, 64, {{1, keys}}, 14, 2);
     problem.rules.causal = true;
     problem.batch_invariant = true;
     UsePages(problem, 16, quantized);
@@ -217,7 +234,8 @@ TEST_P(Paged, BatchInvariantBits) {
     Run(alone);
     EXPECT_OK(reference::Compare(alone));
     size_t mapping = 1;
-    for (const Lengths& neighbours : {Lengths{{9, 9}}, {{10, 10}}, Lengths(40, {2, 90})}) {
+    for (const Lengths& neighbours :
+         {Lengths{{9, 9}}, {{10, 10}}, Lengths(keys > 300 ? 40 : 200, {2, 90})}) {
       Problem batch = problem;
       for (const auto& [queries, keys] : neighbours) batch.Append(queries, keys);
       ExpectSameBitsIn(batch, alone, scheduler::kMappings[mapping++]);

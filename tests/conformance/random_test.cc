@@ -223,17 +223,18 @@ TEST_P(RandomData, NaNStaysInItsSequence) {
 
 // A short sequence fills only some of a tile, and the rest may hold what a longer one left there.
 TEST_P(RandomData, NaNStaysOutOfLaterTiles) {
-  constexpr int32_t kEach = 140;
+  constexpr int32_t kEach = 200;
   Lengths lengths(kEach, {1, 512});
   for (int32_t i = 0; i < kEach; ++i) lengths.emplace_back(1, 1 + i % 127);
-  for (const int32_t dim : {64, 128}) {
-    const Problem problem = MakeProblem(DType::kBF16, dim, lengths);
+  for (const auto& [dtype, dim] :
+       {std::pair{DType::kBF16, 64}, {DType::kBF16, 128}, {DType::kF32, 128}}) {
+    const Problem problem = MakeProblem(dtype, dim, lengths);
     if (!Supports(problem)) continue;
     Sample sample(problem, 0);
     Run(sample);
     const std::vector<uint8_t> clean = Rows(sample.out, 2, 1, 1);
     for (std::vector<uint8_t>* tensor : {&sample.k, &sample.v}) {
-      std::fill_n(tensor->begin(), int64_t{kEach} * 512 * dim * 2, 0xff);
+      std::fill_n(tensor->begin(), int64_t{kEach} * 512 * dim * SizeOf(dtype), 0xff);
     }
     Run(sample);
     EXPECT_EQ(Rows(sample.out, 2, 1, 1), clean) << "D = " << dim;

@@ -62,8 +62,11 @@ void ExpectPartsJoinUp(const Problem& problem, const Plan& plan, Phase phase) {
     if (phase.Has(sequence)) rows -= sequence.queries * problem.q_heads;
   }
   EXPECT_EQ(rows, 0);
+  EXPECT_TRUE(std::ranges::is_sorted(plan.merges, std::greater(), &WorkItem::splits));
+  std::vector<WorkItem> merges = plan.merges;
+  std::ranges::sort(merges, std::less(), &WorkItem::first_partial);
   int32_t merged = 0;
-  for (const WorkItem& merge : plan.merges) {
+  for (const WorkItem& merge : merges) {
     EXPECT_EQ(merge.first_partial, merged);
     merged += merge.splits;
   }

@@ -1,12 +1,14 @@
 // The kernel that follows any other whose plan has parts.
 #pragma once
 
+#include <span>
+
 #include "kernels/gpu/kernels/launch.h"
 
 namespace attnd::gpu {
 
-// `merges` is the device's copy of Plan::merges, which is not empty.
-Error LaunchMerge(const Arguments& arguments, const WorkItem* merges, uint32_t count,
-                  int32_t most_splits, StreamHandle stream);
+// `merges` is Plan::merges, which is not empty, and `on_device` is the device's copy.
+Error LaunchMerge(const Arguments& arguments, std::span<const WorkItem> merges,
+                  const WorkItem* on_device, StreamHandle stream);
 
 }  // namespace attnd::gpu

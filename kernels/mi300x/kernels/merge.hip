@@ -76,12 +76,12 @@ __global__ __launch_bounds__(kLanes) void Merge(const gpu::Arguments arguments,
 
 namespace attnd::gpu {
 
-Error LaunchMerge(const Arguments& arguments, const WorkItem* merges, uint32_t count,
-                  int32_t /*most_splits*/, StreamHandle stream) {
-  const int64_t units = count * mi300x::UnitsOfMerge(arguments);
+Error LaunchMerge(const Arguments& arguments, std::span<const WorkItem> merges,
+                  const WorkItem* on_device, StreamHandle stream) {
+  const int64_t units = std::ssize(merges) * mi300x::UnitsOfMerge(arguments);
   return mi300x::WithType(arguments.dtype, [&]<typename T>(T) {
     return LaunchInTurn<mi300x::Merge<T>>(std::min(units, kMostBlocks), mi300x::kLanes, stream,
-                                          arguments, merges, units);
+                                          arguments, on_device, units);
   });
 }
 

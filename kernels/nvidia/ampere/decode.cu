@@ -5,6 +5,8 @@
 // Memory is the limit. 4.5 TB/s over a latency of 0.8 us is 27 KiB in flight for each of 132
 // multiprocessors, and two blocks keep 128 KiB there. One block's loads hide the other's start and
 // end.
+#include <algorithm>
+
 #include "kernels/nvidia/ampere/decode.h"
 #include "kernels/nvidia/ampere/decode_products.cuh"
 #include "kernels/nvidia/common/partials.cuh"
@@ -14,8 +16,6 @@
 namespace attnd::cuda {
 namespace decode {
 namespace {
-
-constexpr int kBlocksPerMultiprocessor = 2;
 
 template <typename S>
 union SharedMemory {
@@ -54,6 +54,7 @@ __device__ __forceinline__ void LoadQueries(const Arguments& arguments, const Se
                                             const WorkItem& item, QueryTile<S>& tile) {
   constexpr int kChunks = QueryTile<S>::kChunks;
   const int chunk = threadIdx.x % kChunks;
+  const int column = chunk * (S::kDim / kChunks);
 #pragma unroll 1
   for (int row = threadIdx.x / kChunks; row < RoundUp(item.rows(), 16); row += kThreads / kChunks) {
     const int32_t own = item.QueryOf(min(row, item.rows() - 1));
@@ -61,9 +62,9 @@ __device__ __forceinline__ void LoadQueries(const Arguments& arguments, const Se
                               ? sequence.query_row + own
                               : arguments.members[item.first_member + own].query_row;
     const int64_t vector = token * arguments.q_heads + item.HeadOf(row);
-    const auto* query = static_cast<const uint16_t*>(arguments.q) + vector * arguments.key_dim;
-    CopyOrClear(tile.AddressOf(row, chunk), query + 8 * chunk,
-                row < item.rows() && 8 * chunk < arguments.key_dim);
+    const auto* query = static_cast<const typename S::T*>(arguments.q) + vector * arguments.key_dim;
+    CopyOrClear(tile.AddressOf(row, chunk), query + column,
+                row < item.rows() && column < arguments.key_dim);
   }
   CommitCopies();
 }
@@ -98,7 +99,8 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
 #pragma unroll
         for (int row = 0; row < Rows; ++row) {
           scores.Scale(row, scales[row]);
-          rows[row].Modify(arguments, sequence, scores, row, key + step);
+          rows[row].template Modify<S::kStored == DType::kF32>(arguments, sequence, scores, row,
+                                                               key + step);
         }
 #pragma unroll
         for (int row = 0; row < Rows; ++row) decay[row] = rows[row].Absorb(scores, row);
@@ -108,11 +110,13 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
     }
   };
   // A step's latency hardly grows with its keys, so it takes 32 where every warp gets that many.
+  // f32 has so many products that all warps must share them, if only 8 keys each.
+  constexpr int kFewKeys = S::kStored == DType::kF32 ? S::kKeys / kWarps : 16;
+  constexpr int kLeastKeys = S::kDim <= 128 && S::kKeys >= 32 * kWarps ? 32 : kFewKeys;
   // With up to eight rows, a thread uses only the first of its two rows.
-  constexpr int kLeastKeys = S::kDim <= 128 && S::kKeys >= 32 * kWarps ? 32 : 16;
   if (item.rows() <= 8) {
     stream.template operator()<kLeastKeys, 1>();
-  } else if (kLeastKeys == 16 && S::kDim <= 128 && team.slices < kWarps) {
+  } else if (kLeastKeys == 16 && S::kQueryBytes <= 256 && team.slices < kWarps) {
     stream.template operator()<32, 2>();
   } else {
     stream.template operator()<kLeastKeys, 2>();
@@ -146,7 +150,7 @@ __device__ __forceinline__ void WritePartial(const Arguments& arguments, const W
 }
 
 template <typename S>
-__global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void DecodeAttention(
+__global__ __launch_bounds__(kThreads, S::kBlocksPerMultiprocessor) void DecodeAttention(
     const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<S>*>(memory);
@@ -180,17 +184,37 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void DecodeAtte
   }
 }
 
+// Q and the output must fit a thread's registers.
+constexpr int MostDim(DType stored) { return stored == DType::kF32 ? 128 : 256; }
+
+// Whether there are several waves of items, none of which sees many keys.
+bool HasShortItems(const Problem& problem) {
+  constexpr int64_t kLeastItems = 400;
+  constexpr int32_t kMostKeys = 512;
+  const Visibility visibility(problem.rules);
+  const auto is_short = [&](const Sequence& sequence) {
+    return visibility.KeysOf(sequence, 0, sequence.queries).size() <= kMostKeys;
+  };
+  return !problem.batch_invariant &&
+         std::ssize(problem.sequences) * problem.kv_heads >= kLeastItems &&
+         std::ranges::all_of(problem.sequences, is_short);
+}
+
 // Returns body(the smallest Shape that holds the problem's heads).
 template <DType Stored, typename Body>
 auto WithDim(const Problem& problem, Body body) {
   const int32_t dim = std::max(problem.key_dim, problem.value_dim);
+  if constexpr (Stored != DType::kF32) {
+    if (dim <= 64 && HasShortItems(problem)) return body(Shape<Stored, 64, true>());
+  }
   if (dim <= 64) return body(Shape<Stored, 64>());
-  return dim <= 128 ? body(Shape<Stored, 128>()) : body(Shape<Stored, 256>());
+  return dim <= 128 ? body(Shape<Stored, 128>()) : body(Shape<Stored, MostDim(Stored)>());
 }
 
 template <typename Body>
 auto WithShape(const Problem& problem, Body body) {
   const DType stored = problem.kv_dtype();
+  if (stored == DType::kF32) return WithDim<DType::kF32>(problem, body);
   if (stored == DType::kF16) return WithDim<DType::kF16>(problem, body);
   if (stored == DType::kFp8) return WithDim<DType::kFp8>(problem, body);
   if (stored == DType::kInt8) return WithDim<DType::kInt8>(problem, body);
@@ -210,21 +234,23 @@ cudaError_t Launch(const Problem& problem, const Arguments& arguments, uint32_t 
 
 bool Supports(const Problem& problem) {
   const auto fits = [&](int32_t dim) {
-    return dim <= 256 && dim * SizeOf(problem.kv_dtype()) % 16 == 0;
+    return dim <= MostDim(problem.kv_dtype()) && dim * SizeOf(problem.kv_dtype()) % 16 == 0;
   };
-  return problem.dtype != DType::kF32 && fits(problem.key_dim) && fits(problem.value_dim);
+  return !(problem.dtype == DType::kF32 && problem.quantized) && fits(problem.key_dim) &&
+         fits(problem.value_dim);
 }
 
 // An item of up to 64 rows costs the same as an item of one row.
 Tiling TilingFor(const Problem& problem) {
-  const int32_t keys = WithShape(problem, []<typename S>(S) { return S::kKeys; });
-  return {.rows = kRows,
-          .keys = keys,
-          .row_step = kRows,
-          .fold_heads = true,
-          .split_keys = 2 * keys,
-          .items_per_worker = kBlocksPerMultiprocessor,
-          .shares_keys = true};
+  return WithShape(problem, []<typename S>(S) {
+    return Tiling{.rows = kRows,
+                  .keys = S::kKeys,
+                  .row_step = kRows,
+                  .fold_heads = true,
+                  .split_keys = 2 * S::kKeys,
+                  .items_per_worker = S::kBlocksPerMultiprocessor,
+                  .shares_keys = true};
+  });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A warp's two products in decode: 16 rows by 16 or 32 keys, on mma.sync.
+// A warp's two products in decode: 16 rows by 8 to 32 keys, on mma.sync.
 //
 // One-byte elements are widened in registers. ldmatrix then gives a thread four neighbouring
 // elements where the instruction expects two pairs that lie apart. The order of a sum is free, so Q
@@ -12,7 +12,7 @@
 namespace attnd::cuda::decode {
 
 template <typename S>
-using QueryTile = Swizzled<kRows, S::kDim * 2>;
+using QueryTile = Swizzled<kRows, S::kQueryBytes>;
 
 template <typename S>
 class Queries {
@@ -34,8 +34,13 @@ class Queries {
       }
     }
     if (S::kQuantized && dtype == DType::kBF16) {
+      RowsToF16 converter;
 #pragma unroll
-      for (int row = 0; row < 2; ++row) MoveToF16(row);
+      for (const auto& step : steps_) converter.Measure(step);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) factors_[row] = converter.Settle(row);
+#pragma unroll
+      for (auto& step : steps_) converter.Convert(step);
     }
   }
 
@@ -45,23 +50,25 @@ class Queries {
   template <int Keys>
   __device__ __forceinline__ Fragment<Keys> Dot(Stage<S>& stage, int first_key) const {
     const int lane = LaneIndex();
+    // A load takes two chunks of 16 keys, or four of 8.
+    constexpr int kChunks = Keys == 8 ? 4 : 2;
     Fragment<Keys> scores = {};
 #pragma unroll
-    for (int chunk = 0; chunk < S::kRowBytes / 16; chunk += 2) {
+    for (int chunk = 0; chunk < S::kRowBytes / 16; chunk += kChunks) {
 #pragma unroll
       for (int key = 0; key < Keys; key += 16) {
         uint32_t b[4];
-        LoadMatrices<false>(
-            b, stage.keys.At(first_key + key + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+        LoadMatrices<false>(b, stage.keys.At(first_key + key + lane / (8 * kChunks) * 8 + lane % 8,
+                                             chunk + lane / 8 % kChunks));
         Add(&scores.values[key / 2], chunk, b[0], b[1]);
-        Add(&scores.values[key / 2 + 4], chunk, b[2], b[3]);
+        Add(&scores.values[Keys == 8 ? 0 : key / 2 + 4], chunk + kChunks - 2, b[2], b[3]);
       }
     }
     return scores;
   }
 
  private:
-  static constexpr int kSteps = S::kDim / 16;
+  static constexpr int kSteps = S::kQueryBytes / kStepBytes;
 
   // Two chunks of eight keys.
   __device__ __forceinline__ void Add(float* sums, int chunk, uint32_t first,
@@ -78,27 +85,6 @@ class Queries {
     }
   }
 
-  // A power of two puts the row's largest element at the top of f16's range. Every bf16 element
-  // within 2^31 of it is then exact.
-  __device__ __forceinline__ void MoveToF16(int row) {
-    const auto low = [](uint32_t pair) { return __uint_as_float(pair << 16); };
-    const auto high = [](uint32_t pair) { return __uint_as_float(pair & 0xffff0000); };
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      const uint32_t pair = steps_[i / 2][row + i % 2 * 2];
-      largest = fmaxf(largest, fmaxf(fabsf(low(pair)), fabsf(high(pair))));
-    }
-    const int exponent = max((__float_as_int(QuadMax(largest)) >> 23) - 127 - 14, -100);
-    const float factor = __int_as_float((127 - exponent) << 23);
-    factors_[row] = __int_as_float((127 + exponent) << 23);
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      uint32_t& pair = steps_[i / 2][row + i % 2 * 2];
-      pair = Pack<__half>(low(pair) * factor, high(pair) * factor);
-    }
-  }
-
   uint32_t steps_[kSteps][4];
   float factors_[2] = {1, 1};
 };
@@ -110,24 +96,26 @@ __device__ __forceinline__ int OutputColumn(int slot) {
   return slot / 4 * 16 + LaneIndex() % 4 * 4 + slot % 2 * 2 + slot / 2 % 2;
 }
 
-// output = output * decay + probabilities · values, in a thread's first `Rows` rows. Tensor cores
-// truncate as they add, so each step's sums start from zero.
-template <typename S, int Rows, int Keys>
-__device__ __forceinline__ void Accumulate(Fragment<S::kDim>& output, const float (&decay)[2],
-                                           const Fragment<Keys>& probabilities, Stage<S>& stage,
-                                           int first_key) {
+// sums += probabilities · values, in two chunks of the values.
+template <typename S, int Keys>
+__device__ __forceinline__ void AddChunks(float* sums, const Fragment<Keys>& probabilities,
+                                          Stage<S>& stage, int first_key, int chunk) {
   using T = typename S::T;
-  constexpr int kSums = 16 / S::kElementBytes;  // For two chunks.
   const int lane = LaneIndex();
-  uint32_t a[Keys / 16][4];
+  if constexpr (S::kStored == DType::kF32) {
 #pragma unroll
-  for (int i = 0; i < Keys / 4; ++i)
-    a[i / 4][i % 4] = Pack<T>(probabilities.values[2 * i], probabilities.values[2 * i + 1]);
-#pragma unroll
-  for (int chunk = 0; chunk < S::kRowBytes / 16; chunk += 2) {
-    float sums[kSums] = {};
+    for (int key = 0; key < Keys; key += 8) {
+      MmaOfProbabilities(sums, &probabilities.values[key / 2], [&](int row) {
+        const uint4* four = stage.values.At(first_key + key + row, chunk + lane / 16);
+        return reinterpret_cast<const uint32_t*>(four)[lane / 4 % 4];
+      });
+    }
+  } else {
 #pragma unroll
     for (int key = 0; key < Keys; key += 16) {
+      const float* p = &probabilities.values[key / 2];
+      const uint32_t a[4] = {Pack<T>(p[0], p[1]), Pack<T>(p[2], p[3]), Pack<T>(p[4], p[5]),
+                             Pack<T>(p[6], p[7])};
       uint32_t b[4];
       LoadMatrices<true>(b, stage.values.At(first_key + key + lane % 16, chunk + lane / 16));
 #pragma unroll
@@ -135,13 +123,27 @@ __device__ __forceinline__ void Accumulate(Fragment<S::kDim>& output, const floa
         if constexpr (S::kQuantized) {
           const uint2 early = WidenToF16<S::kStored, true>(b[2 * i]);
           const uint2 late = WidenToF16<S::kStored, true>(b[2 * i + 1]);
-          Mma<T>(&sums[8 * i], a[key / 16], early.x, late.x);
-          Mma<T>(&sums[8 * i + 4], a[key / 16], early.y, late.y);
+          Mma<T>(&sums[8 * i], a, early.x, late.x);
+          Mma<T>(&sums[8 * i + 4], a, early.y, late.y);
         } else {
-          Mma<T>(&sums[4 * i], a[key / 16], b[2 * i], b[2 * i + 1]);
+          Mma<T>(&sums[4 * i], a, b[2 * i], b[2 * i + 1]);
         }
       }
     }
+  }
+}
+
+// output = output * decay + probabilities · values, in a thread's first `Rows` rows. Tensor cores
+// truncate as they add, so each step's sums start from zero.
+template <typename S, int Rows, int Keys>
+__device__ __forceinline__ void Accumulate(Fragment<S::kDim>& output, const float (&decay)[2],
+                                           const Fragment<Keys>& probabilities, Stage<S>& stage,
+                                           int first_key) {
+  constexpr int kSums = 16 / S::kElementBytes;  // For two chunks.
+#pragma unroll
+  for (int chunk = 0; chunk < S::kRowBytes / 16; chunk += 2) {
+    float sums[kSums] = {};
+    AddChunks(sums, probabilities, stage, first_key, chunk);
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       float& total = output.values[chunk / 2 * kSums + i];

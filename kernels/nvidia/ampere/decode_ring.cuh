@@ -11,18 +11,22 @@ inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kRows = 16 * kWarps;
 inline constexpr int kStages = 3;
 
-// Heads smaller than Dim are padded with zeros as they are loaded.
-template <DType Stored, int Dim>
+// Heads smaller than Dim are padded with zeros as they are loaded. `Short` items spend their time
+// starting and ending, so their stages are smaller, and more blocks run at once.
+template <DType Stored, int Dim, bool Short = false>
 struct Shape {
   static constexpr DType kStored = Stored;
   static constexpr bool kQuantized = IsQuantized(Stored);
   // What the tensor cores multiply. f16 holds every fp8 and int8 value.
-  using T = std::conditional_t<Stored == DType::kBF16, __nv_bfloat16, __half>;
+  using T = std::conditional_t<Stored == DType::kF32, float,
+                               std::conditional_t<Stored == DType::kBF16, __nv_bfloat16, __half>>;
+  static constexpr int kQueryBytes = Dim * sizeof(T);
   static constexpr int kDim = Dim;
   static constexpr int kElementBytes = SizeOf(Stored);
   static constexpr int kRowBytes = Dim * kElementBytes;
   // The keys in a stage.
-  static constexpr int kKeys = kRowBytes < 128 ? 128 : (16 << 10) / kRowBytes;
+  static constexpr int kKeys = Short ? 64 : (kRowBytes < 128 ? 128 : (16 << 10) / kRowBytes);
+  static constexpr int kBlocksPerMultiprocessor = Short ? 4 : 2;
 };
 
 // Rows of 16-byte chunks, which are permuted so that the eight rows of an ldmatrix meet all banks.
@@ -122,7 +126,7 @@ class Loader {
     KeyLayout layout = arguments_.layout;
     layout.page_size = max(layout.page_size, 1);
     const int64_t own = layout.VectorAt(address.page, address.token, item_.kv_head);
-    if (S::kDim > 128 && in_runs_ && left >= kWarpKeys) {
+    if (S::kQueryBytes > 256 && in_runs_ && left >= kWarpKeys) {
       LoadRuns(stage, first_row, own);
     } else if (left + first_row % 32 > 0) {
       // Products take up to 32 keys at a time, so the zeros go on to the next multiple of that.

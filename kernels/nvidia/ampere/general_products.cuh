@@ -54,17 +54,11 @@ __device__ __forceinline__ void AddValueColumns(float* sums, const Scores& proba
       Mma<T>(sums + 4, a, b[2], b[3]);
     }
   } else {
-    // A thread holds the probabilities of keys 2t and 2t + 1, where the instruction expects t and t
-    // + 4. The order of a sum is free, so the values are read to match.
 #pragma unroll
     for (int key = 0; key < Tile::kRows; key += 8) {
-      const float* p = &probabilities.values[key / 2];
-      const uint32_t a[4] = {__float_as_uint(p[0]), __float_as_uint(p[2]), __float_as_uint(p[1]),
-                             __float_as_uint(p[3])};
-      const auto value = [&](int row) {
-        return reinterpret_cast<const uint32_t*>(&values.rows[row][offset])[lane / 4];
-      };
-      Mma<T>(sums, a, value(key + lane % 4 * 2), value(key + lane % 4 * 2 + 1));
+      MmaOfProbabilities(sums, &probabilities.values[key / 2], [&](int row) {
+        return reinterpret_cast<const uint32_t*>(&values.rows[key + row][offset])[lane / 4];
+      });
     }
   }
 }

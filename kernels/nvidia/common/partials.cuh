@@ -65,18 +65,34 @@ __device__ __forceinline__ void StorePartial(const Arguments& arguments, const W
   }
 }
 
-// Merges four columns of a row over `count` splits from `first` on.
-template <int Batch>
-__device__ __forceinline__ Partial MergePartials(const Arguments& arguments, const WorkItem& item,
-                                                 int row, int column, int first, int count) {
-  const int64_t first_row = PartialRowOf(arguments, item, first, row);
-  const float2* states = arguments.partials.states + first_row;
-  const float* outputs = arguments.partials.outputs + first_row * PartialPitch(arguments) + column;
-  const int step = arguments.partials.rows;
-  return Merge<Batch>(count, [&](int split) {
-    const float* output = outputs + split * step * PartialPitch(arguments);
-    return Partial{__ldcg(states + split * step), __ldcg(reinterpret_cast<const float4*>(output))};
-  });
+// A row's partials from a column on, in the splits from `first` on.
+class RowPartials {
+ public:
+  __device__ __forceinline__ RowPartials(const Arguments& arguments, const WorkItem& item, int row,
+                                         int column, int first)
+      : step_(arguments.partials.rows),
+        pitch_(PartialPitch(arguments)),
+        states_(arguments.partials.states + PartialRowOf(arguments, item, first, row)),
+        outputs_(arguments.partials.outputs + PartialRowOf(arguments, item, first, row) * pitch_ +
+                 column) {}
+
+  __device__ __forceinline__ float2 State(int split) const {
+    return __ldcg(states_ + split * step_);
+  }
+  __device__ __forceinline__ float4 Output(int split, int column = 0) const {
+    return __ldcg(reinterpret_cast<const float4*>(outputs_ + split * step_ * pitch_ + column));
+  }
+
+ private:
+  const int step_;
+  const int pitch_;
+  const float2* const states_;
+  const float* const outputs_;
+};
+
+// Rounds two elements of a 16-bit output.
+__device__ __forceinline__ uint32_t PackOutput(const Arguments& arguments, float low, float high) {
+  return arguments.dtype == DType::kF16 ? Pack<__half>(low, high) : Pack<__nv_bfloat16>(low, high);
 }
 
 // Writes out and lse from a result over all of a row's keys.
@@ -89,13 +105,9 @@ __device__ __forceinline__ void WriteResult(const Arguments& arguments, const Se
   const float values[4] = {whole.output.x * result.factor, whole.output.y * result.factor,
                            whole.output.z * result.factor, whole.output.w * result.factor};
   const int64_t first = vector * arguments.value_dim + column;
-  const auto pack = [&](float low, float high) {
-    return arguments.dtype == DType::kF16 ? Pack<__half>(low, high)
-                                          : Pack<__nv_bfloat16>(low, high);
-  };
   if (arguments.dtype != DType::kF32 && arguments.value_dim % 4 == 0) {
-    static_cast<uint2*>(arguments.out)[first / 4] = {pack(values[0], values[1]),
-                                                     pack(values[2], values[3])};
+    static_cast<uint2*>(arguments.out)[first / 4] = {PackOutput(arguments, values[0], values[1]),
+                                                     PackOutput(arguments, values[2], values[3])};
     return;
   }
 #pragma unroll
@@ -104,7 +116,7 @@ __device__ __forceinline__ void WriteResult(const Arguments& arguments, const Se
     if (arguments.dtype == DType::kF32) {
       static_cast<float*>(arguments.out)[first + i] = values[i];
     } else {
-      static_cast<uint16_t*>(arguments.out)[first + i] = pack(values[i], 0);
+      static_cast<uint16_t*>(arguments.out)[first + i] = PackOutput(arguments, values[i], 0);
     }
   }
 }

@@ -21,6 +21,14 @@ class Barrier {
   __device__ __forceinline__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  // Has no branch, which would make the products around it wait for each other.
+  __device__ __forceinline__ void ArriveIf(bool now) {
+    asm volatile(
+        "{ .reg .pred now; setp.ne.b32 now, %1, 0; @now mbarrier.arrive.shared::cta.b64 _, [%0]; "
+        "}" ::"r"(address()),
+        "r"(int{now})
+        : "memory");
+  }
   // Keeps the phase from ending until this thread's cp.async copies are in. It is no arrival.
   __device__ __forceinline__ void ExpectOwnCopies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
@@ -213,6 +221,15 @@ __device__ __forceinline__ void StoreBox(const void* box, const CUtensorMap& map
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];\n"
       "cp.async.bulk.commit_group;" ::"r"(SharedAddress(box)),
       "l"(&map), "r"(column), "r"(row)
+      : "memory");
+}
+
+// Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void StoreBytes(void* to, const void* from, uint32_t bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(SharedAddress(from)), "r"(bytes)
       : "memory");
 }
 

@@ -14,11 +14,6 @@ struct Vectors {
   uint32_t pitch;
 };
 
-// Whether one head's latent vectors lie together for a whole box.
-inline bool HasBoxedLatents(const Problem& problem) {
-  return problem.paged() ? problem.page_size % kPageBoxRows == 0 : problem.kv_heads == 1;
-}
-
 // One warp's loads into a matrix whose pieces have `PieceRows`. The whole warp makes every call.
 template <int PieceRows, int Dim>
 class Gatherer {

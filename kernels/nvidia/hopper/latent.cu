@@ -298,8 +298,13 @@ cudaError_t Launch(const Problem& problem, const Arguments& arguments, uint32_t 
   return launch(arguments, pages, blocks, stream);
 }
 
-// It is slower than the wide kernel if it must gather every row, or read each vector for several
-// items.
+// Whether one head's latent vectors lie together for a whole box.
+bool HasBoxedLatents(const Problem& problem) {
+  return problem.paged() ? problem.page_size % kPageBoxRows == 0 : problem.kv_heads == 1;
+}
+
+// It can beat the wide kernel only if it neither gathers every row, nor reads each vector for
+// several items.
 bool Supports(const Problem& problem) {
   const int32_t most_queries = kRows / (problem.q_heads / problem.kv_heads);
   const auto fits = [&](const Sequence& sequence) {

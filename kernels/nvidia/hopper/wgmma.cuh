@@ -148,7 +148,10 @@ __device__ __forceinline__ void Multiply(Fragment<Columns>& d, uint64_t a, uint6
 template <typename T, LayoutOfB Layout, bool Reads = true, int Columns>
 __device__ __forceinline__ void Multiply(Fragment<Columns>& d, const uint32_t* a, uint64_t b,
                                          int add = Reads) {
-  if constexpr (Columns == 64) {
+  if constexpr (Columns == 32) {
+    ATTND_WGMMA(16, "m64n32k16", "%21", "{%16, %17, %18, %19}, %20, add, 1, 1, %22",
+                ATTND_REGISTER_INPUTS)
+  } else if constexpr (Columns == 64) {
     ATTND_WGMMA(32, "m64n64k16", "%37", "{%32, %33, %34, %35}, %36, add, 1, 1, %38",
                 ATTND_REGISTER_INPUTS)
   } else if constexpr (Columns == 96) {

@@ -74,12 +74,10 @@ std::vector<Problem> ProblemsFor(const Kernel& kernel) {
     problem.value_dim = value_dim;
     problem.Append(40, 170);
   }
-  if (kernel.for_decode()) {
-    Problem latent = Options(DType::kBF16, 576, false);
-    latent.value_dim = 512;
-    latent.v_in_k = true;
-    if (kernel.Supports(latent)) problems.push_back(Decode(latent, kernel, false));
-  }
+  Problem latent = Options(DType::kBF16, 576, false);
+  latent.value_dim = 512;
+  latent.v_in_k = true;
+  if (kernel.Supports(latent)) problems.push_back(Decode(latent, kernel, false));
   for (Problem& problem : problems) problem.precision = kernel.precision();
   const auto unsupported = [&](const Problem& problem) { return !kernel.Supports(problem); };
   // A vendor's library may take neither sinks nor masks.

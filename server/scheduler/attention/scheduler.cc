@@ -33,10 +33,6 @@ int32_t HomesOf(const Problem& problem, const Topology& topology) {
   return problem.paged() ? topology.homes() : 1;
 }
 
-int32_t HeadsPerItem(const Problem& problem, const Tiling& tiling) {
-  return tiling.fold_heads ? std::min(problem.group_size(), tiling.rows) : 1;
-}
-
 void SortLongestFirst(std::span<Entry> entries) {
   std::ranges::stable_sort(entries, std::greater(), &Entry::cost);
 }
@@ -50,7 +46,7 @@ void SortBlockFirst(std::span<Entry> entries) {
 std::vector<Entry> QueryBlocks(const Problem& problem, const Tiling& tiling, int32_t index) {
   const Sequence& sequence = problem.sequences[index];
   const Visibility visibility(problem.rules);
-  const int32_t heads = HeadsPerItem(problem, tiling);
+  const int32_t heads = tiling.HeadsPerItem(problem.group_size());
   const int32_t step = tiling.rows / heads;
   const auto blocks_from = [&](int32_t start) {
     std::pair<int64_t, std::vector<Entry>> cut;
@@ -77,7 +73,7 @@ std::vector<Entry> QueryBlocks(const Problem& problem, const Tiling& tiling, int
 
 std::vector<Entry> ListHeadFirst(const Problem& problem, const Tiling& tiling, Phase phase) {
   const int32_t group = problem.group_size();
-  const int32_t heads = HeadsPerItem(problem, tiling);
+  const int32_t heads = tiling.HeadsPerItem(problem.group_size());
   std::vector<Entry> entries;
   entries.reserve(CountItems(problem, tiling, phase));
   for (int32_t index = 0; index < std::ssize(problem.sequences); ++index) {
@@ -250,32 +246,8 @@ void InHomes(std::span<Entry> entries, int32_t kv_heads, int32_t homes, const Do
   }
 }
 
-}  // namespace
-
-int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase) {
-  const int32_t heads = HeadsPerItem(problem, tiling);
-  int64_t blocks = 0;
-  for (const Sequence& sequence : problem.sequences) {
-    if (!phase.Has(sequence)) continue;
-    const bool cut = tiling.split_keys > 0 && problem.batch_invariant;
-    blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
-              (cut ? MostInvariantSplits(problem, sequence.queries, sequence.keys, tiling) : 1);
-  }
-  return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
-}
-
-int64_t CostOf(const WorkItem& item, const Tiling& tiling) {
-  return int64_t{RoundUp(item.rows(), tiling.row_step)} *
-         (CeilDiv(item.keys.size(), tiling.keys) + 1);
-}
-
-int64_t BytesPerKey(const Problem& problem) {
-  return int64_t{problem.key_dim + (problem.v_in_k ? 0 : problem.value_dim)} *
-         SizeOf(problem.kv_dtype());
-}
-
-Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
-              Mapping mapping, Phase phase) {
+Plan PlaceItems(const Problem& problem, const Topology& topology, const Tiling& tiling,
+                Mapping mapping, Phase phase) {
   std::vector<Entry> entries = ListHeadFirst(problem, tiling, phase);
   Plan plan{.tiling = tiling};
   plan.domains.resize(topology.domains.size());
@@ -320,6 +292,37 @@ Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& ti
   InHomes(entries, problem.kv_heads, homes, all, [&](std::span<Entry> own, const Domains& domains) {
     Own(own, problem, mapping, domains);
   });
+  return plan;
+}
+
+}  // namespace
+
+int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase) {
+  const int32_t heads = tiling.HeadsPerItem(problem.group_size());
+  int64_t blocks = 0;
+  for (const Sequence& sequence : problem.sequences) {
+    if (!phase.Has(sequence)) continue;
+    const bool cut = tiling.split_keys > 0 && problem.batch_invariant;
+    blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
+              (cut ? MostInvariantSplits(problem, sequence.queries, sequence.keys, tiling) : 1);
+  }
+  return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
+}
+
+int64_t CostOf(const WorkItem& item, const Tiling& tiling) {
+  return int64_t{RoundUp(item.rows(), tiling.row_step)} *
+         (CeilDiv(item.keys.size(), tiling.keys) + 1);
+}
+
+int64_t BytesPerKey(const Problem& problem) {
+  return int64_t{problem.key_dim + (problem.v_in_k ? 0 : problem.value_dim)} *
+         SizeOf(problem.kv_dtype());
+}
+
+Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,
+              Mapping mapping, Phase phase) {
+  Plan plan = PlaceItems(problem, topology, tiling, mapping, phase);
+  std::ranges::stable_sort(plan.merges, std::greater(), &WorkItem::splits);
   return plan;
 }
 

@@ -14,7 +14,7 @@ namespace {
 
 // A worker may exceed its share by the share divided by this. Decode is bound by memory, so the
 // last workers speed up as the others end, while every split costs a merge.
-constexpr int64_t kOverrunDivisor = 8;
+constexpr int64_t kOverrunDivisor = 32;
 
 // Batch-invariant splits cannot depend on the batch, so they must be few enough for a full batch
 // and many enough for a lone sequence.

@@ -128,6 +128,21 @@ TEST(CudaChoice, EveryGenerationDecodesAndProjects) {
   }
 }
 
+TEST(CudaChoice, HopperHasAFastKernelForLatentsInEachCache) {
+  for (const auto cache : {std::optional<DType>(), {DType::kFp8}, {DType::kInt8}}) {
+    Problem problem{.dtype = DType::kBF16,
+                    .q_heads = 16,
+                    .kv_heads = 1,
+                    .key_dim = 576,
+                    .value_dim = 512,
+                    .v_in_k = true,
+                    .page_size = 64};
+    problem.quantized = cache;
+    problem.Append(1, 4096);
+    EXPECT_EQ(Candidates(kH200, problem, true).front(), "hopper-wide");
+  }
+}
+
 const ProjectionKernel& FirstFor(const Backend& backend, const Projection& projection) {
   return **std::ranges::find_if(backend.projection_kernels,
                                 [&](const auto& kernel) { return kernel->Supports(projection); });

@@ -57,6 +57,16 @@ __device__ __forceinline__ void Mma(float* c, const uint32_t (&a)[4], uint32_t b
   }
 }
 
+// c[0..3] += p v in f32, over the eight keys of a thread's four probabilities. value(key) gives the
+// bits of the thread's column, lane / 4. A thread holds keys 2t and 2t + 1, where the instruction
+// expects t and t + 4. The order of a sum is free, so the values are read to match.
+template <typename Value>
+__device__ __forceinline__ void MmaOfProbabilities(float* c, const float* p, Value value) {
+  const uint32_t a[4] = {__float_as_uint(p[0]), __float_as_uint(p[2]), __float_as_uint(p[1]),
+                         __float_as_uint(p[3])};
+  Mma<float>(c, a, value(ColumnOf(0)), value(ColumnOf(1)));
+}
+
 #undef ATTND_MMA
 
 }  // namespace attnd::cuda

@@ -52,7 +52,7 @@ cudaError_t LaunchPrefill(const Problem& problem, const Tiling& tiling,
                           cudaStream_t stream) {
   static_assert(sizeof(Pipeline<S>) <= kMostSharedBytes,
                 "more shared memory than a block may have");
-  const int32_t heads = tiling.fold_heads ? std::min(problem.group_size(), S::kRows) : 1;
+  const int32_t heads = tiling.HeadsPerItem(problem.group_size());
   maps.folding = Folding(heads, problem.q_heads);
   for (const cudaError_t error :
        {EncodeFoldedMap(maps.q, arguments.q, problem.query_rows(), problem.q_heads, problem.key_dim,

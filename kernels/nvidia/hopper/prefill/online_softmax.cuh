@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "kernels/nvidia/hopper/lazy_reference.cuh"
 #include "kernels/nvidia/hopper/prefill/row_max.cuh"
 
 namespace attnd::hopper {
@@ -28,15 +29,13 @@ class OnlineSoftmax {
     sum_[0] = sum_[1] = 0;
   }
 
-  // Turns scores into probabilities. A row's reference is the score that is subtracted before
-  // exponentiating, in place of the exact running maximum. It moves only when a score passes it by
-  // more than a factor of 2^kSlack, so after the first tiles nearly all references stay.
+  // Turns scores into probabilities, against references that move only if they must.
   template <bool First = false, int Columns>
   __device__ __forceinline__ void Absorb(cuda::Fragment<Columns>& scores) {
     const RowMaxima maxima(scores);
     float offset[2] = {reference_[0] * scale_log2_, reference_[1] * scale_log2_};
     const auto stays = [&](int row) {
-      return (maxima.Bound(row) - reference_[row]) * scale_log2_ <= kSlack;
+      return (maxima.Bound(row) - reference_[row]) * scale_log2_ <= kReferenceSlack;
     };
     if (First || !AllStay(stays(0) & stays(1) & (fmaxf(offset[0], offset[1]) <= kLargeOffset))) {
       float top[2];
@@ -84,7 +83,7 @@ class OnlineSoftmax {
                                       float ceiling) {
     const RowMaxima maxima(scores);
     const auto stays = [&](int row) {
-      return exponent(maxima.Bound(row), ShiftOf(row)) <= LimitOf(row, kSlack, ceiling);
+      return exponent(maxima.Bound(row), ShiftOf(row)) <= LimitOf(row, kReferenceSlack, ceiling);
     };
     if (!AllStay(stays(0) & stays(1))) return false;
     ToProbabilities(scores, {reference_[0] * scale_log2_, reference_[1] * scale_log2_}, exponent);
@@ -141,13 +140,10 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kSlack = 8;
   // The slack for the sum of a thread's 32 probabilities in a row. A larger sum moves the
   // reference.
-  static constexpr float kSumSlack = kSlack + 5;
-  // In bf16, probabilities are kept at most 1, since bf16 values reach f32's limit. f16 values are
-  // too small to overflow a sum, and f16 probabilities need the range.
-  static constexpr float kHeadroom = std::is_same_v<T, __half> ? 0 : kSumSlack;
+  static constexpr float kSumSlack = kReferenceSlack + 5;
+  static constexpr float kHeadroom = HeadroomOf<T>(kSumSlack);
   // Below this, an offset's rounding changes a probability by at most 2^-15.
   static constexpr float kLargeOffset = 1024;
 
@@ -158,8 +154,8 @@ class OnlineSoftmax {
   }
 
   __device__ __forceinline__ void MoveReferences(const float (&top)[2]) {
-    const bool moves[2] = {(top[0] - reference_[0]) * scale_log2_ > kSlack,
-                           (top[1] - reference_[1]) * scale_log2_ > kSlack};
+    const bool moves[2] = {(top[0] - reference_[0]) * scale_log2_ > kReferenceSlack,
+                           (top[1] - reference_[1]) * scale_log2_ > kReferenceSlack};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       decay_[row] = moves[row] ? cuda::Exp2((reference_[row] - top[row]) * scale_log2_) : 1;

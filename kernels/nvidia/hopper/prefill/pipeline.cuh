@@ -6,12 +6,9 @@
 #include "kernels/nvidia/common/launch.h"
 #include "kernels/nvidia/common/tma.cuh"
 #include "kernels/nvidia/hopper/prefill/polynomial_softcap.cuh"
+#include "kernels/nvidia/hopper/warpgroup.h"
 
 namespace attnd::hopper {
-
-inline constexpr int kGroupThreads = 128;
-inline constexpr int kGroupRows = 64;
-inline constexpr int kWarpRows = 16;
 
 // A head is padded with zeros to the shape's size. `Modified` scores have softcap, ALiBi, or the
 // scales of a quantized cache. A step takes `Keys`.

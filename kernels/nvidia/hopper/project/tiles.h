@@ -8,13 +8,12 @@
 #include "kernels/api/plan.h"
 #include "kernels/api/projection.h"
 #include "kernels/base/host_device.h"
+#include "kernels/nvidia/hopper/warpgroup.h"
 
 namespace attnd::hopper {
 
 // A product has a tall operand, of which each warp takes 16 rows. The other operand's rows are the
 // product's columns, and their number is its width.
-inline constexpr int kWarpRows = 16;
-inline constexpr int kGroupRows = 64;
 inline constexpr int kMostWidth = 256;
 
 // The warps that multiply, which come in whole warpgroups.

@@ -1,0 +1,136 @@
+// The shapes of the wide kernel, and what a block keeps in shared memory.
+#pragma once
+
+#include "kernels/nvidia/common/row.cuh"
+#include "kernels/nvidia/common/tma.cuh"
+#include "kernels/nvidia/hopper/warpgroup.h"
+
+namespace attnd::hopper::wide {
+
+inline constexpr int kRows = kGroupRows;
+inline constexpr int kKeys = 32;
+inline constexpr int kValueDim = 512;
+inline constexpr int kLoadWarps = 4;
+inline constexpr int kScoreWarps = 4;
+inline constexpr int kValueWarps = 8;
+inline constexpr int kThreads = 32 * (kLoadWarps + kScoreWarps + kValueWarps);
+inline constexpr int kColumnsInRegisters = 448;  // Of Q.
+
+// A tile of K or V has eight pieces of 64 columns. K's columns from 512 on are a ninth, its tail.
+inline constexpr int kPieceBytes = kKeys * kPieceRowBytes;
+inline constexpr int kPieces = kValueDim / kSwizzleElements;
+// A warp loads a strip of a 16-bit tile.
+inline constexpr int kStripRows = kPageBoxRows;
+inline constexpr int kStrips = kKeys / kStripRows;
+inline constexpr int kStoredStages = 3;
+
+// 64 rows need 64 KiB of K and V for each 4.2 MFLOP, which is more than L2 gives. So where TMA can
+// load them, a pair of blocks takes 128 rows, and each sends half of every tile to both.
+template <DType Stored, bool Paired = false>
+struct Shape {
+  static constexpr DType kStored = Stored;
+  static constexpr bool kQuantized = IsQuantized(Stored);
+  // What the tensor cores multiply. f16 holds every fp8 and int8 value.
+  using T = std::conditional_t<Stored == DType::kBF16, __nv_bfloat16, __half>;
+  static constexpr bool kPaired = Paired;
+  static constexpr int kBlocks = Paired ? 2 : 1;
+  static constexpr int kKeyDim = Paired ? 512 : 576;
+  static constexpr int kStages = Paired ? 6 : (kQuantized ? 4 : 5);
+};
+
+struct TensorMaps {
+  CUtensorMap tiles[2];  // K and V: row maps for a pair, or else the first cache's page maps.
+  bool boxed;            // Whether there are page maps.
+};
+
+// The uses of the ring of tiles, in the order of the products. A tile's V follows the next tile's
+// K, unless it lies in its own.
+struct Schedule {
+  __device__ Schedule(const cuda::Arguments& arguments, const WorkItem& item)
+      : v_in_k(arguments.v_in_k), tiles(cuda::Uniform(CeilDiv(item.keys.size(), kKeys))) {}
+
+  __device__ int32_t uses() const { return v_in_k ? tiles : 2 * tiles; }
+  __device__ uint32_t KeyUse(int32_t tile) const { return v_in_k ? tile : max(2 * tile - 1, 0); }
+  __device__ uint32_t ValueUse(int32_t tile) const {
+    return v_in_k ? tile : min(2 * tile + 2, uses() - 1);
+  }
+
+  __device__ bool IsValues(int32_t use) const {
+    return !v_in_k && (use % 2 == 0 ? use > 0 : use == uses() - 1);
+  }
+  __device__ int32_t TileOf(int32_t use) const {
+    return v_in_k ? use : (use + 1) / 2 - IsValues(use);
+  }
+
+  const bool v_in_k;
+  const int32_t tiles;
+};
+
+// Every thread that passes data to another warp itself arrives at the barrier, since
+// compute-sanitizer cannot follow an arrival that one lane makes for its warp.
+template <typename S>
+struct Block {
+  alignas(1024) char buffers[S::kStages][kKeys * S::kKeyDim * 2];
+  char queries[kRows * (S::kKeyDim - kColumnsInRegisters) * 2];
+  char probabilities[kRows * kPieceRowBytes];  // An even and an odd tile's, side by side.
+  char stored[kStoredStages][S::kQuantized ? kKeys * S::kKeyDim : 16];
+  float2 decays[2][kRows / 2];  // What rescales the earlier output, in each quad's two rows.
+  float factors[kRows];         // The factors that normalise each row's output.
+  cuda::Row rows[kRows];
+  WorkItem item;
+  Sequence sequence;
+  Ring<S::kStages> tile_ring;
+  Ring<kStoredStages> stored_ring;
+  Ring<2> probability_ring;
+  Barrier queries_loaded;
+  Barrier queries_taken;
+  Barrier finished;
+  bool cancelled;
+
+  // Q passes through the buffers from this one on, on its way to registers.
+  static constexpr uint32_t kFirstQueryStage = S::kStages - kRows / kKeys;
+
+  __device__ __forceinline__ void Init() {
+    tile_ring.Init(S::kPaired ? 1 : 32 * (S::kQuantized ? kValueWarps : kStrips),
+                   S::kBlocks * kValueWarps);
+    stored_ring.Init(kLoadWarps, 32 * kValueWarps);
+    probability_ring.Init(32 * kScoreWarps, 32 * kValueWarps);
+    queries_loaded.Init(kScoreWarps);
+    queries_taken.Init(S::kBlocks * 32 * kScoreWarps);
+    finished.Init(kThreads);
+    FenceForCopies();
+  }
+
+  // Returns the barrier that says when the buffer is full.
+  __device__ __forceinline__ Barrier& AwaitEmpty(uint32_t use) {
+    if (use - kFirstQueryStage < S::kStages) queries_taken.Wait(0);
+    return tile_ring.AwaitEmpty(use);
+  }
+
+  __device__ __forceinline__ char* Buffer(uint32_t use) { return buffers[tile_ring.StageOf(use)]; }
+
+  // Called by each of the `Warps` that have read a buffer.
+  template <int Warps>
+  __device__ __forceinline__ void Release(uint32_t use) {
+    Barrier& emptied = tile_ring.emptied[tile_ring.StageOf(use)];
+    if (cuda::LaneIndex() >= S::kBlocks * kValueWarps / Warps) return;
+    S::kPaired ? emptied.ArriveIn(cuda::LaneIndex() % S::kBlocks) : emptied.Arrive();
+  }
+};
+
+// What a warp that multiplies works on: 16 rows. `warp` counts within its warpgroup.
+template <typename S>
+struct Rows {
+  __device__ int InBlock(int row) const { return warp * kWarpRows + cuda::RowOf(row); }
+  __device__ int Quad() const { return warp * 8 + cuda::RowOf(0); }
+  __device__ int First() const { return blockIdx.x % S::kBlocks * kRows + warp * kWarpRows; }
+  __device__ int InItem(int row) const { return First() + cuda::RowOf(row); }
+
+  Block<S>& block;
+  const cuda::Arguments& arguments;
+  const Sequence& sequence;
+  const WorkItem& item;
+  const int warp;
+};
+
+}  // namespace attnd::hopper::wide

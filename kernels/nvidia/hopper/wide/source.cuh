@@ -1,0 +1,46 @@
+// Where an item's K and V lie.
+#pragma once
+
+#include "kernels/nvidia/hopper/wide/block.cuh"
+
+namespace attnd::hopper::wide {
+
+struct Source {
+  __device__ Source(const cuda::Arguments& arguments, const Sequence& sequence,
+                    const WorkItem& item)
+      : arguments(arguments),
+        sequence(sequence),
+        item(item),
+        cache(cuda::Uniform(sequence.cache)) {}
+
+  __device__ const char* Vectors(bool values) const {
+    return static_cast<const char*>(values ? arguments.caches[cache].v : arguments.caches[cache].k);
+  }
+  __device__ uint32_t Dim(bool values) const {
+    return values ? arguments.value_dim : arguments.key_dim;
+  }
+
+  // `key` counts from the item's first. Those past its end, which no row sees, repeat its last.
+  __device__ uint32_t VectorOf(int32_t key) const {
+    return arguments.layout.VectorOf(sequence, min(item.keys.begin + key, item.keys.end - 1),
+                                     item.kv_head);
+  }
+
+  // Whether L2 need not keep the keys. Two blocks that read the same ones stay in step.
+  __device__ bool IsReadOnce() const {
+    return int64_t{sequence.queries} * arguments.q_heads <= 2 * kRows * arguments.layout.kv_heads;
+  }
+
+  const cuda::Arguments& arguments;
+  const Sequence& sequence;
+  const WorkItem& item;
+  const int cache;
+};
+
+// Whether that many vectors follow one another. Lane i has the number of vector i % Count.
+template <int Count>
+__device__ __forceinline__ bool LieTogether(uint32_t own) {
+  return __all_sync(cuda::kWholeWarp, own == cuda::Uniform(own) + cuda::LaneIndex() % Count);
+}
+
+}  // namespace attnd::hopper::wide
