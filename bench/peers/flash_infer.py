@@ -9,6 +9,9 @@ from bench.lib.batch import Batch
 from bench.lib.harness import MIB
 from bench.peers.inputs import Attend, Settings, latent_and_rotary
 
+# It takes D = 96 too, but then reads outside its buffers, which ends the whole run.
+VALUE_DIMS = (64, 128, 256)
+
 
 @cache
 def workspace(device: torch.device) -> torch.Tensor:
@@ -67,6 +70,8 @@ def mla(batch: Batch, backend: str) -> Attend:
 
 
 def settings(batch: Batch) -> Settings:
+    if batch.shape.v_dim not in VALUE_DIMS and not batch.variant.v_in_k:
+        return {}
     if batch.variant.page_size and not batch.variant.v_in_k:
         return {
             "tensor cores": partial(decode, batch, True),
