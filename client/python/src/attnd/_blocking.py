@@ -8,6 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 from attnd import _channel, _client, _pool
 from attnd._calls import finish
 from attnd._descriptions import Batch, WeightHandle
+from attnd._handles import new_handle
 from attnd._tensors import T
 
 P = ParamSpec("P")
@@ -187,7 +188,7 @@ class _BlockingCore(_client.Client):
 def _blocking_clients(cores: list[_client.Client]) -> "list[Client]":
     clients = [object.__new__(Client) for _ in cores]
     for client, core in zip(clients, cores, strict=True):
-        client._inner, client.address = core, core.address
+        client._adopt(core)
     return clients
 
 
@@ -195,8 +196,11 @@ class Client(_Resource):
     __doc__ = _client.Client.__doc__
 
     def __init__(self, address: str | None = None, **arguments: Unpack[_client.Arguments]) -> None:
-        self._inner = _BlockingCore(address, **arguments)
-        self.address: str = self._inner.address
+        self._adopt(_BlockingCore(address, **arguments))
+
+    def _adopt(self, core: _client.Client) -> None:
+        self._inner, self._handle = core, new_handle(self)
+        self.address: str = core.address
 
     servers = _opening(_client.Client.servers, _blocking_clients)
     close = _blocking(_client.Client.close)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 import attnd
+from attnd._handles import new_handle, owner_of
+from attnd.torch import _ops
 from attnd.torch._checks import check_function, check_module, check_tensor
 from attnd.torch._modes import autocast_type, for_weights, without_gradient
 from attnd.torch._process import Owner, default_client
@@ -73,6 +75,7 @@ class Linear(WithoutWeights):
         self._options = attnd.ProjectionOptions(precision=_PRECISIONS[precision])
         self._owner = Owner("this Linear", "make it after the fork")
         self._client, self._device = client or default_client(), device
+        self._handle = new_handle(self)
         self._closed = False
         self._uploaded: object = None
         self._lock = threading.Lock()
@@ -84,8 +87,16 @@ class Linear(WithoutWeights):
             self.weight = self.bias = None
             self._uploaded = self._versions()
 
-    @torch.compiler.disable  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return without_gradient(self._project(input).to(autocast_type(input)), input)
+        weight = self.weight
+        outputs = self.out_features if weight is None else weight.shape[0]
+        x = for_weights("input", input, self._dtype if weight is None else weight.dtype)
+        y: Tensor = torch.ops.attnd.linear(x, self._handle, outputs)
+        return y.to(autocast_type(input))
+
+    def _project(self, input: Tensor) -> Tensor:
         self._owner.check()
         check_tensor("input", input)
         if self._closed:
@@ -94,7 +105,7 @@ class Linear(WithoutWeights):
             if self._versions() != self._uploaded:
                 self._upload()
             resident = self.resident
-        x = for_weights("input", input, self._dtype)
+        x = for_weights("input", input, self._dtype).detach()
         try:
             y = self._client.project(x, resident, None, self._options, in_stream=True).out
         except attnd.CacheLost:
@@ -104,7 +115,7 @@ class Linear(WithoutWeights):
                 if self.resident is resident:
                     self._upload()
             y = self._client.project(x, self.resident, None, self._options, in_stream=True).out
-        return without_gradient(y.to(autocast_type(input)), input)
+        return y
 
     def close(self) -> None:
         self._closed = True
@@ -152,3 +163,12 @@ class Linear(WithoutWeights):
         )
         self.out_features, self.in_features = self.weight.shape
         self._dtype, self._uploaded = self.weight.dtype, versions
+
+
+_ops.define(
+    "linear",
+    "(Tensor x, int linear, SymInt outputs) -> Tensor",
+    lambda x, linear, _: owner_of(linear)._project(x),
+    lambda x, _, outputs: x.new_empty(*x.shape[:-1], outputs),
+)
+_ops.refuse_gradients("linear")

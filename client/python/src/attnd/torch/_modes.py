@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import attnd
+from attnd.torch._ops import no_gradient
 
 
 def autocast_type(tensor: Tensor) -> torch.dtype:
@@ -25,10 +26,10 @@ def autocast(tensor: Tensor) -> Tensor:
 def for_weights(name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
     """The input of a projection, in the type of its resident weights."""
     if x.dtype == dtype:
-        return x.detach()
+        return x
     if autocast_type(x) != autocast_type(x.new_empty(0, dtype=dtype)):
         raise attnd.InvalidArgument(f"{name} has type {x.dtype}, but the weights have {dtype}")
-    return x.detach().to(dtype)
+    return x.to(dtype)
 
 
 class _NoBackward(torch.autograd.Function):
@@ -38,7 +39,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(*_: Any) -> Any:
-        raise attnd.Unsupported("attnd computes no gradients")
+        no_gradient()
 
 
 def without_gradient(result: Tensor, *inputs: Tensor | None) -> Tensor:

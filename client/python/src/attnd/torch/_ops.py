@@ -1,7 +1,5 @@
 """Declares `torch.ops.attnd`, through which `torch.compile` sees calls to the server."""
 
-import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,20 +10,6 @@ import attnd
 
 # The compiler must not capture them itself, since only a channel's recording can be replayed.
 _TAGS = [tag for name, tag in torch.Tag.__members__.items() if name == "cudagraph_unsafe"]
-_objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_handles = itertools.count(1)
-
-
-def new_handle(owner: object) -> int:
-    """An operator takes only tensors and numbers, so this number stands for `owner`."""
-    _objects[handle := next(_handles)] = owner
-    return handle
-
-
-def owner_of(handle: int) -> Any:
-    if (owner := _objects.get(handle)) is None:
-        raise attnd.FailedPrecondition("a compiled graph has outlived the attnd object that it uses")
-    return owner
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:

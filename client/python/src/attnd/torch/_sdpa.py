@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 
 import attnd
+from attnd._handles import owner_of
+from attnd.torch import _ops
 from attnd.torch._checks import check_tensor
 from attnd.torch._modes import autocast, without_gradient
 from attnd.torch._process import default_client
@@ -30,7 +33,6 @@ def visible_keys(mask: Tensor) -> Tensor:
     return visible
 
 
-@torch.compiler.disable  # type: ignore[misc]
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -49,6 +51,33 @@ def scaled_dot_product_attention(
     """
     if dropout_p != 0:
         raise attnd.Unsupported(f"dropout_p is {dropout_p}, but attnd has no dropout")
+    if not torch.compiler.is_compiling():
+        out = _attend(query, key, value, attn_mask, is_causal, scale, enable_gqa, client)
+        return without_gradient(out, query, key, value, attn_mask)
+    if type(attn_mask) is CausalBias:
+        corner, attn_mask = _first_position(attn_mask, is_causal, query, key), None
+    else:
+        corner = None
+    tensors = (None if t is None else autocast(t) for t in (query, key, value, attn_mask))
+    handle = 0 if client is None else client._handle
+    result: Tensor = torch.ops.attnd.attention(
+        *tensors, is_causal, corner, scale, enable_gqa, handle
+    )
+    return result
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    client: attnd.Client | None,
+    first: int | None = None,
+) -> Tensor:
+    """`first` is the first query's position under a causal bias that is not given itself."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
     if min(query.dim(), key.dim(), value.dim()) < 2:
@@ -62,12 +91,10 @@ def scaled_dot_product_attention(
     shape = (*q.shape[:-1], v.shape[-1])
     queries, keys = q.shape[-2], k.shape[-2]
 
-    first = 0 if is_causal else None  # The first query's position.
     if type(attn_mask) is CausalBias:
-        if is_causal:
-            raise attnd.InvalidArgument("attn_mask is a causal bias, so is_causal must be False")
-        first = _first_position(attn_mask, queries, keys)
-        attn_mask, is_causal = None, True
+        first, attn_mask = _first_position(attn_mask, is_causal, query, key), None
+    first = 0 if is_causal else first
+    is_causal = first is not None
 
     masks: list[Tensor | None] = [None] * math.prod(shape[:-3])
     if attn_mask is None and q.shape[-3] == k.shape[-3] and _is_head_major(k):
@@ -97,11 +124,37 @@ def scaled_dot_product_attention(
             in_stream=True,
         )
         out = rows.out.unflatten(0, (len(masks), queries)).transpose(1, 2).reshape(shape)
-    return without_gradient(out.reshape(shape[-rank:]), query, key, value, attn_mask)
+    return out.reshape(shape[-rank:])
 
 
-def _first_position(bias: CausalBias, queries: int, keys: int) -> int:
+def _run_op(*arguments: Any) -> Tensor:
+    q, k, v, mask, is_causal, first, scale, enable_gqa, handle = arguments
+    client = owner_of(handle) if handle else None
+    return _attend(q, k, v, mask, is_causal, scale, enable_gqa, client, first).contiguous()
+
+
+def _like_result(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    enable_gqa = rest[-2]
+    heads = (1,) if enable_gqa else ()  # The query's then decide.
+    leading = (t.shape[: -2 - len(heads)] + heads for t in (k, v))
+    return q.new_empty(*torch.broadcast_shapes(q.shape[:-2], *leading), q.shape[-2], v.shape[-1])
+
+
+_ops.define(
+    "attention",
+    "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, SymInt? first, float? scale, "
+    "bool enable_gqa, int client) -> Tensor",
+    _run_op,
+    _like_result,
+)
+_ops.refuse_gradients("attention")
+
+
+def _first_position(bias: CausalBias, is_causal: bool, query: Tensor, key: Tensor) -> int:
     """For `causal_upper_left` and `causal_lower_right`, whose storage is not a mask."""
+    if is_causal:
+        raise attnd.InvalidArgument("attn_mask is a causal bias, so is_causal must be False")
+    queries, keys = query.shape[-2], key.shape[-2]
     sizes = bias.seq_len_q, bias.seq_len_kv
     if bias.variant.name == "UPPER_LEFT" or sizes[0] == sizes[1]:
         return 0

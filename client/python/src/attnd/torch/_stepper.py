@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import attnd
+from attnd._handles import new_handle, owner_of
 from attnd.torch import _ops
 
 
@@ -17,12 +18,12 @@ class Stepper:
     pass until it has ended.
     """
 
-    def __init__(self, pool: attnd.Pool, device: torch.device) -> None:
+    def __init__(self, pool: attnd.Pool | attnd.ShardedPool, device: torch.device) -> None:
         self.pool = pool
         #: Each layer's. A graph keeps those with which it was captured.
         self.options: dict[int, attnd.AttentionOptions] = {}
         self._channel = pool.channel(device)
-        self._handle = _ops.new_handle(self)
+        self._handle = new_handle(self)
         self._recordings: dict[Hashable, attnd.Recording] = {}
         self._is_open = False
         self._rows: int | None = None  # Of the batch. A recording takes all that it is given.
@@ -56,6 +57,10 @@ class Stepper:
         self._is_open = False
         self._channel.abandon()
 
+    def close(self) -> None:
+        self._is_open = False
+        self._channel.close()
+
     @contextlib.contextmanager
     def ending(self) -> Iterator[None]:
         """Ends any pass that is open after the block, or after an exception abandons it."""
@@ -77,7 +82,9 @@ class Stepper:
                 self._is_open = False
         self._recordings[graph] = recording
 
-    def attend(self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, out: Tensor) -> None:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, out: Tensor
+    ) -> None:
         """Appends k and v, and attends q. All are [rows, heads, D]. It leaves out's padding alone."""
         if torch.compiler.is_compiling():
             torch.ops.attnd.step(self._handle, layer, q, k, v, out)
@@ -96,6 +103,6 @@ class Stepper:
 _ops.define(
     "step",
     "(int stepper, int layer, Tensor q, Tensor? k, Tensor? v, Tensor(a!) out) -> ()",
-    lambda stepper, *layer: _ops.owner_of(stepper)._attend(*layer),
+    lambda stepper, *layer: owner_of(stepper)._attend(*layer),
     lambda *_: None,
 )

@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache
 import attnd
 from attnd.transformers import _attention, _masks
 from attnd.transformers._arguments import CACHE_ARGUMENT, CACHE_NAMES, cache_name, given_cache
+from attnd.transformers._batching.manager import drop_kept_manager, manager_for
 from attnd.transformers._cache import RemoteCache
 from attnd.transformers._registration import using_attnd
 from attnd.transformers._steps import AnyPool
@@ -45,8 +46,13 @@ class Attachment(contextlib.AbstractContextManager["Attachment"]):
             undo.enter_context(
                 part.register_forward_hook(self._in_any_case, with_kwargs=True, always_call=True)
             )
-        setattr(model, _PREPARE, self._before_generate)
-        undo.callback(delattr, model, _PREPARE)
+        for name, method in (
+            (_PREPARE, self._before_generate),
+            ("init_continuous_batching", functools.partial(manager_for, model, store)),
+        ):
+            setattr(model, name, method)
+            undo.callback(delattr, model, name)
+        undo.callback(drop_kept_manager, model)
         self._undo = undo.pop_all()
 
     def __exit__(self, *_: object) -> None:

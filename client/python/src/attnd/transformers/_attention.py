@@ -22,6 +22,8 @@ from attnd.transformers._stand_ins import CHANGES_CACHED, Cached, Update
 
 #: Takes the arguments of `Client.attend`, and gives its `out`.
 Attend = Callable[..., Tensor]
+#: In continuous batching, this attribute of the mask takes a layer's q, k and v.
+PACKED = "_attnd_packed"
 # Where each module of an attached model sends its calls that have no `RemoteCache`.
 _routes: weakref.WeakKeyDictionary[torch.nn.Module, Attend] = weakref.WeakKeyDictionary()
 # Each module's sinks, and their version.
@@ -60,6 +62,8 @@ def attention(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
     refuse_dropout(dropout)
+    if type(attention_mask) is Tensor and (packed := vars(attention_mask).get(PACKED)):
+        return packed(query, key, value), None
     update, kind = _update_of(key, value), None
     if update and s_aux is None and (described := described_by(attention_mask)):
         kind = described, scaling, softcap, *rest, *map(_name_of, rest.values())

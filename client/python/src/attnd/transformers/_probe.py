@@ -34,6 +34,8 @@ class _Recorder(Cache):
         #: Those of the pass in progress.
         self.updates: list[Update] = []
         self.length = 0
+        #: Each layer's heads and options, or None for a mask that no rule describes.
+        self.seen: dict[int, tuple[Heads, attnd.AttentionOptions | None]] = {}
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
@@ -47,6 +49,8 @@ class _Recorder(Cache):
         self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions, kind: Hashable
     ) -> Tensor:
         update.stored = True
+        by_rule = options if mask.dense is None else None
+        self.seen[update.layer] = Heads.of(update.keys, update.values), by_rule
         return q.new_zeros(q.shape[0], q.shape[2], q.shape[1], update.values.shape[3])
 
     def attend_again(self, update: Update, q: Tensor, kind: Hashable) -> None:
@@ -75,7 +79,7 @@ def unused_layers(model: PreTrainedModel) -> set[int]:
     with _evaluating(model):
         with using_attnd(model), routing(model, _attend_to_nothing):
             try:
-                return set(range(layout.depth)) - set(_record(model, name, layout))
+                return set(range(layout.depth)) - set(_record(model, name, layout).seen)
             except Exception as error:
                 failure = error
         if not _runs_locally(model, name):
@@ -88,7 +92,23 @@ def unused_layers(model: PreTrainedModel) -> set[int]:
     ) from failure
 
 
-def _record(model: PreTrainedModel, name: str, layout: Layout) -> list[int]:
+def describe_layers(
+    model: PreTrainedModel, layout: Layout
+) -> tuple[Heads, list[attnd.AttentionOptions]]:
+    """For an attached model: its K and V, and the options of each layer that has a cache."""
+    name = cache_name(inspect.signature(model.forward).parameters)
+    if name is None:
+        raise attnd.Unsupported(f"{type(model).__name__} takes no KV cache")
+    with _evaluating(model), torch.autocast(model.device.type, enabled=False):
+        heads, options = zip(*_record(model, name, layout).seen.values(), strict=True)
+    if not all(each is not None and each.causal for each in options):
+        raise attnd.Unsupported(
+            f"{type(model).__name__} has a mask that is not causal by position alone"
+        )
+    return heads[0], list(options)
+
+
+def _record(model: PreTrainedModel, name: str, layout: Layout) -> _Recorder:
     recorder, orders = _Recorder(layout.depth), []
     for tokens in _PASSES:
         model(**_inputs(model, recorder.length, tokens), **{name: recorder})
@@ -109,7 +129,7 @@ def _record(model: PreTrainedModel, name: str, layout: Layout) -> list[int]:
             f"the model writes to layers {orders[-1]} of its cache, but attnd needs each layer of "
             "its configuration once, in order"
         )
-    return in_turn
+    return recorder
 
 
 def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -14,7 +14,7 @@ from attnd.torch._process import Owner
 from attnd.transformers._layout import CachedLayer, Heads, Layout
 from attnd.transformers._steps import AnyPool, ChannelStep
 
-_PAGE_SIZE = 16
+PAGE_SIZE = 16
 # How far before its last step a cache whose windowed layers free their pages can be cropped.
 _REWIND_TOKENS = 128
 _RANGE_TOKENS = 4096
@@ -195,8 +195,8 @@ class Store:
                     kv_heads=heads.count,
                     key_dim=heads.key_dim,
                     value_dim=heads.value_dim,
-                    page_size=_PAGE_SIZE,
-                    pages=-(-tokens // _PAGE_SIZE),
+                    page_size=PAGE_SIZE,
+                    pages=-(-tokens // PAGE_SIZE),
                     window_left=window,
                     rewind_tokens=0 if window is None else _REWIND_TOKENS,
                 )

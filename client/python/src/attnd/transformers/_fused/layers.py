@@ -117,7 +117,9 @@ class FusedLayers:
         mask = mask_of(module, attention_mask, rest, rows, tokens, position + tokens)
         options = options_of(mask.rules, module.scaling, None, ())
         layer.refresh()
-        hidden = for_weights("hidden_states", hidden_states, layer.heads.dtype).flatten(0, 1)
+        hidden = for_weights("hidden_states", hidden_states.detach(), layer.heads.dtype).flatten(
+            0, 1
+        )
         pool, number = cache.enter(module.layer_idx, rows, layer.heads)
         # A new pool may be on a server that has restarted, which only an error tells.
         untried = position == 0 and pool not in self._tried

@@ -1,0 +1,1 @@
+"""Continuous batching for an attached model: `generate_batch` and `transformers serve`."""

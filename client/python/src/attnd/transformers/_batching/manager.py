@@ -1,0 +1,157 @@
+"""transformers' manager of requests, with attnd's engine in place of its cache and scheduler."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+from transformers.generation.continuous_batching.utils import drain_queue
+
+import attnd
+from attnd.transformers._batching.engine import Engine
+from attnd.transformers._batching.packed import PackedModel
+from attnd.transformers._batching.sampler import Sampler
+from attnd.transformers._batching.scheduler import Limits, Scheduler
+from attnd.transformers._store import Store
+
+_log = logging.getLogger("attnd")
+_KEPT = "_cached_continuous_batching_manager"  # By transformers, for `persistent_manager`.
+
+_POOL_SIZE = "the pool's size is attach's max_tokens"
+_EAGER = "attnd runs each forward pass eagerly, and to its end"
+_REFUSED = {
+    "num_blocks": _POOL_SIZE,
+    "num_sectors": _POOL_SIZE,
+    "max_memory_percent": _POOL_SIZE,
+    "cpu_offload_space": "a request that is preempted computes its tokens again",
+    "use_async_batching": _EAGER,
+    "use_cuda_graph": _EAGER,
+    "varlen_compile_config": _EAGER,
+    "decode_compile_config": _EAGER,
+    "default_compile_level": _EAGER,
+}
+
+
+def manager_for(
+    model: PreTrainedModel,
+    store: Store,
+    generation_config: GenerationConfig | None = None,
+    continuous_batching_config: ContinuousBatchingConfig | None = None,
+    workload_hints: object = None,
+) -> "Manager":
+    """Stands in for the model's `init_continuous_batching`."""
+    if isinstance(kept := getattr(model, _KEPT, None), Manager):
+        return kept
+    generation = copy.deepcopy(generation_config or model.generation_config)
+    if generation.eos_token_id is None:
+        generation.eos_token_id = -1
+    config = continuous_batching_config or getattr(generation, "continuous_batching_config", None)
+    return Manager(model, store, generation, config or ContinuousBatchingConfig(), workload_hints)
+
+
+def drop_kept_manager(model: PreTrainedModel) -> None:
+    if isinstance(getattr(model, _KEPT, None), Manager):
+        model.destroy_cached_continuous_batching_manager()
+
+
+def _check(model: PreTrainedModel, store: Store, config: ContinuousBatchingConfig) -> None:
+    for name, reason in _REFUSED.items():
+        if (value := getattr(config, name, None)) and value != (False, False):
+            raise attnd.Unsupported(f"{name} is {value!r}, but {reason}")
+    if config.scheduler_type not in ("fifo", "prefill_first"):
+        raise attnd.Unsupported(
+            f"scheduler_type is {config.scheduler_type!r}, but must be 'fifo' or 'prefill_first'"
+        )
+    if store.options.fused:
+        raise attnd.Unsupported("continuous batching takes no fused layers")
+    if getattr(model, "_device_mesh", None) is not None:
+        raise attnd.Unsupported("continuous batching on attnd has no tensor parallelism")
+
+
+class Manager(ContinuousBatchingManager):
+    def __init__(
+        self,
+        model: Any,
+        store: Store,
+        generation: GenerationConfig,
+        config: ContinuousBatchingConfig,
+        hints: Any,
+    ) -> None:
+        _check(model, store, config)
+        super().__init__(model, generation, config, hints)
+        self._store = store
+        self._limits = Limits(
+            pool_tokens=store.options.max_tokens,
+            batch_tokens=config.max_batch_tokens or (1024 if model.device.type == "cpu" else 8192),
+            batch_requests=config.max_requests_per_batch or 1024,
+            margin=0.1 if config.safety_margin is None else config.safety_margin,
+            prefill_first=config.scheduler_type == "prefill_first",
+        )
+        # Made here, so that a model that cannot run is refused in the caller's thread.
+        self._unused: Engine | None = self._new_engine()
+
+    def switch_to_cb_friendly_attn(self, *_: Any, **__: Any) -> None:
+        """The model keeps attnd's attention."""
+
+    def warmup(self) -> None:
+        self.warmed_up = True
+
+    def _new_engine(self) -> Engine:
+        model: Any = self.model
+        sampler = Sampler(
+            self.logit_processor,
+            bool(self.generation_config.do_sample),
+            self.continuous_batching_config.return_logprobs,
+        )
+        packed, deliver = PackedModel(model, self._store), self.output_router.deliver_batch
+        engine = Engine(packed, Scheduler(self._limits), sampler, deliver)
+        self.batch_processor: Any = engine
+        return engine
+
+    def _run_generation_loop(self, *_: Any, **__: Any) -> None:
+        status, engine = self.background_thread_status, None
+        error: Exception = RuntimeError("the manager stopped before this request had ended")
+        try:
+            engine, self._unused = self._unused or self._new_engine(), None
+            if (seed := self.continuous_batching_config.seed) is not None:
+                torch.manual_seed(seed)
+            while self._turn(engine):
+                pass
+        except Exception as fatal:
+            _log.exception("continuous batching has stopped")
+            status.request_stop(status.HARD_STOP, 0)
+            error = fatal
+        finally:
+            if engine is not None:
+                engine.close(error)
+            for state in drain_queue(self.input_queue):
+                self.output_router.fail_and_deliver(state, error)
+            if error.__traceback__ is not None:
+                status.record_fatal_error(error)
+            status.mark_as_stopped()
+
+    def _turn(self, engine: Engine) -> bool:
+        """Whether the loop goes on."""
+        status: Any = self.background_thread_status
+        wanted = status.local_status  # Read first, so that no earlier request is missed.
+        cancelled = drain_queue(self.cancel_queue)
+        model: Any = self.model
+        for state in drain_queue(self.input_queue):
+            engine.add(state, model.get_input_embeddings().weight.shape[0])
+        for name in cancelled:
+            engine.cancel(name)
+        if wanted >= status.HARD_STOP:
+            return False
+        if hasattr(status, "is_pause_requested") and status.is_pause_requested():
+            status.pause_and_wait()
+        if engine.requests:
+            engine.step()
+        elif wanted == status.FLUSH_AND_STOP:
+            return False
+        else:
+            arrival = vars(self).get("_wake_up_loop") or vars(self)["_has_new_requests"]
+            arrival.wait(0.02)
+            arrival.clear()
+        return True

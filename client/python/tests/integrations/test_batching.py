@@ -1,0 +1,206 @@
+"""transformers' continuous batching on an attached model."""
+
+import random
+from typing import Any
+
+import pytest
+import torch
+from models import tiny
+from servers import Cluster, Server
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+import attnd
+from attnd.transformers import attach
+
+NEW = 12
+_random = random.Random(0)
+PROMPTS = [[_random.randrange(1, 128) for _ in range(n)] for n in (5, 40, 1, 17, 33, 16, 70)]
+
+
+def greedy(**changes: Any) -> GenerationConfig:
+    return GenerationConfig(**{"max_new_tokens": NEW, "do_sample": False} | changes)
+
+
+def alone(model: Any, prompts: list[list[int]] = PROMPTS, new: int = NEW) -> list[list[int]]:
+    """Each prompt's tokens from `generate`, with the model's own attention and cache."""
+    runs = (model.generate(torch.tensor([prompt]), max_new_tokens=new) for prompt in prompts)
+    return [run[0, len(prompt) :].tolist() for run, prompt in zip(runs, prompts, strict=True)]
+
+
+def batched(model: Any, prompts: Any = PROMPTS, generation: Any = None, **config: Any) -> list[Any]:
+    results = model.generate_batch(
+        prompts, generation or greedy(), ContinuousBatchingConfig(**config), progress_bar=False
+    )
+    return list(results.values())
+
+
+def tokens_of(results: list[Any]) -> list[list[int]]:
+    assert [result.error for result in results] == [None] * len(results)
+    return [result.generated_tokens for result in results]
+
+
+def results_of(manager: Any, count: int) -> dict[str, Any]:
+    ended: dict[str, Any] = {}
+    while len(ended) < count:
+        if (result := manager.get_result(timeout=60)).is_finished():
+            ended[result.request_id] = result
+    return ended
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss", "llama4_text"])
+def test_gives_the_local_tokens(server: Server, kind: str) -> None:
+    model = tiny(kind)
+    expected = alone(model)
+    with attach(model, server.address) as attachment:
+        assert tokens_of(batched(model, max_batch_tokens=24)) == expected
+        assert attachment.pool.inspect().sequences == 0
+    assert "init_continuous_batching" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config"),
+    [
+        ({"max_tokens": 96}, {"safety_margin": 0}),
+        ({"max_tokens": 112}, {"scheduler_type": "prefill_first", "max_batch_tokens": 8}),
+        ({"window_tokens": 176}, {}),
+        ({}, {"max_requests_per_batch": 2}),
+    ],
+)
+def test_requests_take_turns_in_a_small_pool(server: Server, arguments: Any, config: Any) -> None:
+    model = tiny("qwen2")
+    expected = alone(model)
+    with attach(model, server.address, **arguments):
+        assert tokens_of(batched(model, **config)) == expected
+
+
+@pytest.mark.parametrize("shard", ["heads", "keys"])
+def test_a_sharded_cache(cluster: Cluster, shard: Any) -> None:
+    model = tiny("llama")
+    expected = alone(model)
+    with attach(model, cluster.target, shard=shard, range_tokens=16):
+        assert tokens_of(batched(model)) == expected
+
+
+def test_a_bad_request_fails_alone(server: Server) -> None:
+    model = tiny("llama")
+    prompts = [PROMPTS[0], [1] * 65, [], [128], [1] * 60]
+    expected = alone(model, prompts[:1])
+    with attach(model, server.address, max_tokens=64):
+        good, too_long, empty, unknown, outgrows = batched(model, prompts)
+    assert tokens_of([good]) == expected
+    assert "the pool holds 64" in too_long.error
+    assert "each from 0 to 127" in empty.error
+    assert "each from 0 to 127" in unknown.error
+    assert "pages" in outgrows.error
+    assert len(outgrows.generated_tokens) == 5
+
+
+def test_sampling_and_its_log_probabilities(server: Server) -> None:
+    model, prompt = tiny("llama"), PROMPTS[1]
+    drawn = greedy(do_sample=True, temperature=0.7, top_k=5, num_return_sequences=3)
+    config = ContinuousBatchingConfig(return_logprobs=True, seed=1)
+
+    def draw() -> list[Any]:
+        with model.continuous_batching_context_manager(
+            drawn, continuous_batching_config=config
+        ) as manager:
+            manager.add_request(prompt)
+            return list(results_of(manager, 3).values())
+
+    with attach(model, server.address):
+        results = draw()
+        assert tokens_of(draw()) == tokens_of(results)
+    assert len({tuple(tokens) for tokens in tokens_of(results)}) == 3
+    for result in results:
+        with torch.no_grad():
+            ids = torch.tensor([prompt + result.generated_tokens])
+            logits = model(ids).logits[0, len(prompt) - 1 : -1] / 0.7
+        logits[logits < logits.topk(5).values[:, -1:]] = -torch.inf
+        expected = logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None]).flatten()
+        torch.testing.assert_close(torch.tensor(result.logprobs), expected, atol=1e-4, rtol=0)
+
+
+def test_streams_stops_at_the_end_token_and_cancels(server: Server) -> None:
+    model = tiny("llama")
+    (expected,) = alone(model, PROMPTS[:1])
+    expected = expected[: expected.index(expected[6]) + 1]
+    with (
+        attach(model, server.address) as attachment,
+        model.continuous_batching_context_manager(greedy()) as manager,
+    ):
+        manager.add_request(PROMPTS[1], "endless", max_new_tokens=8000)
+        manager.add_request(PROMPTS[0], "short", streaming=True, eos_token_id=expected[-1])
+        streamed = [manager.get_result(timeout=60).generated_tokens for _ in expected]
+        manager.cancel_request("endless")
+        manager.stop()
+        assert manager.get_result() is None
+        assert attachment.pool.inspect().sequences == 0
+    assert streamed == [expected[: i + 1] for i in range(len(expected))]
+
+
+def test_outlives_a_restart_of_the_server(own_server: Server) -> None:
+    model, passes = tiny("llama"), []
+    expected = alone(model)
+
+    def restart_once(*_: object) -> None:
+        passes.append(None)
+        if len(passes) == 5:
+            own_server.kill()
+            own_server.start()
+
+    with (
+        attach(model, own_server.address),
+        model.continuous_batching_context_manager(greedy()) as manager,
+    ):
+        with model.model.layers[2].register_forward_pre_hook(restart_once):
+            names = manager.add_requests(PROMPTS)
+            ended = results_of(manager, len(PROMPTS))
+        assert tokens_of([ended[name] for name in names]) == expected
+
+        own_server.kill()
+        manager.add_request(PROMPTS[0], "lost")
+        assert own_server.address in results_of(manager, 1)["lost"].error
+        own_server.start()
+        manager.add_request(PROMPTS[0], "later")
+        assert results_of(manager, 1)["later"].generated_tokens == expected[0]
+
+
+def test_a_persistent_manager_goes_with_the_attachment(server: Server) -> None:
+    model = tiny("llama")
+    expected = alone(model)
+    with attach(model, server.address):
+        for _ in range(2):
+            results = model.generate_batch(PROMPTS, greedy(), persistent_manager=True)
+            assert tokens_of(list(results.values())) == expected
+    assert not hasattr(model, "_cached_continuous_batching_manager")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"num_blocks": 8},
+        {"cpu_offload_space": 1.0},
+        {"use_cuda_graph": True},
+        {"use_async_batching": True},
+        {"default_compile_level": 1},
+        {"scheduler_type": "shortest"},
+    ],
+)
+def test_refuses_settings_by_name(server: Server, config: dict[str, Any]) -> None:
+    model = tiny("llama")
+    with attach(model, server.address), pytest.raises(attnd.Unsupported, match=next(iter(config))):
+        batched(model, **config)
+
+
+def test_refuses_models_that_it_cannot_pack(server: Server) -> None:
+    model = tiny("llama")
+    with attach(model, server.address, fused=True), pytest.raises(attnd.Unsupported, match="fused"):
+        batched(model)
+
+    def copy_the_mask(_: object, args: Any, kwargs: Any) -> Any:
+        mask = kwargs["attention_mask"]
+        return args, kwargs | {"attention_mask": mask.clone() if mask.numel() == 1 else mask}
+
+    model.model.layers[1].register_forward_pre_hook(copy_the_mask, with_kwargs=True)
+    with attach(model, server.address), pytest.raises(attnd.Unsupported, match="mask"):
+        batched(model)
