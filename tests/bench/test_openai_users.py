@@ -1,10 +1,9 @@
 """The command that serves an OpenAI-compatible endpoint, as the benchmark drives it."""
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from bench.lib.harness import serve
 from bench.serving.openai_users import MODEL, ON_ATTND, answers, endpoint, prompts
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TOKENS = 8
 

@@ -47,7 +47,7 @@ def results_of(manager: Any, count: int) -> dict[str, Any]:
     return ended
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_gives_the_local_tokens(server: Server, kind: str) -> None:
     model = tiny(kind)
     expected = alone(model)
@@ -196,6 +196,10 @@ def test_refuses_models_that_it_cannot_pack(server: Server) -> None:
     model = tiny("llama")
     with attach(model, server.address, fused=True), pytest.raises(attnd.Unsupported, match="fused"):
         batched(model)
+
+    chunked = tiny("llama4_text")
+    with attach(chunked, server.address), pytest.raises(attnd.Unsupported, match="chunked"):
+        batched(chunked)
 
     def copy_the_mask(_: object, args: Any, kwargs: Any) -> Any:
         mask = kwargs["attention_mask"]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,13 +86,13 @@ class Stepper:
     def attend(
         self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, out: Tensor
     ) -> None:
-        """Appends k and v, and attends q. All are [rows, heads, D]. It leaves out's padding alone."""
+        """Appends k and v, and attends q. All are [rows, heads, D]. Padding is not written."""
         if torch.compiler.is_compiling():
             torch.ops.attnd.step(self._handle, layer, q, k, v, out)
         else:
             self._attend(layer, q, k, v, out)
 
-    def _attend(self, layer: int, *tensors: Tensor | None) -> None:
+    def _attend(self, layer: int, *tensors: Any) -> None:
         if not self._is_open:
             raise attnd.FailedPrecondition(f"layer {layer} attends outside a forward pass")
         q, k, v, out = (

@@ -8,6 +8,8 @@ import functools
 import sys
 from typing import Any
 
+import typer
+from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 
 from attnd.transformers import attach
@@ -42,6 +44,6 @@ if __name__ in ("__main__", "__mp_main__"):
     _options, _rest = _parser().parse_known_args(sys.argv[1:])
     _attach_each_model(_options)
     if __name__ == "__main__":
-        from transformers.cli.transformers import app
-
-        app(["serve", "--continuous-batching", *_rest], prog_name="transformers")
+        _command = typer.Typer(add_completion=False)
+        _command.command()(Serve)
+        _command(["--continuous-batching", *_rest], prog_name="transformers serve")

@@ -68,7 +68,7 @@ class Engine:
         self._model.close()
 
     def step(self) -> None:
-        """After a second failure of the server with no token in between, the requests get its error."""
+        """If the server fails twice with no token in between, the requests get its error."""
         try:
             self._admit()
             self._run_fitting()

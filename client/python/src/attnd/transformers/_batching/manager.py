@@ -51,7 +51,7 @@ def manager_for(
     return Manager(model, store, generation, config or ContinuousBatchingConfig(), workload_hints)
 
 
-def drop_kept_manager(model: PreTrainedModel) -> None:
+def drop_kept_manager(model: Any) -> None:
     if isinstance(getattr(model, _KEPT, None), Manager):
         model.destroy_cached_continuous_batching_manager()
 
@@ -66,6 +66,8 @@ def _check(model: PreTrainedModel, store: Store, config: ContinuousBatchingConfi
         )
     if store.options.fused:
         raise attnd.Unsupported("continuous batching takes no fused layers")
+    if any(layer.window is not None and not layer.slides for layer in store.layout().cached):
+        raise attnd.Unsupported("transformers' continuous batching takes no chunked attention")
     if getattr(model, "_device_mesh", None) is not None:
         raise attnd.Unsupported("continuous batching on attnd has no tensor parallelism")
 
@@ -136,7 +138,7 @@ class Manager(ContinuousBatchingManager):
         """Whether the loop goes on."""
         status: Any = self.background_thread_status
         wanted = status.local_status  # Read first, so that no earlier request is missed.
-        cancelled = drain_queue(self.cancel_queue)
+        cancelled: list[Any] = drain_queue(self.cancel_queue)
         model: Any = self.model
         for state in drain_queue(self.input_queue):
             engine.add(state, model.get_input_embeddings().weight.shape[0])
