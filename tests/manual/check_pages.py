@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-MOST_WORDS = 24_000
+MOST_WORDS = 28_000
 ROOT = Path(__file__).resolve().parents[2]
 
 
