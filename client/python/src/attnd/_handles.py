@@ -1,13 +1,15 @@
 """Numbers that stand for objects, as PyTorch's operators take only tensors and numbers."""
 
 import itertools
+import secrets
 import weakref
 from typing import Any
 
 from attnd.errors import FailedPrecondition
 
 _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_handles = itertools.count(1)
+# The random start keeps a graph that was exported from finding another process's objects.
+_handles = itertools.count(1 + secrets.randbits(60))
 
 
 def new_handle(owner: object) -> int:

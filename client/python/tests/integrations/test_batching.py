@@ -6,8 +6,8 @@ from typing import Any
 import pytest
 import torch
 from models import tiny
-from servers import Cluster, Server
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from servers import Cluster, Server, serve
+from transformers import ContinuousBatchingConfig, GenerationConfig, GPT2Config, GPT2LMHeadModel
 
 import attnd
 from attnd.transformers import attach
@@ -93,6 +93,71 @@ def test_a_bad_request_fails_alone(server: Server) -> None:
     assert "each from 0 to 127" in unknown.error
     assert "pages" in outgrows.error
     assert len(outgrows.generated_tokens) == 5
+
+
+@pytest.mark.parametrize("kind", ["longrope", "learned"])
+def test_a_request_ends_with_the_models_positions(server: Server, kind: str) -> None:
+    if kind == "learned":
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 128, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 32}
+        config = GPT2Config(**sizes, bos_token_id=None, eos_token_id=None, initializer_range=0.2)
+        model = GPT2LMHeadModel(config).eval()
+    else:
+        factors = {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "factor": 4.0}
+        rope = {"rope_type": kind, "rope_theta": 1e4, "original_max_position_embeddings": 32}
+        model = tiny("llama", rope_parameters=rope | factors, max_position_embeddings=128)
+    prompts = [PROMPTS[0], PROMPTS[1], PROMPTS[1][:30]]
+    expected = alone(model, prompts[:1])
+    with attach(model, server.address):
+        good, too_long, outgrows = batched(model, prompts)
+    assert tokens_of([good]) == expected
+    assert too_long.error == outgrows.error == "in a batch, this model's positions end at 32 tokens"
+    assert len(outgrows.generated_tokens) == 3
+
+
+def test_bad_arguments_fail_alone(server: Server) -> None:
+    model, config = tiny("llama"), ContinuousBatchingConfig(per_request_processors=True)
+    with (
+        attach(model, server.address),
+        model.continuous_batching_context_manager(
+            greedy(do_sample=True, temperature=0.5), continuous_batching_config=config
+        ) as manager,
+    ):
+        manager.add_request(PROMPTS[0], "good")
+        manager.add_request(PROMPTS[0], "frozen", temperature=0.0)
+        manager.add_request([1.5], "fraction")
+        ended = results_of(manager, 3)
+    assert len(tokens_of([ended["good"]])[0]) == NEW
+    assert "not finite" in ended["frozen"].error
+    assert "integer" in ended["fraction"].error
+
+
+def test_waits_for_the_servers_limit_on_sequences() -> None:
+    model = tiny("llama")
+    expected = alone(model)
+    with serve("--max-live-sequences", "4") as server, attach(model, server.address):
+        assert tokens_of(batched(model)) == expected
+
+
+def test_windows_let_a_request_outgrow_the_pool(server: Server) -> None:
+    model, prompts = tiny("mistral"), [PROMPTS[0], PROMPTS[-1] * 6]
+    expected = alone(model, prompts)
+    with attach(model, server.address, max_tokens=64, window_tokens=256):
+        assert tokens_of(batched(model, prompts)) == expected
+
+
+def test_follows_changed_sinks(server: Server) -> None:
+    model = tiny("gpt_oss")
+    with (
+        attach(model, server.address),
+        model.continuous_batching_context_manager(greedy()) as manager,
+    ):
+        before = alone(model, PROMPTS[:1])
+        for layer in model.model.layers:
+            layer.self_attn.sinks.data += 5
+        manager.add_request(PROMPTS[0], "after")
+        after = tokens_of([results_of(manager, 1)["after"]])
+        assert after == alone(model, PROMPTS[:1]) != before
 
 
 def test_sampling_and_its_log_probabilities(server: Server) -> None:

@@ -75,6 +75,13 @@ def test_a_block_with_generated_code_and_any_length(client: attnd.Client) -> Non
             local.weight.mul_(2)
 
 
+def test_equal_blocks_share_a_graph(client: attnd.Client) -> None:
+    compiled, x = traced(lambda block, x: block(x)), torch.randn(3, 8)
+    with torch.no_grad():
+        for local in [torch.nn.Linear(8, 8) for _ in range(12)]:
+            torch.testing.assert_close(compiled(Linear(local, client=client), x), local(x))
+
+
 def test_autocast_and_gradients(client: attnd.Client) -> None:
     linear, x = Linear(torch.nn.Linear(8, 8), client=client), torch.randn(2, 3, 8)
 

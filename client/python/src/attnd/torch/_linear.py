@@ -75,7 +75,8 @@ class Linear(WithoutWeights):
         self._options = attnd.ProjectionOptions(precision=_PRECISIONS[precision])
         self._owner = Owner("this Linear", "make it after the fork")
         self._client, self._device = client or default_client(), device
-        self._handle = new_handle(self)
+        # As a tensor it is an input of a graph, which equal blocks can then share.
+        self._handle = torch.tensor(new_handle(self), device="cpu")
         self._closed = False
         self._uploaded: object = None
         self._lock = threading.Lock()
@@ -167,8 +168,8 @@ class Linear(WithoutWeights):
 
 _ops.define(
     "linear",
-    "(Tensor x, int linear, SymInt outputs) -> Tensor",
-    lambda x, linear, _: owner_of(linear)._project(x),
+    "(Tensor x, Tensor linear, SymInt outputs) -> Tensor",
+    lambda x, linear, _: owner_of(int(linear))._project(x),
     lambda x, _, outputs: x.new_empty(*x.shape[:-1], outputs),
 )
 _ops.refuse_gradients("linear")

@@ -135,8 +135,8 @@ def _run_op(*arguments: Any) -> Tensor:
 
 def _like_result(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     enable_gqa = rest[-2]
-    heads = (1,) if enable_gqa else ()  # The query's then decide.
-    leading = (t.shape[: -2 - len(heads)] + heads for t in (k, v))
+    # With groups, the query's heads decide.
+    leading = ((*t.shape[:-3], 1) if enable_gqa and t.dim() > 2 else t.shape[:-2] for t in (k, v))
     return q.new_empty(*torch.broadcast_shapes(q.shape[:-2], *leading), q.shape[-2], v.shape[-1])
 
 

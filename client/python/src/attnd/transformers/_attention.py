@@ -22,7 +22,7 @@ from attnd.transformers._stand_ins import CHANGES_CACHED, Cached, Update
 
 #: Takes the arguments of `Client.attend`, and gives its `out`.
 Attend = Callable[..., Tensor]
-#: In continuous batching, this attribute of the mask takes a layer's q, k and v.
+#: In continuous batching, this attribute of the mask takes a layer's q, k, v and sinks.
 PACKED = "_attnd_packed"
 # Where each module of an attached model sends its calls that have no `RemoteCache`.
 _routes: weakref.WeakKeyDictionary[torch.nn.Module, Attend] = weakref.WeakKeyDictionary()
@@ -63,7 +63,7 @@ def attention(
     """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
     refuse_dropout(dropout)
     if type(attention_mask) is Tensor and (packed := vars(attention_mask).get(PACKED)):
-        return packed(query, key, value), None
+        return packed(query, key, value, () if s_aux is None else _sinks_of(module, s_aux)), None
     update, kind = _update_of(key, value), None
     if update and s_aux is None and (described := described_by(attention_mask)):
         kind = described, scaling, softcap, *rest, *map(_name_of, rest.values())

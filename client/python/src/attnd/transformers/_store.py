@@ -18,6 +18,7 @@ PAGE_SIZE = 16
 # How far before its last step a cache whose windowed layers free their pages can be cropped.
 _REWIND_TOKENS = 128
 _RANGE_TOKENS = 4096
+_MOST_TOKENS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,13 @@ class Store:
             )
         tokens = self.options.range_tokens or _RANGE_TOKENS
         return attnd.shard_by_keys(servers, groups, dtype, tokens, device=self.device)
+
+    def capacity(self) -> int:
+        """The most tokens that the caches can have in all."""
+        if all(self.window_of(layer) is not None for layer in self.layout().cached):
+            return _MOST_TOKENS
+        servers = len(self.client.servers()) if self.options.shard == "keys" else 1
+        return self.options.max_tokens * servers
 
     def window_of(self, layer: CachedLayer) -> int | None:
         """The window outside which the pool frees the layer's pages."""

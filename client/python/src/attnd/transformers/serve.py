@@ -15,6 +15,11 @@ from transformers.cli.serving import model_manager
 from attnd.transformers import attach
 
 
+class _Refuse(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        parser.error(f"attnd does not take {self.option_strings[0]}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m attnd.transformers.serve", description=__doc__, allow_abbrev=False
@@ -23,6 +28,8 @@ def _parser() -> argparse.ArgumentParser:
         "--max-tokens", type=int, default=65536, help="the pool's size, over all requests"
     )
     parser.add_argument("--cache-dtype", choices=["fp8"], help="the default is the model's type")
+    for refused in ("--cb-num-blocks", "--cb-max-memory-percent", "--cb-use-cuda-graph"):
+        parser.add_argument(refused, nargs="?", action=_Refuse, help=argparse.SUPPRESS)
     return parser
 
 
@@ -34,6 +41,7 @@ def _attach_each_model(options: argparse.Namespace) -> None:
     def load_and_attach(*args: Any, **kwargs: Any) -> Any:
         model = load(*args, **kwargs)
         attach(model, max_tokens=options.max_tokens, cache_dtype=options.cache_dtype)
+        model.init_continuous_batching().destroy()  # Or older releases refuse only at a request.
         return model
 
     loader._load_model = load_and_attach

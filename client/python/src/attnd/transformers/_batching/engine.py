@@ -1,6 +1,7 @@
 """Takes requests through the model, one forward pass at a time."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable
 
 from transformers.generation.continuous_batching.requests import (
@@ -42,13 +43,13 @@ class Engine:
     def requests(self) -> list[Request]:
         return [*self.scheduler.active_requests.values(), *self.scheduler.waiting_requests.values()]
 
-    def add(self, state: RequestState, vocabulary: int) -> None:
+    def add(self, state: RequestState) -> None:
         children = [f"{state.request_id}__child#{i}" for i in range(state.num_children)]
         state.num_children = 0
         for each in (state, *map(state.fork, children)):
             request = Request(each, list(each.initial_tokens))
             try:
-                self._check(request, vocabulary)
+                self._check(request)
             except (TypeError, ValueError) as error:
                 self._report(each, error)
             else:
@@ -79,29 +80,44 @@ class Engine:
                 self._preempt(self.scheduler.active_requests.values())
             self._is_recovering = not self._is_recovering
 
-    def _check(self, request: Request, vocabulary: int) -> None:
+    def _check(self, request: Request) -> None:
         self._sampler.check(request)
         name, tokens, scheduler = request.state.request_id, request.tokens, self.scheduler
         if name in scheduler.active_requests or name in scheduler.waiting_requests:
             raise ValueError(f"request {name!r} is running already")
+        vocabulary = self._model.vocabulary
+        tokens[:] = map(operator.index, tokens)
         if not tokens or not all(0 <= token < vocabulary for token in tokens):
             raise ValueError(f"a prompt must have tokens, and each from 0 to {vocabulary - 1}")
+        if len(tokens) > self._model.most_positions:
+            raise self._too_long()
         if not scheduler.can_hold_request(len(tokens)):
             raise ValueError(
                 f"the prompt has {len(tokens)} tokens, but the pool holds "
                 f"{scheduler.max_single_request_tokens}: raise attach's max_tokens"
             )
 
+    def _too_long(self) -> ValueError:
+        return ValueError(
+            f"in a batch, this model's positions end at {self._model.most_positions} tokens"
+        )
+
     def _admit(self) -> None:
+        active = self.scheduler.active_requests.values()
         for request in self.scheduler.admit():
-            sequence, moved = self._model.new_sequence()
+            try:
+                sequence, moved = self._model.new_sequence()
+            except (attnd.Draining, attnd.ResourceExhausted):
+                if not any(other.sequence for other in active):
+                    raise
+                return self._preempt((r for r in active if not r.sequence), for_room=True)
             if moved:  # The old pool frees its sequences as it is dropped.
-                for other in self.scheduler.active_requests.values():
+                for other in active:
                     other.sequence = other.cached = 0
             request.sequence = sequence
             if request.state.status == RequestStatus.PENDING:
                 request.state.status = RequestStatus.PREFILLING
-        self._preempt(r for r in self.scheduler.active_requests.values() if not r.sequence)
+        self._preempt(r for r in active if not r.sequence)
 
     def _run_fitting(self) -> None:
         """Other caches, and a smaller group for windows, can leave less room than was counted."""
@@ -111,9 +127,11 @@ class Engine:
                 return self._run(chosen)
             except attnd.ResourceExhausted as error:
                 *others, newest = self.scheduler.active_requests.values()
-                if others:
+                if (tokens := sum(count for _, count in chosen)) > len(chosen):
+                    most_tokens = max(tokens // 2, len(chosen))
+                elif others:
                     self._preempt([newest], for_room=True)
-                elif not (most_tokens := chosen[0][1] // 2):
+                else:
                     self.fail([newest], error)
 
     def _run(self, chosen: _Pass) -> None:
@@ -129,12 +147,18 @@ class Engine:
         self._is_recovering = False
         outputs, ended = [], []
         for request, picked in zip(sampling, self._sampler.sample(sampling, logits), strict=True):
+            if picked is None:
+                self.fail([request], ValueError("its logits are not finite"))
+                continue
             state = request.state
             state.status = RequestStatus.DECODING
             request.tokens.append(picked[0])
             if has_ended := state.update_and_check_completion(*picked):
                 self.scheduler.remove(state.request_id)
                 ended.append(request)
+            elif len(request.tokens) > self._model.most_positions:
+                self.fail([request], self._too_long())
+                continue
             if has_ended or state.streaming:
                 outputs.append(state.to_generation_output())
         self._release(ended)

@@ -85,7 +85,7 @@ class Manager(ContinuousBatchingManager):
         super().__init__(model, generation, config, hints)
         self._store = store
         self._limits = Limits(
-            pool_tokens=store.options.max_tokens,
+            pool_tokens=store.capacity(),
             batch_tokens=config.max_batch_tokens or (1024 if model.device.type == "cpu" else 8192),
             batch_requests=config.max_requests_per_batch or 1024,
             margin=0.1 if config.safety_margin is None else config.safety_margin,
@@ -112,15 +112,18 @@ class Manager(ContinuousBatchingManager):
         self.batch_processor: Any = engine
         return engine
 
-    def _run_generation_loop(self, *_: Any, **__: Any) -> None:
+    def _run_generation_loop(self, use_inference_mode: bool = False) -> None:
         status, engine = self.background_thread_status, None
         error: Exception = RuntimeError("the manager stopped before this request had ended")
         try:
+            if self.model.device.type == "cuda":
+                torch.cuda.set_device(self.model.device)
             engine, self._unused = self._unused or self._new_engine(), None
             if (seed := self.continuous_batching_config.seed) is not None:
                 torch.manual_seed(seed)
-            while self._turn(engine):
-                pass
+            with torch.inference_mode(use_inference_mode), torch.no_grad():
+                while self._turn(engine):
+                    pass
         except Exception as fatal:
             _log.exception("continuous batching has stopped")
             status.request_stop(status.HARD_STOP, 0)
@@ -139,9 +142,8 @@ class Manager(ContinuousBatchingManager):
         status: Any = self.background_thread_status
         wanted = status.local_status  # Read first, so that no earlier request is missed.
         cancelled: list[Any] = drain_queue(self.cancel_queue)
-        model: Any = self.model
         for state in drain_queue(self.input_queue):
-            engine.add(state, model.get_input_embeddings().weight.shape[0])
+            engine.add(state)
         for name in cancelled:
             engine.cancel(name)
         if wanted >= status.HARD_STOP:

@@ -1,13 +1,15 @@
 """A forward pass over the next tokens of many sequences, packed into one row."""
 
+import copy
 import inspect
 import itertools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 import attnd
 from attnd.torch import Stepper
@@ -27,10 +29,25 @@ class Piece:
     samples: bool
 
 
+def _most_positions(model: Any) -> int:
+    """Past this, learned positions end, or rope's angles depend on the longest row of a pass."""
+    config = model.config.get_text_config(decoder=True)
+    trained: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    if not (rope := getattr(config, "rope_parameters", None)):
+        return trained
+    limits = [sys.maxsize]
+    for each in (rope, *(of_layers for of_layers in rope.values() if isinstance(of_layers, dict))):
+        if each.get("rope_type") == "longrope":
+            limits.append(each.get("original_max_position_embeddings", trained))
+        elif each.get("rope_type") == "dynamic":
+            limits.append(trained)
+    return min(limits)
+
+
 class PackedModel:
     """Runs the model with no local cache. All of its sequences lie in one pool."""
 
-    def __init__(self, model: PreTrainedModel, store: Store) -> None:
+    def __init__(self, model: Any, store: Store) -> None:
         parameters = inspect.signature(model.forward).parameters
         if "position_ids" not in parameters:
             raise attnd.Unsupported(
@@ -39,7 +56,10 @@ class PackedModel:
         self._model, self._store = model, store
         self._keeps_logits = "logits_to_keep" in parameters
         self._layout = store.layout()
-        self._heads, self._options = describe_layers(model, self._layout)
+        self._heads, options = describe_layers(model, self._layout)
+        self._options = [copy.deepcopy(each) for each in options]  # Sinks can change.
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        self.most_positions = _most_positions(model)
         self._stepper: Stepper | None = None
         self._layer = 0  # The next to attend.
         # transformers hands a mask of four dimensions to each layer as it is.
@@ -96,12 +116,14 @@ class PackedModel:
                 raise self._unsuited()
         return logits if self._keeps_logits else logits[wanted]
 
-    def _attend(self, *heads_first: Tensor) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: tuple[float, ...]) -> Tensor:
         """Takes q, k and v as [1, heads, tokens, D], and gives [1, tokens, heads, Dv]."""
         assert self._stepper is not None
         if self._layer == len(self._options):
             raise self._unsuited()
-        q, k, v = (tensor[0].transpose(0, 1) for tensor in heads_first)
+        if sinks and sinks != tuple((options := self._options[self._layer]).sinks):
+            options.sinks[:] = sinks
+        q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
         out = q.new_empty(*q.shape[:2], v.shape[2])
         self._stepper.attend(self._layer, q, k, v, out)
         self._layer += 1

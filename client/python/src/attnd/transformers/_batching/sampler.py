@@ -8,6 +8,8 @@ from torch import Tensor
 
 from attnd.transformers._batching.scheduler import Request
 
+Pick = tuple[int, float | None]
+
 
 class Sampler:
     def __init__(self, processors: Any, draws: bool, logprobs: bool) -> None:
@@ -16,8 +18,8 @@ class Sampler:
     def check(self, request: Request) -> None:
         self._processors.check_kwargs(request.state.logit_processor_kwargs)
 
-    def sample(self, requests: list[Request], logits: Tensor) -> list[tuple[int, float | None]]:
-        """Each one's token, with its log-probability if those are wanted."""
+    def sample(self, requests: list[Request], logits: Tensor) -> list[Pick | None]:
+        """Each one's token, with its log-probability if those are wanted. None if it has none."""
         scores, device = logits.float(), logits.device
         if self._processors.do_processing:
             shape = self._processors.tensors_required, len(requests)
@@ -27,11 +29,13 @@ class Sampler:
             )
             last = torch.tensor([request.tokens[-1] for request in requests], device=device)
             scores = self._processors(last, scores, settings)
+        usable = scores.amax(-1, keepdim=True).isfinite()
         if self._draws:
-            tokens = torch.multinomial(scores.softmax(-1), 1)
+            tokens = torch.multinomial(scores.softmax(-1).where(usable, 1), 1)
         else:
             tokens = scores.argmax(-1, keepdim=True)
         logprobs: list[float | None] = [None] * len(requests)
         if self._logprobs:
             logprobs = scores.log_softmax(-1).gather(1, tokens).flatten().tolist()
-        return list(zip(tokens.flatten().tolist(), logprobs, strict=True))
+        picks = zip(tokens.where(usable, -1).flatten().tolist(), logprobs, strict=True)
+        return [pick if pick[0] >= 0 else None for pick in picks]

@@ -1,9 +1,11 @@
 """Chooses the tokens of each forward pass, within the pool's size. It makes no calls."""
 
 from dataclasses import dataclass
+from typing import NoReturn
 
 from transformers.generation.continuous_batching.requests import RequestState
 
+import attnd
 from attnd.transformers._store import PAGE_SIZE
 
 
@@ -51,6 +53,9 @@ class Scheduler:
 
     def compute_free_capacity(self) -> float:
         return max(0, 1 - self._used_pages() / self._pages)
+
+    def release_memory(self) -> NoReturn:
+        raise attnd.Unsupported("release_memory is set, but the cache is the server's")
 
     def admit(self) -> list[Request]:
         """Makes the waiting requests active that have room, in the pool and in the next pass."""
