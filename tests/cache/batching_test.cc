@@ -165,7 +165,7 @@ TEST_F(Batching, DecodePassesALongCall) {
 
 TEST_F(Batching, AMixedBatchRunsOnTwoKernels) {
   const auto kernel_of = [&](const Lengths& lengths, const std::string& named = "") {
-    Sample sample(MakeProblem(DType::kBF16, 64, lengths, 4, 2), 0);
+    Sample sample(MakeProblem(DType::kF32, 64, lengths, 4, 2), 0);
     v1::AttendRequest request = ToRequest(sample);
     request.mutable_placement()->set_kernel(named);
     const auto response = rig_.Call<v1::AttendResponse>("Attend", request).value();
@@ -181,7 +181,7 @@ TEST_F(Batching, AMixedBatchRunsOnTwoKernels) {
   EXPECT_EQ(kernel_of({{9, 40}, {1, 900}}, decode), decode);
 
   const std::string shape =
-      "dtype: DATA_TYPE_BF16 q_heads: 4 kv_heads: 2 key_dim: 64 value_dim: 64 "
+      "dtype: DATA_TYPE_F32 q_heads: 4 kv_heads: 2 key_dim: 64 value_dim: 64 "
       "sequences { queries: 1 keys: 900 }";
   EXPECT_EQ(rig_.Get<v1::ExplainPlanResponse>("ExplainPlan", shape).kernel(), decode);
   EXPECT_EQ(

@@ -1,5 +1,6 @@
 // Admission, deadlines, cancellation and the check at start, on a server whose kernels the test
 // holds.
+#include <algorithm>
 #include <atomic>
 #include <future>
 
@@ -22,7 +23,7 @@ struct Controls {
   std::atomic<int> runs = 0;
 };
 
-// The CPU's fastest kernel, under a test's control.
+// The CPU's fastest kernel that takes everything, under a test's control.
 class ControlledKernel final : public Kernel {
  public:
   ControlledKernel(std::string name, std::shared_ptr<Controls> controls)
@@ -47,7 +48,11 @@ class ControlledKernel final : public Kernel {
   }
 
  private:
-  static const Kernel& real() { return *Cpu().kernels.front(); }
+  static const Kernel& real() {
+    return **std::ranges::find_if(Cpu().kernels, [](const auto& kernel) {
+      return kernel->Supports(MakeProblem(DType::kF32, 64, {{1, 1}}));
+    });
+  }
 
   std::string name_;
   std::shared_ptr<Controls> controls_;
