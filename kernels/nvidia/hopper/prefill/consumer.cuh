@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/nvidia/hopper/prefill/modifiers.cuh"
-#include "kernels/nvidia/hopper/prefill/online_softmax.cuh"
 #include "kernels/nvidia/hopper/prefill/warp_rows.cuh"
+#include "kernels/nvidia/hopper/softmax/online_softmax.cuh"
 #include "kernels/nvidia/hopper/wgmma.cuh"
 
 namespace attnd::hopper {

@@ -9,9 +9,9 @@
 #include "kernels/nvidia/hopper/kernels.h"
 #include "kernels/nvidia/hopper/prefill/block.cuh"
 #include "kernels/nvidia/hopper/prefill/e4m3.cuh"
-#include "kernels/nvidia/hopper/prefill/row_max.cuh"
 #include "kernels/nvidia/hopper/prefill/tiling.h"
 #include "kernels/nvidia/hopper/prefill/warp_rows.cuh"
+#include "kernels/nvidia/hopper/softmax/row_max.cuh"
 #include "kernels/nvidia/hopper/wgmma.cuh"
 
 namespace attnd::hopper {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/nvidia/common/ptx/tanh.cuh"
-#include "kernels/nvidia/hopper/prefill/online_softmax.cuh"
 #include "kernels/nvidia/hopper/prefill/warp_rows.cuh"
+#include "kernels/nvidia/hopper/softmax/online_softmax.cuh"
 
 namespace attnd::hopper {
 

@@ -5,7 +5,7 @@
 
 #include "kernels/nvidia/common/launch.h"
 #include "kernels/nvidia/common/tma.cuh"
-#include "kernels/nvidia/hopper/prefill/polynomial_softcap.cuh"
+#include "kernels/nvidia/hopper/softmax/polynomial_softcap.cuh"
 #include "kernels/nvidia/hopper/warpgroup.h"
 
 namespace attnd::hopper {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/nvidia/common/partials.cuh"
-#include "kernels/nvidia/hopper/lazy_reference.cuh"
+#include "kernels/nvidia/hopper/softmax/lazy_reference.cuh"
 #include "kernels/nvidia/hopper/wide/queries.cuh"
 
 namespace attnd::hopper::wide {

@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "kernels/nvidia/hopper/lazy_reference.cuh"
-#include "kernels/nvidia/hopper/prefill/row_max.cuh"
+#include "kernels/nvidia/hopper/softmax/lazy_reference.cuh"
+#include "kernels/nvidia/hopper/softmax/row_max.cuh"
 
 namespace attnd::hopper {
 
