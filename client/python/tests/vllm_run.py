@@ -1,37 +1,86 @@
-"""Generates with vLLM in a process of its own, and writes what test_vllm.py compares."""
+"""Generates with vLLM in a process of its own, and writes what test_vllm_engine.py compares."""
 
+import asyncio
 import json
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from vllm import LLM, SamplingParams
+from vllm import LLM, AsyncEngineArgs, SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+
+import attnd
 
 
 def describe(worker: Any) -> dict[str, Any]:
     caches = {cache.untyped_storage().data_ptr(): cache for cache in worker.model_runner.kv_caches}
-    pool = getattr(worker, "_pool", None)
+    passes = getattr(worker, "_passes", None)
     return {
         "local_bytes": sum(cache.untyped_storage().nbytes() for cache in caches.values()),
         "resident_bytes": int(Path("/proc/self/statm").read_text().split()[1])
         * os.sysconf("SC_PAGESIZE"),
-        "pool": pool and pool.handle,
-        "pool_bytes": pool and pool.inspect().bytes,
+        "pool": passes and passes.pool.handle,
+        "pool_bytes": passes and passes.pool.inspect().bytes,
+        "ranks": passes and worker._remote._count,
     }
+
+
+def delete_pool(worker: Any) -> None:
+    pool = worker._passes.pool
+    with attnd.Client(pool.address) as client:
+        client.open_pool(pool.handle).delete()
+
+
+def summary(requests: list[Any], workers: Any) -> dict[str, Any]:
+    return {
+        "tokens": [list(request.outputs[0].token_ids) for request in requests],
+        "logprobs": [request.outputs[0].cumulative_logprob for request in requests],
+        "cached_tokens": sum(request.num_cached_tokens for request in requests),
+        "workers": workers,
+    }
+
+
+def run_one_engine(job: Any, sampling: SamplingParams) -> dict[str, Any]:
+    llm = LLM(**job["engine"], disable_log_stats=False)
+    # The second round finds its prefixes in the cache.
+    requests = [request for _ in range(2) for request in llm.generate(job["prompts"], sampling)]
+    result = summary(requests, llm.collective_rpc(describe))
+    for kind in ("draft", "accepted"):
+        name = f"vllm:spec_decode_num_{kind}_tokens"
+        result[kind] = sum(metric.value for metric in llm.get_metrics() if metric.name == name)
+    if job["lose_pool"]:
+        llm.collective_rpc(delete_pool)
+        try:
+            llm.generate(job["prompts"], SamplingParams(max_tokens=1))
+        except attnd.Error as error:
+            result["error"] = str(error)
+    return result
+
+
+async def run_two_engines(job: Any, sampling: SamplingParams) -> dict[str, Any]:
+    """Each answers one round."""
+    llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**job["engine"]))
+
+    async def answer(prompt: Any, name: str, engine: int) -> Any:
+        stream = llm.generate(prompt, sampling, name, data_parallel_rank=engine)
+        return [request async for request in stream][-1]
+
+    try:
+        prompts = list(enumerate(job["prompts"]))
+        answers = [answer(p, f"{engine}-{i}", engine) for engine in range(2) for i, p in prompts]
+        return summary(await asyncio.gather(*answers), await llm.collective_rpc(describe))
+    finally:
+        llm.shutdown()
 
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    llm = LLM(**job["engine"])
     sampling = SamplingParams(temperature=0, max_tokens=job["tokens"], ignore_eos=True, logprobs=0)
-    # The second round finds its prefixes in the cache.
-    outputs = [r.outputs[0] for _ in range(2) for r in llm.generate(job["prompts"], sampling)]
-    result = {
-        "tokens": [list(output.token_ids) for output in outputs],
-        "logprobs": [output.cumulative_logprob for output in outputs],
-        "workers": llm.collective_rpc(describe),
-    }
+    if "data_parallel_size" in job["engine"]:
+        result = asyncio.run(run_two_engines(job, sampling))
+    else:
+        result = run_one_engine(job, sampling)
     Path(job["result"]).write_text(json.dumps(result))
 
 

@@ -11,10 +11,11 @@ _DEFAULT_SHARE = 0.9
 
 
 class Rank:
-    """Ranks take the targets in turn, and then each target's servers."""
+    """The ranks of all engines take the targets in turn, and then each target's servers."""
 
-    def __init__(self, number: int, count: int) -> None:
+    def __init__(self, number: int, count: int, gpu_uuid: str = "") -> None:
         self._number, self._count = number, count
+        self._uuid = gpu_uuid.removeprefix("GPU-").removeprefix("MIG-").replace("-", "").lower()
         self._targets = servers()
         self._target = attnd.Client(self._targets[number % len(self._targets)])
 
@@ -27,17 +28,29 @@ class Rank:
         """Of its own server alone."""
         return self._choices[self._number // len(self._targets) % len(self._choices)]
 
-    def default_pool_bytes(self) -> int:
+    def device(self) -> str:
+        """The server's name for the rank's own GPU. It is empty if the server lacks that GPU."""
+        own = self._own(self.client.status())
+        return own.name if own else ""
+
+    def default_pool_bytes(self, free_on_gpu: int = 0) -> int:
+        """`free_on_gpu` is what the model leaves of the rank's GPU, which the server cannot see."""
         status = self.client.status()
         free = [_room(d) for d in status.devices if d.model == status.devices[0].model]
         ranks_each = -(-self._count // (len(self._targets) * len(self._choices)))
-        room = min(free) / -(-ranks_each // len(free))
+        if own := self._own(status):
+            room: float = min(_room(own), free_on_gpu)
+        else:
+            room = min(free) / -(-ranks_each // len(free))
         if status.identity.max_bytes:
             room = min(room, (status.identity.max_bytes - status.identity.bytes) / ranks_each)
         return max(int(_DEFAULT_SHARE * room), 0)
 
     def close(self) -> None:
         self._target.close()
+
+    def _own(self, status: pb.GetStatusResponse) -> pb.Device | None:
+        return next((d for d in status.devices if d.uuid and d.uuid == self._uuid), None)
 
 
 def _room(device: pb.Device) -> int:

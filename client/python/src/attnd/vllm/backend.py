@@ -1,6 +1,7 @@
 """The attention back end: vLLM's block tables and slots, on a caller's pool."""
 
-from dataclasses import dataclass
+import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,8 @@ from vllm.v1.attention.backend import (
 )
 
 import attnd
+from attnd.vllm._layout import Place, scales_of
+from attnd.vllm._passes import Group, Options, Pass, Passes
 
 # The fields of vLLM's metadata that the builder reads, or that have no bearing on attention.
 _KNOWN_METADATA = frozenset(
@@ -39,74 +42,106 @@ _KNOWN_METADATA = frozenset(
         "slot_mapping",
     }
 )
+_OTHER_METADATA = [
+    field.name
+    for field in dataclasses.fields(CommonAttentionMetadata)
+    if field.name not in _KNOWN_METADATA and not field.name.startswith("_")
+]
+# These propose tokens with no attention of their own.
+_MODEL_FREE_DRAFTS = ("ngram", "ngram_gpu", "suffix")
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where a layer's K and V are."""
+class AttndBuilder(AttentionMetadataBuilder[Pass]):
+    """Describes a batch for layers that have the same block tables."""
 
-    pool: attnd.Pool
-    group: int
-    layer: int
-    #: The scales of K and V that an fp8 pool was made with.
-    scales: tuple[float, float] | None
-
-
-@dataclass(frozen=True)
-class Metadata:
-    batch: attnd.Batch
-    tokens: int  # Without the rows that pad a batch to a captured size.
-    causal: bool
-
-
-def scales_of(layer: Any) -> tuple[float, float]:
-    return layer._k_scale_float, layer._v_scale_float
-
-
-class AttndBuilder(AttentionMetadataBuilder[Metadata]):
-    # vLLM then captures the pieces between attention calls, and never a whole step.
-    _cudagraph_support = AttentionCGSupport.NEVER
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layers = vllm_config.compilation_config.static_forward_context
-        places: list[Place] = [layers[name].impl.place for name in layer_names]
-        self._pool = places[0].pool
-        self._groups = {place.group for place in places}
-        self._page_size = self._pool.spec.groups[places[0].group].page_size
+        self._options: Options = {}
+        self._options_for: object = None
+
+    @functools.cached_property
+    def _layers(self) -> list[Any]:
+        """A drafter may add to the names after it has made the builder."""
+        layers = self.vllm_config.compilation_config.static_forward_context
+        return [layers[name] for name in self.layer_names]
+
+    @functools.cached_property
+    def _group(self) -> Group:
+        elements = max(
+            (x.num_heads + x.num_kv_heads) * (x.head_size + x.head_size_v) for x in self._layers
+        )
+        row_bytes = elements * self.vllm_config.model_config.dtype.itemsize
+        return Group(self._layers[0].impl.passes, row_bytes)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """A replay is one step, which a draft model's graphs and micro-batches are not."""
+        drafts = vllm_config.speculative_config
+        has_draft_model = drafts is not None and drafts.method not in _MODEL_FREE_DRAFTS
+        if has_draft_model or vllm_config.parallel_config.use_ubatching:
+            return AttentionCGSupport.NEVER
+        return cls._cudagraph_support
 
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> Metadata:
+    ) -> Pass:
         common = common_attn_metadata
-        if not isinstance(common.causal, bool) or common.mm_req_doc_ranges:
-            raise attnd.Unsupported("attnd's back end cannot mix causal and other attention")
-        for name, value in vars(common).items():
-            unset = value is None or (isinstance(value, dict) and not value)
-            if not (unset or name in _KNOWN_METADATA or name.startswith("_")):
-                raise attnd.Unsupported(f"attnd's back end does not know how to honour {name}")
+        self._check(common)
         count = common.num_reqs
         queries = common.query_start_loc_cpu[: count + 1].diff().tolist()
         lengths = common.seq_lens[:count].tolist()
         tokens = sum(queries)
-        pages = -(-max(lengths, default=0) // self._page_size)
+        pool = self._layers[0].impl.passes.pool
+        groups = {layer.impl.place.group for layer in self._layers}
+        pages = -(-max(lengths, default=0) // pool.spec.groups[min(groups)].page_size)
         tables = attnd.Tables(
             common.block_table_tensor[:count, :pages], common.slot_mapping[:tokens]
         )
-        batch = self._pool.batch(
+        batch = pool.batch(
             (attnd.StepSequence(q, keys=keys) for q, keys in zip(queries, lengths, strict=True)),
-            dict.fromkeys(self._groups, tables),
+            dict.fromkeys(groups, tables),
         )
-        return Metadata(batch, tokens, common.causal)
+        return self._group.describe(batch, tokens, self._current_options(common.causal))
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> Pass:
+        self._group.reserve(common_attn_metadata.num_actual_tokens)
+        return self.build(0, common_attn_metadata)
+
+    def _check(self, common: CommonAttentionMetadata) -> None:
+        if not isinstance(common.causal, bool):
+            raise attnd.Unsupported("attnd's back end cannot mix causal and other attention")
+        for name in _OTHER_METADATA:
+            value = getattr(common, name)
+            if not (value is None or (isinstance(value, dict) and not value)):
+                raise attnd.Unsupported(f"attnd's back end does not know how to honour {name}")
+        for layer in self._layers:
+            if layer.impl.place.scales not in (None, scales_of(layer)):
+                raise attnd.FailedPrecondition(
+                    f"the K and V scales of {layer.layer_name} have changed since its pool was "
+                    "made: restart vLLM"
+                )
+
+    def _current_options(self, causal: bool) -> Options:
+        # Loading weights changes the sinks in place.
+        sinks = [x.impl.sinks for x in self._layers if x.impl.sinks is not None]
+        state = causal, torch.cat(sinks).tolist() if sinks else None
+        if state != self._options_for:
+            self._options = {x.impl.place.layer: x.impl.options(causal) for x in self._layers}
+            self._options_for = state
+        return self._options
 
 
-class AttndImpl(AttentionImpl[Metadata]):
-    place: Place  # The worker sets it when it has created the pool.
+class AttndImpl(AttentionImpl[Pass]):
+    # The worker sets these when it has created the pool.
+    passes: Passes
+    place: Place
 
     def __init__(
         self,
@@ -138,17 +173,15 @@ class AttndImpl(AttentionImpl[Metadata]):
         self.sinks = sinks
         self._alibi_slopes = alibi_slopes
         self._softcap = logits_soft_cap or None
-        self._options: attnd.AttentionOptions | None = None
-        self._options_for: object = None
 
     def forward(
         self,
         layer: Any,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: Tensor,
-        attn_metadata: Metadata | None,
+        attn_metadata: Pass | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
@@ -157,47 +190,62 @@ class AttndImpl(AttentionImpl[Metadata]):
             raise attnd.Unsupported("attnd's back end cannot quantise its output")
         if attn_metadata is None:  # A profiling run.
             return output.zero_()
-        if query.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise attnd.Unsupported("a call to attnd cannot be captured: use piecewise CUDA graphs")
-        if self.place.scales not in (None, scales_of(layer)):
-            raise attnd.FailedPrecondition(
-                f"the K and V scales of {layer.layer_name} have changed since its pool was made: "
-                "restart vLLM"
+        if self.passes.capture is None and _is_capturing(query):
+            raise attnd.Unsupported(
+                "attnd can join only the CUDA graphs that vLLM captures at start: use "
+                "cudagraph_mode=PIECEWISE"
             )
-        tokens = attn_metadata.tokens
-        # Loading weights changes the sinks in place.
-        state = attn_metadata.causal, None if self.sinks is None else self.sinks.tolist()
-        if state != self._options_for:
-            self._options, self._options_for = self._make_options(*state), state
-        self.place.pool.step(
-            attn_metadata.batch,
-            self.place.layer,
-            query[:tokens],
-            key[:tokens],
-            value[:tokens],
-            self._options,
-            out=output[:tokens],
-        )
-        return output
+        if key is not None and value is not None:
+            key, value = self._rescaled(key, value)
+        attn_metadata.group.attend(attn_metadata, self.place.layer, query, key, value, output)
+        return output if self.place.value_ratio == 1 else output.mul_(self.place.value_ratio)
 
-    def _make_options(self, causal: bool, sinks: list[float] | None) -> attnd.AttentionOptions:
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        """Stores K and V outside a forward pass, as some draft models do. It blocks."""
+        if not hasattr(self, "place"):  # A profiling run.
+            return
+        if _is_capturing(key):
+            raise attnd.Unsupported(
+                f"{layer.layer_name} stores K and V apart from its attention, which attnd cannot "
+                "do in a CUDA graph: use enforce_eager"
+            )
+        rows = min(len(key), len(slot_mapping))
+        pool = self.passes.pool
+        batch = pool.batch((), {self.place.group: attnd.Tables(slots=slot_mapping[:rows])})
+        pool.append(batch, self.place.layer, *self._rescaled(key[:rows], value[:rows]))
+
+    def options(self, causal: bool) -> attnd.AttentionOptions:
         window = None if self.sliding_window is None else self.sliding_window - 1
         return attnd.AttentionOptions(
-            scale=self.scale,
+            scale=self.scale * self.place.key_ratio,
             causal=causal,
             window_left=window,
             window_right=None if causal else window,
             softcap=self._softcap,
             alibi_slopes=self._alibi_slopes,
-            sinks=sinks,
+            sinks=None if self.sinks is None else self.sinks.tolist(),
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        )
+
+    def _rescaled(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """So that the pool's fp8 scales store what the layer's own would."""
+        place = self.place
+        return (
+            key if place.key_ratio == 1 else key / place.key_ratio,
+            value if place.value_ratio == 1 else value / place.value_ratio,
         )
 
 
 class AttndBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "fp8", "fp8_e4m3"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
     forward_includes_kv_cache_update = True  # One round trip a layer.
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return True
 
     @classmethod
     def supports_sink(cls) -> bool:
@@ -234,3 +282,7 @@ class AttndBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[AttndBuilder]:
         return AttndBuilder
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -1,12 +1,14 @@
-"""The part of the vLLM plugin that needs no vLLM."""
+"""Where ranks keep their pools, and the releases that are checked. These need no vLLM."""
 
 import numpy as np
 import pytest
-from servers import Cluster, serve
+from servers import Cluster, Server, serve
 from support import group
 
 import attnd
+from attnd.v1 import attnd_pb2 as pb
 from attnd.vllm._ranks import Rank
+from attnd.vllm._settings import caveat
 
 
 @pytest.mark.usefixtures("good_variables")
@@ -32,3 +34,23 @@ def test_a_default_pool_leaves_room_for_resident_weights(monkeypatch: pytest.Mon
             held = client.status().devices[0].weight_bytes
             assert before - rank.default_pool_bytes() == pytest.approx(0.9 * held, abs=1)
         rank.close()
+
+
+def test_a_rank_takes_what_is_free_of_its_own_gpu(
+    server: Server, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    gpus = [pb.Device(name=f"cuda:{n}", uuid=f"{n}a" * 16, max_pool_bytes=1000) for n in range(2)]
+    monkeypatch.setattr(attnd.Client, "status", lambda _: pb.GetStatusResponse(devices=gpus))
+    monkeypatch.setenv("ATTND_VLLM_SERVER", server.address)
+    near, far = Rank(0, 4, "GPU-1A1A1A1A-1a1a-1a1a-1a1a-1a1a1a1a1a1a"), Rank(0, 4, "f" * 32)
+    assert (near.device(), far.device()) == ("cuda:1", "")
+    assert [near.default_pool_bytes(free) for free in (-5, 200, 5000)] == [0, 180, 900]
+    assert far.default_pool_bytes(200) == 450
+    near.close()
+    far.close()
+
+
+def test_an_unchecked_release_has_a_caveat() -> None:
+    assert [caveat(version) for version in ("0.32.0+cpu", "0.36.1")] == [None, None]
+    for version in ("0.3.2", "0.31.0", "0.37.0.dev1", "dev"):
+        assert f"0.32 to 0.36, but this is {version}." in str(caveat(version))

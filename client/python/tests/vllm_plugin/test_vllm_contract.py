@@ -1,0 +1,223 @@
+"""Drives the plugin with the installed vLLM's own classes, where an engine on the CPU cannot."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+import torch
+import transformers
+from models import WINDOW, tiny
+from servers import Server
+from support import assert_close, reference, tokens
+
+import attnd
+import attnd.vllm
+from attnd.vllm import _settings
+
+vllm = pytest.importorskip("vllm")
+
+DIM, PAGE = 32, 16
+WINDOWED = attnd.AttentionOptions(causal=True, window_left=WINDOW - 1)
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+
+
+@pytest.fixture(scope="module")
+def configure(tmp_path_factory: pytest.TempPathFactory, server: Server) -> Iterator[Any]:
+    """Gives an engine's configuration, with the plugin turned on."""
+    from vllm.platforms import current_platform
+
+    folder = tmp_path_factory.mktemp("model")
+    tiny("llama", head_dim=DIM, hidden_size=128).save_pretrained(folder)
+
+    def configured(**settings: Any) -> Any:
+        usual = {"model": str(folder), "skip_tokenizer_init": True, "enforce_eager": True}
+        sizes = {"dtype": "float32", "max_model_len": 64, "block_size": PAGE}
+        return vllm.EngineArgs(**usual | sizes | settings).create_engine_config()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATTND_VLLM_SERVER", server.address)
+        attnd.vllm.register()
+        yield configured
+    del current_platform.check_and_update_config
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"attention_backend": "FLEX_ATTENTION"}, "back end is FLEX_ATTENTION"),
+        ({"worker_cls": "other.Worker"}, "worker_cls is other.Worker"),
+        ({"kv_offloading_size": 1}, "kv_offloading_size is set"),
+        ({"enable_extensible_kv_cache": True}, "enable_extensible_kv_cache is set"),
+        ({"hf_overrides": {"is_mm_prefix_lm": True}}, "image spans"),
+        ({"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, "parallel_size is 2"),
+    ],
+    ids=["back end", "worker", "offloading", "extensible", "image spans", "context parallel"],
+)
+def test_refuses_settings(configure: Any, settings: dict[str, Any], words: str) -> None:
+    if not all(hasattr(vllm.EngineArgs, name) for name in settings if "extensible" in name):
+        pytest.skip("this release has no extensible cache")
+    with pytest.raises(Exception, match=words):  # pydantic wraps some errors.
+        configure(**settings)
+
+
+def test_refuses_a_connector(configure: Any) -> None:
+    connector = vllm.config.KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")
+    with pytest.raises(attnd.Unsupported, match="kv_transfer_config is set"):
+        configure(kv_transfer_config=connector)
+
+
+def test_refuses_mla(configure: Any, tmp_path: Path) -> None:
+    config = transformers.DeepseekV2Config(architectures=["DeepseekV2ForCausalLM"])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(attnd.Unsupported, match="no MLA"):
+        configure(model=str(tmp_path), dtype="bfloat16")
+
+
+def test_the_refused_settings_exist(configure: Any) -> None:
+    """One that vLLM renamed would no longer be refused."""
+    config = configure(speculative_config=NGRAM)
+    missing = set()
+    for path in _settings._REFUSED:
+        *parts, name = path.split(".")
+        if not hasattr(functools.reduce(getattr, parts, config), name):
+            missing.add(name)
+    is_old = vllm.__version__.startswith(("0.32.", "0.33."))
+    assert missing == ({"enable_extensible_kv_cache"} if is_old else set())
+    assert is_old or config.cache_config.enable_extensible_kv_cache is False
+
+
+def test_full_graphs_need_drafts_without_a_model(configure: Any) -> None:
+    from attnd.vllm.backend import AttndBuilder
+
+    model = configure().model_config.model
+    drafts = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+    configs = [configure(speculative_config=each) for each in (None, NGRAM, drafts)]
+    support = [AttndBuilder.get_cudagraph_support(config, None).name for config in configs]
+    assert support == ["UNIFORM_BATCH", "UNIFORM_BATCH", "NEVER"]
+
+
+class Layers:
+    """A windowed and a full layer of vLLM's, in groups of their own on one layer of a pool."""
+
+    def __init__(self, config: Any, client: attnd.Client, scales: tuple[float, ...] = ()) -> None:
+        from vllm.model_executor.layers.attention import Attention
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        from attnd.vllm._layout import lay_out
+        from attnd.vllm._passes import Passes
+
+        self.config, self.dtype = config, config.model_config.dtype
+        self.sinks = torch.zeros(4)
+        with vllm.config.set_current_vllm_config(config), set_default_torch_dtype(self.dtype):
+            make = functools.partial(
+                Attention, 4, DIM, DIM**-0.5, 2, cache_config=config.cache_config
+            )
+            self.layers = [
+                make(prefix="layers.0.attn", per_layer_sliding_window=WINDOW),
+                make(prefix="layers.1.attn", sinks=self.sinks),
+            ]
+            groups = [self._group(layer) for layer in self.layers]
+        for layer, scale in zip(self.layers, scales, strict=False):
+            layer._k_scale_float, layer._v_scale_float = scale, 2 * scale
+        named = {layer.layer_name: layer for layer in self.layers}
+        layout = lay_out(SimpleNamespace(kv_cache_groups=groups, num_blocks=4), named, self.dtype)
+        self.pool = client.create_pool(layout.groups, layout.dtype, owner="caller")
+        assert [list(group.layers) for group in self.pool.spec.groups] == [[0]]
+        passes, self.builders = Passes(self.pool, torch.device("cpu")), []
+        for name, layer in named.items():
+            layer.impl.passes, layer.impl.place = passes, layout.places[name]
+            builder = layer.attn_backend.get_builder_cls()
+            self.builders.append(builder(None, [name], config, passes.device))
+
+    def _group(self, layer: Any) -> Any:
+        from vllm.v1 import kv_cache_interface as kinds
+
+        if hasattr(kinds, "KVCacheGroupSpec"):
+            return kinds.KVCacheGroupSpec([layer.layer_name], layer.get_kv_cache_spec(self.config))
+        configs = {layer.layer_name: layer.get_kv_cache_config(self.config)}
+        return kinds.KVCacheGroup.from_layers(configs)
+
+    def attend(self, index: int, tensors: Any, start: int, stop: int, **more: Any) -> torch.Tensor:
+        """Each layer has one block, and the batch has a row of padding."""
+        from vllm.forward_context import set_forward_context
+        from vllm.v1.attention.backend import CommonAttentionMetadata
+
+        count, layer = stop - start, self.layers[index]
+        starts = torch.tensor([0, count, count], dtype=torch.int32)
+        slots = torch.cat([torch.arange(start, stop) + (index + 1) * PAGE, torch.tensor([-1])])
+        common = CommonAttentionMetadata(
+            query_start_loc=starts,
+            query_start_loc_cpu=starts,
+            seq_lens=torch.tensor([stop, 0], dtype=torch.int32),
+            num_reqs=2,
+            num_actual_tokens=count + 1,
+            max_query_len=count,
+            max_seq_len=stop,
+            block_table_tensor=torch.tensor([[index + 1], [0]], dtype=torch.int32),
+            slot_mapping=slots,
+            **more,
+        )
+        metadata = {layer.layer_name: self.builders[index].build(0, common)}
+        with set_forward_context(metadata, self.config):
+            out = layer(*(tensor[start : stop + 1].flatten(1) for tensor in tensors))
+        return out[:count].unflatten(1, (4, DIM))
+
+    def check(self, index: int, tensors: Any, start: int, stop: int, causal: bool = True) -> None:
+        q, k, v = tensors
+        full = attnd.AttentionOptions(causal=causal, sinks=self.sinks.tolist())
+        expected, _ = reference(q[start:stop], k[:stop], v[:stop], full if index else WINDOWED)
+        assert_close(self.attend(index, tensors, start, stop, causal=causal), expected)
+
+
+@pytest.fixture
+def client(server: Server) -> Iterator[attnd.Client]:
+    with attnd.Client(server.address) as client:
+        yield client
+
+
+def inputs(seed: int, dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
+    return [torch.from_numpy(tensor).to(dtype) for tensor in tokens(seed, PAGE, DIM)]
+
+
+def test_a_cache_type_that_is_the_models(configure: Any, client: attnd.Client) -> None:
+    layers = Layers(configure(dtype="bfloat16", kv_cache_dtype="bfloat16"), client)
+    for start, stop in [(0, 12), (12, 13)]:
+        for index in range(2):
+            layers.check(index, inputs(index, torch.bfloat16), start, stop)
+
+
+def test_layers_in_one_place_keep_their_fp8_scales(configure: Any, client: attnd.Client) -> None:
+    scales = 1 / 1024, 3 / 16  # At the first, the second layer's values would saturate.
+    layers = Layers(configure(kv_cache_dtype="fp8"), client, scales)
+    for start, stop in [(0, 12), (12, 13)]:
+        for index, scale in enumerate(scales):
+            q, k, v = inputs(index)
+            k, v = (t.to(torch.float8_e4m3fn).float() * 4 * scale for t in (k, v))
+            layers.check(index, (q, k, v), start, stop)
+    layers.layers[1]._k_scale_float = 1.0
+    with pytest.raises(attnd.FailedPrecondition, match=r"scales of layers\.1\.attn have changed"):
+        layers.attend(1, inputs(1), 13, 14)
+
+
+def test_a_draft_stores_its_context_and_is_not_causal(configure: Any, client: attnd.Client) -> None:
+    layers, (q, k, v) = Layers(configure(), client), inputs(0)
+    layer = layers.layers[1]
+    slots = torch.cat([torch.arange(9) + 2 * PAGE, torch.tensor([-1])])
+    layer.impl.do_kv_cache_update(layer, k[:10], v[:10], layer.kv_cache, slots)
+    layers.check(1, (q, k, v), 9, 13, causal=False)
+
+
+def test_sinks_follow_the_weights(configure: Any, client: attnd.Client) -> None:
+    layers = Layers(configure(), client)
+    layers.check(1, inputs(0), 0, 5)
+    layers.sinks += 3
+    layers.check(1, inputs(0), 5, 6)
+
+
+def test_refuses_metadata_that_it_cannot_honour(configure: Any, client: attnd.Client) -> None:
+    layers = Layers(configure(), client)
+    with pytest.raises(attnd.Unsupported, match="mm_req_doc_ranges"):
+        layers.attend(0, inputs(0), 0, 5, mm_req_doc_ranges={0: [(1, 3)]})
