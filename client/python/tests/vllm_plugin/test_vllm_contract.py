@@ -6,12 +6,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from models import WINDOW, tiny
 from servers import Server
-from support import assert_close, reference, tokens
+from support import CAUSAL, assert_close, reference, tokens
 
 import attnd
 import attnd.vllm
@@ -19,7 +20,7 @@ from attnd.vllm import _settings
 
 vllm = pytest.importorskip("vllm")
 
-DIM, PAGE = 32, 16
+DIM, PAGE, LENGTH = 32, 8, 16
 WINDOWED = attnd.AttentionOptions(causal=True, window_left=WINDOW - 1)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 
@@ -100,10 +101,10 @@ def test_full_graphs_need_drafts_without_a_model(configure: Any) -> None:
 
 
 class Layers:
-    """A windowed and a full layer of vLLM's, in groups of their own on one layer of a pool."""
+    """vLLM's windowed, full and chunked layers, in groups of their own on one layer of a pool."""
 
     def __init__(self, config: Any, client: attnd.Client, scales: tuple[float, ...] = ()) -> None:
-        from vllm.model_executor.layers.attention import Attention
+        from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
         from vllm.utils.torch_utils import set_default_torch_dtype
 
         from attnd.vllm._layout import lay_out
@@ -112,25 +113,27 @@ class Layers:
         self.config, self.dtype = config, config.model_config.dtype
         self.sinks = torch.zeros(4)
         with vllm.config.set_current_vllm_config(config), set_default_torch_dtype(self.dtype):
-            make = functools.partial(
-                Attention, 4, DIM, DIM**-0.5, 2, cache_config=config.cache_config
-            )
+            shape, cache = (4, DIM, DIM**-0.5), {"cache_config": config.cache_config}
             self.layers = [
-                make(prefix="layers.0.attn", per_layer_sliding_window=WINDOW),
-                make(prefix="layers.1.attn", sinks=self.sinks),
+                Attention(
+                    *shape, 2, **cache, prefix="layers.0.attn", per_layer_sliding_window=WINDOW
+                ),
+                Attention(*shape, 2, **cache, prefix="layers.1.attn", sinks=self.sinks),
+                ChunkedLocalAttention(*shape, PAGE, 2, **cache, prefix="layers.2.attn"),
             ]
             groups = [self._group(layer) for layer in self.layers]
         for layer, scale in zip(self.layers, scales, strict=False):
             layer._k_scale_float, layer._v_scale_float = scale, 2 * scale
         named = {layer.layer_name: layer for layer in self.layers}
-        layout = lay_out(SimpleNamespace(kv_cache_groups=groups, num_blocks=4), named, self.dtype)
+        layout = lay_out(SimpleNamespace(kv_cache_groups=groups, num_blocks=7), named, self.dtype)
         self.pool = client.create_pool(layout.groups, layout.dtype, owner="caller")
         assert [list(group.layers) for group in self.pool.spec.groups] == [[0]]
         passes, self.builders = Passes(self.pool, torch.device("cpu")), []
         for name, layer in named.items():
             layer.impl.passes, layer.impl.place = passes, layout.places[name]
             builder = layer.attn_backend.get_builder_cls()
-            self.builders.append(builder(None, [name], config, passes.device))
+            spec = SimpleNamespace(block_size=PAGE)
+            self.builders.append(builder(spec, [name], config, passes.device))
 
     def _group(self, layer: Any) -> Any:
         from vllm.v1 import kv_cache_interface as kinds
@@ -141,22 +144,24 @@ class Layers:
         return kinds.KVCacheGroup.from_layers(configs)
 
     def attend(self, index: int, tensors: Any, start: int, stop: int, **more: Any) -> torch.Tensor:
-        """Each layer has one block, and the batch has a row of padding."""
+        """Each layer has two blocks, and the batch has a row of padding."""
         from vllm.forward_context import set_forward_context
         from vllm.v1.attention.backend import CommonAttentionMetadata
 
         count, layer = stop - start, self.layers[index]
         starts = torch.tensor([0, count, count], dtype=torch.int32)
-        slots = torch.cat([torch.arange(start, stop) + (index + 1) * PAGE, torch.tensor([-1])])
+        first = 2 * index + 1
+        slots = torch.cat([torch.arange(start, stop) + first * PAGE, torch.tensor([-1])])
         common = CommonAttentionMetadata(
             query_start_loc=starts,
             query_start_loc_cpu=starts,
             seq_lens=torch.tensor([stop, 0], dtype=torch.int32),
+            seq_lens_cpu_upper_bound=torch.tensor([stop, 0], dtype=torch.int32),
             num_reqs=2,
             num_actual_tokens=count + 1,
             max_query_len=count,
             max_seq_len=stop,
-            block_table_tensor=torch.tensor([[index + 1], [0]], dtype=torch.int32),
+            block_table_tensor=torch.tensor([[first, first + 1], [0, 0]], dtype=torch.int32),
             slot_mapping=slots,
             **more,
         )
@@ -179,7 +184,7 @@ def client(server: Server) -> Iterator[attnd.Client]:
 
 
 def inputs(seed: int, dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
-    return [torch.from_numpy(tensor).to(dtype) for tensor in tokens(seed, PAGE, DIM)]
+    return [torch.from_numpy(tensor).to(dtype) for tensor in tokens(seed, LENGTH, DIM)]
 
 
 def test_a_cache_type_that_is_the_models(configure: Any, client: attnd.Client) -> None:
@@ -205,9 +210,17 @@ def test_layers_in_one_place_keep_their_fp8_scales(configure: Any, client: attnd
 def test_a_draft_stores_its_context_and_is_not_causal(configure: Any, client: attnd.Client) -> None:
     layers, (q, k, v) = Layers(configure(), client), inputs(0)
     layer = layers.layers[1]
-    slots = torch.cat([torch.arange(9) + 2 * PAGE, torch.tensor([-1])])
+    slots = torch.cat([torch.arange(9) + 3 * PAGE, torch.tensor([-1])])
     layer.impl.do_kv_cache_update(layer, k[:10], v[:10], layer.kv_cache, slots)
     layers.check(1, (q, k, v), 9, 13, causal=False)
+
+
+def test_chunked_layers(configure: Any, client: attnd.Client) -> None:
+    layers, (q, k, v) = Layers(configure(), client), inputs(0)
+    chunks = [slice(0, PAGE), slice(PAGE, LENGTH)]
+    expected = np.concatenate([reference(q[c], k[c], v[c], CAUSAL)[0] for c in chunks])
+    for start, stop in [(0, 5), (5, 12), (12, 13)]:
+        assert_close(layers.attend(2, (q, k, v), start, stop), expected[start:stop])
 
 
 def test_sinks_follow_the_weights(configure: Any, client: attnd.Client) -> None:

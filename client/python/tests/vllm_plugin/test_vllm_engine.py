@@ -36,6 +36,7 @@ ENGINE = {
 VARIABLES = {
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For the function that inspects the workers.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Once it is set at all, engines may share a NUMA node.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -84,6 +84,8 @@ class AttndBuilder(AttentionMetadataBuilder[Pass]):
         has_draft_model = drafts is not None and drafts.method not in _MODEL_FREE_DRAFTS
         if has_draft_model or vllm_config.parallel_config.use_ubatching:
             return AttentionCGSupport.NEVER
+        if torch.version.hip:  # An AMD GPU's tensors go through the host.
+            return AttentionCGSupport.NEVER
         return cls._cudagraph_support
 
     def build(

@@ -32,14 +32,12 @@ class AttndWorker(Worker):
 
     @functools.cached_property
     def _remote(self) -> Rank:
-        ranks = self.parallel_config.world_size
-        # Under an external launcher, both the rank and their number span all engines already.
-        engines = _settings.engines(self.vllm_config)
-        if self.parallel_config.distributed_executor_backend == "external_launcher":
-            number, count = self.rank, ranks
-        else:
-            number = self.parallel_config.data_parallel_index * ranks + self.rank
-            count = engines * ranks
+        parallel = self.parallel_config
+        number, count = self.rank, parallel.world_size
+        # Only an external launcher counts the ranks of all data-parallel engines.
+        if parallel.distributed_executor_backend != "external_launcher":
+            number += parallel.data_parallel_index * count
+            count *= _settings.engines(self.vllm_config)
         on_gpu = self.device.type == "cuda"
         uuid = str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else ""
         return Rank(number, count, uuid)
