@@ -1,0 +1,54 @@
+"""The KV pool: SGLang gives out its slots, and attnd has the memory."""
+
+import logging
+from typing import Any, NoReturn
+
+import torch
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+
+import attnd
+
+
+class AttndPool(MHATokenToKVPool):
+    #: `open` sets these two.
+    remote: attnd.Pool
+    layers: list[Any]
+
+    def open(self, client: attnd.Client, layers: list[Any]) -> None:
+        """Makes a caller's pool for `RadixAttention` layers of one shape."""
+        group = attnd.LayerGroup(
+            layers=[layer.layer_id for layer in layers],
+            kv_heads=layers[0].tp_k_head_num,
+            key_dim=layers[0].qk_head_dim,
+            value_dim=layers[0].v_head_dim,
+            page_size=self.page_size,
+            pages=self.size // self.page_size + 1,  # SGLang keeps page 0 for padding.
+        )
+        fp8 = self.dtype == torch.float8_e4m3fn
+        for layer in layers:
+            layer.allow_fused_kv_store = False  # Or on a GPU the rotary kernel stores K and V.
+            if fp8:
+                group.key_scales.extend([float(layer.k_scale or 1)] * group.kv_heads)
+                group.value_scales.extend([float(layer.v_scale or 1)] * group.kv_heads)
+        self.remote = client.create_pool([group], "fp8" if fp8 else self.dtype, owner="caller")
+        self.layers = layers
+        logging.getLogger(__name__).info(
+            "The KV cache of %d tokens and %.2f GiB is on attnd's %s at %s",
+            self.size,
+            self.remote.inspect().bytes / 2**30,
+            self.remote.spec.device,
+            self.remote.address,
+        )
+
+    def _create_buffers(self) -> None:
+        self.k_buffer: list[torch.Tensor] = []
+        self.v_buffer: list[torch.Tensor] = []
+
+    def _finalize_allocation_log(self, num_tokens: int) -> None:
+        """`open` logs in its place."""
+
+    def _no_local_cache(self, *_: object, **__: object) -> NoReturn:
+        raise attnd.Unsupported("SGLang has asked for the KV cache's memory, which is on attnd")
+
+    get_key_buffer = get_value_buffer = get_kv_buffer = set_kv_buffer = _no_local_cache
+    get_cpu_copy = load_cpu_copy = move_kv_cache = get_contiguous_buf_infos = _no_local_cache
