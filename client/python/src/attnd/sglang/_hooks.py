@@ -16,16 +16,18 @@ from attnd.sglang.pool import AttndPool
 Original = Callable[..., Any]
 
 _CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
+_DECODE_RUNNER = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
 _GRAPHS = "model_executor.runner_backend.full_cuda_graph_backend.FullCudaGraphBackend"
 
 
 def install() -> None:
     hooks: dict[str, Original] = {
         f"{_CONFIGURATOR}.configure": _configure,
-        f"{_CONFIGURATOR}._profile_available_bytes": lambda *_, **__: _placement.pool_bytes(),
+        f"{_CONFIGURATOR}._profile_available_bytes": _pool_bytes,
         f"{_CONFIGURATOR}._resolve_kv_pool_class": _pool_class,
         "model_executor.model_runner.ModelRunner._forward_raw": _forward,
-        "model_executor.runner.base_runner.BaseRunner._dummy_run": _dummy_run,
+        "model_executor.runner.base_runner.BaseRunner._dummy_run": _warm_up,
+        f"{_DECODE_RUNNER}.capture_one_shape": _warm_up,  # It may also run the model to tune it.
         f"{_GRAPHS}.capture_one": _capture,
         f"{_GRAPHS}.replay": _replay,
         "managers.scheduler.Scheduler.release_host_resources": _release,
@@ -50,8 +52,13 @@ def _configure(original: Original, configurator: Any, **options: Any) -> Any:
     layers = _models.checked_layers(configurator)
     result = original(configurator, **options)
     _models.check_pool(result.token_to_kv_pool, configurator.model_dtype)
-    result.token_to_kv_pool.open(_placement.rank().client, layers)
+    rank = _placement.rank(configurator.device, configurator.gpu_id)
+    result.token_to_kv_pool.open(rank.client, layers, rank.device())
     return result
+
+
+def _pool_bytes(original: Original, configurator: Any, pre_model_load_memory: float) -> int:
+    return _placement.pool_bytes(configurator, pre_model_load_memory)
 
 
 def _pool_class(original: Original, configurator: Any, *, kind: str, default: type) -> Any:
@@ -63,7 +70,7 @@ def _forward(original: Original, runner: Any, *arguments: Any, **options: Any) -
         return original(runner, *arguments, **options)
 
 
-def _dummy_run(original: Original, runner: Any, *arguments: Any, **options: Any) -> Any:
+def _warm_up(original: Original, runner: Any, *arguments: Any, **options: Any) -> Any:
     with runner.model_runner.attn_backend.warming_up():
         return original(runner, *arguments, **options)
 
@@ -82,7 +89,7 @@ def _replay(original: Original, graphs: Any, shape_key: Any, batch: Any, **optio
 
 def _release(original: Original, scheduler: Any) -> None:
     original(scheduler)
-    _placement.rank().close()
+    scheduler.tp_worker.model_runner.token_to_kv_pool.remote.close()
 
 
 def _backend_of(graphs: Any) -> AttndBackend:

@@ -2,10 +2,12 @@
 
 import functools
 import os
+from typing import Any
 from unittest import mock
 
 import torch
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.utils.device import get_available_gpu_memory
 
 import attnd.vllm
 from attnd.sglang import SERVER_VARIABLE
@@ -13,18 +15,22 @@ from attnd.vllm._ranks import Rank
 
 
 @functools.cache
-def rank() -> Rank:
+def rank(device: str, gpu_id: int) -> Rank:
     parallel = get_parallel()
     size = parallel.launch_world_size  # Of one data-parallel replica.
     number = (parallel.dp_rank or 0) * size + parallel.launch_world_rank
+    uuid = str(torch.cuda.get_device_properties(gpu_id).uuid) if device == "cuda" else ""
     # A Rank reads its servers from the vLLM plugin's variable.
     with mock.patch.dict(os.environ, {attnd.vllm.SERVER_VARIABLE: os.environ[SERVER_VARIABLE]}):
-        return Rank(number, parallel.dp_size * size)
+        return Rank(number, parallel.dp_size * size, uuid)
 
 
-def pool_bytes() -> int:
+def pool_bytes(configurator: Any, gib_before_loading: float) -> int:
     """The ranks of a replica share their slots, so all take the least that any has room for."""
-    room = torch.tensor(rank().default_pool_bytes(), device="cpu")
+    place = configurator.device, configurator.gpu_id
+    gib_for_activations = gib_before_loading * (1 - get_schedule().mem_fraction_static)
+    free_on_gpu = int((get_available_gpu_memory(*place) - gib_for_activations) * 2**30)
+    room = torch.tensor(rank(*place).default_pool_bytes(free_on_gpu), device="cpu")
     group = get_parallel().world_group.cpu_group
     torch.distributed.all_reduce(room, torch.distributed.ReduceOp.MIN, group)
     return int(room)

@@ -14,7 +14,7 @@ class AttndPool(MHATokenToKVPool):
     remote: attnd.Pool
     layers: list[Any]
 
-    def open(self, client: attnd.Client, layers: list[Any]) -> None:
+    def open(self, client: attnd.Client, layers: list[Any], device: str = "") -> None:
         """Makes a caller's pool for `RadixAttention` layers of one shape."""
         group = attnd.LayerGroup(
             layers=[layer.layer_id for layer in layers],
@@ -30,7 +30,8 @@ class AttndPool(MHATokenToKVPool):
             if fp8:
                 group.key_scales.extend([float(layer.k_scale or 1)] * group.kv_heads)
                 group.value_scales.extend([float(layer.v_scale or 1)] * group.kv_heads)
-        self.remote = client.create_pool([group], "fp8" if fp8 else self.dtype, owner="caller")
+        dtype = "fp8" if fp8 else self.dtype
+        self.remote = client.create_pool([group], dtype, owner="caller", device=device)
         self.layers = layers
         logging.getLogger(__name__).info(
             "The KV cache of %d tokens and %.2f GiB is on attnd's %s at %s",
