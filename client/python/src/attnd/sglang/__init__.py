@@ -4,8 +4,9 @@ SGLang imports this module in every process, so it imports SGLang only once it i
 """
 
 import importlib
-import os
 import traceback
+
+from attnd._ranks import targets_in
 
 SERVER_VARIABLE = "ATTND_SGLANG_SERVER"
 CHECKED_RELEASE = "1.0.1"
@@ -13,7 +14,7 @@ CHECKED_RELEASE = "1.0.1"
 
 def register() -> None:
     """The `sglang.srt.plugins` entry point."""
-    if not os.environ.get(SERVER_VARIABLE, "").replace(",", "").strip():
+    if not targets_in(SERVER_VARIABLE):
         return
     try:
         importlib.import_module("attnd.sglang._hooks").install()

@@ -1,17 +1,14 @@
 """The server of this process's rank, and the size of its pool."""
 
 import functools
-import os
 from typing import Any
-from unittest import mock
 
 import torch
 from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils.device import get_available_gpu_memory
 
-import attnd.vllm
+from attnd._ranks import Rank, targets_in
 from attnd.sglang import SERVER_VARIABLE
-from attnd.vllm._ranks import Rank
 
 
 @functools.cache
@@ -20,9 +17,7 @@ def rank(device: str, gpu_id: int) -> Rank:
     size = parallel.launch_world_size  # Of one data-parallel replica.
     number = (parallel.dp_rank or 0) * size + parallel.launch_world_rank
     uuid = str(torch.cuda.get_device_properties(gpu_id).uuid) if device == "cuda" else ""
-    # A Rank reads its servers from the vLLM plugin's variable.
-    with mock.patch.dict(os.environ, {attnd.vllm.SERVER_VARIABLE: os.environ[SERVER_VARIABLE]}):
-        return Rank(number, parallel.dp_size * size, uuid)
+    return Rank(targets_in(SERVER_VARIABLE), number, parallel.dp_size * size, uuid)
 
 
 def pool_bytes(configurator: Any, gib_before_loading: float) -> int:

@@ -3,25 +3,18 @@
 vLLM imports this module in every process, so it imports vLLM only once it is turned on.
 """
 
-import os
 from typing import Any
+
+from attnd._ranks import targets_in
 
 SERVER_VARIABLE = "ATTND_VLLM_SERVER"
 
 _BACKEND = "attnd.vllm.backend.AttndBackend"
 
 
-def servers() -> list[str]:
-    """Addresses, or one gRPC target that may have several servers."""
-    text = os.environ.get(SERVER_VARIABLE, "").strip()
-    if text.startswith(("ipv4:", "ipv6:")):
-        return [text]
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
 def register() -> None:
     """The `vllm.general_plugins` entry point."""
-    if not servers():
+    if not targets_in(SERVER_VARIABLE):
         return
     import vllm
     from vllm.logger import init_logger

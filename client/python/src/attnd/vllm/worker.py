@@ -9,10 +9,10 @@ import torch
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from attnd.vllm import _layout, _settings
+from attnd._ranks import Rank, targets_in
+from attnd.vllm import SERVER_VARIABLE, _layout, _settings
 from attnd.vllm._graphs import recorded_graphs
 from attnd.vllm._passes import Passes
-from attnd.vllm._ranks import Rank
 from attnd.vllm.backend import AttndImpl
 
 if current_platform.is_cpu():
@@ -40,7 +40,7 @@ class AttndWorker(Worker):
             count *= _settings.engines(self.vllm_config)
         on_gpu = self.device.type == "cuda"
         uuid = str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else ""
-        return Rank(number, count, uuid)
+        return Rank(targets_in(SERVER_VARIABLE), number, count, uuid)
 
     def determine_available_memory(self) -> int:
         """The size of the pool."""

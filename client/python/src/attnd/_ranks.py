@@ -1,22 +1,30 @@
-"""Where a rank keeps its cache, and how large that may be. It needs no vLLM."""
+"""Where a rank of a serving engine keeps its cache, and how large that may be."""
 
 import functools
+import os
 
 import attnd
 from attnd.v1 import attnd_pb2 as pb
-from attnd.vllm import servers
 
-# The part of a server's free pool memory that vLLM takes when it is given no size.
+# The part of a server's free pool memory that an engine takes when it is given no size.
 _DEFAULT_SHARE = 0.9
+
+
+def targets_in(variable: str) -> list[str]:
+    """An environment variable's addresses, or its one target that may have several servers."""
+    text = os.environ.get(variable, "").strip()
+    if text.startswith(("ipv4:", "ipv6:")):
+        return [text]
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 class Rank:
     """The ranks of all engines take the targets in turn, and then each target's servers."""
 
-    def __init__(self, number: int, count: int, gpu_uuid: str = "") -> None:
+    def __init__(self, targets: list[str], number: int, count: int, gpu_uuid: str = "") -> None:
         self._number, self._count = number, count
         self._uuid = gpu_uuid.removeprefix("GPU-").removeprefix("MIG-").replace("-", "").lower()
-        self._targets = servers()
+        self._targets = targets
         self._target = attnd.Client(self._targets[number % len(self._targets)])
 
     @functools.cached_property
