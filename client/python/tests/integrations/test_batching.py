@@ -1,6 +1,7 @@
 """transformers' continuous batching on an attached model."""
 
 import random
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -10,7 +11,9 @@ from servers import Cluster, Server, serve
 from transformers import ContinuousBatchingConfig, GenerationConfig, GPT2Config, GPT2LMHeadModel
 
 import attnd
+from attnd.torch import Stepper
 from attnd.transformers import attach
+from attnd.transformers._batching.graphs import MOST_ROWS, Graphs, padded
 
 NEW = 12
 _random = random.Random(0)
@@ -238,6 +241,62 @@ def test_a_persistent_manager_goes_with_the_attachment(server: Server) -> None:
             results = model.generate_batch(PROMPTS, greedy(), persistent_manager=True)
             assert tokens_of(list(results.values())) == expected
     assert not hasattr(model, "_cached_continuous_batching_manager")
+
+
+def test_a_graph_pads_by_at_most_a_quarter() -> None:
+    sizes = {rows: padded(rows) for rows in range(1, MOST_ROWS + 1)}
+    assert all(rows <= size <= max(rows + 15, 1.25 * rows) for rows, size in sizes.items())
+    assert len(set(sizes.values())) == 16
+
+
+@pytest.fixture(params=["cpu", "cuda:0"])
+def replays(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Any:
+    """The sizes of the graphs that are replayed. On a CPU, an eager padded pass stands in."""
+    sizes: list[int] = []
+    plain_begin = Stepper.begin
+
+    def begin(stepper: Stepper, batch: attnd.Batch, rows: int, graph: Any = None) -> None:
+        sizes.extend([graph] if graph else [])
+        plain_begin(stepper, batch, rows, graph=None if request.param == "cpu" else graph)
+
+    def capture(graphs: Graphs, size: int) -> Any:
+        inputs, logits = graphs._inputs[:, :size], graphs._logits[:size]
+        return SimpleNamespace(replay=lambda: logits.copy_(graphs._forward(inputs)))
+
+    monkeypatch.setattr(Stepper, "begin", begin)
+    if request.param == "cpu":
+        monkeypatch.setattr("attnd.transformers._batching.manager._can_record", lambda _: True)
+        monkeypatch.setattr(Graphs, "_capture", capture)
+    elif not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return SimpleNamespace(device=request.param, sizes=sizes)
+
+
+def test_graphs_give_the_same_tokens_between_eager_passes_and_restarts(replays: Any) -> None:
+    model, prompts = tiny("llama"), [*PROMPTS * 3, PROMPTS[-1] * 9]
+    expected = alone(model, prompts)
+    config = ContinuousBatchingConfig(use_cuda_graph=True, max_batch_tokens=600)
+    with (
+        serve(device=replays.device, regions=None) as server,
+        attach(model.to(replays.device), server.address),
+        model.continuous_batching_context_manager(
+            greedy(), continuous_batching_config=config
+        ) as manager,
+    ):
+        for count in (len(prompts), 3):
+            replays.sizes.clear()
+            names = manager.add_requests(prompts[:count])
+            ended = results_of(manager, count)
+            assert tokens_of([ended[name] for name in names]) == expected[:count]
+            assert padded(count) in replays.sizes
+            server.kill()
+            server.start()
+
+
+def test_graphs_refuse_sinks(server: Server, replays: Any) -> None:
+    model = tiny("gpt_oss").to(replays.device)
+    with attach(model, server.address), pytest.raises(attnd.Unsupported, match="sinks"):
+        batched(model, use_cuda_graph=True)
 
 
 @pytest.mark.parametrize(

@@ -20,17 +20,16 @@ _log = logging.getLogger("attnd")
 _KEPT = "_cached_continuous_batching_manager"  # By transformers, for `persistent_manager`.
 
 _POOL_SIZE = "the pool's size is attach's max_tokens"
-_EAGER = "attnd runs each forward pass eagerly, and to its end"
+_UNCOMPILED = "attnd does not compile the forward passes of a batch"
 _REFUSED = {
     "num_blocks": _POOL_SIZE,
     "num_sectors": _POOL_SIZE,
     "max_memory_percent": _POOL_SIZE,
     "cpu_offload_space": "a request that is preempted computes its tokens again",
-    "use_async_batching": _EAGER,
-    "use_cuda_graph": _EAGER,
-    "varlen_compile_config": _EAGER,
-    "decode_compile_config": _EAGER,
-    "default_compile_level": _EAGER,
+    "use_async_batching": "attnd runs each forward pass to its end",
+    "varlen_compile_config": _UNCOMPILED,
+    "decode_compile_config": _UNCOMPILED,
+    "default_compile_level": _UNCOMPILED,
 }
 
 
@@ -56,10 +55,21 @@ def drop_kept_manager(model: Any) -> None:
         model.destroy_cached_continuous_batching_manager()
 
 
+def _wants_graphs(config: ContinuousBatchingConfig) -> bool:
+    """The setting may be a pair, for transformers' two kinds of pass."""
+    return config.use_cuda_graph not in (None, False, (False, False))
+
+
+def _can_record(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
 def _check(model: PreTrainedModel, store: Store, config: ContinuousBatchingConfig) -> None:
     for name, reason in _REFUSED.items():
-        if (value := getattr(config, name, None)) and value != (False, False):
+        if value := getattr(config, name, None):
             raise attnd.Unsupported(f"{name} is {value!r}, but {reason}")
+    if _wants_graphs(config) and not _can_record(model.device):
+        raise attnd.Unsupported("use_cuda_graph is set, but the model is not on an NVIDIA GPU")
     if config.scheduler_type not in ("fifo", "prefill_first"):
         raise attnd.Unsupported(
             f"scheduler_type is {config.scheduler_type!r}, but must be 'fifo' or 'prefill_first'"
@@ -82,6 +92,7 @@ class Manager(ContinuousBatchingManager):
         hints: Any,
     ) -> None:
         _check(model, store, config)
+        self._use_graphs = _wants_graphs(config)
         super().__init__(model, generation, config, hints)
         self._store = store
         self._limits = Limits(
@@ -107,8 +118,8 @@ class Manager(ContinuousBatchingManager):
             bool(self.generation_config.do_sample),
             self.continuous_batching_config.return_logprobs,
         )
-        packed, deliver = PackedModel(model, self._store), self.output_router.deliver_batch
-        engine = Engine(packed, Scheduler(self._limits), sampler, deliver)
+        packed = PackedModel(model, self._store, self._use_graphs)
+        engine = Engine(packed, Scheduler(self._limits), sampler, self.output_router.deliver_batch)
         self.batch_processor: Any = engine
         return engine
 

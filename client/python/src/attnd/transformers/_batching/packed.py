@@ -14,6 +14,7 @@ from torch import Tensor
 import attnd
 from attnd.torch import Stepper
 from attnd.transformers._attention import PACKED
+from attnd.transformers._batching.graphs import Graphs
 from attnd.transformers._probe import describe_layers
 from attnd.transformers._store import Store
 
@@ -47,7 +48,7 @@ def _most_positions(model: Any) -> int:
 class PackedModel:
     """Runs the model with no local cache. All of its sequences lie in one pool."""
 
-    def __init__(self, model: Any, store: Store) -> None:
+    def __init__(self, model: Any, store: Store, use_graphs: bool) -> None:
         parameters = inspect.signature(model.forward).parameters
         if "position_ids" not in parameters:
             raise attnd.Unsupported(
@@ -62,11 +63,17 @@ class PackedModel:
         self.most_positions = _most_positions(model)
         self._stepper: Stepper | None = None
         self._layer = 0  # The next to attend.
+        self._row_bytes = 0  # Of a token's q, k, v and output.
+        self._use_graphs = use_graphs
+        self._graphs: Graphs | None = None
+        if use_graphs and any(each.sinks for each in options):
+            raise attnd.Unsupported("use_cuda_graph is set, but a graph would miss changed sinks")
         # transformers hands a mask of four dimensions to each layer as it is.
         self._mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=model.device)
         sequence, _ = self.new_sequence()
         try:
-            self.run([Piece(sequence, 0, [0, 0], True)])
+            for turn in range(3 if use_graphs else 1):  # The third captures a graph.
+                self.run([Piece(sequence, 2 * turn, [0, 0], True)])
         finally:
             self.release([sequence])
 
@@ -75,7 +82,7 @@ class PackedModel:
         pool, (sequence,) = self._store.create(1, self._layout, self._heads)
         moved = self._stepper is None or self._stepper.pool is not pool
         if moved:
-            self._stepper = Stepper(pool, self._model.device)
+            self._stepper, self._graphs = Stepper(pool, self._model.device), None
             self._stepper.options = dict(enumerate(self._options))
         return sequence, moved
 
@@ -96,25 +103,35 @@ class PackedModel:
         tokens = [token for piece in pieces for token in piece.tokens]
         positions = [p.position + i for p in pieces for i in range(len(p.tokens))]
         given = torch.tensor([*tokens, *positions, *rows], device=self._model.device)
-        ids, position_ids, wanted = given.split([len(tokens), len(tokens), len(rows)])
+        inputs, wanted = given[: 2 * len(tokens)].view(2, -1), given[2 * len(tokens) :]
         batch = stepper.pool.batch(
             attnd.StepSequence(len(p.tokens), sequence=p.sequence, position=p.position)
             for p in pieces
         )
+        with stepper.ending(), torch.no_grad(), torch.autocast(given.device.type, enabled=False):
+            if self._graphs and (logits := self._graphs.replay(batch, inputs)) is not None:
+                return logits[wanted]
+            stepper.begin(batch, len(tokens))
+            logits = self._forward(inputs, wanted)
+        if self._use_graphs and self._graphs is None:
+            self._graphs = Graphs(stepper, self._forward, logits, self._row_bytes)
+        return logits
+
+    def _forward(self, inputs: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """Takes [tokens, positions], and gives the logits of the wanted rows, or of all."""
         self._layer = 0
         setattr(self._mask, PACKED, self._attend)
-        with stepper.ending(), torch.no_grad(), torch.autocast(given.device.type, enabled=False):
-            stepper.begin(batch, len(tokens))
-            logits: Tensor = self._model(
-                input_ids=ids[None],
-                position_ids=position_ids[None],
-                attention_mask=self._mask,
-                use_cache=False,
-                **({"logits_to_keep": wanted} if self._keeps_logits else {}),
-            ).logits[0]
-            if self._layer != len(self._options):
-                raise self._unsuited()
-        return logits if self._keeps_logits else logits[wanted]
+        keeps = wanted is not None and self._keeps_logits
+        logits: Tensor = self._model(
+            input_ids=inputs[:1],
+            position_ids=inputs[1:],
+            attention_mask=self._mask,
+            use_cache=False,
+            **({"logits_to_keep": wanted} if keeps else {}),
+        ).logits[0]
+        if self._layer != len(self._options):
+            raise self._unsuited()
+        return logits if keeps or wanted is None else logits[wanted]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: tuple[float, ...]) -> Tensor:
         """Takes q, k and v as [1, heads, tokens, D], and gives [1, tokens, heads, Dv]."""
@@ -125,6 +142,8 @@ class PackedModel:
             options.sinks[:] = sinks
         q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
         out = q.new_empty(*q.shape[:2], v.shape[2])
+        if self._use_graphs and self._graphs is None:
+            self._row_bytes = max(self._row_bytes, sum(t[0].nbytes for t in (q, k, v, out)))
         self._stepper.attend(self._layer, q, k, v, out)
         self._layer += 1
         return out[None]
