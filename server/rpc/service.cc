@@ -36,11 +36,12 @@ class Service::MethodHandler final : public Handler {
         caller_(caller),
         slot_(std::move(slot)) {
     // A stream keeps a batch or a channel, so it must stay with one identity.
-    stream_.authenticate = [&authenticator = services_.authenticator, &caller,
-                            certificate = call.certificate(),
-                            authorization = call.headers().authorization]() -> absl::Status {
-      ATTND_ASSIGN(const store::Identity* const now,
-                   authenticator.Identify({certificate, authorization}));
+    stream_.authenticate =
+        [&authenticator = services_.authenticator, &caller, certificate = call.certificate(),
+         authorization = call.headers().authorization](std::string_view token) -> absl::Status {
+      const std::optional<std::string> header =
+          token.empty() ? authorization : "Bearer " + std::string(token);
+      ATTND_ASSIGN(const store::Identity* const now, authenticator.Identify({certificate, header}));
       if (now == &caller) return absl::OkStatus();
       return absl::UnauthenticatedError("the stream's token has been given to another identity");
     };
@@ -49,7 +50,7 @@ class Service::MethodHandler final : public Handler {
  private:
   Verdict Admit(int64_t bytes, std::function<void()> resume) override {
     arrived_ = engine::Clock::now();
-    absl::Status allowed = stream_.authenticate();
+    absl::Status allowed = stream_.authenticate({});
     allowed.Update(services_.CheckRequestSize(bytes));
     if (!allowed.ok()) return {allowed};
     reservation_ =
@@ -74,7 +75,7 @@ class Service::MethodHandler final : public Handler {
     request_ = std::move(request);
     const absl::Status started = engine::NoThrow([this] {
       // A token may have been revoked while the message was on its way.
-      ATTND_TRY(stream_.authenticate());
+      ATTND_TRY(stream_.authenticate({}));
       running_ = endpoint_.method.make(
           services_, {caller_, request_, *reservation_, stream_, call_.stop_token(),
                       [this](absl::StatusOr<absl::Cord> response) { Reply(std::move(response)); }});

@@ -183,6 +183,27 @@ TEST_P(Lifetime, ARevokedTokenBeginsNoStep) {
   EXPECT_EQ(channel.transport(), GetParam());
 }
 
+// A channel that connected again would have lost its recordings.
+TEST(Tokens, AChannelInSharedMemoryOutlastsTheTokenThatOpenedIt) {
+  const TempDir files;
+  const ServerProcess server(
+      {"--device", "cpu", "--token-file", files.Write("tokens", "ann old\nbob other")});
+  User user(server, {.token_file = files.Write("token", "old")});
+  Channel channel = ValueOf(user.Open(Transport::kMemory));
+  ASSERT_OK(user.Step(channel));
+  files.Write("tokens", "ann new\nbob other");
+  files.Write("token", "new");
+  const Caller renewed(server.address(), Login::Bearer("new"));
+  ASSERT_TRUE(Eventually(
+      [&] { return renewed.Try("GetStatus", "").ok() && user.lease.client().GetStatus().ok(); }));
+  EXPECT_OK(user.Step(channel));
+  EXPECT_EQ(MetricValue(server.Get("/metrics").body, R"(attnd_calls_total{method="OpenChannel"})"),
+            1);
+
+  files.Write("token", "other");
+  EXPECT_TRUE(Eventually([&] { return !user.Step(channel).ok(); }));
+}
+
 // The pool and its sequences are another lease's, so they outlast the channel's.
 TEST_P(Lifetime, ClosingTheLeaseClosesTheChannelAndUndoesItsStep) {
   if (GetParam() == Transport::kStream) GTEST_SKIP() << "the server knows of no channel";

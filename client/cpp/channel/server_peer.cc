@@ -101,6 +101,10 @@ absl::StatusOr<bool> ServerPeer::Begin(const Batch& batch, int64_t /*layer_bytes
   v1::ChannelRequest request;
   request.set_wait_seconds(WaitSeconds(budget));
   v1::BeginStep& begin = *request.mutable_begin();
+  // The channel, and so its recordings, then outlasts the token that opened it.
+  if (transport() == Transport::kMemory) {
+    ATTND_ASSIGN(*begin.mutable_token(), connection.settings()->secrets.Token());
+  }
   if (server_pages_) {
     begin.mutable_order()->set_number(lease_->numbers().Next());
   } else {

@@ -138,7 +138,7 @@ absl::Status ChannelSession::Begin(v1::ChannelRequest& request) {
   Undo();
   failure_ = absl::OkStatus();
   total_ = {};
-  ATTND_TRY(terms_.authenticate());
+  ATTND_TRY(terms_.authenticate(request.begin().token()));
   ATTND_TRY(waiter_.CheckOpen());
   terms_.lease->Renew();
   v1::BeginStep& begin = *request.mutable_begin();
@@ -177,7 +177,7 @@ absl::Status ChannelSession::End(bool undo, v1::ChannelResponse& response) {
 
 absl::Status ChannelSession::ReplaceBuffer(const v1::ChannelBuffer& wanted,
                                            v1::ChannelResponse& response) {
-  ATTND_TRY(terms_.authenticate());
+  ATTND_TRY(terms_.authenticate({}));
   ATTND_ASSIGN(auto buffer, ChannelBuffer::Make(terms_, wanted));
   ATTND_TRY(end_->UseBuffer(buffer->memory()));
   buffer_ = std::move(buffer);
@@ -264,7 +264,7 @@ absl::Status ChannelSession::RunCall(const v1::ChannelRequest& request) {
   const v1::RegionUse& regions = attends ? request.attend().regions() : request.project().regions();
   ATTND_TRY(CheckPostable(request, regions));
   if (!regions.has_out()) return Invalid("a channel's output must be in regions.out");
-  ATTND_TRY(terms_.authenticate());
+  ATTND_TRY(terms_.authenticate({}));
   const std::string message =
       attends ? request.attend().SerializeAsString() : request.project().SerializeAsString();
   ATTND_TRY(waiter_.BeginWork(request.wait_seconds()));

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <string_view>
 
 #include "server/rpc/handlers/call.h"
 #include "server/telemetry/metrics.h"
@@ -13,7 +14,7 @@ namespace attnd::rpc {
 struct ChannelTerms {
   const Services& services;
   store::Identity& caller;
-  std::function<absl::Status()> authenticate;  // As StreamState's.
+  std::function<absl::Status(std::string_view token)> authenticate;  // As StreamState's.
   store::Handle lease_handle;
   std::shared_ptr<store::Lease> lease;
   const telemetry::ChannelMetrics& metrics;

@@ -47,8 +47,9 @@ struct Services {
 
 // What a call keeps from one request to the next.
 struct StreamState {
-  // Whether its credentials still stand for its caller. A copy may outlive the call.
-  std::function<absl::Status()> authenticate;
+  // Whether its credentials still stand for its caller. A `token` that is not empty replaces theirs
+  // for this once. A copy may outlive the call.
+  std::function<absl::Status(std::string_view token)> authenticate;
   std::optional<engine::BoundStep> step;  // The last batch that it has described.
   std::shared_ptr<void> channel;          // The one that it has opened.
 };
