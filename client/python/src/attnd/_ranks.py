@@ -8,6 +8,8 @@ from attnd.v1 import attnd_pb2 as pb
 
 # The part of a server's free pool memory that an engine takes when it is given no size.
 _DEFAULT_SHARE = 0.9
+# An engine compiles and tunes its kernels while a step is open. It has its own watch for stalls.
+_TIMEOUT_SECONDS = 1800
 
 
 def targets_in(variable: str) -> list[str]:
@@ -25,7 +27,7 @@ class Rank:
         self._number, self._count = number, count
         self._uuid = gpu_uuid.removeprefix("GPU-").removeprefix("MIG-").replace("-", "").lower()
         self._targets = targets
-        self._target = attnd.Client(self._targets[number % len(self._targets)])
+        self._target = attnd.Client(targets[number % len(targets)], timeout=_TIMEOUT_SECONDS)
 
     @functools.cached_property
     def _choices(self) -> list[attnd.Client]:

@@ -100,6 +100,24 @@ def test_full_graphs_need_drafts_without_a_model(configure: Any) -> None:
     assert support == ["UNIFORM_BATCH", "UNIFORM_BATCH", "NEVER"]
 
 
+@pytest.mark.parametrize(("fraction", "gib"), [(0.5, 20), (0.9, 52), (0.98, 57)])
+def test_a_pool_on_the_ranks_gpu_keeps_to_the_utilization(
+    configure: Any, monkeypatch: pytest.MonkeyPatch, fraction: float, gib: int
+) -> None:
+    """Of 80 GiB, others hold 1. The model's peak is 19 in tensors and 1 besides."""
+    from vllm.v1.worker.utils import request_memory
+
+    from attnd.vllm.worker import AttndWorker
+
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 19 << 30)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 16 << 30)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (62 << 30, 80 << 30))
+    start = SimpleNamespace(free_memory=79 << 30, total_memory=80 << 30)
+    requested = request_memory(start, configure(gpu_memory_utilization=fraction).cache_config)
+    worker = SimpleNamespace(device=None, init_snapshot=start, requested_memory=requested)
+    assert AttndWorker._room_on_gpu(worker) == pytest.approx(gib << 30)
+
+
 class Layers:
     """vLLM's windowed, full and chunked layers, in groups of their own on one layer of a pool."""
 

@@ -1,10 +1,12 @@
 """The server of this process's rank, and the size of its pool."""
 
 import functools
+import gc
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.mem_cache.kv_cache_configurator import mm_runtime_reservation_gb
+from sglang.srt.runtime_context import get_mm, get_parallel, get_schedule
 from sglang.srt.utils.device import get_available_gpu_memory
 
 from attnd._ranks import Rank, targets_in
@@ -24,7 +26,13 @@ def pool_bytes(configurator: Any, gib_before_loading: float) -> int:
     """The ranks of a replica share their slots, so all take the least that any has room for."""
     place = configurator.device, configurator.gpu_id
     gib_for_activations = gib_before_loading * (1 - get_schedule().mem_fraction_static)
-    free_on_gpu = int((get_available_gpu_memory(*place) - gib_for_activations) * 2**30)
+    gib_for_images = mm_runtime_reservation_gb(
+        is_multimodal=configurator.model_config.is_multimodal,
+        mm_feature_transport=get_mm().mm_feature_transport,
+    )
+    gc.collect()  # Loading leaves tensors in cycles.
+    gib_free = get_available_gpu_memory(*place) - gib_for_activations - gib_for_images
+    free_on_gpu = int(gib_free * 2**30)
     room = torch.tensor(rank(*place).default_pool_bytes(free_on_gpu), device="cpu")
     group = get_parallel().world_group.cpu_group
     torch.distributed.all_reduce(room, torch.distributed.ReduceOp.MIN, group)

@@ -21,7 +21,7 @@ else:
     from vllm.v1.worker.gpu_worker import Worker
 
 _log = init_logger("vllm.attnd")
-# What a pool leaves of its rank's GPU, for the graphs and channels that come after it.
+# The least that a pool leaves of its rank's GPU, for the graphs and channels that come after it.
 _GPU_HEADROOM = 2 << 30
 # vLLM checks a cache's size against the host's memory, or on a GPU takes video decoders' from it.
 _PLACEHOLDER_BYTES = 1 if current_platform.is_cpu() else 1 << 50
@@ -54,7 +54,7 @@ class AttndWorker(Worker):
             for_decoders = _PLACEHOLDER_BYTES - super().determine_available_memory()
         finally:
             config.kv_cache_memory_bytes = wanted
-        free = _free_at_peak(self.device) - for_decoders - _GPU_HEADROOM if on_gpu else 0
+        free = self._room_on_gpu() - for_decoders if on_gpu else 0
         size = wanted or self._remote.default_pool_bytes(free)
         if self.vllm_config.scheduler_config.disable_hybrid_kv_cache_manager:
             return size
@@ -96,6 +96,13 @@ class AttndWorker(Worker):
         """For a pass that leaves out some of a group's layers, as it does a draft model's."""
         return self._passes.ending() if self._passes else contextlib.nullcontext()
 
+    def _room_on_gpu(self) -> int:
+        """What the largest forward pass leaves, within --gpu-memory-utilization."""
+        device = self.device
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+        unrequested: int = self.init_snapshot.free_memory - self.requested_memory
+        return torch.cuda.mem_get_info(device)[0] + unused - max(unrequested, _GPU_HEADROOM)
+
     def _layers(self) -> dict[str, Any]:
         layers = self.vllm_config.compilation_config.static_forward_context
         return {n: x for n, x in layers.items() if isinstance(getattr(x, "impl", None), AttndImpl)}
@@ -118,9 +125,3 @@ class AttndWorker(Worker):
             pool.spec.device,
             pool.address,
         )
-
-
-def _free_at_peak(device: torch.device) -> int:
-    """What is free on the GPU during the largest forward pass."""
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
