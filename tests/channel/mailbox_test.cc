@@ -264,6 +264,10 @@ TEST_F(HostileMailbox, MutatedRequestsAreAnsweredOrRefused) {
         SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << changed.ShortDebugString());
         for (const v1::ChannelRequest& request : requests) {
           const absl::Status status = Play(mailbox, request);
+          if (!request.begin().token().empty()) {
+            ASSERT_THAT(status, Fails(Code::kUnauthenticated, "the token is wrong"));
+            continue;
+          }
           ASSERT_THAT(status, testing::AnyOf(IsAnAnswerOrARefusal(), Fails(Code::kCancelled, ""),
                                              Fails(Code::kDeadlineExceeded, "")));
           if (request.has_end()) ++codes[status.code()];

@@ -17,7 +17,7 @@ _ENGINES = "attnd_engines"
 # Each of these must be unset, false, 0 or missing from the release.
 _REFUSED = {
     "model_config.use_mla": "attnd's back end has no MLA",
-    "model_config.is_mm_prefix_lm": "attnd has no bidirectional image spans: use --language-model-only",
+    "model_config.is_mm_prefix_lm": "attnd has no image spans: use --language-model-only",
     "model_config.is_encoder_decoder": "attnd's back end has no cross-attention",
     "model_config.enable_sleep_mode": "sleep would not free attnd's pool",
     "kv_transfer_config": "a KV connector needs a local cache, and attnd leaves none",
