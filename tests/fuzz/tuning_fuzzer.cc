@@ -3,6 +3,7 @@
 
 #include "absl/strings/match.h"
 #include "kernels/reference/run.h"
+#include "server/engine/planning/route.h"
 #include "server/rpc/convert/tuning_file.h"
 #include "tests/fuzz/device.h"
 #include "tests/fuzz/target.h"
@@ -15,8 +16,10 @@ void RunWith(const engine::Setting& setting, const Backend& cpu, const Kernel& k
   problem.rules.causal = true;
   kernel.for_decode() ? problem.Append(2, 140) : problem.Append(11, 13);
   reference::Sample sample(problem, 1);
-  const Plan plan = scheduler::MakePlan(problem, cpu.device.topology,
-                                        setting.Adjust(kernel.TilingFor(problem)), setting.mapping);
+  const engine::Route route;
+  const scheduler::Phase phase = route.PhaseOf(kernel.for_decode() ? 0 : 1);
+  const Tiling tiling = setting.Adjust(kernel.TilingFor(problem), phase);
+  const Plan plan = scheduler::MakePlan(problem, cpu.device.topology, tiling, setting.mapping);
   const Pass pass{&kernel, &plan};
   absl::Status status = reference::RunOn(*cpu.runtime, sample, {&pass, 1});
   status.Update(reference::Compare(sample));

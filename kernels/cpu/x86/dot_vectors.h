@@ -1,6 +1,7 @@
 // What the x86 forms of cpu::VectorDots share. It needs AVX-512 F, BW and DQ, and in bf16 BF16.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include <immintrin.h>
@@ -52,7 +53,7 @@ struct DotVectors {
   }
 
   static void StoreBf16(Floats a, Floats b, char* to) {
-    _mm512_store_si512(to, reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(b, a)));
+    _mm512_store_si512(to, std::bit_cast<__m512i>(_mm512_cvtne2ps_pbh(b, a)));
   }
 
   static __m512i Raw(Ints x) { return reinterpret_cast<__m512i>(x); }

@@ -46,7 +46,7 @@ absl::StatusOr<Explanation> Explainer::Target(Problem& problem, const std::strin
                        .kernel = kernel.name,
                        .topology = choice.worker->device().topology,
                        .tiling = choice.route.TilingFor(problem, pass)};
-    problem = OnlyPhase(std::move(problem), *choice.route.Runs(pass));
+    if (const auto phase = choice.route.Runs(pass)) problem = OnlyPhase(std::move(problem), *phase);
     return target;
   }
   if (!placement.device.empty() || !placement.kernel.empty()) {
