@@ -20,7 +20,8 @@ STORY = "A long time ago, in a small town by the sea, there lived a clockmaker. 
 TEXTS = ["The capital of France is", STORY + "One day", STORY + "His daughter"]
 TOKEN_PROMPTS = [{"prompt_token_ids": [(7 * i) % 127 + 1 for i in range(n)]} for n in (180, 3, 41)]
 # A release with no CPU build runs its runner's kernels in Triton's interpreter, which is slow.
-TOKENS = 24 if os.environ.get("TRITON_INTERPRET") else 64
+INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
+TOKENS = 24 if INTERPRETED else 64
 CACHE_BYTES = 1 << 29
 TOKEN_BYTES = 4 * 2 * 2 * 32 * 4  # In a tiny model: layers, K and V, heads, D and f32.
 # Prompts are longer than a step, so prefill is chunked and mixed with decode.
@@ -144,6 +145,7 @@ def test_a_draft_model(hybrid: Model, server: Server) -> None:
     assert remote["accepted"] > 0.9 * remote["draft"] > 0
 
 
+@pytest.mark.skipif(INTERPRETED, reason="its sampler warms up with kernels that 0.32 lacks")
 def test_a_compiled_model(hybrid: Model, server: Server) -> None:
     hybrid.compare(server, enforce_eager=False)
 
