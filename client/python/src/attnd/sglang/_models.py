@@ -1,12 +1,11 @@
 """Which of SGLang's models attnd can serve."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-import attnd
-from attnd.sglang import SERVER_VARIABLE
+from attnd.sglang._settings import refuse
 from attnd.sglang.pool import AttndPool
 
 # The attributes of a layer that would change its result, with the values that do not.
@@ -26,35 +25,31 @@ def checked_layers(configurator: Any) -> list[Any]:
     """The attention layers of this rank."""
     model, config = configurator.model, configurator.model_config
     if configurator.use_mla_backend:
-        _refuse("MLA")
+        refuse("MLA")
     if configurator.mambaish_config is not None:
-        _refuse("Mamba or linear-attention layers")
+        refuse("Mamba or linear-attention layers")
     if config.is_encoder_decoder:
-        _refuse("an encoder-decoder model")
+        refuse("an encoder-decoder model")
     if configurator.is_hybrid_swa:
-        _refuse("a pool of their own for sliding-window layers")
+        refuse("a pool of their own for sliding-window layers")
     if config.is_multimodal and hasattr(model, "prepare_attn_masks"):
-        _refuse("bidirectional attention among an image's tokens")
+        refuse("bidirectional attention among an image's tokens")
     layers = [module for module in model.modules() if isinstance(module, RadixAttention)]
     if not layers:
-        _refuse("a model with no RadixAttention layer")
+        refuse("a model with no RadixAttention layer")
     for layer in layers:
         for name, plain in _PLAIN_LAYER.items():
             if (value := getattr(layer, name, plain)) != plain:
-                _refuse(f"{name}={value}, which layer {layer.layer_id} has")
+                refuse(f"{name}={value}, which layer {layer.layer_id} has")
     if len({layer.layer_id for layer in layers}) < len(layers):
-        _refuse("layers that share K and V")
+        refuse("layers that share K and V")
     if len({(each.tp_k_head_num, each.qk_head_dim, each.v_head_dim) for each in layers}) > 1:
-        _refuse("layers that differ in their KV heads or head sizes")
+        refuse("layers that differ in their KV heads or head sizes")
     return layers
 
 
 def check_pool(pool: Any, model_dtype: torch.dtype) -> None:
     if not isinstance(pool, AttndPool):
-        _refuse(f"this model's {type(pool).__name__}")
+        refuse(f"this model's {type(pool).__name__}")
     if pool.dtype not in (model_dtype, torch.float8_e4m3fn):
-        _refuse(f"a cache of {pool.dtype} in a model of {model_dtype}")
-
-
-def _refuse(what: str) -> NoReturn:
-    raise attnd.Unsupported(f"{SERVER_VARIABLE} is set, but attnd cannot honour {what}")
+        refuse(f"a cache of {pool.dtype} in a model of {model_dtype}")

@@ -11,6 +11,7 @@ from sglang.srt.utils.device import get_available_gpu_memory
 
 from attnd._ranks import Rank, targets_in
 from attnd.sglang import SERVER_VARIABLE
+from attnd.torch._engines import gpu_uuid
 
 
 @functools.cache
@@ -18,7 +19,7 @@ def rank(device: str, gpu_id: int) -> Rank:
     parallel = get_parallel()
     size = parallel.launch_world_size  # Of one data-parallel replica.
     number = (parallel.dp_rank or 0) * size + parallel.launch_world_rank
-    uuid = str(torch.cuda.get_device_properties(gpu_id).uuid) if device == "cuda" else ""
+    uuid = gpu_uuid(torch.device(device, gpu_id))
     return Rank(targets_in(SERVER_VARIABLE), number, parallel.dp_size * size, uuid)
 
 

@@ -1,7 +1,7 @@
 """The settings of SGLang that the plugin chooses, and those that it refuses."""
 
 import logging
-from typing import Any
+from typing import Any, NoReturn
 
 import sglang
 import torch
@@ -88,8 +88,11 @@ def check(server_args: Any) -> None:
     ]
     refused += [name for name in _REFUSED_VARIABLES if getattr(envs, name).get()]
     if refused:
-        names = ", ".join(dict.fromkeys(refused))
-        raise attnd.Unsupported(f"{SERVER_VARIABLE} is set, but attnd cannot honour {names}")
+        refuse(", ".join(dict.fromkeys(refused)))
+
+
+def refuse(what: str) -> NoReturn:
+    raise attnd.Unsupported(f"{SERVER_VARIABLE} is set, but attnd cannot honour {what}")
 
 
 def choose(server_args: Any) -> None:

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 import attnd
 from attnd.sglang.pool import AttndPool
 from attnd.torch import Stepper
+from attnd.torch._engines import is_capturing, refuse_unknown
 
 
 class AttndBackend(AttentionBackend):
@@ -91,13 +91,12 @@ class AttndBackend(AttentionBackend):
         save_kv_cache: bool = True,
         **others: Any,
     ) -> Tensor:
-        if given := [name for name, value in others.items() if value is not None]:
-            raise attnd.Unsupported(f"attnd's back end does not know how to honour {given[0]}")
+        refuse_unknown(others)
         if not save_kv_cache:
             raise attnd.Unsupported(f"layer {layer.layer_id} does not let attnd store its K and V")
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
         out = q.new_empty(len(q), layer.tp_q_head_num, layer.v_head_dim)
-        if self._warms_up and not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._warms_up and not is_capturing(q):
             out.zero_()
         else:
             self._stepper.attend(layer.layer_id, q, k, v, out)

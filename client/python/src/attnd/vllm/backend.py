@@ -17,6 +17,7 @@ from vllm.v1.attention.backend import (
 )
 
 import attnd
+from attnd.torch._engines import is_capturing, refuse_unknown
 from attnd.vllm._layout import Place, scales_of
 from attnd.vllm._passes import Group, Options, Pass, Passes
 
@@ -160,8 +161,7 @@ class AttndImpl(AttentionImpl[Pass]):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
-        if given := [name for name, value in others.items() if value is not None]:
-            raise attnd.Unsupported(f"attnd's back end does not know how to honour {given[0]}")
+        refuse_unknown(others)
         if attn_type != AttentionType.DECODER:
             raise attnd.Unsupported(f"attnd's back end has decoder attention, but not {attn_type}")
         if kv_sharing_target_layer_name is not None:
@@ -192,7 +192,7 @@ class AttndImpl(AttentionImpl[Pass]):
             raise attnd.Unsupported("attnd's back end cannot quantise its output")
         if attn_metadata is None:  # A profiling run.
             return output.zero_()
-        if self.passes.capture is None and _is_capturing(query):
+        if self.passes.capture is None and is_capturing(query):
             raise attnd.Unsupported(
                 "attnd can join only the CUDA graphs that vLLM captures at start: use "
                 "cudagraph_mode=PIECEWISE"
@@ -208,7 +208,7 @@ class AttndImpl(AttentionImpl[Pass]):
         """Stores K and V outside a forward pass, as some draft models do. It blocks."""
         if not hasattr(self, "place"):  # A profiling run.
             return
-        if _is_capturing(key):
+        if is_capturing(key):
             raise attnd.Unsupported(
                 f"{layer.layer_name} stores K and V apart from its attention, which attnd cannot "
                 "do in a CUDA graph: use enforce_eager"
@@ -284,7 +284,3 @@ class AttndBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[AttndBuilder]:
         return AttndBuilder
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from attnd._ranks import Rank, targets_in
+from attnd.torch._engines import gpu_uuid
 from attnd.vllm import SERVER_VARIABLE, _layout, _settings
 from attnd.vllm._graphs import recorded_graphs
 from attnd.vllm._passes import Passes
@@ -38,9 +39,7 @@ class AttndWorker(Worker):
         if parallel.distributed_executor_backend != "external_launcher":
             number += parallel.data_parallel_index * count
             count *= _settings.engines(self.vllm_config)
-        on_gpu = self.device.type == "cuda"
-        uuid = str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else ""
-        return Rank(targets_in(SERVER_VARIABLE), number, count, uuid)
+        return Rank(targets_in(SERVER_VARIABLE), number, count, gpu_uuid(self.device))
 
     def determine_available_memory(self) -> int:
         """The size of the pool."""
