@@ -39,8 +39,9 @@ class Service::MethodHandler final : public Handler {
     stream_.authenticate =
         [&authenticator = services_.authenticator, &caller, certificate = call.certificate(),
          authorization = call.headers().authorization](std::string_view token) -> absl::Status {
-      const std::optional<std::string> header =
-          token.empty() ? authorization : "Bearer " + std::string(token);
+      const std::string newer = token.empty() ? "" : "Bearer " + std::string(token);
+      std::optional<std::string_view> header = authorization;
+      if (!newer.empty()) header = newer;
       ATTND_ASSIGN(const store::Identity* const now, authenticator.Identify({certificate, header}));
       if (now == &caller) return absl::OkStatus();
       return absl::UnauthenticatedError("the stream's token has been given to another identity");

@@ -3,7 +3,6 @@
 
 #include "absl/strings/match.h"
 #include "kernels/reference/run.h"
-#include "server/engine/planning/route.h"
 #include "server/rpc/convert/tuning_file.h"
 #include "tests/fuzz/device.h"
 #include "tests/fuzz/target.h"
@@ -16,8 +15,7 @@ void RunWith(const engine::Setting& setting, const Backend& cpu, const Kernel& k
   problem.rules.causal = true;
   kernel.for_decode() ? problem.Append(2, 140) : problem.Append(11, 13);
   reference::Sample sample(problem, 1);
-  const engine::Route route;
-  const scheduler::Phase phase = route.PhaseOf(kernel.for_decode() ? 0 : 1);
+  const auto phase = kernel.for_decode() ? scheduler::Phase::Decode() : scheduler::Phase::Prefill();
   const Tiling tiling = setting.Adjust(kernel.TilingFor(problem), phase);
   const Plan plan = scheduler::MakePlan(problem, cpu.device.topology, tiling, setting.mapping);
   const Pass pass{&kernel, &plan};
