@@ -6,6 +6,7 @@ setting keeps its manager from a first round, so that its graphs are captured be
 
 import argparse
 import gc
+import itertools
 import random
 import time
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Setting:
     attention: str
     graphs: bool
     asynchronous: bool = False
+    compiled: bool = False
 
 
 def prompts(options: argparse.Namespace, vocabulary: int, seed: int) -> list[list[int]]:
@@ -39,7 +41,9 @@ def prompts(options: argparse.Namespace, vocabulary: int, seed: int) -> list[lis
 def tokens_a_second(model: Any, setting: Setting, options: argparse.Namespace) -> float:
     generation = GenerationConfig(max_new_tokens=options.tokens, do_sample=False, eos_token_id=-1)
     config = ContinuousBatchingConfig(
-        use_cuda_graph=setting.graphs, use_async_batching=setting.asynchronous
+        use_cuda_graph=setting.graphs,
+        use_async_batching=setting.asynchronous,
+        default_compile_level=int(setting.compiled),
     )
     try:
         for seed in range(2):
@@ -68,25 +72,34 @@ def main() -> None:
     parser.add_argument("--longest", type=int, default=2048, help="prompt")
     parser.add_argument("--tokens", type=int, default=128, help="of an answer")
     parser.add_argument("--local", nargs="+", default=["sdpa"], help="attention implementations")
+    parser.add_argument("--compile", action="store_true", help="adds compiled settings")
+    parser.add_argument("--eager", action="store_true", help="adds settings without graphs")
     options, flags = parser.parse_known_args()
     model = make_model(options.device, options.tiny)
-    graphs = (False, True) if model.device.type == "cuda" else (False,)
-    rates = {}
-    for attention in options.local:
-        for setting in (Setting(attention, a, b) for a in graphs for b in graphs if a or not b):
-            model.set_attn_implementation(attention)
-            rates[setting] = tokens_a_second(model, setting, options)
-    fastest = max(rates.values())
+    on_gpu = model.device.type == "cuda"
+    # Each is (graphs, compiled).
+    kinds = [(on_gpu, False), *[(False, False)] * options.eager, *[(on_gpu, True)] * options.compile]
+    print_header(["Attention", "Graphs", "Asynchronous", "Compiled", "Tokens/s"])
+
+    def rate_of(setting: Setting) -> float:
+        rate = tokens_a_second(model, setting, options)
+        print_row([*vars(setting).values(), f"{rate:.0f}"])
+        return rate
+
+    local = []
+    for attention, (graphs, compiled) in itertools.product(options.local, kinds):
+        model.set_attn_implementation(attention)
+        # With graphs and no mask, asynchronous batching is transformers' own choice.
+        asynchronous = graphs and attention.startswith("flash")
+        local.append(rate_of(Setting(attention, graphs, asynchronous, compiled)))
+    model.set_attn_implementation("sdpa")
     room = sum(len(prompt) + options.tokens + 16 for prompt in prompts(options, 1, 0))
     with (
         serve(options.device, *flags) as server,
         attach(model, server.address, max_tokens=2 * room),
     ):
-        for setting in (Setting("attnd", each) for each in graphs):
-            rates[setting] = tokens_a_second(model, setting, options)
-    print_header(["Attention", "Graphs", "Asynchronous", "Tokens/s", "Of the fastest local"])
-    for setting, rate in rates.items():
-        print_row([*vars(setting).values(), f"{rate:.0f}", f"{rate / fastest:.2f}x"])
+        ours = [rate_of(Setting("attnd", graphs, False, compiled)) for graphs, compiled in kinds]
+    print(f"attnd's fastest is {max(ours) / max(local):.2f}x the fastest local setting")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,18 @@ from vllm import LLM, AsyncEngineArgs, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 import attnd
+from attnd.vllm._passes import Group
+
+
+def count_replays(worker: Any) -> None:
+    """Of the CUDA graphs that have attnd's layers in them."""
+    begin, worker.replays = Group.begin_replay, 0
+
+    def counted(*arguments: Any) -> None:
+        worker.replays += 1
+        begin(*arguments)
+
+    Group.begin_replay = counted
 
 
 def describe(worker: Any) -> dict[str, Any]:
@@ -22,6 +34,7 @@ def describe(worker: Any) -> dict[str, Any]:
         * os.sysconf("SC_PAGESIZE"),
         "pool": passes and passes.pool.handle,
         "pool_bytes": passes and passes.pool.inspect().bytes,
+        "replays": getattr(worker, "replays", 0),
         "ranks": passes and worker._remote._count,
     }
 
@@ -43,6 +56,7 @@ def summary(requests: list[Any], workers: Any) -> dict[str, Any]:
 
 def run_one_engine(job: Any, sampling: SamplingParams) -> dict[str, Any]:
     llm = LLM(**job["engine"], disable_log_stats=False)
+    llm.collective_rpc(count_replays)
     # The second round finds its prefixes in the cache.
     requests = [request for _ in range(2) for request in llm.generate(job["prompts"], sampling)]
     result = summary(requests, llm.collective_rpc(describe))

@@ -1,5 +1,6 @@
 """transformers' continuous batching on an attached model."""
 
+import contextlib
 import random
 from types import SimpleNamespace
 from typing import Any
@@ -8,11 +9,18 @@ import pytest
 import torch
 from models import tiny
 from servers import Cluster, Server, serve
-from transformers import ContinuousBatchingConfig, GenerationConfig, GPT2Config, GPT2LMHeadModel
+from transformers import (
+    CompileConfig,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    GPT2Config,
+    GPT2LMHeadModel,
+)
 
 import attnd
 from attnd.torch import Stepper
 from attnd.transformers import attach
+from attnd.transformers._batching import packed
 from attnd.transformers._batching.graphs import MOST_ROWS, Graphs, padded
 
 NEW = 12
@@ -267,6 +275,7 @@ def replays(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> 
     if request.param == "cpu":
         monkeypatch.setattr("attnd.transformers._batching.manager._can_record", lambda _: True)
         monkeypatch.setattr(Graphs, "_capture", capture)
+        monkeypatch.setattr(packed, "watching_for_waits", contextlib.nullcontext)
     elif not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return SimpleNamespace(device=request.param, sizes=sizes)
@@ -275,7 +284,7 @@ def replays(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> 
 def test_graphs_give_the_same_tokens_between_eager_passes_and_restarts(replays: Any) -> None:
     model, prompts = tiny("llama"), [*PROMPTS * 3, PROMPTS[-1] * 9]
     expected = alone(model, prompts)
-    config = ContinuousBatchingConfig(use_cuda_graph=True, max_batch_tokens=600)
+    config = ContinuousBatchingConfig(max_batch_tokens=600)
     with (
         serve(device=replays.device, regions=None) as server,
         attach(model.to(replays.device), server.address),
@@ -293,10 +302,35 @@ def test_graphs_give_the_same_tokens_between_eager_passes_and_restarts(replays: 
             server.start()
 
 
-def test_graphs_refuse_sinks(server: Server, replays: Any) -> None:
-    model = tiny("gpt_oss").to(replays.device)
-    with attach(model, server.address), pytest.raises(attnd.Unsupported, match="sinks"):
-        batched(model, use_cuda_graph=True)
+@pytest.mark.parametrize(("kind", "words"), [("gpt_oss", "sinks"), ("llama", "waits for the GPU")])
+def test_a_model_that_cannot_be_captured_runs_eagerly(replays: Any, kind: str, words: str) -> None:
+    if kind == "llama" and replays.device == "cpu":
+        pytest.skip("nothing waits on a CPU")
+    model = tiny(kind)
+    expected = alone(model)
+    model.model.norm.register_forward_hook(lambda _, __, out: out if out.sum().item() else None)
+    with (
+        serve(device=replays.device, regions=None) as server,
+        attach(model.to(replays.device), server.address),
+    ):
+        assert tokens_of(batched(model)) == expected
+        with pytest.raises(attnd.Unsupported, match=words):
+            batched(model, use_cuda_graph=True)
+    assert not replays.sizes
+
+
+def test_a_compiled_model_gives_the_same_tokens(replays: Any) -> None:
+    model, prompts = tiny("llama"), [*PROMPTS, PROMPTS[-1] * 9]
+    expected = alone(model, prompts)
+    compilations = torch._dynamo.utils.counters["stats"]
+    before = compilations["unique_graphs"]
+    with (
+        serve(device=replays.device, regions=None) as server,
+        attach(model.to(replays.device), server.address),
+    ):
+        assert tokens_of(batched(model, prompts, default_compile_level=1)) == expected
+    assert replays.sizes
+    assert compilations["unique_graphs"] > before
 
 
 @pytest.mark.parametrize(
@@ -306,7 +340,7 @@ def test_graphs_refuse_sinks(server: Server, replays: Any) -> None:
         {"cpu_offload_space": 1.0},
         {"use_cuda_graph": True},
         {"use_async_batching": True},
-        {"default_compile_level": 1},
+        {"decode_compile_config": CompileConfig()},
         {"scheduler_type": "shortest"},
     ],
 )

@@ -16,16 +16,19 @@ import attnd
 os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
 sys.path.insert(0, str(STAND_INS))
 
-from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
-from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
-from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
-from sglang.srt.plugins import load_plugins
+with (
+    mock.patch("torch.cuda.is_available", return_value=False),
+    mock.patch.dict(os.environ, ATTND_SGLANG_SERVER="127.0.0.1:0"),
+):
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+    from sglang.srt.plugins import load_plugins
 
-from attnd.sglang.pool import AttndPool
+    from attnd.sglang.pool import AttndPool
 
-with mock.patch.dict(os.environ, ATTND_SGLANG_SERVER="127.0.0.1:0"):
     load_plugins()
 
 DIM, PAGE, PAGES, WINDOW = 32, 4, 24, 5

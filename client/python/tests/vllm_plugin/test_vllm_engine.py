@@ -5,13 +5,15 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 from models import WINDOW, tiny
-from servers import PACKAGE, Server, eventually
+from servers import PACKAGE, Server, eventually, serve
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="there is no vLLM")
 
@@ -21,6 +23,7 @@ TEXTS = ["The capital of France is", STORY + "One day", STORY + "His daughter"]
 TOKEN_PROMPTS = [{"prompt_token_ids": [(7 * i) % 127 + 1 for i in range(n)]} for n in (180, 3, 41)]
 # A release with no CPU build runs its runner's kernels in Triton's interpreter, which is slow.
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
+GPUS = torch.cuda.device_count()
 TOKENS = 24 if INTERPRETED else 64
 CACHE_BYTES = 1 << 29
 TOKEN_BYTES = 4 * 2 * 2 * 32 * 4  # In a tiny model: layers, K and V, heads, D and f32.
@@ -33,6 +36,12 @@ ENGINE = {
     "max_num_batched_tokens": 48,
     "block_size": 32,
     "kv_cache_memory_bytes": CACHE_BYTES,
+} | ({"gpu_memory_utilization": 0.1} if GPUS else {})
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 3,
 }
 VARIABLES = {
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For the function that inspects the workers.
@@ -41,7 +50,16 @@ VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "TRITON_F32_DEFAULT": "ieee",  # The local attention would otherwise round to TF32.
 }
+two_devices = pytest.mark.skipif(GPUS == 1, reason="vLLM wants a GPU for each rank")
+a_gpu = pytest.mark.skipif(not GPUS, reason="there is no GPU")
+
+
+@pytest.fixture(scope="module")
+def server() -> Iterator[Server]:
+    with serve(device="cuda:0", regions=None) if GPUS else serve() as server:
+        yield server
 
 
 @dataclass
@@ -103,13 +121,7 @@ def hybrid(tmp_path_factory: pytest.TempPathFactory) -> Model:
 
 
 def test_cached_prefixes_speculation_and_a_lost_pool(hybrid: Model, server: Server) -> None:
-    ngram = {
-        "method": "ngram",
-        "num_speculative_tokens": 3,
-        "prompt_lookup_min": 1,
-        "prompt_lookup_max": 3,
-    }
-    remote = hybrid.compare(server, speculative_config=ngram, lose_pool=True)
+    remote = hybrid.compare(server, speculative_config=NGRAM, lose_pool=True)
     assert remote["cached_tokens"] >= 160
     assert 0 < remote["accepted"] < remote["draft"]
     assert "cache lost" in remote["error"]
@@ -125,6 +137,7 @@ def test_without_the_hybrid_manager(hybrid: Model, server: Server) -> None:
     hybrid.compare(server, disable_hybrid_kv_cache_manager=True)
 
 
+@two_devices
 def test_a_server_for_each_engine(hybrid: Model, server: Server, own_server: Server) -> None:
     before = [each.metric("attnd_calls_total", "CreatePool") for each in (server, own_server)]
     remote = hybrid.compare(server, own_server, data_parallel_size=2)
@@ -133,6 +146,7 @@ def test_a_server_for_each_engine(hybrid: Model, server: Server, own_server: Ser
     assert remote["workers"][0]["ranks"] == 2
 
 
+@two_devices
 def test_a_pool_for_each_rank(hybrid: Model, server: Server) -> None:
     remote = hybrid.compare(server, tensor_parallel_size=2)
     assert len({worker["pool"] for worker in remote["workers"]}) == 2
@@ -147,7 +161,28 @@ def test_a_draft_model(hybrid: Model, server: Server) -> None:
 
 @pytest.mark.skipif(INTERPRETED, reason="its sampler warms up with kernels that 0.32 lacks")
 def test_a_compiled_model(hybrid: Model, server: Server) -> None:
-    hybrid.compare(server, enforce_eager=False)
+    remote = hybrid.compare(server, enforce_eager=False)
+    assert bool(remote["workers"][0]["replays"]) == bool(GPUS)
+
+
+@a_gpu
+@pytest.mark.parametrize("drafts", [None, NGRAM], ids=["plain", "drafts"])
+def test_decode_replays_full_graphs(hybrid: Model, server: Server, drafts: Any) -> None:
+    remote = hybrid.compare(
+        server,
+        enforce_eager=False,
+        compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        speculative_config=drafts,
+    )
+    assert remote["workers"][0]["replays"] > (0 if drafts else TOKENS)
+
+
+@a_gpu
+def test_the_default_pool_keeps_to_the_utilization(hybrid: Model, server: Server) -> None:
+    remote = hybrid.run(server.address, kv_cache_memory_bytes=None)
+    assert remote["tokens"] == hybrid.local["tokens"]
+    share = remote["workers"][0]["pool_bytes"] / torch.cuda.get_device_properties(0).total_memory
+    assert 0 < share < ENGINE["gpu_memory_utilization"]
 
 
 def test_softcap(tmp_path: Path, server: Server) -> None:

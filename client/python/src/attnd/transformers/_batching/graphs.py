@@ -1,6 +1,8 @@
 """Forward passes of few tokens as CUDA graphs, one for each padded size."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,6 +20,23 @@ def padded(rows: int) -> int:
     return -(-rows // step) * step
 
 
+@contextlib.contextmanager
+def watching_for_waits(waits: list[str]) -> Iterator[None]:
+    """Adds each place in its block where PyTorch waits for a GPU, which no graph can capture."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    waits += (
+        f"{each.filename}:{each.lineno}"
+        for each in caught
+        if "called a synchronizing" in str(each.message)
+    )
+
+
 class Graphs:
     """A size runs eagerly at first, which warms up its kernels, and is captured when it recurs."""
 
@@ -32,24 +51,24 @@ class Graphs:
         self._seen: set[int] = set()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
-    def replay(self, batch: attnd.Batch, inputs: Tensor) -> Tensor | None:
-        """Begins the pass, and gives logits that last until the next. None if it must be eager."""
+    def run(self, batch: attnd.Batch, inputs: Tensor) -> Tensor:
+        """Begins a pass of at most `MOST_ROWS`, and gives logits that last until the next."""
         rows = inputs.shape[1]
-        if (size := padded(rows)) > MOST_ROWS:
-            return None
-        if size not in self._seen:
-            self._seen.add(size)
-            return None
-        if size not in self._graphs:
-            self._graphs[size] = self._capture(size)
-        try:
-            self._stepper.begin(batch, rows, graph=size)
-        except attnd.FailedPrecondition:  # The channel's connection has broken since the capture.
-            self._graphs.clear()
-            return None
+        size = padded(rows)
         self._inputs[:, :rows] = inputs
-        self._graphs[size].replay()
-        return self._logits[:rows]
+        if size in self._seen:
+            if size not in self._graphs:
+                self._graphs[size] = self._capture(size)
+            try:
+                self._stepper.begin(batch, rows, graph=size)
+            except attnd.FailedPrecondition:  # The channel's connection has broken.
+                self._graphs.clear()
+            else:
+                self._graphs[size].replay()
+                return self._logits[:rows]
+        self._seen.add(size)
+        self._stepper.begin(batch, rows)
+        return self._forward(self._inputs[:, :size])[:rows]
 
     def _capture(self, size: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
@@ -62,6 +81,6 @@ class Graphs:
                 self._logits[:size] = self._forward(self._inputs[:, :size])
         except RuntimeError as error:
             raise attnd.Unsupported(
-                f"use_cuda_graph is set, but the model cannot be captured: {error}"
+                f"the model cannot be captured, so set use_cuda_graph to False: {error}"
             ) from error
         return graph

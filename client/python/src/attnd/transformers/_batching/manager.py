@@ -20,7 +20,7 @@ _log = logging.getLogger("attnd")
 _KEPT = "_cached_continuous_batching_manager"  # By transformers, for `persistent_manager`.
 
 _POOL_SIZE = "the pool's size is attach's max_tokens"
-_UNCOMPILED = "attnd does not compile the forward passes of a batch"
+_UNCOMPILED = "attnd compiles a model only as default_compile_level does"
 _REFUSED = {
     "num_blocks": _POOL_SIZE,
     "num_sectors": _POOL_SIZE,
@@ -29,7 +29,6 @@ _REFUSED = {
     "use_async_batching": "attnd runs each forward pass to its end",
     "varlen_compile_config": _UNCOMPILED,
     "decode_compile_config": _UNCOMPILED,
-    "default_compile_level": _UNCOMPILED,
 }
 
 
@@ -55,9 +54,10 @@ def drop_kept_manager(model: Any) -> None:
         model.destroy_cached_continuous_batching_manager()
 
 
-def _wants_graphs(config: ContinuousBatchingConfig) -> bool:
+def _wants_graphs(config: ContinuousBatchingConfig) -> bool | None:
     """The setting may be a pair, for transformers' two kinds of pass."""
-    return config.use_cuda_graph not in (None, False, (False, False))
+    wanted = config.use_cuda_graph
+    return any(wanted) if isinstance(wanted, tuple | list) else wanted
 
 
 def _can_record(device: torch.device) -> bool:
@@ -92,8 +92,12 @@ class Manager(ContinuousBatchingManager):
         hints: Any,
     ) -> None:
         _check(model, store, config)
-        self._use_graphs = _wants_graphs(config)
+        self._use_graphs = _can_record(model.device) and _wants_graphs(config)
         super().__init__(model, generation, config, hints)
+        self._compiled = None
+        if config.default_compile_level:
+            settings = self.continuous_batching_config.decode_compile_config.to_dict()
+            self._compiled = torch.compile(model, **settings)
         self._store = store
         self._limits = Limits(
             pool_tokens=store.capacity(),
@@ -118,7 +122,7 @@ class Manager(ContinuousBatchingManager):
             bool(self.generation_config.do_sample),
             self.continuous_batching_config.return_logprobs,
         )
-        packed = PackedModel(model, self._store, self._use_graphs)
+        packed = PackedModel(model, self._store, self._use_graphs, self._compiled)
         engine = Engine(packed, Scheduler(self._limits), sampler, self.output_router.deliver_batch)
         self.batch_processor: Any = engine
         return engine

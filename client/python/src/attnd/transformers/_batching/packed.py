@@ -4,7 +4,7 @@ import copy
 import inspect
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 import attnd
 from attnd.torch import Stepper
 from attnd.transformers._attention import PACKED
-from attnd.transformers._batching.graphs import Graphs
+from attnd.transformers._batching.graphs import MOST_ROWS, Graphs, watching_for_waits
 from attnd.transformers._probe import describe_layers
 from attnd.transformers._store import Store
 
@@ -48,13 +48,16 @@ def _most_positions(model: Any) -> int:
 class PackedModel:
     """Runs the model with no local cache. All of its sequences lie in one pool."""
 
-    def __init__(self, model: Any, store: Store, use_graphs: bool) -> None:
+    def __init__(
+        self, model: Any, store: Store, use_graphs: bool | None, compiled: Callable[..., Any] | None
+    ) -> None:
+        """With `use_graphs` None, it has graphs if the model allows. `compiled` runs the model."""
         parameters = inspect.signature(model.forward).parameters
         if "position_ids" not in parameters:
             raise attnd.Unsupported(
                 f"{type(model).__name__} takes no position_ids, which continuous batching needs"
             )
-        self._model, self._store = model, store
+        self._model, self._call, self._store = model, model, store
         self._keeps_logits = "logits_to_keep" in parameters
         self._layout = store.layout()
         self._heads, options = describe_layers(model, self._layout)
@@ -64,16 +67,22 @@ class PackedModel:
         self._stepper: Stepper | None = None
         self._layer = 0  # The next to attend.
         self._row_bytes = 0  # Of a token's q, k, v and output.
-        self._use_graphs = use_graphs
+        self._use_graphs = False
         self._graphs: Graphs | None = None
-        if use_graphs and any(each.sinks for each in options):
-            raise attnd.Unsupported("use_cuda_graph is set, but a graph would miss changed sinks")
         # transformers hands a mask of four dimensions to each layer as it is.
         self._mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=model.device)
         sequence, _ = self.new_sequence()
         try:
-            for turn in range(3 if use_graphs else 1):  # The third captures a graph.
-                self.run([Piece(sequence, 2 * turn, [0, 0], True)])
+            pieces = ([Piece(sequence, start, [0, 0], True)] for start in itertools.count(0, 2))
+            self._logits = self.run(next(pieces))
+            if use_graphs is not False:
+                obstacle = self._obstacle_to_graphs(next(pieces))
+                if use_graphs and obstacle:
+                    raise attnd.Unsupported(f"use_cuda_graph is set, but {obstacle}")
+                self._use_graphs = not obstacle
+            self._call = model if compiled is None else compiled
+            for _ in range(2 if self._use_graphs else 0):  # The second captures a graph.
+                self.run(next(pieces))
         finally:
             self.release([sequence])
 
@@ -109,20 +118,33 @@ class PackedModel:
             for p in pieces
         )
         with stepper.ending(), torch.no_grad(), torch.autocast(given.device.type, enabled=False):
-            if self._graphs and (logits := self._graphs.replay(batch, inputs)) is not None:
-                return logits[wanted]
+            if self._use_graphs and len(tokens) <= MOST_ROWS:
+                self._graphs = self._graphs or Graphs(
+                    stepper, self._forward, self._logits, self._row_bytes
+                )
+                return self._graphs.run(batch, inputs)[wanted]
             stepper.begin(batch, len(tokens))
-            logits = self._forward(inputs, wanted)
-        if self._use_graphs and self._graphs is None:
-            self._graphs = Graphs(stepper, self._forward, logits, self._row_bytes)
-        return logits
+            return self._forward(inputs, wanted)
+
+    def _obstacle_to_graphs(self, pieces: Sequence[Piece]) -> str | None:
+        if any(options.sinks for options in self._options):
+            return "a graph would miss changed sinks"
+        waits: list[str] = []
+
+        def watched(**arguments: Any) -> Any:
+            with watching_for_waits(waits):
+                return self._model(**arguments)
+
+        self._call = watched
+        self.run(pieces)
+        return f"the model waits for the GPU at {waits[0]}" if waits else None
 
     def _forward(self, inputs: Tensor, wanted: Tensor | None = None) -> Tensor:
         """Takes [tokens, positions], and gives the logits of the wanted rows, or of all."""
         self._layer = 0
         setattr(self._mask, PACKED, self._attend)
         keeps = wanted is not None and self._keeps_logits
-        logits: Tensor = self._model(
+        logits: Tensor = self._call(
             input_ids=inputs[:1],
             position_ids=inputs[1:],
             attention_mask=self._mask,
@@ -142,7 +164,7 @@ class PackedModel:
             options.sinks[:] = sinks
         q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
         out = q.new_empty(*q.shape[:2], v.shape[2])
-        if self._use_graphs and self._graphs is None:
+        if not self._use_graphs:
             self._row_bytes = max(self._row_bytes, sum(t[0].nbytes for t in (q, k, v, out)))
         self._stepper.attend(self._layer, q, k, v, out)
         self._layer += 1
