@@ -1,7 +1,9 @@
 #include "client/cpp/base/cuda.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
+#include <utility>
 
 #include <dlfcn.h>
 
@@ -39,6 +41,8 @@ Function<Object*, int> retain_context{"cuDevicePrimaryCtxRetain"};
 Function<Object> push_context{"cuCtxPushCurrent_v2"};
 Function<Object*> pop_context{"cuCtxPopCurrent_v2"};
 Function<> synchronize_context{"cuCtxSynchronize"};
+Function<Object> synchronize_event{"cuEventSynchronize"};
+Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
 Function<Object, int*> capture_status{"cuStreamIsCapturing"};
 Function<int*, int, int> get_attribute{"cuDeviceGetAttribute"};
 Function<char*, size_t, unsigned> pin{"cuMemHostRegister_v2"};
@@ -55,7 +59,8 @@ constexpr int kMostGpus = 256;
 
 struct NotedWork {
   std::mutex awaiting;
-  std::array<std::atomic<bool>, kMostGpus> on{};
+  std::mutex noting;
+  std::map<std::shared_ptr<void>, int> gpu_of_event;
 };
 
 absl::StatusOr<int> DeviceOf(int gpu) {
@@ -102,7 +107,13 @@ absl::Status On(int gpu, absl::FunctionRef<absl::Status()> work) {
     contexts[gpu] = context;
   }
   ATTND_TRY(push_context(context));
-  absl::Status status = work();
+  constexpr int kRelaxed = 2;
+  int mode = kRelaxed;
+  absl::Status status = exchange_capture_mode(&mode);
+  if (status.ok()) {
+    status = work();
+    status.Update(exchange_capture_mode(&mode));
+  }
   status.Update(pop_context(&context));
   return status;
 }
@@ -127,13 +138,20 @@ bool SharesHostAddresses(int gpu) {
   return AttributeOf(gpu, kCanUseHostPointerForRegisteredMemory).value_or(0) != 0;
 }
 
-void NoteUnawaitedWork(int gpu) { OfThisProcess<NotedWork>().on.at(gpu) = true; }
+void NoteUnawaitedWork(int gpu, const std::shared_ptr<void>& event) {
+  NotedWork& noted = OfThisProcess<NotedWork>();
+  const std::lock_guard lock(noted.noting);
+  noted.gpu_of_event[event] = gpu;
+}
 
 void AwaitNotedWork() {
   NotedWork& noted = OfThisProcess<NotedWork>();
-  const std::lock_guard lock(noted.awaiting);
-  for (int gpu = 0; gpu < kMostGpus; ++gpu) {
-    if (noted.on[gpu] && noted.on[gpu].exchange(false)) SynchronizeAll(gpu).IgnoreError();
+  const std::lock_guard awaiting(noted.awaiting);
+  std::unique_lock noting(noted.noting);
+  const auto events = std::exchange(noted.gpu_of_event, {});
+  noting.unlock();
+  for (const auto& each : events) {
+    On(each.second, [&] { return synchronize_event(each.first.get()); }).IgnoreError();
   }
 }
 
@@ -143,9 +161,7 @@ absl::StatusOr<std::shared_ptr<char>> Pin(int gpu, std::shared_ptr<char> memory,
   ATTND_TRY(On(gpu, [&] { return pin(start, bytes, kPortableAndMapped); }));
   return std::shared_ptr<char>(
       start, [gpu, kept = std::move(memory), origin = OwningProcess()](char* pinned) mutable {
-        if (!origin.inherited()) {
-          On(gpu, [&] { return synchronize_context().IgnoreError(), unpin(pinned); }).IgnoreError();
-        }
+        if (!origin.inherited()) On(gpu, [&] { return unpin(pinned); }).IgnoreError();
         kept = nullptr;
       });
 }
@@ -176,9 +192,7 @@ absl::StatusOr<Allocation> Allocate(int gpu, int64_t bytes) {
     char* memory = nullptr;
     ATTND_TRY(allocate(&memory, (bytes + kUnit - 1) / kUnit * kUnit));
     made.memory.reset(memory, [gpu, origin = OwningProcess()](char* start) {
-      if (origin.inherited()) return;
-      // A copy out of it may still be queued.
-      On(gpu, [&] { return synchronize_context().IgnoreError(), deallocate(start); }).IgnoreError();
+      if (!origin.inherited()) On(gpu, [&] { return deallocate(start); }).IgnoreError();
     });
     IpcHandle handle{};
     ATTND_TRY(export_memory(&handle, memory));

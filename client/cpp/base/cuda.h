@@ -38,10 +38,11 @@ inline Function<Object, Object, unsigned> await_event{"cuStreamWaitEvent"};
 inline Function<char*, unsigned char, size_t, Object> fill{"cuMemsetD8Async"};
 inline constexpr unsigned kEventWithoutTiming = 2;
 
-// Runs `work` with the primary context of the GPU with that ordinal current.
+// Runs `work` with the primary context of the GPU with that ordinal current. It may allocate and
+// free while the program captures a graph, since a garbage collector frees things at any time.
 absl::Status On(int gpu, absl::FunctionRef<absl::Status()> work);
 
-// Waits for all of this process's streams on that GPU.
+// Waits for all of this process's streams on that GPU. That ends any capture, so no destructor may.
 absl::Status SynchronizeAll(int gpu);
 absl::StatusOr<bool> IsCapturing(int gpu, Object stream);
 // False with a driver that is too old to say.
@@ -50,11 +51,12 @@ bool IsTimeSliced(int gpu);
 bool SharesHostAddresses(int gpu);
 
 // A call that has returned may still need its regions and its weight, so whatever frees those waits
-// for the GPUs that have been noted.
-void NoteUnawaitedWork(int gpu);
+// for the events that have been noted.
+void NoteUnawaitedWork(int gpu, const std::shared_ptr<void>& event);
 void AwaitNotedWork();
 
-// Lets that GPU reach whole pages of the host for as long as the result lasts.
+// Lets that GPU reach whole pages of the host for as long as the result lasts. The driver waits for
+// the GPU's queued work before it unpins them, as it does before it frees an Allocation.
 absl::StatusOr<std::shared_ptr<char>> Pin(int gpu, std::shared_ptr<char> memory, int64_t bytes);
 
 // Of the current context.

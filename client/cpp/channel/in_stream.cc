@@ -27,7 +27,7 @@ struct InStream {
   void Close() {
     const std::unique_ptr<MailboxPeer> closing = std::move(peer);
     devices.clear();
-    cuda::SynchronizeAll(gpu).IgnoreError();
+    cuda::AwaitNotedWork();
     if (closing->delivered() == std::exchange(posts, 0)) return;
     const absl::Status cause = closing->End(false, Budget(kCleanupOptions)).status();
     const std::string text = absl::StrCat(
@@ -45,7 +45,6 @@ struct InStream {
     return std::exchange(unreported.failure, absl::OkStatus());
   }
 
-  int gpu = 0;
   std::unique_ptr<MailboxPeer> peer;
   StreamFlags flags;
   uint32_t tag = 0;
@@ -97,7 +96,6 @@ absl::StatusOr<v1::Execution> RunInStream(
   std::shared_ptr<void>& kept = session->in_stream[gpu];
   if (kept == nullptr) kept = std::make_shared<InStream>();
   InStream& own = *static_cast<InStream*>(kept.get());
-  own.gpu = gpu;
   ATTND_TRY(own.TakeFailure());
 
   if (const auto known = own.devices.find(key); known != own.devices.end()) {
@@ -116,9 +114,7 @@ absl::StatusOr<v1::Execution> RunInStream(
       call.set_wait_seconds(WaitSeconds(budget));
       ATTND_TRY(own.peer->Describe(call, 0, budget));
       ++own.posts;
-      absl::Status enqueued = own.flags.Enqueue(tensors.q.stream, own.tag, /*waits=*/true);
-      cuda::NoteUnawaitedWork(gpu);  // Not sooner, or another thread could await and clear it.
-      return enqueued;
+      return own.flags.Enqueue(tensors.q.stream, own.tag, /*waits=*/true);
     };
     ATTND_ASSIGN(const bool enqueued,
                  own.peer == nullptr

@@ -77,7 +77,9 @@ absl::StatusOr<bool> Staging::RunInRegion(const Tensors& tensors, int gpu,
     if (!area->read) {
       ATTND_ASSIGN(area->read, cuda::NewEvent(cuda::kEventWithoutTiming));
     }
-    return cuda::record_event(area->read.get(), stream);
+    ATTND_TRY(cuda::record_event(area->read.get(), stream));
+    if (in_stream) cuda::NoteUnawaitedWork(gpu, area->read);
+    return absl::OkStatus();
   }));
   return true;
 }

@@ -72,12 +72,12 @@ GraphShape ShapeOf(const Problem& problem) {
 // A device's handle, which lives as long as the process, and its plans. Thread-safe.
 class Session {
  public:
-  gpu::Scratch Prepare(const Problem& problem) {
+  gpu::Scratch Prepare(const Problem& problem, int64_t items) {
     const std::scoped_lock lock(mutex_);
     const GraphShape shape = ShapeOf(problem);
     const absl::StatusOr<const GraphPlan*> plan = PlanFor(shape);
     if (!plan.ok()) return {.failure = absl::StrCat("cuDNN failed: ", plan.status().message())};
-    return {.bytes = Lists::BytesFor(shape.sequences) + (*plan)->workspace_bytes()};
+    return {.bytes = Lists::BytesFor(shape.sequences, items) + (*plan)->workspace_bytes()};
   }
 
   cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments,
@@ -96,7 +96,7 @@ class Session {
     operands[kKeyCounts] = lists.counts + lists.pitch;
     operands[kScale] = &problem.scale;
     operands[kPaddingScore] = operands[kFutureScore] = &kNoScore;
-    void* workspace = static_cast<char*>(arguments.scratch) + Lists::BytesFor(shape.sequences);
+    void* workspace = static_cast<char*>(arguments.scratch) + Lists::BytesFor(shape.sequences, arguments.item_count);
 
     const std::scoped_lock lock(mutex_);
     const absl::StatusOr<const GraphPlan*> plan = PlanFor(shape);
@@ -146,7 +146,7 @@ cuda::KernelSpec CudnnKernel() {
       .tiling = TilingFor,
       .packed_bytes = cuda::BytesToWidenPages,
       .pack = cuda::LaunchWiden,
-      .prepare = [session](const Problem& problem, int64_t) { return session->Prepare(problem); },
+      .prepare = [session](const Problem& problem, int64_t items) { return session->Prepare(problem, items); },
       .launch = [session](
                     const Problem& problem, const cuda::Arguments& arguments, uint32_t,
                     cudaStream_t stream) { return session->Launch(problem, arguments, stream); },

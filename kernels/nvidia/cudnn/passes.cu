@@ -16,7 +16,7 @@ constexpr float kLargeLse = 1e4;
 __global__ void FillLists(const __grid_constant__ cuda::Arguments arguments, Lists lists,
                           int64_t query_rows, int64_t key_rows) {
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
-  if (index == 0) *lists.tickets = cuda::kCancelled;
+  if (index == 0) *lists.tickets = arguments.item_count;
   if (index < lists.pitch) {
     const bool real = index < arguments.sequence_bytes / sizeof(Sequence);
     const int64_t query =
@@ -38,16 +38,19 @@ __global__ void FillLists(const __grid_constant__ cuda::Arguments arguments, Lis
 }
 
 // A warp takes an item.
-__global__ void FindLargeScores(const __grid_constant__ cuda::Arguments arguments,
-                                uint32_t* tickets) {
+__global__ void FindLargeScores(const __grid_constant__ cuda::Arguments arguments, Lists lists) {
   const uint32_t index = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
   if (index >= arguments.item_count) return;
   const WorkItem item = arguments.items[index];
   const int64_t first_row = arguments.sequences[item.sequence].query_row;
+  bool large = false;
   for (int row = threadIdx.x % 32; row < item.rows(); row += 32) {
     const float lse =
         arguments.lse[(first_row + item.QueryOf(row)) * arguments.q_heads + item.HeadOf(row)];
-    if (!(fabsf(lse) < kLargeLse)) *tickets = 0;
+    large |= !(fabsf(lse) < kLargeLse);
+  }
+  if (__any_sync(~0U, large) && threadIdx.x % 32 == 0) {
+    lists.to_repair[atomicSub(lists.tickets, 1) - 1] = item;
   }
 }
 
@@ -70,10 +73,11 @@ cudaError_t LaunchRepair(const Problem& problem, const cuda::Arguments& argument
                          const Lists& lists, cudaStream_t stream) {
   constexpr uint32_t kMostBlocks = 256;
   FindLargeScores<<<CeilDiv<uint32_t>(arguments.item_count, kThreads / 32), kThreads, 0, stream>>>(
-      arguments, lists.tickets);
+      arguments, lists);
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) return error;
   // Blocks take every item by ticket, until none is left.
   cuda::Arguments again = arguments;
+  again.items = lists.to_repair;
   again.tickets = lists.tickets;
   again.resident = 0;
   again.slice_steps = UINT32_MAX;

@@ -1,5 +1,6 @@
 """Channels and the drop-ins in the order of a GPU's stream. These need a GPU."""
 
+import gc
 from collections.abc import Iterator
 
 import pytest
@@ -94,6 +95,36 @@ def test_graphs_replay_while_the_batch_changes(opened: tuple) -> None:
     small.run(Turn(pool, {b: 2}))
     with pytest.raises(attnd.InvalidArgument, match="recorded"):
         small.run(Turn(pool, {a: 4}))
+
+
+def test_things_can_be_dropped_during_a_capture(opened: tuple, client: attnd.Client) -> None:
+    """The garbage collector may drop them at any time."""
+    pool, _ = opened
+    x = torch.ones(3, DIM, device="cuda")
+    things = [pool.channel("cuda"), Linear(torch.nn.Linear(DIM, DIM).cuda(), client=client)]
+    Turn(pool, {Conversation(pool, 0, DIM, "cuda"): 2}).run(things[0])
+    for _ in range(2):
+        things[1](x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x += 1
+        things.clear()
+        gc.collect()
+        x += 1
+    graph.replay()
+    assert (x == 3).all()
+
+
+@pytest.mark.parametrize("place", ["cuda:0", "cpu"])
+def test_a_dropped_channel_outlasts_its_queued_copies(client: attnd.Client, place: str) -> None:
+    with client.create_pool([group(LAYERS, dim=DIM)], "f32", device=place) as pool:
+        channel = pool.channel("cuda")
+        graph = Graph(channel, 2)._graph
+        event = after_a_long_kernel()
+        graph.replay()
+        del channel
+        gc.collect()
+        assert event.query()
+        torch.cuda.synchronize()
 
 
 def test_a_graph_that_is_misused_gives_an_error(opened: tuple) -> None:
