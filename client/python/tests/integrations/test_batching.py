@@ -268,8 +268,8 @@ def replays(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> 
         plain_begin(stepper, batch, rows, graph=None if request.param == "cpu" else graph)
 
     def capture(graphs: Graphs, size: int) -> Any:
-        inputs, logits = graphs._inputs[:, :size], graphs._logits[:size]
-        return SimpleNamespace(replay=lambda: logits.copy_(graphs._forward(inputs)))
+        logits = graphs._logits[:size]
+        return SimpleNamespace(replay=lambda: logits.copy_(graphs._padded_pass(size)))
 
     monkeypatch.setattr(Stepper, "begin", begin)
     if request.param == "cpu":
@@ -302,35 +302,73 @@ def test_graphs_give_the_same_tokens_between_eager_passes_and_restarts(replays: 
             server.start()
 
 
-@pytest.mark.parametrize(("kind", "words"), [("gpt_oss", "sinks"), ("llama", "waits for the GPU")])
-def test_a_model_that_cannot_be_captured_runs_eagerly(replays: Any, kind: str, words: str) -> None:
-    if kind == "llama" and replays.device == "cpu":
+def before(module: Any, work: Any) -> None:
+    """Without a hook."""
+    forward = module.forward
+    module.forward = lambda x: forward(work(x))
+
+
+@pytest.mark.parametrize("obstacle", ["sinks", "waits for the GPU", "cannot be captured"])
+def test_a_model_that_cannot_be_captured_runs_eagerly(replays: Any, obstacle: str) -> None:
+    if obstacle != "sinks" and replays.device == "cpu":
         pytest.skip("nothing waits on a CPU")
-    model = tiny(kind)
+    model = tiny("gpt_oss" if obstacle == "sinks" else "llama")
     expected = alone(model)
-    model.model.norm.register_forward_hook(lambda _, __, out: out if out.sum().item() else None)
+    if obstacle == "waits for the GPU":
+        before(model.model.norm, lambda x: x if x.sum().item() else x + 0)
+    elif obstacle == "cannot be captured":
+        before(model.model.norm, lambda x: torch.cuda.synchronize() or x)
     with (
         serve(device=replays.device, regions=None) as server,
         attach(model.to(replays.device), server.address),
     ):
         assert tokens_of(batched(model)) == expected
-        with pytest.raises(attnd.Unsupported, match=words):
+        assert tokens_of(batched(model, generation=greedy(do_sample=True, top_k=1))) == expected
+        with pytest.raises(attnd.Unsupported, match=obstacle):
             batched(model, use_cuda_graph=True)
     assert not replays.sizes
+
+
+def test_hooks_see_every_pass(replays: Any) -> None:
+    model, passes = tiny("llama").to(replays.device), []
+    with serve(device=replays.device, regions=None) as server, attach(model, server.address):
+        model.model.norm.register_forward_hook(lambda *_: passes.append(0))
+        batched(model)
+    assert len(passes) >= NEW
+    assert not replays.sizes
+
+
+def test_padding_holds_no_garbage(replays: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    """As with dynamic quantisation, each row depends on the whole tensor."""
+    model = tiny("llama")
+    before(model.model.layers[0].self_attn.o_proj, lambda x: x + 0 * x.abs().amax())
+    expected, attend = alone(model), Stepper.attend
+
+    def poisoned(stepper: Stepper, *layer: Any) -> None:
+        layer[-1].fill_(torch.nan)
+        attend(stepper, *layer)
+
+    monkeypatch.setattr(Stepper, "attend", poisoned)
+    with (
+        serve(device=replays.device, regions=None) as server,
+        attach(model.to(replays.device), server.address),
+    ):
+        assert tokens_of(batched(model)) == expected
+    assert replays.sizes
 
 
 def test_a_compiled_model_gives_the_same_tokens(replays: Any) -> None:
     model, prompts = tiny("llama"), [*PROMPTS, PROMPTS[-1] * 9]
     expected = alone(model, prompts)
     compilations = torch._dynamo.utils.counters["stats"]
-    before = compilations["unique_graphs"]
+    at_start = compilations["unique_graphs"]
     with (
         serve(device=replays.device, regions=None) as server,
         attach(model.to(replays.device), server.address),
     ):
         assert tokens_of(batched(model, prompts, default_compile_level=1)) == expected
     assert replays.sizes
-    assert compilations["unique_graphs"] > before
+    assert compilations["unique_graphs"] > at_start
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 import typer
+from transformers import ContinuousBatchingConfig
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 
@@ -41,7 +42,9 @@ def _attach_each_model(options: argparse.Namespace) -> None:
     def load_and_attach(*args: Any, **kwargs: Any) -> Any:
         model = load(*args, **kwargs)
         attach(model, max_tokens=options.max_tokens, cache_dtype=options.cache_dtype)
-        model.init_continuous_batching().destroy()  # Or older releases refuse only at a request.
+        # Or older releases refuse a model only at its first request.
+        eager = ContinuousBatchingConfig(use_cuda_graph=False)
+        model.init_continuous_batching(continuous_batching_config=eager).destroy()
         return model
 
     loader._load_model = load_and_attach

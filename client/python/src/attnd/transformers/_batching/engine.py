@@ -64,8 +64,7 @@ class Engine:
             self.cancel(request.state.request_id)
             self._report(request.state, error)
 
-    def close(self, error: Exception) -> None:
-        self.fail(self.requests, error)
+    def close(self) -> None:
         self._model.close()
 
     def step(self) -> None:

@@ -1,8 +1,11 @@
 """Forward passes of few tokens as CUDA graphs, one for each padded size."""
 
 import contextlib
+import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,16 +40,34 @@ def watching_for_waits(waits: list[str]) -> Iterator[None]:
     )
 
 
+def has_hooks(model: torch.nn.Module) -> bool:
+    """Other than attnd's own. A replay would not call them."""
+    return any(
+        not getattr(getattr(hook, "func", hook), "__module__", "").startswith("attnd.")
+        for module in model.modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    )
+
+
+class CaptureFailed(attnd.Unsupported):
+    """No pass has begun, and PyTorch is as it was."""
+
+
 class Graphs:
     """A size runs eagerly at first, which warms up its kernels, and is captured when it recurs."""
 
     def __init__(
-        self, stepper: Stepper, forward: Callable[[Tensor], Tensor], logits: Tensor, row_bytes: int
+        self,
+        stepper: Stepper,
+        forward: Callable[..., Tensor],
+        logits: Tensor,
+        row_bytes: int,
     ) -> None:
-        """`forward` takes [tokens, positions] and gives each token's logits, like `logits`."""
+        """`forward` takes [tokens, positions] and `is_padding`, and gives rows like `logits`."""
         self._stepper, self._forward, self._row_bytes = stepper, forward, row_bytes
         with torch.inference_mode(False):
-            self._inputs = torch.zeros(2, MOST_ROWS, dtype=torch.long, device=logits.device)
+            self._inputs = logits.new_zeros(2, MOST_ROWS, dtype=torch.long)
+            self._is_padding = logits.new_zeros(MOST_ROWS, 1, 1, dtype=torch.bool)
             self._logits = logits.new_empty(MOST_ROWS, logits.shape[1])
         self._seen: set[int] = set()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
@@ -56,6 +77,7 @@ class Graphs:
         rows = inputs.shape[1]
         size = padded(rows)
         self._inputs[:, :rows] = inputs
+        self._is_padding[:rows], self._is_padding[rows:] = False, True
         if size in self._seen:
             if size not in self._graphs:
                 self._graphs[size] = self._capture(size)
@@ -68,19 +90,38 @@ class Graphs:
                 return self._logits[:rows]
         self._seen.add(size)
         self._stepper.begin(batch, rows)
-        return self._forward(self._inputs[:, :size])[:rows]
+        return self._padded_pass(size)[:rows]
+
+    def _padded_pass(self, size: int) -> Tensor:
+        return self._forward(self._inputs[:, :size], is_padding=self._is_padding[:size])
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._logits.device)
 
     def _capture(self, size: int) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
         shared = next((other.pool() for other in self._graphs.values()), None)
         try:
             with (
                 self._stepper.recording(size, size * self._row_bytes),
-                torch.cuda.graph(graph, shared, capture_error_mode="thread_local"),
+                _capturing(self._stream, shared) as graph,
             ):
-                self._logits[:size] = self._forward(self._inputs[:, :size])
-        except RuntimeError as error:
-            raise attnd.Unsupported(
-                f"the model cannot be captured, so set use_cuda_graph to False: {error}"
-            ) from error
+                self._logits[:size] = self._padded_pass(size)
+        except (RuntimeError, attnd.FailedPrecondition) as error:
+            with _capturing(self._stream, None):  # Or PyTorch's random generator stays capturing.
+                self._logits[:1].zero_()
+            raise CaptureFailed(f"the model cannot be captured in a CUDA graph: {error}") from error
         return graph
+
+
+@contextlib.contextmanager
+def _capturing(stream: torch.cuda.Stream, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
+    """Unlike `torch.cuda.graph`, it leaves its stream after a failure, and waits for nothing."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream), contextlib.ExitStack() as undo:
+        if gc.isenabled():  # To destroy another graph would end the capture.
+            gc.disable()
+            undo.callback(gc.enable)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        undo.callback(graph.capture_end)
+        yield graph

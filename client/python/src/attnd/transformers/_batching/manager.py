@@ -108,12 +108,29 @@ class Manager(ContinuousBatchingManager):
         )
         # Made here, so that a model that cannot run is refused in the caller's thread.
         self._unused: Engine | None = self._new_engine()
+        self._keeps_engine = False
 
     def switch_to_cb_friendly_attn(self, *_: Any, **__: Any) -> None:
         """The model keeps attnd's attention."""
 
     def warmup(self) -> None:
         self.warmed_up = True
+
+    def stop(
+        self,
+        block: bool = True,
+        timeout: float | None = None,
+        keep_for_next_session: bool = False,
+        hard_stop: bool = False,
+    ) -> None:
+        self._keeps_engine = keep_for_next_session
+        super().stop(block, timeout, keep_for_next_session, hard_stop)
+
+    def destroy(self) -> None:
+        super().destroy()
+        if self._unused is not None:
+            self._unused.close()
+            self._unused = None
 
     def _new_engine(self) -> Engine:
         model: Any = self.model
@@ -145,7 +162,11 @@ class Manager(ContinuousBatchingManager):
             error = fatal
         finally:
             if engine is not None:
-                engine.close(error)
+                engine.fail(engine.requests, error)
+                if self._keeps_engine and error.__traceback__ is None:
+                    self._unused = engine
+                else:
+                    engine.close()
             for state in drain_queue(self.input_queue):
                 self.output_router.fail_and_deliver(state, error)
             if error.__traceback__ is not None:

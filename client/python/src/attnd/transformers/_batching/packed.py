@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,9 +15,17 @@ from torch import Tensor
 import attnd
 from attnd.torch import Stepper
 from attnd.transformers._attention import PACKED
-from attnd.transformers._batching.graphs import MOST_ROWS, Graphs, watching_for_waits
+from attnd.transformers._batching.graphs import (
+    MOST_ROWS,
+    CaptureFailed,
+    Graphs,
+    has_hooks,
+    watching_for_waits,
+)
 from attnd.transformers._probe import describe_layers
 from attnd.transformers._store import Store
+
+_log = logging.getLogger("attnd")
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,8 @@ class PackedModel:
         self._stepper: Stepper | None = None
         self._layer = 0  # The next to attend.
         self._row_bytes = 0  # Of a token's q, k, v and output.
-        self._use_graphs = False
+        self._is_padding: Tensor | None = None  # Of the pass that is running.
+        self._use_graphs, self._needs_graphs = False, bool(use_graphs)
         self._graphs: Graphs | None = None
         # transformers hands a mask of four dimensions to each layer as it is.
         self._mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=model.device)
@@ -100,6 +110,7 @@ class PackedModel:
         self._stepper.pool.release(sequences)
 
     def close(self) -> None:
+        self._graphs = None
         if self._stepper is not None:
             self._stepper.close()
 
@@ -122,13 +133,21 @@ class PackedModel:
                 self._graphs = self._graphs or Graphs(
                     stepper, self._forward, self._logits, self._row_bytes
                 )
-                return self._graphs.run(batch, inputs)[wanted]
+                try:
+                    return self._graphs.run(batch, inputs)[wanted]
+                except CaptureFailed as error:
+                    if self._needs_graphs:
+                        raise
+                    _log.warning("going on without graphs, as %s", error)
+                    self._use_graphs, self._graphs = False, None
             stepper.begin(batch, len(tokens))
             return self._forward(inputs, wanted)
 
     def _obstacle_to_graphs(self, pieces: Sequence[Piece]) -> str | None:
         if any(options.sinks for options in self._options):
             return "a graph would miss changed sinks"
+        if not self._needs_graphs and has_hooks(self._model):
+            return "a graph would skip the model's hooks"
         waits: list[str] = []
 
         def watched(**arguments: Any) -> Any:
@@ -139,9 +158,11 @@ class PackedModel:
         self.run(pieces)
         return f"the model waits for the GPU at {waits[0]}" if waits else None
 
-    def _forward(self, inputs: Tensor, wanted: Tensor | None = None) -> Tensor:
+    def _forward(
+        self, inputs: Tensor, wanted: Tensor | None = None, is_padding: Tensor | None = None
+    ) -> Tensor:
         """Takes [tokens, positions], and gives the logits of the wanted rows, or of all."""
-        self._layer = 0
+        self._layer, self._is_padding = 0, is_padding
         setattr(self._mask, PACKED, self._attend)
         keeps = wanted is not None and self._keeps_logits
         logits: Tensor = self._call(
@@ -168,6 +189,8 @@ class PackedModel:
             self._row_bytes = max(self._row_bytes, sum(t[0].nbytes for t in (q, k, v, out)))
         self._stepper.attend(self._layer, q, k, v, out)
         self._layer += 1
+        if self._is_padding is not None:  # A scale for a whole tensor would spread its garbage.
+            out.masked_fill_(self._is_padding, 0)
         return out[None]
 
     def _unsuited(self) -> attnd.Unsupported:
