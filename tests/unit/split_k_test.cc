@@ -188,5 +188,24 @@ TEST(KeyParts, IgnoreTheBatchWhenInvariant) {
   EXPECT_EQ(ends({{1, 19802}}), ends({{1, 19802}, {9, 300}, {2, 900000}}));
 }
 
+TEST(SplitK, KeysAreSharedOnlyInThePlanOfTheirSequences) {
+  Problem problem = MakeProblem(DType::kBF16, 128, {{1, 4096}, {1, 4096}, {6, 4096}});
+  problem.shared = {{0, 2048, {0, 1}}};
+  Tiling tiling = kDecodeTiling;
+  tiling.shares_keys = true;
+  EXPECT_FALSE(MakePlan(problem, Gpu(), tiling, Mapping::kAuto, Phase::Decode(4)).members.empty());
+  const Plan others = MakePlan(problem, Gpu(), tiling, Mapping::kAuto, Phase::Prefill(4));
+  EXPECT_TRUE(others.members.empty());
+  ExpectPartsJoinUp(problem, others, Phase::Prefill(4));
+}
+
+TEST(SplitK, InvariantPartialsAreSmallerThanTheLatentCache) {
+  Problem problem{.q_heads = 128, .key_dim = 576, .value_dim = 512, .batch_invariant = true};
+  problem.Append(8, 65536);
+  const Plan plan = MakePlan(problem, Gpu(), kDecodeTiling, Mapping::kAuto, Phase::Decode());
+  ExpectPartsJoinUp(problem, plan, Phase::Decode());
+  EXPECT_LT(int64_t{plan.partials} * plan.partial_rows * 512 * 4, 65536 * 576 * 2 / 4);
+}
+
 }  // namespace
 }  // namespace attnd::scheduler

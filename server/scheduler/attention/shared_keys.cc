@@ -92,12 +92,14 @@ Sharing::Sharing(const Problem& problem, const Tiling& tiling, std::vector<WorkI
     : problem_(problem) {
   if (!tiling.shares_keys || problem.shared.empty()) return;
   // A member's rows must all be in one item, and nothing is gained unless an item holds two.
-  // No Crossover takes so few rows from decode, so all members are then in this plan.
+  // Calls that name different kernels can share a launch, and then members lie in another plan.
+  std::vector<bool> in_plan(problem.sequences.size());
+  for (const WorkItem& item : items) in_plan[item.sequence] = true;
   const int32_t heads = problem.group_size();
   const int32_t most_queries = tiling.rows / heads;
   for (const SharedKeys& shared : problem.shared) {
     for (const int32_t sequence : shared.sequences) {
-      if (2 * problem.sequences[sequence].queries > most_queries) return;
+      if (!in_plan[sequence] || 2 * problem.sequences[sequence].queries > most_queries) return;
     }
   }
 

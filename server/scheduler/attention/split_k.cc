@@ -20,6 +20,8 @@ constexpr int64_t kOverrunDivisor = 32;
 // and many enough for a lone sequence.
 constexpr int32_t kInvariantFactor = 4;
 constexpr int32_t kMostInvariantSplits = 64;
+// Over all of a KV head's tiles of rows, which bounds the memory of a sequence's partials.
+constexpr int32_t kMostInvariantItems = 128;
 // Past decode they are this much longer again, which keeps the partials small beside K and V. A
 // sequence with more than one tile of rows is not split.
 constexpr int32_t kInvariantFactorPastDecode = 4;
@@ -195,7 +197,9 @@ int32_t MostInvariantSplits(const Problem& problem, int32_t queries, int32_t key
   if (queries > std::max(tiling.rows / problem.group_size(), kMaxDecodeQueries)) return 1;
   const int32_t factor =
       kInvariantFactor * (queries > kMaxDecodeQueries ? kInvariantFactorPastDecode : 1);
-  return std::clamp(keys / (factor * tiling.split_keys), 1, kMostInvariantSplits);
+  const int32_t tiles = std::max(1, CeilDiv(queries * problem.group_size(), tiling.rows));
+  const int32_t most = std::clamp(kMostInvariantItems / tiles, 1, kMostInvariantSplits);
+  return std::clamp(keys / (factor * tiling.split_keys), 1, most);
 }
 
 void SplitInvariantly(const Problem& problem, const WorkItem& item, std::vector<WorkItem>& splits,

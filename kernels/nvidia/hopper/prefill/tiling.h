@@ -40,11 +40,12 @@ inline bool SuitsNarrowTiles(const Problem& problem, int32_t rows) {
 // At D = 64 a tile's softmax takes longer than its two products, and a third warpgroup keeps the
 // tensor cores busier. Its 192 rows take 4/3 the time of 128, which pays if they are mostly filled.
 inline bool SuitsThreeConsumers(const Problem& problem) {
-  int64_t saved = 0;
+  double saved = 0;
   for (const Sequence& sequence : problem.sequences) {
     const int64_t rows = RowsOf(problem, sequence);
-    saved += (3 * CeilDiv<int64_t>(rows, 128) - 4 * CeilDiv<int64_t>(rows, 192)) *
-             std::min<int64_t>(sequence.keys, WidestView(problem) + sequence.queries);
+    const int64_t keys = std::min<int64_t>(sequence.keys, WidestView(problem) + sequence.queries);
+    saved += static_cast<double>(3 * CeilDiv<int64_t>(rows, 128) - 4 * CeilDiv<int64_t>(rows, 192)) *
+             static_cast<double>(keys);
   }
   return problem.batch_invariant || saved >= 0;
 }
