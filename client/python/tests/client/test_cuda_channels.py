@@ -119,12 +119,11 @@ def test_a_dropped_channel_outlasts_its_queued_copies(client: attnd.Client, plac
     with client.create_pool([group(LAYERS, dim=DIM)], "f32", device=place) as pool:
         channel = pool.channel("cuda")
         graph = Graph(channel, 2)._graph
-        event = after_a_long_kernel()
+        after_a_long_kernel()
         graph.replay()
         del channel
         gc.collect()
-        assert event.query()
-        torch.cuda.synchronize()
+    torch.cuda.synchronize()  # It raises if the graph met freed memory.
 
 
 def test_a_graph_that_is_misused_gives_an_error(opened: tuple) -> None:

@@ -178,6 +178,16 @@ def test_decode_replays_full_graphs(hybrid: Model, server: Server, drafts: Any) 
 
 
 @a_gpu
+def test_graphs_that_break_at_attention(
+    hybrid: Model, server: Server, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+    graphs = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
+    remote = hybrid.compare(server, enforce_eager=False, compilation_config=graphs)
+    assert remote["workers"][0]["replays"] > TOKENS
+
+
+@a_gpu
 def test_the_default_pool_keeps_to_the_utilization(hybrid: Model, server: Server) -> None:
     remote = hybrid.run(server.address, kv_cache_memory_bytes=None)
     assert remote["tokens"] == hybrid.local["tokens"]
