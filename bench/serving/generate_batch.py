@@ -78,7 +78,11 @@ def main() -> None:
     model = make_model(options.device, options.tiny)
     on_gpu = model.device.type == "cuda"
     # Each is (graphs, compiled).
-    kinds = [(on_gpu, False), *[(False, False)] * options.eager, *[(on_gpu, True)] * options.compile]
+    kinds = [
+        (on_gpu, False),
+        *[(False, False)] * options.eager,
+        *[(on_gpu, True)] * options.compile,
+    ]
     print_header(["Attention", "Graphs", "Asynchronous", "Compiled", "Tokens/s"])
 
     def rate_of(setting: Setting) -> float:

@@ -96,7 +96,8 @@ class Session {
     operands[kKeyCounts] = lists.counts + lists.pitch;
     operands[kScale] = &problem.scale;
     operands[kPaddingScore] = operands[kFutureScore] = &kNoScore;
-    void* workspace = static_cast<char*>(arguments.scratch) + Lists::BytesFor(shape.sequences, arguments.item_count);
+    void* workspace = static_cast<char*>(arguments.scratch) +
+                      Lists::BytesFor(shape.sequences, arguments.item_count);
 
     const std::scoped_lock lock(mutex_);
     const absl::StatusOr<const GraphPlan*> plan = PlanFor(shape);
@@ -146,7 +147,8 @@ cuda::KernelSpec CudnnKernel() {
       .tiling = TilingFor,
       .packed_bytes = cuda::BytesToWidenPages,
       .pack = cuda::LaunchWiden,
-      .prepare = [session](const Problem& problem, int64_t items) { return session->Prepare(problem, items); },
+      .prepare = [session](const Problem& problem,
+                           int64_t items) { return session->Prepare(problem, items); },
       .launch = [session](
                     const Problem& problem, const cuda::Arguments& arguments, uint32_t,
                     cudaStream_t stream) { return session->Launch(problem, arguments, stream); },

@@ -27,9 +27,9 @@ struct Lists {
   }
 
   int64_t pitch;
-  int64_t* starts;    // [kTensors, pitch]
-  int32_t* counts;    // [2, pitch]: queries, and keys. 0 for a sequence that the plan leaves out.
-  uint32_t* tickets;  // For LaunchRepair: the first item to repair.
+  int64_t* starts;      // [kTensors, pitch]
+  int32_t* counts;      // [2, pitch]: queries, and keys. 0 for a sequence that the plan leaves out.
+  uint32_t* tickets;    // For LaunchRepair: the first item to repair.
   WorkItem* to_repair;  // [items], filled from the end.
 };
 

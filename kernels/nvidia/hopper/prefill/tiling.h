@@ -44,8 +44,9 @@ inline bool SuitsThreeConsumers(const Problem& problem) {
   for (const Sequence& sequence : problem.sequences) {
     const int64_t rows = RowsOf(problem, sequence);
     const int64_t keys = std::min<int64_t>(sequence.keys, WidestView(problem) + sequence.queries);
-    saved += static_cast<double>(3 * CeilDiv<int64_t>(rows, 128) - 4 * CeilDiv<int64_t>(rows, 192)) *
-             static_cast<double>(keys);
+    saved +=
+        static_cast<double>(3 * CeilDiv<int64_t>(rows, 128) - 4 * CeilDiv<int64_t>(rows, 192)) *
+        static_cast<double>(keys);
   }
   return problem.batch_invariant || saved >= 0;
 }

@@ -95,9 +95,9 @@ class Manager(ContinuousBatchingManager):
         self._use_graphs = _can_record(model.device) and _wants_graphs(config)
         super().__init__(model, generation, config, hints)
         self._compiled = None
-        if config.default_compile_level:
-            settings = self.continuous_batching_config.decode_compile_config.to_dict()
-            self._compiled = torch.compile(model, **settings)
+        settings = self.continuous_batching_config.decode_compile_config
+        if config.default_compile_level and settings:
+            self._compiled = torch.compile(model, **settings.to_dict())
         self._store = store
         self._limits = Limits(
             pool_tokens=store.capacity(),
