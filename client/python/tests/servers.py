@@ -62,12 +62,15 @@ class Server:
         finally:
             self.process.send_signal(signal.SIGCONT)
 
-    def metric(self, name: str, label: str = "") -> float:
-        """The sum of the series whose labels include the text `label`."""
+    def _series(self, name: str) -> list[tuple[str, float]]:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://{self._metrics}/metrics") as page:
             series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", page.read().decode(), re.MULTILINE)
-        return sum(float(value) for labels, value in series if label in labels)
+        return [(labels, float(value)) for labels, value in series]
+
+    def metric(self, name: str, label: str = "") -> float:
+        """The sum of the series whose labels include the text `label`."""
+        return sum(value for labels, value in self._series(name) if label in labels)
 
     def received(self, method: str) -> float:
         return self.metric("attnd_received_bytes_total", f'method="{method}')
@@ -78,7 +81,8 @@ class Server:
 
     def calls(self) -> float:
         """Each step of a stream counts. The renewals that threads send on a timer do not."""
-        return self.metric("attnd_calls_total") - self.metric("attnd_calls_total", "RenewLease")
+        series = self._series("attnd_calls_total")
+        return sum(value for labels, value in series if "RenewLease" not in labels)
 
 
 @contextlib.contextmanager
