@@ -9,6 +9,7 @@ import pytest
 import torch
 from models import tiny
 from servers import Cluster, Server, serve
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import (
     CompileConfig,
     ContinuousBatchingConfig,
@@ -329,10 +330,16 @@ def test_a_model_that_cannot_be_captured_runs_eagerly(replays: Any, obstacle: st
     assert not replays.sizes
 
 
-def test_hooks_see_every_pass(replays: Any) -> None:
+@pytest.mark.parametrize("of_all_modules", [False, True])
+def test_hooks_see_every_pass(replays: Any, of_all_modules: bool) -> None:
     model, passes = tiny("llama").to(replays.device), []
-    with serve(device=replays.device, regions=None) as server, attach(model, server.address):
-        model.model.norm.register_forward_hook(lambda *_: passes.append(0))
+    norm = model.model.norm
+    register = register_module_forward_hook if of_all_modules else norm.register_forward_hook
+    with (
+        serve(device=replays.device, regions=None) as server,
+        attach(model, server.address),
+        register(lambda module, *_: passes.append(0) if module is norm else None),
+    ):
         batched(model)
     assert len(passes) >= NEW
     assert not replays.sizes

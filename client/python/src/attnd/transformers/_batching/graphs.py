@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as all_modules
 
 import attnd
 from attnd.torch import Stepper
@@ -40,12 +41,15 @@ def watching_for_waits(waits: list[str]) -> Iterator[None]:
     )
 
 
-def has_hooks(model: torch.nn.Module) -> bool:
-    """Other than attnd's own. A replay would not call them."""
+def has_foreign_hooks(model: torch.nn.Module) -> bool:
+    """Hooks other than attnd's own, which a replay would not call."""
+    tables = [all_modules._global_forward_pre_hooks, all_modules._global_forward_hooks]
+    for module in model.modules():
+        tables += module._forward_pre_hooks, module._forward_hooks
     return any(
         not getattr(getattr(hook, "func", hook), "__module__", "").startswith("attnd.")
-        for module in model.modules()
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        for table in tables
+        for hook in table.values()
     )
 
 

@@ -19,7 +19,7 @@ from attnd.transformers._batching.graphs import (
     MOST_ROWS,
     CaptureFailed,
     Graphs,
-    has_hooks,
+    has_foreign_hooks,
     watching_for_waits,
 )
 from attnd.transformers._probe import describe_layers
@@ -75,7 +75,9 @@ class PackedModel:
         self.most_positions = _most_positions(model)
         self._stepper: Stepper | None = None
         self._layer = 0  # The next to attend.
-        self._row_bytes = 0  # Of a token's q, k, v and output.
+        # The first pass finds these: a token's q, k, v and output, and the form of its logits.
+        self._row_bytes = 0
+        self._logits: Tensor | None = None
         self._is_padding: Tensor | None = None  # Of the pass that is running.
         self._use_graphs, self._needs_graphs = False, bool(use_graphs)
         self._graphs: Graphs | None = None
@@ -130,6 +132,7 @@ class PackedModel:
         )
         with stepper.ending(), torch.no_grad(), torch.autocast(given.device.type, enabled=False):
             if self._use_graphs and len(tokens) <= MOST_ROWS:
+                assert self._logits is not None
                 self._graphs = self._graphs or Graphs(
                     stepper, self._forward, self._logits, self._row_bytes
                 )
@@ -146,7 +149,7 @@ class PackedModel:
     def _obstacle_to_graphs(self, pieces: Sequence[Piece]) -> str | None:
         if any(options.sinks for options in self._options):
             return "a graph would miss changed sinks"
-        if not self._needs_graphs and has_hooks(self._model):
+        if not self._needs_graphs and has_foreign_hooks(self._model):
             return "a graph would skip the model's hooks"
         waits: list[str] = []
 
@@ -185,7 +188,7 @@ class PackedModel:
             options.sinks[:] = sinks
         q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
         out = q.new_empty(*q.shape[:2], v.shape[2])
-        if not self._use_graphs:
+        if self._logits is None:
             self._row_bytes = max(self._row_bytes, sum(t[0].nbytes for t in (q, k, v, out)))
         self._stepper.attend(self._layer, q, k, v, out)
         self._layer += 1
