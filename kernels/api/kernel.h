@@ -16,6 +16,20 @@ struct Crossover {
   bool mixes = false;  // Whether it keeps those too, when the batch has longer ones.
 };
 
+// The options that a kernel takes only if it says so.
+struct Extras {
+  bool lists = false;
+  bool bias = false;
+  bool token_scales = false;
+  bool mla_records = false;
+
+  bool Cover(const Problem& problem) const {
+    return (lists || !problem.lists) && (bias || !problem.bias) &&
+           (token_scales || problem.scaling != Scaling::kByToken) &&
+           (mla_records || problem.scaling != Scaling::kMlaRecord);
+  }
+};
+
 // One way to compute attention on one device. All methods are thread-safe.
 class Kernel {
  public:

@@ -26,12 +26,15 @@ struct Tiling {
   int32_t HeadsPerItem(int32_t group_size) const {
     return fold_heads ? std::min(group_size, rows) : 1;
   }
+  int32_t QueriesPerItem(const Problem& problem) const {
+    return problem.lists ? 1 : rows / HeadsPerItem(problem.group_size());
+  }
 
   bool operator==(const Tiling&) const = default;
 };
 
 // Some rows of one sequence against a range of one KV head's keys. The range may be empty: the
-// rows' results must still be written.
+// rows' results must still be written. With index lists it has one query: see rules/lists.h.
 struct alignas(16) WorkItem {
   int32_t sequence = 0;
   int32_t kv_head = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/api/rules/lists.h"
 #include "kernels/api/visibility.h"
 
 namespace attnd {
@@ -23,6 +24,10 @@ TensorBytes BytesOf(const Problem& problem, int64_t new_tokens) {
                     .v = problem.v_in_k ? 0 : kv_vectors * problem.value_dim * element,
                     .out = q_vectors * problem.value_dim * element,
                     .lse = q_vectors * int64_t{sizeof(float)}};
+  if (const auto& lists = problem.lists) {
+    bytes.indices = problem.query_rows() * lists->heads * lists->entries * int64_t{sizeof(int32_t)};
+  }
+  if (problem.bias) bytes.bias = problem.bias->elements * SizeOf(problem.bias->dtype);
   for (const Sequence& sequence : problem.sequences) {
     bytes.masks = std::max(bytes.masks,
                            sequence.mask_offset + int64_t{sequence.queries} * sequence.mask_keys);
@@ -42,7 +47,8 @@ double FlopsOf(const Problem& problem) {
   int64_t pairs = 0;
   for (const Sequence& sequence : problem.sequences) {
     for (int32_t query = 0; query < sequence.queries; ++query) {
-      pairs += visibility.KeysOf(sequence, query).size();
+      const KeyRange keys = visibility.KeysOf(sequence, query);
+      pairs += problem.lists ? MostListed(*problem.lists, keys) : keys.size();
     }
   }
   return 2.0 * (problem.key_dim + problem.value_dim) * problem.q_heads * static_cast<double>(pairs);

@@ -204,6 +204,10 @@ class CpuDevice final : public Device {
   }
 
   // After a stop request, each stage returns at once.
+  static absl::Status Compute(const auto& /*operation*/, Preemption& /*call*/) {
+    return absl::UnimplementedError("the CPU does not have this operation");
+  }
+
   absl::Status Compute(const FusedLayerOp& operation, Preemption& call) {
     const FusedLayer& layer = operation.layer;
     const Problem& problem = *operation.attention.problem;

@@ -43,6 +43,7 @@ Attention::Attention(const Call& call, const Problem& problem, const Tensors& te
       arguments_{.layout = {.page_size = problem.page_size, .kv_heads = problem.kv_heads},
                  .dtype = problem.dtype,
                  .kv_dtype = problem.kv_dtype(),
+                 .scaling = problem.scaling,
                  .q_heads = problem.q_heads,
                  .key_dim = problem.key_dim,
                  .value_dim = problem.value_dim,
@@ -55,8 +56,8 @@ Attention::Attention(const Call& call, const Problem& problem, const Tensors& te
 Attention::Staging Attention::ChooseStaging() const {
   if (tensors_.memory == Memory::kDevice) return Staging::kInPlace;
   const auto reads_once = [](const Pass& pass) { return pass.kernel->for_decode(); };
-  const int64_t bytes =
-      bytes_.q + bytes_.k + bytes_.v + bytes_.outputs() + 5 * StreamContext::kWindowAlignment;
+  const int64_t bytes = bytes_.q + bytes_.k + bytes_.v + bytes_.bias + bytes_.outputs() +
+                        6 * StreamContext::kWindowAlignment;
   return bytes <= StreamContext::kWindowBytes && std::ranges::all_of(passes_, reads_once)
              ? Staging::kWindow
              : Staging::kCopies;
@@ -100,6 +101,10 @@ absl::Status Attention::StageTensors() {
   } else {
     arguments_.caches[0] = {k, v};
   }
+  if (problem_.bias) {
+    arguments_.bias_shape = *problem_.bias;
+    ATTND_ASSIGN(arguments_.bias, StageInput(tensors_.bias, bytes_.bias));
+  }
   if (bytes_.masks == 0) return absl::OkStatus();
   ATTND_ASSIGN(void* masks, context_.Upload(tensors_.masks, bytes_.masks, stop_));
   arguments_.masks = static_cast<uint8_t*>(masks);
@@ -110,7 +115,7 @@ absl::Status Attention::StageTables() {
   ATTND_TRY(tables_.Get(std::span(problem_.sequences), arguments_.sequences));
   ATTND_TRY(tables_.Get(std::span(problem_.sinks), arguments_.sinks));
   ATTND_TRY(tables_.Get(std::span(problem_.alibi_slopes), arguments_.alibi_slopes));
-  if (problem_.quantized) {
+  if (!problem_.key_scales.empty()) {
     ATTND_TRY(tables_.Get(std::span(problem_.key_scales), arguments_.key_scales));
     ATTND_TRY(tables_.Get(std::span(problem_.value_scales), arguments_.value_scales));
   }

@@ -20,7 +20,9 @@ class DeviceKernel final : public Kernel {
   Precision precision() const override { return spec_.precision; }
   bool for_decode() const override { return spec_.for_decode; }
   Crossover CrossoverFor(const Problem& problem) const override { return spec_.crossover(problem); }
-  bool Supports(const Problem& problem) const override { return spec_.supports(problem); }
+  bool Supports(const Problem& problem) const override {
+    return spec_.takes.Cover(problem) && spec_.supports(problem);
+  }
   Tiling TilingFor(const Problem& problem) const override { return spec_.tiling(problem); }
   const KernelSpec& spec() const { return spec_; }
 

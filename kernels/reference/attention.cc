@@ -5,55 +5,39 @@
 #include <limits>
 
 #include "kernels/api/elements.h"
+#include "kernels/reference/keys.h"
 
 namespace attnd::reference {
 namespace {
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
-int64_t FloorDiv(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
-
-bool IsVisible(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
-               int key) {
-  const PositionRules& rules = problem.rules;
-  const int64_t p = sequence.query_position + query;
-  const int64_t j = sequence.key_position + key;
-  if (rules.causal && j > p) return false;
-  if (rules.window_left && p - j > *rules.window_left) return false;
-  if (rules.window_right && j - p > *rules.window_right) return false;
-  if (rules.chunk && FloorDiv(j, *rules.chunk) != FloorDiv(p, *rules.chunk)) return false;
-  const int column = key - (sequence.keys - sequence.mask_keys);
-  if (column < 0) return true;
-  return tensors.masks[sequence.mask_offset + int64_t{query} * sequence.mask_keys + column] != 0;
+// For each key, whether the query's list names it.
+std::vector<bool> Listed(const Problem& problem, const Tensors& tensors, const Sequence& sequence,
+                         int query, int head) {
+  std::vector<bool> listed(sequence.keys, !problem.lists);
+  if (!problem.lists) return listed;
+  const auto [entries, block, heads] = *problem.lists;
+  const int64_t list =
+      int64_t{sequence.query_row + query} * heads + (heads == 1 ? 0 : head / problem.group_size());
+  for (const int64_t entry : std::span(tensors.indices + list * entries, entries)) {
+    for (int64_t j = entry * block; entry >= 0 && j < (entry + 1) * block; ++j) {
+      const int64_t key = j - sequence.key_position;
+      if (key >= 0 && key < sequence.keys) listed[key] = true;
+    }
+  }
+  return listed;
 }
 
-// One key's vector of K or V.
-struct Vector {
-  DType type;
-  const void* data;
-  double scale;
-
-  double operator[](int d) const { return scale * LoadElement(type, data, d); }
-};
-
-enum class Side : uint8_t { kKey, kValue };
-
-Vector VectorOf(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int key,
-                int head, Side side) {
-  const bool in_k = side == Side::kKey || problem.v_in_k;
-  const int kv_head = head / problem.group_size();
-  const void* data = in_k ? tensors.k : tensors.v;
-  int64_t index = int64_t{sequence.key_row + key} * problem.kv_heads + kv_head;
-  if (problem.paged()) {
-    const CacheLayer& cache = tensors.caches[sequence.cache];
-    const int64_t page = tensors.pages->at(sequence.first_page + key / problem.page_size);
-    data = in_k ? cache.k : cache.v;
-    index = (page * problem.kv_heads + kv_head) * problem.page_size + key % problem.page_size;
-  }
-  const DType type = problem.kv_dtype();
-  const std::vector<float>& scales = in_k ? problem.key_scales : problem.value_scales;
-  return {type, ElementAt(type, data, index * (in_k ? problem.key_dim : problem.value_dim)),
-          problem.quantized ? scales[kv_head] : 1};
+double BiasOf(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
+              int key, int head) {
+  if (!problem.bias) return 0;
+  const Bias& bias = *problem.bias;
+  const int64_t column = key + (problem.paged() ? sequence.key_position : 0);
+  return LoadElement(bias.dtype, tensors.bias,
+                     (&sequence - problem.sequences.data()) * bias.sequence_stride +
+                         head * bias.head_stride + query * bias.query_stride +
+                         column * bias.key_stride);
 }
 
 double Score(const Problem& problem, const std::vector<double>& q, const Vector& k,
@@ -79,11 +63,14 @@ Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& se
   std::vector<double> q(problem.key_dim);
   for (int d = 0; d < problem.key_dim; ++d) q[d] = LoadElement(problem.dtype, tensors.q, first + d);
   std::vector<std::pair<int, double>> scores;
+  const std::vector<bool> listed = Listed(problem, tensors, sequence, query, head);
   double top = sink;
   for (int key = 0; key < sequence.keys; ++key) {
-    if (!IsVisible(problem, tensors, sequence, query, key)) continue;
+    if (!listed[key] || !IsVisible(problem, tensors, sequence, query, key)) continue;
+    const double bias = BiasOf(problem, tensors, sequence, query, key, head);
+    if (bias == kMinusInfinity) continue;
     const Vector k = VectorOf(problem, tensors, sequence, key, head, Side::kKey);
-    scores.emplace_back(key, Score(problem, q, k, sequence, query, key, head));
+    scores.emplace_back(key, Score(problem, q, k, sequence, query, key, head) + bias);
     top = std::max(top, scores.back().second);
   }
 

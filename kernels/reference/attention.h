@@ -14,7 +14,7 @@ struct Row {
 };
 
 // Reads only the inputs in `tensors`, which must be on the host. Pages are read as they are: new
-// tokens are not stored.
+// tokens are not stored. `sequence` is an element of problem.sequences.
 Row AttendRow(const Problem& problem, const Tensors& tensors, const Sequence& sequence, int query,
               int head);
 

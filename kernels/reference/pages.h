@@ -10,10 +10,16 @@
 
 namespace attnd::reference {
 
-// The bytes of a CacheLayer. `v` is empty with v_in_k.
+// The bytes of a CacheLayer. Those of V are empty with v_in_k, and the scales unless they are by
+// token.
 struct CacheBytes {
   std::vector<uint8_t> k;
   std::vector<uint8_t> v;
+  std::vector<uint8_t> k_scales;
+  std::vector<uint8_t> v_scales;
+
+  // Borrows the bytes.
+  CacheLayer OnHost() const;
 };
 
 // Pages are shuffled, and some are spare. A slot that holds no key visible by position is NaN (127
@@ -27,8 +33,9 @@ struct Pages {
   std::vector<uint8_t> new_v;
 };
 
-// Makes a problem paged. If it is `quantized`, each head gets its own scales, which suit N(0, 1).
-void UsePages(Problem& problem, int32_t page_size, std::optional<DType> quantized = {});
+// Makes a problem paged. With fixed scales, each head gets its own, which suit N(0, 1).
+void UsePages(Problem& problem, int32_t page_size, std::optional<DType> quantized = {},
+              Scaling scaling = Scaling::kFixed);
 
 // Lays out contiguous `k` and `v`, and sets each sequence's first_page. The last `appended` keys of
 // each sequence become new tokens. Sequences in problem.shared take the first one's pages there.
@@ -36,6 +43,7 @@ Pages LayOutPages(Problem& problem, std::span<const uint8_t> k, std::span<const 
                   int32_t appended);
 
 // Checks that a cache holds the same bytes as `expected`, but lets NaN be any NaN.
-absl::Status CompareCache(DType type, const CacheBytes& actual, const CacheBytes& expected);
+absl::Status CompareCache(const Problem& problem, const CacheBytes& actual,
+                          const CacheBytes& expected);
 
 }  // namespace attnd::reference

@@ -12,6 +12,7 @@ absl::StatusOr<void*> DeviceCopies::Upload(std::span<const uint8_t> bytes) {
 }
 
 absl::Status DeviceCopies::Download(void* data, std::span<uint8_t> bytes) const {
+  if (bytes.empty()) return absl::OkStatus();
   return device_.Gather(bytes.data(), {&data, 1}, std::ssize(bytes));
 }
 
@@ -21,13 +22,30 @@ absl::StatusOr<std::vector<CacheLayer>> DeviceCopies::Upload(std::span<const Cac
     CacheLayer& layer = layers.emplace_back();
     ATTND_ASSIGN(layer.k, Upload(bytes.k));
     ATTND_ASSIGN(layer.v, bytes.v.empty() ? layer.k : Upload(bytes.v));
+    if (bytes.k_scales.empty()) continue;
+    ATTND_ASSIGN(void* const k_scales, Upload(bytes.k_scales));
+    ATTND_ASSIGN(void* const v_scales, bytes.v.empty() ? k_scales : Upload(bytes.v_scales));
+    layer.k_scales = static_cast<float*>(k_scales);
+    layer.v_scales = static_cast<float*>(v_scales);
   }
   return layers;
 }
 
 absl::Status DeviceCopies::Download(const CacheLayer& layer, CacheBytes& bytes) const {
   ATTND_TRY(Download(layer.k, bytes.k));
-  return bytes.v.empty() ? absl::OkStatus() : Download(layer.v, bytes.v);
+  ATTND_TRY(Download(layer.v, bytes.v));
+  ATTND_TRY(Download(layer.k_scales, bytes.k_scales));
+  return Download(layer.v_scales, bytes.v_scales);
+}
+
+absl::Status DeviceCopies::CheckStored(std::span<const CacheLayer> caches,
+                                       const Sample& sample) const {
+  for (size_t i = 0; i < caches.size(); ++i) {
+    CacheBytes held = sample.pages.before[i];
+    ATTND_TRY(Download(caches[i], held));
+    ATTND_TRY(CompareCache(sample.problem, held, sample.pages.after[i]));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status RunOn(Device& device, Sample& sample, std::span<const Pass> passes,
@@ -38,13 +56,16 @@ absl::Status RunOn(Device& device, Sample& sample, std::span<const Pass> passes,
   ATTND_ASSIGN(const std::vector<CacheLayer> caches, copies.Upload(sample.pages.before));
   tensors.caches = caches;
   ATTND_TRY(RunAndWait(device, AttentionOp{&problem, tensors, passes}, control).status());
+  return copies.CheckStored(caches, sample);
+}
 
-  for (size_t i = 0; i < caches.size(); ++i) {
-    CacheBytes held = sample.pages.before[i];
-    ATTND_TRY(copies.Download(caches[i], held));
-    ATTND_TRY(CompareCache(problem.kv_dtype(), held, sample.pages.after[i]));
-  }
-  return absl::OkStatus();
+absl::Status RunOn(Device& device, SelectSample& sample, const RunControl& control) {
+  SelectOp operation = sample.PrepareRun();
+  DeviceCopies copies(device);
+  ATTND_ASSIGN(const std::vector<CacheLayer> caches, copies.Upload(sample.keys.pages.before));
+  operation.tensors.caches = caches;
+  ATTND_TRY(RunAndWait(device, operation, control).status());
+  return copies.CheckStored(caches, sample.keys);
 }
 
 absl::Status RunOn(Device& device, ProjectionSample& sample, const ProjectionKernel& kernel,

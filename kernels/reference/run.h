@@ -8,6 +8,7 @@
 #include "kernels/api/backend.h"
 #include "kernels/reference/projection.h"
 #include "kernels/reference/sample.h"
+#include "kernels/reference/select.h"
 
 namespace attnd::reference {
 
@@ -21,6 +22,8 @@ class DeviceCopies {
   // These fill `bytes`, which already has its size.
   absl::Status Download(void* data, std::span<uint8_t> bytes) const;
   absl::Status Download(const CacheLayer& layer, CacheBytes& bytes) const;
+  // An error unless the caches hold what the sample's should after its run.
+  absl::Status CheckStored(std::span<const CacheLayer> caches, const Sample& sample) const;
 
  private:
   MemoryManager& device_;
@@ -31,6 +34,8 @@ class DeviceCopies {
 // error if they then hold anything but what they should.
 absl::Status RunOn(Device& device, Sample& sample, std::span<const Pass> passes,
                    const RunControl& control = {});
+
+absl::Status RunOn(Device& device, SelectSample& sample, const RunControl& control = {});
 
 // Packs the sample's weight for the run, and fills its y.
 absl::Status RunOn(Device& device, ProjectionSample& sample, const ProjectionKernel& kernel,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "kernels/api/elements.h"
@@ -20,6 +21,43 @@ bool LseAgrees(double actual, double expected, Precision precision) {
          std::max(precision == Precision::kExact ? 1e-2 : 0.3, 1e-6 * std::abs(expected));
 }
 
+// Multiplies each run of elements that will share a scale by 1/4, 1/2 or 1.
+void VaryMagnitudes(const Problem& problem, int32_t dim, std::vector<uint8_t>& elements,
+                    std::mt19937& random) {
+  const int32_t run = problem.scaling == Scaling::kMlaRecord ? MlaRecord::kGroup : dim;
+  float factor = 1;
+  for (int64_t i = 0; i < std::ssize(elements) / SizeOf(problem.dtype); ++i) {
+    if (i % dim % run == 0) factor = std::ldexp(1.0F, -static_cast<int>(random() % 3));
+    StoreElement(problem.dtype, elements.data(), i,
+                 factor * LoadElement(problem.dtype, elements.data(), i));
+  }
+}
+
+void DrawLists(Sample& sample, std::mt19937& random) {
+  const Problem& problem = sample.problem;
+  const auto [entries, block, heads] = *problem.lists;
+  std::vector<bool> named(problem.key_rows());
+  for (const Sequence& sequence : problem.sequences) {
+    const int64_t start = sequence.key_position;
+    for (int64_t i = 0; i < int64_t{sequence.queries} * heads * entries; ++i) {
+      sample.indices.push_back(-1);
+      if (sequence.keys == 0 || random() % 8 == 0) continue;
+      const int64_t entry = (start + static_cast<int64_t>(random() % sequence.keys)) / block;
+      sample.indices.back() = static_cast<int32_t>(entry);
+      const int64_t end = std::min<int64_t>((entry + 1) * block - start, sequence.keys);
+      for (int64_t key = std::max<int64_t>(entry * block - start, 0); key < end; ++key) {
+        named[sequence.key_row + key] = true;
+      }
+    }
+  }
+  for (std::vector<uint8_t>* side : {&sample.k, &sample.v}) {
+    const size_t bytes = named.empty() ? 0 : side->size() / named.size();
+    for (size_t row = 0; row < named.size(); ++row) {
+      if (!named[row]) std::ranges::fill(std::span(*side).subspan(row * bytes, bytes), 0xff);
+    }
+  }
+}
+
 }  // namespace
 
 Sample::Sample(Problem problem_in, uint32_t seed) : problem(std::move(problem_in)) {
@@ -30,6 +68,16 @@ Sample::Sample(Problem problem_in, uint32_t seed) : problem(std::move(problem_in
   v = DrawNormal(problem.dtype, bytes.v, random);
   masks.resize(bytes.masks);
   for (uint8_t& entry : masks) entry = random() % 4 != 0 ? 1 : 0;
+  if (problem.scaling != Scaling::kFixed) {
+    VaryMagnitudes(problem, problem.key_dim, k, random);
+    VaryMagnitudes(problem, problem.value_dim, v, random);
+  }
+  if (problem.lists) DrawLists(*this, random);
+  if (!problem.bias) return;
+  bias = DrawNormal(problem.bias->dtype, bytes.bias, random);
+  for (int64_t i = 0; i < problem.bias->elements; ++i) {
+    if (random() % 8 == 0) StoreElement(problem.bias->dtype, bias.data(), i, -INFINITY);
+  }
 }
 
 Tensors Sample::inputs() const {
@@ -39,14 +87,14 @@ Tensors Sample::inputs() const {
           .k = keys,
           .v = problem.v_in_k ? keys : values,
           .masks = masks.data(),
+          .bias = bias.data(),
+          .indices = indices.data(),
           .pages = pages.table,
           .slots = pages.slots};
 }
 
 Tensors Sample::stored(std::vector<CacheLayer>& caches) const {
-  for (const CacheBytes& cache : pages.after) {
-    caches.push_back({const_cast<uint8_t*>(cache.k.data()), const_cast<uint8_t*>(cache.v.data())});
-  }
+  for (const CacheBytes& cache : pages.after) caches.push_back(cache.OnHost());
   Tensors tensors = inputs();
   tensors.caches = caches;
   return tensors;
@@ -66,6 +114,24 @@ Tensors Sample::PrepareRun() {
 void AddMask(Problem& problem, int32_t keys) {
   problem.sequences.back().mask_offset = BytesOf(problem).masks;
   problem.sequences.back().mask_keys = keys;
+}
+
+void AddBias(Problem& problem, DType dtype, BiasDimensions has) {
+  int64_t queries = 1;
+  int64_t keys = 1;
+  for (const Sequence& sequence : problem.sequences) {
+    queries = std::max<int64_t>(queries, sequence.queries);
+    keys = std::max(keys, sequence.keys + (problem.paged() ? sequence.key_position : 0));
+  }
+  Bias bias{.dtype = dtype, .elements = 1};
+  const auto stride = [&](bool present, int64_t size) {
+    return present ? std::exchange(bias.elements, bias.elements * size) : 0;
+  };
+  bias.key_stride = stride(has.keys, keys);
+  bias.query_stride = stride(has.queries, queries);
+  bias.head_stride = stride(has.heads, problem.q_heads);
+  bias.sequence_stride = stride(has.sequences, std::ssize(problem.sequences));
+  problem.bias = bias;
 }
 
 double ToleranceOf(DType dtype, Precision precision) {

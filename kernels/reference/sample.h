@@ -12,7 +12,9 @@
 namespace attnd::reference {
 
 struct Sample {
-  // Draws q, k and v from N(0, 1), and lets each mask entry be true three times in four.
+  // Draws q, k and v from N(0, 1), and lets each mask entry be true three times in four. Lists have
+  // gaps and repeats, and keys that none of them names are NaN. A bias is N(0, 1), or -inf one time
+  // in eight. With scales in the pages, the keys' magnitudes differ.
   Sample(Problem problem, uint32_t seed);
 
   // Fills the outputs with NaN, so that an unwritten element shows, and lends all the buffers.
@@ -27,6 +29,8 @@ struct Sample {
   std::vector<uint8_t> k;  // Every key, contiguous and in problem.dtype, even with pages.
   std::vector<uint8_t> v;
   std::vector<uint8_t> masks;
+  std::vector<int32_t> indices;
+  std::vector<uint8_t> bias;
   std::vector<uint8_t> out;
   std::vector<float> lse;
 
@@ -37,6 +41,16 @@ struct Sample {
 
 // Gives the last sequence a mask over its last `keys` keys.
 void AddMask(Problem& problem, int32_t keys);
+
+// Gives a problem that has all its sequences a bias, which broadcasts over the dimensions not
+// named.
+struct BiasDimensions {
+  bool sequences = true;
+  bool heads = true;
+  bool queries = true;
+  bool keys = true;
+};
+void AddBias(Problem& problem, DType dtype, BiasDimensions has = {});
 
 // The most that |out - reference| / |reference| may be.
 double ToleranceOf(DType dtype, Precision precision = Precision::kExact);

@@ -197,8 +197,7 @@ absl::StatusOr<v1::Execution> StepThrough(const client::Client& client, Sample& 
   *step.mutable_batch()->mutable_placement() = placement;
   ATTND_ASSIGN(const Stepped stepped, StepEachWay(lease, sample, std::move(step), channels));
   TakeOutputs(stepped.response.out(), stepped.response.lse(), sample);
-  ATTND_TRY(
-      reference::CompareCache(sample.problem.kv_dtype(), stepped.held, sample.pages.after[0]));
+  ATTND_TRY(reference::CompareCache(sample.problem, stepped.held, sample.pages.after[0]));
   return stepped.response.execution();
 }
 

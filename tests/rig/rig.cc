@@ -119,7 +119,7 @@ class HeldDevice final : public ForwardingDevice {
     return Controlled(operation, control);
   }
 
-  absl::StatusOr<KernelTimes> Run(const GatheredAttentionOp& operation, const RunControl& control) {
+  absl::StatusOr<KernelTimes> Run(const auto& operation, const RunControl& control) {
     return Controlled(operation, control);
   }
 

@@ -37,6 +37,29 @@ struct Packed {
   uint32_t count;
 };
 
+// The resolved lists of rules/lists.h. List number query_row * heads + head starts at that number
+// times `pitch`, which is a multiple of kPadding.
+struct ResolvedLists {
+  static constexpr int kPadding = 64;
+
+  // Null when the problem has no lists. Each is followed by kNoIndex up to the pitch.
+  const int32_t* keys;
+  const int32_t* counts;
+  int32_t heads;
+  int32_t pitch;
+
+  ATTND_SHARED int64_t NumberOf(const Sequence& sequence, const WorkItem& item) const {
+    return int64_t{sequence.query_row + item.first_query} * heads + (heads > 1 ? item.kv_head : 0);
+  }
+  ATTND_SHARED const int32_t* KeysOf(const Sequence& sequence, const WorkItem& item) const {
+    return keys + NumberOf(sequence, item) * pitch;
+  }
+  // The item's places that hold a key.
+  ATTND_SHARED KeyRange PlacesOf(const Sequence& sequence, const WorkItem& item) const {
+    return KeyRange{0, counts[NumberOf(sequence, item)]}.Within(item.keys);
+  }
+};
+
 // A problem, its tensors and its plan, passed by value. The device can read all that it points to.
 struct Arguments {
   const void* q;
@@ -47,8 +70,11 @@ struct Arguments {
   const uint8_t* masks;
   const float* sinks;         // May be null.
   const float* alibi_slopes;  // May be null.
-  const float* key_scales;    // Null unless the pages are quantized.
+  const float* key_scales;    // Null unless the pages are quantized with fixed scales.
   const float* value_scales;
+  const void* bias;  // May be null.
+  Bias bias_shape;
+  ResolvedLists lists;
   const Sequence* sequences;
   int64_t sequence_bytes;
   int64_t page_table_bytes;
@@ -67,6 +93,7 @@ struct Arguments {
   uint32_t item_count;  // Of all lists.
   DType dtype;
   DType kv_dtype;
+  Scaling scaling;
   int32_t q_heads;
   int32_t key_dim;
   int32_t value_dim;
@@ -102,6 +129,7 @@ struct KernelSpec {
   // item, and the grid is Domains::BlocksForAll.
   uint32_t slice_steps = 0;
   bool (*runs_on)(const DeviceProperties& device);
+  Extras takes;
   bool (*supports)(const Problem& problem);
   std::function<Tiling(const Problem& problem)> tiling;
   Crossover (*crossover)(const Problem& problem) = [](const Problem&) { return Crossover(); };

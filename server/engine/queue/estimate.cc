@@ -143,6 +143,15 @@ Seconds Allowance(const DeviceInfo& device, const Operation& operation) {
       [&](const FusedLayerOp& op) {
         return AllowanceFor(device, op.layer.qkv.projection) + AllowanceFor(device, op.attention) +
                AllowanceFor(device, op.layer.out.projection);
+      },
+      [&](const LatentLayerOp& op) {
+        const LatentLayer& layer = op.layer;
+        return AllowanceFor(device, layer.down.projection) +
+               (layer.q_up ? AllowanceFor(device, layer.q_up->projection) : Seconds()) +
+               2 * AllowanceFor(device, op.attention) + AllowanceFor(device, layer.out.projection);
+      },
+      [&](const SelectOp& op) {
+        return AllowanceFor(device, AttentionOp{op.problem, op.tensors});
       }};
   return std::visit(allowance, operation);
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/api/rules/head_homes.h"
+#include "kernels/api/rules/lists.h"
 #include "server/scheduler/attention/split_k.h"
 
 namespace attnd::scheduler {
@@ -47,17 +48,19 @@ std::vector<Entry> QueryBlocks(const Problem& problem, const Tiling& tiling, int
   const Sequence& sequence = problem.sequences[index];
   const Visibility visibility(problem.rules);
   const int32_t heads = tiling.HeadsPerItem(problem.group_size());
-  const int32_t step = tiling.rows / heads;
+  const int32_t step = tiling.QueriesPerItem(problem);
   const auto blocks_from = [&](int32_t start) {
     std::pair<int64_t, std::vector<Entry>> cut;
     for (; start < sequence.queries; start += step) {
       const int32_t first = std::max(start, 0);
       const int32_t queries = std::min(start + step, sequence.queries) - first;
-      const WorkItem item{.sequence = index,
-                          .heads = heads,
-                          .first_query = first,
-                          .queries = queries,
-                          .keys = visibility.KeysOf(sequence, first, queries)};
+      const KeyRange keys = visibility.KeysOf(sequence, first, queries);
+      const WorkItem item{
+          .sequence = index,
+          .heads = heads,
+          .first_query = first,
+          .queries = queries,
+          .keys = problem.lists ? KeyRange{0, MostListed(*problem.lists, keys)} : keys};
       cut.first += cut.second.emplace_back(Entry{item, CostOf(item, tiling)}).cost;
     }
     return cut;
@@ -303,7 +306,7 @@ int64_t CountItems(const Problem& problem, const Tiling& tiling, Phase phase) {
   for (const Sequence& sequence : problem.sequences) {
     if (!phase.Has(sequence)) continue;
     const bool cut = tiling.split_keys > 0 && problem.batch_invariant;
-    blocks += int64_t{CeilDiv(sequence.queries, tiling.rows / heads)} *
+    blocks += int64_t{CeilDiv(sequence.queries, tiling.QueriesPerItem(problem))} *
               (cut ? MostInvariantSplits(problem, sequence.queries, sequence.keys, tiling) : 1);
   }
   return blocks * problem.kv_heads * CeilDiv(problem.group_size(), heads);
@@ -315,8 +318,8 @@ int64_t CostOf(const WorkItem& item, const Tiling& tiling) {
 }
 
 int64_t BytesPerKey(const Problem& problem) {
-  return int64_t{problem.key_dim + (problem.v_in_k ? 0 : problem.value_dim)} *
-         SizeOf(problem.kv_dtype());
+  const int32_t scale = problem.scaling == Scaling::kByToken ? sizeof(float) : 0;
+  return problem.key_bytes() + scale + (problem.v_in_k ? 0 : problem.value_bytes() + scale);
 }
 
 Plan MakePlan(const Problem& problem, const Topology& topology, const Tiling& tiling,

@@ -11,7 +11,8 @@ namespace attnd::scheduler {
 
 // Whether the problem's options let its sequences share keys.
 inline bool MayShareKeys(const Problem& problem) {
-  return problem.paged() && !problem.batch_invariant && problem.alibi_slopes.empty();
+  return problem.paged() && !problem.batch_invariant && problem.alibi_slopes.empty() &&
+         !problem.lists && !problem.bias;
 }
 
 // The value for Problem::shared: the long branches of the tree of the sequences' leading pages.

@@ -194,7 +194,7 @@ bool SplitTail(std::vector<WorkItem>& items, int32_t workers, double least_gain,
 
 int32_t MostInvariantSplits(const Problem& problem, int32_t queries, int32_t keys,
                             const Tiling& tiling) {
-  if (queries > std::max(tiling.rows / problem.group_size(), kMaxDecodeQueries)) return 1;
+  if (queries > std::max(tiling.QueriesPerItem(problem), kMaxDecodeQueries)) return 1;
   const int32_t factor =
       kInvariantFactor * (queries > kMaxDecodeQueries ? kInvariantFactorPastDecode : 1);
   const int32_t tiles = std::max(1, CeilDiv(queries * problem.group_size(), tiling.rows));
