@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/api/rules/scales.h"
 #include "kernels/gpu/kernels/pages.h"
 #include "kernels/gpu/kernels/portable.cuh"
 
@@ -26,12 +27,27 @@ struct alignas(sizeof(T) * Count) Run {
   T elements[Count];
 };
 
+template <typename T, int Width>
+__device__ __forceinline__ Run<uint8_t, Width> QuantizeRun(DType type, const Run<T, Width>& from,
+                                                           float scale) {
+  Run<uint8_t, Width> codes;
+#pragma unroll
+  for (int i = 0; i < Width; ++i) {
+    codes.elements[i] = Quantize(type, static_cast<float>(from.elements[i]) / scale);
+  }
+  return codes;
+}
+
+__device__ __forceinline__ bool AreStale(const NewTokens& tokens) {
+  return tokens.cancel && *static_cast<const volatile uint32_t*>(tokens.cancel) != 0;
+}
+
 // A thread moves `Width` elements of K or V.
 template <typename T, int Width>
 __global__ __launch_bounds__(kThreads) void Append(const __grid_constant__ Arguments arguments,
                                                    const NewTokens tokens) {
   LetNextStart();
-  if (tokens.cancel && *static_cast<const volatile uint32_t*>(tokens.cancel) != 0) return;
+  if (AreStale(tokens)) return;
   const int32_t heads = arguments.layout.kv_heads;
   const int key_runs = arguments.key_dim / Width;
   const int runs = key_runs + (tokens.v ? arguments.value_dim / Width : 0);
@@ -52,14 +68,104 @@ __global__ __launch_bounds__(kThreads) void Append(const __grid_constant__ Argum
       return;
     }
     const float scale = (is_key ? arguments.key_scales : arguments.value_scales)[head];
-    Run<uint8_t, Width> stored;
-#pragma unroll
-    for (int i = 0; i < Width; ++i) {
-      stored.elements[i] =
-          Quantize(arguments.kv_dtype, static_cast<float>(from.elements[i]) / scale);
-    }
-    static_cast<Run<uint8_t, Width>*>(pages)[to] = stored;
+    static_cast<Run<uint8_t, Width>*>(pages)[to] = QuantizeRun(arguments.kv_dtype, from, scale);
   });
+}
+
+// A team of threads takes a part of a head: the elements that share a scale, or a record's rotary
+// elements, which have none.
+constexpr int kTeam = 16;
+constexpr int kTeams = kThreads / kTeam;
+
+ATTND_SHARED int PartsInHead(const Arguments& arguments) {
+  if (arguments.scaling == Scaling::kByToken) return arguments.v_in_k ? 1 : 2;
+  return MlaRecord::kLatent / MlaRecord::kGroup + 1;
+}
+
+template <typename T>
+struct Part {
+  const T* from = nullptr;
+  int elements = 0;
+  void* to = nullptr;  // Null when the token has no slot.
+  float* scale = nullptr;
+};
+
+template <typename T>
+__device__ __forceinline__ Part<T> PartAt(const Arguments& arguments, const NewTokens& tokens,
+                                          int64_t vector, int number) {
+  const bool in_record = arguments.scaling == Scaling::kMlaRecord;
+  const bool is_key = in_record || number == 0;
+  const int dim = is_key ? arguments.key_dim : arguments.value_dim;
+  const int first = in_record ? number * MlaRecord::kGroup : 0;
+  Part<T> part{.from = static_cast<const T*>(is_key ? tokens.k : tokens.v) + vector * dim + first,
+               .elements = in_record ? min(MlaRecord::kGroup, dim - first) : dim};
+  const Slot slot = tokens.slots[vector / arguments.layout.kv_heads];
+  if (slot.index < 0) return part;
+  const CacheLayer& cache = arguments.caches[slot.cache];
+  const int64_t to = arguments.layout.VectorOf(slot, vector % arguments.layout.kv_heads);
+  if (!in_record) {
+    part.to = static_cast<uint8_t*>(is_key ? cache.k : cache.v) + to * dim;
+    part.scale = (is_key ? cache.k_scales : cache.v_scales) + to;
+  } else if (MlaRecord& record = static_cast<MlaRecord*>(cache.k)[to]; first < MlaRecord::kLatent) {
+    part.to = &record.latent[first];
+    part.scale = &record.scales[number];
+  } else {
+    part.to = record.rotary;
+  }
+  return part;
+}
+
+// Unlike fmaxf, this keeps a NaN.
+__device__ __forceinline__ float Larger(float a, float b) { return b > a || b != b ? b : a; }
+
+// For pages that hold their own scales.
+template <typename T, int Width>
+__global__ __launch_bounds__(kThreads) void AppendWithScales(
+    const __grid_constant__ Arguments arguments, const NewTokens tokens) {
+  __shared__ Run<float, kTeam> largest[kTeams];
+  LetNextStart();
+  const bool stale = AreStale(tokens);  // Threads may disagree, so none leaves before the barriers.
+  const int team = threadIdx.x / kTeam;
+  const int member = threadIdx.x % kTeam;
+  const int parts = PartsInHead(arguments);
+  const int64_t count = tokens.count * arguments.layout.kv_heads * parts;
+  for (int64_t first = int64_t{blockIdx.x} * kTeams; first < count;
+       first += int64_t{gridDim.x} * kTeams) {
+    const int64_t index = first + team;
+    const Part<T> part =
+        index < count ? PartAt<T>(arguments, tokens, index / parts, index % parts) : Part<T>();
+    const int runs = part.elements / Width;
+    const auto* from = reinterpret_cast<const Run<T, Width>*>(part.from);
+    // Most heads give a thread one run, which is then read once.
+    const Run<T, Width> own = member < runs ? from[member] : Run<T, Width>();
+    float top = 0;
+    for (int run = member; run < runs; run += kTeam) {
+      const Run<T, Width> loaded = run == member ? own : from[run];
+#pragma unroll
+      for (const T element : loaded.elements) top = Larger(top, fabsf(static_cast<float>(element)));
+    }
+    largest[team].elements[member] = top;
+    __syncthreads();
+#pragma unroll
+    for (const float other : largest[team].elements) top = Larger(top, other);
+    __syncthreads();
+    if (stale || !part.to) continue;
+    const float scale = TokenScaleOf(arguments.kv_dtype, top);
+    if (part.scale && member == 0) *part.scale = scale;
+    for (int run = member; run < runs; run += kTeam) {
+      const Run<T, Width> loaded = run == member ? own : from[run];
+      if (part.scale) {
+        static_cast<Run<uint8_t, Width>*>(part.to)[run] =
+            QuantizeRun(arguments.kv_dtype, loaded, scale);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < Width; ++i) {
+        static_cast<BFloat*>(part.to)[run * Width + i] =
+            static_cast<BFloat>(static_cast<float>(loaded.elements[i]));
+      }
+    }
+  }
 }
 
 template <typename T, int Width = 16 / sizeof(T)>
@@ -68,8 +174,12 @@ Error LaunchAppendType(const Arguments& arguments, const NewTokens& tokens, Stre
   if (arguments.key_dim % Width != 0 || value_dim % Width != 0) {
     return LaunchAppendType<T, 1>(arguments, tokens, stream);
   }
-  const int64_t threads =
-      tokens.count * arguments.layout.kv_heads * (arguments.key_dim + value_dim) / Width;
+  const int64_t vectors = tokens.count * arguments.layout.kv_heads;
+  if (arguments.scaling != Scaling::kFixed) {
+    return LaunchInTurn<AppendWithScales<T, Width>>(
+        BlocksFor(vectors * PartsInHead(arguments) * kTeam), kThreads, stream, arguments, tokens);
+  }
+  const int64_t threads = vectors * (arguments.key_dim + value_dim) / Width;
   return LaunchInTurn<Append<T, Width>>(BlocksFor(threads), kThreads, stream, arguments, tokens);
 }
 
