@@ -13,8 +13,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from bench.kernels.serving_shapes import SHAPES, Case, Sweep, even, short
-from bench.lib.batch import Batch, Pool
+from bench.lib.batch import Batch
 from bench.lib.bridge import Device
+from bench.lib.cache import Pool
 from bench.lib.chart import draw_map
 from bench.lib.harness import Failure, K
 from bench.lib.report import print_header, print_row

@@ -5,9 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.nn.functional import pad
 
+from bench.lib.cache import Cache, Pool, draw_cache
 from bench.lib.harness import Failure, Shape
-from bench.lib.numerics import DTYPES, TOLERANCES, relative_error
+from bench.lib.numerics import TOLERANCES, relative_error
+
+
+@dataclass(frozen=True)
+class Lists:
+    """Each query's list names this many of the keys, or blocks of keys, that it could see."""
+
+    entries: int
+    block: int = 1
+    heads: int = 1  # 1, or the KV heads.
+    rising: bool = False  # In the order that Select gives, and otherwise in a random one.
 
 
 @dataclass(frozen=True)
@@ -19,7 +31,10 @@ class Variant:
     page_size: int = 0
     shared_keys: int = 0  # The tokens of a prefix that all sequences share.
     kv_dtype: str = ""
+    scaling: str = "fixed"  # Of a quantized cache: "fixed", "token" or "record".
     v_in_k: bool = False
+    lists: Lists | None = None
+    bias: bool = False  # One for each head, query and key, which the sequences share.
     window_left: int = -1
     softcap: float = 0
     sink: float = math.nan
@@ -27,25 +42,13 @@ class Variant:
 
 
 PLAIN = Variant()
+ALL = slice(None)
 
 
-class Pool:
-    """Random normal values, which batches that run one at a time can share."""
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._values: dict[tuple[str, str], torch.Tensor] = {}
-
-    def draw(self, role: str, dtype: str, *size: int) -> torch.Tensor:
-        """Tensors overlap only if they have the same role."""
-        count = math.prod(size)
-        held = self._values.get((role, dtype))
-        if held is None or len(held) < count:
-            wide = DTYPES[dtype] if DTYPES[dtype].itemsize > 1 else torch.bfloat16
-            length = count if held is None else max(count, 2 * len(held))
-            held = torch.randn(length, device=self._device, dtype=wide).to(DTYPES[dtype])
-            self._values[role, dtype] = held
-        return held[:count].view(size)
+def by_block(by_key: torch.Tensor, block: int, filler: float) -> torch.Tensor:
+    """[..., keys] as [..., blocks, block], with the last block filled up."""
+    filled = pad(by_key, (0, -by_key.shape[-1] % block), value=filler)
+    return filled.view(*by_key.shape[:-1], -1, block)
 
 
 class Batch:
@@ -73,45 +76,92 @@ class Batch:
             for table in self.tables[1:]:
                 table[:shared] = self.tables[0][:shared]
 
-        draw = (pool or Pool(device)).draw
+        pool = pool or Pool(device)
         pages = len(self.pages), shape.kv_heads, tokens
-        self.q = draw("q", shape.dtype, int(self.queries.sum()), shape.heads, shape.dim)
-        self.k = draw("k", self.kv_dtype, *pages, shape.dim)
-        self.v = self.k if variant.v_in_k else draw("v", self.kv_dtype, *pages, shape.v_dim)
+        self.q = pool.draw("q", shape.dtype, int(self.queries.sum()), shape.heads, shape.dim)
+        stored = self.kv_dtype, variant.scaling, pages
+        self.key_cache = self.value_cache = draw_cache(pool, "k", *stored, shape.dim)
+        if not variant.v_in_k:
+            self.value_cache = draw_cache(pool, "v", *stored, shape.v_dim)
+        self.k, self.v = self.key_cache.stored, self.value_cache.stored
+        self.indices = self.bias = None
+        if lists := variant.lists:
+            self.indices = torch.cat([self._draw_lists(lists, i) for i in range(shape.batch)])
+        if variant.bias:
+            size = shape.heads, int(self.queries.max()), int(self.keys.max())
+            self.bias = pool.draw("bias", shape.dtype, *size)
         self.out = self.q.new_full((*self.q.shape[:-1], shape.v_dim), torch.nan)
         self.lse = torch.empty(self.q.shape[:-1], device=device)
         if device != "cpu":
             torch.cuda.synchronize(device)
 
     def kv_bytes(self) -> int:
-        dims = self.shape.dim + (0 if self.variant.v_in_k else self.shape.v_dim)
-        return int(self.keys.sum()) * self.shape.kv_heads * dims * int(self.k.element_size())
+        caches = [self.key_cache] + [self.value_cache] * (not self.variant.v_in_k)
+        return int(self.keys.sum()) * self.shape.kv_heads * sum(c.vector_bytes for c in caches)
 
-    def history(self, cache: torch.Tensor, sequence: int) -> torch.Tensor:
+    def history(
+        self, cache: Cache, sequence: int, dtype: torch.dtype, heads: slice = ALL
+    ) -> torch.Tensor:
         """One sequence's K or V, as [heads, keys, dim]."""
-        pages = self.tables[sequence].to(cache.device)
-        stored = cache.view(torch.uint8)[pages].view(cache.dtype).to(self.q.dtype)
-        return stored.transpose(0, 1).flatten(1, 2)[:, : int(self.keys[sequence])]
+        pages = cache.read(self.tables[sequence].to(self.q.device), heads, dtype)
+        return pages.transpose(0, 1).flatten(1, 2)[:, : int(self.keys[sequence])]
+
+    def sample_rows(self, sequence: int, count: int) -> tuple[int, torch.Tensor]:
+        """The row of a sequence's first query, and up to `count` of its queries, evenly spread."""
+        first, queries = int(self.queries[:sequence].sum()), int(self.queries[sequence])
+        spread = torch.linspace(0, queries - 1, min(count, queries), device=self.q.device)
+        return first, spread.long()
+
+    def visible(self, sequence: int, queries: torch.Tensor) -> torch.Tensor:
+        """[queries, keys]: whether the rules of position let a query see a key."""
+        keys = int(self.keys[sequence])
+        positions = queries[:, None] + keys - int(self.queries[sequence])
+        behind = positions - torch.arange(keys, device=self.q.device)
+        seen = (behind >= 0) | (not self.shape.causal)
+        return (
+            seen & (behind <= self.variant.window_left) if self.variant.window_left >= 0 else seen
+        )
+
+    def _draw_lists(self, lists: Lists, sequence: int) -> torch.Tensor:
+        """[queries, heads, entries], with -1 where a query sees too few."""
+        device = self.q.device
+        drawn = []
+        for queries in torch.arange(int(self.queries[sequence]), device=device).split(1024):
+            seen = by_block(self.visible(sequence, queries), lists.block, False).any(-1)
+            seen = pad(seen, (0, max(0, lists.entries - seen.shape[-1])))
+            luck = torch.rand(len(queries), lists.heads, seen.shape[-1], device=device)
+            luck, entries = luck.masked_fill_(~seen[:, None], -1).topk(lists.entries)
+            entries.masked_fill_(luck < 0, seen.shape[-1])
+            entries = entries.sort().values if lists.rising else entries
+            drawn.append(entries.masked_fill_(entries == seen.shape[-1], -1).int())
+        return torch.cat(drawn)
+
+    def _listed(self, rows: torch.Tensor, kv_head: int, keys: int) -> torch.Tensor:
+        """[rows, keys]: whether a query's list, if it has one, names a key."""
+        lists = self.variant.lists
+        if lists is None or self.indices is None:
+            return torch.ones(len(rows), keys, dtype=torch.bool, device=rows.device)
+        named = torch.zeros(len(rows), keys + 1, dtype=torch.bool, device=rows.device)
+        named.scatter_(1, self.indices[rows, kv_head % lists.heads].long() + 1, True)
+        return named[:, 1 + torch.arange(keys, device=rows.device) // lists.block]
 
     def _error(self, out: torch.Tensor, sequence: int, head: int) -> float:
         shape, variant = self.shape, self.variant
-        first, queries = int(self.queries[:sequence].sum()), int(self.queries[sequence])
-        rows = torch.linspace(0, queries - 1, min(64, queries), device=self.q.device).long()
+        first, rows = self.sample_rows(sequence, 64)
         kv_head = head // (shape.heads // shape.kv_heads)
         k, v = (
-            self.history(cache[:, kv_head : kv_head + 1], sequence)[0].double()
-            for cache in (self.k, self.v)
+            self.history(cache, sequence, torch.float64, slice(kv_head, kv_head + 1))[0]
+            for cache in (self.key_cache, self.value_cache)
         )
         scores = self.q[first + rows, head].double() @ k.T / shape.dim**0.5
         if variant.softcap:
             scores = variant.softcap * (scores / variant.softcap).tanh()
-        behind = rows[:, None] + len(k) - queries - torch.arange(len(k), device=k.device)
-        if shape.causal:
-            scores.masked_fill_(behind < 0, -torch.inf)
-        if variant.window_left >= 0:
-            scores.masked_fill_(behind > variant.window_left, -torch.inf)
+        if self.bias is not None:
+            scores += self.bias[head, rows, : len(k)]
+        seen = self.visible(sequence, rows) & self._listed(first + rows, kv_head, len(k))
+        scores.masked_fill_(~seen, -torch.inf)
         sink = -math.inf if math.isnan(variant.sink) else variant.sink
-        weights = torch.nn.functional.pad(scores, (0, 1), value=sink).softmax(-1)[:, :-1]
+        weights = pad(scores, (0, 1), value=sink).softmax(-1)[:, :-1]
         return relative_error(out[first + rows, head], weights @ v[:, : shape.v_dim])
 
     def check(self, out: torch.Tensor | None = None) -> float:

@@ -11,10 +11,12 @@ import torch
 from bench.lib.batch import Batch
 from bench.lib.harness import PREFIX, Failure
 from bench.lib.numerics import DTYPES, PROJECTION_TOLERANCES, TOLERANCES, relative_error
+from bench.lib.selection import Selection
 
-# In the order of the enumerations Mapping, Precision and Stationary.
+# In the order of the enumerations Mapping, Precision, Scaling and Stationary.
 MAPPINGS = ["auto", "block-first", "swizzled-block-first", "head-first", "swizzled-head-first"]
 PRECISIONS = ["exact", "fp8", "int8"]
+SCALINGS = ["fixed", "token", "record"]
 ORDERS = ["input", "weight"]
 
 
@@ -22,12 +24,40 @@ class Request(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int32) for name in ("batch", "heads", "kv_heads")),
         *((name, ctypes.c_int32) for name in ("key_dim", "value_dim", "v_in_k", "causal")),
-        *((name, ctypes.c_int32) for name in ("dtype", "kv_dtype", "precision", "page_size")),
-        *((name, ctypes.c_int32) for name in ("mapping", "window_left", "appends")),
+        *((name, ctypes.c_int32) for name in ("dtype", "kv_dtype", "scaling", "precision")),
+        *((name, ctypes.c_int32) for name in ("page_size", "mapping")),
+        *((name, ctypes.c_int32) for name in ("list_entries", "list_block", "list_heads")),
+        *((name, ctypes.c_int32) for name in ("bias_queries", "bias_keys")),
+        *((name, ctypes.c_int32) for name in ("window_left", "appends")),
         *((name, ctypes.c_float) for name in ("softcap", "sink")),
         ("kernel", ctypes.c_char_p),
         *((name, ctypes.c_void_p) for name in ("queries", "keys", "pages")),
         *((name, ctypes.c_void_p) for name in ("q", "k", "v", "out", "lse")),
+        *((name, ctypes.c_void_p) for name in ("k_scales", "v_scales", "indices", "bias")),
+    )
+
+
+def address_of(tensor: torch.Tensor | None) -> ctypes.c_void_p:
+    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+
+
+def request_for(
+    batch: Batch, mapping: str = "auto", kernel: str = "", appends: bool = False
+) -> Request:
+    shape, variant, lists = batch.shape, batch.variant, batch.variant.lists
+    on_host = batch.queries, batch.keys, batch.pages
+    tensors = (*on_host, batch.q, batch.k, batch.v, batch.out, batch.lse)
+    optional = batch.key_cache.scales, batch.value_cache.scales, batch.indices, batch.bias
+    return Request(
+        *(shape.batch, shape.heads, shape.kv_heads),
+        *(shape.dim, shape.v_dim, variant.v_in_k, shape.causal),
+        *(list(DTYPES).index(dtype) for dtype in (shape.dtype, batch.kv_dtype)),
+        *(SCALINGS.index(variant.scaling), PRECISIONS.index(variant.arithmetic)),
+        *(variant.page_size, MAPPINGS.index(mapping)),
+        *((lists.entries, lists.block, lists.heads) if lists else (1, 1, 1)),
+        *((0, 0) if batch.bias is None else batch.bias.shape[1:]),
+        *(variant.window_left, appends, variant.softcap, variant.sink, kernel.encode()),
+        *map(address_of, (*tensors, *optional)),
     )
 
 
@@ -88,6 +118,8 @@ class Device:
         self._library = ctypes.CDLL(str(PREFIX / "lib/libattnd_bench.so"))
         for function in ("open", "plan", "pack", "plan_product", "project", "fma_open"):
             getattr(self._library, f"attnd_bench_{function}").restype = ctypes.c_void_p
+        for function in ("plan_select", "select"):
+            getattr(self._library, f"attnd_bench_{function}").restype = ctypes.c_void_p
         for function in ("run", "describe", "error"):
             getattr(self._library, f"attnd_bench_{function}").restype = ctypes.c_char_p
         self._name = name
@@ -113,18 +145,7 @@ class Device:
         The server's router chooses them, unless `kernel` names one.
         With `appends`, it first stores rows of q as each sequence's last key and value.
         """
-        shape, variant = batch.shape, batch.variant
-        on_host = batch.queries, batch.keys, batch.pages
-        tensors = (*on_host, batch.q, batch.k, batch.v, batch.out, batch.lse)
-        request = Request(
-            *(shape.batch, shape.heads, shape.kv_heads),
-            *(shape.dim, shape.v_dim, variant.v_in_k, shape.causal),
-            *(list(DTYPES).index(dtype) for dtype in (shape.dtype, batch.kv_dtype)),
-            PRECISIONS.index(variant.arithmetic),
-            *(variant.page_size, MAPPINGS.index(mapping), variant.window_left, appends),
-            *(variant.softcap, variant.sink, kernel.encode()),
-            *(tensor.data_ptr() for tensor in tensors),
-        )
+        request = request_for(batch, mapping, kernel, appends)
         job = self._checked(self._library.attnd_bench_plan(self._handle, ctypes.byref(request)))
 
         def run(_keep_alive: Batch = batch) -> str:
@@ -132,6 +153,21 @@ class Device:
             if name is None:
                 raise Failure(self._library.attnd_bench_error().decode())
             return name.decode()
+
+        return run
+
+    def plan_select(self, selection: Selection) -> Callable[[], object]:
+        """Returns a call that blocks until the lists are complete."""
+        job = self._checked(
+            self._library.attnd_bench_plan_select(
+                *(self._handle, ctypes.byref(request_for(selection.batch))),
+                *(selection.count, selection.block, selection.local_blocks),
+                *map(address_of, (selection.weights, selection.indices)),
+            )
+        )
+
+        def run(_keep_alive: Selection = selection) -> object:
+            return self._checked(self._library.attnd_bench_select(job))
 
         return run
 
@@ -151,7 +187,7 @@ class Device:
         on_host = [None if tensor is None else tensor.cpu() for tensor in (weight, bias)]
         packed = self._library.attnd_bench_pack(
             *(self._handle, list(DTYPES).index(dtype), outputs, inputs),
-            *(None if tensor is None else ctypes.c_void_p(tensor.data_ptr()) for tensor in on_host),
+            *map(address_of, on_host),
         )
         return Linear(dtype, weight, bias, self._checked(packed))
 

@@ -16,7 +16,10 @@ namespace attnd::bench {
 // Mirrored by Request in bridge.py. The tensors are on the device, and the rest on the host.
 struct Request {
   int32_t batch, heads, kv_heads, key_dim, value_dim, v_in_k, causal;
-  int32_t dtype, kv_dtype, precision, page_size, mapping;
+  int32_t dtype, kv_dtype, scaling, precision, page_size, mapping;
+  KeyLists lists;        // Of `indices`, unless that is null.
+  int32_t bias_queries;  // `bias`, unless null, is [heads, bias_queries, bias_keys] in q's type.
+  int32_t bias_keys;
   int32_t window_left;     // -1 for none.
   int32_t appends;         // Whether rows of q are stored as each sequence's last token.
   float softcap;           // 0 for none.
@@ -26,7 +29,9 @@ struct Request {
   const int32_t* keys;     // Likewise.
   const int32_t* pages;    // Each sequence's in turn.
   void *q, *k, *v, *out;
-  float* lse;
+  float *lse, *k_scales, *v_scales;
+  const int32_t* indices;
+  const void* bias;
 };
 
 // An open device, with the server's own router and runner for attention.
@@ -66,6 +71,13 @@ struct Job {
   Tensors tensors;
   engine::Job launch;
   RunControl control;
+};
+
+// A Select. Its job holds the problem and the tensors, and is not planned.
+struct SelectJob {
+  Job keys;
+  Selector selector;
+  SelectTensors own;
 };
 
 // Mirrored by ProductRequest in bridge.py. x and y are on the device.
@@ -108,7 +120,19 @@ void Describe(const Request& request, Job& job) {
   if (!std::isnan(request.sink)) problem.sinks.assign(request.heads, request.sink);
   if (request.kv_dtype != request.dtype) {
     problem.quantized = static_cast<DType>(request.kv_dtype);
+    problem.scaling = static_cast<Scaling>(request.scaling);
+  }
+  if (problem.quantized && problem.scaling == Scaling::kFixed) {
     problem.key_scales = problem.value_scales = std::vector<float>(request.kv_heads, 1);
+  }
+  if (request.indices != nullptr) problem.lists = request.lists;
+  if (request.bias != nullptr) {
+    const int64_t head = int64_t{request.bias_queries} * request.bias_keys;
+    problem.bias = {.dtype = problem.dtype,
+                    .elements = request.heads * head,
+                    .head_stride = head,
+                    .query_stride = request.bias_keys,
+                    .key_stride = 1};
   }
   int32_t pages = 0;
   for (int i = 0; i < request.batch; ++i) {
@@ -119,9 +143,15 @@ void Describe(const Request& request, Job& job) {
     job.slots.push_back(
         {last_page * request.page_size + (request.keys[i] - 1) % request.page_size});
   }
-  job.tensors = {.q = request.q, .out = request.out, .lse = request.lse, .memory = Memory::kDevice};
+  job.tensors = {.q = request.q,
+                 .out = request.out,
+                 .lse = request.lse,
+                 .memory = Memory::kDevice,
+                 .bias = request.bias,
+                 .indices = request.indices,
+                 .indices_memory = Memory::kDevice};
   if (problem.paged()) {
-    job.cache = {request.k, request.v};
+    job.cache = {request.k, request.v, request.k_scales, request.v_scales};
     job.tensors.caches = {&job.cache, 1};
     job.tensors.pages =
         std::make_shared<std::vector<int32_t>>(request.pages, request.pages + pages);
@@ -191,6 +221,32 @@ extern "C" const char* attnd_bench_run(Job* job) {
   job->bench->runner.Run({&job->launch, 1}, job->control, [] {});
   if (job->launch.result.ok()) return job->launch.result->kernel.c_str();
   last_error = job->launch.result.status().ToString();
+  return nullptr;
+}
+
+// `weights` and `indices` are on the device.
+extern "C" SelectJob* attnd_bench_plan_select(Bench* bench, const Request* request, int32_t count,
+                                              int32_t block, int32_t local_blocks,
+                                              const float* weights, int32_t* indices) {
+  auto* job = new SelectJob{.keys = {.bench = bench},
+                            .selector = {count, block, local_blocks},
+                            .own = {weights, indices, Memory::kDevice}};
+  Job& keys = job->keys;
+  Describe(*request, keys);
+  keys.tensors.out = keys.tensors.lse = nullptr;
+  keys.control.high_priority = std::ranges::all_of(
+      keys.problem.sequences, [](const auto& each) { return each.queries <= kMaxDecodeQueries; });
+  return job;
+}
+
+// Blocks until the result is complete, and returns the job.
+extern "C" const SelectJob* attnd_bench_select(const SelectJob* job) {
+  const Job& keys = job->keys;
+  const auto times =
+      RunAndWait(*keys.bench->backend.runtime,
+                 SelectOp{&keys.problem, keys.tensors, job->selector, job->own}, keys.control);
+  if (times.ok()) return job;
+  last_error = times.status().ToString();
   return nullptr;
 }
 

@@ -52,12 +52,14 @@ def print_summary(outcomes: Sequence[Outcome], against: str = "the fastest peer"
 class Contest:
     """Holds the peers that can be imported. They take even prefills, and paged decode steps."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, peers: Sequence[str] = ("PyTorch", *GPU_PEERS)) -> None:
         self._device = device
-        self._peers: dict[str, ModuleType] = {"PyTorch": pytorch}
-        for name, module in GPU_PEERS.items() if device != "cpu" else ():
+        self._peers: dict[str, ModuleType] = {"PyTorch": pytorch} if "PyTorch" in peers else {}
+        for name in peers:
+            if device == "cpu" or name not in GPU_PEERS:
+                continue
             try:
-                self._peers[name] = importlib.import_module(f"bench.peers.{module}")
+                self._peers[name] = importlib.import_module(f"bench.peers.{GPU_PEERS[name]}")
             except ImportError as error:
                 print(f"without {name}: {error}")
 

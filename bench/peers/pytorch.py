@@ -13,8 +13,8 @@ def attention(batch: Batch, backend: SDPBackend) -> Attend:
     shape = batch.shape
     q = by_sequence(batch, batch.q).transpose(1, 2).contiguous()
     k, v = (
-        torch.stack([batch.history(cache, sequence) for sequence in range(shape.batch)])
-        for cache in (batch.k, batch.v)
+        torch.stack([batch.history(cache, i, q.dtype) for i in range(shape.batch)])
+        for cache in (batch.key_cache, batch.value_cache)
     )
 
     def attend() -> torch.Tensor:

@@ -9,8 +9,9 @@ import pytest
 import torch
 from bench.kernels import serving
 from bench.kernels.serving_shapes import SWEEP_BANDWIDTH, Case, Sweep, even
-from bench.lib.batch import Batch, Pool
+from bench.lib.batch import Batch
 from bench.lib.bridge import Device
+from bench.lib.cache import Pool
 from bench.lib.harness import Failure, K
 from bench.peers import contest
 
