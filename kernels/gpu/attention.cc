@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/api/rules/lists.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/gpu/kernels/merge.h"
 
@@ -125,9 +126,38 @@ absl::Status Attention::StageTables() {
   return tables_.Get(tensors_.pages, arguments_.layout.pages);
 }
 
+absl::Status Attention::StageLists() {
+  const KeyLists& shape = *problem_.lists;
+  lists_ = {.shape = shape,
+            .indices = tensors_.indices,
+            .count = problem_.query_rows() * shape.heads,
+            .bad = new (context_.report()) BadEntry{.query_row = -1}};
+  if (tensors_.indices_memory == Memory::kHost) {
+    ATTND_ASSIGN(void* indices, context_.Upload(tensors_.indices, bytes_.indices, stop_));
+    lists_.indices = static_cast<int32_t*>(indices);
+  }
+  std::vector<int32_t> sequence_of_row;
+  int32_t longest = 0;
+  for (int32_t index = 0; index < std::ssize(problem_.sequences); ++index) {
+    const Sequence& sequence = problem_.sequences[index];
+    if (sequence.queries == 0) continue;
+    sequence_of_row.insert(sequence_of_row.end(), sequence.queries, index);
+    longest = std::max(
+        longest, MostListed(shape, arguments_.visibility.KeysOf(sequence, 0, sequence.queries)));
+  }
+  ATTND_TRY(tables_.Get<int32_t>(sequence_of_row, lists_.sequence_of_row));
+  const int32_t pitch = RoundUp(longest, ResolvedLists::kPadding);
+  ATTND_ASSIGN(void* memory,
+               context_.Allocate(lists_.count * (pitch + 1) * int64_t{sizeof(int32_t)}));
+  const auto* keys = static_cast<int32_t*>(memory);
+  arguments_.lists = {keys, keys + lists_.count * pitch, shape.heads, pitch};
+  return absl::OkStatus();
+}
+
 absl::Status Attention::Prepare() {
   ATTND_TRY(StageTensors());
   ATTND_TRY(StageTables());
+  if (bytes_.indices > 0) ATTND_TRY(StageLists());
   for (const Pass& pass : passes_) {
     if (pass.plan->size() == 0) continue;
     ATTND_ASSIGN(Launch launch, PrepareLaunch(pass));
@@ -243,6 +273,9 @@ absl::Status Attention::MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Pac
 absl::Status Attention::Enqueue(Launcher& launcher) {
   StreamHandle stream = launcher.stream();
   if (new_tokens_.count > 0) ATTND_GPU_CHECK(LaunchAppend(arguments_, new_tokens_, stream));
+  if (lists_.count > 0) {
+    ATTND_GPU_CHECK(LaunchResolve(arguments_, lists_, new_tokens_.count > 0, stream));
+  }
   for (const Launch& launch : launches_) {
     const KernelSpec& spec = *launch.spec;
     if (launch.arguments.packed.count > 0) ATTND_GPU_CHECK(spec.pack(launch.arguments, stream));
@@ -256,7 +289,13 @@ absl::Status Attention::Enqueue(Launcher& launcher) {
   return absl::OkStatus();
 }
 
+absl::Status Attention::CheckLists() const {
+  if (lists_.count == 0 || lists_.bad->query_row < 0) return absl::OkStatus();
+  return IndexOutOfRange(lists_.bad->query_row, lists_.bad->entry);
+}
+
 absl::Status Attention::Fetch() {
+  ATTND_TRY(CheckLists());
   ATTND_TRY(FetchOutput(tensors_.out, arguments_.out, bytes_.out));
   return FetchOutput(tensors_.lse, arguments_.lse, bytes_.lse);
 }

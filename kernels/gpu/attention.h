@@ -8,6 +8,7 @@
 #include "kernels/api/backend.h"
 #include "kernels/gpu/call.h"
 #include "kernels/gpu/kernels/launch.h"
+#include "kernels/gpu/kernels/lists.h"
 #include "kernels/gpu/kernels/pages.h"
 
 namespace attnd::gpu {
@@ -39,11 +40,16 @@ class Attention final : public Work {
 
   const TensorBytes& bytes() const { return bytes_; }
 
-  bool CopiesIn() const override { return staging_ == Staging::kCopies; }
+  bool CopiesIn() const override {
+    return staging_ == Staging::kCopies ||
+           (bytes_.indices > 0 && tensors_.indices_memory == Memory::kHost);
+  }
   absl::Status Prepare() override;
   absl::Status Enqueue(Launcher& launcher) override;
   absl::Status Fetch() override;
 
+  // The part of Fetch for work that fetches its own outputs: whether every index was in range.
+  absl::Status CheckLists() const;
   // After Prepare. See NewTokens::cancel.
   void StoreUnless(const uint32_t* cancel) { new_tokens_.cancel = cancel; }
 
@@ -71,6 +77,7 @@ class Attention final : public Work {
   absl::Status FetchOutput(void* output, const void* staged, int64_t bytes);
   absl::Status StageTensors();
   absl::Status StageTables();
+  absl::Status StageLists();
   absl::StatusOr<Launch> PrepareLaunch(const Pass& pass);
   std::vector<Piece> Cut(const KernelSpec& spec, const Plan& plan) const;
   absl::Status PrepareGrids(Launch& launch);
@@ -88,6 +95,7 @@ class Attention final : public Work {
   const Staging staging_;
   Arguments arguments_;  // What all passes have in common.
   NewTokens new_tokens_{};
+  ListInputs lists_{};
   std::vector<Launch> launches_;
 };
 

@@ -121,6 +121,9 @@ class Layer final : public Work {
     ATTND_ASSIGN(tensors_.k = split_.k, context.Allocate(bytes.k));
     ATTND_ASSIGN(tensors_.v = split_.v, context.Allocate(bytes.v));
     ATTND_ASSIGN(tensors_.out, context.Allocate(bytes.out));
+    if (bytes.bias > 0 && layer_.rows.front().memory == Memory::kHost) {
+      ATTND_ASSIGN(tensors_.bias, context.Upload(tensors_.bias, bytes.bias, call_.stop));
+    }
     if (layer_.heads.rotary != nullptr) {
       ATTND_TRY(call_.tables.Get(layer_.positions, split_.positions));
     }
@@ -151,7 +154,10 @@ class Layer final : public Work {
     return rows_.EnqueueScatter(stream);
   }
 
-  absl::Status Fetch() override { return rows_.Fetch(); }
+  absl::Status Fetch() override {
+    ATTND_TRY(attention_.CheckLists());
+    return rows_.Fetch();
+  }
 
  private:
   const Call& call_;

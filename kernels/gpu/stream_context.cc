@@ -38,7 +38,7 @@ absl::StatusOr<std::unique_ptr<StreamContext>> StreamContext::Open(bool high_pri
   context->poison_ = poison;
   context->high_priority_ = high_priority;
   ATTND_GPU_CHECK(Create(context->stream_, high_priority));
-  ATTND_GPU_CHECK(Create(context->window_, kWindowBytes));
+  ATTND_GPU_CHECK(Create(context->window_, kWindowBytes + kWindowAlignment));
   ATTND_GPU_CHECK(Create(context->arena_, kArenaBytes));
   ATTND_GPU_CHECK(Create(context->tickets_, kTicketCounts * sizeof(uint32_t)));
   for (Event* event : {&context->began, &context->uploaded, &context->launched}) {

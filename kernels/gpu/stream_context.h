@@ -33,6 +33,8 @@ class StreamContext {
   static constexpr int64_t kWindowAlignment = 128;
   // Lasts until Reset. The caller sees to it that all fit, each rounded up to the alignment.
   void* AllocateInWindow(int64_t bytes);
+  // kWindowAlignment further bytes of such memory, in which a kernel can report bad input.
+  void* report() const { return static_cast<char*>(window_.get()) + kWindowBytes; }
 
   // A call that needs no more than this does not ask the driver for memory.
   static constexpr int64_t kArenaBytes = int64_t{16} << 20;
