@@ -1,7 +1,7 @@
 # What the NVIDIA and AMD modules have in common. Each compiles these sources for itself.
 set(ATTND_GPU_HOST
   attention.cc call.cc device.cc gathered_attention.cc memory.cc pinned.cc projections.cc
-  rows.cc stream_context.cc stream_pool.cc table_cache.cc weight.cc)
+  rows.cc staging.cc stream_context.cc stream_pool.cc table_cache.cc weight.cc)
 set(ATTND_GPU_KERNELS kernels/lists.cu kernels/pages.cu kernels/split_heads.cu)
 list(TRANSFORM ATTND_GPU_HOST PREPEND ${PROJECT_SOURCE_DIR}/kernels/gpu/)
 list(TRANSFORM ATTND_GPU_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/gpu/)

@@ -1,7 +1,6 @@
 #include "kernels/gpu/attention.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "kernels/api/rules/lists.h"
 #include "kernels/base/status_macros.h"
@@ -39,92 +38,9 @@ Attention::Attention(const Call& call, const Problem& problem, const Tensors& te
       passes_(passes),
       stop_(call.stop),
       piece_(call.piece),
-      bytes_(BytesOf(problem, std::ssize(tensors.slots))),
-      staging_(ChooseStaging()),
-      arguments_{.layout = {.page_size = problem.page_size, .kv_heads = problem.kv_heads},
-                 .dtype = problem.dtype,
-                 .kv_dtype = problem.kv_dtype(),
-                 .scaling = problem.scaling,
-                 .q_heads = problem.q_heads,
-                 .key_dim = problem.key_dim,
-                 .value_dim = problem.value_dim,
-                 .value_stride = problem.value_stride(),
-                 .v_in_k = problem.v_in_k,
-                 .scale = problem.scale,
-                 .softcap = problem.softcap.value_or(0),
-                 .visibility = Visibility(problem.rules)} {}
-
-Attention::Staging Attention::ChooseStaging() const {
-  if (tensors_.memory == Memory::kDevice) return Staging::kInPlace;
-  const auto reads_once = [](const Pass& pass) { return pass.kernel->for_decode(); };
-  const int64_t bytes = bytes_.q + bytes_.k + bytes_.v + bytes_.bias + bytes_.outputs() +
-                        6 * StreamContext::kWindowAlignment;
-  return bytes <= StreamContext::kWindowBytes && std::ranges::all_of(passes_, reads_once)
-             ? Staging::kWindow
-             : Staging::kCopies;
-}
-
-absl::StatusOr<void*> Attention::StageInput(const void* input, int64_t bytes) {
-  if (staging_ == Staging::kInPlace) return const_cast<void*>(input);
-  if (staging_ == Staging::kCopies) return context_.Upload(input, bytes, stop_);
-  void* staged = context_.AllocateInWindow(bytes);
-  if (bytes > 0) std::memcpy(staged, input, bytes);
-  return staged;
-}
-
-// Kernels write every output, wanted or not.
-absl::StatusOr<void*> Attention::StageOutput(void* output, int64_t bytes) {
-  if (output == nullptr || staging_ == Staging::kCopies) return context_.Allocate(bytes);
-  if (staging_ == Staging::kInPlace) return output;
-  return context_.AllocateInWindow(bytes);
-}
-
-absl::Status Attention::FetchOutput(void* output, const void* staged, int64_t bytes) {
-  if (output == nullptr || staging_ == Staging::kInPlace) return absl::OkStatus();
-  if (staging_ == Staging::kCopies) return context_.Download(output, staged, bytes, stop_);
-  std::memcpy(output, staged, bytes);
-  return absl::OkStatus();
-}
-
-absl::Status Attention::StageTensors() {
-  ATTND_ASSIGN(arguments_.out, StageOutput(tensors_.out, bytes_.out));
-  ATTND_ASSIGN(void* lse, StageOutput(tensors_.lse, bytes_.lse));
-  arguments_.lse = static_cast<float*>(lse);
-  ATTND_ASSIGN(arguments_.q, StageInput(tensors_.q, bytes_.q));
-  ATTND_ASSIGN(void* k, StageInput(tensors_.k, bytes_.k));
-  void* v = k;
-  if (!problem_.v_in_k) {
-    ATTND_ASSIGN(v, StageInput(tensors_.v, bytes_.v));
-  }
-  if (problem_.paged()) {
-    std::ranges::copy(tensors_.caches, arguments_.caches);
-    new_tokens_ = {.k = k, .v = problem_.v_in_k ? nullptr : v, .count = std::ssize(tensors_.slots)};
-  } else {
-    arguments_.caches[0] = {k, v};
-  }
-  if (problem_.bias) {
-    arguments_.bias_shape = *problem_.bias;
-    ATTND_ASSIGN(arguments_.bias, StageInput(tensors_.bias, bytes_.bias));
-  }
-  if (bytes_.masks == 0) return absl::OkStatus();
-  ATTND_ASSIGN(void* masks, context_.Upload(tensors_.masks, bytes_.masks, stop_));
-  arguments_.masks = static_cast<uint8_t*>(masks);
-  return absl::OkStatus();
-}
-
-absl::Status Attention::StageTables() {
-  ATTND_TRY(tables_.Get(std::span(problem_.sequences), arguments_.sequences));
-  ATTND_TRY(tables_.Get(std::span(problem_.sinks), arguments_.sinks));
-  ATTND_TRY(tables_.Get(std::span(problem_.alibi_slopes), arguments_.alibi_slopes));
-  if (!problem_.key_scales.empty()) {
-    ATTND_TRY(tables_.Get(std::span(problem_.key_scales), arguments_.key_scales));
-    ATTND_TRY(tables_.Get(std::span(problem_.value_scales), arguments_.value_scales));
-  }
-  ATTND_TRY(tables_.Get(tensors_.slots, new_tokens_.slots));
-  arguments_.sequence_bytes = std::span(problem_.sequences).size_bytes();
-  if (tensors_.pages) arguments_.page_table_bytes = std::span(*tensors_.pages).size_bytes();
-  return tables_.Get(tensors_.pages, arguments_.layout.pages);
-}
+      staging_(call, problem, tensors,
+               std::ranges::all_of(passes, &Kernel::for_decode, &Pass::kernel)),
+      arguments_(staging_.arguments()) {}
 
 absl::Status Attention::StageLists() {
   const KeyLists& shape = *problem_.lists;
@@ -133,7 +49,7 @@ absl::Status Attention::StageLists() {
             .count = problem_.query_rows() * shape.heads,
             .bad = new (context_.report()) BadEntry{.query_row = -1}};
   if (tensors_.indices_memory == Memory::kHost) {
-    ATTND_ASSIGN(void* indices, context_.Upload(tensors_.indices, bytes_.indices, stop_));
+    ATTND_ASSIGN(void* indices, context_.Upload(tensors_.indices, bytes().indices, stop_));
     lists_.indices = static_cast<int32_t*>(indices);
   }
   std::vector<int32_t> sequence_of_row;
@@ -155,9 +71,11 @@ absl::Status Attention::StageLists() {
 }
 
 absl::Status Attention::Prepare() {
-  ATTND_TRY(StageTensors());
-  ATTND_TRY(StageTables());
-  if (bytes_.indices > 0) ATTND_TRY(StageLists());
+  ATTND_ASSIGN(arguments_.out, staging_.StageOutput(tensors_.out, bytes().out));
+  ATTND_ASSIGN(void* lse, staging_.StageOutput(tensors_.lse, bytes().lse));
+  arguments_.lse = static_cast<float*>(lse);
+  ATTND_TRY(staging_.Prepare());
+  if (bytes().indices > 0) ATTND_TRY(StageLists());
   for (const Pass& pass : passes_) {
     if (pass.plan->size() == 0) continue;
     ATTND_ASSIGN(Launch launch, PrepareLaunch(pass));
@@ -272,9 +190,9 @@ absl::Status Attention::MakeRoomToPack(const Plan& plan, int64_t tile_bytes, Pac
 
 absl::Status Attention::Enqueue(Launcher& launcher) {
   StreamHandle stream = launcher.stream();
-  if (new_tokens_.count > 0) ATTND_GPU_CHECK(LaunchAppend(arguments_, new_tokens_, stream));
+  ATTND_TRY(staging_.EnqueueAppend(stream));
   if (lists_.count > 0) {
-    ATTND_GPU_CHECK(LaunchResolve(arguments_, lists_, new_tokens_.count > 0, stream));
+    ATTND_GPU_CHECK(LaunchResolve(arguments_, lists_, staging_.appends(), stream));
   }
   for (const Launch& launch : launches_) {
     const KernelSpec& spec = *launch.spec;
@@ -296,8 +214,8 @@ absl::Status Attention::CheckLists() const {
 
 absl::Status Attention::Fetch() {
   ATTND_TRY(CheckLists());
-  ATTND_TRY(FetchOutput(tensors_.out, arguments_.out, bytes_.out));
-  return FetchOutput(tensors_.lse, arguments_.lse, bytes_.lse);
+  ATTND_TRY(staging_.FetchOutput(tensors_.out, arguments_.out, bytes().out));
+  return staging_.FetchOutput(tensors_.lse, arguments_.lse, bytes().lse);
 }
 
 }  // namespace attnd::gpu

@@ -1,4 +1,4 @@
-// Attention on a GPU: stages its tensors and tables, and launches its kernels.
+// Attention on a GPU: stages its plans and lists, and launches its kernels.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 #include "kernels/gpu/call.h"
 #include "kernels/gpu/kernels/launch.h"
 #include "kernels/gpu/kernels/lists.h"
-#include "kernels/gpu/kernels/pages.h"
+#include "kernels/gpu/staging.h"
 
 namespace attnd::gpu {
 
@@ -38,11 +38,10 @@ class Attention final : public Work {
   Attention(const Call& call, const Problem& problem, const Tensors& tensors,
             std::span<const Pass> passes);
 
-  const TensorBytes& bytes() const { return bytes_; }
+  const TensorBytes& bytes() const { return staging_.bytes(); }
 
   bool CopiesIn() const override {
-    return staging_ == Staging::kCopies ||
-           (bytes_.indices > 0 && tensors_.indices_memory == Memory::kHost);
+    return staging_.CopiesIn() || (bytes().indices > 0 && tensors_.indices_memory == Memory::kHost);
   }
   absl::Status Prepare() override;
   absl::Status Enqueue(Launcher& launcher) override;
@@ -51,12 +50,9 @@ class Attention final : public Work {
   // The part of Fetch for work that fetches its own outputs: whether every index was in range.
   absl::Status CheckLists() const;
   // After Prepare. See NewTokens::cancel.
-  void StoreUnless(const uint32_t* cancel) { new_tokens_.cancel = cancel; }
+  void StoreUnless(const uint32_t* cancel) { staging_.StoreUnless(cancel); }
 
  private:
-  // Where the kernels find q, k, v, out and lse.
-  enum class Staging : uint8_t { kInPlace, kWindow, kCopies };
-
   // One piece of a launch.
   struct Grid {
     uint32_t blocks;
@@ -71,12 +67,6 @@ class Attention final : public Work {
     const WorkItem* merges = nullptr;  // Null when the plan has no parts.
   };
 
-  Staging ChooseStaging() const;
-  absl::StatusOr<void*> StageInput(const void* input, int64_t bytes);
-  absl::StatusOr<void*> StageOutput(void* output, int64_t bytes);
-  absl::Status FetchOutput(void* output, const void* staged, int64_t bytes);
-  absl::Status StageTensors();
-  absl::Status StageTables();
   absl::Status StageLists();
   absl::StatusOr<Launch> PrepareLaunch(const Pass& pass);
   std::vector<Piece> Cut(const KernelSpec& spec, const Plan& plan) const;
@@ -91,10 +81,8 @@ class Attention final : public Work {
   const std::span<const Pass> passes_;
   const std::stop_token& stop_;
   const Seconds piece_;
-  const TensorBytes bytes_;
-  const Staging staging_;
-  Arguments arguments_;  // What all passes have in common.
-  NewTokens new_tokens_{};
+  Staging staging_;
+  Arguments& arguments_;  // The staging's, which all passes have in common.
   ListInputs lists_{};
   std::vector<Launch> launches_;
 };
