@@ -12,7 +12,8 @@ namespace {
 // Any one region of the request, or 0. All of them are on the same server.
 uint64_t RegionOf(const v1::AttendRequest& request) {
   uint64_t region = std::max({request.q().slice().region(), request.k().slice().region(),
-                              request.v().slice().region(), AnyRegionOf(request.regions())});
+                              request.v().slice().region(), request.indices().slice().region(),
+                              request.bias().slice().region(), AnyRegionOf(request.regions())});
   for (const v1::Sequence& sequence : request.sequences()) {
     region = std::max(region, sequence.mask().slice().region());
   }
@@ -26,7 +27,8 @@ absl::StatusOr<v1::AttendResponse> SendOneAttend(Connection& connection, v1::Att
       if (sequence.has_mask()) guard.Stamp(*sequence.mutable_mask());
     }
     encoder.AddFields(settings);
-    operands.Encode({settings.kQFieldNumber, settings.kKFieldNumber, settings.kVFieldNumber},
+    operands.Encode({settings.kQFieldNumber, settings.kKFieldNumber, settings.kVFieldNumber,
+                     settings.kIndicesFieldNumber, settings.kBiasFieldNumber},
                     settings.kRegionsFieldNumber, guard, encoder);
   };
   v1::AttendResponse response;
@@ -50,6 +52,9 @@ absl::StatusOr<Tensors> CuttableViews(const v1::AttendRequest& request) {
   ATTND_ASSIGN(views.q, ViewOf("q", request.q(), 3));
   ATTND_ASSIGN(views.k, ViewOf("k", request.k(), 3));
   ATTND_ASSIGN(views.v, request.has_v_dim_in_k() ? TensorView() : ViewOf("v", request.v(), 3));
+  ATTND_ASSIGN(views.indices,
+               ViewOf("indices", request.has_indices() ? &request.indices() : nullptr));
+  ATTND_ASSIGN(views.bias, ViewOf("bias", request.has_bias() ? &request.bias() : nullptr));
   ATTND_TRY(CheckCuttable(request, views));
   return views;
 }
@@ -73,7 +78,9 @@ absl::StatusOr<v1::AttendResponse> AttendMessage(Connection& connection,
   if (fits(limits)) {
     Operands operands = {
         {Operand::Of(request.q(), request.has_q()), Operand::Of(request.k(), request.has_k()),
-         Operand::Of(request.v(), request.has_v())},
+         Operand::Of(request.v(), request.has_v()),
+         Operand::Of(request.indices(), request.has_indices()),
+         Operand::Of(request.bias(), request.has_bias())},
         request.regions()};
     return SendOneAttend(connection, std::move(settings), operands, budget);
   }
@@ -94,7 +101,9 @@ Pipeline PipelineFor(const v1::AttendRequest& settings, const Tensors& tensors, 
   const int64_t bytes = BytesOf(tensors);
   // A part's request and its response may each have this many.
   const int64_t part_bytes = std::clamp(bytes / (4 * kParts), kMiB / 2, 16 * kMiB);
-  if (bytes <= 8 * kMiB || tensors.q.gpu != TensorView::kHost ||
+  // Each part may need all of these.
+  const int64_t repeated = tensors.indices.bytes() + tensors.bias.bytes();
+  if (bytes <= 8 * kMiB || repeated > part_bytes / 2 || tensors.q.gpu != TensorView::kHost ||
       kParts * part_bytes > limits.bytes || settings.options().batch_invariant()) {
     return {};
   }
@@ -134,6 +143,10 @@ absl::StatusOr<v1::Execution> Client::AttendViews(const v1::AttendRequest& setti
                                                   const Tensors& tensors,
                                                   const CallOptions& options) const {
   return WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::StatusOr<v1::Execution> {
+    if (settings.has_indices() || settings.has_bias()) {
+      return Refuse("indices and bias must be among the views, not in the settings");
+    }
+    if (safe.weights) return Refuse("weights is given, but only a step selects");
     ATTND_TRY(CheckCuttable(settings, safe));
     ATTND_TRY(CheckOutputs(safe, ValueDimOf(settings, safe)));
     return Route(*this, 0, BudgetFor(*SettingsOf(*this), safe.q, options, false),

@@ -1,6 +1,7 @@
 // Client::Project, which cuts y into blocks when a call is too large for one message. Within this
 // file, x, the weight, the bias and y stand in Tensors as q, k, v and out.
 #include <algorithm>
+#include <tuple>
 
 #include "attnd/tensor.h"
 #include "client/cpp/base/workers.h"
@@ -11,7 +12,7 @@ namespace {
 
 // Checks the fields that splitting relies on. The server checks the others in each part.
 absl::Status CheckCuttable(const v1::ProjectRequest& settings, const Tensors& tensors) {
-  const auto& [x, weight, bias, y, lse] = tensors;
+  const auto [x, weight, bias] = std::tie(tensors.q, tensors.k, tensors.v);
   if (x.shape.size() != 2 || x.shape[1] == 0) return Refuse("x must be [tokens, inputs]");
   if (!settings.has_weight()) return CheckWeight("inline_weight", weight, bias);
   return weight || bias ? Refuse("a resident weight takes no other weight or bias")
@@ -26,7 +27,7 @@ struct BlockSize {
 // The largest blocks whose request and response both fit. An inline weight that leaves no room for
 // all of x gets half of a message. A row that does not fit is left to the server to refuse.
 BlockSize LargestBlock(const Tensors& tensors, int64_t outputs, PartLimits limits) {
-  const auto& [x, weight, bias, y, lse] = tensors;
+  const auto [x, weight, bias] = std::tie(tensors.q, tensors.k, tensors.v);
   const int64_t room = limits.bytes - kMessageBytes;
   const int64_t size = ElementSize(x.dtype);
   int64_t left = room;
@@ -81,7 +82,7 @@ class Projector {
     if (fits(limits)) return Send(tensors, tensors);
 
     v1::ProjectResponse whole;
-    const auto& [x, weight, bias, y, lse] = tensors;
+    const auto [x, weight, bias, y] = std::tie(tensors.q, tensors.k, tensors.v, tensors.out);
     if (!y) tensors.out = Allocate(x.dtype, {tokens, outputs}, *whole.mutable_y());
     const BlockSize most = LargestBlock(tensors, outputs, limits);
     Range rows;

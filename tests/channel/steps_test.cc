@@ -205,9 +205,10 @@ TEST_P(OnePoolSteps, FusedLayers) {
 // Each layer has other tensors in the shared memory, and the rest outside it.
 TEST_P(OnePoolSteps, TensorsInThePoolsSharedMemory) {
   constexpr int64_t kRoom = 16 << 10;
-  constexpr std::array kShared = {0b11111, 0b01001, 0b00110, 0b10000};  // Bits of kMembers.
+  constexpr std::array kShared = {0xc7, 0x41, 0x06, 0x80};  // Bits of kMembers.
   Start();
-  const client::SharedBuffer shared = ValueOf(model().pool().Share(5 * kRoom, gpu()));
+  const client::SharedBuffer shared =
+      ValueOf(model().pool().Share(std::ssize(client::kMembers) * kRoom, gpu()));
   ASSERT_OK(shared.refusal);
   const Forward done = Draw({9, 2, 1});
   Forward fresh = done;

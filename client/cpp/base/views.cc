@@ -111,6 +111,7 @@ TensorView TensorView::Of(const v1::Tensor& tensor) {
 }
 
 int64_t TensorView::bytes() const {
+  if (!*this) return 0;
   int64_t bytes = ElementSize(dtype);
   for (const int64_t size : shape) bytes *= size;
   return bytes;
@@ -122,6 +123,10 @@ TensorView TensorView::Slice(int axis, int64_t begin, int64_t end) const {
   part.shape[axis] = end - begin;
   if (part.bytes() > 0) part.data += begin * strides[axis];
   return part;
+}
+
+const TensorView& PlaceOf(const Tensors& tensors) {
+  return tensors.*std::ranges::max(kMembers, {}, [&](auto each) { return (tensors.*each).gpu; });
 }
 
 int64_t RunBytes(const TensorView& view) { return Layout(view, view).run; }
@@ -150,9 +155,15 @@ TensorView Allocate(v1::DataType dtype, const TensorView::Sizes& shape, v1::Tens
   return TensorView::Of(tensor);
 }
 
+absl::StatusOr<TensorView> CopyInto(const TensorView& view, v1::Tensor& tensor) {
+  TensorView copy = Allocate(view.dtype, view.shape, tensor);
+  ATTND_TRY(Copy(view, copy));
+  return copy;
+}
+
 v1::Tensor MessageOf(const TensorView& view) {
   v1::Tensor tensor;
-  Copy(view, Allocate(view.dtype, view.shape, tensor)).IgnoreError();
+  CopyInto(view, tensor).IgnoreError();
   return tensor;
 }
 
@@ -165,9 +176,9 @@ absl::Status CheckShape(const char* name, const TensorView& view, v1::DataType d
 }
 
 absl::Status CheckViews(const Tensors& tensors) {
-  const auto& [q, k, v, out, lse] = tensors;
-  for (const TensorView* view : {&q, &k, &v, &out, &lse}) {
-    if (*view) ATTND_TRY(CheckView(*view, std::max({q.gpu, k.gpu, v.gpu, out.gpu, lse.gpu})));
+  const int gpu = PlaceOf(tensors).gpu;
+  for (const auto member : kMembers) {
+    if (tensors.*member) ATTND_TRY(CheckView(tensors.*member, gpu));
   }
   return absl::OkStatus();
 }
@@ -175,9 +186,12 @@ absl::Status CheckViews(const Tensors& tensors) {
 absl::StatusOr<v1::Execution> WithSafeOutputs(
     const Tensors& tensors, absl::FunctionRef<absl::StatusOr<v1::Execution>(const Tensors&)> call) {
   ATTND_TRY(CheckViews(tensors));
-  const auto& [q, k, v, out, lse] = tensors;
+  const TensorView& out = tensors.out;
+  const TensorView& lse = tensors.lse;
   const auto is_read = [&](const TensorView& output) {
-    return Overlap(output, q) || Overlap(output, k) || Overlap(output, v);
+    return output && std::ranges::any_of(std::span(kMembers).first(kInputs), [&](auto input) {
+             return tensors.*input && Overlap(output, tensors.*input);
+           });
   };
   if (!is_read(out) && !is_read(lse)) return call(tensors);
   Tensors apart = tensors;

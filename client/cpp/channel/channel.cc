@@ -82,8 +82,8 @@ absl::Status Channel::State::CheckLayer(const v1::StepRequest& settings,
     }
   }
   const bool any_width = settings.has_fused() && !tensors.out.shape.empty();
-  return CheckStepOutputs(settings, tensors,
-                          any_width ? tensors.out.shape.back() : group.value_dim());
+  return CheckStepViews(settings, tensors,
+                        any_width ? tensors.out.shape.back() : group.value_dim());
 }
 
 absl::Status Channel::State::WithConnection(const Budget& budget,

@@ -60,7 +60,7 @@ std::string KeyOf(const v1::ChannelRequest& call, const Tensors& tensors) {
 }
 
 void Fill(Operands& operands, v1::ChannelRequest& call) {
-  auto& [q, k, v] = operands.inputs;
+  auto& [q, k, v, indices, bias, weights] = operands.inputs;
   if (call.has_project()) {
     if (q) *call.mutable_project()->mutable_x() = std::move(q->header);
     *call.mutable_project()->mutable_regions() = std::move(operands.regions);
@@ -70,13 +70,14 @@ void Fill(Operands& operands, v1::ChannelRequest& call) {
   if (q) *attend.mutable_q() = std::move(q->header);
   if (k) *attend.mutable_k() = std::move(k->header);
   if (v) *attend.mutable_v() = std::move(v->header);
+  if (bias) *attend.mutable_bias() = std::move(bias->header);
   *attend.mutable_regions() = std::move(operands.regions);
 }
 
 }  // namespace
 
 bool GoesInStream(const CallOptions& options, const Tensors& tensors) {
-  return options.in_stream && std::ranges::all_of(kMembers, [&](auto member) {
+  return options.in_stream && !tensors.indices && std::ranges::all_of(kMembers, [&](auto member) {
            const TensorView& view = tensors.*member;
            return !view || (view.gpu != TensorView::kHost && view.bytes() > 0);
          });

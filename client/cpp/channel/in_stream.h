@@ -5,7 +5,8 @@
 
 namespace attnd::client {
 
-// Whether the caller allows it, and all the tensors are on a GPU and have elements.
+// Whether the caller allows it, and all the tensors are on a GPU and have elements. A call with
+// indices never does, since it may be refused for their values.
 bool GoesInStream(const CallOptions& options, const Tensors& tensors);
 
 // Runs a call whose tensors are on a GPU. `call` has its settings, and `blocking` runs it in the

@@ -21,7 +21,7 @@ struct Rows {
   uint32_t units_in_row;
   uint32_t units;
 };
-static_assert(sizeof(Rows) == 40);
+static_assert(sizeof(Rows) == 40 && kInputs * sizeof(Rows) == 240);  // As in the PTX.
 
 constexpr int64_t kUnitBytes = 16;
 constexpr unsigned kBlockThreads = 256;
@@ -34,7 +34,7 @@ constexpr char kCopyRows[] = R"(
 .version 7.0
 .target sm_70
 .address_size 64
-.visible .entry copy_rows(.param .align 8 .b8 tensors[120]) {
+.visible .entry copy_rows(.param .align 8 .b8 tensors[240]) {
   .reg .pred past;
   .reg .u32 block, thread, unit, units, units_in_row, row, column, word<4>;
   .reg .u64 rows, from, to, pitch, wide_row, offset;

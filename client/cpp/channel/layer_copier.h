@@ -15,8 +15,8 @@ class LayerCopier {
   // The driver compiles the kernel once in each process. If it cannot, it makes the copies itself.
   static LayerCopier For(int gpu);
 
-  // Copies those of at most three members that have been given another place. With a GPU, the
-  // tensors' memory is that GPU's, or pinned.
+  // Copies those of the inputs, or of the outputs, that have been given another place. With a GPU,
+  // the tensors' memory is that GPU's, or pinned.
   absl::Status Copy(const Tensors& from, const Tensors& to,
                     std::span<TensorView Tensors::* const> members) const;
 

@@ -53,11 +53,9 @@ bool LieAlike(const StagedTensors& next, const StagedTensors& last) {
 }
 
 // Keeps a recorded layer's first rows, and gives the caller's own regions their present generation.
-absl::Status Narrow(const Recording::Layer& recorded, int64_t queries, int64_t tokens,
-                    v1::StepRequest& layer) {
-  v1::Tensor* const q = layer.has_fused() ? layer.mutable_fused()->mutable_hidden()
-                        : layer.has_q()   ? layer.mutable_q()
-                                          : nullptr;
+absl::Status Narrow(const Recording::Layer& recorded, int64_t sequences, int64_t queries,
+                    int64_t tokens, v1::StepRequest& layer) {
+  const v1::Tensor* const q = InputOf(layer, kQ);
   const int64_t most_queries = q == nullptr ? 0 : q->shape(0);
   const int64_t most_tokens = layer.has_k() ? layer.k().shape(0) : 0;
   if ((q != nullptr && (queries < 0 || queries > most_queries)) ||
@@ -71,17 +69,18 @@ absl::Status Narrow(const Recording::Layer& recorded, int64_t queries, int64_t t
       slice.set_generation(home->region.Slice(0, 0).generation());
     }
   };
-  const std::array inputs = {q, layer.has_k() ? layer.mutable_k() : nullptr,
-                             layer.has_v() ? layer.mutable_v() : nullptr};
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i] == nullptr || !inputs[i]->has_slice()) continue;
-    const int64_t rows = i == 0 ? queries : tokens;
-    cut(i, *inputs[i]->mutable_slice(), rows, inputs[i]->shape(0));
-    inputs[i]->set_shape(0, rows);
+  for (size_t i = 0; i < kInputs; ++i) {
+    if (InputOf(layer, i) == nullptr || !InputOf(layer, i)->has_slice()) continue;
+    v1::Tensor& input = MutableInputOf(layer, i);
+    int64_t rows = i == kK || i == kV ? tokens : queries;
+    if (i == kBias) rows = input.shape_size() == 4 ? std::max<int64_t>(sequences, 1) : INT64_MAX;
+    rows = std::min(rows, input.shape(0));
+    cut(i, *input.mutable_slice(), rows, input.shape(0));
+    input.set_shape(0, rows);
   }
   v1::RegionUse& regions = *layer.mutable_regions();
-  if (regions.has_out()) cut(kInputs, *regions.mutable_out(), queries, most_queries);
-  if (regions.has_lse()) cut(kInputs + 1, *regions.mutable_lse(), queries, most_queries);
+  if (regions.has_out()) cut(kOut, *regions.mutable_out(), queries, most_queries);
+  if (regions.has_lse()) cut(kLse, *regions.mutable_lse(), queries, most_queries);
   return absl::OkStatus();
 }
 
@@ -165,26 +164,21 @@ absl::StatusOr<bool> PeerCarrier::Begin(const Batch& batch, int64_t layer_bytes,
 void PeerCarrier::Describe(const PostedLayer& layer, StagedTensors placed) {
   request_.set_tag(NextTag(request_.tag()));
   request_.set_on_stream(on_gpu());
-  std::string options = layer.settings.options().SerializeAsString();
-  if (repeatable_ == options && !layer.new_batch && !layer.settings.has_fused() &&
-      LieAlike(placed, posted_)) {
+  const bool plain = !layer.settings.has_fused() && !layer.settings.has_select();
+  std::pair rules(layer.settings.options().SerializeAsString(), layer.settings.use_selection());
+  if (plain && repeatable_ == rules && !layer.new_batch && LieAlike(placed, posted_)) {
     posted_.given = std::move(placed.given);
     return request_.set_repeat(layer.settings.layer());
   }
   repeatable_.reset();
-  if (peer_->repeats_layers() && recording_ == nullptr && !layer.settings.has_fused()) {
-    repeatable_ = std::move(options);
-  }
+  if (plain && peer_->repeats_layers() && recording_ == nullptr) repeatable_ = std::move(rules);
   posted_ = std::move(placed);
   Operands operands = posted_.Place(area_.memory.get(), area_.region, gpu_);
   v1::StepRequest& wire = *request_.mutable_layer() = layer.settings;
   if (layer.new_batch) *wire.mutable_batch() = *layer.batch;
-  auto& [q, k, v] = operands.inputs;
-  if (q)
-    *(wire.has_fused() ? wire.mutable_fused()->mutable_hidden() : wire.mutable_q()) =
-        std::move(q->header);
-  if (k) *wire.mutable_k() = std::move(k->header);
-  if (v) *wire.mutable_v() = std::move(v->header);
+  for (size_t i = 0; i < kInputs; ++i) {
+    if (auto& input = operands.inputs[i]) MutableInputOf(wire, i) = std::move(input->header);
+  }
   *wire.mutable_regions() = std::move(operands.regions);
   wire.set_want_lse(static_cast<bool>(layer.tensors.lse));
 }
@@ -298,7 +292,8 @@ absl::Status PeerCarrier::BeginReplay(const Batch& batch,
   for (const Recording::Layer& recorded : recording->layers) {
     ATTND_TRY(Use(recorded.homes, budget));
     v1::StepRequest& layer = *requests.emplace_back(recorded.request).mutable_layer();
-    ATTND_TRY(Narrow(recorded, queries, NewTokens(*batch, spec_, layer.layer()), layer));
+    ATTND_TRY(Narrow(recorded, batch->sequences_size(), queries,
+                     NewTokens(*batch, spec_, layer.layer()), layer));
     bytes += requests.back().ByteSizeLong() + sizeof(uint32_t);
   }
   if (bytes > kMostRecordedBytes) {

@@ -78,8 +78,8 @@ class PeerCarrier final : public Carrier {
 
   v1::ChannelRequest request_;  // The last one.
   StagedTensors posted_{{}, TensorView::kHost, nullptr};
-  // The options of that layer, if the next may repeat it.
-  std::optional<std::string> repeatable_;
+  // The options and use_selection of that layer, if the next may repeat it.
+  std::optional<std::pair<std::string, bool>> repeatable_;
   std::optional<void*> stream_;  // Unless the GPU has left the flags alone since it was waited for.
   bool failed_ = false;          // The last step did, so its posts may still be on their way.
   std::shared_ptr<Recording> recording_;

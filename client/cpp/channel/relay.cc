@@ -23,9 +23,9 @@ TensorView InArea(v1::DataType dtype, const TensorView::Sizes& shape,
   return TensorView::Dense(dtype, shape, std::bit_cast<char*>(slice.region() + slice.offset()));
 }
 
-TensorView InArea(const v1::Tensor& tensor) {
-  if (tensor.shape().empty()) return {};
-  return InArea(tensor.dtype(), {tensor.shape().begin(), tensor.shape().end()}, tensor.slice());
+TensorView InArea(const v1::Tensor* tensor) {
+  if (tensor == nullptr) return {};
+  return InArea(tensor->dtype(), {tensor->shape().begin(), tensor->shape().end()}, tensor->slice());
 }
 
 }  // namespace
@@ -110,14 +110,12 @@ absl::Status Relay::AwaitPost(uint32_t tag) const {
 absl::Status Relay::Forward(v1::ChannelRequest& request, int64_t width) {
   v1::StepRequest& layer = *request.mutable_layer();
   const Batch batch(layer.has_batch() ? layer.release_batch() : nullptr);
-  Tensors tensors = {InArea(layer.has_fused() ? layer.fused().hidden() : layer.q()),
-                     InArea(layer.k()), InArea(layer.v())};
-  if (tensors.q) {
-    TensorView::Sizes shape = tensors.q.shape;
-    shape.back() = width;
-    tensors.out = InArea(tensors.q.dtype, shape, layer.regions().out());
+  Tensors tensors;
+  for (size_t i = 0; i < kInputs; ++i) tensors.*kMembers[i] = InArea(InputOf(layer, i));
+  if (const TensorView out = OutputOf(layer, tensors.q, width)) {
+    tensors.out = InArea(out.dtype, out.shape, layer.regions().out());
     if (layer.want_lse()) {
-      tensors.lse = InArea(v1::DATA_TYPE_F32, {shape[0], shape[1]}, layer.regions().lse());
+      tensors.lse = InArea(v1::DATA_TYPE_F32, {out.shape[0], out.shape[1]}, layer.regions().lse());
     }
   }
   const v1::StepRequest settings = SettingsOf(layer);

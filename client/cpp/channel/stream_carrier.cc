@@ -6,13 +6,13 @@ namespace attnd::client {
 
 absl::Status StreamCarrier::Check(const v1::StepBatch& batch, const Budget& budget) const {
   if (spec_.owner() != v1::PAGE_OWNER_SERVER) return absl::OkStatus();
-  const bool quantized = spec_.dtype() == v1::DATA_TYPE_FP8 || spec_.dtype() == v1::DATA_TYPE_INT8;
-  const v1::DataType dtype = quantized ? v1::DATA_TYPE_F32 : spec_.dtype();
   const auto send = [&](const auto&... part) -> absl::StatusOr<v1::StepResponse> {
     ATTND_TRY(cache_.Step(part..., budget.Left()).status());
     return v1::StepResponse();
   };
   for (const v1::LayerGroup& group : spec_.groups()) {
+    const v1::DataType stored = TypeOf(spec_, group);
+    const v1::DataType dtype = IsQuantized(stored) ? v1::DATA_TYPE_F32 : stored;
     const auto no_rows = [&](int64_t width) {
       return TensorView::Dense(dtype, {0, group.kv_heads(), width}, nullptr);
     };
@@ -33,6 +33,7 @@ absl::StatusOr<bool> StreamCarrier::Begin(const Batch& batch, int64_t /*layer_by
   batch_ = batch;
   wrote_ = in_doubt_ = false;
   total_.Clear();
+  selection_.Clear();
   return true;
 }
 
@@ -43,18 +44,42 @@ absl::Status StreamCarrier::Count(const absl::StatusOr<v1::Execution>& ran) {
   return ran.status();
 }
 
+absl::Status StreamCarrier::BindSelection(v1::StepRequest& settings, Tensors& tensors) {
+  if (settings.select().keep()) {
+    settings.mutable_select()->clear_keep();
+    const TensorView form = OutputOf(settings, tensors.q, 0);
+    tensors.out = Allocate(form.dtype, form.shape, selection_);
+    selection_block_ = settings.select().block();
+  } else if (settings.use_selection()) {
+    if (selection_.shape().empty()) {
+      return absl::FailedPreconditionError(
+          "use_selection is set, but the step has kept no selection");
+    }
+    settings.clear_use_selection();
+    if (selection_block_ != 0) settings.mutable_options()->set_index_block(selection_block_);
+    tensors.indices = TensorView::Of(selection_);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status StreamCarrier::Run(const PostedLayer& layer, const Budget& budget) {
   writes_ = layer.tensors.k || layer.settings.has_fused();
-  return Count(cache_.Step(layer.batch, layer.settings, layer.tensors, budget));
+  v1::StepRequest settings = layer.settings;
+  Tensors tensors = layer.tensors;
+  ATTND_TRY(BindSelection(settings, tensors));
+  return Count(cache_.Step(layer.batch, settings, tensors, budget));
 }
 
 absl::Status StreamCarrier::Post(const PostedLayer& layer, const Budget& budget) {
   writes_ = layer.tensors.k || layer.settings.has_fused();
+  v1::StepRequest settings = layer.settings;
+  Tensors tensors = layer.tensors;
+  ATTND_TRY(BindSelection(settings, tensors));
   const auto ended = std::make_shared<std::promise<absl::StatusOr<v1::Execution>>>();
   stop_ = {};
   posted_ = ended->get_future();
   cache_.StepAsync(
-      layer.batch, layer.settings, layer.tensors,
+      layer.batch, std::move(settings), std::move(tensors),
       {budget.timeout, budget.retry_for, stop_.get_token(), budget.reconnect_for},
       [ended](absl::StatusOr<v1::Execution> ran) { ended->set_value(std::move(ran)); });
   return absl::OkStatus();

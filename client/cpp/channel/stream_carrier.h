@@ -1,4 +1,5 @@
 // Carries a channel's layers as ordinary steps, one call each, and undoes a step by truncating.
+// Those calls may be split, or take different streams, so it keeps a selection itself.
 #pragma once
 
 #include <future>
@@ -26,6 +27,8 @@ class StreamCarrier final : public Carrier {
 
  private:
   absl::Status Count(const absl::StatusOr<v1::Execution>& ran);
+  // Makes `selection_` the output of a layer that keeps it, or the indices of one that uses it.
+  absl::Status BindSelection(v1::StepRequest& settings, Tensors& tensors);
 
   const Cache& cache_;
   const v1::PoolSpec& spec_;
@@ -34,6 +37,8 @@ class StreamCarrier final : public Carrier {
   bool wrote_ = false;
   bool in_doubt_ = false;
   v1::Execution total_;
+  v1::Tensor selection_;
+  int64_t selection_block_ = 0;
   std::stop_source stop_;
   std::future<absl::StatusOr<v1::Execution>> posted_;
 };

@@ -269,8 +269,7 @@ ShardedPool::~ShardedPool() = default;
 absl::StatusOr<v1::StepResponse> ShardedPool::Step(const v1::StepRequest& request,
                                                    const CallOptions& options) {
   if (request.has_batch()) state_->last_batch = std::make_shared<v1::StepBatch>(request.batch());
-  if (request.has_fused() || request.regions().ByteSizeLong() > 0 || request.q().has_slice() ||
-      request.k().has_slice() || request.v().has_slice()) {
+  if (request.has_fused() || UsesRegions(request)) {
     return absl::UnimplementedError("a sharded pool takes neither fused steps nor regions");
   }
   ATTND_ASSIGN(Tensors tensors, ViewsOf(request));
@@ -290,8 +289,8 @@ absl::StatusOr<v1::Execution> ShardedPool::Step(const Batch& batch, const v1::St
   return WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::StatusOr<v1::Execution> {
     const WholeStep step = {settings, *batch, safe};
     ATTND_TRY(state_->sharding.CheckStep(step));
-    ATTND_TRY(CheckStepOutputs(settings, safe,
-                               GroupOf(state_->sharding.spec, settings.layer()).value_dim()));
+    ATTND_TRY(CheckStepViews(settings, safe,
+                             GroupOf(state_->sharding.spec, settings.layer()).value_dim()));
     return state_->Step(batch, step, Budget(options));
   });
 }

@@ -5,6 +5,7 @@
 
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
+#include "client/cpp/split/lists_and_bias.h"
 #include "client/cpp/split/parts.h"
 #include "client/cpp/split/split_step.h"
 
@@ -22,7 +23,7 @@ Range HeadsOf(int64_t kv_heads, int64_t shard, int64_t shards) {
 int64_t FloorDiv(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
 
 absl::Status CheckHeads(const WholeStep& step, int64_t kv_heads) {
-  const auto& [q, k, v, out, lse] = step.tensors;
+  const auto& [q, k, v, out, lse, indices, bias, weights] = step.tensors;
   for (const auto& [name, tensor] : {std::pair{"k", &k}, {"v", &v}}) {
     if (!*tensor || tensor->shape[1] == kv_heads) continue;
     return Refuse(name, " has ", tensor->shape[1], " heads, but the layer has ", kv_heads);
@@ -31,6 +32,7 @@ absl::Status CheckHeads(const WholeStep& step, int64_t kv_heads) {
   if (q.shape[1] % kv_heads != 0) {
     return Refuse("the layer has ", kv_heads, " KV heads, which does not divide q's ", q.shape[1]);
   }
+  ATTND_TRY(CheckLists(indices, step.request.options(), q.rows(), kv_heads));
   return CheckPerHead(step.request.options(), q.shape[1]);
 }
 
@@ -103,6 +105,46 @@ absl::StatusOr<TensorView> RowsIn(const TensorView& whole, std::span<const Range
   for (const Range rows : runs) {
     filled = {filled.end, filled.end + rows.size()};
     ATTND_TRY(Copy(RowsOf(whole, rows), RowsOf(part, filled)));
+  }
+  return part;
+}
+
+// The positions that a shard holds of a sequence, once the step's keys are stored.
+Range HeldOf(const ShardBatch& shard, int index) {
+  const v1::StepSequence& part = shard.batch.sequences(index);
+  return Range{0, part.position() + part.appended()}.Plus(shard.origins[index]);
+}
+
+// The step's lists, with only the shard's keys and in its own positions.
+absl::StatusOr<TensorView> ListsIn(const WholeStep& step, const ShardBatch& shard,
+                                   v1::Tensor& memory) {
+  if (!step.tensors.indices) return TensorView();
+  ATTND_ASSIGN(TensorView lists, CopyInto(step.tensors.indices, memory));
+  Range rows;
+  for (int i = 0; i < step.batch.sequences_size(); ++i) {
+    const v1::StepSequence& whole = step.batch.sequences(i);
+    rows = {rows.end, rows.end + whole.queries()};
+    ATTND_TRY(KeepEntries(lists, rows, IndexBlockOf(step.request.options()),
+                          {{0, step.Length(whole)}, HeldOf(shard, i), shard.origins[i]}));
+  }
+  return lists;
+}
+
+// The columns of the shard's keys, which differ among the sequences.
+absl::StatusOr<TensorView> BiasIn(const TensorView& whole, const ShardBatch& shard,
+                                  v1::Tensor& memory) {
+  const int count = shard.batch.sequences_size();
+  if (!whole || BiasOf(whole, {}).shape[3] <= 1 || count == 0) return whole;
+  TensorView::Sizes shape = BiasOf(whole, {}).shape;
+  shape[0] = count;
+  shape[3] = 1;
+  for (int i = 0; i < count; ++i) shape[3] = std::max(shape[3], HeldOf(shard, i).size());
+  TensorView part = Allocate(whole.dtype, shape, memory);
+  for (int i = 0; i < count; ++i) {
+    const Range held = HeldOf(shard, i);
+    if (held.size() == 0) continue;
+    ATTND_TRY(Copy(BiasOf(whole, {.sequences = {i, i + 1}, .keys = held}),
+                   BiasOf(part, {.sequences = {i, i + 1}, .keys = {0, held.size()}})));
   }
   return part;
 }
@@ -192,6 +234,11 @@ absl::Status Sharding::CheckBatch(const v1::StepBatch& batch) const {
 absl::Status Sharding::CheckStep(const WholeStep& step) const {
   const v1::StepRequest& request = step.request;
   if (request.has_fused()) return absl::UnimplementedError("a sharded pool takes no fused steps");
+  // The best keys of several shards could be found only from their scores, which stay there.
+  if (request.has_select() || request.use_selection()) {
+    return absl::UnimplementedError(
+        "a sharded pool cannot select: keep the index keys in a pool of their own");
+  }
   const v1::LayerGroup& group = GroupOf(spec, request.layer());
   ATTND_TRY(CheckLayer(group, request.layer()));
   // The batch decides which shard has the sinks.
@@ -199,6 +246,11 @@ absl::Status Sharding::CheckStep(const WholeStep& step) const {
     return absl::UnimplementedError("a pool sharded by keys cannot be batch_invariant with sinks");
   }
   ATTND_TRY(CheckCuttable(step));
+  if (const int64_t block = IndexBlockOf(request.options());
+      step.tensors.indices && range_tokens % block != 0) {
+    return absl::UnimplementedError(absl::StrCat(
+        "options.index_block is ", block, ", which does not divide range_tokens, ", range_tokens));
+  }
   ATTND_TRY(CheckBatch(step.batch));
   return CheckHeads(step, group.kv_heads());
 }
@@ -222,6 +274,7 @@ std::vector<ShardBatch> Sharding::Deal(const v1::StepBatch& batch, std::span<con
       const v1::StepSequence& whole = batch.sequences(i);
       const Range held = KeysOf(shard, firsts[i]);
       v1::StepSequence& part = *own.batch.add_sequences() = RangeOf(whole, held);
+      own.origins.push_back(held.begin);
       if (masked_chunk) *part.mutable_mask() = ChunkMask(part, held.begin, *masked_chunk);
       own.used |= held.begin == 0 || part.position() + part.appended() > 0;
       if (part.appended() > 0) {
@@ -238,15 +291,16 @@ std::vector<ShardBatch> Sharding::Deal(const v1::StepBatch& batch, std::span<con
 
 absl::Status Sharding::Cut(const WholeStep& step, std::span<const ShardBatch> batches,
                            int64_t shard, ShardStep& part) const {
-  const auto& [q, k, v, out, lse] = step.tensors;
+  const auto& [q, k, v, out, lse, indices, bias, weights] = step.tensors;
   part.settings = step.request;
   v1::AttentionOptions& options = *part.settings.mutable_options();
   if (!by_keys()) {
     const int64_t kv_heads = GroupOf(spec, step.request.layer()).kv_heads();
     const Range own = HeadsOf(kv_heads, shard, shards);
     const Range heads = own.Times(q ? q.shape[1] / kv_heads : 0);
-    part.tensors = {ColumnsOf(q, heads), ColumnsOf(k, own), ColumnsOf(v, own),
-                    ColumnsOf(out, heads), ColumnsOf(lse, heads)};
+    part.tensors = {ColumnsOf(q, heads),           ColumnsOf(k, own),     ColumnsOf(v, own),
+                    ColumnsOf(out, heads),         ColumnsOf(lse, heads), ListsOf(indices, own),
+                    BiasOf(bias, {.heads = heads})};
     if (q) KeepHeads(heads, options);
     return absl::OkStatus();
   }
@@ -254,6 +308,8 @@ absl::Status Sharding::Cut(const WholeStep& step, std::span<const ShardBatch> ba
   ATTND_ASSIGN(part.tensors.k, RowsIn(k, batches[shard].rows, part.k));
   ATTND_ASSIGN(part.tensors.v, RowsIn(v, batches[shard].rows, part.v));
   if (!q) return absl::OkStatus();
+  ATTND_ASSIGN(part.tensors.indices, ListsIn(step, batches[shard], part.indices));
+  ATTND_ASSIGN(part.tensors.bias, BiasIn(bias, batches[shard], part.bias));
   if (std::ranges::count(batches, true, &ShardBatch::used) > 1) {
     AllocateOutputs(out.shape[2], true, part.result, part.tensors);
   }

@@ -17,7 +17,10 @@ namespace attnd::client {
 struct ShardBatch {
   v1::StepBatch batch;
   bool used = true;
-  std::vector<Range> rows;  // When sharded by key range, the rows of k that it takes.
+  // When sharded by key range: the rows of k that it takes, and each sequence's first position
+  // there.
+  std::vector<Range> rows;
+  std::vector<int64_t> origins;
 };
 
 // The shards' forms of a batch. They last for all of its layers.
@@ -36,6 +39,8 @@ struct ShardStep {
   // The memory of those tensors that are not the caller's. Outputs that are here must be merged.
   v1::Tensor k;
   v1::Tensor v;
+  v1::Tensor indices;
+  v1::Tensor bias;
   v1::AttendResponse result;
 };
 

@@ -52,8 +52,8 @@ v1::AttendResponse Merger::Result() const {
 
 absl::Status Merger::Add(const TensorView& out, const TensorView& lse) {
   v1::AttendResponse part;
-  ATTND_TRY(Copy(out, Allocate(out.dtype, out.shape, *part.mutable_out())));
-  ATTND_TRY(Copy(lse, Allocate(lse.dtype, lse.shape, *part.mutable_lse())));
+  ATTND_TRY(CopyInto(out, *part.mutable_out()).status());
+  ATTND_TRY(CopyInto(lse, *part.mutable_lse()).status());
   return Add(part);
 }
 

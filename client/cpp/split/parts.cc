@@ -19,6 +19,10 @@ absl::StatusOr<TensorView> ViewOf(const char* name, const v1::Tensor& tensor, in
   return Refuse(name, " must have ", rank, " dimensions, with data of that size");
 }
 
+absl::StatusOr<TensorView> ViewOf(const char* name, const v1::Tensor* tensor) {
+  return tensor == nullptr ? TensorView() : ViewOf(name, *tensor, tensor->shape_size());
+}
+
 absl::Status CheckTokens(const char* name, const TensorView& tensor) {
   const auto sane = [&](int axis) {
     return tensor.shape[axis] > 0 && tensor.shape[axis] < 1 << 20;
@@ -34,14 +38,55 @@ absl::Status CheckOutputs(const Tensors& tensors, int64_t value_dim) {
   return CheckShape("lse", tensors.lse, v1::DATA_TYPE_F32, {shape[0], shape[1]});
 }
 
-absl::Status CheckStepOutputs(const v1::StepRequest& settings, const Tensors& tensors,
-                              int64_t width) {
-  const auto& [q, k, v, out, lse] = tensors;
-  if (lse && (!q || settings.has_fused())) return Refuse("only a plain step with q has an lse");
-  if (!q) return out ? Refuse("out is given, but q is not") : absl::OkStatus();
-  if (settings.has_fused()) return CheckShape("out", out, q.dtype, {q.rows(), width});
+TensorView OutputOf(const v1::StepRequest& settings, const TensorView& q, int64_t width) {
+  const v1::Select& select = settings.select();
+  if (!q || select.keep()) return {};
+  if (settings.has_fused()) return {q.dtype, {q.rows(), width}};
+  if (!settings.has_select()) return {q.dtype, {q.rows(), q.shape[1], width}};
+  if (select.block() == 0) return {v1::DATA_TYPE_I32, {q.rows(), select.count()}};
+  return {v1::DATA_TYPE_I32, {q.rows(), q.shape[1], select.count()}};
+}
+
+absl::Status CheckSelect(const v1::StepRequest& settings, const Tensors& tensors) {
+  if (!settings.has_select()) {
+    return tensors.weights ? Refuse("weights is given, but select is not") : absl::OkStatus();
+  }
+  const TensorView& q = tensors.q;
+  if (!q || settings.has_fused()) return Refuse("select is set, so the step needs q, and no fused");
   ATTND_TRY(CheckTokens("q", q));
-  return CheckOutputs(tensors, width);
+  const v1::Select& select = settings.select();
+  const int64_t most =
+      INT32_MAX / std::max<int64_t>(1, q.rows()) / (select.block() ? q.shape[1] : 1);
+  if (select.count() < 1 || select.count() > most) {
+    return Refuse("select.count is ", select.count(), ", but must be 1 to ", most);
+  }
+  if (!tensors.weights) return absl::OkStatus();
+  return CheckShape("select.weights", tensors.weights, v1::DATA_TYPE_F32, {q.rows(), q.shape[1]});
+}
+
+absl::Status CheckStepViews(const v1::StepRequest& settings, const Tensors& tensors,
+                            int64_t width) {
+  const auto& [q, k, v, out, lse, indices, bias, weights] = tensors;
+  if (settings.has_indices() || settings.has_bias() || settings.select().has_weights()) {
+    return Refuse("indices, bias and select.weights must be among the views, not in the settings");
+  }
+  if (settings.use_selection() &&
+      (indices || settings.options().has_index_block() || settings.has_select())) {
+    return Refuse("use_selection is set, so indices, index_block and select must not be");
+  }
+  ATTND_TRY(CheckSelect(settings, tensors));
+  const bool plain = q && !settings.has_fused() && !settings.has_select();
+  if (plain) {
+    ATTND_TRY(CheckTokens("q", q));
+    return CheckOutputs(tensors, width);
+  }
+  if (lse) return Refuse("only a plain step with q has an lse");
+  if (!q && (out || indices || bias || settings.use_selection())) {
+    return Refuse(out ? "out" : bias ? "bias" : "indices", " is given, but q is not");
+  }
+  const TensorView wanted = OutputOf(settings, q, width);
+  if (wanted) return CheckShape("out", out, wanted.dtype, wanted.shape);
+  return out ? Refuse("out is given, but select.keep returns nothing") : absl::OkStatus();
 }
 
 absl::Status CheckRowsTaken(const char* name, int64_t taken, int64_t rows) {
@@ -88,8 +133,9 @@ int64_t QueryHeadBytes(const TensorView& q, int64_t value_dim) {
 }
 
 int64_t BytesOf(const Tensors& tensors) {
-  const auto& [q, k, v, out, lse] = tensors;
-  return q.bytes() + k.bytes() + v.bytes() + out.bytes() + lse.bytes();
+  int64_t bytes = 0;
+  for (const auto member : kMembers) bytes += (tensors.*member).bytes();
+  return bytes;
 }
 
 int64_t RowBytes(const TensorView& tensor) {
@@ -149,6 +195,14 @@ v1::StepRequest SettingsOf(const v1::StepRequest& request) {
   settings.set_want_lse(request.want_lse());
   if (request.has_options()) *settings.mutable_options() = request.options();
   if (request.has_order()) *settings.mutable_order() = request.order();
+  settings.set_use_selection(request.use_selection());
+  if (request.has_select()) {
+    v1::Select& select = *settings.mutable_select();
+    select.set_count(request.select().count());
+    select.set_block(request.select().block());
+    select.set_local_blocks(request.select().local_blocks());
+    select.set_keep(request.select().keep());
+  }
   if (!request.has_fused()) return settings;
   const v1::FusedStep& whole = request.fused();
   v1::FusedStep& fused = *settings.mutable_fused();
@@ -161,7 +215,55 @@ v1::StepRequest SettingsOf(const v1::StepRequest& request) {
   fused.set_interleaved(whole.interleaved());
   fused.set_projection_kernel(whole.projection_kernel());
   fused.set_stationary(whole.stationary());
+  if (whole.has_latent()) *fused.mutable_latent() = whole.latent();
   return settings;
+}
+
+const v1::Tensor* InputOf(const v1::StepRequest& request, size_t member) {
+  const auto given = [](bool present, const v1::Tensor& field) {
+    return present ? &field : nullptr;
+  };
+  switch (member) {
+    case kQ:
+      return request.has_fused() ? given(request.fused().has_hidden(), request.fused().hidden())
+                                 : given(request.has_q(), request.q());
+    case kK:
+      return given(request.has_k(), request.k());
+    case kV:
+      return given(request.has_v(), request.v());
+    case kIndices:
+      return given(request.has_indices(), request.indices());
+    case kBias:
+      return given(request.has_bias(), request.bias());
+    default:
+      return given(request.select().has_weights(), request.select().weights());
+  }
+}
+
+v1::Tensor& MutableInputOf(v1::StepRequest& request, size_t member) {
+  switch (member) {
+    case kQ:
+      return request.has_fused() ? *request.mutable_fused()->mutable_hidden()
+                                 : *request.mutable_q();
+    case kK:
+      return *request.mutable_k();
+    case kV:
+      return *request.mutable_v();
+    case kIndices:
+      return *request.mutable_indices();
+    case kBias:
+      return *request.mutable_bias();
+    default:
+      return *request.mutable_select()->mutable_weights();
+  }
+}
+
+bool UsesRegions(const v1::StepRequest& request) {
+  for (size_t member = 0; member < kInputs; ++member) {
+    const v1::Tensor* const input = InputOf(request, member);
+    if (input != nullptr && input->has_slice()) return true;
+  }
+  return request.regions().ByteSizeLong() > 0;
 }
 
 absl::StatusOr<Tensors> ViewsOf(const v1::StepRequest& request) {
@@ -177,6 +279,9 @@ absl::StatusOr<Tensors> ViewsOf(const v1::StepRequest& request) {
   if (request.has_fused()) {
     ATTND_ASSIGN(views.q, ViewOf("fused.hidden", request.fused().hidden(), 2));
   }
+  ATTND_ASSIGN(views.indices, ViewOf("indices", InputOf(request, kIndices)));
+  ATTND_ASSIGN(views.bias, ViewOf("bias", InputOf(request, kBias)));
+  ATTND_ASSIGN(views.weights, ViewOf("select.weights", InputOf(request, kWeights)));
   return views;
 }
 

@@ -38,6 +38,9 @@ int64_t RoomIn(PartLimits limits, const v1::AttentionOptions& options);
 // A view of a request's tensor, which must be inline, with that rank and data of its size.
 absl::StatusOr<TensorView> ViewOf(const char* name, const v1::Tensor& tensor, int rank);
 
+// The same for one of any rank, which may be absent.
+absl::StatusOr<TensorView> ViewOf(const char* name, const v1::Tensor* tensor);
+
 // Accepts a [tokens, heads, head size] tensor whose sizes are safe to multiply, or an absent one.
 absl::Status CheckTokens(const char* name, const TensorView& tensor);
 // Gives `tensors` an `out` for values of that size, and perhaps an `lse`, inside a response.
@@ -49,9 +52,18 @@ void AllocateOutputs(int64_t value_dim, bool with_lse, Response& response, Tenso
 }
 // Accepts `out` and `lse` for attention with `q` to values of that size.
 absl::Status CheckOutputs(const Tensors& tensors, int64_t value_dim);
-// The same for a step, whose `out` has that last dimension. One that only appends has no outputs.
-absl::Status CheckStepOutputs(const v1::StepRequest& settings, const Tensors& tensors,
-                              int64_t width);
+// The type and shape of a step's `out`, or an absent view if it has none. `width` is the last
+// dimension, unless the step selects.
+TensorView OutputOf(const v1::StepRequest& settings, const TensorView& q, int64_t width);
+// Accepts settings that suit a step's views, and outputs as OutputOf gives them.
+absl::Status CheckStepViews(const v1::StepRequest& settings, const Tensors& tensors, int64_t width);
+// Accepts a step that does not select, or one whose result can be sized.
+absl::Status CheckSelect(const v1::StepRequest& settings, const Tensors& tensors);
+
+// Whether a step writes or reads the selection that is kept between layers.
+inline bool NeedsSelection(const v1::StepRequest& settings) {
+  return settings.select().keep() || settings.use_selection();
+}
 // Accepts sequences that take `taken` of a tensor's rows.
 absl::Status CheckRowsTaken(const char* name, int64_t taken, int64_t rows);
 
@@ -62,6 +74,14 @@ void KeepHeads(Range heads, v1::AttentionOptions& options);
 
 // An empty group if the pool has no such layer.
 const v1::LayerGroup& GroupOf(const v1::PoolSpec& spec, int64_t layer);
+
+inline v1::DataType TypeOf(const v1::PoolSpec& spec, const v1::LayerGroup& group) {
+  return group.dtype() == v1::DATA_TYPE_UNSPECIFIED ? spec.dtype() : group.dtype();
+}
+
+inline bool IsQuantized(v1::DataType dtype) {
+  return dtype == v1::DATA_TYPE_FP8 || dtype == v1::DATA_TYPE_INT8;
+}
 
 inline absl::Status CheckLayer(const v1::LayerGroup& group, int64_t layer) {
   if (!group.layers().empty()) return absl::OkStatus();
@@ -103,6 +123,11 @@ void AddTimes(const v1::Execution& part, v1::Execution& total);
 
 // All of a step but its batch, tensors and regions.
 v1::StepRequest SettingsOf(const v1::StepRequest& request);
+// The field of one of its inputs, which is null if it is absent.
+const v1::Tensor* InputOf(const v1::StepRequest& request, size_t member);
+v1::Tensor& MutableInputOf(v1::StepRequest& request, size_t member);
+// Whether any of its inputs or outputs is in a region.
+bool UsesRegions(const v1::StepRequest& request);
 // Its inline tensors.
 absl::StatusOr<Tensors> ViewsOf(const v1::StepRequest& request);
 

@@ -10,6 +10,7 @@
 #include "attnd/merge.h"
 #include "attnd/tensor.h"
 #include "client/cpp/base/workers.h"
+#include "client/cpp/split/lists_and_bias.h"
 
 namespace attnd::client {
 namespace {
@@ -53,10 +54,10 @@ class Splitter {
       key_rows_.push_back(key_rows_.back() + SequenceAt(i).keys());
     }
     for (int64_t first = 0, end = 0; first < count; first = end) {
-      int64_t bytes = BytesOf(Whole({first, first + 1}));
+      int64_t bytes = BytesBesideBias(Whole({first, first + 1}));
       for (end = first + 1; end < count && end - first < limits.sequences; ++end) {
-        bytes += BytesOf(Whole({end, end + 1}));
-        if (bytes > wanted_) break;
+        bytes += BytesBesideBias(Whole({end, end + 1}));
+        if (bytes + BiasFor(Whole({first, end + 1})).bytes() > wanted_) break;
       }
       end - first > 1 ? parts_.push_back(Whole({first, end})) : Cut(Whole({first, end}));
     }
@@ -96,28 +97,59 @@ class Splitter {
             {key_rows_[sequences.begin], key_rows_[sequences.end]}};
   }
 
-  // The next four functions count the mask of a part's first sequence only.
+  // These count from the first of a part's first sequence.
+  Range OwnQueries(const Part& part) const {
+    return part.queries.Plus(-query_rows_[part.sequences.begin]);
+  }
+  Range OwnKeys(const Part& part) const { return part.keys.Plus(-key_rows_[part.sequences.begin]); }
+
+  TensorView ListsFor(const Part& part) const {
+    return ListsOf(RowsOf(tensors_.indices, part.queries), part.kv_heads);
+  }
+
+  TensorView BiasFor(const Part& part) const {
+    if (part.sequences.size() > 1) return BiasOf(tensors_.bias, {part.sequences});
+    return BiasOf(tensors_.bias,
+                  {part.sequences, part.kv_heads.Times(group_), OwnQueries(part), OwnKeys(part)});
+  }
+
+  // The next five functions count the mask of a part's first sequence only.
   int64_t MaskKeys(const Part& part) const {
     const v1::Sequence& sequence = SequenceAt(part.sequences.begin);
     return sequence.has_mask() ? sequence.mask().shape(1) : 0;
   }
 
   int64_t QueryBytes(const Part& part) const {
-    return kSequenceBytes + part.queries.size() * part.kv_heads.size() * group_ * sizes_.query_head;
+    return kSequenceBytes +
+           part.queries.size() * part.kv_heads.size() * group_ * sizes_.query_head +
+           ListsFor(part).bytes();
   }
 
   int64_t BytesPerKey(const Part& part) const { return part.kv_heads.size() * sizes_.key_head; }
 
-  int64_t BytesOf(const Part& part) const {
+  int64_t BytesBesideBias(const Part& part) const {
     return QueryBytes(part) + part.keys.size() * BytesPerKey(part) +
            part.queries.size() * MaskKeys(part);
+  }
+
+  int64_t BytesOf(const Part& part) const { return BytesBesideBias(part) + BiasFor(part).bytes(); }
+
+  // Whether most of a part is lists and a bias that all heads share, but each query has its own of.
+  bool IsMostlyShared(const Part& part) const {
+    const TensorView lists = ListsFor(part);
+    const TensorView bias = BiasFor(part);
+    const int64_t shared = (lists.shape.size() == 2 ? lists.bytes() : 0) +
+                           (bias && bias.shape[1] == 1 && bias.shape[2] > 1 ? bias.bytes() : 0);
+    return shared > BytesOf(part) / 2;
   }
 
   // Only a part that does not fit a message is cut by anything but heads.
   void Cut(const Part& part) {
     const bool keys_fit = part.keys.size() * BytesPerKey(part) <= sizes_.room / 2;
     Range Part::* axis = &Part::kv_heads;
-    if (part.kv_heads.size() == 1 || BytesOf(part) <= wanted_) {
+    if (BytesOf(part) > sizes_.room && part.queries.size() > 1 && IsMostlyShared(part)) {
+      axis = &Part::queries;
+    } else if (part.kv_heads.size() == 1 || BytesOf(part) <= wanted_) {
       if (BytesOf(part) <= sizes_.room || part.queries.size() <= 1 ||
           (!keys_fit && QueryBytes(part) <= sizes_.room / 2)) {
         return parts_.push_back(part);
@@ -133,9 +165,10 @@ class Splitter {
   }
 
   absl::Status AttendByKeys(const Part& part) {
-    const int64_t per_key = BytesPerKey(part) + (MaskKeys(part) > 0 ? part.queries.size() : 0);
-    const int64_t step = std::max<int64_t>(1, (sizes_.room - QueryBytes(part)) / per_key);
     const Tensors whole = TensorsOf(part);
+    const int64_t per_key = BytesPerKey(part) + (MaskKeys(part) > 0 ? part.queries.size() : 0) +
+                            BiasOf(whole.bias, {.keys = {0, 1}}).bytes();
+    const int64_t step = std::max<int64_t>(1, (sizes_.room - QueryBytes(part)) / per_key);
     v1::AttendResponse range;
     Tensors partial = whole;
     AllocateOutputs(whole.out.shape[2], true, range, partial);
@@ -145,12 +178,27 @@ class Splitter {
       piece.keys.end = std::min(piece.keys.begin + step, part.keys.end);
       v1::AttendRequest request = Build(piece);
       if (piece.keys.begin != part.keys.begin) request.mutable_options()->clear_sinks();
-      const Tensors own = TensorsOf(piece);
-      ATTND_TRY(Send(request, {own.q, own.k, own.v, partial.out, partial.lse}));
+      Tensors own = TensorsOf(piece);
+      own.out = partial.out;
+      own.lse = partial.lse;
+      v1::Tensor lists;
+      if (own.indices) {
+        ATTND_ASSIGN(own.indices, CopyInto(own.indices, lists));
+        ATTND_TRY(KeepEntries(own.indices, {0, part.queries.size()},
+                              IndexBlockOf(request.options()),
+                              {PositionsOf(part), PositionsOf(piece)}));
+      }
+      ATTND_TRY(Send(request, own));
       ATTND_TRY(merger.Add(range));
       piece.keys.begin = piece.keys.end;
     } while (piece.keys.begin < part.keys.end);
     return merger.Write(whole.out, whole.lse);
+  }
+
+  // Of its keys.
+  Range PositionsOf(const Part& part) const {
+    const int64_t first = SequenceAt(part.sequences.begin).key_position();
+    return {Moved(first, OwnKeys(part).begin), Moved(first, OwnKeys(part).end)};
   }
 
   Tensors TensorsOf(const Part& part) const {
@@ -160,8 +208,13 @@ class Splitter {
     const auto of_keys = [&](const TensorView& whole) {
       return ColumnsOf(RowsOf(whole, part.keys), part.kv_heads);
     };
-    const auto& [q, k, v, out, lse] = tensors_;
-    return {of_queries(q), of_keys(k), of_keys(v), of_queries(out), of_queries(lse)};
+    return {of_queries(tensors_.q),
+            of_keys(tensors_.k),
+            of_keys(tensors_.v),
+            of_queries(tensors_.out),
+            of_queries(tensors_.lse),
+            ListsFor(part),
+            BiasFor(part)};
   }
 
   v1::AttendRequest Build(const Part& part) const {
@@ -177,8 +230,8 @@ class Splitter {
 
   v1::Sequence PieceOfSequence(const Part& part) const {
     const v1::Sequence& whole = SequenceAt(part.sequences.begin);
-    const Range queries = part.queries.Plus(-query_rows_[part.sequences.begin]);
-    const Range keys = part.keys.Plus(-key_rows_[part.sequences.begin]);
+    const Range queries = OwnQueries(part);
+    const Range keys = OwnKeys(part);
     const int64_t first_query = whole.has_query_position()
                                     ? whole.query_position()
                                     : Moved(whole.key_position(), whole.keys() - whole.queries());
@@ -186,7 +239,7 @@ class Splitter {
     piece.set_queries(queries.size());
     piece.set_keys(keys.size());
     piece.set_query_position(Moved(first_query, queries.begin));
-    piece.set_key_position(Moved(whole.key_position(), keys.begin));
+    piece.set_key_position(PositionsOf(part).begin);
     const Range columns = keys.Plus(MaskKeys(part) - whole.keys());
     if (columns.end > 0) {
       *piece.mutable_mask() =
@@ -220,7 +273,7 @@ class Splitter {
 }  // namespace
 
 absl::Status CheckCuttable(const v1::AttendRequest& request, const Tensors& tensors) {
-  const auto& [q, k, v, out, lse] = tensors;
+  const auto& [q, k, v, out, lse, indices, bias, weights] = tensors;
   if (!q || !k || request.has_v_dim_in_k() == static_cast<bool>(v)) {
     return Refuse("the call needs q, k, and either v or v_dim_in_k");
   }
@@ -238,6 +291,11 @@ absl::Status CheckCuttable(const v1::AttendRequest& request, const Tensors& tens
     return Refuse("v_dim_in_k is ", request.v_dim_in_k(), ", but must be 1 to ", k.shape[2]);
   }
   ATTND_TRY(CheckPerHead(request.options(), q.shape[1]));
+  ATTND_TRY(CheckLists(indices, request.options(), q.rows(), k.shape[1]));
+  if (request.sequences().empty()) {
+    return CheckBias(bias, q.dtype, {1, q.shape[1], q.rows(), k.rows()});
+  }
+  ScoreSizes scores = {request.sequences_size(), q.shape[1]};
   int64_t queries = 0;
   int64_t keys = 0;
   for (int i = 0; i < request.sequences_size(); ++i) {
@@ -254,8 +312,10 @@ absl::Status CheckCuttable(const v1::AttendRequest& request, const Tensors& tens
     }
     queries += sequence.queries();
     keys += sequence.keys();
+    scores.queries = std::max(scores.queries, sequence.queries());
+    scores.keys = std::max(scores.keys, sequence.keys());
   }
-  if (request.sequences().empty()) return absl::OkStatus();
+  ATTND_TRY(CheckBias(bias, q.dtype, scores));
   ATTND_TRY(CheckRowsTaken("q", queries, q.rows()));
   return CheckRowsTaken("k", keys, k.rows());
 }
@@ -264,7 +324,8 @@ bool Fits(const v1::AttendRequest& request, const Tensors& tensors, PartLimits l
   const Sizes sizes(request, tensors, limits);
   int64_t bytes = std::max(1, request.sequences_size()) * kSequenceBytes +
                   tensors.q.rows() * tensors.q.shape[1] * sizes.query_head +
-                  tensors.k.rows() * tensors.k.shape[1] * sizes.key_head;
+                  tensors.k.rows() * tensors.k.shape[1] * sizes.key_head + tensors.indices.bytes() +
+                  tensors.bias.bytes();
   for (const v1::Sequence& sequence : request.sequences()) {
     bytes += std::ssize(sequence.mask().data());
   }

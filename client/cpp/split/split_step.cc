@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attnd/tensor.h"
+#include "client/cpp/split/lists_and_bias.h"
 
 namespace attnd::client {
 namespace {
@@ -13,9 +14,9 @@ namespace {
 constexpr int64_t kMaxHeadDim = 576;
 
 absl::Status CheckFused(const WholeStep& step) {
-  const auto& [hidden, k, v, out, lse] = step.tensors;
+  const TensorView& hidden = step.tensors.q;
   const v1::StepBatch& batch = step.batch;
-  if (k || v || step.request.want_lse()) {
+  if (step.tensors.k || step.tensors.v || step.request.want_lse()) {
     return Refuse("fused is set, so k, v and want_lse must not be");
   }
   if (hidden.shape.size() != 2 || hidden.shape[1] == 0) {
@@ -34,13 +35,27 @@ absl::Status CheckFused(const WholeStep& step) {
   return absl::OkStatus();
 }
 
+absl::Status CheckStepBias(const WholeStep& step) {
+  const TensorView& q = step.tensors.q;
+  ScoreSizes scores = {step.batch.sequences_size(), q.shape.size() == 3 ? q.shape[1] : 0};
+  for (const v1::StepSequence& sequence : step.batch.sequences()) {
+    scores.queries = std::max(scores.queries, step.Queries(sequence));
+    scores.keys = std::max(scores.keys, step.Length(sequence));
+  }
+  return CheckBias(step.tensors.bias, q.dtype, scores);
+}
+
 absl::Status CheckTensors(const WholeStep& step) {
-  const auto& [q, k, v, out, lse] = step.tensors;
+  const auto& [q, k, v, out, lse, indices, bias, weights] = step.tensors;
   const v1::StepBatch& batch = step.batch;
   const bool fused = step.request.has_fused();
   ATTND_TRY(fused ? CheckFused(step) : CheckTokens("q", q));
   ATTND_TRY(CheckTokens("k", k));
   ATTND_TRY(CheckTokens("v", v));
+  if (!q && (indices || bias)) return Refuse(bias ? "bias" : "indices", " is given, but q is not");
+  ATTND_TRY(CheckSelect(step.request, step.tensors));
+  ATTND_TRY(CheckLists(indices, step.request.options(), q.rows(), 0));
+  if (bias) ATTND_TRY(CheckStepBias(step));
   const int64_t keys = (fused ? q : k).rows();
   if (v && (!k || v.rows() != keys)) return Refuse("v has ", v.rows(), " tokens, but k has ", keys);
   for (int i = 0; i < batch.tables_size(); ++i) {
@@ -63,7 +78,7 @@ struct StepSizes {
   StepSizes(const WholeStep& step, PartLimits limits)
       : room(RoomIn(limits, step.request.options()) - step.batch.tables_size() * kSequenceBytes),
         key(RowBytes(step.tensors.k) + RowBytes(step.tensors.v)) {
-    const auto& [q, k, v, out, lse] = step.tensors;
+    const auto& [q, k, v, out, lse, indices, bias, weights] = step.tensors;
     for (const v1::GroupTables& tables : step.batch.tables()) {
       sequence += RowBytes(tables.block_table());
       key += RowBytes(tables.slots());
@@ -71,11 +86,14 @@ struct StepSizes {
     if (step.request.has_fused()) {
       const int64_t answer = step.outputs.value_or(0) * ElementSize(q.dtype);
       query = std::max(RowBytes(q) + RowBytes(step.batch.positions()) + key, answer);
+    } else if (step.request.has_select()) {
+      query = std::max(RowBytes(q) + RowBytes(weights), RowBytes(OutputOf(step.request, q, 0)));
     } else if (q) {
       // A step that only attends does not say what Dv is.
       const int64_t values = step.outputs.value_or(k ? (v ? v : k).shape[2] : kMaxHeadDim);
       query = q.shape[1] * QueryHeadBytes(q, values);
     }
+    query += RowBytes(indices);
   }
 
   int64_t room;
@@ -99,9 +117,9 @@ struct StepPart {
   }
 
   void TakeQueries(Range rows) {
-    tensors.q = RowsOf(whole.q, rows);
-    tensors.out = RowsOf(whole.out, rows);
-    tensors.lse = RowsOf(whole.lse, rows);
+    for (const Member member : {kQ, kIndices, kWeights, kOut, kLse}) {
+      tensors.*kMembers[member] = RowsOf(whole.*kMembers[member], rows);
+    }
   }
 
   const Tensors& whole;
@@ -174,11 +192,11 @@ class StepSplitter {
     if (has_slots) ATTND_TRY(FillSlots());
     const int count = has_slots && !step_.tensors.q ? 0 : batch_.sequences_size();
     for (int first = 0, end = 0; first < count; first = end) {
-      int64_t bytes = BytesOf(first);
-      const bool too_large = bytes > sizes_.room;
+      int64_t bytes = BytesBesideBias(first);
+      const bool too_large = BytesOf(first) > sizes_.room;
       for (end = first + 1; end < count && end - first < limits_.sequences; ++end) {
-        bytes += BytesOf(end);
-        if (bytes > sizes_.room) break;
+        bytes += BytesBesideBias(end);
+        if (bytes + BiasFor({first, end + 1}).bytes() > sizes_.room) break;
       }
       ATTND_TRY(too_large ? SendByTokens(first) : SendWhole(first, end));
     }
@@ -204,7 +222,20 @@ class StepSplitter {
     return absl::OkStatus();
   }
 
+  // One sequence needs only the rows of its `queries`, and the columns of its keys.
+  TensorView BiasFor(Range sequences, Range queries = ScoreRanges::kAll) const {
+    if (sequences.size() > 1) return BiasOf(step_.tensors.bias, {sequences});
+    const v1::StepSequence& only = batch_.sequences(static_cast<int>(sequences.begin));
+    queries.end = std::min(queries.end, only.queries());
+    return BiasOf(step_.tensors.bias,
+                  {.sequences = sequences, .queries = queries, .keys = {0, step_.Length(only)}});
+  }
+
   int64_t BytesOf(int index) const {
+    return BytesBesideBias(index) + BiasFor({index, index + 1}).bytes();
+  }
+
+  int64_t BytesBesideBias(int index) const {
     const v1::StepSequence& sequence = batch_.sequences(index);
     return sizes_.sequence + step_.Queries(sequence) * sizes_.query +
            step_.Keys(sequence) * sizes_.key + std::ssize(sequence.mask().data());
@@ -221,6 +252,8 @@ class StepSplitter {
   void AddQueries(Range queries, Range sequences, StepPart& part) const {
     const bool fused = request_.has_fused();
     part.TakeQueries(checking() ? Range() : queries);
+    if (!checking())
+      part.tensors.bias = BiasFor(sequences, queries.Plus(-query_rows_[sequences.begin]));
     if (fused && batch_.has_positions()) {
       *part.batch.mutable_positions() = RowsOf(batch_.positions(), queries);
     }
@@ -269,7 +302,11 @@ class StepSplitter {
       run = {run.end, std::min(keys, run.end + Most(sizes_.key, sizes_.sequence))};
       ATTND_TRY(SendPiece(index, {}, run));
     }
-    const int64_t most = Most(sizes_.query + RowBytes(whole.mask()), sizes_.sequence);
+    const TensorView bias = BiasFor({index, index + 1});
+    const int64_t bias_row = BiasOf(bias, {.queries = {0, 1}}).bytes();
+    const bool has_one_row = bias_row == bias.bytes();
+    const int64_t most = Most(sizes_.query + RowBytes(whole.mask()) + (has_one_row ? 0 : bias_row),
+                              sizes_.sequence + (has_one_row ? bias_row : 0));
     for (Range run; run.end < queries;) {
       run = {run.end, std::min(queries, run.end + most)};
       ATTND_TRY(SendPiece(index, run, {}));
@@ -285,9 +322,8 @@ class StepSplitter {
     piece.set_queries(queries.size());
     piece.set_keys(whole.keys());
     piece.set_sequence(whole.sequence());
-    int64_t length = whole.keys();
+    const int64_t length = step_.Length(whole);
     if (batch_.tables().empty()) {
-      length = Moved(whole.position(), AppendedBy(whole));
       piece.set_position(keys.size() > 0 ? Moved(whole.position(), keys.begin) : length);
       piece.set_appended(keys.size());
     }
@@ -299,7 +335,14 @@ class StepSplitter {
       if (whole.has_mask()) *piece.mutable_mask() = RowsOf(whole.mask(), queries);
       AddQueries(queries.Plus(query_rows_[index]), {index, index + 1}, part);
     }
-    if (request_.has_fused() && batch_.tables().empty()) AppendOwnTokens(whole, queries, piece);
+    if (!request_.has_fused() || !batch_.tables().empty()) return Send(std::move(part));
+    AppendOwnTokens(whole, queries, piece);
+    v1::Tensor lists;
+    if (TensorView& indices = part.tensors.indices) {
+      ATTND_ASSIGN(indices, CopyInto(indices, lists));
+      ATTND_TRY(KeepEntries(indices, {0, queries.size()}, IndexBlockOf(request_.options()),
+                            {{0, length}, {0, step_.Length(piece)}}));
+    }
     return Send(std::move(part));
   }
 
@@ -315,7 +358,11 @@ class StepSplitter {
   }
 
   absl::Status Send(StepPart part) {
-    if (!part.tensors.q) part.settings.clear_want_lse();
+    if (!part.tensors.q) {
+      part.settings.clear_want_lse();
+      part.settings.clear_select();
+      if (step_.tensors.indices) part.settings.mutable_options()->clear_index_block();
+    }
     const Batch batch = std::make_shared<v1::StepBatch>(std::move(part.batch));
     ATTND_ASSIGN(const v1::StepResponse result, send_(batch, part.settings, part.tensors));
     if (checking()) return absl::OkStatus();
@@ -379,7 +426,7 @@ bool Fits(const WholeStep& step, PartLimits limits) {
   if (!CheckCuttable(step).ok()) return BytesOf(step.tensors) <= limits.bytes;
   const StepSizes sizes(step, limits);
   int64_t bytes = batch.sequences_size() * sizes.sequence + step.tensors.q.rows() * sizes.query +
-                  step.tensors.k.rows() * sizes.key;
+                  step.tensors.k.rows() * sizes.key + step.tensors.bias.bytes();
   for (const v1::StepSequence& sequence : batch.sequences()) {
     bytes += std::ssize(sequence.mask().data());
   }
@@ -389,6 +436,11 @@ bool Fits(const WholeStep& step, PartLimits limits) {
 absl::StatusOr<v1::StepResponse> StepInParts(const WholeStep& step, PartLimits limits,
                                              SendStep send, GrownSequences& grown) {
   ATTND_TRY(CheckCuttable(step));
+  if (NeedsSelection(step.request)) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the step does not fit a message of ", limits.bytes,
+        " bytes, and its parts cannot share a selection: use a channel, or send the indices"));
+  }
   if (step.batch.sequences().empty() && step.tensors.k.rows() == 0) {
     return Refuse("the step has no sequences and no keys, yet does not fit ", limits.bytes,
                   " bytes");

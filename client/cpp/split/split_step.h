@@ -18,6 +18,10 @@ struct WholeStep {
   // The rows of q and k that a sequence takes.
   int64_t Queries(const v1::StepSequence& each) const { return tensors.q ? each.queries() : 0; }
   int64_t Keys(const v1::StepSequence& each) const { return owns_keys() ? AppendedBy(each) : 0; }
+  // Lk.
+  int64_t Length(const v1::StepSequence& each) const {
+    return batch.tables().empty() ? Moved(each.position(), AppendedBy(each)) : each.keys();
+  }
 
   const v1::StepRequest& request;  // Its settings.
   const v1::StepBatch& batch;

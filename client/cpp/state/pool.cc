@@ -36,10 +36,19 @@ void Assign(google::protobuf::RepeatedField<int64_t>& field, Pages pages, Range 
   field.Assign(pages.begin() + run.begin, pages.begin() + run.end);
 }
 
-int64_t PageBytes(const v1::PoolSpec& spec, int64_t layer) {
-  const v1::LayerGroup& group = GroupOf(spec, layer);
-  return group.page_size() * group.kv_heads() * ElementSize(spec.dtype()) *
-         (group.key_dim() + (group.v_in_k() ? 0 : group.value_dim()));
+// In the order of ReadPagesResponse's fields.
+constexpr std::array kPageMembers = {&PageTensors::k, &PageTensors::v, &PageTensors::k_scales,
+                                     &PageTensors::v_scales};
+constexpr std::array kPageNames = {"k", "v", "k_scales", "v_scales"};
+// An absent one is an empty message.
+using PageMessages = std::array<const v1::Tensor*, kPageMembers.size()>;
+using PageOperands = std::array<std::optional<Operand>, kPageMembers.size()>;
+
+// Of one of `count` pages.
+int64_t PageBytes(const PageTensors& tensors, int64_t count) {
+  int64_t bytes = 0;
+  for (const auto member : kPageMembers) bytes += (tensors.*member).bytes();
+  return bytes / std::max<int64_t>(1, count);
 }
 
 // The server sees one run of pages at a time, so it would find a bad page only after earlier runs
@@ -66,44 +75,84 @@ absl::Status CheckTargets(const char* name, Pages targets, Pages sources = {}) {
   return absl::OkStatus();
 }
 
-// The shapes of K and V in so many pages. That of V is empty with v_in_k.
-absl::StatusOr<std::array<TensorView::Sizes, 2>> ShapesOf(const v1::PoolSpec& spec, int64_t layer,
-                                                          Pages pages) {
+// The types and shapes in which so many pages travel.
+absl::StatusOr<PageTensors> FormsOf(const v1::PoolSpec& spec, int64_t layer, Pages pages) {
+  constexpr int64_t kRecordBytes = 656;
   const v1::LayerGroup& group = GroupOf(spec, layer);
   ATTND_TRY(CheckLayer(group, layer));
   const int64_t rows = std::ssize(pages) * group.page_size();
-  std::array<TensorView::Sizes, 2> shapes = {{{rows, group.kv_heads(), group.key_dim()}}};
-  if (!group.v_in_k()) shapes[1] = {rows, group.kv_heads(), group.value_dim()};
-  return shapes;
+  const v1::DataType dtype = TypeOf(spec, group);
+  PageTensors forms;
+  forms.k = {dtype, {rows, group.kv_heads(), group.mla_record() ? kRecordBytes : group.key_dim()}};
+  if (IsQuantized(dtype) && !group.mla_record() && group.key_scales().empty() &&
+      group.value_scales().empty()) {
+    forms.k_scales = {v1::DATA_TYPE_F32, {rows, group.kv_heads()}};
+  }
+  if (group.v_in_k()) return forms;
+  forms.v = {dtype, {rows, group.kv_heads(), group.value_dim()}};
+  forms.v_scales = forms.k_scales;
+  return forms;
 }
 
-absl::Status CheckPages(const v1::PoolSpec& spec, int64_t layer, Pages pages, const TensorView& k,
-                        const TensorView& v) {
-  ATTND_ASSIGN(const auto shapes, ShapesOf(spec, layer, pages));
-  if (k.gpu != TensorView::kHost || v.gpu != TensorView::kHost)
-    return Refuse("pages must be on the host");
-  ATTND_TRY(CheckShape("k", k, spec.dtype(), shapes[0]));
-  if (!shapes[1].empty()) return CheckShape("v", v, spec.dtype(), shapes[1]);
-  return v ? Refuse("v is given, but the layer has v_in_k") : absl::OkStatus();
+absl::Status CheckPages(const v1::PoolSpec& spec, int64_t layer, Pages pages,
+                        const PageTensors& tensors) {
+  ATTND_ASSIGN(const PageTensors forms, FormsOf(spec, layer, pages));
+  if (forms.k_scales && !tensors.k_scales) {
+    return Refuse("layer ", layer, " keeps a scale for each token and head, so its pages need ",
+                  "k_scales and v_scales: move those too, or create the group with key_scales");
+  }
+  for (size_t i = 0; i < kPageMembers.size(); ++i) {
+    const TensorView& given = tensors.*kPageMembers[i];
+    const TensorView& form = forms.*kPageMembers[i];
+    if (given.gpu != TensorView::kHost) return Refuse("pages must be on the host");
+    if (form) ATTND_TRY(CheckShape(kPageNames[i], given, form.dtype, form.shape));
+    if (form || !given) continue;
+    const bool of_values = !forms.v && i % 2 == 1;
+    return Refuse(kPageNames[i], " is given, but the layer ",
+                  of_values ? "has v_in_k" : "keeps no scale for each token");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CopyScales(const v1::Tensor& read, const TensorView& scales) {
+  if (!scales) return absl::OkStatus();
+  return IsWellFormed(read, 2) ? Copy(TensorView::Of(read), scales) : WrongSize();
 }
 
 absl::Status SendPages(Connection& connection, uint64_t pool, int64_t layer, Pages pages,
-                       Operands operands, const Budget& budget) {
+                       PageOperands operands, const Budget& budget) {
   return WriteInOrder(connection, pool, budget, [&](const v1::WriteOrder& order) {
-    v1::WritePagesRequest request;
+    using Request = v1::WritePagesRequest;
+    Request request;
     request.set_pool(pool);
     request.set_layer(layer);
     request.mutable_pages()->Assign(pages.begin(), pages.end());
     *request.mutable_order() = order;
     const auto encode = [&](RegionGuard& guard, Encoder& encoder) {
       encoder.AddFields(request);
-      operands.Encode({0, request.kKFieldNumber, request.kVFieldNumber}, 0, guard, encoder);
+      constexpr std::array kNumbers = {Request::kKFieldNumber, Request::kVFieldNumber,
+                                       Request::kKScalesFieldNumber, Request::kVScalesFieldNumber};
+      for (size_t i = 0; i < operands.size(); ++i) guard.Encode(kNumbers[i], operands[i], encoder);
     };
     return RegionGuard::Run(connection, budget, encode, [&](const Encoder& encoder) {
       v1::WritePagesResponse response;
       return connection.Send("WritePages", encoder, {response}, budget);
     });
   });
+}
+
+absl::Status WriteMessages(const Pool& pool, Connection& connection, int64_t layer, Pages pages,
+                           const PageMessages& given, const CallOptions& options) {
+  const bool in_regions = std::ranges::any_of(given, &v1::Tensor::has_slice);
+  PageOperands operands;
+  PageTensors views;
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (given[i]->ByteSizeLong() == 0) continue;
+    operands[i] = Operand::Of(*given[i], true);
+    ATTND_ASSIGN(views.*kPageMembers[i], ViewOf(kPageNames[i], in_regions ? nullptr : given[i]));
+  }
+  if (!in_regions) return pool.WritePages(layer, pages, views, options);
+  return SendPages(connection, pool.handle(), layer, pages, std::move(operands), Budget(options));
 }
 
 }  // namespace
@@ -153,7 +202,10 @@ absl::StatusOr<v1::Execution> Pool::Step(const Batch& batch, const v1::StepReque
     const auto facts = lease()->connection().FactsOf(settings.fused().out_weight());
     width = facts ? facts->outputs : tensors.out.shape.empty() ? 0 : tensors.out.shape.back();
   }
-  ATTND_TRY(CheckStepOutputs(settings, tensors, width));
+  if (NeedsSelection(settings)) {
+    return Refuse("only a channel keeps a selection between layers: use one, or send the indices");
+  }
+  ATTND_TRY(CheckStepViews(settings, tensors, width));
   const Budget budget = BudgetFor(*lease()->connection().settings(), tensors.q, options, true);
   const Staging::Device device = spec_.device();
   return WithSafeOutputs(tensors, [&](const Tensors& safe) -> absl::StatusOr<v1::Execution> {
@@ -181,55 +233,76 @@ absl::StatusOr<SharedBuffer> Pool::Share(int64_t bytes, int gpu, const CallOptio
 
 absl::StatusOr<v1::ReadPagesResponse> Pool::ReadPages(int64_t layer, Pages pages,
                                                       const CallOptions& options) const {
-  ATTND_ASSIGN(const auto shapes, ShapesOf(spec_, layer, pages));
-  v1::ReadPagesResponse whole;
-  const TensorView k = Allocate(spec_.dtype(), shapes[0], *whole.mutable_k());
-  const TensorView v =
-      shapes[1].empty() ? TensorView() : Allocate(spec_.dtype(), shapes[1], *whole.mutable_v());
-  ATTND_TRY(ReadPages(layer, pages, k, v, options));
+  ATTND_ASSIGN(PageTensors views, FormsOf(spec_, layer, pages));
+  using Response = v1::ReadPagesResponse;
+  constexpr std::array kFields = {&Response::mutable_k, &Response::mutable_v,
+                                  &Response::mutable_k_scales, &Response::mutable_v_scales};
+  Response whole;
+  for (size_t i = 0; i < kFields.size(); ++i) {
+    TensorView& view = views.*kPageMembers[i];
+    if (view) view = Allocate(view.dtype, view.shape, *(whole.*kFields[i])());
+  }
+  ATTND_TRY(ReadPages(layer, pages, views, options));
   return whole;
 }
 
 absl::Status Pool::ReadPages(int64_t layer, Pages pages, const TensorView& k, const TensorView& v,
                              const CallOptions& options) const {
-  ATTND_TRY(CheckPages(spec_, layer, pages, k, v));
+  return ReadPages(layer, pages, PageTensors{k, v}, options);
+}
+
+absl::Status Pool::ReadPages(int64_t layer, Pages pages, const PageTensors& tensors,
+                             const CallOptions& options) const {
+  ATTND_TRY(CheckPages(spec_, layer, pages, tensors));
   const Budget budget(options);
   Connection& connection = lease()->connection();
   v1::ReadPagesRequest request;
   request.set_pool(handle());
   request.set_layer(layer);
-  return InRuns(connection, std::ssize(pages), PageBytes(spec_, layer), budget, [&](Range run) {
+  const int64_t count = std::ssize(pages);
+  return InRuns(connection, count, PageBytes(tensors, count), budget, [&](Range run) {
     Assign(*request.mutable_pages(), pages, run);
     const Range rows = run.Times(GroupOf(spec_, layer).page_size());
     v1::ReadPagesResponse rest;
-    return connection.Call("ReadPages", request, {rest, RowsOf(k, rows), RowsOf(v, rows)}, budget);
+    const Reply reply = {rest, RowsOf(tensors.k, rows), RowsOf(tensors.v, rows)};
+    ATTND_TRY(connection.Call("ReadPages", request, reply, budget));
+    ATTND_TRY(CopyScales(rest.k_scales(), RowsOf(tensors.k_scales, rows)));
+    return CopyScales(rest.v_scales(), RowsOf(tensors.v_scales, rows));
   });
 }
 
 absl::Status Pool::WritePages(int64_t layer, Pages pages, const v1::Tensor& k, const v1::Tensor& v,
                               const CallOptions& options) const {
-  const bool has_v = v.ByteSizeLong() > 0;
-  if (k.has_slice() || v.has_slice()) {
-    return SendPages(lease()->connection(), handle(), layer, pages,
-                     {{std::nullopt, Operand::Of(k, true), Operand::Of(v, has_v)}},
-                     Budget(options));
-  }
-  ATTND_ASSIGN(const TensorView keys, ViewOf("k", k, 3));
-  ATTND_ASSIGN(const TensorView values, has_v ? ViewOf("v", v, 3) : TensorView());
-  return WritePages(layer, pages, keys, values, options);
+  const v1::Tensor none;
+  return WriteMessages(*this, lease()->connection(), layer, pages, {&k, &v, &none, &none}, options);
+}
+
+absl::Status Pool::WritePages(int64_t layer, Pages pages, const v1::ReadPagesResponse& read,
+                              const CallOptions& options) const {
+  return WriteMessages(*this, lease()->connection(), layer, pages,
+                       {&read.k(), &read.v(), &read.k_scales(), &read.v_scales()}, options);
 }
 
 absl::Status Pool::WritePages(int64_t layer, Pages pages, const TensorView& k, const TensorView& v,
                               const CallOptions& options) const {
+  return WritePages(layer, pages, PageTensors{k, v}, options);
+}
+
+absl::Status Pool::WritePages(int64_t layer, Pages pages, const PageTensors& tensors,
+                              const CallOptions& options) const {
   ATTND_TRY(CheckTargets("pages", pages));
   ATTND_TRY(CheckRange("pages", pages, GroupOf(spec_, layer)));
-  ATTND_TRY(CheckPages(spec_, layer, pages, k, v));
+  ATTND_TRY(CheckPages(spec_, layer, pages, tensors));
   const Budget budget(options);
   Connection& connection = lease()->connection();
-  return InRuns(connection, std::ssize(pages), PageBytes(spec_, layer), budget, [&](Range run) {
+  const int64_t count = std::ssize(pages);
+  return InRuns(connection, count, PageBytes(tensors, count), budget, [&](Range run) {
     const Range rows = run.Times(GroupOf(spec_, layer).page_size());
+    PageOperands operands;
+    std::ranges::transform(kPageMembers, operands.begin(),
+                           [&](auto member) { return Operand::Of(RowsOf(tensors.*member, rows)); });
     return SendPages(connection, handle(), layer, pages.subspan(run.begin, run.size()),
-                     Operands::Inline({.k = RowsOf(k, rows), .v = RowsOf(v, rows)}), budget);
+                     std::move(operands), budget);
   });
 }
 

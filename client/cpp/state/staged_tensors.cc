@@ -18,12 +18,14 @@ absl::Status CopyMoved(const Tensors& from, const Tensors& to,
 }  // namespace
 
 Operands Operands::Inline(const Tensors& tensors) {
-  return {.inputs = {Operand::Of(tensors.q), Operand::Of(tensors.k), Operand::Of(tensors.v)},
+  return {.inputs = {Operand::Of(tensors.q), Operand::Of(tensors.k), Operand::Of(tensors.v),
+                     Operand::Of(tensors.indices), Operand::Of(tensors.bias),
+                     Operand::Of(tensors.weights)},
           .out = tensors.out,
           .lse = tensors.lse};
 }
 
-void Operands::Encode(std::array<int, 3> numbers, int regions_number, RegionGuard& guard,
+void Operands::Encode(std::array<int, kInputs> numbers, int regions_number, RegionGuard& guard,
                       Encoder& encoder) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (numbers[i] != 0) guard.Encode(numbers[i], inputs[i], encoder);
@@ -37,10 +39,6 @@ int64_t AreaSizeFor(int64_t bytes) {
   constexpr int64_t kUnit = 2 << 20;
   return bytes > 8 * kUnit ? AlignedUp(bytes, kUnit)
                            : static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(bytes, kUnit)));
-}
-
-const TensorView& PlaceOf(const Tensors& tensors) {
-  return tensors.*std::ranges::max(kMembers, {}, [&](auto each) { return (tensors.*each).gpu; });
 }
 
 absl::Status CopyInputs(const Tensors& given, const Tensors& staged) {
@@ -70,10 +68,10 @@ Operands StagedTensors::Place(char* area, const v1::RegionSlice& region, int gpu
     TensorView& view = staged.*kMembers[i];
     if (view.bytes() == 0) continue;
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access): Inline has each input that has bytes.
-    v1::RegionSlice& slice = i < kInputs    ? *operands.inputs[i].value().header.mutable_slice()
-                             : i == kInputs ? *operands.regions.mutable_out()
-                                            : *operands.regions.mutable_lse();
-    if (i >= kInputs) (i == kInputs ? operands.out : operands.lse) = {};
+    v1::RegionSlice& slice = i < kInputs ? *operands.inputs[i].value().header.mutable_slice()
+                             : i == kOut ? *operands.regions.mutable_out()
+                                         : *operands.regions.mutable_lse();
+    if (i >= kInputs) (i == kOut ? operands.out : operands.lse) = {};
     if (homes[i] != nullptr) {
       slice = homes[i]->region.Slice(view.data - homes[i]->memory.get(), view.bytes());
       continue;

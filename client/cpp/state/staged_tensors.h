@@ -14,19 +14,17 @@ struct Operands {
   // Views on the host go in the request and come from the response.
   static Operands Inline(const Tensors& tensors);
 
-  // Adds the inputs as the fields `numbers`, and the regions as `regions_number`.
-  void Encode(std::array<int, 3> numbers, int regions_number, RegionGuard& guard, Encoder& encoder);
+  // Adds the inputs as the fields `numbers`, but for those that are 0, and the regions as
+  // `regions_number`.
+  void Encode(std::array<int, kInputs> numbers, int regions_number, RegionGuard& guard,
+              Encoder& encoder);
 
-  std::array<std::optional<Operand>, 3> inputs;
+  std::array<std::optional<Operand>, kInputs> inputs;
   v1::RegionUse regions;
   TensorView out;
   TensorView lse;
 };
 
-// The inputs, and then the outputs.
-inline constexpr std::array kMembers = {&Tensors::q, &Tensors::k, &Tensors::v, &Tensors::out,
-                                        &Tensors::lse};
-inline constexpr size_t kInputs = 3;
 inline constexpr int64_t kAlignment = 256;
 
 inline int64_t AlignedUp(int64_t bytes, int64_t unit = kAlignment) {
@@ -35,9 +33,6 @@ inline int64_t AlignedUp(int64_t bytes, int64_t unit = kAlignment) {
 
 // The size of a new area that must hold so many bytes.
 int64_t AreaSizeFor(int64_t bytes);
-
-// One of the views that are on a GPU, if any is.
-const TensorView& PlaceOf(const Tensors& tensors);
 
 // Copy those inputs, or those outputs, that have been given another place.
 absl::Status CopyInputs(const Tensors& given, const Tensors& staged);

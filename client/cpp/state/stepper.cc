@@ -38,10 +38,8 @@ Stepper::Stepper(const Server& server, bool streams) : server_(server) {
 absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const Request& request,
                                               const Budget& budget) {
   const Request settings = SettingsOf(request);
-  const v1::Tensor& q = request.has_fused() ? request.fused().hidden() : request.q();
   if (request.has_fused() && request.has_q()) return ViewsOf(request).status();
-  if (!q.has_slice() && !request.k().has_slice() && !request.v().has_slice() &&
-      request.regions().ByteSizeLong() == 0) {
+  if (!UsesRegions(request)) {
     const absl::StatusOr<Tensors> views = ViewsOf(request);
     if (views.ok()) {
       const auto facts =
@@ -52,10 +50,11 @@ absl::StatusOr<v1::StepResponse> Stepper::Run(const Batch& batch, const Request&
     // A malformed request is sent whole, since the server gives the best error for it.
     if (request.ByteSizeLong() > kAlwaysFits.bytes) return views.status();
   }
-  Operands operands = {
-      {Operand::Of(q, request.has_q() || request.fused().has_hidden()),
-       Operand::Of(request.k(), request.has_k()), Operand::Of(request.v(), request.has_v())},
-      request.regions()};
+  Operands operands = {.regions = request.regions()};
+  for (size_t member = 0; member < kInputs; ++member) {
+    const v1::Tensor* const input = InputOf(request, member);
+    if (input != nullptr) operands.inputs[member] = Operand::Of(*input, true);
+  }
   return Number(batch, settings, operands, WriteNumbers::OfProcess(), budget);
 }
 
@@ -111,13 +110,15 @@ void Stepper::Encode(const Request& settings, Operands& operands, RegionGuard& g
   if (!sent_) encoder.AddField(Request::kBatchFieldNumber, stamped_ ? *stamped_ : *batch_);
   encoder.AddFields(settings);
   operands.Encode({settings.has_fused() ? 0 : Request::kQFieldNumber, Request::kKFieldNumber,
-                   Request::kVFieldNumber},
+                   Request::kVFieldNumber, Request::kIndicesFieldNumber, Request::kBiasFieldNumber},
                   Request::kRegionsFieldNumber, guard, encoder);
-  if (!settings.has_fused()) return;
-  // protobuf joins a second `fused` to the first.
-  encoder.AddNested(Request::kFusedFieldNumber, [&] {
-    guard.Encode(v1::FusedStep::kHiddenFieldNumber, operands.inputs[0], encoder);
-  });
+  // protobuf joins a second `fused` or `select` to the first.
+  const auto nest = [&](int outer, int inner, Member member) {
+    encoder.AddNested(outer, [&] { guard.Encode(inner, operands.inputs[member], encoder); });
+  };
+  if (settings.has_fused()) nest(Request::kFusedFieldNumber, v1::FusedStep::kHiddenFieldNumber, kQ);
+  if (settings.has_select())
+    nest(Request::kSelectFieldNumber, v1::Select::kWeightsFieldNumber, kWeights);
 }
 
 absl::StatusOr<v1::StepResponse> Stepper::Number(const Batch& batch, const Request& settings,
@@ -144,7 +145,7 @@ absl::StatusOr<v1::StepResponse> Stepper::Number(const Batch& batch, const Reque
       return status;
     });
   };
-  if (settings.has_order() || !(operands.inputs[1] || settings.has_fused())) {
+  if (settings.has_order() || !(operands.inputs[kK] || settings.has_fused())) {
     ATTND_TRY(send());
   } else if (batch->tables().empty()) {
     more.mutable_order()->set_number(numbers.Next());

@@ -59,8 +59,7 @@ absl::StatusOr<uint32_t> SendChunks(Connection& connection, uint64_t handle,
       TensorView rows = RowsOf(tensor, {row, std::min(tensor.rows(), row + step)});
       v1::Tensor gathered;
       if (rows.gpu != TensorView::kHost || !IsDense(rows)) {
-        ATTND_TRY(Copy(rows, Allocate(rows.dtype, rows.shape, gathered)));
-        rows = TensorView::Of(gathered);
+        ATTND_ASSIGN(rows, CopyInto(rows, gathered));
       }
       ATTND_TRY(send({rows.data, static_cast<size_t>(rows.bytes())}));
     }
@@ -87,8 +86,8 @@ absl::StatusOr<Weight> Weight::Upload(const Lease& lease, const v1::Tensor& weig
 
 absl::StatusOr<Weight> Weight::UploadTable(const Lease& lease, const v1::Tensor& table,
                                            const std::string& device, const CallOptions& options) {
-  if (!IsWellFormed(table, 1) && !IsWellFormed(table, 2)) {
-    return Refuse("table must have one or two dimensions, with data of that size");
+  if (!IsWellFormed(table, std::clamp(table.shape_size(), 1, 3))) {
+    return Refuse("table must have one to three dimensions, with data of that size");
   }
   v1::WeightSpec spec = SpecOf(table, device);
   spec.set_table(true);

@@ -49,9 +49,9 @@ template <auto kHow>
 absl::Status HandOver(const Options& options, const Handle& handle,
                       const std::optional<client::Batch>& batch, int64_t layer,
                       std::optional<v1::AttentionOptions>& rules,
-                      std::optional<v1::FusedStep>& fused, const client::Tensors& tensors) {
+                      std::optional<v1::StepRequest>& rest, const client::Tensors& tensors) {
   return Using(handle, [&](client::Channel& channel) {
-    return (channel.*kHow)(SettingsFor(layer, rules, fused), tensors, batch.value_or(nullptr),
+    return (channel.*kHow)(SettingsFor(layer, rules, rest), tensors, batch.value_or(nullptr),
                            options);
   });
 }
@@ -59,7 +59,7 @@ absl::Status HandOver(const Options& options, const Handle& handle,
 inline std::shared_ptr<LayerForm> FormOf(client::Batch&& batch,
                                          std::optional<v1::AttentionOptions>&& rules,
                                          client::Tensors&& tensors) {
-  std::optional<v1::FusedStep> plain;
+  std::optional<v1::StepRequest> plain;
   return std::make_shared<LayerForm>(
       LayerForm{SettingsFor(0, rules, plain), std::move(tensors), std::move(batch)});
 }

@@ -1,5 +1,6 @@
 #include "client/python/binding/convert.h"
 
+#include <algorithm>
 #include <set>
 
 #include <dlpack/dlpack.h>
@@ -25,6 +26,11 @@ void DropLater(Object object) {
     client::StartCall(nullptr, {}, [kept](const client::CallOptions&) { kept->reset(); });
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it has been dropped here.
   }
+}
+
+void ReadViews(PyObject* tuple, std::initializer_list<client::TensorView*> views) {
+  const Py_ssize_t count = std::min<Py_ssize_t>(Checked(PyTuple_Size(tuple)), std::ssize(views));
+  for (Py_ssize_t i = 0; i < count; ++i) Read(PyTuple_GetItem(tuple, i), *views.begin()[i]);
 }
 
 }  // namespace
@@ -113,10 +119,11 @@ void Read(PyObject* from, client::TensorView& to) {
 }
 
 void Read(PyObject* from, client::Tensors& to) {
-  Py_ssize_t next = 0;
-  for (client::TensorView* view : {&to.q, &to.k, &to.v, &to.out, &to.lse}) {
-    Read(Checked(PyTuple_GetItem(from, next++)), *view);
-  }
+  ReadViews(from, {&to.q, &to.k, &to.v, &to.out, &to.lse, &to.indices, &to.bias, &to.weights});
+}
+
+void Read(PyObject* from, client::PageTensors& to) {
+  ReadViews(from, {&to.k, &to.v, &to.k_scales, &to.v_scales});
 }
 
 }  // namespace attnd::python

@@ -58,7 +58,9 @@ void Read(PyObject* from, Taken& to);
 // None, or a type's code, a buffer or a DLPack capsule, and a CUDA stream. The caller keeps it
 // alive.
 void Read(PyObject* from, client::TensorView& to);
-void Read(PyObject* from, client::Tensors& to);  // From five of those.
+// From a tuple of those, in the order of the members. It may leave out the last ones.
+void Read(PyObject* from, client::Tensors& to);
+void Read(PyObject* from, client::PageTensors& to);
 
 template <typename T>
 void Read(PyObject* from, std::shared_ptr<T>& to) {

@@ -64,13 +64,14 @@ struct Kind<OpenChannel> {
   }
 };
 
-// A step's request, without its tensors. It takes the two messages.
+// A step's request, without its tensors. It takes the two messages. `rest` has the fields that
+// a plain step lacks.
 inline v1::StepRequest SettingsFor(int64_t layer, std::optional<v1::AttentionOptions>& rules,
-                                   std::optional<v1::FusedStep>& fused) {
+                                   std::optional<v1::StepRequest>& rest) {
   v1::StepRequest settings;
+  if (rest) settings.Swap(&*rest);
   settings.set_layer(layer);
   if (rules) settings.mutable_options()->Swap(&*rules);
-  if (fused) settings.mutable_fused()->Swap(&*fused);
   return settings;
 }
 

@@ -11,6 +11,7 @@ namespace attnd::python {
 
 using client::Cache;
 using client::CallOptions;
+using client::PageTensors;
 using client::Pool;
 using client::TensorView;
 
@@ -143,8 +144,8 @@ absl::StatusOr<std::tuple<CacheHandle, std::vector<absl::StatusOr<PoolFacts>>>> 
 
 auto Step(const CallOptions& options, const CacheHandle& cache, const client::Batch& batch,
           int64_t layer, std::optional<v1::AttentionOptions>& rules,
-          std::optional<v1::FusedStep>& fused, const client::Tensors& tensors) {
-  return cache->Step(batch, SettingsFor(layer, rules, fused), tensors, options);
+          std::optional<v1::StepRequest>& rest, const client::Tensors& tensors) {
+  return cache->Step(batch, SettingsFor(layer, rules, rest), tensors, options);
 }
 
 // Runs `kCall` on a pool, with arguments of those types and then the options.
@@ -226,8 +227,8 @@ PyMODINIT_FUNC PyInit__core() {
       Method<ATTND_ON(Pool, Inspect)>("inspect_pool"),
       Method<ATTND_ON(Pool, Delete)>("delete_pool"),
       Method<Share>("share"),
-      Method<ATTND_ON(Pool, ReadPages, int64_t, Numbers, TensorView, TensorView)>("read_pages"),
-      Method<ATTND_ON(Pool, WritePages, int64_t, Numbers, TensorView, TensorView)>("write_pages"),
+      Method<ATTND_ON(Pool, ReadPages, int64_t, Numbers, PageTensors)>("read_pages"),
+      Method<ATTND_ON(Pool, WritePages, int64_t, Numbers, PageTensors)>("write_pages"),
       Method<ATTND_ON(Pool, CopyPages, int64_t, Numbers, Numbers)>("copy_pages"),
       PyMethodDef{}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "attnd._core", nullptr, -1, methods.data()};

@@ -18,7 +18,8 @@ class Cache {
   virtual ~Cache() = default;
 
   // As Client::Step, on an open stream, and through shared memory where the server allows it.
-  // `settings` has the request's fields other than its batch, tensors, want_lse and regions.
+  // `settings` has the request's fields other than its batch, tensors, want_lse and regions. Only
+  // a channel keeps a selection.
   virtual absl::StatusOr<v1::Execution> Step(const Batch& batch, const v1::StepRequest& settings,
                                              const Tensors& tensors,
                                              const CallOptions& options = {}) const = 0;

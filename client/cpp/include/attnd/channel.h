@@ -54,6 +54,7 @@ class Channel {
 
   // Hands over a layer, as in Cache::Step but with no `order`. The inputs are in use until Wait. A
   // `batch` serves this layer and the later ones: it may have other masks, but the same new tokens.
+  // `select.keep` and `use_selection` work on every transport, and last until the step ends.
   absl::Status Post(const v1::StepRequest& settings, const Tensors& tensors,
                     const Batch& batch = nullptr, const CallOptions& options = {});
   // Completes that layer's outputs. On a GPU, these two only enqueue on the tensors' stream.

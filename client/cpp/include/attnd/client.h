@@ -31,9 +31,9 @@ struct CallOptions {
   // If set, it is called when a GPU has no room for shared memory, to empty an allocator's cache.
   std::function<void()> reclaim;
   // AttendViews, and ProjectViews with a resident weight, may return once they are enqueued on the
-  // stream of a GPU that the server shares. They do so for a call that has succeeded before, and
-  // give an empty Execution. If it fails after all, its output has NaN and the next such call is
-  // ABORTED.
+  // stream of a GPU that the server shares. They do so for a call with no `indices` that has
+  // succeeded before, and give an empty Execution. If it fails after all, its output has NaN and
+  // the next such call is ABORTED.
   bool in_stream = false;
 };
 

@@ -54,18 +54,25 @@ class Pool : public Leased, public Cache {
                                      const CallOptions& options = {}) const;
 
   // The rest are for a caller's pool. Too many pages for one message go in several, and those
-  // before a failure have then been written. Their views must be on the host.
+  // before a failure have then been written. Their views must be on the host. A group that keeps
+  // a scale for each token and head refuses the forms that have only `k` and `v`.
 
   absl::StatusOr<v1::ReadPagesResponse> ReadPages(int64_t layer, std::span<const int64_t> pages,
                                                   const CallOptions& options = {}) const;
   absl::Status ReadPages(int64_t layer, std::span<const int64_t> pages, const TensorView& k,
                          const TensorView& v, const CallOptions& options = {}) const;
+  absl::Status ReadPages(int64_t layer, std::span<const int64_t> pages, const PageTensors& tensors,
+                         const CallOptions& options = {}) const;
 
   // With v_in_k, `v` is an empty message. Tensors in a region are never split.
   absl::Status WritePages(int64_t layer, std::span<const int64_t> pages, const v1::Tensor& k,
                           const v1::Tensor& v, const CallOptions& options = {}) const;
   absl::Status WritePages(int64_t layer, std::span<const int64_t> pages, const TensorView& k,
                           const TensorView& v, const CallOptions& options = {}) const;
+  absl::Status WritePages(int64_t layer, std::span<const int64_t> pages,
+                          const v1::ReadPagesResponse& read, const CallOptions& options = {}) const;
+  absl::Status WritePages(int64_t layer, std::span<const int64_t> pages, const PageTensors& tensors,
+                          const CallOptions& options = {}) const;
 
   // In every layer of the group.
   absl::Status CopyPages(int64_t group, std::span<const int64_t> sources,

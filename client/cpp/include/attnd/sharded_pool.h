@@ -35,9 +35,9 @@ class ShardedPool : public Cache {
   // As StepStream::Step, without `fused` or regions, and so for one thread at a time.
   absl::StatusOr<v1::StepResponse> Step(const v1::StepRequest& request,
                                         const CallOptions& options = {});
-  // batch.pool is not read, and there are no fused steps. The result is that of the slowest server,
-  // among those that ran in fp8 or int8 if any did. A step that only some servers took is undone if
-  // another refused it. If one did not answer, the error says to truncate.
+  // batch.pool is not read, and there is no `fused` or `select`. The result is that of the slowest
+  // server, among those that ran in fp8 or int8 if any did. A step that only some servers took is
+  // undone if another refused it. If one did not answer, the error says to truncate.
   absl::StatusOr<v1::Execution> Step(const Batch& batch, const v1::StepRequest& settings,
                                      const Tensors& tensors,
                                      const CallOptions& options = {}) const override;

@@ -19,7 +19,8 @@ class StepStream {
   ~StepStream();
 
   // As Client::Step, but a request with no batch uses the last one given. The client sends that
-  // again when it has to, so tables and masks in a region must stay there while it is in use.
+  // again when it has to, so tables and masks in a region must stay there while it is in use. A
+  // step that keeps or uses a selection must fit one message.
   absl::StatusOr<v1::StepResponse> Step(const v1::StepRequest& request,
                                         const CallOptions& options = {});
 

@@ -36,14 +36,25 @@ struct TensorView {
 };
 
 // The tensors of Attend or of a step, as in attnd.proto, on the host or on one GPU. A fused
-// step's hidden states stand as `q`. `out` is needed with `q`, and may overlap the inputs. After a
-// failed call, the outputs may hold anything.
+// step's hidden states stand as `q`. `out` is needed with `q`, unless a Select keeps its result,
+// and may overlap the inputs. After a failed call, the outputs may hold anything.
 struct Tensors {
   TensorView q;
   TensorView k;
   TensorView v;
   TensorView out;
   TensorView lse;  // If it is wanted.
+  TensorView indices;
+  TensorView bias;
+  TensorView weights;  // Select's.
+};
+
+// Pages as in ReadPagesResponse, on the host. Those that their group lacks are absent.
+struct PageTensors {
+  TensorView k;
+  TensorView v;
+  TensorView k_scales;
+  TensorView v_scales;
 };
 
 // The same for Project. `weight` and `bias` are absent with a resident weight.

@@ -20,7 +20,7 @@ class Weight : public Leased {
                                        const v1::Tensor& bias = {}, const std::string& device = "",
                                        const CallOptions& options = {});
 
-  // A fused step's norm or rotary table, in f32.
+  // A fused step's norm or rotary table in f32, or a table of three dimensions in any float type.
   static absl::StatusOr<Weight> UploadTable(const Lease& lease, const v1::Tensor& table,
                                             const std::string& device = "",
                                             const CallOptions& options = {});

@@ -21,6 +21,7 @@ from attnd._blocking import (
 )
 from attnd._descriptions import Batch, FusedLayer, Sequence, StepSequence, Tables, WeightHandle
 from attnd._results import Result, merge
+from attnd._sparse import SELECTION
 from attnd.errors import (
     Aborted,
     Busy,
@@ -39,6 +40,7 @@ from attnd.errors import (
 from attnd.v1.attnd_pb2 import AttentionOptions, LayerGroup, Placement, ProjectionOptions
 
 __all__ = [
+    "SELECTION",
     "Aborted",
     "AttentionOptions",
     "Batch",

@@ -135,6 +135,7 @@ class Channel(_Resource):
     record.__doc__ = _channel.Channel.record.__doc__
     step = _blocking(_channel.Channel.step)
     fused_step = _blocking(_channel.Channel.fused_step)
+    select = _blocking(_channel.Channel.select)
     post = _blocking(_channel.Channel.post)
     post_fused = _blocking(_channel.Channel.post_fused)
     wait = _blocking(_channel.Channel.wait)
@@ -145,6 +146,7 @@ class Channel(_Resource):
 class _Cache(_Resource):
     channel = _opening(_pool.Cache.channel, Channel)
     step = _blocking(_pool.Cache.step)
+    select = _blocking(_pool.Cache.select)
     append = _blocking(_pool.Cache.append)
     create_sequences = _opening(_pool.Cache.create_sequences, Sequences)
     fork = _opening(_pool.Cache.fork, Sequences)

@@ -5,13 +5,14 @@ import contextlib
 import functools
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal, Protocol, Self, get_args
+from typing import Any, Literal, NamedTuple, Protocol, Self, get_args
 
 from attnd import _core, errors
 from attnd._calls import Calls, R, Resource
 from attnd._descriptions import Batch, FusedLayer
-from attnd._results import ATTENTION, FUSED, Kind, Layout, Result
-from attnd._tensors import T
+from attnd._results import ATTENTION, FUSED, Kind, Layout, Lists, Result
+from attnd._sparse import Indices, export_extras, select_fields
+from attnd._tensors import T, Tensor
 from attnd.v1 import attnd_pb2 as pb
 
 Transport = Literal["auto", "memory", "ucx", "stream"]
@@ -26,6 +27,14 @@ class Stepped(Protocol):
     def _export(
         self, kind: Kind, q: Any, k: Any, v: Any, out: Any
     ) -> tuple[Layout, Any, Any, Any]: ...
+
+
+class _Select(NamedTuple):
+    entries: int
+    block: int
+    local_blocks: int
+    keep: bool
+    weights: Tensor | None
 
 
 class Step(contextlib.AbstractAsyncContextManager["Step"]):
@@ -116,6 +125,8 @@ class Channel(Resource):
         v: T | None = None,
         options: pb.AttentionOptions | None = None,
         *,
+        indices: Indices = None,
+        bias: Tensor | None = None,
         want_lse: bool = False,
         out: T | None = None,
         batch: Batch | None = None,
@@ -123,9 +134,11 @@ class Channel(Resource):
         """As `Pool.step`: `post`, and then `wait`. The result's `execution` is empty.
 
         A `batch` serves this layer and the later ones. It may have other masks than the step's, but
-        the same new tokens.
+        the same new tokens. `indices` may be `SELECTION`.
         """
-        return await self._alone(self._run, batch, layer, options, None, want_lse, q, k, v, out)
+        return await self._alone(
+            self._run, batch, layer, options, None, want_lse, q, k, v, out, indices, bias
+        )
 
     async def fused_step(
         self,
@@ -134,13 +147,36 @@ class Channel(Resource):
         weights: FusedLayer,
         options: pb.AttentionOptions | None = None,
         *,
+        indices: Indices = None,
+        bias: Tensor | None = None,
         out: T | None = None,
         batch: Batch | None = None,
     ) -> Result[T]:
         """As `Pool.fused_step`: `post_fused`, and then `wait`."""
         return await self._alone(
-            self._run, batch, layer, options, weights, False, hidden, None, None, out
+            self._run, batch, layer, options, weights, False, hidden, None, None, out, indices, bias
         )
+
+    async def select(
+        self,
+        layer: int,
+        q: T,
+        k: T | None,
+        count: int,
+        options: pb.AttentionOptions | None = None,
+        *,
+        weights: Tensor | None = None,
+        block: int = 0,
+        local_blocks: int = 0,
+        keep: bool = False,
+        batch: Batch | None = None,
+    ) -> Result[T]:
+        """As `Pool.select`. With `keep` the result's `out` is None, and the lists stay behind.
+
+        The step's later layers then give `indices=SELECTION`, and no `index_block`.
+        """
+        select = _Select(count, block, local_blocks, keep, weights)
+        return await self._alone(self._run, batch, layer, options, select, False, q, k, None, None)
 
     async def post(
         self,
@@ -150,12 +186,14 @@ class Channel(Resource):
         v: T | None = None,
         options: pb.AttentionOptions | None = None,
         *,
+        indices: Indices = None,
+        bias: Tensor | None = None,
         want_lse: bool = False,
         out: T | None = None,
         batch: Batch | None = None,
     ) -> None:
         """Hands over a layer, whose inputs are in use until `wait`. Without q it only appends."""
-        given = batch, layer, options, None, want_lse, q, k, v, out
+        given = batch, layer, options, None, want_lse, q, k, v, out, indices, bias
         await self._alone(self._hand_over, _core.post_layer, *given)
 
     async def post_fused(
@@ -165,11 +203,13 @@ class Channel(Resource):
         weights: FusedLayer,
         options: pb.AttentionOptions | None = None,
         *,
+        indices: Indices = None,
+        bias: Tensor | None = None,
         out: T | None = None,
         batch: Batch | None = None,
     ) -> None:
         """As `post`, for a whole attention layer."""
-        given = batch, layer, options, weights, False, hidden, None, None, out
+        given = batch, layer, options, weights, False, hidden, None, None, out, indices, bias
         await self._alone(self._hand_over, _core.post_layer, *given)
 
     async def wait(self) -> Result[Any]:
@@ -238,33 +278,35 @@ class Channel(Resource):
         batch: Batch | None,
         layer: int,
         options: pb.AttentionOptions | None,
-        weights: FusedLayer | None,
+        form: FusedLayer | _Select | None,
         want_lse: bool,
         q: Any,
         k: Any,
         v: Any,
         out: Any,
+        indices: Any = None,
+        bias: Any = None,
     ) -> None:
-        if weights is None:
+        kind: Kind
+        fields = weights = None
+        if form is None:
             kind = ATTENTION, self._pool._width_of(layer), want_lse
+        elif isinstance(form, _Select):
+            fields, weights = select_fields(*form[:4]), form.weights
+            kind = ATTENTION, Lists(form.entries, form.block > 0, form.keep), want_lse
         else:
-            kind = FUSED, weights.out.spec.shape[0], want_lse
+            fields, kind = form._settings, (FUSED, form.out.spec.shape[0], want_lse)
+            self._weights.append(form)
         if batch is not None:
             self._pool._check_batch(batch)
         rules = rules_of(options)
         layout, tensors, written, lse = self._pool._export(kind, q, k, v, out)
-        if weights is not None:
-            self._weights.append(weights)
+        if indices is not None or bias is not None or weights is not None:
+            more, extras = export_extras(layout.q, indices, bias, weights)
+            fields, tensors = (fields or b"") + more, tensors + extras
         earlier, self._posted = self._posted, (layout, written, lse, out, tensors)
         await self._calls.run(
-            function,
-            None,
-            self._native,
-            batch and batch._native,
-            layer,
-            rules,
-            weights and weights._settings,
-            tensors,
+            function, None, self._native, batch and batch._native, layer, rules, fields, tensors
         )
         del earlier  # If that layer was still in flight, the call has failed and ended its step.
 

@@ -14,7 +14,8 @@ from attnd._calls import Calls, Resource, seconds
 from attnd._descriptions import Sequence, WeightHandle
 from attnd._pool import Pool, ShardedPool
 from attnd._results import ATTENTION, PROJECTION, Result, layout_of, weight_forms
-from attnd._tensors import CACHE_TYPES, F32, CacheType, Form, T, Tensor
+from attnd._sparse import export_extras
+from attnd._tensors import CACHE_TYPES, F32, FLOATS, CacheType, Form, T, Tensor
 from attnd.v1 import attnd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -167,6 +168,8 @@ class Client(Resource):
         options: pb.AttentionOptions | None = None,
         *,
         sequences: Iterable[Sequence] | None = None,
+        indices: Tensor | None = None,
+        bias: Tensor | None = None,
         placement: pb.Placement | None = None,
         in_stream: bool = False,
         timeout: float | None = None,
@@ -176,9 +179,14 @@ class Client(Resource):
         A number for `v` means that V is that many of K's first elements. Without `sequences`, all
         rows are one sequence.
 
+        `indices` [tokens, n] or [tokens, Hkv, n], in i32 or i64, has the positions of the keys that
+        each query may see, and -1 for none. `bias`, in f32 or q's type, is added to the scores, and
+        is broadcast to [sequences, Hq, Lq, Lk]. Both are where q is.
+
         With `in_stream`, a call on a GPU that the server shares may return once it is enqueued on
         the current stream, with an empty `execution`. It does so if the same call has succeeded
-        before. If it fails after all, its output has NaN and the next such call raises `Aborted`.
+        before and has no `indices`. If it fails after all, its output has NaN and the next such
+        call raises `Aborted`.
         """
         settings, values = pb.AttendRequest(options=options, placement=placement), None
         if not isinstance(v, int):
@@ -194,6 +202,11 @@ class Client(Resource):
             last = sequence
         settings.sequences.extend(messages)
         tensors, out, lse = layout.export(q, k, values, None)
+        if indices is not None or bias is not None:
+            fields, extras = export_extras(layout.q, indices, bias)
+            if fields:
+                raise errors.InvalidArgument("indices is SELECTION, which only a channel keeps")
+            tensors += extras
         arguments = self._native, settings.SerializeToString(), tensors, in_stream
         return layout.result(out, lse, await self._calls.run(_core.attend, timeout, *arguments))
 
@@ -248,9 +261,10 @@ class Client(Resource):
     async def upload_table(
         self, table: Tensor, *, device: str = "", timeout: float | None = None
     ) -> Weight:
-        """Keeps a norm's or a rotary table of a `FusedLayer` on the server. It is f32."""
+        """Keeps a table of a `FusedLayer` on the server. With one or two dimensions it is f32."""
         signature = _tensors.signature(table)
-        form = _tensors.form_of("table", signature, 1 if len(signature[1]) == 1 else 2, (F32,))
+        rank = min(max(len(signature[1]), 1), 3)
+        form = _tensors.form_of("table", signature, rank, FLOATS if rank == 3 else (F32,))
         return await self._upload(
             pb.WeightSpec(table=True, device=device), [form], [table], timeout
         )
@@ -266,8 +280,9 @@ class Client(Resource):
     ) -> Pool:
         """Allocates a KV cache on the server.
 
-        `dtype` is a name, or a NumPy or PyTorch type. The server's pool is used through sequences,
-        and a caller's through block tables and slots.
+        `dtype` is a name, or a NumPy or PyTorch type, for the groups that have no type of their
+        own. The server's pool is used through sequences, and a caller's through block tables and
+        slots.
         """
         return await self._pool(_core.create_pool, _spec(groups, dtype, owner, device), timeout)
 

@@ -131,7 +131,8 @@ class FusedLayer:
 
     @functools.cached_property
     def _settings(self) -> bytes:
-        return pb.FusedStep(
+        """The fields that it adds to a `StepRequest`."""
+        fused = pb.FusedStep(
             qkv_weight=self.qkv.handle,
             out_weight=self.out.handle,
             q_norm=self.q_norm.handle if self.q_norm else 0,
@@ -141,4 +142,5 @@ class FusedLayer:
             interleaved=self.interleaved,
             projection_kernel=self.projection_kernel,
             stationary=self.stationary,
-        ).SerializeToString()
+        )
+        return pb.StepRequest(fused=fused).SerializeToString()

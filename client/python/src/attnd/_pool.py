@@ -8,17 +8,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from attnd import _core, _tensors, errors
 from attnd._calls import Calls, Resource
 from attnd._channel import TRANSPORTS, Channel, Transport, rules_of
 from attnd._descriptions import Batch, FusedLayer, StepSequence, Tables
-from attnd._results import ATTENTION, FUSED, Kind, Layout, Result, layout_of
-from attnd._tensors import CACHE_TYPES, T, Tensor
+from attnd._results import ATTENTION, FUSED, Kind, Layout, Lists, Result, layout_of
+from attnd._sparse import export_extras, select_fields
+from attnd._tensors import CACHE_TYPES, F32, DataType, T, Tensor
 from attnd.v1 import attnd_pb2 as pb
 
 _ALIGNMENT = 256
+_RECORD_BYTES = 656
 
 
 class Sequences(list[int], contextlib.AbstractAsyncContextManager["Sequences"]):
@@ -133,16 +134,52 @@ class Cache(Resource):
         v: T | None = None,
         options: pb.AttentionOptions | None = None,
         *,
+        indices: Tensor | None = None,
+        bias: Tensor | None = None,
         want_lse: bool = False,
         out: T | None = None,
         timeout: float | None = None,
     ) -> Result[T]:
         """Appends k and v [rows, Hkv, D] to one layer, and attends q [tokens, Hq, Dk] to it.
 
-        Without k it only attends. The result is written to `out` if that is given.
+        Without k it only attends. The result is written to `out` if that is given. `indices` and
+        `bias` are as in `Client.attend`.
         """
         kind = ATTENTION, self._width_of(layer), want_lse
-        return await self._step(batch, layer, options, None, kind, q, k, v, out, timeout)
+        return await self._step(
+            batch, layer, options, None, kind, q, k, v, out, timeout, indices, bias
+        )
+
+    async def select(
+        self,
+        batch: Batch,
+        layer: int,
+        q: T,
+        k: T | None,
+        count: int,
+        options: pb.AttentionOptions | None = None,
+        *,
+        weights: Tensor | None = None,
+        block: int = 0,
+        local_blocks: int = 0,
+        timeout: float | None = None,
+    ) -> Result[T]:
+        """Appends index keys k [rows, 1, D], and lists the `count` best for q [tokens, J, D].
+
+        The result serves as `indices`: visible keys in rising order, and then -1.
+
+        Args:
+            weights: [tokens, J] in f32. A key scores the sum of weights[j] * relu(scale * q[j].k),
+                and the result is [tokens, count].
+            block: In place of `weights`: each head lists blocks of this many positions, by their
+                largest scale * q[j].k, and the result is [tokens, J, count].
+            local_blocks: The query's own block and those before it, this many, are always listed.
+        """
+        fields = select_fields(count, block, local_blocks, False)
+        kind = ATTENTION, Lists(count, block > 0, False), False
+        return await self._step(
+            batch, layer, options, fields, kind, q, k, None, None, timeout, weights=weights
+        )
 
     async def append(
         self, batch: Batch, layer: int, k: T, v: T | None = None, *, timeout: float | None = None
@@ -196,19 +233,26 @@ class Cache(Resource):
         batch: Batch,
         layer: int,
         options: pb.AttentionOptions | None,
-        fused: bytes | None,
+        fields: bytes | None,
         kind: Kind,
         q: Any,
         k: Any,
         v: Any,
         out: Any,
         timeout: float | None,
+        indices: Any = None,
+        bias: Any = None,
+        weights: Any = None,
     ) -> Result[Any]:
+        """`fields` are those of the request that a plain step lacks."""
         self._check_batch(batch)
         rules = rules_of(options)
         layout, tensors, written, lse = self._export(kind, q, k, v, out)
+        if indices is not None or bias is not None or weights is not None:
+            more, extras = export_extras(layout.q, indices, bias, weights)
+            fields, tensors = (fields or b"") + more, tensors + extras
         execution = await self._calls.run(
-            _core.step, timeout, self._native, batch._native, layer, rules, fused, tensors
+            _core.step, timeout, self._native, batch._native, layer, rules, fields, tensors
         )
         return layout.result(written, lse, execution, out)
 
@@ -244,7 +288,6 @@ class Pool(Cache):
         self.spec = pb.PoolSpec.FromString(spec)
         #: Of its server.
         self.address = address
-        self._type = next(kind for kind in CACHE_TYPES if kind.code == self.spec.dtype)
         super().__init__(calls, native, handle, self.spec)
 
     async def delete(self, *, timeout: float | None = None) -> None:
@@ -264,6 +307,8 @@ class Pool(Cache):
         weights: FusedLayer,
         options: pb.AttentionOptions | None = None,
         *,
+        indices: Tensor | None = None,
+        bias: Tensor | None = None,
         out: T | None = None,
         timeout: float | None = None,
     ) -> Result[T]:
@@ -272,10 +317,9 @@ class Pool(Cache):
         The result is [tokens, outputs], and is written to `out` if that is given.
         """
         kind = FUSED, weights.out.spec.shape[0], False
+        step = batch, layer, options, weights._settings, kind, hidden, None, None, out
         try:
-            return await self._step(
-                batch, layer, options, weights._settings, kind, hidden, None, None, out, timeout
-            )
+            return await self._step(*step, timeout, indices, bias)
         except errors.CacheLost as error:
             if weights.qkv.address not in ("", self.address):
                 error.add_note(
@@ -301,19 +345,39 @@ class Pool(Cache):
         return await self._share(FusedBuffers, layout, [hidden, None, None, None], timeout)
 
     async def read_pages(
-        self, layer: int, pages: Iterable[int], *, timeout: float | None = None
-    ) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        self,
+        layer: int,
+        pages: Iterable[int],
+        *,
+        scales: bool = False,
+        timeout: float | None = None,
+    ) -> tuple[Any, ...]:
         """K and V [pages * page_size, Hkv, D] of a caller's pool. V is None with v_in_k.
 
-        NumPy has no bf16 or fp8, so those come as their bits, in uint16 and uint8.
+        NumPy has no bf16 or fp8, so those come as their bits, in uint16 and uint8. An MLA record
+        comes as its 656 bytes. With `scales`, K's and V's scales [pages * page_size, Hkv] follow,
+        or None where there are none. A group that keeps them for each token needs that.
         """
-        pages, group, code = list(pages), self._group(layer), self._type.code
-        rows = len(pages) * group.page_size, group.kv_heads
-        k = np.empty((*rows, group.key_dim), self._type.bits)
-        v = None if group.v_in_k else np.empty((*rows, group.value_dim), self._type.bits)
-        values = None if v is None else (code, v)
-        await self._call(_core.read_pages, timeout, layer, pages, (code, k), values)
-        return k, v
+        pages, group = list(pages), self._group(layer)
+        kind, rows = self._type_of(group), (len(pages) * group.page_size, group.kv_heads)
+        by_token = kind.bits.itemsize == 1 and not (
+            group.mla_record or group.key_scales or group.value_scales
+        )
+        if by_token and not scales:
+            raise errors.InvalidArgument(
+                f"layer {layer} keeps a scale for each token and head, so its pages need them: "
+                "read with scales=True, and give all four to write_pages"
+            )
+        k = np.empty((*rows, _RECORD_BYTES if group.mla_record else group.key_dim), kind.bits)
+        v = None if group.v_in_k else np.empty((*rows, group.value_dim), kind.bits)
+        own = (np.empty(rows, F32.bits) if by_token and x is not None else None for x in (k, v))
+        arrays = k, v, *own
+        exported = tuple(
+            None if array is None else (each.code, array)
+            for array, each in zip(arrays, (kind, kind, F32, F32), strict=True)
+        )
+        await self._call(_core.read_pages, timeout, layer, pages, exported)
+        return arrays if scales else arrays[:2]
 
     async def write_pages(
         self,
@@ -321,22 +385,35 @@ class Pool(Cache):
         pages: Iterable[int],
         k: Tensor,
         v: Tensor | None = None,
+        k_scales: Tensor | None = None,
+        v_scales: Tensor | None = None,
         *,
         timeout: float | None = None,
     ) -> None:
-        """Overwrites pages of a caller's pool with tensors of its type, or with their bits."""
-        kinds = self._type, dataclasses.replace(self._type, library_name=self._type.bits.name)
+        """Overwrites pages of a caller's pool with tensors of their type, or with their bits.
 
-        def export(name: str, tensor: Any) -> Any:
-            form = _tensors.form_of(name, _tensors.signature(tensor), 3, kinds)
+        It needs the scales exactly where `read_pages` gives them.
+        """
+        stored = self._type_of(self._group(layer))
+
+        def export(name: str, tensor: Any, rank: int, kind: DataType) -> Any:
+            if tensor is None:
+                return None
+            kinds = kind, dataclasses.replace(kind, library_name=kind.bits.name)
+            form = _tensors.form_of(name, _tensors.signature(tensor), rank, kinds)
             if form.device is None:
                 return form.export(np.ascontiguousarray(tensor))
             # As bytes, since not every PyTorch exports fp8.
             bits = tensor.detach().cpu().resolve_neg().contiguous().view(_tensors.torch().uint8)
             return form.type.code, bits.numpy().view(form.type.bits)
 
-        values = None if v is None else export("v", v)
-        await self._call(_core.write_pages, timeout, layer, list(pages), export("k", k), values)
+        exported = (
+            export("k", k, 3, stored),
+            export("v", v, 3, stored),
+            export("k_scales", k_scales, 2, F32),
+            export("v_scales", v_scales, 2, F32),
+        )
+        await self._call(_core.write_pages, timeout, layer, list(pages), exported)
 
     async def copy_pages(
         self,
@@ -348,6 +425,9 @@ class Pool(Cache):
     ) -> None:
         """Copies pages of a caller's pool, in every layer of one group."""
         await self._call(_core.copy_pages, timeout, group, list(sources), list(targets))
+
+    def _type_of(self, group: pb.LayerGroup) -> DataType:
+        return next(kind for kind in CACHE_TYPES if kind.code == (group.dtype or self.spec.dtype))
 
     async def _share(
         self, kind: type[S], layout: Layout, given: list[Any], timeout: float | None

@@ -3,24 +3,34 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from attnd import _core, _tensors, errors
-from attnd._tensors import F32, FLOATS, Form, Signature, T, form_of, signature
+from attnd._tensors import F32, FLOATS, I32, Form, Signature, T, form_of, signature
 from attnd.v1 import attnd_pb2 as pb
 
 ATTENTION = "q", "k", "v"
 FUSED = "hidden", "k", "v"
 PROJECTION = "x", "weight", "bias"
+
+
+class Lists(NamedTuple):
+    """What a Select gives."""
+
+    entries: int
+    by_head: bool
+    kept: bool
+
+
 #: The first three arguments of `layout_of`.
-Kind = tuple[tuple[str, ...], int, bool]
+Kind = tuple[tuple[str, ...], int | Lists, bool]
 
 
 class Result(Generic[T]):
     """What a call gives, in the library, on the device and in the type of its first tensor.
 
     `out` is [tokens, Hq, Dv] for attention, and has the weight's outputs last for a projection or a
-    fused step.
+    fused step. For `select` it is the lists, in i32.
     """
 
     __slots__ = ("_execution", "_lse", "out")
@@ -97,8 +107,10 @@ class Layout:
             raise errors.InvalidArgument("out is read-only, expanded or needs gradients")
 
 
-def layout_of(names: tuple[str, ...], width: int, want_lse: bool, q: Any, k: Any, v: Any) -> Layout:
-    """Checks what Python relies on. `width` is the last dimension of `out`."""
+def layout_of(
+    names: tuple[str, ...], width: int | Lists, want_lse: bool, q: Any, k: Any, v: Any
+) -> Layout:
+    """Checks what Python relies on. A number for `width` is the last dimension of `out`."""
     return _layout(
         names,
         width,
@@ -110,7 +122,9 @@ def layout_of(names: tuple[str, ...], width: int, want_lse: bool, q: Any, k: Any
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(names: tuple[str, ...], width: int, want_lse: bool, *given: Signature | None) -> Layout:
+def _layout(
+    names: tuple[str, ...], width: int | Lists, want_lse: bool, *given: Signature | None
+) -> Layout:
     ranks = (3, 3, 3) if names is ATTENTION else (2, 2, 1)
     forms = {
         name: form_of(name, each, rank, FLOATS)
@@ -122,7 +136,12 @@ def _layout(names: tuple[str, ...], width: int, want_lse: bool, *given: Signatur
         if form.device != leader.device:
             raise errors.InvalidArgument(f"{name} is {form.place}, but {first} is {leader.place}")
     q, k, v = map(forms.get, names)
-    lse = q.reshaped(*q.shape[:2]).in_f32() if q and want_lse else None
+    if isinstance(width, Lists):
+        if q is None:
+            raise errors.InvalidArgument("select needs q")
+        lists = q.reshaped(*q.shape[: 1 + width.by_head], width.entries).retyped(I32)
+        return Layout(q, k, v, None if width.kept else lists, None)
+    lse = q.reshaped(*q.shape[:2]).retyped(F32) if q and want_lse else None
     return Layout(q, k, v, q and q.reshaped(*q.shape[:-1], width), lse)
 
 

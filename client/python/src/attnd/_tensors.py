@@ -91,8 +91,9 @@ class Form:
     def reshaped(self, *shape: int) -> "Form":
         return replace(self, shape=shape)
 
-    def in_f32(self) -> "Form":
-        return replace(self, type=F32, dtype=F32.bits if self.device is None else torch().float32)
+    def retyped(self, kind: DataType) -> "Form":
+        own = kind.bits if self.device is None else getattr(torch(), kind.library_name)
+        return replace(self, type=kind, dtype=own)
 
     @functools.cached_property
     def empty(self) -> Callable[[], Any]:
