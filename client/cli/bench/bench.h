@@ -21,6 +21,7 @@ struct DecodeOptions {
   Shape shape;
   v1::Placement placement;
   Paging paging;
+  bool fixed_scales = false;  // Otherwise fp8 and int8 pages keep one for each token and head.
   int64_t queries = 1;
   int64_t repeats = 200;
   Transport transport = Transport::kInline;

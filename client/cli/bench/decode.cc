@@ -64,6 +64,7 @@ void Report(const Session& session, const DecodeOptions& options, const DecodeCa
                  {"tflops", tflops},
                  {"transport", transport},
                  {"kv_dtype", stored},
+                 {"scaled_by_token", cache.by_token()},
                  {"page_size", options.paging.page_size},
                  {"queries", options.queries},
                  {"layers", cache.layers()},
@@ -73,8 +74,9 @@ void Report(const Session& session, const DecodeOptions& options, const DecodeCa
   absl::PrintF("%s: %s on %s, medians of %d\n", Describe(options.shape), timings.last.kernel(),
                timings.last.device(), timings.kernel.size());
   absl::PrintF("  step        %d new for each sequence, %s\n", options.queries, transport);
-  absl::PrintF("  cache       %d x %s of %s in pages of %d, %s\n", cache.layers(),
-               FormatBytes(cache.step_bytes()), stored, options.paging.page_size,
+  absl::PrintF("  cache       %d x %s of %s%s in pages of %d, %s\n", cache.layers(),
+               FormatBytes(cache.step_bytes()), stored,
+               cache.by_token() ? ", scaled by token," : "", options.paging.page_size,
                cache.cold() ? "cold" : "too little to be cold");
   absl::PrintF("  kernel      %s (%.4g GB/s)\n", FormatMedian(timings.kernel), rate);
   absl::PrintF("  arithmetic  %.3g TFLOP/s\n", tflops);
@@ -93,13 +95,16 @@ void BenchDecode(const Session& session, const DecodeOptions& options) {
     throw Failure("--queries is ", options.queries, ", but --seq, which counts them, is ",
                   shape.seq);
   }
+  if (options.fixed_scales && !client::IsQuantized(options.paging.StoredType(shape.dtype))) {
+    throw Failure("--fixed-scales needs --kv-dtype fp8 or int8");
+  }
   Shape new_tokens = shape;
   new_tokens.seq = options.queries;
   CheckFitsInMemory(new_tokens);
   const v1::Device device = ChooseDevice(session, options.placement.device());
   const client::Lease lease = OpenLease(session);
   std::mt19937_64 random(std::random_device{}());
-  DecodeCache cache(session, lease, device, shape, options.paging, random);
+  DecodeCache cache(session, lease, device, shape, options.paging, options.fixed_scales, random);
   v1::StepRequest step = cache.MakeStep(options.queries, random);
   *step.mutable_batch()->mutable_placement() = options.placement;
   const SpotCheck check(

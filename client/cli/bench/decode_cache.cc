@@ -8,6 +8,7 @@
 #include "attnd/tensor.h"
 #include "client/cli/base/failure.h"
 #include "client/cli/io/format.h"
+#include "client/cpp/split/parts.h"
 
 namespace attnd::cli {
 namespace {
@@ -21,15 +22,17 @@ float ScaleOf(v1::DataType stored) {
   return stored == v1::DATA_TYPE_FP8 ? 0x1p-6F : stored == v1::DATA_TYPE_INT8 ? 0x1p-5F : 1;
 }
 
-double TokenBytes(const Shape& shape, v1::DataType stored) {
-  return 2.0 * static_cast<double>(shape.kv_heads * shape.head_dim) * client::ElementSize(stored);
+double TokenBytes(const Shape& shape, v1::DataType stored, bool by_token) {
+  const int64_t head = shape.head_dim * client::ElementSize(stored) + (by_token ? 4 : 0);
+  return 2.0 * static_cast<double>(shape.kv_heads * head);
 }
 
 client::Pool CreatePool(const Session& session, const client::Lease& lease,
-                        const v1::Device& device, const Shape& shape, const Paging& paging) {
+                        const v1::Device& device, const Shape& shape, const Paging& paging,
+                        bool by_token) {
   const v1::DataType stored = paging.StoredType(shape.dtype);
   const int64_t pages = shape.batch * paging.PagesFor(shape.seq);
-  const double token = TokenBytes(shape, stored);
+  const double token = TokenBytes(shape, stored, by_token);
   const double held = token * static_cast<double>(pages * paging.page_size);
   const double read = token * static_cast<double>(shape.batch * shape.seq);
   const auto free = static_cast<double>(device.max_pool_bytes() - device.pool_bytes());
@@ -48,7 +51,7 @@ client::Pool CreatePool(const Session& session, const client::Lease& lease,
   for (;; layers /= 2) {
     v1::PoolSpec spec =
         PoolSpecFor(v1::PAGE_OWNER_CALLER, shape, paging, device.name(), layers, pages);
-    if (client::ElementSize(stored) == 1) {
+    if (client::IsQuantized(stored) && !by_token) {
       const std::vector<float> scales(layers * shape.kv_heads, ScaleOf(stored));
       spec.mutable_groups(0)->mutable_key_scales()->Assign(scales.begin(), scales.end());
       spec.mutable_groups(0)->mutable_value_scales()->Assign(scales.begin(), scales.end());
@@ -62,12 +65,13 @@ client::Pool CreatePool(const Session& session, const client::Lease& lease,
 
 DecodeCache::DecodeCache(const Session& session, const client::Lease& lease,
                          const v1::Device& device, const Shape& shape, const Paging& paging,
-                         std::mt19937_64& random)
+                         bool fixed_scales, std::mt19937_64& random)
     : shape_(shape),
       page_size_(paging.page_size),
       pages_each_(paging.PagesFor(shape.seq)),
       cold_bytes_(ColdBytes(device)),
-      pool_(CreatePool(session, lease, device, shape, paging)),
+      by_token_(client::IsQuantized(paging.StoredType(shape.dtype)) && !fixed_scales),
+      pool_(CreatePool(session, lease, device, shape, paging, by_token_)),
       table_(shape.batch * pages_each_) {
   std::iota(table_.begin(), table_.end(), 0);
   std::ranges::shuffle(table_, random);
@@ -75,7 +79,7 @@ DecodeCache::DecodeCache(const Session& session, const client::Lease& lease,
 }
 
 double DecodeCache::step_bytes() const {
-  return TokenBytes(shape_, dtype()) * static_cast<double>(shape_.batch * shape_.seq);
+  return TokenBytes(shape_, dtype(), by_token_) * static_cast<double>(shape_.batch * shape_.seq);
 }
 
 bool DecodeCache::cold() const {
@@ -83,15 +87,21 @@ bool DecodeCache::cold() const {
 }
 
 void DecodeCache::Fill(const client::CallOptions& options, std::mt19937_64& random) {
-  const double page_bytes = TokenBytes(shape_, dtype()) * static_cast<double>(page_size_);
+  const double page_bytes =
+      TokenBytes(shape_, dtype(), by_token_) * static_cast<double>(page_size_);
   const auto drawn =
       std::clamp<int64_t>(static_cast<int64_t>(kDrawnBytes / page_bytes), 1, std::ssize(table_));
-  const v1::Tensor k = RandomStored(drawn * page_size_, random);
-  const v1::Tensor v = RandomStored(drawn * page_size_, random);
-  drawn_k_ = ValuesOf(k, v1::DATA_TYPE_F32);
-  drawn_v_ = ValuesOf(v, v1::DATA_TYPE_F32);
+  const int64_t rows = drawn * page_size_;
+  v1::ReadPagesResponse pages;
+  drawn_k_ = ValuesOf(*pages.mutable_k() = RandomStored(rows, random), v1::DATA_TYPE_F32);
+  drawn_v_ = ValuesOf(*pages.mutable_v() = RandomStored(rows, random), v1::DATA_TYPE_F32);
+  if (by_token_) {
+    *pages.mutable_k_scales() = *pages.mutable_v_scales() =
+        client::FromFloats(v1::DATA_TYPE_F32, {rows, shape_.kv_heads},
+                           std::vector<float>(rows * shape_.kv_heads, ScaleOf(dtype())));
+  }
   for (int64_t layer = 0; layer < layers(); ++layer) {
-    Check(pool_.WritePages(layer, std::span(table_).first(drawn), k, v, options));
+    Check(pool_.WritePages(layer, std::span(table_).first(drawn), pages, options));
   }
   std::vector<int64_t> sources;
   for (int64_t page = 0; page < std::ssize(table_); ++page) {
@@ -106,6 +116,19 @@ v1::Tensor DecodeCache::RandomStored(int64_t tokens, std::mt19937_64& random) co
                       1 / ScaleOf(dtype()));
 }
 
+// Values that the pool stores exactly. Where it chooses the scales, each head of a token must have
+// the type's last code.
+v1::Tensor DecodeCache::RandomNew(int64_t tokens, std::mt19937_64& random) const {
+  v1::Tensor stored = RandomStored(tokens, random);
+  std::string& codes = *stored.mutable_data();
+  const char last = dtype() == v1::DATA_TYPE_FP8 ? '\x7e' : '\x7f';
+  if (by_token_ && dtype() == v1::DATA_TYPE_INT8) std::ranges::replace(codes, '\x80', '\x81');
+  for (size_t head = 0; by_token_ && head < codes.size(); head += shape_.head_dim) {
+    codes[head + random() % shape_.head_dim] = last;
+  }
+  return ValuesOf(stored, shape_.dtype);
+}
+
 v1::Tensor DecodeCache::ValuesOf(const v1::Tensor& stored, v1::DataType dtype) const {
   std::vector<float> values = client::ToFloats(stored);
   for (float& value : values) value *= ScaleOf(stored.dtype());
@@ -114,8 +137,8 @@ v1::Tensor DecodeCache::ValuesOf(const v1::Tensor& stored, v1::DataType dtype) c
 
 v1::StepRequest DecodeCache::MakeStep(int64_t queries, std::mt19937_64& random) {
   const int64_t rows = shape_.batch * queries;
-  new_k_ = ValuesOf(RandomStored(rows, random), shape_.dtype);
-  new_v_ = ValuesOf(RandomStored(rows, random), shape_.dtype);
+  new_k_ = RandomNew(rows, random);
+  new_v_ = RandomNew(rows, random);
   v1::StepRequest step;
   *step.mutable_q() = RandomNormal(shape_.dtype, {rows, shape_.heads, shape_.head_dim}, random);
   *step.mutable_k() = new_k_;

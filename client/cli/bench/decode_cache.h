@@ -17,12 +17,14 @@ namespace attnd::cli {
 class DecodeCache {
  public:
   DecodeCache(const Session& session, const client::Lease& lease, const v1::Device& device,
-              const Shape& shape, const Paging& paging, std::mt19937_64& random);
+              const Shape& shape, const Paging& paging, bool fixed_scales, std::mt19937_64& random);
 
   const client::Pool& pool() const { return pool_; }
   int64_t layers() const { return pool_.spec().groups(0).layers_size(); }
   v1::DataType dtype() const { return pool_.spec().dtype(); }
-  // Of the keys and values that one step reads.
+  // Whether its pages keep a scale for each token and head.
+  bool by_token() const { return by_token_; }
+  // Of the keys, values and scales that one step reads.
   double step_bytes() const;
   // Whether a layer has left the device's caches by its next turn.
   bool cold() const;
@@ -36,12 +38,14 @@ class DecodeCache {
  private:
   void Fill(const client::CallOptions& options, std::mt19937_64& random);
   v1::Tensor RandomStored(int64_t tokens, std::mt19937_64& random) const;
+  v1::Tensor RandomNew(int64_t tokens, std::mt19937_64& random) const;
   v1::Tensor ValuesOf(const v1::Tensor& stored, v1::DataType dtype) const;
 
   const Shape shape_;
   const int64_t page_size_;
   const int64_t pages_each_;
   const double cold_bytes_;
+  const bool by_token_;
   const client::Pool pool_;
   // Both are indexed by a page's place in the batch. They give its number in the pool, and the
   // random page that it is a copy of.

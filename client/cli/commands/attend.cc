@@ -103,6 +103,8 @@ void Attend(const Session& session, const AttendFlags& flags) {
 
   using View = client::TensorView;
   client::Tensors views = {View::Of(request.q()), View::Of(request.k()), View::Of(request.v())};
+  if (request.has_indices()) views.indices = View::Of(request.indices());
+  if (request.has_bias()) views.bias = View::Of(request.bias());
   // These limits come before the outputs, which a small file could otherwise make enormous.
   const int64_t most = ValueOf(session.client.GetStatus(session.call)).limits().max_head_dim();
   for (const auto& [name, dim] : {std::pair{"q", views.q.shape[2]}, {"v", views.v.shape[2]}}) {
@@ -141,6 +143,8 @@ void AddAttentionOptions(CLI::App& command, v1::AttentionOptions& options) {
            "See at most N keys after the query's own");
   AddField(command, "--chunk", options, &Options::set_chunk,
            "See only the query's own run of N keys");
+  AddField(command, "--index-block", options, &Options::set_index_block,
+           "Each entry of indices names a block of N keys; 1 by default");
   AddField(command, "--softcap", options, &Options::set_softcap,
            "Turn a score s into X tanh(s / X)");
   AddPrecision(command, options);
@@ -157,7 +161,8 @@ void AddAttend(CLI::App& app, Commands& commands) {
   command
       .add_option(
           "input", flags.input,
-          "Has q, k and v, and may have cu_seqlens_q, cu_seqlens_k, sinks, alibi_slopes and mask")
+          "Has q, k and v, and may have cu_seqlens_q, cu_seqlens_k, sinks, alibi_slopes, mask, "
+          "indices and bias")
       ->required();
   command.add_option("-o,--output", flags.output, "Gets out and lse")->required();
   AddAttentionOptions(command, *flags.request.mutable_options());

@@ -47,6 +47,9 @@ void AddBenchDecode(CLI::App& bench, Commands& commands) {
           "How long to poll for an answer before sleeping; 1000 by default")
       ->check(CLI::Range(0, 1'000'000));
   AddPaging(command, options.paging);
+  command.add_flag(
+      "--fixed-scales", options.fixed_scales,
+      "Give an fp8 or int8 cache a scale for each head, in place of one for each token");
   AddShape(command, options.shape);
   AddPlacement(command, options.placement);
   AddJson(command, commands.json);

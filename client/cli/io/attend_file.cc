@@ -1,6 +1,7 @@
 #include "client/cli/io/attend_file.h"
 
 #include <cstring>
+#include <utility>
 
 #include "attnd/tensor.h"
 #include "client/cli/base/failure.h"
@@ -16,6 +17,18 @@ std::vector<Wanted> Elements(const StoredTensor& tensor) {
   std::vector<Stored> values(tensor.data.size() / sizeof(Stored));
   if (!values.empty()) std::memcpy(values.data(), tensor.data.data(), tensor.data.size());
   return {values.begin(), values.end()};
+}
+
+// As ToMessage, but f64 is rounded to f32.
+v1::Tensor ToFloatMessage(const std::string& name, StoredTensor tensor) {
+  if (tensor.dtype != "F64") return ToMessage(name, std::move(tensor));
+  return client::FromFloats(v1::DATA_TYPE_F32, tensor.shape, Elements<double, float>(tensor));
+}
+
+// PyTorch's tensors often have leading dimensions of 1.
+void DropLeadingOnes(StoredTensor& tensor, size_t rank) {
+  std::vector<int64_t>& shape = tensor.shape;
+  while (shape.size() > rank && shape[0] == 1) shape.erase(shape.begin());
 }
 
 // [a, b, c, ...] becomes [a, c, b, ...].
@@ -83,17 +96,14 @@ void ReadPerHead(SafetensorsReader& file, const std::string& name,
   if (tensor.shape.size() != 1 || tensor.shape[0] == 0) {
     throw Failure(name, " is ", Describe(tensor), ", but must be [heads]");
   }
-  const std::vector<float> values = tensor.dtype == "F64"
-                                        ? Elements<double, float>(tensor)
-                                        : client::ToFloats(ToMessage(name, std::move(tensor)));
+  const std::vector<float> values = client::ToFloats(ToFloatMessage(name, std::move(tensor)));
   field.Assign(values.begin(), values.end());
 }
 
 void ReadMask(SafetensorsReader& file, v1::AttendRequest& request) {
   if (!file.Has("mask")) return;
   StoredTensor mask = file.Take("mask");
-  // PyTorch's masks often have leading dimensions of 1.
-  while (mask.shape.size() > 2 && mask.shape[0] == 1) mask.shape.erase(mask.shape.begin());
+  DropLeadingOnes(mask, 2);
   if (mask.dtype != "BOOL" || mask.shape.size() != 2) {
     throw Failure("mask is ", Describe(mask), ", but must be BOOL [queries, keys]");
   }
@@ -102,6 +112,48 @@ void ReadMask(SafetensorsReader& file, v1::AttendRequest& request) {
   }
   *request.mutable_sequences(0)->mutable_mask() =
       client::MakeTensor(v1::DATA_TYPE_BOOL, mask.shape, std::move(mask.data));
+}
+
+void ReadIndices(SafetensorsReader& file, const std::optional<DenseBatch>& dense,
+                 v1::AttendRequest& request) {
+  if (!file.Has("indices")) return;
+  StoredTensor indices = file.Take("indices");
+  if ((indices.dtype != "I32" && indices.dtype != "I64") || indices.shape.size() < 2) {
+    throw Failure("indices is ", Describe(indices), ", but must be I32 or I64 [tokens, n]");
+  }
+  if (dense) {
+    dense->ListsToRagged(indices);
+  } else if (request.q().shape(0) != 1) {
+    DropLeadingOnes(indices, 2);
+  }
+  std::vector<int64_t>& shape = indices.shape;
+  if (shape.size() == 3 && shape[1] == 1) shape.erase(shape.begin() + 1);
+  if (indices.dtype == "I32") {
+    *request.mutable_indices() =
+        client::MakeTensor(v1::DATA_TYPE_I32, shape, std::move(indices.data));
+    return;
+  }
+  std::vector<int32_t> entries;
+  for (const int64_t entry : Elements<int64_t, int64_t>(indices)) {
+    if (!std::in_range<int32_t>(entry)) {
+      throw Failure("indices has ", entry,
+                    ", but each entry must be -1 or name a key of its sequence");
+    }
+    entries.push_back(static_cast<int32_t>(entry));
+  }
+  *request.mutable_indices() = client::FromInts(shape, entries);
+}
+
+void ReadBias(SafetensorsReader& file, v1::AttendRequest& request) {
+  if (!file.Has("bias")) return;
+  StoredTensor bias = file.Take("bias");
+  DropLeadingOnes(bias, 4);
+  if (bias.shape.empty()) bias.shape = {1};
+  const std::vector<int64_t> shape = bias.shape;
+  v1::Tensor& message = *request.mutable_bias() = ToFloatMessage("bias", std::move(bias));
+  if (message.dtype() != v1::DATA_TYPE_F32 && message.dtype() != request.q().dtype()) {
+    message = client::FromFloats(v1::DATA_TYPE_F32, shape, client::ToFloats(message));
+  }
 }
 
 std::optional<DenseBatch> ReadBatch(SafetensorsReader& file, v1::AttendRequest& request) {
@@ -162,6 +214,18 @@ void DenseBatch::ToRagged(StoredTensor& tensor) {
   tensor.shape.erase(tensor.shape.begin());
 }
 
+void DenseBatch::ListsToRagged(StoredTensor& indices) const {
+  const std::string given = Describe(indices);
+  std::vector<int64_t>& shape = indices.shape;
+  if (shape.size() == 2) shape.insert(shape.begin(), 1);
+  if (shape.size() == 3) shape.insert(shape.begin() + 1, 1);
+  if (shape.size() != 4 || shape[0] != batch_ || shape[2] != queries_) {
+    throw Failure("indices is ", given, ", but must be [", batch_, ", ", queries_, ", n] or [",
+                  batch_, ", KV heads, ", queries_, ", n]");
+  }
+  ToRagged(indices);
+}
+
 void DenseBatch::FromRagged(StoredTensor& tensor) const {
   tensor.shape[0] = queries_;
   tensor.shape.insert(tensor.shape.begin(), batch_);
@@ -173,6 +237,8 @@ std::optional<DenseBatch> ReadRequest(SafetensorsReader& file, v1::AttendRequest
   ReadPerHead(file, "sinks", *request.mutable_options()->mutable_sinks());
   ReadPerHead(file, "alibi_slopes", *request.mutable_options()->mutable_alibi_slopes());
   ReadMask(file, request);
+  ReadIndices(file, dense, request);
+  ReadBias(file, request);
   return dense;
 }
 

@@ -15,6 +15,8 @@ class DenseBatch {
 
   void AddSequences(v1::AttendRequest& request) const;
   static void ToRagged(StoredTensor& tensor);
+  // The same for index lists, which may lack the heads.
+  void ListsToRagged(StoredTensor& indices) const;
   // For a tensor with a row for each query.
   void FromRagged(StoredTensor& tensor) const;
 
