@@ -15,6 +15,9 @@ from attnd.torch._checks import check_tensor
 from attnd.torch._modes import autocast, without_gradient
 from attnd.torch._process import default_client
 
+# A boolean mask travels whole for each sequence. Beyond this size, one that is broadcast is a bias.
+_MOST_EXPANDED = 1 << 20
+
 
 def visible_keys(mask: Tensor) -> Tensor:
     """The boolean form, on the CPU, of a boolean or an additive mask."""
@@ -47,7 +50,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Follows PyTorch, so `is_causal` aligns the first query with the first key.
 
-    Dropout, masks that add a bias and backward passes raise `attnd.Unsupported`.
+    Dropout and backward passes raise `attnd.Unsupported`.
     """
     if dropout_p != 0:
         raise attnd.Unsupported(f"dropout_p is {dropout_p}, but attnd has no dropout")
@@ -97,18 +100,18 @@ def _attend(
     is_causal = first is not None
 
     masks: list[Tensor | None] = [None] * math.prod(shape[:-3])
+    bias = None
     if attn_mask is None and q.shape[-3] == k.shape[-3] and _is_head_major(k):
         # As sequences of one head, they need not be transposed.
         q, k, v = (t.unsqueeze(-3) for t in (q, k, v))
         masks *= shape[-3]
     elif attn_mask is not None:
         check_tensor("attn_mask", attn_mask)
-        mask = _mask(autocast(attn_mask), (*q.shape[:-1], keys), is_causal)
-        if mask.shape[-3] > 1 and mask.stride(-3) != 0:
-            # A sequence's heads share its mask, so each head becomes a sequence.
-            k, v = (_with_heads(t, q.shape[-3]).unsqueeze(-3) for t in (k, v))
-            q, mask = q.unsqueeze(-3), mask.unsqueeze(-3)
-        masks = list(mask[..., :1, :, :].flatten(0, -3))
+        mask = _unexpanded(autocast(attn_mask).detach(), (*q.shape[:-1], keys))
+        if (visible := _as_booleans(mask, (len(masks), queries, keys), is_causal)) is not None:
+            masks = list(visible)
+        else:
+            bias = _as_bias(mask, q)
 
     if math.prod(shape) == 0:
         out = q.new_empty(shape)
@@ -121,6 +124,7 @@ def _attend(
             v,
             attnd.AttentionOptions(causal=is_causal, scale=scale),
             sequences=[plain if mask is None else replace(plain, mask=mask) for mask in masks],
+            bias=bias,
             in_stream=True,
         )
         out = rows.out.unflatten(0, (len(masks), queries)).transpose(1, 2).reshape(shape)
@@ -196,15 +200,42 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tenso
     return q, k, v
 
 
-def _mask(mask: Tensor, scores: tuple[int, ...], is_causal: bool) -> Tensor:
-    visible = visible_keys(mask).expand(scores)
-    if mask.dtype != torch.bool:
-        reached = torch.ones(scores[-2:], dtype=torch.bool)
-        reached = reached.tril() if is_causal else reached
-        finite = mask.detach().cpu().isfinite() & reached
-        if (finite.any(-1) & ~(visible & reached).any(-1)).any():
-            raise attnd.Unsupported(
-                "a row of attn_mask hides every key with a finite value, which in PyTorch hides "
-                "none: use -inf or a boolean mask"
-            )
-    return visible
+def _unexpanded(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """As [sequences, heads, queries, keys], with 1 for each of those that it is broadcast over."""
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise attnd.InvalidArgument(f"attn_mask has type {mask.dtype}, but must be bool or a float")
+    try:
+        mask = mask.expand(scores)
+    except RuntimeError:
+        raise attnd.InvalidArgument(
+            f"attn_mask has shape {list(mask.shape)}, but must broadcast to {list(scores)}"
+        ) from None
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    if math.prod(mask.shape[:-3]) > 1:
+        mask = mask.expand(*scores[:-3], -1, -1, -1)
+    return mask.reshape(math.prod(mask.shape[:-3]), *mask.shape[-3:])
+
+
+def _as_booleans(mask: Tensor, shape: tuple[int, int, int], is_causal: bool) -> Tensor | None:
+    """Each sequence's mask, on the CPU. None if only a bias will do, or a bias is smaller."""
+    if mask.shape[1] != 1 or math.prod(shape) > max(mask.numel(), _MOST_EXPANDED):
+        return None
+    mask = mask[:, 0]
+    if mask.dtype == torch.bool:
+        return mask.cpu().expand(shape)
+    visible = mask == 0
+    if not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
+        return None
+    # The lowest finite value hides a key only beside one that has 0.
+    reached = torch.ones(shape[1:], dtype=torch.bool, device=mask.device)
+    reached = reached.tril() if is_causal else reached
+    if ((mask.isfinite() & reached).any(-1) & ~(visible & reached).any(-1)).any():
+        return None
+    return visible.cpu().expand(shape)
+
+
+def _as_bias(mask: Tensor, q: Tensor) -> Tensor:
+    mask = mask.to(q.device)
+    if mask.dtype == torch.bool:
+        return q.new_full(mask.shape, -math.inf).masked_fill_(mask, 0)
+    return mask if mask.dtype == q.dtype else mask.float()
