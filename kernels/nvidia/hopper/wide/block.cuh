@@ -36,6 +36,16 @@ struct Shape {
   static constexpr int kBlocks = Paired ? 2 : 1;
   static constexpr int kKeyDim = Paired ? 512 : 576;
   static constexpr int kStages = Paired ? 6 : (kQuantized ? 4 : 5);
+  static constexpr Scaling kScaling = Scaling::kFixed;
+  static constexpr bool kTakesBothTypes = kQuantized;  // Of q and out, though T is f16.
+};
+
+// Scales that lie in the pages are applied as a tile is widened, to q's own type.
+template <DType Stored, Scaling Where, typename Type>
+struct ScaledShape : Shape<Stored> {
+  using T = Type;
+  static constexpr Scaling kScaling = Where;
+  static constexpr bool kTakesBothTypes = false;
 };
 
 struct TensorMaps {
@@ -74,11 +84,13 @@ struct Block {
   char queries[kRows * (S::kKeyDim - kColumnsInRegisters) * 2];
   char probabilities[kRows * kPieceRowBytes];  // An even and an odd tile's, side by side.
   char stored[kStoredStages][S::kQuantized ? kKeys * S::kKeyDim : 16];
+  float token_scales[kStoredStages][kKeys];
   float2 decays[2][kRows / 2];  // What rescales the earlier output, in each quad's two rows.
   float factors[kRows];         // The factors that normalise each row's output.
   cuda::Row rows[kRows];
   WorkItem item;
   Sequence sequence;
+  const int32_t* list;  // The item's resolved list, if the problem has lists.
   Ring<S::kStages> tile_ring;
   Ring<kStoredStages> stored_ring;
   Ring<2> probability_ring;
@@ -91,7 +103,8 @@ struct Block {
   static constexpr uint32_t kFirstQueryStage = S::kStages - kRows / kKeys;
 
   __device__ __forceinline__ void Init() {
-    tile_ring.Init(S::kPaired ? 1 : 32 * (S::kQuantized ? kValueWarps : kStrips),
+    constexpr int kWidening = kValueWarps + (S::kScaling == Scaling::kMlaRecord ? kLoadWarps : 0);
+    tile_ring.Init(S::kPaired ? 1 : 32 * (S::kQuantized ? kWidening : kStrips),
                    S::kBlocks * kValueWarps);
     stored_ring.Init(kLoadWarps, 32 * kValueWarps);
     probability_ring.Init(32 * kScoreWarps, 32 * kValueWarps);

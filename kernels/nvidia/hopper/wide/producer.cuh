@@ -47,7 +47,7 @@ template <typename S>
 __device__ __forceinline__ void Produce(Block<S>& block, const cuda::Arguments& arguments,
                                         const TensorMaps& maps, int warp) {
   const Schedule schedule(arguments, block.item);
-  const Source source(arguments, block.sequence, block.item);
+  const Source source(arguments, block);
   const int team = warp / kStrips;
   const int first_row = warp % kStrips * kStripRows;
   const bool values = team == 1 && !schedule.v_in_k;
@@ -56,8 +56,8 @@ __device__ __forceinline__ void Produce(Block<S>& block, const cuda::Arguments& 
 #pragma unroll 1
   for (int32_t tile = schedule.v_in_k ? team : 0; tile < schedule.tiles;
        tile += 1 + schedule.v_in_k) {
-    const int32_t first_key = tile * kKeys + first_row;
-    const uint32_t own = source.VectorOf(first_key + cuda::LaneIndex() % kStripRows);
+    const int32_t place = tile * kKeys + first_row + cuda::LaneIndex() % kStripRows;
+    const uint32_t own = source.VectorOf(source.KeyAt(place));
     const uint32_t first = cuda::Uniform(own);
     const uint32_t use = values ? schedule.ValueUse(tile) : schedule.KeyUse(tile);
     Barrier& filled = block.AwaitEmpty(use);

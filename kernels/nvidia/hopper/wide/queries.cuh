@@ -55,7 +55,9 @@ class Queries {
   }
 
   // Turns a row's products into scores.
-  __device__ __forceinline__ float scale(int row) const { return scales_[S::kQuantized ? row : 0]; }
+  __device__ __forceinline__ float scale(int row) const {
+    return scales_[S::kTakesBothTypes ? row : 0];
+  }
 
   // Commits the product with the tile in that stage. Few products can wait in line, so what should
   // run under them must lie between them: `after(step)` is called for each.
@@ -99,7 +101,7 @@ class Queries {
     const auto read = [&](uint32_t(&four)[4], int step) {
       cuda::LoadMatrices<false>(four, buffer + OffsetOf(step, kKeys, own.warp));
     };
-    const bool to_f16 = S::kQuantized && own.arguments.dtype == DType::kBF16;
+    const bool to_f16 = S::kTakesBothTypes && own.arguments.dtype == DType::kBF16;
     cuda::RowsToF16 converter;
     if (to_f16) {
 #pragma unroll 4

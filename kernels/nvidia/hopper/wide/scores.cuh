@@ -74,7 +74,8 @@ class Scores {
   // The rows stay in shared memory, as few tiles need them.
   __device__ __forceinline__ void DescribeRows() {
     const auto& [block, arguments, sequence, item, warp] = own_;
-    const cuda::Row row(arguments, sequence, item, own_.First() + cuda::LaneIndex() % 16);
+    cuda::Row row(arguments, sequence, item, own_.First() + cuda::LaneIndex() % 16);
+    if (arguments.lists.keys != nullptr) row.keys = item.keys;  // A list has only visible keys.
     if (cuda::LaneIndex() < 16) block.rows[warp * kWarpRows + cuda::LaneIndex()] = row;
     const bool modified = arguments.softcap != 0 || arguments.alibi_slopes != nullptr;
     const int32_t end = modified ? 0 : min(row.keys.end, FirstMaskedKey(sequence));

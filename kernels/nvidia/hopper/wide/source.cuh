@@ -6,11 +6,12 @@
 namespace attnd::hopper::wide {
 
 struct Source {
-  __device__ Source(const cuda::Arguments& arguments, const Sequence& sequence,
-                    const WorkItem& item)
+  template <typename S>
+  __device__ Source(const cuda::Arguments& arguments, const Block<S>& block)
       : arguments(arguments),
-        sequence(sequence),
-        item(item),
+        sequence(block.sequence),
+        item(block.item),
+        list(block.list),
         cache(cuda::Uniform(sequence.cache)) {}
 
   __device__ const char* Vectors(bool values) const {
@@ -20,10 +21,17 @@ struct Source {
     return values ? arguments.value_dim : arguments.key_dim;
   }
 
-  // `key` counts from the item's first. Those past its end, which no row sees, repeat its last.
+  __device__ const float* Scales(bool values) const {
+    return values ? arguments.caches[cache].v_scales : arguments.caches[cache].k_scales;
+  }
+
+  // `place` counts from the item's first. Those past its end, which no row sees, repeat its last.
+  __device__ int32_t KeyAt(int32_t place) const {
+    place = min(item.keys.begin + place, item.keys.end - 1);
+    return arguments.lists.keys == nullptr ? place : __ldcg(list + place);
+  }
   __device__ uint32_t VectorOf(int32_t key) const {
-    return arguments.layout.VectorOf(sequence, min(item.keys.begin + key, item.keys.end - 1),
-                                     item.kv_head);
+    return arguments.layout.VectorOf(sequence, key, item.kv_head);
   }
 
   // Whether L2 need not keep the keys. Two blocks that read the same ones stay in step.
@@ -34,6 +42,7 @@ struct Source {
   const cuda::Arguments& arguments;
   const Sequence& sequence;
   const WorkItem& item;
+  const int32_t* const& list;
   const int cache;
 };
 

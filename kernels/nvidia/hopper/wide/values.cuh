@@ -121,7 +121,7 @@ class Values {
              return cuda::Pack<Out>(low * factors[row], high * factors[row]);
            });
     };
-    if (S::kQuantized && arguments.dtype == DType::kBF16) {
+    if (S::kTakesBothTypes && arguments.dtype == DType::kBF16) {
       send(static_cast<__nv_bfloat16*>(arguments.out));
     } else {
       send(static_cast<typename S::T*>(arguments.out));

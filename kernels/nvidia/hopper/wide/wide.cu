@@ -1,7 +1,7 @@
 // Attention with up to 512 columns of V, which is too many for one warpgroup's registers. A block
 // takes 64 rows: one warpgroup loads, one computes the scores and passes the probabilities on
 // through shared memory, and two each hold half of the output. Heads are folded into the rows and
-// split-K is supported, so this is also the kernel for MLA decode.
+// split-K is supported, so this is also the kernel for MLA decode, and for sparse MLA.
 #include <algorithm>
 
 #include <cooperative_groups.h>
@@ -16,6 +16,18 @@
 namespace attnd::hopper {
 namespace wide {
 namespace {
+
+// Ends the item where its resolved list does, which has passed the mask already.
+template <typename S>
+__device__ __forceinline__ void KeepToList(Block<S>& block, const cuda::Arguments& arguments) {
+  if (threadIdx.x == 0) {
+    block.list = arguments.lists.KeysOf(block.sequence, block.item);
+    cuda::Prefetch(block.list + block.item.keys.begin);
+    block.item.keys = arguments.lists.PlacesOf(block.sequence, block.item);
+    block.sequence.mask_keys = 0;
+  }
+  __syncthreads();
+}
 
 template <typename S>
 __global__ __launch_bounds__(kThreads, 1)
@@ -46,6 +58,7 @@ __global__ __launch_bounds__(kThreads, 1)
   if (cuda::Uniform(cancelled)) return leave();
   cuda::AwaitPrevious();
   cuda::LetNextStart();
+  if (!S::kPaired && arguments.lists.keys != nullptr) KeepToList(block, arguments);
 
   const int warp = cuda::Uniform(threadIdx.x / 32);
   const Rows<S> own{block, arguments, block.sequence, block.item, warp % 4};
@@ -54,12 +67,12 @@ __global__ __launch_bounds__(kThreads, 1)
     if constexpr (S::kPaired) {
       ProduceForPair(block, arguments, maps, warp);
     } else if constexpr (S::kQuantized) {
-      ProduceStored(block, arguments, warp);
+      StoredLoader<S>(block, arguments, warp).Run();
     } else {
       Produce(block, arguments, maps, warp);
-      cuda::CommitCopies();
-      cuda::AwaitOwnCopies<0>();
     }
+    cuda::CommitCopies();
+    cuda::AwaitOwnCopies<0>();
     block.finished.Arrive();
     leave();
   } else if (warp < kLoadWarps + kScoreWarps) {
@@ -77,7 +90,7 @@ __global__ __launch_bounds__(kThreads, 1)
 bool FillsPieces(int32_t dim) { return dim > kValueDim - kSwizzleElements; }
 
 bool IsPaired(const Problem& problem) {
-  return !problem.paged() && !problem.v_in_k && problem.key_dim <= kValueDim &&
+  return !problem.paged() && !problem.lists && !problem.v_in_k && problem.key_dim <= kValueDim &&
          FillsPieces(problem.key_dim) && FillsPieces(problem.value_dim);
 }
 
@@ -106,15 +119,25 @@ cudaError_t LaunchShape(const Problem& problem, const cuda::Arguments& arguments
 
 template <DType Stored>
 auto LauncherFor(const Problem& problem) {
-  return IsPaired(problem) ? LaunchShape<Shape<Stored, true>> : LaunchShape<Shape<Stored>>;
+  if constexpr (!IsQuantized(Stored)) {
+    return IsPaired(problem) ? LaunchShape<Shape<Stored, true>> : LaunchShape<Shape<Stored>>;
+  } else {
+    if (problem.scaling == Scaling::kFixed) return LaunchShape<Shape<Stored>>;
+    return problem.dtype == DType::kF16
+               ? LaunchShape<ScaledShape<Stored, Scaling::kByToken, __half>>
+               : LaunchShape<ScaledShape<Stored, Scaling::kByToken, __nv_bfloat16>>;
+  }
 }
 
 cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uint32_t items,
                    cudaStream_t stream) {
   auto launch = problem.dtype == DType::kF16 ? LauncherFor<DType::kF16>(problem)
                                              : LauncherFor<DType::kBF16>(problem);
-  if (problem.quantized == DType::kFp8) launch = LaunchShape<Shape<DType::kFp8>>;
-  if (problem.quantized == DType::kInt8) launch = LaunchShape<Shape<DType::kInt8>>;
+  if (problem.quantized == DType::kFp8) launch = LauncherFor<DType::kFp8>(problem);
+  if (problem.quantized == DType::kInt8) launch = LauncherFor<DType::kInt8>(problem);
+  if (problem.scaling == Scaling::kMlaRecord) {
+    launch = LaunchShape<ScaledShape<DType::kFp8, Scaling::kMlaRecord, __nv_bfloat16>>;
+  }
   return launch(problem, arguments, items, stream);
 }
 
@@ -124,6 +147,8 @@ bool Supports(const Problem& problem) {
     const int64_t bytes = dim * SizeOf(problem.kv_dtype());
     return bytes >= 64 && bytes % 16 == 0;
   };
+  if (problem.lists && !problem.alibi_slopes.empty()) return false;
+  if (problem.scaling == Scaling::kMlaRecord && problem.dtype != DType::kBF16) return false;
   return HasAlignedHeads(problem) && fits(problem.key_dim) && fits(problem.value_stride()) &&
          problem.value_dim <= kValueDim;
 }
@@ -146,6 +171,7 @@ Tiling TilingFor(const Problem& problem) {
 cuda::KernelSpec WideKernel() {
   return {.name = "hopper-wide",
           .runs_on = IsHopper,
+          .takes = {.lists = true, .token_scales = true, .mla_records = true},
           .supports = wide::Supports,
           .tiling = wide::TilingFor,
           .launch = wide::Launch};
