@@ -46,7 +46,8 @@ struct Bench {
   // The benchmarks check each result against float64, so the checks at start are left out.
   engine::Worker& AddWorker() {
     const engine::Checkers none{
-        .attention = [](const auto&, const Kernel&, Seconds) { return absl::OkStatus(); }};
+        .attention = [](const auto&, const Kernel&, Seconds) { return absl::OkStatus(); },
+        .select = [](const auto&, Seconds) { return absl::OkStatus(); }};
     router.Add(std::make_unique<engine::Worker>(
         Backend{backend.device, std::move(backend.kernels), backend.runtime}, none, Seconds(),
         metrics));

@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Start(std::vector<Backend> backe
     engine->store_.quotas().AddDevice(
         device, worker->runtime(),
         {limit(options.memory.pool_bytes), limit(options.memory.weight_bytes),
-         std::max(share, options.memory.pool_bytes + options.memory.weight_bytes)});
+         std::max(share, options.memory.pool_bytes + options.memory.weight_bytes), share / 32});
     engine->has_cpu_ |= !device.is_gpu();
     engine->router_.Add(std::move(worker));
   }

@@ -145,7 +145,7 @@ Service::Service(Services services, telemetry::Metrics& metrics, std::function<v
       after_step_(std::move(after_step)),
       streams_(services_.limits.streams) {
   std::vector<Method> methods = UnaryMethods();
-  methods.push_back({"StepStream", StepMethod().make, true, CallKind::kStream});
+  methods.push_back(StepStreamMethod());
   methods.push_back(OpenChannelMethod());
   for (const Method& method : methods) {
     endpoints_.emplace(absl::StrCat("/", kServiceName, "/", method.name),

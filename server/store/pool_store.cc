@@ -32,8 +32,8 @@ absl::StatusOr<Handle> PoolStore::CreateOn(DeviceQuota& target, const Request& r
                                            PoolSpec spec) {
   spec.device = target.info.name;
   ATTND_ASSIGN(Layout layout, Layout::Of(spec, target.info.topology.homes()));
-  auto memory =
-      std::make_unique<PoolMemory>(PoolMemory{Charge(request.caller.Within(target.pool_bytes))});
+  auto memory = std::make_unique<DeviceMemory>(
+      DeviceMemory{Charge(request.caller.Within(target.pool_bytes))});
   ATTND_TRY(memory->charge.Add(layout.bytes));
   const auto pool = std::make_shared<Pool>(std::move(spec), std::move(layout), target.device,
                                            request.caller.Within(registry_.quotas.records()));
@@ -62,6 +62,22 @@ void PoolStore::Delete(const Identity& caller, Handle handle) {
   std::unique_lock lock(registry_.mutex);
   if (const auto pool = TakeOwn(registry_.pools, caller, handle))
     registry_.Evict(std::move(lock), {}, {pool});
+}
+
+absl::StatusOr<std::shared_ptr<DeviceMemory>> PoolStore::AllocateSelection(const Pool& pool,
+                                                                           int64_t bytes) {
+  std::shared_ptr<DeviceMemory> made;
+  const auto allocate = [&](DeviceQuota& target) -> absl::StatusOr<Handle> {
+    Charge charge(pool.lease->owner().Within(target.selection_bytes));
+    ATTND_TRY(charge.Add(bytes));
+    ATTND_ASSIGN(std::unique_ptr<Buffer> buffer, target.device->Allocate(bytes));
+    made = registry_.FreedByHousekeeper(
+        std::make_unique<DeviceMemory>(DeviceMemory{std::move(charge), std::move(buffer)}));
+    return 0;
+  };
+  ATTND_TRY(registry_.quotas.OnSomeDevice(pool.spec.device, &DeviceQuota::selection_bytes, allocate)
+                .status());
+  return made;
 }
 
 absl::StatusOr<std::vector<Handle>> PoolStore::AddSequences(const Request& request,

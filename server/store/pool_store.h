@@ -16,6 +16,9 @@ class PoolStore {
   absl::StatusOr<Handle> Create(const Request& request, const PoolSpec& spec);
   absl::StatusOr<Selection> Find(const Identity& caller, Handle handle);
   void Delete(const Identity& caller, Handle handle);
+  // Room for a kept selection on the pool's device, which the pool's owner is charged for. It
+  // blocks.
+  absl::StatusOr<std::shared_ptr<DeviceMemory>> AllocateSelection(const Pool& pool, int64_t bytes);
 
   // Gives new sequences of one pool to the request's lease. It releases them if it cannot, or if
   // the request turns out to be a retry.

@@ -14,7 +14,9 @@ DeviceQuota::DeviceQuota(DeviceInfo info, std::shared_ptr<Device> device,
       pool_bytes(limits.pool_bytes, "bytes of pools on " + this->info.name + " (--max-pool-bytes)",
                  whole),
       weight_bytes(limits.weight_bytes,
-                   "bytes of weights on " + this->info.name + " (--max-weight-bytes)", whole) {}
+                   "bytes of weights on " + this->info.name + " (--max-weight-bytes)", whole),
+      selection_bytes(limits.selection_bytes, "bytes of kept selections on " + this->info.name,
+                      this->info.uses_host_memory() ? whole : nullptr) {}
 
 Quotas::Quotas(int64_t host_memory, int64_t kept_on_host)
     : host_(kept_on_host, "bytes of all state in the host's memory"),

@@ -17,11 +17,12 @@ struct DeviceLimits {
   int64_t pool_bytes = 0;
   int64_t weight_bytes = 0;
   int64_t gpu_bytes = 0;  // Of both together, on a GPU.
+  int64_t selection_bytes = 0;
 };
 
 // A device that pools and weights may be put on.
 struct DeviceQuota {
-  // Both count against `whole`.
+  // Pools and weights count against `whole`.
   DeviceQuota(DeviceInfo info, std::shared_ptr<Device> device, const DeviceLimits& limits,
               Quota* whole);
 
@@ -29,6 +30,8 @@ struct DeviceQuota {
   const std::shared_ptr<Device> device;
   Quota pool_bytes;
   Quota weight_bytes;
+  // Of the results that Select keeps. It is apart, as an engine's pool takes all that it may.
+  Quota selection_bytes;
 };
 
 // All methods but AddDevice are thread-safe.

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,14 +17,16 @@ namespace attnd::store {
 
 struct WeightSpec {
   DType dtype = DType::kF32;
-  std::vector<int32_t> shape;  // Two sizes, or for a table perhaps one.
+  std::vector<int32_t> shape;  // Two sizes, or for a table one to three.
   bool bias = false;
   bool table = false;
   std::string device;
 
-  int32_t rows() const { return shape.size() == 1 ? 1 : shape.front(); }  // A weight's outputs.
-  int32_t columns() const { return shape.back(); }                        // A weight's inputs.
-  int64_t matrix_bytes() const { return int64_t{rows()} * columns() * SizeOf(dtype); }
+  int32_t rows() const { return shape.front(); }    // A weight's outputs.
+  int32_t columns() const { return shape.back(); }  // A weight's inputs.
+  int64_t matrix_bytes() const {
+    return std::accumulate(shape.begin(), shape.end(), int64_t{SizeOf(dtype)}, std::multiplies());
+  }
   int64_t upload_bytes() const { return matrix_bytes() + (bias ? rows() * SizeOf(dtype) : 0); }
 };
 
@@ -45,8 +49,9 @@ class StoredWeight {
   bool finished() const { return finished_; }
   // Once it is finished, one of these is not null.
   const Weight* packed() const { return packed_.get(); }
-  const float* table() const {
-    return table_ == nullptr ? nullptr : static_cast<const float*>(table_->data());
+  template <typename Element = float>
+  const Element* table() const {
+    return table_ == nullptr ? nullptr : static_cast<const Element*>(table_->data());
   }
 
   const WeightSpec spec;

@@ -17,11 +17,12 @@ std::unique_ptr<engine::Engine> StartEngine(telemetry::Metrics& metrics) {
   const auto pass = [](const auto&, const auto&, Seconds) { return absl::OkStatus(); };
   // NOLINTNEXTLINE(performance-unnecessary-value-param)
   const auto pass_layer = [](const auto&, auto, auto, Seconds) { return absl::OkStatus(); };
+  const auto pass_select = [](const auto&, Seconds) { return absl::OkStatus(); };
   const engine::EngineOptions options{.memory = {.queue_bytes = 8 * kLimitBytes,
                                                  .message_bytes = kLimitBytes,
                                                  .pool_bytes = kLimitBytes,
                                                  .weight_bytes = kLimitBytes},
-                                      .checkers = {pass, pass, pass_layer}};
+                                      .checkers = {pass, pass, pass_layer, pass_select}};
   return engine::Engine::Start(std::move(backends), options, metrics).value();
 }
 

@@ -124,6 +124,11 @@ absl::Status JobRunner::Run(Batch<FusedWork> batch, Launch& launch) {
   return Attend(joined.work(), launch, execute);
 }
 
+absl::Status JobRunner::Run(Batch<SelectOp> batch, Launch& launch) const {
+  launch.report.kernel = kSelectKernel;
+  return Execute(*batch.front(), launch);
+}
+
 JobRunner::Passes JobRunner::Plan(const AttentionWork& work, Report& report) {
   Passes planned{work.plans ? *work.plans : plans_.Get(*work.problem, work.route)};
   auto& [plans, passes] = planned;

@@ -11,6 +11,9 @@
 
 namespace attnd::engine {
 
+// What reports and metrics call Select, which has no kernels to choose among.
+inline constexpr const char* kSelectKernel = "select";
+
 // For one device. Thread-safe.
 class JobRunner {
  public:
@@ -49,6 +52,7 @@ class JobRunner {
   absl::Status Run(Batch<AttentionWork> batch, Launch& launch);
   absl::Status Run(Batch<ProjectionWork> batch, Launch& launch);
   absl::Status Run(Batch<FusedWork> batch, Launch& launch);
+  absl::Status Run(Batch<SelectOp> batch, Launch& launch) const;
   // It names their kernels in `report`.
   Passes Plan(const AttentionWork& work, Report& report);
   // Adds attention that has run to the metrics.

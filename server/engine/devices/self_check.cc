@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 #include <future>
+#include <iterator>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -55,6 +56,50 @@ Problem Decode(Problem problem, const Kernel& kernel, bool cut) {
   return problem;
 }
 
+Problem Latent() {
+  Problem problem = Options(DType::kBF16, 576, false);
+  problem.value_dim = MlaRecord::kLatent;
+  problem.v_in_k = true;
+  return problem;
+}
+
+// Each of the options that a kernel takes only if it says so. They are short, to keep the start
+// quick.
+std::vector<Problem> ProblemsWithExtras(const Kernel& kernel) {
+  const auto with_sequences = [&](Problem problem, int32_t keys) {
+    problem.precision = kernel.precision();
+    problem.Append(kernel.for_decode() ? 2 : 9, keys);
+    problem.Append(1, 21);
+    return problem;
+  };
+  const auto paged = [&](Problem problem, std::optional<DType> type, Scaling scaling) {
+    reference::UsePages(problem, 16, type, scaling);
+    return problem;
+  };
+  const Problem plain = with_sequences(Options(DType::kBF16, 128, false), 150);
+  const Problem latent = with_sequences(Latent(), 70);
+  std::vector<Problem> problems = {paged(plain, DType::kFp8, Scaling::kByToken),
+                                   paged(plain, DType::kInt8, Scaling::kByToken),
+                                   paged(latent, DType::kFp8, Scaling::kMlaRecord)};
+  problems.emplace_back(problems.back()).lists = KeyLists{40};
+  problems.emplace_back(paged(latent, {}, Scaling::kFixed)).lists = KeyLists{40};
+  problems.emplace_back(paged(plain, {}, Scaling::kFixed)).lists = KeyLists{6, 16};
+  for (const DType dtype : {DType::kF32, DType::kF16}) {
+    Problem& problem = problems.emplace_back(with_sequences(Options(dtype, 64, true), 150));
+    reference::AddBias(problem, dtype);
+    if (dtype == DType::kF32) problem.lists = KeyLists{90};
+  }
+  // A kernel for one family of models may take only what they use.
+  for (Problem& problem : problems) {
+    if (kernel.Supports(problem)) continue;
+    problem.sinks.clear();
+    problem.softcap.reset();
+    problem.alibi_slopes.clear();
+    if (!kernel.Supports(problem) && problem.v_in_k) problem.q_heads = 64;
+  }
+  return problems;
+}
+
 // Runs each type with each head size on contiguous K/V, and with each kind of page once.
 std::vector<Problem> ProblemsFor(const Kernel& kernel) {
   constexpr std::array kDims = {64, 128, 37};
@@ -74,10 +119,7 @@ std::vector<Problem> ProblemsFor(const Kernel& kernel) {
     problem.value_dim = value_dim;
     problem.Append(40, 170);
   }
-  Problem latent = Options(DType::kBF16, 576, false);
-  latent.value_dim = 512;
-  latent.v_in_k = true;
-  if (kernel.Supports(latent)) problems.push_back(Decode(latent, kernel, false));
+  if (kernel.Supports(Latent())) problems.push_back(Decode(Latent(), kernel, false));
   for (Problem& problem : problems) problem.precision = kernel.precision();
   const auto unsupported = [&](const Problem& problem) { return !kernel.Supports(problem); };
   // A vendor's library may take neither sinks nor masks.
@@ -89,6 +131,7 @@ std::vector<Problem> ProblemsFor(const Kernel& kernel) {
       problem.Append(9, 9);
     }
   }
+  std::ranges::move(ProblemsWithExtras(kernel), std::back_inserter(problems));
   std::erase_if(problems, unsupported);
   return problems;
 }
@@ -191,6 +234,36 @@ absl::Status CheckLayer(const Backend& backend, const std::vector<const Kernel*>
   return reference::Compare(sample);
 }
 
+// The indexers of DeepSeek and MiniMax, and sizes that no tuned kernel takes.
+absl::Status CheckSelectors(const Backend& backend, const std::stop_token& stop) {
+  struct Case {
+    DType dtype;
+    std::optional<DType> quantized;
+    int32_t heads;
+    int32_t dim;
+    Selector selector;
+  };
+  for (const Case& each :
+       {Case{DType::kBF16, DType::kFp8, 32, 128, {20}}, Case{DType::kBF16, {}, 4, 128, {3, 16, 1}},
+        Case{DType::kF32, {}, 3, 37, {20}}}) {
+    Problem problem{.dtype = each.dtype,
+                    .q_heads = each.heads,
+                    .key_dim = each.dim,
+                    .value_dim = each.dim,
+                    .v_in_k = true,
+                    .rules = {.causal = true},
+                    .scale = 0.125F};
+    reference::UsePages(problem, 16, each.quantized, Scaling::kByToken);
+    problem.Append(1, 150);
+    problem.Append(9, 25);
+    reference::SelectSample sample(problem, each.selector, each.dim);
+    sample.keys.appended = 3;
+    ATTND_TRY(reference::RunOn(*backend.runtime, sample, {stop}));
+    ATTND_TRY(reference::Compare(sample, kQueryStep));
+  }
+  return absl::OkStatus();
+}
+
 // `check` owns all that it uses.
 absl::Status Within(Seconds limit, std::function<absl::Status(const std::stop_token&)> check) {
   std::promise<absl::Status> promise;
@@ -226,6 +299,10 @@ absl::Status CheckFusedLayer(const std::shared_ptr<const Backend>& backend,
                   }
                   return absl::OkStatus();
                 });
+}
+
+absl::Status CheckSelect(const std::shared_ptr<const Backend>& backend, Seconds limit) {
+  return Within(limit, [backend](auto& stop) { return CheckSelectors(*backend, stop); });
 }
 
 }  // namespace attnd::engine

@@ -8,22 +8,29 @@ StagedJob::~StagedJob() {
   if (running_) Finish().IgnoreError();
 }
 
-const AttentionWork& StagedJob::attention() const {
+const AttentionWork* StagedJob::attention() const {
   const auto* const fused = std::get_if<FusedWork>(&job_.call.work);
-  return fused != nullptr ? fused->attention : std::get<AttentionWork>(job_.call.work);
+  return fused != nullptr ? &fused->attention : std::get_if<AttentionWork>(&job_.call.work);
+}
+
+Operation StagedJob::Plan() {
+  const AttentionWork* const work = attention();
+  if (work == nullptr) {
+    report_.kernel = kSelectKernel;
+    return std::get<SelectOp>(job_.call.work);
+  }
+  passes_ = runner_.Plan(*work, report_);
+  const AttentionOp attends{work->problem, work->tensors, passes_.passes};
+  const auto* const fused = std::get_if<FusedWork>(&job_.call.work);
+  if (fused == nullptr) return attends;
+  const LayerProjections& layer = fused->projections;
+  return FusedLayerOp{
+      attends,
+      {layer.qkv.Bind(), layer.heads, layer.positions, layer.out.Bind(), {&layer.rows, 1}}};
 }
 
 bool StagedJob::Stage(uint32_t* flag, uint32_t value) {
-  const AttentionWork& work = attention();
-  passes_ = runner_.Plan(work, report_);
-  const AttentionOp attends{work.problem, work.tensors, passes_.passes};
-  Operation operation = attends;
-  if (const auto* const fused = std::get_if<FusedWork>(&job_.call.work)) {
-    const LayerProjections& layer = fused->projections;
-    operation = FusedLayerOp{
-        attends,
-        {layer.qkv.Bind(), layer.heads, layer.positions, layer.out.Bind(), {&layer.rows, 1}}};
-  }
+  const Operation operation = Plan();
   report_.device = runner_.backend_.device.name;
   report_.plan = Clock::now() - job_.submitted;
   staged_ = runner_.backend_.runtime->Stage(operation, flag, value);
@@ -44,7 +51,7 @@ absl::StatusOr<Report> StagedJob::Finish() {
   if (times.ok()) {
     report_.copy = times->copy;
     report_.compute = times->kernel;
-    runner_.Count(attention(), passes_);
+    if (const AttentionWork* const work = attention()) runner_.Count(*work, passes_);
     if (const auto* const fused = std::get_if<FusedWork>(&job_.call.work)) {
       report_.projections = {runner_.projector_.Count(*fused->projections.qkv.planned),
                              runner_.projector_.Count(*fused->projections.out.planned)};

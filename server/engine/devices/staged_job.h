@@ -12,7 +12,7 @@ namespace attnd::engine {
 // For one thread. The call's `done` is not used.
 class StagedJob {
  public:
-  // Borrows all its arguments. The work is attention or a fused layer.
+  // Borrows all its arguments. The work is not a projection.
   StagedJob(JobRunner& runner, const DecodeQueue& short_calls, TurnQueue& turns, Job job)
       : runner_(runner), short_calls_(short_calls), turns_(turns), job_(std::move(job)) {}
   StagedJob(const StagedJob&) = delete;
@@ -28,7 +28,9 @@ class StagedJob {
   absl::StatusOr<Report> Finish();
 
  private:
-  const AttentionWork& attention() const;
+  // Null for Select.
+  const AttentionWork* attention() const;
+  Operation Plan();
 
   JobRunner& runner_;
   const DecodeQueue& short_calls_;

@@ -62,11 +62,11 @@ std::vector<const Kind*> Passed(const std::vector<Checked<Kind>>& kernels) {
 }
 
 // Whichever kernel runs it.
-bool Decodes(const AttentionWork& work) {
+bool Decodes(const Problem& problem) {
   const auto is_long = [](const Sequence& sequence) {
     return sequence.queries > kMaxDecodeQueries;
   };
-  return work.problem->query_rows() > 0 && std::ranges::none_of(work.problem->sequences, is_long);
+  return problem.query_rows() > 0 && std::ranges::none_of(problem.sequences, is_long);
 }
 
 bool IsShort(const Job& job, const ShortCall& limits) {
@@ -74,8 +74,9 @@ bool IsShort(const Job& job, const ShortCall& limits) {
     return job.estimate.whole <= (decodes ? limits.decode : limits.any);
   };
   const Overloaded is_short{
-      [&](const AttentionWork& work) { return fits(Decodes(work)); },
-      [&](const FusedWork& work) { return fits(Decodes(work.attention)); },
+      [&](const AttentionWork& work) { return fits(Decodes(*work.problem)); },
+      [&](const FusedWork& work) { return fits(Decodes(*work.attention.problem)); },
+      [&](const SelectOp& work) { return fits(Decodes(*work.problem)); },
       // Freeing a weight that was packed for the call may wait for all that the device is running.
       [&](const ProjectionWork& work) {
         return !std::holds_alternative<InlineWeight>(work.weight) &&
@@ -103,6 +104,8 @@ Worker::Worker(Backend backend, const Checkers& checkers, Seconds check_limit,
                           auto enqueued) { runner_.Run(jobs, {.high_priority = true}, enqueued); },
                    {(is_gpu() ? kShortOnGpu : kShortOnCpu).decode, device().short_calls_in_flight},
                    long_calls_, metrics_.queue_depth) {
+  select_check_ = checkers.select(backend_, check_limit);
+  Declare(device().name, kSelectKernel, select_check_, metrics);
   if (projector_.kernels().empty()) return;
   layer_check_ =
       checkers.fused_layer(backend_, Passed(kernels_), Passed(projector_.kernels()), check_limit);

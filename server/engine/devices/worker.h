@@ -40,6 +40,8 @@ class Worker {
   const TrafficMeter& traffic() const { return traffic_; }
   // Fused steps are served only when this is OK.
   const absl::Status& layer_check() const { return layer_check_; }
+  // The same for Select.
+  const absl::Status& select_check() const { return select_check_; }
   int load() const { return short_calls_.load() + long_calls_.load(); }
 
   // Takes the classes that were tuned on this kind of device. Call it before any other thread does.
@@ -72,6 +74,7 @@ class Worker {
   std::vector<CheckedKernel> kernels_;
   Projector projector_;
   absl::Status layer_check_;
+  absl::Status select_check_;
   std::map<std::string, Setting> tuned_;
   const telemetry::DeviceMetrics metrics_;
   PlanCache plans_;

@@ -13,7 +13,8 @@ constexpr int64_t kMostPlanBytes = 8 << 20;
 
 auto ShapeOf(const Problem& p) {
   return std::tie(p.dtype, p.q_heads, p.kv_heads, p.key_dim, p.value_dim, p.v_in_k, p.rules,
-                  p.batch_invariant, p.page_size, p.quantized, p.sequences, p.shared);
+                  p.batch_invariant, p.page_size, p.quantized, p.scaling, p.lists, p.sequences,
+                  p.shared);
 }
 
 }  // namespace

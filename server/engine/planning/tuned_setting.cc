@@ -45,6 +45,7 @@ std::string ClassOf(const Problem& problem, scheduler::Phase phase) {
                       problem.v_in_k ? " latent" : "", rules.causal && !decode ? " causal" : "",
                       rules.window_left || rules.window_right || rules.chunk ? " windowed" : "",
                       problem.softcap || !problem.alibi_slopes.empty() ? " modified" : "",
+                      problem.lists ? " sparse" : "", problem.bias ? " biased" : "",
                       SuffixOf(problem.precision));
 }
 

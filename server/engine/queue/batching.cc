@@ -24,7 +24,7 @@ constexpr Seconds kMostOfEach(4e-3);
 auto KindOf(const Problem& p) {
   return std::tie(p.dtype, p.q_heads, p.kv_heads, p.key_dim, p.value_dim, p.v_in_k, p.rules,
                   p.scale, p.softcap, p.sinks, p.alibi_slopes, p.precision, p.batch_invariant,
-                  p.page_size, p.quantized, p.key_scales, p.value_scales);
+                  p.page_size, p.quantized, p.scaling, p.key_scales, p.value_scales);
 }
 
 auto KindOf(const LayerProjections& p) {
@@ -58,6 +58,8 @@ bool Alike(const FusedWork& one, const FusedWork& other) {
          KindOf(*a.out.planned) == KindOf(*b.out.planned);
 }
 
+bool Alike(const SelectOp& /*one*/, const SelectOp& /*other*/) { return false; }
+
 // What a call adds to a launch.
 struct Load {
   int64_t bytes = 0;  // Copied to join the calls. The rows of projections are not counted.
@@ -66,6 +68,7 @@ struct Load {
   int64_t tokens = 0;  // Of projections.
   Route route;
   std::span<const CacheLayer> caches;  // At most one.
+  bool alone = false;  // It shares no launch, as its tensors have shapes of their own.
 };
 
 // Counts everything but q, k, v and the outputs.
@@ -75,7 +78,8 @@ Load TablesOf(const AttentionWork& work, const TensorBytes& bytes) {
           .sequences = std::ssize(work.problem->sequences),
           .keys = work.problem->key_rows(),
           .route = work.route,
-          .caches = work.tensors.caches};
+          .caches = work.tensors.caches,
+          .alone = work.problem->lists || work.problem->bias};
 }
 
 Load LoadOf(const AttentionWork& work) {
@@ -92,6 +96,8 @@ Load LoadOf(const FusedWork& work) {
   load.tokens = work.projections.rows.tokens;
   return load;
 }
+
+Load LoadOf(const SelectOp& /*work*/) { return {.alone = true}; }
 
 // Picks the calls that may share a launch with a first one.
 class BatchBuilder {
@@ -133,9 +139,9 @@ bool BatchBuilder::Add(const Job& job) {
                    .keys = total_.keys + load.keys,
                    .tokens = total_.tokens + load.tokens};
   const Seconds estimate = estimate_ + job.estimate.marginal();
-  if (load.bytes > kMostCallBytes || total.bytes > kMostBytes || total.sequences > kMostSequences ||
-      total.keys > kMaxTokens || total.tokens > kMostTokens || estimate > longest_ ||
-      (route_ && !route_->AgreesWith(load.route))) {
+  if (load.alone || load.bytes > kMostCallBytes || total.bytes > kMostBytes ||
+      total.sequences > kMostSequences || total.keys > kMaxTokens || total.tokens > kMostTokens ||
+      estimate > longest_ || (route_ && !route_->AgreesWith(load.route))) {
     return false;
   }
   if (!load.caches.empty() && std::ranges::count(caches_, load.caches[0].k) == 0) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/api/rules/lists.h"
 #include "kernels/base/overloaded.h"
 #include "server/scheduler/models/explain.h"
 
@@ -24,9 +25,12 @@ constexpr int kRunsToTune = 60;
 constexpr Seconds kPlanningItem(200e-9);
 constexpr Seconds kReplayingRead(20e-9);
 
-Seconds Computing(const DeviceInfo& device, double flops, int64_t read_bytes) {
-  return Seconds(std::max(flops / device.flops_per_second,
-                          static_cast<double>(read_bytes) / device.bytes_per_second));
+Seconds Computing(const DeviceInfo& device, double flops, double read_bytes) {
+  return Seconds(std::max(flops / device.flops_per_second, read_bytes / device.bytes_per_second));
+}
+
+Seconds Projecting(const DeviceInfo& device, const Projection& projection) {
+  return Computing(device, projection.flops(), static_cast<double>(WeightBytes(projection)));
 }
 
 // The keys that a block of queries reads, on average. Under a window that is few of them.
@@ -42,22 +46,31 @@ int64_t MeanKeysRead(const Visibility& visibility, const Sequence& sequence) {
   return total / kSamples;
 }
 
+// The products of each query with the keys that it sees, one for each of the head sizes `sizes`.
 // `from_above` takes each query to see all that any query of its sequence sees.
-Seconds Attending(const DeviceInfo& device, const Problem& problem, bool from_above = false) {
-  const int32_t least_dim = from_above || device.is_gpu() ? kPaddedSize : kSoftmaxSize;
+Seconds Multiplying(const DeviceInfo& device, const Problem& problem,
+                    std::initializer_list<int32_t> sizes, bool from_above) {
   const Visibility visibility(problem.rules);
-  int64_t keys = 0;
-  int64_t pairs = 0;
+  double keys = 0;
+  double pairs = 0;
   for (const Sequence& sequence : problem.sequences) {
     if (sequence.queries == 0) continue;
-    const int64_t seen = visibility.KeysOf(sequence, 0, sequence.queries).size();
-    keys += seen;
-    pairs += (from_above ? seen : MeanKeysRead(visibility, sequence)) * sequence.queries;
+    const KeyRange seen = visibility.KeysOf(sequence, 0, sequence.queries);
+    int64_t each = from_above ? seen.size() : MeanKeysRead(visibility, sequence);
+    if (problem.lists) each = std::min<int64_t>(each, MostListed(*problem.lists, seen));
+    const auto own_pairs = static_cast<double>(each * sequence.queries);
+    pairs += own_pairs;
+    keys += problem.lists ? own_pairs : seen.size();  // With lists, each query reads its own.
   }
-  const int32_t dims =
-      std::max(problem.key_dim, least_dim) + std::max(problem.value_dim, least_dim);
-  const double flops = 2.0 * dims * problem.q_heads * static_cast<double>(pairs);
-  return Computing(device, flops, keys * problem.kv_heads * scheduler::BytesPerKey(problem));
+  const int32_t least = from_above || device.is_gpu() ? kPaddedSize : kSoftmaxSize;
+  int32_t dims = 0;
+  for (const int32_t size : sizes) dims += std::max(size, least);
+  return Computing(device, 2.0 * dims * problem.q_heads * pairs,
+                   keys * static_cast<double>(problem.kv_heads * scheduler::BytesPerKey(problem)));
+}
+
+Seconds Attending(const DeviceInfo& device, const Problem& problem, bool from_above = false) {
+  return Multiplying(device, problem, {problem.key_dim, problem.value_dim}, from_above);
 }
 
 Seconds Moving(const DeviceInfo& device, int64_t bytes, Memory memory) {
@@ -66,15 +79,22 @@ Seconds Moving(const DeviceInfo& device, int64_t bytes, Memory memory) {
                  (copied ? kCopyBytesPerSecond : device.bytes_per_second));
 }
 
+Seconds MovingListsAndBias(const DeviceInfo& device, const AttentionWork& work) {
+  if (!work.problem->lists && !work.problem->bias) return {};
+  const TensorBytes bytes = BytesOf(*work.problem);
+  return Moving(device, bytes.indices, work.tensors.indices_memory) +
+         Moving(device, bytes.bias, work.tensors.memory);
+}
+
 void AddProjecting(const DeviceInfo& device, const Projection& projection, TimeEstimate& time) {
-  const Seconds alone = Computing(device, projection.flops(), WeightBytes(projection));
+  const Seconds alone = Projecting(device, projection);
   time.whole += alone;
   time.shareable += alone - Computing(device, projection.flops(), 0);
 }
 
 TimeEstimate TimeOf(const DeviceInfo& device, const AttentionWork& work) {
   const TensorBytes bytes = BytesOf(*work.problem, std::ssize(work.tensors.slots));
-  return {Attending(device, *work.problem) +
+  return {Attending(device, *work.problem) + MovingListsAndBias(device, work) +
           Moving(device, bytes.q + bytes.k + bytes.v + bytes.outputs(), work.tensors.memory)};
 }
 
@@ -90,11 +110,19 @@ TimeEstimate TimeOf(const DeviceInfo& device, const FusedWork& work) {
   const Projection& qkv = work.projections.qkv.planned->projection;
   const Projection& out = work.projections.out.planned->projection;
   TimeEstimate time{
-      Attending(device, *work.attention.problem) +
+      Attending(device, *work.attention.problem) + MovingListsAndBias(device, work.attention) +
       Moving(device, InputBytes(qkv) + OutputBytes(out), work.projections.rows.memory)};
   AddProjecting(device, qkv, time);
   AddProjecting(device, out, time);
   return time;
+}
+
+TimeEstimate TimeOf(const DeviceInfo& device, const SelectOp& work) {
+  const Problem& problem = *work.problem;
+  const TensorBytes bytes = BytesOf(problem, std::ssize(work.tensors.slots));
+  return {Multiplying(device, problem, {problem.key_dim}, false) +
+          Moving(device, bytes.q + bytes.k, work.tensors.memory) +
+          Moving(device, SelectedBytes(problem, work.selector), work.own.indices_memory)};
 }
 
 Seconds AllowanceFor(const DeviceInfo& device, const AttentionOp& operation) {
@@ -103,14 +131,15 @@ Seconds AllowanceFor(const DeviceInfo& device, const AttentionOp& operation) {
   int32_t longest = 0;
   for (const Sequence& sequence : problem.sequences) longest = std::max(longest, sequence.keys);
   return kMargin * Attending(device, problem, true) + longest * kSerialKey +
-         AllowanceToMove(bytes.q + bytes.k + bytes.v + bytes.masks + bytes.outputs());
+         AllowanceToMove(bytes.q + bytes.k + bytes.v + bytes.masks + bytes.indices + bytes.bias +
+                         bytes.outputs());
 }
 
 Seconds AllowanceFor(const DeviceInfo& device, const Projection& projection) {
   Projection padded = projection;
   padded.inputs = std::max(projection.inputs, kPaddedSize);
   padded.outputs = std::max(projection.outputs, kPaddedSize);
-  return kMargin * Computing(device, padded.flops(), WeightBytes(padded)) +
+  return kMargin * Projecting(device, padded) +
          AllowanceToMove(InputBytes(projection) + OutputBytes(projection));
 }
 
@@ -125,7 +154,7 @@ Seconds EstimateTuning(const DeviceInfo& device, const Problem& problem) {
 }
 
 Seconds EstimateTuning(const DeviceInfo& device, const Projection& projection) {
-  return kRunsToTune * Computing(device, projection.flops(), WeightBytes(projection));
+  return kRunsToTune * Projecting(device, projection);
 }
 
 Seconds EstimateExplaining(const Problem& problem, const Tiling& tiling, int64_t items) {
@@ -151,7 +180,8 @@ Seconds Allowance(const DeviceInfo& device, const Operation& operation) {
                2 * AllowanceFor(device, op.attention) + AllowanceFor(device, layer.out.projection);
       },
       [&](const SelectOp& op) {
-        return AllowanceFor(device, AttentionOp{op.problem, op.tensors});
+        return AllowanceFor(device, AttentionOp{op.problem, op.tensors}) +
+               AllowanceToMove(SelectedBytes(*op.problem, op.selector));
       }};
   return std::visit(allowance, operation);
 }

@@ -18,4 +18,9 @@ struct Requester {
 // request of a few bytes can make a plan of hundreds of megabytes.
 absl::Status AdmitPlans(int64_t items, const Requester& requester);
 
+// The same for what `device` makes of the problem's index lists, where one entry can name millions
+// of keys. In a GPU's own memory that is only bounded.
+absl::Status AdmitLists(const DeviceInfo& device, const Problem& problem,
+                        const Requester& requester);
+
 }  // namespace attnd::engine

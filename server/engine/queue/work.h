@@ -1,4 +1,4 @@
-// What a call asks of a device: attention, a projection, or a fused layer.
+// What a call asks of a device: attention, a projection, a fused layer, or Select.
 #pragma once
 
 #include <memory>
@@ -56,6 +56,13 @@ struct FusedWork {
   LayerProjections projections;
 };
 
-using Work = std::variant<AttentionWork, ProjectionWork, FusedWork>;
+// The size of Select's result.
+inline int64_t SelectedBytes(const Problem& problem, const Selector& selector) {
+  const KeyLists lists = selector.ListsFor(problem);
+  return problem.query_rows() * lists.heads * lists.entries * int64_t{sizeof(int32_t)};
+}
+
+// Select needs no kernel choice and no plan, so its work is the operation itself.
+using Work = std::variant<AttentionWork, ProjectionWork, FusedWork, SelectOp>;
 
 }  // namespace attnd::engine

@@ -9,7 +9,7 @@
 namespace attnd::engine {
 namespace {
 
-// A model has one or two kinds of layer.
+// A model has a few kinds of layer.
 constexpr size_t kMostBindings = 8;
 // The kernel of a larger plan takes far longer than planning it again.
 constexpr int64_t kMostKeptItems = 1 << 14;
@@ -17,31 +17,27 @@ constexpr int64_t kMostKeptItems = 1 << 14;
 // All that the choice of kernels and their plans depend on, beside the group and the batch.
 auto LayerKindOf(const Problem& p) {
   return std::tuple(p.dtype, p.q_heads, p.rules, HasPlainScale(p), p.softcap, p.sinks.empty(),
-                    p.alibi_slopes.empty(), p.precision, p.batch_invariant);
+                    p.alibi_slopes.empty(), p.lists, p.bias, p.precision, p.batch_invariant);
 }
 
 }  // namespace
 
-Binding::Binding(const store::StepSpec& spec, Problem problem, store::Charge charge)
-    : group_(spec.layer->group),
-      attends_(spec.attends),
-      charge_(std::move(charge)),
-      problem_(std::move(problem)) {}
+Binding::Binding(int32_t group, QueryUse use, Problem problem, store::Charge charge)
+    : group_(group), use_(use), charge_(std::move(charge)), problem_(std::move(problem)) {}
 
-bool Binding::Takes(const store::StepSpec& spec, const Problem& options) const {
-  return spec.layer->group == group_ && spec.attends == attends_ &&
-         LayerKindOf(options) == LayerKindOf(problem_);
+bool Binding::Takes(int32_t group, QueryUse use, const Problem& options) const {
+  return group == group_ && use == use_ && LayerKindOf(options) == LayerKindOf(problem_);
 }
 
 void Binding::UseTable(const store::Batch& batch, const PageTable& table) {
-  if (!attends_ || table == nullptr || table == table_.lock()) return;
+  if (use_ == QueryUse::kNone || table == nullptr || table == table_.lock()) return;
   table_.reset();
   plans_.reset();
   has_run_ = false;
   charge_.Remove(std::exchange(plan_bytes_, 0));
   store::PointIntoTable(batch, group_, problem_.sequences);
   problem_.shared.clear();
-  if (scheduler::MayShareKeys(problem_)) {
+  if (use_ == QueryUse::kAttend && scheduler::MayShareKeys(problem_)) {
     problem_.shared = scheduler::FindSharedKeys(problem_, *table);
   }
   table_ = table;
@@ -79,10 +75,18 @@ absl::StatusOr<std::shared_ptr<const PlannedProjection>> BoundStep::Bind(
   return planned;
 }
 
-absl::StatusOr<Binding*> BoundStep::Bind(const store::StepSpec& spec, Problem options) {
-  store::DescribeLayer(batch().selection.pool->spec, *spec.layer, options);
-  const auto known =
-      std::ranges::find_if(bindings_, [&](const Binding& one) { return one.Takes(spec, options); });
+absl::StatusOr<Choice> BoundStep::Choose(QueryUse use, const Problem& problem) const {
+  if (use != QueryUse::kSelect) return engine_.router().Choose(problem, placed_->placement);
+  ATTND_ASSIGN(Worker* const worker, engine_.router().FindWorker("pool", device()));
+  if (worker->select_check().ok()) return Choice{worker};
+  return absl::UnimplementedError(
+      absl::StrCat("Select failed its check at start: ", worker->select_check().message()));
+}
+
+absl::StatusOr<Binding*> BoundStep::Bind(const store::Layer& layer, QueryUse use, Problem options) {
+  store::DescribeLayer(batch().selection.pool->spec, layer, options);
+  const auto known = std::ranges::find_if(
+      bindings_, [&](const Binding& one) { return one.Takes(layer.group, use, options); });
   if (known != bindings_.end()) {
     options.sequences = std::move(known->problem_.sequences);
     options.shared = std::move(known->problem_.shared);
@@ -93,13 +97,13 @@ absl::StatusOr<Binding*> BoundStep::Bind(const store::StepSpec& spec, Problem op
 
   if (bindings_.size() == kMostBindings) bindings_.pop_back();
   store::Charge charge(batch().charge.budget());
-  if (spec.attends) {
+  if (use != QueryUse::kNone) {
     ATTND_TRY(charge.Add(std::ssize(batch().sequences) * int64_t{sizeof(Sequence)}));
     options.sequences = batch().sequences;
   }
-  ATTND_ASSIGN(const Choice choice, engine_.router().Choose(options, placed_->placement));
+  ATTND_ASSIGN(const Choice choice, Choose(use, options));
   ATTND_ASSIGN(const int64_t items, CheckPlanSizes(options, choice.route));
-  Binding& made = bindings_.emplace_front(spec, std::move(options), std::move(charge));
+  Binding& made = bindings_.emplace_front(layer.group, use, std::move(options), std::move(charge));
   made.choice_ = choice;
   made.plan_items_ = items;
   return &made;

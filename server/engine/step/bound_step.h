@@ -19,11 +19,14 @@ struct PlacedBatch {
   Placement placement;  // Names the pool's device.
 };
 
+// What a layer does with its queries, if it has any.
+enum class QueryUse : uint8_t { kNone, kAttend, kSelect };
+
 // What follows from a batch for all layers that are alike: those of one group, with the same type,
 // heads and options but for the values of scales and sinks.
 class Binding {
  public:
-  Binding(const store::StepSpec& spec, Problem problem, store::Charge charge);
+  Binding(int32_t group, QueryUse use, Problem problem, store::Charge charge);
 
   // It has the scales and sinks of the layer that was last bound.
   const Problem& problem() const { return problem_; }
@@ -40,10 +43,10 @@ class Binding {
  private:
   friend class BoundStep;
 
-  bool Takes(const store::StepSpec& spec, const Problem& options) const;
+  bool Takes(int32_t group, QueryUse use, const Problem& options) const;
 
   const int32_t group_;
-  const bool attends_;
+  const QueryUse use_;
   store::Charge charge_;
   Problem problem_;
   Choice choice_;
@@ -68,12 +71,14 @@ class BoundStep {
   // `options` has the layer's type, heads and options, and no sequences. The first layer of its
   // kind chooses the kernels and checks the size of their plans. The result is good until the next
   // call.
-  absl::StatusOr<Binding*> Bind(const store::StepSpec& spec, Problem options);
+  absl::StatusOr<Binding*> Bind(const store::Layer& layer, QueryUse use, Problem options);
   // The kernel and plan of a fused layer's projection, which are chosen once for each shape.
   absl::StatusOr<std::shared_ptr<const PlannedProjection>> Bind(
       const Projection& projection, const ProjectionPlacement& placement);
 
  private:
+  absl::StatusOr<Choice> Choose(QueryUse use, const Problem& problem) const;
+
   Engine& engine_;
   const std::unique_ptr<PlacedBatch> placed_;
   std::list<Binding> bindings_;  // The most recently used first.

@@ -24,10 +24,16 @@ void LayerRun::AwaitInputs(Thread thread) {
 
 void LayerRun::Reserve(Thread thread) {
   if (call_.stop.stop_requested()) return End(absl::CancelledError("stopped before its turn"));
+  if (work_->needs_room()) return engine_.store().housekeeper().Post([this] { MakeRoom(); });
   const absl::Status reserved = NoThrow([this] { return work_->Reserve(*held_); });
   if (!reserved.ok()) return End(reserved);
   if (!work_->reserved().needs_copies()) return Submit(thread);
   work_->worker().mover().Post([this] { CopySharedPages(); }, call_.stop);
+}
+
+void LayerRun::MakeRoom() {
+  const absl::Status made = NoThrow([this] { return work_->MakeRoom(); });
+  made.ok() ? Reserve(Thread::kOther) : End(made);
 }
 
 void LayerRun::CopySharedPages() {

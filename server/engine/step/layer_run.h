@@ -1,5 +1,6 @@
-// Takes a layer that is a call of its own through its stages: its turn, the client's event, the
-// pages, the copies of shared ones, the device, and the commit. No stage blocks while it waits.
+// Takes a layer that is a call of its own through its stages: its turn, the client's event, room
+// for a selection, the pages, the copies of shared ones, the device, and the commit. No stage
+// blocks while it waits.
 #pragma once
 
 #include <memory>
@@ -30,6 +31,7 @@ class LayerRun {
  private:
   void AwaitInputs(Thread thread);
   void Reserve(Thread thread);
+  void MakeRoom();
   void CopySharedPages();
   void Submit(Thread thread);
   void End(const absl::StatusOr<Report>& result);

@@ -27,6 +27,7 @@ absl::Status OpenStep::Replace(std::unique_ptr<PlacedBatch> placed) {
 }
 
 absl::Status OpenStep::Add(LayerWork& layer) {
+  ATTND_TRY(layer.MakeRoom());
   ATTND_TRY(layer.Reserve(held_));
   transaction_.Add(layer.reserved());
   return absl::OkStatus();

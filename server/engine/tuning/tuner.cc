@@ -6,9 +6,9 @@
 #include <random>
 
 #include "kernels/api/elements.h"
-#include "kernels/api/rules/head_homes.h"
 #include "kernels/base/status_macros.h"
 #include "server/engine/planning/projector.h"
+#include "server/store/kv/layout.h"
 
 namespace attnd::engine {
 namespace {
@@ -29,14 +29,16 @@ int64_t PagesOf(const Problem& problem) {
   return pages;
 }
 
-TensorBytes StoredBytes(const Problem& problem) {
-  TensorBytes bytes = BytesOf(problem);
-  if (!problem.paged()) return bytes;
-  const int64_t column =
-      PagesOf(problem) * problem.page_size * problem.kv_heads * SizeOf(problem.kv_dtype());
-  bytes.k = column * problem.key_dim;
-  bytes.v = column * problem.value_dim;
-  return bytes;
+// A pool with one layer, which just holds the keys of a paged problem.
+store::PoolSpec PoolFor(const Problem& problem) {
+  return {.dtype = problem.kv_dtype(),
+          .groups = {{.layers = {0},
+                      .kv_heads = problem.kv_heads,
+                      .key_dim = problem.key_dim,
+                      .value_dim = problem.value_dim,
+                      .page_size = problem.page_size,
+                      .pages = static_cast<int32_t>(PagesOf(problem)),
+                      .scaling = problem.scaling}}};
 }
 
 Memory MemoryOf(const DeviceInfo& info) { return info.is_gpu() ? Memory::kDevice : Memory::kHost; }
@@ -92,16 +94,16 @@ class Workload {
       : device_(device), data_(device), problem_(std::move(problem)) {}
 
   absl::Status Fill(const DeviceInfo& info) {
-    const TensorBytes bytes = StoredBytes(problem_);
+    const TensorBytes bytes = BytesOf(problem_);
     tensors_.memory = MemoryOf(info);
     ATTND_ASSIGN(tensors_.q, data_.Normal(problem_.dtype, bytes.q));
-    ATTND_TRY(FillCache(bytes, problem_.paged() ? info.topology.homes() : 1));
     ATTND_ASSIGN(tensors_.out, data_.Normal(problem_.dtype, bytes.out));
     if (!problem_.paged()) {
-      tensors_.k = cache_.k;
-      tensors_.v = cache_.v;
+      ATTND_ASSIGN(tensors_.k, data_.Normal(problem_.dtype, bytes.k));
+      ATTND_ASSIGN(tensors_.v, data_.Normal(problem_.dtype, bytes.v));
       return absl::OkStatus();
     }
+    ATTND_TRY(FillCache(info.topology.homes()));
     std::vector<int32_t> pages;
     for (Sequence& sequence : problem_.sequences) {
       sequence.first_page = static_cast<int32_t>(pages.size());
@@ -122,18 +124,24 @@ class Workload {
 
  private:
   // Places pages as a pool does, so that a mapping gains from running each head on its NUMA node.
-  absl::Status FillCache(const TensorBytes& bytes, int32_t homes) {
-    if (homes == 1) {
-      ATTND_ASSIGN(cache_.k, data_.Normal(problem_.kv_dtype(), bytes.k));
-      ATTND_ASSIGN(cache_.v, data_.Normal(problem_.kv_dtype(), bytes.v));
-      return absl::OkStatus();
+  absl::Status FillCache(int32_t homes) {
+    ATTND_ASSIGN(const store::Layout layout, store::Layout::Of(PoolFor(problem_), homes));
+    ATTND_ASSIGN(void* const memory,
+                 data_.Normal(problem_.kv_dtype(), layout.bytes, layout.segments));
+    cache_ = layout.layers.front().In(memory);
+    head_stride_ = layout.layers.front().head_stride;
+    if (head_stride_ != 0) tensors_.head_strides = {&head_stride_, 1};
+    if (problem_.scaling != Scaling::kByToken) return absl::OkStatus();
+    // As scales, those bytes could be subnormal, which is slow.
+    const std::vector<float> ones(PagesOf(problem_) * problem_.page_size, 1);
+    const auto bytes = static_cast<int64_t>(std::span(ones).size_bytes());
+    for (float* const scales : {cache_.k_scales, cache_.v_scales}) {
+      for (int32_t head = 0; head < problem_.kv_heads && bytes > 0; ++head) {
+        void* const target =
+            reinterpret_cast<char*>(scales) + head * (head_stride_ == 0 ? bytes : head_stride_);
+        ATTND_TRY(device_.Scatter({&target, 1}, ones.data(), bytes));
+      }
     }
-    head_stride_ = (bytes.k + bytes.v) / problem_.kv_heads;
-    tensors_.head_strides = {&head_stride_, 1};
-    std::vector<Segment> segments;
-    AddHeadSegments(problem_.kv_heads, homes, 0, head_stride_, segments);
-    ATTND_ASSIGN(cache_.k, data_.Normal(problem_.kv_dtype(), bytes.k + bytes.v, segments));
-    cache_.v = static_cast<char*>(cache_.k) + bytes.k / problem_.kv_heads;
     return absl::OkStatus();
   }
 
@@ -209,9 +217,12 @@ std::vector<Setting> Rivals(const Setting& best, Stage stage, scheduler::Phase p
 }  // namespace
 
 int64_t BytesToTune(const Problem& problem) {
-  const TensorBytes bytes = StoredBytes(problem);
-  const int64_t table = problem.paged() ? PagesOf(problem) * int64_t{sizeof(int32_t)} : 0;
-  return bytes.q + bytes.k + bytes.v + bytes.outputs() + table + 5 * kBlockBytes;
+  const TensorBytes bytes = BytesOf(problem);
+  const int64_t pages = problem.paged() ? PagesOf(problem) : 0;
+  // Each page has an entry in the table, and each token a scale on its way to the device.
+  const int64_t token = problem.kv_heads * scheduler::BytesPerKey(problem) + int64_t{sizeof(float)};
+  const int64_t page = problem.page_size * token + int64_t{sizeof(int32_t)};
+  return bytes.q + bytes.k + bytes.v + bytes.outputs() + pages * page + 5 * kBlockBytes;
 }
 
 absl::StatusOr<TuneResult> Tune(Device& device, const DeviceInfo& info,

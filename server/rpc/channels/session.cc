@@ -218,8 +218,8 @@ absl::StatusOr<std::unique_ptr<ChannelSession::Layer>> ChannelSession::Prepare(
     layer->operands.Release();
     auto& reservation = layer->reservation.emplace(services_.engine.admission(), terms_.caller);
     ATTND_TRY(reservation.Open(0));
-    ATTND_ASSIGN(layer->work, ReadLayer(services_, wire, step_->bound(), layer->operands,
-                                        layer->outputs, reservation));
+    ATTND_ASSIGN(layer->work, ReadLayer(services_, wire, step_->bound(), &selection_,
+                                        layer->operands, layer->outputs, reservation));
     return layer->work->Admit({&terms_.caller, &reservation});
   }));
   if (layer->outputs.in_response()) {
@@ -374,6 +374,7 @@ void ChannelSession::Undo() {
   Land();
   waiter_.EndWork();
   last_layer_ = nullptr;
+  selection_.Forget();
   if (std::exchange(step_, nullptr) != nullptr) terms_.metrics.undone_steps.Increment();
 }
 

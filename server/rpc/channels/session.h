@@ -67,6 +67,7 @@ class ChannelSession {
 
   std::unique_ptr<engine::OpenStep> step_;
   std::shared_ptr<v1::StepRequest> last_layer_;  // Of the step.
+  engine::KeptSelection selection_;
   std::unique_ptr<Layer> running_;
   bool on_stream_ = false;  // Its last layer was. Such a client is not waiting for this core.
   absl::Status failure_;

@@ -7,6 +7,7 @@
 #include "server/rpc/convert/pool_requests.h"
 #include "server/rpc/convert/projection_requests.h"
 #include "server/rpc/convert/requests.h"
+#include "server/rpc/convert/select_requests.h"
 
 namespace attnd::rpc {
 namespace {
@@ -200,10 +201,12 @@ void SetTokensAside(store::Batch& batch) {
 }
 
 // The type of the hidden states, or else of q, or else of k.
-absl::StatusOr<DType> ReadType(const v1::StepRequest& request, DType pool) {
-  const auto read = [pool](const Field& field, const v1::Tensor& tensor) -> absl::StatusOr<DType> {
-    if (!IsQuantized(pool))
-      ATTND_TRY(CheckType(field, tensor, ToWire(kDTypes, pool), "the pool's"));
+absl::StatusOr<DType> ReadType(const v1::StepRequest& request, const store::PoolSpec& pool,
+                               const store::GroupSpec& group) {
+  const auto read = [&](const Field& field, const v1::Tensor& tensor) -> absl::StatusOr<DType> {
+    if (const DType stored = pool.TypeOf(group); !IsQuantized(stored)) {
+      ATTND_TRY(CheckType(field, tensor, ToWire(kDTypes, stored), WhoseType(group)));
+    }
     return ReadEnum(field.Dot("dtype"), tensor.dtype(), kDTypes);
   };
   if (request.has_fused()) return read("fused.hidden", request.fused().hidden());
@@ -211,6 +214,13 @@ absl::StatusOr<DType> ReadType(const v1::StepRequest& request, DType pool) {
 }
 
 absl::Status CheckParts(const v1::StepRequest& request) {
+  if (request.has_select()) ATTND_TRY(CheckSelectAlone(request));
+  if (request.has_indices() && request.use_selection()) {
+    return Invalid("use_selection is set, so indices must be absent");
+  }
+  if (request.fused().has_latent()) {
+    return absl::UnimplementedError("fused.latent is set, but the server has no fused MLA layer");
+  }
   if (request.has_fused()) {
     if (request.has_q() || request.has_k() || request.has_v()) {
       return Invalid("fused is set, so q, k and v must be absent");
@@ -226,6 +236,10 @@ absl::Status CheckParts(const v1::StepRequest& request) {
   if (request.has_v() && !request.has_k()) return Invalid("v is set, but k is missing");
   if (!request.has_q() && (request.regions().has_out() || request.regions().has_lse())) {
     return Invalid("regions names an output, but q is missing");
+  }
+  if (!request.has_q() &&
+      (request.has_indices() || request.use_selection() || request.has_bias())) {
+    return Invalid("indices, use_selection or bias is set, but q is missing");
   }
   return absl::OkStatus();
 }
@@ -291,13 +305,25 @@ absl::Status ReadNewTokens(const v1::StepRequest& request, Operands& operands, S
   const store::Pool& pool = *step.batch.selection.pool;
   const int32_t group = step.layer.spec.layer->group;
   ATTND_ASSIGN(const int64_t rows, CountNewTokens(step, "k"));
-  ATTND_TRY(CheckKeysAndValues(request, pool.spec.groups[group], rows, step.options.dtype,
-                               request.has_q() ? "q's" : "k's"));
+  ATTND_TRY(CheckKeysAndValues(request, pool.spec.groups[group], rows, step.options.key_dim,
+                               step.options.dtype, request.has_q() ? "q's" : "k's"));
   ATTND_ASSIGN(step.layer.spec.order, ReadOrder(request.order(), pool));
   ATTND_ASSIGN(step.layer.tensors.k, operands.Input("k", request.k()));
   ATTND_ASSIGN(step.layer.tensors.v,
                step.options.v_in_k ? step.layer.tensors.k : operands.Input("v", request.v()));
   return absl::OkStatus();
+}
+
+absl::Status ReadListsAndBias(const v1::StepRequest& request, Operands& operands,
+                              StepInputs& step) {
+  Problem& problem = step.options;
+  if (request.use_selection()) ATTND_TRY(ReadUseOfSelection(step));
+  if (request.has_bias()) {
+    ATTND_ASSIGN(const Bias bias, ReadBias(request.bias(), problem, step.batch.sequences));
+    if (bias.elements > 0 && step.batch.queries() > 0) problem.bias = bias;
+  }
+  if (step.batch.queries() == 0) problem.lists.reset();
+  return FindListsAndBias(request, operands, step.layer.tensors);
 }
 
 }  // namespace
@@ -336,19 +362,23 @@ absl::Status ReadStep(const v1::StepRequest& request, Operands& operands, StepIn
   step.layer.spec.appends = request.has_k() || request.has_fused();
   const store::GroupSpec& group = pool.spec.groups[step.layer.spec.layer->group];
   Problem& problem = step.options;
-  ATTND_ASSIGN(problem.dtype, ReadType(request, pool.spec.dtype));
+  ATTND_ASSIGN(problem.dtype, ReadType(request, pool.spec, group));
   problem.q_heads = problem.kv_heads = group.kv_heads;
   problem.key_dim = group.key_dim;
   problem.value_dim = group.value_dim;
   problem.v_in_k = group.v_in_k;
+  if (request.has_indices()) {
+    ATTND_ASSIGN(problem.lists, ReadLists(request.indices(), step.batch.queries(), group.kv_heads));
+  }
   if (request.has_fused()) {
     ATTND_TRY(CheckFusable(step));
     ATTND_ASSIGN(step.layer.spec.order, ReadOrder(request.order(), pool));
-    return ReadFusedStep(request, operands, step);
+    ATTND_TRY(ReadFusedStep(request, operands, step));
   }
   if (request.has_q()) ATTND_TRY(ReadQueries(request, operands, step));
   if (request.has_k()) ATTND_TRY(ReadNewTokens(request, operands, step));
-  return absl::OkStatus();
+  return request.has_select() ? ReadSelect(request.select(), operands, step)
+                              : ReadListsAndBias(request, operands, step);
 }
 
 }  // namespace attnd::rpc

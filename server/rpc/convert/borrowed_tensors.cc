@@ -24,7 +24,8 @@ constexpr int kSizeField = 1002;
 // Masks and tables lie deeper, and are copied by those who check them.
 bool MayBorrow(const pb::FieldDescriptor& field) {
   return !field.is_repeated() && (field.message_type() == v1::Tensor::descriptor() ||
-                                  field.message_type() == v1::FusedStep::descriptor());
+                                  field.message_type() == v1::FusedStep::descriptor() ||
+                                  field.message_type() == v1::Select::descriptor());
 }
 
 // Merges a message's fields in their order, so a field that comes twice acts as it does in

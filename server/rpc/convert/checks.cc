@@ -1,5 +1,6 @@
 #include "server/rpc/convert/checks.h"
 
+#include "kernels/base/status_macros.h"
 #include "server/rpc/convert/borrowed_tensors.h"
 
 namespace attnd::rpc {
@@ -32,14 +33,22 @@ absl::Status CheckAligned(const Field& field, int64_t offset) {
   return Invalid(field.str(), " is ", offset, ", but must be a multiple of ", kAlignment);
 }
 
+absl::Status CheckElements(const Field& field, absl::Span<const int64_t> shape) {
+  double elements = 1;  // It cannot overflow, and is exact up to the limit.
+  for (const int64_t size : shape) elements *= static_cast<double>(size);
+  if (elements <= static_cast<double>(kMaxElements)) return absl::OkStatus();
+  return Invalid(field.str(), " has shape [", absl::StrJoin(shape, ", "),
+                 "], but a tensor has at most ", kMaxElements, " elements");
+}
+
 absl::Status CheckShape(const Field& field, const v1::Tensor& tensor, int element_bytes,
-                        std::initializer_list<Dimension> dimensions) {
+                        absl::Span<const Dimension> dimensions) {
   if (tensor.shape_size() != std::ssize(dimensions)) {
     const auto name = [](std::string* out, const Dimension& dimension) { *out += dimension.name; };
     return Invalid(field.str(), ".shape has ", tensor.shape_size(), " dimensions, but must be [",
                    absl::StrJoin(dimensions, ", ", name), "]");
   }
-  double elements = 1;  // It cannot overflow, and is exact up to the limit.
+  uint64_t elements = 1;  // It wraps only if they are too many, or if a later size is 0.
   int index = 0;
   for (const auto& [name, low, high] : dimensions) {
     const int64_t size = tensor.shape(index);
@@ -47,13 +56,10 @@ absl::Status CheckShape(const Field& field, const v1::Tensor& tensor, int elemen
       return OutOfRange(absl::StrCat(field.str(), ".shape[", index, "] (", name, ")"), size, low,
                         high);
     }
-    elements *= static_cast<double>(size);
+    elements *= size;
     ++index;
   }
-  if (elements > static_cast<double>(kMaxElements)) {
-    return Invalid(field.str(), " has shape [", absl::StrJoin(tensor.shape(), ", "),
-                   "], but a tensor has at most ", kMaxElements, " elements");
-  }
+  ATTND_TRY(CheckElements(field, tensor.shape()));
   const int64_t bytes = static_cast<int64_t>(elements) * element_bytes;
   const int64_t given = tensor.has_slice() ? tensor.slice().size() : std::ssize(DataOf(tensor));
   if (given == bytes) return absl::OkStatus();

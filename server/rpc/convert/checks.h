@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_join.h"
+#include "absl/types/span.h"
 #include "attnd/v1/attnd.pb.h"
 #include "server/base/errors.h"
 #include "server/rpc/convert/enums.h"
@@ -80,9 +80,12 @@ struct Dimension {
 
 inline Dimension Exactly(const char* name, int64_t size) { return {name, size, size}; }
 
+// That a tensor with these sizes, none of them negative, is not too large.
+absl::Status CheckElements(const Field& field, absl::Span<const int64_t> shape);
+
 // Checks a tensor's shape, and the size of its data or its slice.
 absl::Status CheckShape(const Field& field, const v1::Tensor& tensor, int element_bytes,
-                        std::initializer_list<Dimension> dimensions);
+                        absl::Span<const Dimension> dimensions);
 
 // That a tensor has the type of `whose`, as in "q's".
 absl::Status CheckType(const Field& field, const v1::Tensor& tensor, v1::DataType dtype,

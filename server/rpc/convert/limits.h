@@ -12,7 +12,7 @@ namespace attnd::rpc {
 inline constexpr int64_t kMaxSequences = 1 << 16;
 inline constexpr int64_t kMaxHeads = 1 << 12;
 inline constexpr int64_t kMaxLayers = 1 << 12;
-inline constexpr int64_t kMaxRank = 3;
+inline constexpr int64_t kMaxRank = 4;
 inline constexpr int64_t kMaxElements = int64_t{1} << 40;
 inline constexpr int64_t kMaxTableEntries = 1 << 26;
 // Counts fields, and the bytes of packed ones. The largest legal batch needs half of it.

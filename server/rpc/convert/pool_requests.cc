@@ -26,8 +26,38 @@ absl::StatusOr<std::vector<float>> ReadScales(const Field& field,
   return std::vector<float>(scales.begin(), scales.end());
 }
 
+// `group` has all but its scales, and its pages hold `dtype`.
+absl::Status ReadScaling(const Field& field, const v1::LayerGroup& wire, DType dtype,
+                         store::GroupSpec& group) {
+  if (wire.mla_record() &&
+      (dtype != DType::kFp8 || !group.v_in_k || group.value_dim != MlaRecord::kLatent ||
+       group.key_dim != MlaRecord::kLatent + MlaRecord::kRotary)) {
+    return Invalid(field.str(),
+                   ".mla_record is set, so the group must be fp8, with v_in_k, key_dim 576 and "
+                   "value_dim 512");
+  }
+  const char* unscaled = wire.mla_record() ? "mla_record is set" : nullptr;
+  if (!IsQuantized(dtype)) unscaled = "the group is neither fp8 nor int8";
+  ATTND_ASSIGN(group.key_scales,
+               ReadScales(field.Dot("key_scales"), wire.key_scales(), group, unscaled));
+  ATTND_ASSIGN(group.value_scales, ReadScales(field.Dot("value_scales"), wire.value_scales(), group,
+                                              group.v_in_k ? "v_in_k is set" : unscaled));
+  if (group.key_scales.empty() && group.value_scales.empty()) {
+    if (IsQuantized(dtype)) {
+      group.scaling = wire.mla_record() ? Scaling::kMlaRecord : Scaling::kByToken;
+    }
+    return absl::OkStatus();
+  }
+  // The side that has none gets scales of 1, which would round int8 to whole numbers.
+  const bool both = !group.key_scales.empty() && (group.v_in_k || !group.value_scales.empty());
+  if (both || dtype == DType::kFp8) return absl::OkStatus();
+  return Invalid(field.Dot(group.key_scales.empty() ? "key_scales" : "value_scales").str(),
+                 " is empty, but an int8 group needs both kinds of scales, or neither for a scale "
+                 "for each token and head");
+}
+
 absl::StatusOr<store::GroupSpec> ReadGroup(const Field& field, const v1::LayerGroup& wire,
-                                           DType dtype) {
+                                           const store::PoolSpec& pool) {
   const Field layers = field.Dot("layers");
   ATTND_TRY(CheckCount(layers, wire.layers_size(), 1, kMaxLayers));
   for (int i = 0; i < wire.layers_size(); ++i) {
@@ -54,17 +84,10 @@ absl::StatusOr<store::GroupSpec> ReadGroup(const Field& field, const v1::LayerGr
                          .pages = static_cast<int32_t>(wire.pages()),
                          .rewind_tokens = wire.rewind_tokens()};
   if (wire.has_window_left()) group.window_left = wire.window_left();
-  const char* unscaled = IsQuantized(dtype) ? nullptr : "the pool is neither fp8 nor int8";
-  ATTND_ASSIGN(group.key_scales,
-               ReadScales(field.Dot("key_scales"), wire.key_scales(), group, unscaled));
-  ATTND_ASSIGN(group.value_scales, ReadScales(field.Dot("value_scales"), wire.value_scales(), group,
-                                              group.v_in_k ? "v_in_k is set" : unscaled));
-  const bool scaled = !group.key_scales.empty() && (group.v_in_k || !group.value_scales.empty());
-  if (dtype == DType::kInt8 && !scaled) {
-    return Invalid(field.Dot(group.key_scales.empty() ? "key_scales" : "value_scales").str(),
-                   " is empty, but an int8 pool needs scales, or it would round every element to a "
-                   "whole number: give each head its largest magnitude / 127");
+  if (wire.dtype() != v1::DATA_TYPE_UNSPECIFIED) {
+    ATTND_ASSIGN(group.dtype, ReadEnum(field.Dot("dtype"), wire.dtype(), kPoolDTypes));
   }
+  ATTND_TRY(ReadScaling(field, wire, pool.TypeOf(group), group));
   return group;
 }
 
@@ -86,7 +109,7 @@ absl::StatusOr<store::PoolSpec> ReadPoolSpec(const v1::PoolSpec& wire) {
   ATTND_TRY(CheckCount(groups, wire.groups_size(), 1, kMaxLayers));
   std::vector<int32_t> layers;
   for (int i = 0; i < wire.groups_size(); ++i) {
-    ATTND_ASSIGN(store::GroupSpec group, ReadGroup(groups[i], wire.groups(i), spec.dtype));
+    ATTND_ASSIGN(store::GroupSpec group, ReadGroup(groups[i], wire.groups(i), spec));
     layers.insert(layers.end(), group.layers.begin(), group.layers.end());
     spec.groups.push_back(std::move(group));
   }
@@ -107,6 +130,31 @@ absl::Status CheckOwner(const store::Pool& pool, bool server_pages) {
   if (pool.spec.server_pages == server_pages) return absl::OkStatus();
   return Unmet("pool ", pool.handle, " has ", EnumName(ToWire(kPageOwners, !server_pages)),
                ", but the call needs ", EnumName(ToWire(kPageOwners, server_pages)));
+}
+
+absl::Status CheckPages(const v1::WritePagesRequest& request, const store::PoolSpec& pool,
+                        const store::GroupSpec& group, int64_t pages) {
+  const int64_t tokens = pages * group.page_size;
+  ATTND_TRY(CheckKeysAndValues(request, group, tokens, StoredKeySize(group), pool.TypeOf(group),
+                               WhoseType(group)));
+  const auto check = [&](const char* name, bool kept, bool present, const v1::Tensor& scales) {
+    if (present && !kept) {
+      return Invalid(name, " is set, but the layer's group keeps no such scales: send what ",
+                     "ReadPages gives, from a pool that was created with the same scales");
+    }
+    if (!kept) return absl::OkStatus();
+    if (!present) {
+      return Invalid(name, " is missing, but the layer's group keeps a scale for each token and ",
+                     "head: send the scales that ReadPages gives, or for pages that have none, ",
+                     "create the pool with key_scales and value_scales of 1");
+    }
+    ATTND_TRY(CheckType(name, scales, v1::DATA_TYPE_F32, "a scale's"));
+    return CheckShape(name, scales, sizeof(float),
+                      {Exactly("tokens", tokens), Exactly("heads", group.kv_heads)});
+  };
+  const bool scaled = group.scaling == Scaling::kByToken;
+  ATTND_TRY(check("k_scales", scaled, request.has_k_scales(), request.k_scales()));
+  return check("v_scales", scaled && !group.v_in_k, request.has_v_scales(), request.v_scales());
 }
 
 absl::StatusOr<std::vector<int32_t>> ReadPageList(

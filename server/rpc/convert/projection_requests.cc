@@ -175,17 +175,19 @@ absl::Status ListQueryPositions(store::Batch& batch) {
 absl::StatusOr<WeightSpec> ReadWeightSpec(const v1::WeightSpec& wire) {
   WeightSpec spec{.bias = wire.bias(), .table = wire.table(), .device = wire.device()};
   ATTND_ASSIGN(spec.dtype, ReadEnum("spec.dtype", wire.dtype(), kDTypes));
-  if (spec.table && spec.dtype != DType::kF32) {
+  if (spec.table && wire.shape_size() < 3 && spec.dtype != DType::kF32) {
     return Invalid("spec.dtype is ", EnumName(wire.dtype()), ", but a table's must be ",
-                   EnumName(v1::DATA_TYPE_F32));
+                   EnumName(v1::DATA_TYPE_F32), " unless it has three dimensions");
   }
   if (spec.table && spec.bias) return Invalid("spec.bias is set, but a table has none");
   const Field shape = "spec.shape";
-  ATTND_TRY(CheckCount(shape, wire.shape_size(), spec.table ? 1 : 2, 2));
+  ATTND_TRY(CheckCount(shape, wire.shape_size(), spec.table ? 1 : 2, spec.table ? 3 : 2));
   for (int i = 0; i < wire.shape_size(); ++i) {
     ATTND_TRY(InRange(shape[i], wire.shape(i), 1, kMaxFeatures));
     spec.shape.push_back(static_cast<int32_t>(wire.shape(i)));
   }
+  // With two sizes, the bytes cannot overflow, and the quota refuses them.
+  if (wire.shape_size() == 3) ATTND_TRY(CheckElements("spec", wire.shape()));
   return spec;
 }
 

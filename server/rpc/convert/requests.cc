@@ -1,5 +1,6 @@
 #include "server/rpc/convert/requests.h"
 
+#include <array>
 #include <cmath>
 
 #include "kernels/base/status_macros.h"
@@ -81,6 +82,10 @@ absl::Status ReadSequences(const Sequences& sequences, Problem& problem) {
     Sequence& sequence =
         problem.Append(static_cast<int32_t>(wire.queries()), static_cast<int32_t>(wire.keys()));
     ATTND_TRY(ReadPositions(field, wire, sequence));
+    if (problem.lists && sequence.key_position < 0) {
+      return Invalid(field.Dot("key_position").str(), " is ", sequence.key_position,
+                     ", but must not be negative with indices");
+    }
     if (wire.has_mask()) ATTND_TRY(ReadMask(field.Dot("mask"), wire.mask(), sequence, mask_bytes));
   }
   return absl::OkStatus();
@@ -114,7 +119,61 @@ absl::Status ReadOptions(const v1::AttentionOptions& options, Problem& problem) 
                ReadPerHead("options.alibi_slopes", options.alibi_slopes(), problem.q_heads, false));
   ATTND_ASSIGN(problem.precision, ReadEnum("options.precision", options.precision(), kPrecisions));
   problem.batch_invariant = options.batch_invariant();
+  if (!options.has_index_block()) return absl::OkStatus();
+  if (!problem.lists) return Invalid("options.index_block is set, but indices is missing");
+  ATTND_TRY(InRange("options.index_block", options.index_block(), 1, kMaxTokens));
+  problem.lists->block = static_cast<int32_t>(options.index_block());
   return absl::OkStatus();
+}
+
+absl::StatusOr<KeyLists> ReadLists(const v1::Tensor& indices, int64_t rows, int32_t kv_heads) {
+  ATTND_TRY(CheckType("indices", indices, v1::DATA_TYPE_I32, "an index list's"));
+  const Dimension tokens = Exactly("tokens", rows);
+  const Dimension entries{"entries", 1, kMaxTokens};
+  if (indices.shape_size() < 3) {
+    ATTND_TRY(CheckShape("indices", indices, sizeof(int32_t), {tokens, entries}));
+    return KeyLists{static_cast<int32_t>(indices.shape(1))};
+  }
+  const int32_t heads = indices.shape(1) == 1 ? 1 : kv_heads;
+  ATTND_TRY(CheckShape("indices", indices, sizeof(int32_t),
+                       {tokens, Exactly("KV heads", heads), entries}));
+  return KeyLists{.entries = static_cast<int32_t>(indices.shape(2)), .heads = heads};
+}
+
+absl::StatusOr<Bias> ReadBias(const v1::Tensor& bias, const Problem& problem,
+                              std::span<const Sequence> sequences) {
+  Bias read{.elements = 1};
+  ATTND_ASSIGN(read.dtype, ReadEnum("bias.dtype", bias.dtype(), kDTypes));
+  if (read.dtype != DType::kF32 && read.dtype != problem.dtype) {
+    return Invalid("bias.dtype is ", EnumName(bias.dtype()), ", but must be DATA_TYPE_F32 or q's");
+  }
+  int32_t queries = 0;
+  int32_t keys = 0;
+  for (const Sequence& sequence : sequences) {
+    queries = std::max(queries, sequence.queries);
+    if (sequence.queries > 0) keys = std::max(keys, sequence.keys);
+  }
+  // A batch that announces a step has no sequences of its own.
+  std::array all = {sequences.empty() ? Dimension{"sequences", 0, kMaxSequences}
+                                      : Exactly("sequences", std::ssize(sequences)),
+                    Exactly("heads", problem.q_heads), Dimension{"queries", queries, kMaxTokens},
+                    Dimension{"keys", keys, kMaxTokens}};
+  const int rank = std::min<int>(bias.shape_size(), all.size());
+  const auto dimensions = absl::MakeSpan(all).last(rank);
+  for (int i = 0; i < rank; ++i) {
+    if (bias.shape(i) == 1) dimensions[i] = Exactly(dimensions[i].name, 1);
+  }
+  ATTND_TRY(CheckShape("bias", bias, SizeOf(read.dtype), dimensions));
+  const std::array strides = {&read.key_stride, &read.query_stride, &read.head_stride,
+                              &read.sequence_stride};
+  // An empty bias is never read, and the product of its other sizes could overflow.
+  if (std::ranges::count(bias.shape(), 0) > 0) return Bias{read.dtype};
+  for (int i = 0; i < rank; ++i) {
+    const int64_t size = bias.shape(rank - 1 - i);
+    if (size > 1) *strides[i] = read.elements;
+    read.elements *= size;
+  }
+  return read;
 }
 
 absl::Status ReadMask(const Field& field, const v1::Tensor& mask, Sequence& sequence,
@@ -147,6 +206,9 @@ absl::StatusOr<Problem> ReadProblem(const v1::AttendRequest& request) {
                   .kv_heads = static_cast<int32_t>(k.shape(1)),
                   .key_dim = static_cast<int32_t>(q.shape(2))};
   ATTND_TRY(ReadValues(request, problem));
+  if (request.has_indices()) {
+    ATTND_ASSIGN(problem.lists, ReadLists(request.indices(), q.shape(0), problem.kv_heads));
+  }
   ATTND_TRY(ReadOptions(request.options(), problem));
   ATTND_TRY(ReadSequences(request.sequences(), problem));
   if (problem.sequences.empty()) {
@@ -157,6 +219,10 @@ absl::StatusOr<Problem> ReadProblem(const v1::AttendRequest& request) {
   }
   if (problem.key_rows() != k.shape(0)) {
     return Invalid("sequences have ", problem.key_rows(), " keys, but k has ", k.shape(0));
+  }
+  if (request.has_bias()) {
+    ATTND_ASSIGN(const Bias bias, ReadBias(request.bias(), problem, problem.sequences));
+    if (bias.elements > 0) problem.bias = bias;
   }
   return problem;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "kernels/api/problem.h"
@@ -15,8 +16,27 @@ absl::StatusOr<Problem> ReadProblem(const v1::AttendRequest& request);
 absl::StatusOr<Problem> ReadProblem(const v1::ExplainPlanRequest& request);
 absl::StatusOr<engine::Placement> ReadPlacement(const v1::Placement& placement);
 
-// `problem` must have its heads and sizes.
+// `problem` must have its heads and sizes, and its lists if the request has indices.
 absl::Status ReadOptions(const v1::AttentionOptions& options, Problem& problem);
+
+// These two check only shapes. The entries are for the device to check, as they may lie there.
+absl::StatusOr<KeyLists> ReadLists(const v1::Tensor& indices, int64_t rows, int32_t kv_heads);
+// `problem` must have its type and heads. Each of `sequences` has all its keys.
+absl::StatusOr<Bias> ReadBias(const v1::Tensor& bias, const Problem& problem,
+                              std::span<const Sequence> sequences);
+
+// Call it after the request's other inputs have been found.
+template <typename Request>
+absl::Status FindListsAndBias(const Request& request, Operands& operands, Tensors& tensors) {
+  if (request.has_bias()) {
+    ATTND_ASSIGN(tensors.bias, operands.Input("bias", request.bias()));
+  }
+  if (!request.has_indices()) return absl::OkStatus();
+  ATTND_ASSIGN(const void* const indices, operands.Input("indices", request.indices()));
+  tensors.indices = static_cast<const int32_t*>(indices);
+  tensors.indices_memory = operands.memory();
+  return absl::OkStatus();
+}
 
 // Checks a sequence's mask and places it after `mask_bytes` of earlier ones, which it adds to.
 absl::Status ReadMask(const Field& field, const v1::Tensor& mask, Sequence& sequence,

@@ -82,6 +82,8 @@ v1::LayerGroup ToField(const store::GroupSpec& group) {
   message.set_rewind_tokens(group.rewind_tokens);
   message.mutable_key_scales()->Assign(group.key_scales.begin(), group.key_scales.end());
   message.mutable_value_scales()->Assign(group.value_scales.begin(), group.value_scales.end());
+  if (group.dtype) message.set_dtype(ToWire(kPoolDTypes, *group.dtype));
+  message.set_mla_record(group.scaling == Scaling::kMlaRecord);
   return message;
 }
 
@@ -110,6 +112,10 @@ v1::Device ToMessage(const engine::Worker& worker, const store::DeviceQuota& tar
   message.set_memory_bytes(worker.device().memory_bytes);
   *message.mutable_topology() = ToField(worker.device().topology);
   for (const auto& kernel : worker.kernels()) *message.add_kernels() = ToField(kernel);
+  if (!worker.select_check().ok()) {
+    *message.add_kernels() = ToField(
+        engine::CheckedKernel{.name = engine::kSelectKernel, .check = worker.select_check()});
+  }
   for (const auto& kernel : worker.projector().kernels()) {
     *message.add_projection_kernels() = ToField(kernel);
   }

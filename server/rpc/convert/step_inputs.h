@@ -7,6 +7,7 @@ namespace attnd::rpc {
 
 struct StepInputs {
   engine::BoundStep& bound;
+  engine::KeptSelection* kept;  // That of its stream or channel. Null for a single call.
   store::Batch& batch = bound.batch();
   Problem options;  // Its type, heads and options.
   engine::LayerInputs layer;

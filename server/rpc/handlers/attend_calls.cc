@@ -38,7 +38,9 @@ class Attend final : public Call {
     };
     ATTND_ASSIGN(const auto choice, services().engine.router().Choose(problem_, placement));
     ATTND_ASSIGN(const int64_t items, engine::CheckPlanSizes(problem_, choice.route));
-    ATTND_TRY(engine::AdmitPlans(items, {&caller(), &reservation()}));
+    const engine::Requester requester{&caller(), &reservation()};
+    ATTND_TRY(engine::AdmitPlans(items, requester));
+    ATTND_TRY(engine::AdmitLists(choice.worker->device(), problem_, requester));
     services().engine.Submit(
         *choice.worker,
         {engine::AttentionWork{&problem_, tensors, choice.route}, stop_token(), done, &caller()},
@@ -56,7 +58,7 @@ class Attend final : public Call {
     ATTND_ASSIGN(tensors.q, operands_.Input("q", request_.q()));
     ATTND_ASSIGN(tensors.k, operands_.Input("k", request_.k()));
     ATTND_ASSIGN(tensors.v, problem_.v_in_k ? tensors.k : operands_.Input("v", request_.v()));
-    return absl::OkStatus();
+    return FindListsAndBias(request_, operands_, tensors);
   }
 
   // A sequence may take two bytes on the wire, and is held both as a message and as a struct.

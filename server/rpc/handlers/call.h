@@ -13,6 +13,7 @@
 #include "absl/strings/cord.h"
 #include "server/engine/engine.h"
 #include "server/engine/step/bound_step.h"
+#include "server/engine/step/kept_selection.h"
 #include "server/rpc/auth/authenticator.h"
 #include "server/rpc/convert/limits.h"
 #include "server/rpc/convert/operands.h"
@@ -51,7 +52,8 @@ struct StreamState {
   // for this once. A copy may outlive the call.
   std::function<absl::Status(std::string_view token)> authenticate;
   std::optional<engine::BoundStep> step;  // The last batch that it has described.
-  std::shared_ptr<void> channel;          // The one that it has opened.
+  engine::KeptSelection selection;
+  std::shared_ptr<void> channel;  // The one that it has opened.
 };
 
 // One request that has been admitted. All that it refers to outlives its Call.

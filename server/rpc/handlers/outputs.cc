@@ -15,11 +15,11 @@ absl::StatusOr<OutputPlaces> Outputs::Prepare(const OutputSpec& spec, const Serv
                                               engine::Admission::Reservation& reservation,
                                               Operands& operands) {
   const v1::RegionUse& regions = spec.regions;
-  int64_t out_bytes = SizeOf(spec.dtype);
+  int64_t out_bytes = spec.element.bytes;
   for (const int64_t size : spec.shape) out_bytes *= size;
   const int64_t lse_bytes = spec.shape[0] * spec.shape[1] * int64_t{sizeof(float)};
   OutputPlaces places;
-  OutputTensor& out = out_.emplace(ToWire(kDTypes, spec.dtype), spec.shape);
+  OutputTensor& out = out_.emplace(spec.element.dtype, spec.shape);
   if (regions.has_out()) {
     ATTND_ASSIGN(places.out, operands.Output("regions.out", regions.out(), out_bytes));
     out.Refer(regions.out());

@@ -11,20 +11,29 @@
 
 namespace attnd::rpc {
 
+struct ElementType {
+  static ElementType Of(DType dtype) { return {ToWire(kDTypes, dtype), SizeOf(dtype)}; }
+
+  v1::DataType dtype;
+  int bytes;
+};
+
 // What a call asks to have written.
 struct OutputSpec {
   const char* name;  // What errors call an output that is in the response.
-  DType dtype;
+  ElementType element;
   absl::InlinedVector<int64_t, 3> shape;  // lse has the first two sizes.
   const v1::RegionUse& regions;
   bool want_lse = false;
 };
 
+inline constexpr const char* kOutInResponse = "out, with no regions.out,";
+
 // That of attention to `rows` queries.
 inline OutputSpec AttentionOutput(const Problem& problem, int64_t rows,
                                   const v1::RegionUse& regions, bool want_lse) {
-  return {"out, with no regions.out,",
-          problem.dtype,
+  return {kOutInResponse,
+          ElementType::Of(problem.dtype),
           {rows, problem.q_heads, problem.value_dim},
           regions,
           want_lse};

@@ -1,5 +1,7 @@
 #include "server/rpc/handlers/page_calls.h"
 
+#include <numeric>
+
 #include "absl/container/flat_hash_set.h"
 #include "server/rpc/convert/pool_requests.h"
 #include "server/rpc/handlers/state_call.h"
@@ -7,6 +9,10 @@
 
 namespace attnd::rpc {
 namespace {
+
+constexpr store::ByPart<int> kPartFields = {
+    v1::ReadPagesResponse::kKFieldNumber, v1::ReadPagesResponse::kVFieldNumber,
+    v1::ReadPagesResponse::kKScalesFieldNumber, v1::ReadPagesResponse::kVScalesFieldNumber};
 
 // A caller's pool, and the thread that moves its pages.
 struct CallersPool {
@@ -30,19 +36,27 @@ absl::Status ReadPages(StateCall& call, const v1::ReadPagesRequest& request) {
   ATTND_ASSIGN(const auto pages, ReadPageList("pages", request.pages(), group));
   const store::PageBytes page = found.pool.layout.page_bytes[layer->group];
   const int64_t count = std::ssize(pages);
-  ATTND_TRY(call.services().CheckResponseSize(count * (page.k + page.v)));
-  ATTND_TRY(call.Admit(count * (page.k + page.v) + StagingBytes(page, count)));
-  const v1::DataType dtype = ToWire(kPoolDTypes, found.pool.spec.dtype);
+  const int64_t bytes = count * std::reduce(page.begin(), page.end());
+  ATTND_TRY(call.services().CheckResponseSize(bytes));
+  ATTND_TRY(call.Admit(bytes + store::StagingBytes(page, count)));
+  const v1::DataType dtype = ToWire(kPoolDTypes, found.pool.spec.TypeOf(group));
   return call.InTurn(
       found.selection, std::nullopt, found.mover, [=, &call, &group]() -> StateCall::Result {
-        OutputTensor k(dtype, {count * group.page_size, group.kv_heads, group.key_dim});
-        OutputTensor v(dtype, {count * group.page_size, group.kv_heads, group.value_dim});
-        ATTND_TRY(k.Allocate(call.engine().buffers(), count * page.k));
-        ATTND_TRY(v.Allocate(call.engine().buffers(), count * page.v));
-        ATTND_TRY(store::ReadPages(call.held(), *layer, pages, k.data(), v.data()));
+        const int64_t tokens = count * group.page_size;
+        const OutputTensor scales(v1::DATA_TYPE_F32, {tokens, group.kv_heads});
+        store::ByPart<OutputTensor> tensors = {
+            OutputTensor(dtype, {tokens, group.kv_heads, StoredKeySize(group)}),
+            OutputTensor(dtype, {tokens, group.kv_heads, group.value_dim}), scales, scales};
+        store::ByPart<void*> targets{};
+        for (const store::Part part : store::kParts) {
+          ATTND_TRY(tensors[part].Allocate(call.engine().buffers(), count * page[part]));
+          targets[part] = tensors[part].data();
+        }
+        ATTND_TRY(store::ReadPages(call.held(), *layer, pages, targets));
         Response response;
-        response.Add(v1::ReadPagesResponse::kKFieldNumber, k);
-        if (!group.v_in_k) response.Add(v1::ReadPagesResponse::kVFieldNumber, v);
+        for (const store::Part part : store::kParts) {
+          if (page[part] > 0) response.Add(kPartFields[part], tensors[part]);
+        }
         return response.Finish(v1::ReadPagesResponse());
       });
 }
@@ -63,16 +77,19 @@ absl::Status WritePages(StateCall& call, const v1::WritePagesRequest& request) {
   const store::GroupSpec& group = found.pool.spec.groups[layer->group];
   ATTND_ASSIGN(const auto pages, ReadPageList("pages", request.pages(), group));
   ATTND_TRY(CheckDistinct("pages", "page", pages));
-  ATTND_TRY(CheckKeysAndValues(request, group, std::ssize(pages) * group.page_size,
-                               found.pool.spec.dtype, "the pool's"));
+  ATTND_TRY(CheckPages(request, found.pool.spec, group, std::ssize(pages)));
   ATTND_ASSIGN(const store::WriteOrder order, ReadOrder(request.order(), found.pool));
-  ATTND_ASSIGN(const void* const k, call.operands().OnHost("k", request.k()));
-  ATTND_ASSIGN(const void* const v, call.operands().OnHost("v", request.v()));
-  ATTND_TRY(
-      call.Admit(StagingBytes(found.pool.layout.page_bytes[layer->group], std::ssize(pages))));
+  Operands& operands = call.operands();
+  store::ByPart<const void*> sources{};
+  ATTND_ASSIGN(sources[store::kKeys], operands.OnHost("k", request.k()));
+  ATTND_ASSIGN(sources[store::kValues], operands.OnHost("v", request.v()));
+  ATTND_ASSIGN(sources[store::kKeyScales], operands.OnHost("k_scales", request.k_scales()));
+  ATTND_ASSIGN(sources[store::kValueScales], operands.OnHost("v_scales", request.v_scales()));
+  ATTND_TRY(call.Admit(
+      store::StagingBytes(found.pool.layout.page_bytes[layer->group], std::ssize(pages))));
   return WriteInTurn(call, found, order.writer,
                      IdOfWrite(order.number, store::WriteKind::kWritePages, layer->number, pages),
-                     [=, &call] { return store::WritePages(call.held(), *layer, pages, k, v); });
+                     [=, &call] { return store::WritePages(call.held(), *layer, pages, sources); });
 }
 
 absl::Status CopyPages(StateCall& call, const v1::CopyPagesRequest& request) {

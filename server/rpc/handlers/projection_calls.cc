@@ -84,7 +84,7 @@ class Project final : public Call {
     ATTND_TRY(Admit(engine::ScratchBytes(*choice.worker, projection)));
     ATTND_ASSIGN(const OutputPlaces places,
                  outputs_.Prepare({"y, with no regions.out,",
-                                   projection.dtype,
+                                   ElementType::Of(projection.dtype),
                                    {inputs.rows.tokens, projection.outputs},
                                    request_.regions()},
                                   services(), reservation(), operands_));

@@ -12,6 +12,16 @@ double ProjectedFlops(const engine::LayerInputs& layer) {
          layer.fused->out.planned->projection.flops();
 }
 
+OutputSpec SelectOutput(const Problem& problem, const Selector& selector,
+                        const v1::RegionUse& regions) {
+  OutputSpec spec{
+      kOutInResponse, {v1::DATA_TYPE_I32, sizeof(int32_t)}, {problem.query_rows()}, regions};
+  if (selector.block > 0) spec.shape.push_back(problem.q_heads);
+  spec.shape.push_back(selector.count);
+  return spec;
+}
+
+template <CallKind Kind>
 class Step final : public Call {
  public:
   using Call::Call;
@@ -26,8 +36,9 @@ class Step final : public Call {
       request_.clear_batch();
     }
     if (!step_) return Invalid("batch is missing");
+    engine::KeptSelection* const kept = Kind == CallKind::kStream ? &stream().selection : nullptr;
     ATTND_ASSIGN(auto work,
-                 ReadLayer(services(), request_, *step_, operands_, outputs_, reservation()));
+                 ReadLayer(services(), request_, *step_, kept, operands_, outputs_, reservation()));
     ATTND_ASSIGN(const Signal* const signal,
                  operands_.EventOf(request_.regions().await_event_of()));
     const auto done = [this](const absl::StatusOr<engine::Report>& report) {
@@ -56,34 +67,47 @@ absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> TakeBatch(const Services& s
 
 absl::StatusOr<std::unique_ptr<engine::LayerWork>> ReadLayer(
     const Services& services, const v1::StepRequest& request, engine::BoundStep& step,
-    Operands& operands, Outputs& outputs, engine::Admission::Reservation& reservation) {
-  StepInputs inputs{step};
+    engine::KeptSelection* kept, Operands& operands, Outputs& outputs,
+    engine::Admission::Reservation& reservation) {
+  StepInputs inputs{step, kept};
   ATTND_TRY(ReadStep(request, operands, inputs));
   engine::LayerInputs& layer = inputs.layer;
-  ATTND_ASSIGN(engine::Binding* const binding, step.Bind(layer.spec, std::move(inputs.options)));
+  ATTND_ASSIGN(engine::Binding* const binding,
+               step.Bind(*layer.spec.layer, layer.query_use(), std::move(inputs.options)));
   const Problem& problem = binding->problem();
   ATTND_TRY(services.limits.CheckWork(problem, ProjectedFlops(layer)));
   if (layer.fused) {
     const Projection& out = layer.fused->out.planned->projection;
     TokenRows& rows = layer.fused->rows;
     const OutputSpec spec{
-        "out, with no regions.out,", out.dtype, {rows.tokens, out.outputs}, request.regions()};
+        kOutInResponse, ElementType::Of(out.dtype), {rows.tokens, out.outputs}, request.regions()};
     ATTND_ASSIGN(const OutputPlaces places, outputs.Prepare(spec, services, reservation, operands));
     rows.y = places.out;
-  } else if (request.has_q()) {
+  } else if (layer.select && !request.select().keep()) {
+    const OutputSpec spec = SelectOutput(problem, layer.select->selector, request.regions());
+    ATTND_ASSIGN(const OutputPlaces places, outputs.Prepare(spec, services, reservation, operands));
+    layer.select->tensors.indices = static_cast<int32_t*>(places.out);
+    layer.select->tensors.indices_memory = operands.memory();
+  } else if (request.has_q() && !layer.select) {
     const OutputSpec spec =
         AttentionOutput(problem, problem.query_rows(), request.regions(), request.want_lse());
     ATTND_ASSIGN(const OutputPlaces places, outputs.Prepare(spec, services, reservation, operands));
     layer.tensors.out = places.out;
     layer.tensors.lse = places.lse;
   }
-  if (!layer.fused) layer.tensors.memory = operands.memory();
+  layer.tensors.memory = operands.memory();
   ATTND_TRY(services.AdmitCopies(operands, reservation));
   if (inputs.batch.queries() == 0) layer.fused.reset();
   ATTND_TRY(operands.CheckDevice("the pool's device", step.device()));
   return std::make_unique<engine::LayerWork>(step, *binding, std::move(layer));
 }
 
-Method StepMethod() { return MethodOf<Step>("Step"); }
+Method StepMethod() { return MethodOf<Step<CallKind::kUnary>>("Step"); }
+
+Method StepStreamMethod() {
+  Method method = MethodOf<Step<CallKind::kStream>>("StepStream");
+  method.kind = CallKind::kStream;
+  return method;
+}
 
 }  // namespace attnd::rpc

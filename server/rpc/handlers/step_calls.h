@@ -11,10 +11,13 @@ absl::StatusOr<std::unique_ptr<engine::PlacedBatch>> TakeBatch(const Services& s
                                                                Operands& operands);
 
 // Validates a layer, binds it to `step`, and finds its tensors. The work borrows all the arguments.
+// `kept` is that of the stream or the channel, and null for a single call.
 absl::StatusOr<std::unique_ptr<engine::LayerWork>> ReadLayer(
     const Services& services, const v1::StepRequest& request, engine::BoundStep& step,
-    Operands& operands, Outputs& outputs, engine::Admission::Reservation& reservation);
+    engine::KeptSelection* kept, Operands& operands, Outputs& outputs,
+    engine::Admission::Reservation& reservation);
 
 Method StepMethod();
+Method StepStreamMethod();
 
 }  // namespace attnd::rpc

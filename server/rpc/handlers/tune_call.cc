@@ -60,7 +60,8 @@ absl::StatusOr<Problem> ReadBatch(const v1::TuneRequest& request) {
     return Invalid("kv_dtype is ", EnumName(request.kv_dtype()),
                    ", but must be the batch's, or fp8 or int8 with a page_size");
   }
-  problem.key_scales = problem.value_scales = std::vector<float>(problem.kv_heads, 1);
+  // As in a pool that is given no scales. Pools with fixed ones are of the same class.
+  problem.scaling = Scaling::kByToken;
   return problem;
 }
 

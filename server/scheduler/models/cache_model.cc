@@ -94,9 +94,16 @@ class Replay {
     return next;
   }
 
-  // A tile's id is the index of its first vector in K.
+  // A tile's id is the index of its first vector in K. The model does not see the entries of an
+  // index list, and takes each query's to start at a place of its own among the keys.
   uint64_t IdOf(const WorkItem& item, int32_t tile) const {
-    const uint64_t row = problem_.sequences[item.sequence].key_row + tile * tile_keys_;
+    constexpr int64_t kLargePrime = 2'654'435'761;
+    const Sequence& sequence = problem_.sequences[item.sequence];
+    if (problem_.lists) {
+      tile = static_cast<int32_t>((tile + item.first_query * kLargePrime) %
+                                  CeilDiv(sequence.keys, tile_keys_));
+    }
+    const uint64_t row = sequence.key_row + tile * tile_keys_;
     return row * problem_.kv_heads + item.kv_head;
   }
 

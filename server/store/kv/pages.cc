@@ -15,16 +15,14 @@ int64_t PagesPerChunk(int64_t page_bytes, int64_t pages) {
   return std::min(pages, std::max<int64_t>(1, kChunkBytes / page_bytes));
 }
 
-// The pages of one layer's K or V, as blocks: one for a page, or for each of its heads.
-class Half {
+// One part of a layer's pages, as blocks: one for a page, or for each of its heads.
+class PartBlocks {
  public:
-  Half(const SequenceLock& held, const Layer& layer, bool is_v) : head_stride_(layer.head_stride) {
-    const PageBytes page = held.pool().layout.page_bytes[layer.group];
-    const CacheLayer cache = layer.In(held.memory());
-    base_ = static_cast<char*>(is_v ? cache.v : cache.k);
-    page_blocks_ = head_stride_ == 0 ? 1 : held.pool().spec.groups[layer.group].kv_heads;
-    block_bytes_ = (is_v ? page.v : page.k) / page_blocks_;
-  }
+  PartBlocks(const SequenceLock& held, const Layer& layer, Part part)
+      : base_(static_cast<char*>(held.memory()) + layer.offsets[part].value_or(0)),
+        head_stride_(layer.head_stride),
+        page_blocks_(head_stride_ == 0 ? 1 : held.pool().spec.groups[layer.group].kv_heads),
+        block_bytes_(held.pool().layout.page_bytes[layer.group][part] / page_blocks_) {}
 
   int64_t block_bytes() const { return block_bytes_; }
   int64_t page_bytes() const { return block_bytes_ * page_blocks_; }
@@ -44,14 +42,14 @@ class Half {
   int64_t block_bytes_;
 };
 
-// Some pages' K or V, on their way between the device and the host's tensor.
+// One part of some pages, on its way between the device and the host's tensor.
 struct Chunk {
   std::span<void* const> blocks;
   int64_t block_bytes;
   int64_t pages;
   int64_t page_bytes;
   char* staging;
-  bool is_v;
+  Part part;
   int64_t offset;  // In the tensor.
 };
 
@@ -68,23 +66,23 @@ void Transpose(char* to, const char* from, int64_t pages, int64_t page_bytes, in
   }
 }
 
-// Calls `move` for each chunk of K and then of V.
+// Calls `move` for each chunk of each part.
 template <typename Move>
 absl::Status ForChunks(const SequenceLock& held, const Layer& layer, PageList pages,
                        const Move& move) {
   std::vector<char> staging(
       StagingBytes(held.pool().layout.page_bytes[layer.group], std::ssize(pages)));
   std::vector<void*> blocks;
-  for (const bool is_v : {false, true}) {
-    const Half half(held, layer, is_v);
-    const int64_t page_bytes = half.page_bytes();
+  for (const Part part : kParts) {
+    const PartBlocks stored(held, layer, part);
+    const int64_t page_bytes = stored.page_bytes();
     if (page_bytes == 0) continue;
-    const int64_t step = std::min(std::ssize(staging) / page_bytes, half.most_pages());
+    const int64_t step = std::min(std::ssize(staging) / page_bytes, stored.most_pages());
     for (int64_t first = 0; first < std::ssize(pages); first += step) {
       const int64_t count = std::min(step, std::ssize(pages) - first);
       blocks.clear();
-      for (const int32_t page : pages.subspan(first, count)) half.AddBlocks(page, blocks);
-      ATTND_TRY(move(Chunk{blocks, half.block_bytes(), count, page_bytes, staging.data(), is_v,
+      for (const int32_t page : pages.subspan(first, count)) stored.AddBlocks(page, blocks);
+      ATTND_TRY(move(Chunk{blocks, stored.block_bytes(), count, page_bytes, staging.data(), part,
                            first * page_bytes}));
     }
   }
@@ -94,27 +92,27 @@ absl::Status ForChunks(const SequenceLock& held, const Layer& layer, PageList pa
 }  // namespace
 
 int64_t StagingBytes(const PageBytes& page, int64_t pages) {
-  const int64_t larger = std::max(page.k, page.v);
-  return PagesPerChunk(larger, pages) * larger;
+  const int64_t largest = std::ranges::max(page);
+  return PagesPerChunk(largest, pages) * largest;
 }
 
-absl::Status ReadPages(const SequenceLock& held, const Layer& layer, PageList pages, void* k,
-                       void* v) {
+absl::Status ReadPages(const SequenceLock& held, const Layer& layer, PageList pages,
+                       const ByPart<void*>& targets) {
   const GroupSpec& group = held.pool().spec.groups[layer.group];
   const auto read = [&](const Chunk& chunk) {
     ATTND_TRY(held.pool().device->Gather(chunk.staging, chunk.blocks, chunk.block_bytes));
-    Transpose(static_cast<char*>(chunk.is_v ? v : k) + chunk.offset, chunk.staging, chunk.pages,
+    Transpose(static_cast<char*>(targets[chunk.part]) + chunk.offset, chunk.staging, chunk.pages,
               chunk.page_bytes, group.kv_heads, group.page_size);
     return absl::OkStatus();
   };
   return ForChunks(held, layer, pages, read);
 }
 
-absl::Status WritePages(const SequenceLock& held, const Layer& layer, PageList pages, const void* k,
-                        const void* v) {
+absl::Status WritePages(const SequenceLock& held, const Layer& layer, PageList pages,
+                        const ByPart<const void*>& sources) {
   const GroupSpec& group = held.pool().spec.groups[layer.group];
   const auto write = [&](const Chunk& chunk) {
-    Transpose(chunk.staging, static_cast<const char*>(chunk.is_v ? v : k) + chunk.offset,
+    Transpose(chunk.staging, static_cast<const char*>(sources[chunk.part]) + chunk.offset,
               chunk.pages, chunk.page_bytes, group.page_size, group.kv_heads);
     return held.pool().device->Scatter(chunk.blocks, chunk.staging, chunk.block_bytes);
   };
@@ -125,19 +123,19 @@ absl::Status CopyPages(const SequenceLock& held, int32_t group, PageList sources
                        PageList targets) {
   const Pool& pool = held.pool();
   if (sources.empty()) return absl::OkStatus();
-  for (const bool is_v : {false, true}) {
-    if (is_v && pool.spec.groups[group].v_in_k) continue;
+  for (const Part part : kParts) {
+    if (pool.layout.page_bytes[group][part] == 0) continue;
     std::vector<void*> from;
     std::vector<void*> to;
     size_t left = pool.spec.groups[group].layers.size() * sources.size();
     for (const Layer& layer : pool.layout.layers) {
       if (layer.group != group) continue;
-      const Half half(held, layer, is_v);
+      const PartBlocks stored(held, layer, part);
       for (size_t i = 0; i < sources.size(); ++i) {
-        half.AddBlocks(sources[i], from);
-        half.AddBlocks(targets[i], to);
+        stored.AddBlocks(sources[i], from);
+        stored.AddBlocks(targets[i], to);
         if (--left > 0 && std::ssize(from) < kMostBlocks) continue;
-        ATTND_TRY(pool.device->Copy(to, from, half.block_bytes()));
+        ATTND_TRY(pool.device->Copy(to, from, stored.block_bytes()));
         from.clear();
         to.clear();
       }

@@ -1,4 +1,5 @@
-// Moves whole pages. On the host they are [token, head, D]. These block, and trust page numbers.
+// Moves whole pages, with their scales. On the host they are [token, head, D]. These block, and
+// trust page numbers.
 #pragma once
 
 #include <span>
@@ -12,11 +13,11 @@ using PageList = std::span<const int32_t>;
 // The host memory that a read or a write of pages of this size uses for itself.
 int64_t StagingBytes(const PageBytes& page, int64_t pages);
 
-// `v` is not used when V lies in K.
-absl::Status ReadPages(const SequenceLock& held, const Layer& layer, PageList pages, void* k,
-                       void* v);
-absl::Status WritePages(const SequenceLock& held, const Layer& layer, PageList pages, const void* k,
-                        const void* v);
+// They use only the parts that the layer's group keeps.
+absl::Status ReadPages(const SequenceLock& held, const Layer& layer, PageList pages,
+                       const ByPart<void*>& targets);
+absl::Status WritePages(const SequenceLock& held, const Layer& layer, PageList pages,
+                        const ByPart<const void*>& sources);
 
 // In every layer of the group.
 absl::Status CopyPages(const SequenceLock& held, int32_t group, PageList sources, PageList targets);

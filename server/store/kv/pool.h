@@ -43,6 +43,7 @@ struct StoredSequence : WriteLog {
   bool released = false;         // Guarded by the pool's mutex.
   std::vector<int32_t> lengths;  // By Layer::index.
   std::vector<Table> tables;     // For each group.
+  uint64_t truncations = 0;      // After one, a position may hold another token.
 };
 
 using Sequences = std::vector<std::shared_ptr<StoredSequence>>;
@@ -54,9 +55,9 @@ struct Writer : WriteLog {
   Clock::time_point used;
 };
 
-// A pool's device memory. It is apart from the pool, so that a call in progress keeps it and an
-// idle stream does not.
-struct PoolMemory {
+// Some of a device's memory. A pool's is apart from the pool, so that a call in progress keeps it
+// and an idle stream does not.
+struct DeviceMemory {
   Charge charge;
   std::unique_ptr<Buffer> buffer;
 };
@@ -83,10 +84,10 @@ struct Pool {
   Handle handle = 0;
   std::shared_ptr<Lease> lease;
 
-  std::mutex mutex;                    // Guards what follows.
-  std::shared_ptr<PoolMemory> memory;  // Null once the pool is deleted.
-  Charge charge;                       // For the pool's records and its sequences' entries.
-  std::vector<PageAllocator> pages;    // For each group, if the pages are the server's.
+  std::mutex mutex;                      // Guards what follows.
+  std::shared_ptr<DeviceMemory> memory;  // Null once the pool is deleted.
+  Charge charge;                         // For the pool's records and its sequences' entries.
+  std::vector<PageAllocator> pages;      // For each group, if the pages are the server's.
   int64_t sequences = 0;
   Sequences released;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Writer>> writers;

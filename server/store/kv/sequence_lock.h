@@ -42,7 +42,7 @@ class SequenceLock {
   void Join(WriteLog& log);
 
   const Selection& selection_;
-  std::shared_ptr<PoolMemory> memory_;  // Set once it has entered.
+  std::shared_ptr<DeviceMemory> memory_;  // Set once it has entered.
   std::shared_ptr<Writer> writer_;
   std::vector<WriteLog*> logs_;
   int64_t waits_ = 0;  // Write logs on which another lock is ahead.

@@ -44,6 +44,7 @@ absl::Status CheckTruncate(const StoredSequence& sequence, size_t index, int64_t
 
 void Cut(StoredSequence& sequence, int32_t length, const Layer* only) {
   Pool& pool = *sequence.pool;
+  ++sequence.truncations;
   std::vector<int32_t> longest(sequence.tables.size());
   for (const Layer& layer : pool.layout.layers) {
     if (only == nullptr || only == &layer) sequence.lengths[layer.index] = length;

@@ -41,8 +41,9 @@ absl::Status CheckEntries(const CallerTables& tables, size_t row, KeyRange entri
 void DescribeLayer(const PoolSpec& pool, const Layer& layer, Problem& problem) {
   const GroupSpec& group = pool.groups[layer.group];
   problem.page_size = group.page_size;
-  if (IsQuantized(pool.dtype)) {
-    problem.quantized = pool.dtype;
+  problem.scaling = group.scaling;
+  if (IsQuantized(pool.TypeOf(group))) problem.quantized = pool.TypeOf(group);
+  if (problem.quantized && group.scaling == Scaling::kFixed) {
     problem.key_scales = ScalesOf(group.key_scales, group, layer.rank);
     problem.value_scales =
         group.v_in_k ? problem.key_scales : ScalesOf(group.value_scales, group, layer.rank);
