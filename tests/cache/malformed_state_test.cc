@@ -100,8 +100,8 @@ TEST_F(MalformedState, LeasesAndPools) {
            {"key_scales: 0", "key_scales[0] is 0"},
            {"value_scales: inf", "value_scales[0] is inf"},
            {"v_in_k: true value_scales: 1", "value_scales must be empty"},
-           {"value_scales: 1", "key_scales is empty, but an int8 pool needs scales"},
-           {"key_scales: 1", "value_scales is empty, but an int8 pool needs scales"}});
+           {"value_scales: 1", "key_scales is empty, but an int8 group needs both"},
+           {"key_scales: 1", "value_scales is empty, but an int8 group needs both"}});
   good.mutable_spec()->set_dtype(v1::DATA_TYPE_FP8);
   for (const char* size :
        {"pages: 1000000", "pages: 2147483647 page_size: 1073741824 kv_heads: 4096"}) {

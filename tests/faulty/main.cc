@@ -21,7 +21,9 @@ class UnluckyDevice final : public ForwardingDevice {
 
   std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                       const RunControl& control) override {
-    return std::make_unique<Completed>(Run(std::get<AttentionOp>(operation), control));
+    const auto* const attention = std::get_if<AttentionOp>(&operation);
+    if (attention == nullptr) return real().Enqueue(operation, control);
+    return std::make_unique<Completed>(Run(*attention, control));
   }
 
   absl::StatusOr<KernelTimes> Run(const AttentionOp& operation, const RunControl& control) {

@@ -64,6 +64,7 @@ class ControlledDevice final : public ForwardingDevice {
 
   std::unique_ptr<Completion> Enqueue(const Operation& operation,
                                       const RunControl& control) override {
+    if (std::holds_alternative<SelectOp>(operation)) return real().Enqueue(operation, control);
     const auto& [problem, tensors, passes] = std::get<AttentionOp>(operation);
     absl::StatusOr<KernelTimes> times = KernelTimes{};
     for (const auto& [kernel, plan] : passes) {

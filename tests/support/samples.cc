@@ -7,6 +7,20 @@
 #include "server/rpc/convert/enums.h"
 
 namespace attnd::test {
+namespace {
+
+v1::Tensor BiasOf(const Sample& sample, const Bias& bias) {
+  std::vector<int64_t> shape;
+  int64_t elements = bias.elements;
+  for (const int64_t stride :
+       {bias.sequence_stride, bias.head_stride, bias.query_stride, bias.key_stride}) {
+    shape.push_back(stride == 0 ? 1 : std::exchange(elements, stride) / stride);
+  }
+  return client::MakeTensor(rpc::ToWire(rpc::kDTypes, bias.dtype), shape,
+                            {sample.bias.begin(), sample.bias.end()});
+}
+
+}  // namespace
 
 Problem MakeProblem(DType dtype, int32_t dim, const Lengths& lengths, int32_t q_heads,
                     int32_t kv_heads) {
@@ -100,6 +114,13 @@ v1::AttendRequest ToRequest(const Sample& sample) {
   options.mutable_alibi_slopes()->Assign(problem.alibi_slopes.begin(), problem.alibi_slopes.end());
   options.set_precision(rpc::ToWire(rpc::kPrecisions, problem.precision));
   options.set_batch_invariant(problem.batch_invariant);
+  if (const auto& lists = problem.lists) {
+    std::vector<int64_t> shape = {problem.query_rows(), lists->entries};
+    if (lists->heads > 1) shape.insert(shape.begin() + 1, lists->heads);
+    *request.mutable_indices() = client::FromInts(shape, sample.indices);
+    if (lists->block != 1) options.set_index_block(lists->block);
+  }
+  if (problem.bias) *request.mutable_bias() = BiasOf(sample, *problem.bias);
   return request;
 }
 
