@@ -66,6 +66,7 @@ Problem Latent() {
 // Each of the options that a kernel takes only if it says so. They are short, to keep the start
 // quick.
 std::vector<Problem> ProblemsWithExtras(const Kernel& kernel) {
+  if (kernel.name().starts_with("cpu")) return {};  // They do not say yet which ones they take.
   const auto with_sequences = [&](Problem problem, int32_t keys) {
     problem.precision = kernel.precision();
     problem.Append(kernel.for_decode() ? 2 : 9, keys);
