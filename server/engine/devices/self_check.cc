@@ -66,7 +66,6 @@ Problem Latent() {
 // Each of the options that a kernel takes only if it says so. They are short, to keep the start
 // quick.
 std::vector<Problem> ProblemsWithExtras(const Kernel& kernel) {
-  if (kernel.name().starts_with("cpu")) return {};  // They do not say yet which ones they take.
   const auto with_sequences = [&](Problem problem, int32_t keys) {
     problem.precision = kernel.precision();
     problem.Append(kernel.for_decode() ? 2 : 9, keys);
@@ -145,6 +144,8 @@ absl::Status Check(const Backend& backend, const Kernel& kernel, const std::stop
   const std::vector<Problem> problems = ProblemsFor(kernel);
   if (problems.empty()) return NothingToCheck();
   for (const Problem& problem : problems) {
+    // The CPU's kernels do not say yet which options they take.
+    if (!backend.device.is_gpu() && !Extras().Cover(problem)) continue;
     reference::Sample sample(problem, problem.key_dim);
     sample.appended = 3;
     const Plan plan = scheduler::MakePlan(problem, backend.device.topology,
