@@ -6,7 +6,7 @@ attnd_sources(sources reference)
 add_library(attnd_reference STATIC ${sources})
 target_link_libraries(attnd_reference PUBLIC attnd_api absl::str_format)
 
-attnd_sources(sources cpu/attention cpu/host cpu/projection cpu/simd)
+attnd_sources(sources cpu/attention cpu/host cpu/projection cpu/select cpu/simd)
 add_library(attnd_cpu STATIC ${sources}
   cpu/backend.cc cpu/device.cc cpu/a64fx/detect.cc cpu/x86/micro_kernels.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)

@@ -24,7 +24,7 @@ absl::StatusOr<Backend> OpenBackend(const BackendOptions& options,
                              .topology = host.topology,
                              .flops_per_second = workers * core.flops_per_second,
                              .bytes_per_second = workers * core.bytes_per_second}};
-  backend.runtime = MakeDevice(host, forms.front(), options, backend.device.warnings);
+  backend.runtime = MakeDevice(host, forms.front(), dots, options, backend.device.warnings);
   for (const DecodeProducts& products : decodes) {
     backend.kernels.push_back(MakeDecodeKernel(forms.front(), products));
   }

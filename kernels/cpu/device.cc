@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <list>
+#include <mutex>
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/api/elements.h"
@@ -10,6 +11,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/attention/heads.h"
 #include "kernels/cpu/attention/kernel.h"
+#include "kernels/cpu/attention/resolved_list.h"
 #include "kernels/cpu/attention/store.h"
 #include "kernels/cpu/host/counters.h"
 #include "kernels/cpu/host/home_memory.h"
@@ -18,6 +20,7 @@
 #include "kernels/cpu/host/workspace.h"
 #include "kernels/cpu/projection/projection_kernel.h"
 #include "kernels/cpu/projection/token_range.h"
+#include "kernels/cpu/select/select_run.h"
 
 namespace attnd::cpu {
 namespace {
@@ -31,6 +34,8 @@ constexpr int32_t kRowKeys = 32;
 constexpr int64_t kTokensAtOnce = 4;
 // What one core takes to normalise, rotate and round an element of a head.
 constexpr double kHeadElementSeconds = 3e-9;
+// And to check an entry of an index list.
+constexpr double kEntrySeconds = 1e-9;
 
 // Times work(call) in the call's turns. A stop request may have left its results undefined.
 template <typename Work>
@@ -46,8 +51,10 @@ absl::StatusOr<KernelTimes> Timed(const RunControl& control, const Work& work) {
 
 class CpuDevice final : public Device {
  public:
-  CpuDevice(const Host& host, const MicroKernels& micro, const BackendOptions& options)
+  CpuDevice(const Host& host, const MicroKernels& micro, std::span<const DotKernels> dots,
+            const BackendOptions& options)
       : micro_(micro),
+        index_kernels_(micro, dots),
         rates_(micro),
         memory_(host.homes),
         workspace_(options.scratch_bytes),
@@ -203,11 +210,18 @@ class CpuDevice final : public Device {
     return absl::OkStatus();
   }
 
-  // After a stop request, each stage returns at once.
+  absl::Status Compute(const SelectOp& operation, Preemption& call) {
+    ATTND_TRY(StoreAndAttend(*operation.problem, operation.tensors, {}, call));
+    SelectRun run(operation, pool_.size(), call.control().stop, workspace_);
+    return Share([&](Worker& worker) { run.Work(index_kernels_, worker); },
+                 SecondsOf(*operation.problem, run.plan), run.plan.size(), call);
+  }
+
   static absl::Status Compute(const auto& /*operation*/, Preemption& /*call*/) {
     return absl::UnimplementedError("the CPU does not have this operation");
   }
 
+  // After a stop request, each stage returns at once.
   absl::Status Compute(const FusedLayerOp& operation, Preemption& call) {
     const FusedLayer& layer = operation.layer;
     const Problem& problem = *operation.attention.problem;
@@ -243,8 +257,23 @@ class CpuDevice final : public Device {
 
   absl::Status StoreAndAttend(const Problem& problem, const Tensors& tensors,
                               std::span<const Pass> passes, Preemption& call) {
+    if (problem.lists) ATTND_TRY(CheckIndices(problem, tensors, call));
     if (!tensors.slots.empty()) ATTND_TRY(Store(problem, tensors, call));
     return passes.empty() ? absl::OkStatus() : Attend(problem, tensors, passes, call);
+  }
+
+  // It comes before the store, so a refused call changes nothing. The error is the first row's.
+  absl::Status CheckIndices(const Problem& problem, const Tensors& tensors, Preemption& call) {
+    std::mutex mutex;
+    std::pair<int64_t, absl::Status> first(problem.query_rows(), absl::OkStatus());
+    const double entries = static_cast<double>(BytesOf(problem).indices) / sizeof(int32_t);
+    ATTND_TRY(ShareTokens(problem.query_rows(), entries * kEntrySeconds, call, [&](int64_t row) {
+      absl::Status checked = CheckLists(problem, tensors, row);
+      if (checked.ok()) return;
+      const std::scoped_lock lock(mutex);
+      if (row < first.first) first = {row, std::move(checked)};
+    }));
+    return first.second;
   }
 
   absl::Status Store(const Problem& problem, const Tensors& tensors, Preemption& call) {
@@ -293,6 +322,7 @@ class CpuDevice final : public Device {
   }
 
   const MicroKernels micro_;
+  const IndexKernels index_kernels_;
   const CoreRates rates_;
   const HomeMemory memory_;
   Workspace workspace_;
@@ -303,9 +333,9 @@ class CpuDevice final : public Device {
 }  // namespace
 
 std::shared_ptr<Device> MakeDevice(const Host& host, const MicroKernels& micro,
-                                   const BackendOptions& options,
+                                   std::span<const DotKernels> dots, const BackendOptions& options,
                                    std::vector<std::string>& warnings) {
-  auto device = std::make_shared<CpuDevice>(host, micro, options);
+  auto device = std::make_shared<CpuDevice>(host, micro, dots, options);
   if (const absl::Status& refusal = device->memory().refusal(); !refusal.ok()) {
     warnings.emplace_back(refusal.message());
   }

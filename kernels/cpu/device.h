@@ -2,11 +2,13 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "kernels/api/backend.h"
 #include "kernels/cpu/host/host.h"
+#include "kernels/cpu/simd/dot_kernels.h"
 #include "kernels/cpu/simd/micro_kernels.h"
 
 namespace attnd::cpu {
@@ -21,9 +23,10 @@ struct CoreRates {
 
 // Starts a worker on each slot. It stores tokens and packs operands with `micro`, and runs only
 // CpuKernels and CpuProjectionKernels. None of those may have wider vectors than `micro`.
-// What the system refuses it is added to `warnings`.
+// Select uses `micro` too, and the first of `dots` that is exact. What the system refuses it is
+// added to `warnings`.
 std::shared_ptr<Device> MakeDevice(const Host& host, const MicroKernels& micro,
-                                   const BackendOptions& options,
+                                   std::span<const DotKernels> dots, const BackendOptions& options,
                                    std::vector<std::string>& warnings);
 
 }  // namespace attnd::cpu

@@ -22,17 +22,28 @@ Bits Int8Codes(Floats x) {
   return svreinterpret_u32(svmax_x(All(), svmin_x(All(), rounded, 127), -128));
 }
 
+// Stores change(x) for each vector x of the row.
+template <DType Type, typename Change>
+ATTND_SHARED void WidenRow(const void* from, int count, float* to, Change change) {
+  for (int64_t first = 0; first < count; first += Lanes()) {
+    const svbool_t active = Within(first, count);
+    Floats x = LoadAs<Type>(active, static_cast<const char*>(from) + first * SizeOf(Type));
+    if constexpr (Type == DType::kFp8) x = svmul_x(All(), x, cpu::kFp8Unit);
+    svst1(active, to + first, change(x));
+  }
+}
+
 }  // namespace
 
 void Widen(DType type, const void* from, int count, float* to) {
-  cpu::WithType(type, [=]<DType Type>() {
-    for (int64_t first = 0; first < count; first += Lanes()) {
-      const svbool_t active = Within(first, count);
-      Floats x = LoadAs<Type>(active, static_cast<const char*>(from) + first * SizeOf(Type));
-      if constexpr (Type == DType::kFp8) x = svmul_x(All(), x, cpu::kFp8Unit);
-      svst1(active, to + first, x);
-    }
-  });
+  cpu::WithType(type,
+                [=]<DType Type>() { WidenRow<Type>(from, count, to, [](Floats x) { return x; }); });
+}
+
+void Dequantize(DType type, const void* from, int count, float scale, float* to) {
+  const auto scaled = [=](Floats x) { return svmul_x(All(), x, scale); };
+  if (type == DType::kFp8) return WidenRow<DType::kFp8>(from, count, to, scaled);
+  WidenRow<DType::kInt8>(from, count, to, scaled);
 }
 
 void Narrow(DType type, const float* from, int count, void* to) {

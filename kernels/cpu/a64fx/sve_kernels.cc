@@ -12,6 +12,7 @@ cpu::MicroKernels Table() {
           .panel_vectors = kPanelVectors,
           .strip = kStrip,
           .widen = Widen,
+          .dequantize = Dequantize,
           .narrow = Narrow,
           .quantize = Quantize,
           .score = Score,
@@ -22,6 +23,7 @@ cpu::MicroKernels Table() {
           .score_stored = ScoreStored,
           .accumulate_stored = AccumulateStored,
           .list_pieces = ListPieces,
+          .add_rectified = AddRectified,
           .product = ProductTable()};
 }
 

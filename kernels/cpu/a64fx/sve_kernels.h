@@ -16,12 +16,14 @@ int VectorBits();
 cpu::MicroKernels Table();
 
 void Widen(DType type, const void* from, int count, float* to);
+void Dequantize(DType type, const void* from, int count, float scale, float* to);
 void Narrow(DType type, const float* from, int count, void* to);
 void Quantize(DType type, const float* from, int count, float scale, void* to);
 
 void Modify(const cpu::Panel& panel, int32_t first_key, int count, float softcap);
 void Hide(const cpu::Panel& panel, int32_t first_key, int count);
 void Softmax(const cpu::Panel& panel, int count);
+void AddRectified(cpu::FloatRows products, const float* weights, float* totals);
 
 // Prefill's register tile is kStrip lines of kPanelVectors.
 inline constexpr int kStrip = 8;

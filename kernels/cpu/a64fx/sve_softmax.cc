@@ -1,4 +1,4 @@
-// The score modifiers and the online softmax in SVE, for prefill and decode.
+// The score modifiers and the online softmax in SVE, for prefill and decode, and Select's sum.
 #include <cfloat>
 
 #include "kernels/api/rules/softmax.h"
@@ -101,6 +101,15 @@ void Hide(const cpu::Panel& panel, int32_t first_key, int count) {
       });
     });
   });
+}
+
+void AddRectified(cpu::FloatRows products, const float* weights, float* totals) {
+  for (int row = 0; row < products.count; ++row) {
+    for (int i = 0; i * Lanes() < products.dim; ++i) {
+      const Floats rectified = svmax_x(All(), Load(products.data + row * products.pitch, i), 0.0F);
+      Store(totals, i, svmla_x(All(), Load(totals, i), rectified, weights[row]));
+    }
+  }
 }
 
 }  // namespace attnd::a64fx::sve

@@ -9,8 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/cpu/attention/drive.h"
 #include "kernels/cpu/attention/kernel.h"
 #include "kernels/cpu/simd/scratch.h"
+#include "kernels/cpu/simd/with_type.h"
 
 namespace attnd::cpu {
 namespace {
@@ -61,8 +63,7 @@ class Side {
     }
   }
 
-  // The pieces of a row that are prefetched, and the bytes that a product reads of it.
-  int32_t row_pieces() const { return CeilDiv(bytes_, Upcoming::kPieceBytes); }
+  // The bytes that a product reads of a row.
   int32_t read_bytes() const { return floats() * SizeOf(type_); }
 
   // Rows narrower than a chunk are read from a copy that is padded with zeros.
@@ -94,26 +95,43 @@ struct Tile {
     keys = {first, std::min(first + size, source.item().keys.end)};
     if (keys.size() == 0) return;
     source.Locate(keys, k.data(), v.data());
+    source.PrefetchScales(keys);
     for (RowPointers* rows : {&k, &v}) {
       std::fill_n(rows->begin() + keys.size(), TileRowsFor(size) - keys.size(), rows->front());
     }
   }
 };
 
+// Multiplies each key's scores, or its probabilities, by its factor.
+void ScaleKeys(const RowPanel& rows, std::span<const float> factors) {
+  WithCount<kDecodePanelRows>(rows.width, [&]<int Width>() {
+    float* __restrict scores = rows.panel.scores;
+    for (const float factor : factors) {
+      for (int i = 0; i < Width; ++i) *scores++ *= factor;
+    }
+  });
+}
+
 class DecodeDriver {
  public:
-  DecodeDriver(const MicroKernels& micro, const PassRun& run, Worker& worker)
+  // Records have several scales, so a tile of them is first copied as `widened`.
+  DecodeDriver(const MicroKernels& micro, const PassRun& run, Worker& worker, DType widened)
       : micro_(micro),
         run_(run),
+        records_(run.problem.scaling == Scaling::kMlaRecord),
+        type_(records_ ? widened : run.problem.kv_dtype()),
         tile_keys_(TileKeysFor(run.problem, micro.lanes)),
-        unit_(run.problem.kv_dtype() == DType::kFp8 ? kFp8Unit : 1),
+        unit_(type_ == DType::kFp8 ? kFp8Unit : 1),
         repeats_(micro.drops_prefetches && (run.problem.paged() || run.problem.kv_heads == 1)),
-        keys_(run.problem.kv_dtype(), run.problem.key_dim, micro.lanes, tile_keys_),
-        values_(run.problem.kv_dtype(), run.problem.value_dim, micro.lanes, tile_keys_),
-        tile_pieces_(tile_keys_ *
-                     (keys_.row_pieces() + (run.problem.v_in_k ? 0 : values_.row_pieces()))),
+        keys_(type_, run.problem.key_dim, micro.lanes, tile_keys_),
+        values_(type_, run.problem.value_dim, micro.lanes, tile_keys_),
+        key_pieces_(CeilDiv(run.problem.key_bytes(), Upcoming::kPieceBytes)),
+        value_pieces_(
+            run.problem.v_in_k ? 0 : CeilDiv(run.problem.value_bytes(), Upcoming::kPieceBytes)),
+        tile_pieces_(int64_t{tile_keys_} * (key_pieces_ + value_pieces_)),
         upcoming_(Upcoming::kBehind + 2 * tile_pieces_) {
     Scratch::Divide(worker.scratch(), [&](Scratch& scratch) {
+      if (records_) copies_ = scratch.TakeBytes(int64_t{tile_keys_} * keys_.read_bytes());
       for (RowPanel& rows : panels_) {
         rows.panel.vectors = 1;
         rows.panel.queries = scratch.Take(keys_.floats() * kDecodePanelRows);
@@ -140,17 +158,23 @@ class DecodeDriver {
     if (tile.keys.size() <= 0) return false;
     next_->Locate(source, tile.keys.end, tile_keys_);
     ListUpcoming(next_->keys.size() > 0 ? *next_ : tile);
+    if (records_) CopyRecords(source, *tile_);
     const StoredRows keys = keys_.Read(tile_->k, tile.keys.size());
     const StoredRows values = values_.Read(tile_->v, tile.keys.size());
-    // A piece is first requested five eighths of a tile before it is read.
-    Upcoming ahead{.pieces = &upcoming_[Upcoming::kBehind + tile_pieces_ * 5 / 8],
+    // A piece is first requested five eighths of a tile before it is read. A copy needs all of
+    // them.
+    Upcoming ahead{.pieces = &upcoming_[Upcoming::kBehind + tile_pieces_ * (records_ ? 8 : 5) / 8],
                    .pace = pace_,
                    .repeats = repeats_};
     for (const RowPanel& rows : active_) {
       micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, ahead);
     }
+    const bool by_token = run_.problem.scaling == Scaling::kByToken;
+    source.ReadScales(tile.keys, k_scales_.data(), v_scales_.data());
     for (const RowPanel& rows : active_) {
+      if (by_token) ScaleKeys(rows, std::span(k_scales_).first(keys.count));
       source.ToProbabilities(rows, tile.keys);
+      if (by_token) ScaleKeys(rows, std::span(v_scales_).first(keys.count));
       micro_.accumulate_stored(rows.panel, values, ahead);
     }
     std::swap(tile_, next_);
@@ -179,14 +203,28 @@ class DecodeDriver {
     }
   }
 
+  // Points the tile's rows to their copies.
+  void CopyRecords(const ItemRows& source, Tile& tile) const {
+    const int32_t dim = run_.problem.key_dim;
+    alignas(kCacheLine) std::array<float, kMaxHeadDim> floats;
+    std::fill_n(tile.k.begin(), TileRowsFor(tile_keys_), copies_);
+    for (int64_t i = 0; i < tile.keys.size(); ++i) {
+      char* const copy = copies_ + i * keys_.read_bytes();
+      source.WidenRow(tile.v[i], dim, 1,
+                      type_ == DType::kF32 ? reinterpret_cast<float*>(copy) : floats.data());
+      if (type_ != DType::kF32) micro_.narrow(type_, floats.data(), dim, copy);
+      tile.k[i] = copy;
+    }
+    tile.v = tile.k;
+  }
+
   // The list's second tile becomes its first, and `next` its second.
   void ListUpcoming(const Tile& next) {
     const char** pieces = std::copy(upcoming_.data() + tile_pieces_,
                                     upcoming_.data() + upcoming_.size(), upcoming_.data());
-    micro_.list_pieces(next.k.data(), tile_keys_, keys_.row_pieces(), pieces);
+    micro_.list_pieces(next.k.data(), tile_keys_, key_pieces_, pieces);
     if (run_.problem.v_in_k) return;
-    micro_.list_pieces(next.v.data(), tile_keys_, values_.row_pieces(),
-                       pieces + tile_keys_ * keys_.row_pieces());
+    micro_.list_pieces(next.v.data(), tile_keys_, value_pieces_, pieces + tile_keys_ * key_pieces_);
   }
 
   void Finish(const ItemRows& source, const RowPanel& rows, Partials& partials) const {
@@ -203,17 +241,24 @@ class DecodeDriver {
 
   const MicroKernels& micro_;
   const PassRun& run_;
+  const bool records_;
+  const DType type_;  // What the products read.
   const int32_t tile_keys_;
   const float unit_;
   // As in Upcoming. Rows that lie between other heads' fall into too few of L1's sets for that.
   const bool repeats_;
   Side keys_;
   Side values_;
+  const int32_t key_pieces_;  // Of a row.
+  const int32_t value_pieces_;
   const int64_t tile_pieces_;          // Of K and V.
   std::vector<const char*> upcoming_;  // Those of this tile and the next, after some earlier ones.
   int64_t pace_ = 0;                   // It spreads a tile's pieces over all panels' products.
   std::array<RowPanel, kItemRows / kDecodePanelRows> panels_;
   std::span<RowPanel> active_;  // The panels that the item fills.
+  char* copies_ = nullptr;
+  std::array<float, kMostStoredRows> k_scales_;
+  std::array<float, kMostStoredRows> v_scales_;
   std::array<Tile, 2> tiles_;
   Tile* tile_ = &tiles_[0];
   Tile* next_ = &tiles_[1];
@@ -238,7 +283,7 @@ class DecodeKernel final : public CpuKernel {
   }
 
   void Work(PassRun& run, Worker& worker) const override {
-    Drive<DecodeDriver>(micro_, run, worker);
+    Drive<DecodeDriver>(micro_, run, worker, only_bf16_ ? DType::kBF16 : DType::kF32);
   }
 
  private:

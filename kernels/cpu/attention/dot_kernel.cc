@@ -4,6 +4,7 @@
 #include <cmath>
 #include <span>
 
+#include "kernels/cpu/attention/drive.h"
 #include "kernels/cpu/attention/kernel.h"
 #include "kernels/cpu/attention/shared_steps.h"
 
@@ -21,12 +22,13 @@ Ahead PieceOf(Ahead whole, int64_t index, int64_t count) {
 
 class DotDriver {
  public:
-  DotDriver(const MicroKernels& micro, const PassRun& run, Worker& worker, const DotKernels& dot)
+  DotDriver(const MicroKernels& /*micro*/, const PassRun& run, Worker& worker,
+            const DotKernels& dot)
       : dot_(dot),
         problem_(run.problem),
         shared_(static_cast<SharedSteps&>(*run.state)),
         layout_(dot, problem_),
-        packer_(micro, dot, problem_, layout_),
+        packer_(dot, problem_, layout_),
         query_pitch_(Scratch::BytePitchFor(int64_t{layout_.key_floats} * dot.element_bytes())),
         output_columns_(RoundUp(problem_.value_dim, dot.tile_columns)),
         bands_(CeilDiv(run.tiling.rows, dot.band_rows)),
@@ -54,6 +56,7 @@ class DotDriver {
     const Ahead next = head_ != nullptr && next_key_ < all.end ? head_->Peek(index + 1) : Ahead{};
     const KeyRange unpacked = head_ == nullptr ? layout_.KeysOf(index + 1, all) : KeyRange{};
     source.Locate(unpacked, next_k_.data(), next_v_.data());
+    source.PrefetchScales(unpacked);
     unpacked_keys_ = unpacked.size();
     dot_.enter();
     for (int64_t i = 0; i < std::ssize(active_); ++i) {
@@ -139,7 +142,7 @@ class DotDriver {
                 .columns = keys.size(),
                 .groups = layout_.key_groups,
                 .ahead = PieceOf(next, 0, 2),
-                .unpacked = ShareOf(source, rows, next_k_, problem_.key_dim)},
+                .unpacked = ShareOf(source, rows, next_k_, problem_.key_bytes())},
                band, scales);
     if (problem_.softcap || !problem_.alibi_slopes.empty()) {
       dot_.modify(band, keys.begin, keys.size(), problem_.softcap.value_or(0));
@@ -147,26 +150,28 @@ class DotDriver {
     if (keys.begin < rows.interior.begin || keys.end > rows.interior.end) {
       dot_.hide(band, keys.begin, keys.size());
     }
-    source.ApplyMask(rows, seen, band.panel.scores + (seen.begin - keys.begin), 1,
-                     band.score_pitch);
+    source.AdjustScores(rows, seen, band.panel.scores + (seen.begin - keys.begin), 1,
+                        band.score_pitch);
     dot_.softmax(band, keys.size(), scales);
     const int64_t skipped = int64_t{first} * dot_.tile_columns * dot_.element_bytes();
-    dot_.accumulate({.left = band.probabilities,
-                     .left_pitch = band.probability_pitch,
-                     .right = step + layout_.values_at + skipped,
-                     .panel_pitch = layout_.value_panel_bytes,
-                     .rows = band.rows,
-                     .columns = output_columns_,
-                     .groups = keys.size() / dot_.group_size(),
-                     .ahead = PieceOf(next, 1, 2),
-                     .unpacked = ShareOf(source, rows, next_v_, problem_.value_dim)},
-                    band);
+    dot_.accumulate(
+        {.left = band.probabilities,
+         .left_pitch = band.probability_pitch,
+         .right = step + layout_.values_at + skipped,
+         .panel_pitch = layout_.value_panel_bytes,
+         .rows = band.rows,
+         .columns = output_columns_,
+         .groups = keys.size() / dot_.group_size(),
+         .ahead = PieceOf(next, 1, 2),
+         .unpacked = problem_.v_in_k ? RowsAhead()
+                                     : ShareOf(source, rows, next_v_, problem_.value_bytes())},
+        band);
   }
 
   // A band's share of the rows that the item packs next.
   RowsAhead ShareOf(const ItemRows& source, const RowPanel& rows,
-                    const std::vector<const char*>& next, int32_t dim) const {
-    return source.ShareOf(rows, {next.data(), unpacked_keys_, dim * SizeOf(problem_.kv_dtype())});
+                    const std::vector<const char*>& next, int32_t bytes) const {
+    return source.ShareOf(rows, {next.data(), unpacked_keys_, bytes});
   }
 
   static void Finish(const ItemRows& source, const RowBand& each, Partials& partials) {
@@ -209,7 +214,12 @@ class DotKernel final : public CpuKernel {
   }
 
   Crossover CrossoverFor(const Problem& problem) const override {
-    return {.queries = std::max(kMaxDecodeQueries, dot_.decode_rows / problem.group_size())};
+    const int32_t queries = std::max(kMaxDecodeQueries, dot_.decode_rows / problem.group_size());
+    Crossover crossover = CrossoverAt(problem, queries, std::max(dot_.decode_rows, dot_.tile_rows));
+    // Decode stays exact.
+    if (dot_.precision != Precision::kExact)
+      crossover.queries = std::max(crossover.queries, queries);
+    return crossover;
   }
 
   Tiling TilingFor(const Problem& problem) const override {

@@ -4,21 +4,46 @@
 #include <array>
 
 #include "kernels/api/elements.h"
-#include "kernels/api/rules/softmax.h"
-#include "kernels/cpu/attention/head_pages.h"
+#include "kernels/api/rules/bias.h"
 #include "kernels/cpu/simd/prefetch.h"
 
 namespace attnd::cpu {
+namespace {
+
+// Contiguous K and V are read through this too, and never written.
+HeadPages SourceOf(const Problem& problem, const Tensors& tensors, const WorkItem& item) {
+  if (problem.paged()) {
+    return HeadPagesOf(problem, tensors, problem.sequences[item.sequence].cache, item.kv_head);
+  }
+  return {.k = static_cast<char*>(const_cast<void*>(tensors.k)),
+          .v = static_cast<char*>(const_cast<void*>(tensors.v)),
+          .layout = {.kv_heads = problem.kv_heads},
+          .head = item.kv_head};
+}
+
+float FixedScale(const std::vector<float>& scales, int32_t kv_head) {
+  return scales.empty() ? 1 : scales[kv_head];
+}
+
+// -inf hides a key whatever its score.
+float Biased(float score, float bias) {
+  const float kept = bias == kNoScore ? 0 : score;
+  return kept + bias;
+}
+
+}  // namespace
 
 ItemRows::ItemRows(const MicroKernels& micro, const Problem& problem, const Tensors& tensors,
-                   const WorkItem& item)
+                   const WorkItem& item, std::span<const int32_t> listed)
     : micro_(micro),
       problem_(problem),
       tensors_(tensors),
       item_(item),
       sequence_(problem.sequences[item.sequence]),
+      listed_(listed),
+      pages_(SourceOf(problem, tensors, item)),
       visibility_(problem.rules),
-      score_scale_(problem.scale * (problem.quantized ? problem.key_scales[item.kv_head] : 1)) {}
+      score_scale_(problem.scale * FixedScale(problem.key_scales, item.kv_head)) {}
 
 int64_t ItemRows::QueryVector(int32_t row) const {
   return int64_t{sequence_.query_row + item_.QueryOf(row)} * problem_.q_heads + item_.HeadOf(row);
@@ -34,27 +59,80 @@ float ItemRows::SlopeOf(int32_t row) const {
   return problem_.alibi_slopes.empty() ? 0 : problem_.alibi_slopes[item_.HeadOf(row)];
 }
 
+KeyRange ItemRows::KeysOf(int32_t first_query, int32_t queries) const {
+  if (problem_.lists) return {0, static_cast<int32_t>(listed_.size())};
+  return queries == 1 ? visibility_.KeysOf(sequence_, first_query)
+                      : visibility_.KeysOf(sequence_, first_query, queries);
+}
+
+// With a list, it is the nearest listed key on either side of the query.
+AlibiOrigin ItemRows::OriginOf(int32_t query) const {
+  if (problem_.alibi_slopes.empty()) return {};
+  if (listed_.empty()) return AlibiOriginOf(sequence_, query, KeysOf(query, 1));
+  const int64_t diagonal = DiagonalOf(sequence_, query);
+  auto nearest = std::ranges::lower_bound(listed_, diagonal);
+  if (nearest == listed_.end() ||
+      (nearest != listed_.begin() && diagonal - nearest[-1] < *nearest - diagonal)) {
+    --nearest;
+  }
+  return AlibiOriginOf(sequence_, query, {*nearest, *nearest + 1});
+}
+
+template <typename Visit>
+void ItemRows::ForEachRun(KeyRange keys, Visit visit) const {
+  const int32_t page_size = problem_.page_size;
+  for (int32_t at = keys.begin, run = 0; at < keys.end; at += run) {
+    const int32_t key = listed_.empty() ? at : listed_[at];
+    run = keys.end - at;
+    if (page_size > 0) run = std::min(run, page_size - key % page_size);
+    // A list rises, so a run that ends at the right key has no gap.
+    if (!listed_.empty() && listed_[at + run - 1] != key + run - 1) run = 1;
+    visit(pages_.layout.VectorOf(sequence_, key, pages_.head), run);
+  }
+}
+
 void ItemRows::Locate(KeyRange keys, const char** k, const char** v) const {
-  const bool paged = problem_.paged();
-  const HeadPages pages =
-      paged ? HeadPagesOf(problem_, tensors_, sequence_.cache, item_.kv_head)
-            : HeadPages{.layout = {.kv_heads = problem_.kv_heads}, .head = item_.kv_head};
-  const char* k_base = paged ? pages.k : static_cast<const char*>(tensors_.k);
-  const char* v_base = paged ? pages.v : static_cast<const char*>(tensors_.v);
-  const int64_t k_bytes = int64_t{problem_.key_dim} * SizeOf(problem_.kv_dtype());
-  const int64_t v_bytes = int64_t{problem_.value_stride()} * SizeOf(problem_.kv_dtype());
-  const int64_t step = paged ? 1 : problem_.kv_heads;
-  // Keys lie evenly spaced up to the end of their page.
-  for (int32_t key = keys.begin; key < keys.end;) {
-    int32_t run = keys.end - key;
-    if (paged) run = std::min(run, problem_.page_size - key % problem_.page_size);
-    int64_t vector = pages.layout.VectorOf(sequence_, key, pages.head);
-    for (int32_t i = 0; i < run; ++i, vector += step) {
+  const int64_t k_bytes = problem_.key_bytes();
+  const int64_t v_bytes = problem_.value_bytes();
+  const int64_t step = problem_.paged() ? 1 : problem_.kv_heads;
+  ForEachRun(keys, [&, k_base = pages_.k, v_base = pages_.v](int64_t vector, int32_t count) {
+    for (int32_t i = 0; i < count; ++i, vector += step) {
       *k++ = k_base + vector * k_bytes;
       *v++ = v_base + vector * v_bytes;
     }
-    key += run;
+  });
+}
+
+void ItemRows::PrefetchScales(KeyRange keys) const {
+  if (problem_.scaling != Scaling::kByToken) return;
+  ForEachRun(keys, [&](int64_t vector, int32_t count) {
+    for (const float* scales : {pages_.k_scales, pages_.v_scales}) {
+      PrefetchRow(reinterpret_cast<const char*>(scales + vector), count * int64_t{sizeof(float)});
+    }
+    asm("");  // GCC drops a call whose only effect is to prefetch.
+  });
+}
+
+void ItemRows::ReadScales(KeyRange keys, float* k, float* v) const {
+  if (problem_.scaling != Scaling::kByToken) return;
+  ForEachRun(keys, [&](int64_t vector, int32_t count) {
+    for (int32_t i = 0; i < count; ++i) {
+      *k++ = pages_.k_scales[vector + i];
+      *v++ = pages_.v_scales[vector + i];
+    }
+  });
+}
+
+void ItemRows::WidenRow(const char* row, int32_t dim, float scale, float* to) const {
+  const DType type = problem_.kv_dtype();
+  if (problem_.scaling == Scaling::kFixed) return micro_.widen(type, row, dim, to);
+  if (problem_.scaling == Scaling::kByToken) return micro_.dequantize(type, row, dim, scale, to);
+  const auto& record = *reinterpret_cast<const MlaRecord*>(row);
+  for (int first = 0; first < MlaRecord::kLatent; first += MlaRecord::kGroup) {
+    micro_.dequantize(type, &record.latent[first], MlaRecord::kGroup,
+                      record.scales[first / MlaRecord::kGroup], to + first);
   }
+  micro_.widen(DType::kBF16, record.rotary, dim - MlaRecord::kLatent, to + MlaRecord::kLatent);
 }
 
 RowsAhead ItemRows::ShareOf(const RowPanel& rows, RowsAhead all) const {
@@ -74,15 +152,14 @@ void ItemRows::Begin(RowPanel& rows) const {
   const Panel& panel = rows.panel;
   for (int32_t column = 0; column < rows.width; ++column) {
     const int32_t row = rows.first + std::min(column, rows.count - 1);
-    const KeyRange all = visibility_.KeysOf(sequence_, item_.QueryOf(row));
-    const KeyRange keys = all.Within(item_.keys);
-    const int32_t origin = AlibiOriginOf(sequence_, item_.QueryOf(row), all).key;
+    const KeyRange keys = KeysOf(item_.QueryOf(row), 1).Within(item_.keys);
+    const int32_t origin = OriginOf(item_.QueryOf(row)).key;
     for (int32_t key = 0; key < panel.line_keys; ++key) {
       const int32_t lane = key * rows.width + column;
       panel.key_begin[lane] = keys.begin - key;
       panel.key_end[lane] = keys.end - key;
       panel.alibi_origin[lane] = origin - key;
-      panel.slope[lane] = SlopeOf(row);
+      panel.slope[lane] = problem_.lists ? 0 : SlopeOf(row);
       panel.max[lane] = kNoScore;
       panel.sum[lane] = 0;
     }
@@ -101,33 +178,78 @@ void ItemRows::ToProbabilities(const RowPanel& rows, KeyRange keys) const {
       keys.begin + lines * panel.line_keys > rows.interior.end) {
     micro_.hide(panel, keys.begin, lines);
   }
-  ApplyMask(rows, keys, panel.scores, rows.width, 1);
+  AdjustScores(rows, keys, panel.scores, rows.width, 1);
   micro_.softmax(panel, lines);
 }
 
-void ItemRows::ApplyMask(const RowPanel& rows, KeyRange keys, float* scores, int64_t key_pitch,
-                         int64_t row_pitch) const {
-  const int32_t first = std::max(keys.begin, FirstMaskedKey(sequence_));
-  if (first >= keys.end) return;
-  for (int32_t column = 0; column < rows.count; ++column) {
-    const int32_t query = item_.QueryOf(rows.first + column);
-    for (int32_t key = first; key < keys.end; ++key) {
-      if (MaskHides(sequence_, tensors_.masks, query, key)) {
-        scores[(key - keys.begin) * key_pitch + column * row_pitch] = kNoScore;
-      }
+void ItemRows::AdjustScores(const RowPanel& rows, KeyRange keys, float* scores, int64_t key_pitch,
+                            int64_t row_pitch) const {
+  const bool masked = !problem_.lists && FirstMaskedKey(sequence_) < keys.end;
+  const bool listed_alibi = problem_.lists && !problem_.alibi_slopes.empty();
+  if (!masked && !listed_alibi && !problem_.bias) return;
+  for (int32_t row = rows.first; row < rows.first + rows.count; ++row, scores += row_pitch) {
+    if (masked) ApplyMask(row, keys, scores, key_pitch);
+    if (listed_alibi) AddListedAlibi(row, keys, scores, key_pitch);
+    if (problem_.bias) AddBias(row, keys, scores, key_pitch);
+  }
+}
+
+void ItemRows::ApplyMask(int32_t row, KeyRange keys, float* scores, int64_t pitch) const {
+  const int32_t query = item_.QueryOf(row);
+  for (int32_t key = std::max(keys.begin, FirstMaskedKey(sequence_)); key < keys.end; ++key) {
+    if (MaskHides(sequence_, tensors_.masks, query, key))
+      scores[(key - keys.begin) * pitch] = kNoScore;
+  }
+}
+
+void ItemRows::AddListedAlibi(int32_t row, KeyRange keys, float* scores, int64_t pitch) const {
+  const float slope = SlopeOf(row);
+  const int32_t query = item_.QueryOf(row);
+  const int64_t diagonal = DiagonalOf(sequence_, query);
+  const int64_t nearest = std::abs(OriginOf(query).key - diagonal);
+  for (const int32_t key : listed_.subspan(keys.begin, keys.size())) {
+    *scores -= slope * static_cast<float>(std::abs(key - diagonal) - nearest);
+    scores += pitch;
+  }
+}
+
+void ItemRows::AddBias(int32_t row, KeyRange keys, float* scores, int64_t pitch) const {
+  const Bias& bias = *problem_.bias;
+  const void* const own = ElementAt(bias.dtype, tensors_.bias,
+                                    BiasRowOf(bias, sequence_, problem_.paged(), item_.sequence,
+                                              item_.HeadOf(row), item_.QueryOf(row)));
+  std::array<float, 128> terms;
+  for (int32_t first = keys.begin, count = 0; first < keys.end;
+       first += count, scores += count * pitch) {
+    count = std::min<int32_t>(terms.size(), keys.end - first);
+    if (bias.key_stride == 0) {
+      std::fill_n(terms.begin(), count, LoadElement(bias.dtype, own, 0));
+    } else if (problem_.lists) {
+      for (int32_t i = 0; i < count; ++i)
+        terms[i] = LoadElement(bias.dtype, own, listed_[first + i]);
+    } else {
+      // A panel's rows are too many streams for the hardware's prefetcher.
+      const auto* const from = static_cast<const char*>(ElementAt(bias.dtype, own, first));
+      Prefetch(from + int64_t{keys.size()} * SizeOf(bias.dtype),
+               int64_t{count} * SizeOf(bias.dtype));
+      micro_.widen(bias.dtype, from, count, terms.data());
+    }
+    if (pitch == 1) {
+      std::transform(scores, scores + count, terms.begin(), scores, Biased);
+    } else {
+      for (int32_t i = 0; i < count; ++i) scores[i * pitch] = Biased(scores[i * pitch], terms[i]);
     }
   }
 }
 
 void ItemRows::Finish(int32_t row, const RowState& state) const {
-  const int32_t query = item_.QueryOf(row);
-  const AlibiOrigin origin = AlibiOriginOf(sequence_, query, visibility_.KeysOf(sequence_, query));
+  const AlibiOrigin origin = OriginOf(item_.QueryOf(row));
   const RowResult result =
       FinishRow(state.max - SlopeOf(row) * origin.gap, state.sum,
                 problem_.sinks.empty() ? kNoScore : problem_.sinks[item_.HeadOf(row)]);
   const int64_t vector = QueryVector(row);
   if (tensors_.lse != nullptr) tensors_.lse[vector] = result.lse;
-  const float scale = problem_.quantized ? problem_.value_scales[item_.kv_head] : 1;
+  const float scale = FixedScale(problem_.value_scales, item_.kv_head);
   const int dim = problem_.value_dim;
   const DType type = problem_.dtype;
   PrefetchAfter(row, tensors_.out, dim);

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/api/plan.h"
 #include "kernels/api/problem.h"
+#include "kernels/api/rules/softmax.h"
+#include "kernels/cpu/attention/head_pages.h"
 #include "kernels/cpu/simd/micro_kernels.h"
 
 namespace attnd::cpu {
@@ -27,21 +30,28 @@ struct RowState {
   const float* output;  // The weighted sum of stored values.
 };
 
-// Borrows all that it is given.
+// With index lists, every KeyRange here counts places in `listed`, the item's resolved list, so a
+// driver meets one run of keys that are all visible. Borrows all that it is given.
 class ItemRows {
  public:
   ItemRows(const MicroKernels& micro, const Problem& problem, const Tensors& tensors,
-           const WorkItem& item);
+           const WorkItem& item, std::span<const int32_t> listed);
 
   const WorkItem& item() const { return item_; }
   // The factor that turns q times a stored key into a score.
   float score_scale() const { return score_scale_; }
 
-  // The keys that any query of the item's sequence sees by position.
-  KeyRange SequenceKeys() const { return visibility_.KeysOf(sequence_, 0, sequence_.queries); }
+  // The keys that any query of the item's sequence sees by position, or with lists the item's own.
+  KeyRange SequenceKeys() const { return KeysOf(0, sequence_.queries); }
 
   // Gives the addresses of the keys' rows of K and V.
   void Locate(KeyRange keys, const char** k, const char** v) const;
+  // These two do nothing unless the pages are scaled by token.
+  void PrefetchScales(KeyRange keys) const;
+  void ReadScales(KeyRange keys, float* k, float* v) const;
+  // Widens the first `dim` elements of a row of K or V. A record's scales are applied, and so is
+  // `scale` in pages that are scaled by token.
+  void WidenRow(const char* row, int32_t dim, float scale, float* to) const;
   // The share of `all` that a panel's product prefetches.
   RowsAhead ShareOf(const RowPanel& rows, RowsAhead all) const;
   void WidenQuery(int32_t row, float* to) const;
@@ -50,10 +60,10 @@ class ItemRows {
   void Begin(RowPanel& rows) const;
   // Turns the panel's scores for `keys` into probabilities.
   void ToProbabilities(const RowPanel& rows, KeyRange keys) const;
-  // Hides the keys that the sequence's mask excludes. `scores` points to the score of the first row
-  // and the first key.
-  void ApplyMask(const RowPanel& rows, KeyRange keys, float* scores, int64_t key_pitch,
-                 int64_t row_pitch) const;
+  // Applies what is looked up for each score: the mask, the bias, and with lists ALiBi. `scores`
+  // points to the score of the first row and the first key.
+  void AdjustScores(const RowPanel& rows, KeyRange keys, float* scores, int64_t key_pitch,
+                    int64_t row_pitch) const;
   // Writes out and lse, given the state after all of the row's keys.
   void Finish(int32_t row, const RowState& state) const;
 
@@ -63,12 +73,23 @@ class ItemRows {
   // Prefetches a later row of q or out.
   void PrefetchAfter(int32_t row, const void* tensor, int32_t dim) const;
   float SlopeOf(int32_t row) const;
+  KeyRange KeysOf(int32_t first_query, int32_t queries) const;
+  AlibiOrigin OriginOf(int32_t query) const;
+  // Calls visit(first vector, count) for each run of keys that lie evenly spaced.
+  template <typename Visit>
+  void ForEachRun(KeyRange keys, Visit visit) const;
+  // Each of these takes one row's scores, which lie `pitch` apart.
+  void ApplyMask(int32_t row, KeyRange keys, float* scores, int64_t pitch) const;
+  void AddBias(int32_t row, KeyRange keys, float* scores, int64_t pitch) const;
+  void AddListedAlibi(int32_t row, KeyRange keys, float* scores, int64_t pitch) const;
 
   const MicroKernels& micro_;
   const Problem& problem_;
   const Tensors& tensors_;
   const WorkItem& item_;
   const Sequence& sequence_;
+  const std::span<const int32_t> listed_;
+  const HeadPages pages_;
   const Visibility visibility_;
   const float score_scale_;
 };

@@ -6,6 +6,7 @@
 #include <stop_token>
 
 #include "kernels/api/backend.h"
+#include "kernels/api/rules/lists.h"
 #include "kernels/cpu/attention/partials.h"
 #include "kernels/cpu/attention/paused_items.h"
 #include "kernels/cpu/host/thread_pool.h"
@@ -43,16 +44,6 @@ struct PassRun {
   PausedItems paused;
 };
 
-template <typename Driver>
-struct DriverState final : ItemState {
-  template <typename... Arguments>
-  explicit DriverState(const MicroKernels& micro, Arguments&... arguments)
-      : driver(micro, arguments...) {}
-
-  Driver driver;
-  const WorkItem* item = nullptr;
-};
-
 class CpuKernel : public Kernel {
  public:
   bool Supports(const Problem& /*problem*/) const override { return true; }
@@ -68,51 +59,33 @@ class CpuKernel : public Kernel {
   virtual void Work(PassRun& run, Worker& worker) const = 0;
 
  protected:
-  // A Driver is one worker's state, and is made only if the worker gets an item. It has Start,
-  // Step and End for an item's rows. Step absorbs the next tile of keys, or returns false. End
-  // gives each row to Partials::EndRow.
-  template <typename Driver, typename... More>
-  static void Drive(const MicroKernels& micro, PassRun& run, Worker& worker, const More&... more) {
-    using State = DriverState<Driver>;
-    std::unique_ptr<State> state;
-    do {
-      std::unique_ptr<State> resumed = run.paused.Resume<State>(worker);
-      const bool starts = resumed == nullptr;
-      if (!starts) {
-        state = std::move(resumed);
-      } else {
-        const WorkItem* item = run.items.Next(worker.domain());
-        if (item == nullptr || !worker.Proceed(run.stop)) return;
-        if (state == nullptr) state = std::make_unique<State>(micro, run, worker, more...);
-        state->item = item;
-      }
-      const ItemRows rows(micro, run.problem, run.tensors, *state->item);
-      if (starts) state->driver.Start(rows);
-      while (state->driver.Step(rows)) {
-        if (!worker.Proceed(run.stop)) return;
-        if (worker.ShouldPause() && run.paused.Keep(state, worker)) return;
-      }
-      state->driver.End(rows, run.partials);
-      run.partials.End(rows);
-    } while (!worker.ShouldPause());
-  }
-
   // In prefill, keeping and merging a split's row costs about as much as 50 keys.
   static constexpr int32_t kPrefillSplitKeys = 512;
+
+  // With lists an item has one query, so its group alone says which kernel suits it. A group of
+  // `tall_rows` or more is a matrix product even in decode.
+  static Crossover CrossoverAt(const Problem& problem, int32_t queries, int32_t tall_rows) {
+    if (problem.group_size() >= tall_rows) return {.queries = 0};
+    return {.queries = problem.lists ? static_cast<int32_t>(kMaxTokens - 1) : queries};
+  }
 
   // The rows of an item: a multiple of `step`, and up to `most` if `most` is larger. Tall items
   // read K and V less often, but a small problem needs short ones to reach all workers, unless it
   // has a history to split.
   static int32_t ItemHeight(const Problem& problem, int32_t workers, int64_t most, int32_t step) {
-    constexpr int64_t kItemsPerWorker = 4;
+    // With lists, the items are alike, and each reads its own keys.
+    const int64_t items_per_worker = problem.lists ? 1 : 4;
+    if (problem.lists) most = std::min<int64_t>(most, RoundUp(problem.group_size(), step));
     if (!problem.batch_invariant) {
       const Visibility visibility(problem.rules);
       int64_t rows = 0;
       for (const Sequence& sequence : problem.sequences) {
-        const int32_t history = visibility.KeysOf(sequence, 0).size() - sequence.queries;
+        const KeyRange first = visibility.KeysOf(sequence, 0);
+        const int32_t history =
+            problem.lists ? MostListed(*problem.lists, first) : first.size() - sequence.queries;
         rows += int64_t{sequence.queries} * std::max(history / kPrefillSplitKeys, 1);
       }
-      most = std::min(most, rows * problem.q_heads / (workers * kItemsPerWorker));
+      most = std::min(most, rows * problem.q_heads / (workers * items_per_worker));
     }
     return static_cast<int32_t>(std::max<int64_t>(most / step, 1)) * step;
   }

@@ -1,20 +1,23 @@
 // A head's K and V in the form that dot products read, a step of keys at a time.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/cpu/attention/item_rows.h"
 #include "kernels/cpu/simd/dot_kernels.h"
+#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/simd/scratch.h"
 
 namespace attnd::cpu {
 
 // Step i has a sequence's keys from i * step_keys on: their scales, K's panels, and then V's.
 struct StepLayout {
-  StepLayout(const DotKernels& dot, const Problem& problem)
-      : keys(dot.step_keys),
+  StepLayout(const DotKernels& dot, const Problem& problem, bool with_values = true)
+      : scaled(dot.precision == Precision::kInt8 || problem.scaling == Scaling::kByToken),
+        keys(dot.step_keys),
         key_floats(RoundUp(problem.key_dim, kGranule)),
-        value_floats(RoundUp(problem.value_dim, kGranule)),
+        value_floats(with_values ? RoundUp(problem.value_dim, kGranule) : 0),
         key_groups(RoundUp(CeilDiv(problem.key_dim, dot.group_size()), dot.tile_groups)),
         key_bytes(int64_t{key_groups} * kGroupBytes),
         value_panel_bytes(int64_t{keys} * dot.element_bytes() * dot.tile_columns),
@@ -24,6 +27,7 @@ struct StepLayout {
   int64_t keys_at() const { return int64_t{3} * keys * SizeOf(DType::kF32); }
   // The scales from the step's key `first` on.
   KeyScales ScalesOf(char* step, int32_t first) const {
+    if (!scaled) return {};
     float* const scales = reinterpret_cast<float*>(step) + first;
     return {.key = scales, .centred = scales + keys, .value = scales + keys + keys};
   }
@@ -32,6 +36,7 @@ struct StepLayout {
     return KeyRange{index * keys, (index + 1) * keys}.Within(range);
   }
 
+  bool scaled;
   int32_t keys;
   int32_t key_floats;  // A row's elements, padded.
   int32_t value_floats;
@@ -49,9 +54,8 @@ inline KeyRange WholeGranules(KeyRange keys) {
 // Packs queries, keys and values for one worker. Borrows all that it is given.
 class StepPacker {
  public:
-  StepPacker(const MicroKernels& micro, const DotKernels& dot, const Problem& problem,
-             const StepLayout& layout)
-      : micro_(micro), dot_(dot), problem_(problem), layout_(layout) {}
+  StepPacker(const DotKernels& dot, const Problem& problem, const StepLayout& layout)
+      : dot_(dot), problem_(problem), layout_(layout) {}
 
   void TakeMemory(Scratch& scratch);
 
@@ -65,18 +69,33 @@ class StepPacker {
   void PackStep(const ItemRows& source, KeyRange keys, char* step) const;
 
  private:
-  // These take a granule's rows. A null row stands for zeros.
-  void PackKeys(const char* const* rows, int32_t first, char* step) const;
-  void PackValues(const char* const* rows, int32_t first, char* step) const;
-  void Widen(const char* const* row, int32_t dim, float* to) const;
+  // Where a granule's rows lie, and then some more for prefetches. A null row stands for zeros.
+  struct Rows {
+    std::array<const char*, kGranule + kRowsAhead> at = {};
+    std::array<float, kGranule> scales = {};  // From pages that are scaled by token.
+  };
 
-  const MicroKernels& micro_;
+  // These take the granule that starts at the step's key `first`.
+  void PackInt8Keys(const ItemRows& source, const Rows& k, int32_t first, char* step) const;
+  void PackInt8Values(const ItemRows& source, const Rows& v, int32_t first, char* step) const;
+  void PackBf16(const ItemRows& source, const Rows& k, const Rows& v, int32_t first,
+                char* step) const;
+  // Where the columns of K from the step's key `key` on go, and where that key's group of V goes.
+  char* ColumnsAt(char* step, int32_t key) const;
+  char* GroupAt(char* step, int32_t key) const;
+  // These two pad the row to whole granules, and prefetch a later one. The second returns the row
+  // itself if that will do, and leaves out a token's scale, so that codes stay exact.
+  void Widen(const ItemRows& source, const char* const* row, int32_t dim, float scale,
+             float* to) const;
+  const char* AsBf16(const ItemRows& source, const char* const* row, int32_t dim, char* copy) const;
+  void PrefetchAfter(const char* const* row, int32_t dim) const;
+
   const DotKernels& dot_;
   const Problem& problem_;
   const StepLayout& layout_;
   float* centre_ = nullptr;
   float* floats_ = nullptr;  // A group of rows.
-  char* packed_ = nullptr;   // kDotLanes rows.
+  char* packed_ = nullptr;   // kDotLanes rows of K, and then two of V.
 };
 
 }  // namespace attnd::cpu

@@ -41,6 +41,7 @@ Ahead HeadSteps::Peek(int32_t index) const {
 SharedSteps::SharedSteps(const StepLayout& layout, const Problem& problem, const Plan& plan,
                          Workspace& workspace)
     : layout_(layout) {
+  if (problem.lists) return;  // Each item has its own keys.
   for (const auto& items : plan.domains) {
     for (const WorkItem& item : items) {
       Head& head = heads_[{item.sequence, item.kv_head}];
@@ -69,6 +70,7 @@ SharedSteps::SharedSteps(const StepLayout& layout, const Problem& problem, const
 }
 
 HeadSteps* SharedSteps::Open(const ItemRows& source) {
+  if (buffer_ == nullptr) return nullptr;
   const KeyRange keys = source.SequenceKeys();
   const std::scoped_lock lock(mutex_);
   Head& head = heads_[{source.item().sequence, source.item().kv_head}];
@@ -81,6 +83,7 @@ HeadSteps* SharedSteps::Open(const ItemRows& source) {
 }
 
 void SharedSteps::Close(const WorkItem& item) {
+  if (buffer_ == nullptr) return;
   const std::scoped_lock lock(mutex_);
   Head& head = heads_[{item.sequence, item.kv_head}];
   if (--head.items > 0 || head.steps == nullptr) return;

@@ -2,11 +2,12 @@
 // contiguous floats, where it stays in L2 while every panel of the item passes over it.
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <span>
 
+#include "kernels/cpu/attention/drive.h"
 #include "kernels/cpu/attention/kernel.h"
 #include "kernels/cpu/simd/prefetch.h"
+#include "kernels/cpu/simd/quads.h"
 #include "kernels/cpu/simd/scratch.h"
 
 namespace attnd::cpu {
@@ -17,24 +18,8 @@ constexpr int32_t kTileKeys = 96;
 constexpr int64_t kMostPanels = 8;
 // What an item's Q and output may take of a core's L2.
 constexpr int64_t kItemBytes = 384 << 10;
-
-// Rows are transposed into a panel and out of it this many at a time.
-constexpr int kQuad = 4;
-using Quad = float __attribute__((vector_size(kQuad * sizeof(float))));
-using QuadRows = std::array<float, size_t{kQuad} * kMaxHeadDim>;
-
-ATTND_SHARED void TransposeQuad(const float* from, int64_t from_pitch, float* to,
-                                int64_t to_pitch) {
-  std::array<Quad, kQuad> rows;
-  for (int i = 0; i < kQuad; ++i) std::memcpy(&rows[i], from + i * from_pitch, sizeof(Quad));
-  for (int round = 0; round < 2; ++round) {
-    rows = {__builtin_shufflevector(rows[0], rows[2], 0, 4, 1, 5),
-            __builtin_shufflevector(rows[0], rows[2], 2, 6, 3, 7),
-            __builtin_shufflevector(rows[1], rows[3], 0, 4, 1, 5),
-            __builtin_shufflevector(rows[1], rows[3], 2, 6, 3, 7)};
-  }
-  for (int i = 0; i < kQuad; ++i) std::memcpy(to + i * to_pitch, &rows[i], sizeof(Quad));
-}
+// From this many rows on a KV head, copying a tile costs less than decoding it in place.
+constexpr int32_t kTallRows = 32;
 
 // Where a tile's rows of K and V lie.
 struct TileRows {
@@ -50,13 +35,13 @@ class TiledDriver {
         problem_(run.problem),
         panel_rows_(micro.panel_vectors * micro.lanes),
         key_pitch_(Scratch::PitchFor(problem_.key_dim)),
-        value_pitch_(Scratch::PitchFor(problem_.value_dim)),
+        value_pitch_(Scratch::PitchFor(problem_.value_stride())),
         output_lines_(RoundUp(RoundUp(problem_.value_dim, micro.strip), kQuad)),
         panels_(CeilDiv(run.tiling.rows, panel_rows_)) {
     Scratch::Divide(worker.scratch(), [&](Scratch& scratch) {
       const int64_t tile_lines = kTileKeys + micro.strip;
       keys_ = scratch.Take(tile_lines * key_pitch_);
-      values_ = scratch.Take(kTileKeys * value_pitch_);
+      values_ = problem_.v_in_k ? keys_ : scratch.Take(kTileKeys * value_pitch_);
       float* scores = scratch.Take(tile_lines * panel_rows_);
       for (RowPanel& rows : panels_) {
         rows.panel.line_keys = 1;
@@ -84,7 +69,7 @@ class TiledDriver {
   bool Step(const ItemRows& source) {
     const KeyRange tile = next_.keys;
     if (tile.size() <= 0) return false;
-    LoadTile();
+    LoadTile(source);
     Locate(source, tile.end);
     for (const RowPanel& rows : active_) Absorb(source, rows, tile);
     return true;
@@ -115,37 +100,39 @@ class TiledDriver {
   void Locate(const ItemRows& source, int32_t first) {
     next_.keys = {first, std::min(first + kTileKeys, source.item().keys.end)};
     source.Locate(next_.keys, next_.k.data(), next_.v.data());
+    source.PrefetchScales(next_.keys);
   }
 
-  void LoadTile() const {
+  void LoadTile(const ItemRows& source) const {
+    std::array<float, kTileKeys> k_scales = {};
+    std::array<float, kTileKeys> v_scales = {};
+    source.ReadScales(next_.keys, k_scales.data(), v_scales.data());
     const int32_t count = next_.keys.size();
     for (int32_t i = 0; i < count; ++i) {
-      if (i + kRowsAhead < count) {
-        PrefetchRow(next_.k[i + kRowsAhead], BytesOf(problem_.key_dim));
-        PrefetchRow(next_.v[i + kRowsAhead], BytesOf(problem_.value_dim));
-      }
-      micro_.widen(problem_.kv_dtype(), next_.k[i], problem_.key_dim, keys_ + i * key_pitch_);
-      micro_.widen(problem_.kv_dtype(), next_.v[i], problem_.value_dim, values_ + i * value_pitch_);
+      if (i + kRowsAhead < count) PrefetchRow(next_.k[i + kRowsAhead], problem_.key_bytes());
+      source.WidenRow(next_.k[i], problem_.key_dim, k_scales[i], keys_ + i * key_pitch_);
+      if (problem_.v_in_k) continue;
+      if (i + kRowsAhead < count) PrefetchRow(next_.v[i + kRowsAhead], problem_.value_bytes());
+      source.WidenRow(next_.v[i], problem_.value_dim, v_scales[i], values_ + i * value_pitch_);
     }
   }
-
-  int BytesOf(int32_t dim) const { return dim * SizeOf(problem_.kv_dtype()); }
 
   void Absorb(const ItemRows& source, const RowPanel& rows, KeyRange tile) const {
     const KeyRange keys = rows.any.Within(tile);
     const int count = keys.size();
     if (count == 0) return;
     const int32_t skipped = keys.begin - tile.begin;
-    const auto ahead = [&](const auto& next, int32_t dim) {
-      return source.ShareOf(rows, {next.data(), next_.keys.size(), BytesOf(dim)});
+    const auto ahead = [&](const auto& next, int32_t bytes) {
+      return source.ShareOf(rows, {next.data(), next_.keys.size(), bytes});
     };
     micro_.score(rows.panel,
                  {keys_ + skipped * key_pitch_, key_pitch_, count, problem_.key_dim,
-                  ahead(next_.k, problem_.key_dim)},
+                  ahead(next_.k, problem_.key_bytes())},
                  source.score_scale());
     source.ToProbabilities(rows, keys);
-    micro_.accumulate(rows.panel, {values_ + skipped * value_pitch_, value_pitch_, count,
-                                   problem_.value_dim, ahead(next_.v, problem_.value_dim)});
+    micro_.accumulate(rows.panel,
+                      {values_ + skipped * value_pitch_, value_pitch_, count, problem_.value_dim,
+                       problem_.v_in_k ? RowsAhead() : ahead(next_.v, problem_.value_bytes())});
   }
 
   void Finish(const ItemRows& source, const RowPanel& rows, Partials& partials) {
@@ -179,6 +166,10 @@ class TiledKernel final : public CpuKernel {
   TiledKernel(int32_t workers, const MicroKernels& micro) : workers_(workers), micro_(micro) {}
 
   std::string name() const override { return micro_.name; }
+
+  Crossover CrossoverFor(const Problem& problem) const override {
+    return CrossoverAt(problem, kMaxDecodeQueries, kTallRows);
+  }
 
   Tiling TilingFor(const Problem& problem) const override {
     const int32_t panel_rows = micro_.panel_vectors * micro_.lanes;

@@ -55,7 +55,8 @@ struct Band {
   float* weight_scale;
 };
 
-// PackedRow's fields for a run of keys. Aligned.
+// PackedRow's fields for a run of keys. Aligned. In bf16 they are the scales that the pages keep
+// for each token, or all null.
 struct KeyScales {
   float* key;
   float* centred;
@@ -84,10 +85,13 @@ struct DotKernels {
   // finite gets a scale that is not. `centre` may be null, and is subtracted where that leaves the
   // row smaller.
   PackedRow (*pack_row)(const float* from, int count, const float* centre, char* to);
-  // Makes one group of each panel from rows that lie `count` floats apart, with a scale each.
+  // These two make one group of each panel. In int8, it comes from rows that lie `count` floats
+  // apart, with a scale each. In bf16, it comes from two rows of that type, at any address.
   void (*pack_group)(const float* from, int count, char* to, int64_t panel_pitch, float* scales);
-  // Makes kDotLanes columns of a panel from as many packed rows, for a signed left operand.
-  void (*transpose)(const char* from, int64_t pitch, int groups, char* to);
+  void (*pack_pair)(const char* const* rows, int count, char* to, int64_t panel_pitch);
+  // Makes kDotLanes columns of a panel from as many packed rows, for a signed left operand. The
+  // rows are read in whole vectors, at any address.
+  void (*transpose)(const char* const* rows, int groups, char* to);
 
   // scores = queries · keys, with the scales and the centre.
   void (*score)(const DotProduct& product, const Band& band, const KeyScales& scales);

@@ -82,6 +82,8 @@ struct MicroKernels {
   int strip;          // Lines that one register tile of a product makes.
 
   void (*widen)(DType type, const void* from, int count, float* to);
+  // Widens fp8 or int8, and multiplies by `scale`.
+  void (*dequantize)(DType type, const void* from, int count, float scale, float* to);
   // Stores floats in a float type, exactly as StoreElement does.
   void (*narrow)(DType type, const float* from, int count, void* to);
   // Stores from / scale as fp8 or int8, exactly as StoreElement does.
@@ -99,6 +101,9 @@ struct MicroKernels {
   void (*accumulate_stored)(const Panel& panel, StoredRows values, Upcoming& ahead);
   // Lists the first `row_pieces` of Upcoming's pieces in each of `count` rows, a multiple of 4.
   void (*list_pieces)(const char* const* rows, int count, int row_pieces, const char** pieces);
+  // Adds weights[row] * relu(products[row]) to `totals`, for each row in turn. A row is a whole
+  // number of aligned vectors. NaN stays NaN.
+  void (*add_rectified)(FloatRows products, const float* weights, float* totals);
 
   ProductKernels product;
   // Whether the core drops the prefetches that it has no room for, as AMD's do. That happens

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/base/host_device.h"
 #include "kernels/cpu/simd/dot_kernels.h"
@@ -54,11 +55,10 @@ class DotPacking {
 
   static void PackGroup(const float* from, int count, char* to, int64_t panel_pitch,
                         float* scales) {
-    constexpr int kRows = Form::kInt8 ? 4 : 2;
     const auto* rows = reinterpret_cast<const Floats*>(from);
     const int vectors = count / kDotLanes;
-    Floats inverse[kRows];
-    for (int row = 0; Form::kInt8 && row < kRows; ++row) {
+    Floats inverse[kGroupBytes];
+    for (int row = 0; row < kGroupBytes; ++row) {
       const Floats range = RangeOver(count, [=](int i) { return rows[row * vectors + i]; });
       inverse[row] = kLevels / range;
       scales[row] = range[0] / kLevels;
@@ -66,26 +66,36 @@ class DotPacking {
     for (int i = 0; i < vectors; ++i) {
       Ints group = {};
 #pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        const Floats x = rows[row * vectors + i];
-        if constexpr (Form::kInt8) {
-          group |= (Form::Round(x * inverse[row]) & 0xff) << 8 * row;
-        } else {
-          // Every stored type that this form takes is exact in bf16.
-          group |= ((reinterpret_cast<Ints>(x) >> 16) & 0xffff) << 16 * row;
-        }
+      for (int row = 0; row < kGroupBytes; ++row) {
+        group |= (Form::Round(rows[row * vectors + i] * inverse[row]) & 0xff) << 8 * row;
       }
-      reinterpret_cast<Ints*>(to + i / kVectors * panel_pitch)[i % kVectors] = group;
+      GroupAt(to, panel_pitch, i) = group;
     }
   }
 
-  static void Transpose(const char* from, int64_t pitch, int groups, char* to) {
+  static void PackPair(const char* const* rows, int count, char* to, int64_t panel_pitch) {
+    const char* first = rows[0];
+    const char* second = rows[1];
+    const auto widen = [](const char* row, int i) {
+      return reinterpret_cast<Ints>(Form::template Widen<DType::kBF16>(row + i * sizeof(Ints) / 2));
+    };
+    for (int granule = 0; granule < count / kDotLanes; granule += kGranule / kDotLanes) {
+#pragma GCC unroll 4
+      for (int i = granule; i < granule + kGranule / kDotLanes; ++i) {
+        GroupAt(to, panel_pitch, i) = ((widen(first, i) >> 16) & 0xffff) | widen(second, i);
+      }
+    }
+  }
+
+  static void Transpose(const char* const* rows, int groups, char* to) {
     constexpr int kHalf = kDotLanes / 2;
-    for (int first = 0; first < groups; first += kDotLanes, from += sizeof(Ints)) {
+    for (int first = 0; first < groups; first += kDotLanes) {
       Ints lines[2][kDotLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kDotLanes; ++i) {
-        lines[0][i] = *reinterpret_cast<const Ints*>(from + i * pitch) ^ kBiasBits;
+        Ints line;
+        std::memcpy(&line, rows[i] + first * kGroupBytes, sizeof(line));
+        lines[0][i] = line ^ kBiasBits;
       }
 #pragma GCC unroll 32
       for (int zip = 0; zip < 4 * kHalf; ++zip) {
@@ -110,6 +120,11 @@ class DotPacking {
   static constexpr int kVectors = Form::kColumns / kDotLanes;
   static constexpr float kLevels = 127;
   static constexpr auto kBiasBits = static_cast<int32_t>(Form::kBiasedRight ? 0x80808080 : 0);
+
+  // Vector i of a group that runs across the panels.
+  ATTND_SHARED static Ints& GroupAt(char* first_panel, int64_t panel_pitch, unsigned i) {
+    return reinterpret_cast<Ints*>(first_panel + i / kVectors * panel_pitch)[i % kVectors];
+  }
 
   // Gives every lane the result over all lanes.
   template <int Distance = kDotLanes / 2, typename Combine>

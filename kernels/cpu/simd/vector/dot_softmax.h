@@ -119,9 +119,13 @@ class DotSoftmax {
       Floats a = Form::Exp(scores[i] - reference);
       Floats b = Form::Exp(scores[i + 1] - reference);
       sum += a + b;
+      if (Form::kInt8 || value_scales != nullptr) {
+        a *= reinterpret_cast<const Floats*>(value_scales)[i];
+        b *= reinterpret_cast<const Floats*>(value_scales)[i + 1];
+      }
       if constexpr (Form::kInt8) {
-        scores[i] = a *= reinterpret_cast<const Floats*>(value_scales)[i];
-        scores[i + 1] = b *= reinterpret_cast<const Floats*>(value_scales)[i + 1];
+        scores[i] = a;
+        scores[i + 1] = b;
         largest = Packing::Larger(
             largest, Packing::Larger(reinterpret_cast<Ints>(a), reinterpret_cast<Ints>(b)));
       } else {

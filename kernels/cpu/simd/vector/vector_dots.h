@@ -78,7 +78,8 @@ class VectorDots {
             .enter = Form::Enter,
             .leave = Form::Leave,
             .pack_row = DotPacking<Form>::PackRow,
-            .pack_group = DotPacking<Form>::PackGroup,
+            .pack_group = Form::kInt8 ? DotPacking<Form>::PackGroup : nullptr,
+            .pack_pair = Form::kInt8 ? nullptr : DotPacking<Form>::PackPair,
             .transpose = DotPacking<Form>::Transpose,
             .score = Score,
             .modify = DotSoftmax<Form>::Modify,
@@ -99,6 +100,15 @@ class VectorDots {
   static Floats& At(float* floats) { return *reinterpret_cast<Floats*>(floats); }
 
   static void Score(const DotProduct& product, const Band& band, const KeyScales& scales) {
+    if constexpr (!Form::kInt8) {
+      if (scales.key == nullptr) return ScoreAs<false>(product, band, scales);
+    }
+    ScoreAs<true>(product, band, scales);
+  }
+
+  template <bool Scaled>
+  ATTND_SHARED static void ScoreAs(const DotProduct& product, const Band& band,
+                                   const KeyScales& scales) {
     Form::template Multiply<false>(product, [band, scales](int row, int key, auto sums) {
       Floats& score = At(band.panel.scores + row * band.score_pitch + key);
       if constexpr (Form::kInt8) {
@@ -107,6 +117,8 @@ class VectorDots {
         score =
             __builtin_convertvector(sums, Floats) * (At(scales.key + key) * band.query_scale[row]) +
             At(scales.centred + key) * band.centre_score[row];
+      } else if constexpr (Scaled) {
+        score = sums * (At(scales.key + key) * band.query_scale[row]);
       } else {
         score = sums * band.query_scale[row];
       }

@@ -83,19 +83,15 @@ class VectorElements {
 
   static void Widen(DType type, const void* from, int count, float* to) {
     WithType(type, [=]<DType Type>() {
-      constexpr int kSize = SizeOf(Type);
-      const auto* bytes = static_cast<const char*>(from);
-      int first = 0;
-      for (; first + kChunk <= count; first += kChunk) {
-        WidenChunk<Type>(bytes + first * kSize, to + first);
-      }
-      if (first == count) return;
-      char tail[kChunk * kSize] = {};
-      float floats[kChunk];
-      std::memcpy(tail, bytes + first * kSize, (count - first) * kSize);
-      WidenChunk<Type>(tail, floats);
-      std::memcpy(to + first, floats, (count - first) * sizeof(float));
+      WidenRow<Type>(static_cast<const char*>(from), count, to, [](Floats x) { return x; });
     });
+  }
+
+  static void Dequantize(DType type, const void* from, int count, float scale, float* to) {
+    const auto* codes = static_cast<const char*>(from);
+    const auto scaled = [=](Floats x) { return x * scale; };
+    if (type == DType::kFp8) return WidenRow<DType::kFp8>(codes, count, to, scaled);
+    WidenRow<DType::kInt8>(codes, count, to, scaled);
   }
 
   static void Narrow(DType type, const float* from, int count, void* to) {
@@ -141,9 +137,27 @@ class VectorElements {
     return vector;
   }
 
-  template <DType Type>
-  ATTND_SHARED static void WidenChunk(const char* from, float* to) {
-    const auto [first, second] = InOrder<Type>(Load<Type>(from));
+  // Stores change(x) for each vector x of the row.
+  template <DType Type, typename Change>
+  ATTND_SHARED static void WidenRow(const char* from, int count, float* to, Change change) {
+    constexpr int kSize = SizeOf(Type);
+    int first = 0;
+    for (; first + kChunk <= count; first += kChunk) {
+      WidenChunk<Type>(from + first * kSize, to + first, change);
+    }
+    if (first == count) return;
+    char tail[kChunk * kSize] = {};
+    float floats[kChunk];
+    std::memcpy(tail, from + first * kSize, (count - first) * kSize);
+    WidenChunk<Type>(tail, floats, change);
+    std::memcpy(to + first, floats, (count - first) * sizeof(float));
+  }
+
+  template <DType Type, typename Change>
+  ATTND_SHARED static void WidenChunk(const char* from, float* to, Change change) {
+    const Chunk chunk = InOrder<Type>(Load<Type>(from));
+    const Floats first = change(chunk.first);
+    const Floats second = change(chunk.second);
     std::memcpy(to, &first, sizeof(first));
     std::memcpy(to + kLanes, &second, sizeof(second));
   }

@@ -26,6 +26,7 @@ class VectorKernels {
             .panel_vectors = 3,
             .strip = kStrip,
             .widen = VectorElements<Isa>::Widen,
+            .dequantize = VectorElements<Isa>::Dequantize,
             .narrow = VectorElements<Isa>::Narrow,
             .quantize = VectorElements<Isa>::Quantize,
             .score = Score,
@@ -36,6 +37,7 @@ class VectorKernels {
             .score_stored = Decode::Score,
             .accumulate_stored = Decode::Accumulate,
             .list_pieces = Decode::ListPieces,
+            .add_rectified = AddRectified,
             .product = VectorProducts<Isa>::Table()};
   }
 
@@ -96,6 +98,17 @@ class VectorKernels {
             [=](int at, int i, Floats sum) { output[at] = output[at] * decay[i] + sum; });
       }
     });
+  }
+
+  static void AddRectified(FloatRows products, const float* weights, float* totals) {
+    Floats* const sums = Vectors(totals);
+    for (int row = 0; row < products.count; ++row) {
+      const auto* line = reinterpret_cast<const Floats*>(products.data + row * products.pitch);
+      const float weight = weights[row];
+#pragma GCC unroll 4
+      for (int i = 0; i < products.dim / kLanes; ++i)
+        sums[i] += weight * Math::Max(Floats{}, line[i]);
+    }
   }
 
   static void Modify(const Panel& panel, int32_t first_key, int count, float softcap) {
