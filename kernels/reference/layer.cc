@@ -64,24 +64,34 @@ absl::Status CompareStored(const LayerSample& sample, int64_t cache, bool keys,
                            ErrorBounds& error) {
   const Problem& problem = sample.problem;
   const auto side = keys ? &CacheBytes::k : &CacheBytes::v;
+  const auto scales = keys ? &CacheBytes::k_scales : &CacheBytes::v_scales;
   const DType type = problem.kv_dtype();
   const int64_t bytes = int64_t{keys ? problem.key_dim : problem.value_dim} * SizeOf(type);
-  const std::span expected(sample.pages.after[cache].*side);
-  std::vector<uint8_t> held = sample.held[cache].*side;
+  const bool by_token = problem.scaling == Scaling::kByToken;
+  const auto vector_of = [&](const CacheBytes& pages, int64_t vector) {
+    std::vector values = ToDoubles(type, std::span(pages.*side).subspan(vector * bytes, bytes));
+    const double scale = by_token ? LoadElement(DType::kF32, (pages.*scales).data(), vector) : 1;
+    for (double& value : values) value *= scale;
+    return values;
+  };
+  const CacheBytes& expected = sample.pages.after[cache];
+  CacheBytes held = sample.held[cache];
+  const auto pass = [&](std::vector<uint8_t> CacheBytes::* part, int64_t vector, int64_t size) {
+    std::copy_n(&(expected.*part)[vector * size], size, &(held.*part)[vector * size]);
+  };
   for (const Slot& slot : sample.pages.slots) {
     for (int32_t head = 0; head < problem.kv_heads && slot.cache == cache; ++head) {
       const int64_t vector =
           (slot.index / problem.page_size * problem.kv_heads + head) * problem.page_size +
           slot.index % problem.page_size;
-      const auto wanted = expected.subspan(vector * bytes, bytes);
-      const auto stored = std::span(held).subspan(vector * bytes, bytes);
-      const std::vector<double> values = ToDoubles(type, wanted);
-      error.Add(&slot - sample.pages.slots.data(), ToDoubles(type, stored), values,
+      const std::vector<double> values = vector_of(expected, vector);
+      error.Add(&slot - sample.pages.slots.data(), vector_of(held, vector), values,
                 RootMeanSquare(values));
-      std::ranges::copy(wanted, stored.begin());
+      pass(side, vector, bytes);
+      if (by_token) pass(scales, vector, sizeof(float));
     }
   }
-  if (std::ranges::equal(held, expected)) return absl::OkStatus();
+  if (held.*side == expected.*side && held.*scales == expected.*scales) return absl::OkStatus();
   return absl::InternalError(
       absl::StrFormat("%s's pages changed outside the new tokens' slots", keys ? "K" : "V"));
 }
@@ -198,7 +208,7 @@ absl::Status Compare(const LayerSample& sample) {
   for (const CacheBytes& held : sample.held) {
     ATTND_TRY(CompareStored(sample, std::ssize(caches), true, stored));
     ATTND_TRY(CompareStored(sample, std::ssize(caches), false, stored));
-    caches.push_back({const_cast<uint8_t*>(held.k.data()), const_cast<uint8_t*>(held.v.data())});
+    caches.push_back(held.OnHost());
   }
   // An error e takes a share e / s of the values over a boundary between codes that are s apart,
   // which adds the root of e s. A code's step is at most an eighth of a typical value.

@@ -42,18 +42,19 @@ struct Query {
       sum += term;
       magnitudes += std::abs(term);
     }
-    return {sum - kSumError * magnitudes, sum + kSumError * magnitudes};
+    const double error = std::isfinite(sum) ? kSumError * magnitudes : 0;
+    return {sum - error, sum + error};
   }
 
   ScoreRange WeightedScore(int key) const {
     ScoreRange score;
     for (int head = 0; head < sample.keys.problem.q_heads; ++head) {
       const ScoreRange product = Product(head, key);
-      if (std::isnan(product.low)) return {kInfinity, kInfinity};
       const double weight = sample.weights[VectorOfHead(head)];
       const auto [low, high] =
           std::minmax({weight * std::max(product.low, 0.0), weight * std::max(product.high, 0.0)});
       score = {score.low + low, score.high + high};
+      if (std::isnan(score.low)) return {kInfinity, kInfinity};
     }
     return score;
   }

@@ -31,14 +31,6 @@ class OnDevice : public Conformance {
   }
 };
 
-std::vector<Target> DeviceTargets() {
-  std::vector<Target> targets = DirectTargets();
-  std::erase_if(targets, [](const Target& target) {
-    return target.kernel != target.backend->kernels.front().get();
-  });
-  return targets;
-}
-
 INSTANTIATE_TEST_SUITE_P(On, OnDevice, testing::ValuesIn(DeviceTargets()),
                          testing::PrintToStringParamName());
 

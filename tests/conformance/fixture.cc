@@ -160,6 +160,14 @@ std::vector<Target> DirectTargets() {
   return targets;
 }
 
+std::vector<Target> DeviceTargets() {
+  std::vector<Target> targets = DirectTargets();
+  std::erase_if(targets, [](const Target& target) {
+    return target.kernel != target.backend->kernels.front().get();
+  });
+  return targets;
+}
+
 std::vector<Target> KnownAnswerTargets() {
   std::vector<Target> targets = KernelTargets();
   targets.emplace_back();
@@ -284,6 +292,19 @@ void Conformance::ExpectMatches(const Problem& problem, int query_step) {
   });
 }
 
+void Conformance::ExpectStepMatches(Problem problem, int32_t appended, int query_step) {
+  problem.precision = GetParam().precision();
+  if (!Supports(problem)) return;
+  SCOPED_TRACE(testing::Message() << NameOf(problem.dtype) << " on " << NameOf(problem.kv_dtype())
+                                  << " pages of " << problem.page_size
+                                  << ", D = " << problem.key_dim << "/" << problem.value_dim << ", "
+                                  << problem.q_heads << "/" << problem.kv_heads << " heads");
+  Sample sample(problem, problem.key_rows());
+  sample.appended = appended;
+  Run(sample);
+  EXPECT_OK(reference::Compare(sample, query_step));
+}
+
 void Conformance::ExpectSameBitsIn(const Problem& batch, const Sample& alone,
                                    scheduler::Mapping mapping) {
   if (!WithinWorkLimit(batch)) return;
@@ -291,6 +312,7 @@ void Conformance::ExpectSameBitsIn(const Problem& batch, const Sample& alone,
   std::ranges::copy(alone.q, together.q.begin());
   std::ranges::copy(alone.k, together.k.begin());
   std::ranges::copy(alone.v, together.v.begin());
+  std::ranges::copy(alone.indices, together.indices.begin());
   Run(together, mapping);
   EXPECT_TRUE(std::equal(alone.out.begin(), alone.out.end(), together.out.begin()));
   EXPECT_TRUE(std::equal(alone.lse.begin(), alone.lse.end(), together.lse.begin()));

@@ -45,6 +45,8 @@ void PrintTo(const Target& target, std::ostream* out);
 std::vector<Target> KernelTargets(std::initializer_list<Precision> precisions = {Precision::kExact,
                                                                                  Precision::kInt8});
 std::vector<Target> DirectTargets();
+// One direct target for each device.
+std::vector<Target> DeviceTargets();
 // The kernels and the reference, each with and without pages.
 std::vector<Target> KnownAnswerTargets();
 // The projection kernels, each by every one of `routes`.
@@ -73,6 +75,8 @@ class Conformance : public testing::TestWithParam<Target> {
   static void InEachType(Problem problem, const std::function<void(Sample&)>& check);
   // Runs random data in each type, and compares it with the reference.
   void ExpectMatches(const Problem& problem, int query_step = 1);
+  // The same in the problem's own type. With pages, each sequence's last keys are new.
+  void ExpectStepMatches(Problem problem, int32_t appended, int query_step = 1);
 
   // Runs `batch`, whose first sequence is `alone`'s, and expects the bits that `alone` holds.
   void ExpectSameBitsIn(const Problem& batch, const Sample& alone, scheduler::Mapping mapping);

@@ -175,6 +175,15 @@ TEST_P(Layers, QuantizedPages) {
   }
 }
 
+TEST_P(Layers, PagesScaledByToken) {
+  for (const auto& [stored, lengths] :
+       {std::pair{DType::kFp8, kDecode}, {DType::kInt8, Lengths{{11, 20}}}}) {
+    Problem problem = CausalProblem(lengths, 64, 2, 2);
+    reference::UsePages(problem, 16, stored, Scaling::kByToken);
+    ExpectRight(problem, kEveryStep);
+  }
+}
+
 TEST_P(Layers, AttentionOptions) {
   Problem problem = CausalProblem({{1, 90}, {4, 47}});
   problem.rules.window_left = 20;

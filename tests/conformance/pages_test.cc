@@ -14,19 +14,6 @@ constexpr std::array<std::optional<DType>, 3> kCaches = {std::nullopt, DType::kF
 
 class Paged : public Conformance {
  protected:
-  // Attends to random data whose last keys are new, and compares it with the reference.
-  void ExpectStepMatches(const Problem& problem, int32_t appended, int query_step = 1) {
-    if (!Supports(problem)) return;
-    SCOPED_TRACE(testing::Message()
-                 << NameOf(problem.dtype) << " on " << NameOf(problem.kv_dtype()) << " pages of "
-                 << problem.page_size << ", D = " << problem.key_dim << "/" << problem.value_dim
-                 << ", " << problem.q_heads << "/" << problem.kv_heads << " heads");
-    Sample sample(problem, problem.key_rows());
-    sample.appended = appended;
-    Run(sample);
-    EXPECT_OK(reference::Compare(sample, query_step));
-  }
-
   void ExpectSeededBatchesMatch(uint32_t seeds, const RandomShape& shape) {
     const Lengths sizes = {{128, 128}, {64, 64}, {128, 128}, {192, 128}, {80, 80}, {256, 256}, {}};
     const std::array page_sizes = {16, 1, 3, 256, 64};

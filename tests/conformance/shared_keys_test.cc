@@ -43,6 +43,12 @@ TEST_P(Forks, MatchTheReference) {
   }
 }
 
+TEST_P(Forks, ShareScalesWithTheirPages) {
+  Problem problem = Family(6, 2, 2, 16);
+  reference::UsePages(problem, 16, DType::kFp8, Scaling::kByToken);
+  ExpectStepMatches(problem, 0, 2);
+}
+
 TEST(SharedKeys, AreFoundFromThePages) {
   for (const int32_t page_size : {1, 16, 48}) {
     Sample sample(Family(9, 1, 1, page_size), 0);
