@@ -144,8 +144,6 @@ absl::Status Check(const Backend& backend, const Kernel& kernel, const std::stop
   const std::vector<Problem> problems = ProblemsFor(kernel);
   if (problems.empty()) return NothingToCheck();
   for (const Problem& problem : problems) {
-    // The CPU's kernels do not say yet which options they take.
-    if (!backend.device.is_gpu() && !Extras().Cover(problem)) continue;
     reference::Sample sample(problem, problem.key_dim);
     sample.appended = 3;
     const Plan plan = scheduler::MakePlan(problem, backend.device.topology,
