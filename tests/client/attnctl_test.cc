@@ -139,6 +139,51 @@ TEST_F(Attnctl, AttendsWithAMask) {
   }
 }
 
+TEST_F(Attnctl, AttendsWithListsAndABias) {
+  Problem problem = MakeProblem(DType::kBF16, 16, {{5, 12}}, 4, 2);
+  problem.lists = KeyLists{.entries = 3, .block = 2, .heads = 2};
+  reference::AddBias(problem, DType::kF32);
+  Sample sample(problem, 0);
+  File file = FileOf(sample, "BF16");
+  file["indices"] =
+      Stored<int64_t>("I64", {5, 2, 3}, {sample.indices.begin(), sample.indices.end()});
+  file["bias"] = Stored("F32", {4, 5, 12}, sample.bias);
+  for (const char* flags : {"--index-block 2", "--index-block 2 --page-size 4"}) {
+    Output(AttendLine(file, flags));
+    ExpectOutputMatches(sample);
+  }
+}
+
+TEST_F(Attnctl, ReadsListsAndABiasAsPyTorchSavesThem) {
+  // Batch 2, heads 2, 2 tokens. With q = 0, out is the mean of the values that can be seen.
+  const StoredTensor zeros = Stored("F32", {2, 2, 2, 1}, std::vector<float>(8));
+  const StoredTensor v = Stored<float>("F32", {2, 2, 2, 1}, {0, 2, 10, 12, 20, 22, 30, 32});
+  const auto line = [&](const char* name, const StoredTensor& tensor) {
+    return AttendLine({{"q", zeros}, {"k", zeros}, {"v", v}, {name, tensor}});
+  };
+  const auto expect = [&](const std::string& command, const std::vector<float>& values) {
+    Output(command);
+    EXPECT_THAT(client::ToFloats(cli::ToMessage("out", cli::SafetensorsReader(out_).Take("out"))),
+                testing::Pointwise(testing::FloatEq(), values));
+  };
+  expect(line("indices", Stored<int64_t>("I64", {2, 2, 1}, {1, 0, -1, 1})),
+         {2, 0, 12, 10, 0, 22, 0, 32});
+  expect(line("indices", Stored<int32_t>("I32", {2, 2, 2, 1}, {1, 1, 0, 1, 0, 0, 1, 0})),
+         {2, 2, 10, 12, 20, 20, 32, 30});
+  expect(line("bias", Stored<double>("F64", {2, 2}, {0, -HUGE_VAL, 1, 1})),
+         {0, 1, 10, 11, 20, 21, 30, 31});
+  constexpr uint16_t kHidden = 0xfc00;  // -inf
+  expect(line("bias", Stored<uint16_t>("F16", {2, 1, 1, 2}, {kHidden, 0, 0, kHidden})),
+         {2, 2, 12, 12, 20, 20, 30, 30});
+  ExpectFailure(line("indices", Stored<int64_t>("I64", {2, 2, 1}, {0, 0, 0, int64_t{1} << 32})),
+                "indices has 4294967296");
+  ExpectFailure(line("indices", Stored<int32_t>("I32", {2, 2, 1}, {0, 0, 2, 0})), "has 2,");
+  ExpectFailure(line("indices", Stored<int32_t>("I32", {2, 1}, {0, 0})), "must be [2, 2, n]");
+  ExpectFailure(line("indices", zeros), "indices is F32");
+  ExpectFailure(line("bias", Stored<uint8_t>("BOOL", {1, 2}, {1, 1})), "bias is BOOL");
+  ExpectFailure(line("bias", Stored("F32", {3, 1, 1}, std::vector<float>(3))), "broadcast to");
+}
+
 TEST_F(Attnctl, AttendsEmptyAndLargeBatchesThroughAPool) {
   for (const Lengths& lengths :
        {Lengths{{0, 0}}, Lengths{{4, 0}}, Lengths{{0, 4}}, Lengths(2500, {1, 2}),
@@ -295,6 +340,7 @@ TEST_F(Attnctl, TimesDecodeSteps) {
   for (const char* flags :
        {"--seq 1", "--seq 3000 --transport host-region", "--seq 99 --dtype f32 --page-size 1",
         "--seq 8 --queries 8 --causal --kv-dtype fp8 --mapping head-first",
+        "--seq 99 --kv-dtype fp8 --fixed-scales",
         "--seq 99 --queries 3 --page-size 7 --kv-dtype int8 --dtype f16 --poll-us 0"}) {
     const json result = json::parse(Output(line + flags + " --json"));
     EXPECT_THAT(result["kernel"].get<std::string>(), testing::EndsWith("-decode"));
@@ -304,6 +350,8 @@ TEST_F(Attnctl, TimesDecodeSteps) {
     EXPECT_LT(result["relative_error"], 6e-3);
   }
   EXPECT_THAT(Output(line + "--seq 9 --kernel cpu-portable"), HasSubstr("cpu-portable on cpu"));
+  EXPECT_THAT(Output(line + "--seq 9 --kv-dtype int8"), HasSubstr("int8, scaled by token,"));
+  ExpectFailure(line + "--seq 9 --fixed-scales", "needs --kv-dtype");
   ExpectFailure(line + "--seq 1M", "--max-pool-bytes");
   ExpectFailure(line + "--seq 2 --queries 3", "--queries is 3");
   ExpectFailure(line + "--seq 9 --queries 0", "--queries");

@@ -43,6 +43,7 @@ class Layer:
         options: attnd.AttentionOptions | None = CAUSAL,
         positions: Any = None,
         mask: Any = None,
+        bias: Any = None,
     ) -> Array:
         """For one whole sequence, in f64."""
         tokens, dim = len(hidden), self._dim
@@ -56,4 +57,5 @@ class Layer:
             x *= norm / np.sqrt((x**2).mean(2, keepdims=True) + _EPSILON)
             a, b = x[..., first], x[..., second]
             x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
-        return reference(q, k, v, options, mask)[0].reshape(tokens, 4 * dim) @ f64(self.out).T
+        out = reference(q, k, v, options, mask, bias)[0]
+        return out.reshape(tokens, 4 * dim) @ f64(self.out).T

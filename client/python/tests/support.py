@@ -22,7 +22,12 @@ def f64(tensor: Any) -> Array:
 
 
 def reference(
-    q: Any, k: Any, v: Any, options: attnd.AttentionOptions | None = None, mask: Any = None
+    q: Any,
+    k: Any,
+    v: Any,
+    options: attnd.AttentionOptions | None = None,
+    mask: Any = None,
+    bias: Any = None,
 ) -> tuple[Array, Array]:
     """out and lse of one sequence, in f64."""
     options = options or attnd.AttentionOptions()
@@ -31,6 +36,8 @@ def reference(
     queries, keys = q.shape[1], k.shape[1]
     behind = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
     scores = q @ k.transpose(0, 2, 1) / np.sqrt(q.shape[2])
+    if bias is not None:
+        scores += bias
     if options.alibi_slopes:
         scores -= np.array(options.alibi_slopes)[:, None, None] * np.abs(behind)
     visible = behind >= 0 if options.causal else np.ones_like(behind, bool)

@@ -140,7 +140,8 @@ def test_pages_move_between_servers(
 ) -> None:
     q, k, v = map(torch.from_numpy, tokens(7, 8000, 64))
     q, k, v = q[:1].to(torch.float32 if dtype.itemsize == 1 else dtype), k.to(dtype), v.to(dtype)
-    spec = [group(pages=4000, dim=64)]
+    ones = [1, 1] if dtype.itemsize == 1 else []
+    spec = [group(pages=4000, dim=64, key_scales=ones, value_scales=ones)]
     with (
         small_client.create_pool(spec, dtype, owner="caller") as source,
         client.create_pool(spec, dtype, owner="caller") as target,

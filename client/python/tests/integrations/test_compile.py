@@ -36,6 +36,7 @@ def traced(function: Any, **options: Any) -> Any:
         ([(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8)], {"enable_gqa": True}),
         ([(1, 1, 5, 8), (3, 2, 7, 8), (3, 2, 7, 8)], {}),
         ([(5, 8), (7, 8), (7, 8)], {"attn_mask": torch.ones(5, 7, dtype=torch.bool).tril(1)}),
+        ([(4, 5, 8), (4, 7, 8), (4, 7, 8)], {"attn_mask": torch.arange(28.0).view(4, 1, 7) / 9}),
         ([(2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8)], {"attn_mask": causal_lower_right(5, 7)}),
     ],
 )

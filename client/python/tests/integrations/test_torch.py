@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,10 @@ Shape = tuple[int, ...]
 
 def flags(*shape: int) -> torch.Tensor:
     return torch.from_numpy(normal(0, shape)[0] > -0.5)
+
+
+def biases(*shape: int) -> torch.Tensor:
+    return torch.from_numpy(normal(5, shape)[0]).masked_fill(~flags(*shape), -torch.inf)
 
 
 def additive(mask: torch.Tensor, hidden: float) -> torch.Tensor:
@@ -47,6 +52,12 @@ CASES: dict[str, tuple[Shape, Shape, Shape, dict[str, Any]]] = {
     ),
     "rows without keys": (Q, KV, KV, {"attn_mask": additive(flags(5, 1), -torch.inf)}),
     "lowest value hides": (Q, KV, KV, {"attn_mask": additive(flags(5, 9), LOWEST)}),
+    "lowest value in a whole row": (Q, KV, KV, {"attn_mask": additive(flags(5, 1), LOWEST)}),
+    "bias": (Q, KV, KV, {"attn_mask": biases(2, 4, 5, 9)}),
+    "bias by key": (Q, KV, KV, {"attn_mask": biases(1, 9)}),
+    "transposed bias": (Q, KV, KV, {"attn_mask": biases(4, 9, 5).mT}),
+    "bias in five dimensions": ((3, *Q), (3, *KV), (3, *KV), {"attn_mask": biases(3, 1, 1, 5, 9)}),
+    "bias without keys": (Q, (2, 4, 0, 16), (2, 4, 0, 16), {"attn_mask": biases(4, 5, 0)}),
     "long heads": (Q, (2, 4, 2048, 16), (2, 4, 2048, 8), {}),
     "long heads, causal": ((1, 3, 512, 64), (2, 3, 512, 64), (3, 512, 64), {"is_causal": True}),
     "no queries": ((2, 4, 0, 16), KV, KV, {}),
@@ -68,18 +79,52 @@ def test_bf16(client: attnd.Client) -> None:
     assert_close(ours(q, k, v, is_causal=True, client=client), expected)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_pytorchs_own_samples(server: Server) -> None:
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    (operator,) = (op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
+    torch.manual_seed(0)
+    dtypes = torch.float32, torch.float16, torch.bfloat16
+    samples = [sample for dtype in dtypes for sample in operator.sample_inputs("cpu", dtype)]
+    assert any("attn_mask" in sample.kwargs for sample in samples)
+    with attnd.Client(server.address) as client:
+        for sample in samples:
+            tensors, options = (sample.input, *sample.args), sample.kwargs | {"dropout_p": 0}
+            out = ours(*tensors, **options, client=client)
+            assert out.dtype == sample.input.dtype
+            wide = {name: x.double() if torch.is_tensor(x) else x for name, x in options.items()}
+            assert_close(out, theirs(*(t.double() for t in tensors), **wide))
+
+
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("mask", "sent"),
     [
-        ({"dropout_p": 0.1}, "dropout"),
-        ({"attn_mask": torch.ones(5, 9)}, "bias"),
-        ({"attn_mask": torch.full((5, 9), LOWEST)}, "finite value"),
+        (flags(8, 1, 400, 400), None),
+        (flags(8, 1, 1, 400), (8, 1, 1, 400)),
+        (flags(2, 1, 400), (1, 2, 1, 400)),
+        (biases(400, 400).expand(8, 2, 400, 400), (1, 1, 400, 400)),
     ],
 )
-def test_refuses_what_it_cannot_do(client: attnd.Client, options: Any, message: str) -> None:
+def test_a_broadcast_mask_is_not_expanded(server: Server, mask: Any, sent: Shape | None) -> None:
+    q, k, v = map(torch.from_numpy, normal(6, *[(8, 2, 400, 8)] * 3))
+    with attnd.Client(server.address) as client:
+        with mock.patch.object(client, "attend", wraps=client.attend) as spy:
+            assert_close(ours(q, k, v, mask, client=client), theirs(q, k, v, mask))
+        assert getattr(spy.call_args.kwargs["bias"], "shape", None) == sent
+
+
+def test_refuses_dropout(client: attnd.Client) -> None:
+    q = torch.zeros(Q)
+    with pytest.raises(attnd.Unsupported, match="dropout"):
+        ours(q, q, q, dropout_p=0.1, client=client)
+
+
+@pytest.mark.parametrize("shape", [(5, 8), (3, 1, 5, 9), (1, *Q[:3], 9)])
+def test_refuses_a_mask_that_does_not_broadcast(client: attnd.Client, shape: Shape) -> None:
     q, k = torch.zeros(Q), torch.zeros(KV)
-    with pytest.raises(attnd.Unsupported, match=message):
-        ours(q, k, k, **options, client=client)
+    with pytest.raises(attnd.InvalidArgument, match="attn_mask has shape"):
+        ours(q, k, k, torch.ones(shape), client=client)
 
 
 def test_refuses_grouped_heads_unless_asked(client: attnd.Client) -> None:
