@@ -142,7 +142,7 @@ absl::StatusOr<TensorView> BiasIn(const TensorView& whole, const ShardBatch& sha
   TensorView part = Allocate(whole.dtype, shape, memory);
   for (int i = 0; i < count; ++i) {
     const Range held = HeldOf(shard, i);
-    if (held.size() == 0) continue;
+    if (held.size() == 0 || shard.batch.sequences(i).queries() == 0) continue;
     ATTND_TRY(Copy(BiasOf(whole, {.sequences = {i, i + 1}, .keys = held}),
                    BiasOf(part, {.sequences = {i, i + 1}, .keys = {0, held.size()}})));
   }

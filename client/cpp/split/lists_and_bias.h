@@ -1,6 +1,8 @@
 // Checks and cuts a call's index lists and its bias. An absent tensor passes, and stays absent.
 #pragma once
 
+#include <algorithm>
+
 #include "client/cpp/split/parts.h"
 
 namespace attnd::client {
@@ -29,8 +31,13 @@ struct KeysInPart {
 // server cannot then see an entry that is out of range, so that is an error here.
 absl::Status KeepEntries(const TensorView& indices, Range rows, int64_t block, KeysInPart keys);
 
-// Of a call's scores. Queries and keys are those of the longest sequences.
+// Of a call's scores. Queries and keys are those of the longest sequences that have any scores.
 struct ScoreSizes {
+  void Cover(int64_t own_queries, int64_t own_keys) {
+    queries = std::max(queries, own_queries);
+    if (own_queries > 0) keys = std::max(keys, own_keys);
+  }
+
   int64_t sequences = 0;
   int64_t heads = 0;  // 0 if it is not known.
   int64_t queries = 0;

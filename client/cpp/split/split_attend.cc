@@ -312,8 +312,7 @@ absl::Status CheckCuttable(const v1::AttendRequest& request, const Tensors& tens
     }
     queries += sequence.queries();
     keys += sequence.keys();
-    scores.queries = std::max(scores.queries, sequence.queries());
-    scores.keys = std::max(scores.keys, sequence.keys());
+    scores.Cover(sequence.queries(), sequence.keys());
   }
   ATTND_TRY(CheckBias(bias, q.dtype, scores));
   ATTND_TRY(CheckRowsTaken("q", queries, q.rows()));

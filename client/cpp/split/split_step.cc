@@ -39,8 +39,7 @@ absl::Status CheckStepBias(const WholeStep& step) {
   const TensorView& q = step.tensors.q;
   ScoreSizes scores = {step.batch.sequences_size(), q.shape.size() == 3 ? q.shape[1] : 0};
   for (const v1::StepSequence& sequence : step.batch.sequences()) {
-    scores.queries = std::max(scores.queries, step.Queries(sequence));
-    scores.keys = std::max(scores.keys, step.Length(sequence));
+    scores.Cover(step.Queries(sequence), step.Length(sequence));
   }
   return CheckBias(step.tensors.bias, q.dtype, scores);
 }

@@ -60,11 +60,11 @@ def test_refuses_to_copy_what_has_a_connection(client: attnd.Client, duplicate: 
             duplicate(owner)
 
 
-def test_an_int8_pool_needs_scales(server: Server) -> None:
+def test_an_int8_pool_needs_both_scales_or_neither(server: Server) -> None:
     with attnd.Client(server.address) as client:
-        for scales, missing in [([], "key_scales"), ([1, 1], "value_scales")]:
+        for given, missing in [("value_scales", "key_scales"), ("key_scales", "value_scales")]:
             with pytest.raises(attnd.InvalidArgument, match=f"{missing} is empty, but an int8"):
-                client.create_pool([group(key_scales=scales)], "int8")
+                client.create_pool([group(**{given: [1, 1]})], "int8")
         client.create_pool([group(key_scales=[1, 1], v_in_k=True)], "int8")
 
 

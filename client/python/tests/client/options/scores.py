@@ -45,7 +45,13 @@ class Case:
             parts = [draw(-1, -(-n // block), (rows, *lists)) for rows, n in lengths if rows]
             self.extras["indices"] = np.concatenate(parts).astype(np.int32)
         if bias is not None:
-            sizes = {"s": len(lengths), "h": 4, "q": max(queries) + 1, "k": max(keys) + 2, "1": 1}
+            sizes = {
+                "s": len(lengths),
+                "h": 4,
+                "q": max(queries) + 1,
+                "k": max(keys[queries > 0]) + 2,
+                "1": 1,
+            }
             (values,) = normal(2, tuple(sizes[letter] for letter in bias))
             self.extras["bias"] = np.where(values < -1.5, -np.inf, values).astype(np.float32)
 

@@ -18,7 +18,7 @@ import attnd
 from attnd import StepSequence
 
 WAYS = ["attend", "step", "slots", *TRANSPORTS, "heads", "keys", "heads channel", "keys channel"]
-RAGGED = [(3, 21), (0, 2), (9, 9), (1, 30)]
+RAGGED = [(3, 21), (0, 40), (9, 9), (1, 30)]
 SMALL = {
     "lists": Case(RAGGED, (6,)),
     "blocks for each head": Case(RAGGED, (2, 3), block=4),
