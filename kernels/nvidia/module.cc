@@ -37,7 +37,8 @@ absl::StatusOr<int> CountDevices(const BackendOptions& /*options*/) {
 // Fastest first. The last one that a problem can reach by default is the general kernel, which
 // takes every problem. Those after it run only when the tuner or a request names them.
 std::vector<KernelSpec> KernelsFor(const cudaDeviceProp& device) {
-  std::vector<KernelSpec> kernels = {DecodeKernel(), hopper::Fp8Kernel(), hopper::PrefillKernel(),
+  std::vector<KernelSpec> kernels = {DecodeKernel(),       SparsePrefillKernel(),
+                                     hopper::Fp8Kernel(),  hopper::PrefillKernel(),
                                      hopper::WideKernel(), GeneralKernel()};
   const auto add = [&](auto position, const std::vector<KernelSpec>& more) {
     kernels.insert(position, more.begin(), more.end());

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-# Two types each: attention in three widths with and without a quantized cache, and four tiles.
-FAST_KERNELS = {"Prefill": 12, "Decode": 12, "Project": 8}
+# Two types each: attention in three widths from three forms of cache, and four tiles.
+FAST_KERNELS = {"Prefill": 18, "Decode": 18, "Project": 8}
 MOST_LDS_BYTES = 64 << 10
 LOADS_IN_A_STEP = 8  # A thread brings four chunks of each of two tiles.
 

@@ -55,11 +55,11 @@ ATTND_DEVICE Four<T> Narrow(Floats values, Chunk bias = Chunk{}) {
   }
 }
 
-// Rounds to nearest in 1.5 instructions an element. bf16's ties go up, and NaN may be lost, but a
-// NaN still reaches the row's sum.
+// Rounds to nearest in 1.5 instructions an element. bf16's ties go up, and a NaN with every bit set
+// is lost. Among probabilities, that still reaches the row's sum.
 template <typename T>
-ATTND_DEVICE Four<T> RoundProbabilities(Floats probabilities) {
-  return Narrow<T>(probabilities, Chunk{} + 0x8000);
+ATTND_DEVICE Four<T> RoundQuickly(Floats values) {
+  return Narrow<T>(values, Chunk{} + 0x8000);
 }
 
 // Rounds to nearest and saturates. NaN stays NaN in fp8, and is 0 in int8.
@@ -96,18 +96,29 @@ ATTND_DEVICE Floats WidenInt8(uint32_t codes) {
 template <typename T>
 using Codes = std::conditional_t<sizeof(T) == 4, uint32_t, HalfChunk>;
 
+// Each four values pass through narrow(values), which gives a Four<T>.
+template <typename T, typename ToFour>
+ATTND_DEVICE Chunk WidenBy(DType stored, Codes<T> codes, ToFour narrow) {
+  const auto all = [&](auto widen) {
+    if constexpr (sizeof(T) == 4) {
+      return narrow(widen(codes));
+    } else {
+      const HalfChunk halves[2] = {narrow(widen(codes[0])), narrow(widen(codes[1]))};
+      return BitCast<Chunk>(halves);
+    }
+  };
+  return stored == DType::kFp8 ? all(WidenFp8) : all(WidenInt8);
+}
+
 // Every type holds every code's value exactly.
 template <typename T>
 ATTND_DEVICE Chunk Widen(DType stored, Codes<T> codes) {
-  if constexpr (sizeof(T) == 4) {
-    return Narrow<T>(stored == DType::kFp8 ? WidenFp8(codes) : WidenInt8(codes));
-  } else {
-    const auto both = [&](auto widen) {
-      const HalfChunk halves[2] = {Narrow<T>(widen(codes[0])), Narrow<T>(widen(codes[1]))};
-      return BitCast<Chunk>(halves);
-    };
-    return stored == DType::kFp8 ? both(WidenFp8) : both(WidenInt8);
-  }
+  return WidenBy<T>(stored, codes, [](Floats values) { return Narrow<T>(values); });
+}
+
+template <typename T>
+ATTND_DEVICE Chunk Widen(DType stored, Codes<T> codes, float scale) {
+  return WidenBy<T>(stored, codes, [=](Floats values) { return RoundQuickly<T>(values * scale); });
 }
 
 template <int Bytes>

@@ -93,12 +93,15 @@ ATTND_DEVICE float Exchange(float value, int mask) {
 }
 
 // The value of lane `Index` among each four neighbours.
-template <int Index>
-ATTND_DEVICE int64_t FromQuadLane(int64_t value) {
-  auto words = BitCast<HalfChunk>(value);
-  words[0] = __builtin_amdgcn_mov_dpp(static_cast<int>(words[0]), Index * 0x55, 0xf, 0xf, true);
-  words[1] = __builtin_amdgcn_mov_dpp(static_cast<int>(words[1]), Index * 0x55, 0xf, 0xf, true);
-  return BitCast<int64_t>(words);
+template <int Index, typename T>
+ATTND_DEVICE T FromQuadLane(T value) {
+  if constexpr (sizeof(T) == 8) {
+    const auto words = BitCast<HalfChunk>(value);
+    return BitCast<T>(HalfChunk{FromQuadLane<Index, uint32_t>(words[0]),
+                                FromQuadLane<Index, uint32_t>(words[1])});
+  } else {
+    return BitCast<T>(__builtin_amdgcn_mov_dpp(BitCast<int>(value), Index * 0x55, 0xf, 0xf, true));
+  }
 }
 
 }  // namespace attnd::mi300x

@@ -74,7 +74,7 @@ ATTND_DEVICE void Combine(const Team<Tiles>& team, Memory<Tiles>& memory, Total&
   }
 }
 
-template <typename Tiles, bool Quantized>
+template <typename Tiles, Stored Form>
 __global__ __launch_bounds__(kThreads, kWavesOnSimd) void Decode(const gpu::Arguments arguments,
                                                                  uint32_t first_rank) {
   using T = typename Tiles::Element;
@@ -85,16 +85,18 @@ __global__ __launch_bounds__(kThreads, kWavesOnSimd) void Decode(const gpu::Argu
   const WorkItem item = *entry;
   const Sequence sequence = arguments.sequences[item.sequence];
   if (IsCancelled(CancelWord(arguments), &memory)) return;
+  const Units units =
+      Form == Stored::kCodesAndScales ? UnitsOf<T>(arguments, sequence, item, &memory) : Units();
 
   const Team<Tiles> team(item, WaveIndex());
   const Row row(arguments, sequence, item, team.number * kBlock + LaneInGroup());
-  OnlineSoftmax<T> softmax(row);
+  OnlineSoftmax<T> softmax(row, units.key.value());
   Output<Tiles> output[1] = {};
 
   if (item.keys.size() > 0) {
     Query<Tiles> query[1];
     query[0].template Read<false>(row.q<T>(), arguments.key_dim);
-    KeyStream<Tiles, Quantized> stream(arguments, sequence, item);
+    KeyStream<Tiles, Form> stream(arguments, sequence, item, units);
     for (int32_t key = item.keys.begin; key < item.keys.end; key += Tiles::kKeys) {
       stream.StageKeys(memory.tiles);
       stream.StageValues(memory.tiles);
@@ -115,12 +117,13 @@ __global__ __launch_bounds__(kThreads, kWavesOnSimd) void Decode(const gpu::Argu
   Total total = softmax.Finish();
   Combine(team, memory, total, output[0]);
   if (team.rank > 0) return;
+  output[0].Scale(units.value.value());
   row.Write<T, false>(total, Group() == 0, [&](auto take) { output[0].ForEachFour(take); });
 }
 
 // An item of up to 64 rows costs the same as an item of one row.
 Tiling TilingFor(const Problem& problem) {
-  const int32_t keys = WithStream(problem, []<typename Tiles, bool>() { return Tiles::kKeys; });
+  const int32_t keys = WithStream(problem, []<typename Tiles, Stored>() { return Tiles::kKeys; });
   return {.rows = kRows,
           .keys = keys,
           .row_step = kRows,
@@ -132,8 +135,8 @@ Tiling TilingFor(const Problem& problem) {
 
 hipError_t Launch(const Problem& problem, const gpu::Arguments& arguments, uint32_t /*blocks*/,
                   hipStream_t stream) {
-  return WithStream(problem, [&]<typename Tiles, bool Quantized>() {
-    return LaunchOnLists<Decode<Tiles, Quantized>>(arguments, stream);
+  return WithStream(problem, [&]<typename Tiles, Stored Form>() {
+    return LaunchOnLists<Decode<Tiles, Form>>(arguments, stream);
   });
 }
 
@@ -143,6 +146,7 @@ gpu::KernelSpec DecodeKernel() {
   return {.name = "mi300x-decode",
           .for_decode = true,
           .runs_on = OnAnyGfx942,
+          .takes = {.token_scales = true},
           .supports = CanStream,
           .tiling = TilingFor,
           .launch = Launch};

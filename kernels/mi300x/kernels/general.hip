@@ -4,6 +4,7 @@
 #include "kernels/mi300x/common/placement.h"
 #include "kernels/mi300x/kernels/kernels.h"
 #include "kernels/mi300x/kernels/online_softmax.h"
+#include "kernels/mi300x/kernels/units.h"
 
 namespace attnd::mi300x {
 namespace {
@@ -18,33 +19,58 @@ template <typename T>
 class OwnKeys {
  public:
   ATTND_DEVICE OwnKeys(const gpu::Arguments& arguments, const Sequence& sequence,
-                       const WorkItem& item, int32_t key)
-      : stored_(arguments.kv_dtype) {
+                       const WorkItem& item, int32_t place)
+      : arguments_(arguments), cache_(arguments.caches[sequence.cache]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int32_t own = min(key + SliceTiles<T>::FirstKey() + i, item.keys.end - 1);
-      vectors_[i] = arguments.layout.VectorOf(sequence, own, item.kv_head);
+      const int32_t key =
+          gpu::KeyAt(arguments, sequence, item, place + SliceTiles<T>::FirstKey() + i);
+      vectors_[i] = arguments.layout.VectorOf(sequence, key, item.kv_head);
     }
   }
 
-  // Reads the slice at `first_column` from `dim`-wide vectors that lie `stride` apart.
-  ATTND_DEVICE void Read(Chunk (&chunks)[4], const void* tensor, int first_column, int dim,
-                         int stride) const {
+  // Reads the slice of K or V at `first_column`.
+  template <bool IsKey>
+  ATTND_DEVICE void Read(Chunk (&chunks)[4], int first_column, gpu::PowerOfTwo unit) const {
     const int column = first_column + SliceTiles<T>::FirstColumn();
+    const int count = (IsKey ? arguments_.key_dim : arguments_.value_dim) - column;
+    const bool in_records = arguments_.scaling == Scaling::kMlaRecord;
+    const int stride =
+        in_records ? sizeof(MlaRecord) : (IsKey ? arguments_.key_dim : arguments_.value_stride);
+    const void* tensor = IsKey ? cache_.k : cache_.v;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int64_t first = vectors_[i] * stride + column;
-      if (stored_ == DType::kFp8 || stored_ == DType::kInt8) {
-        const auto* codes = static_cast<const uint8_t*>(tensor) + first;
-        chunks[i] = Widen<T>(stored_, LoadPadded<Codes<T>>(codes, dim - column));
+      if (arguments_.kv_dtype == arguments_.dtype) {
+        chunks[i] = LoadPadded<Chunk>(static_cast<const T*>(tensor) + first, count);
+        continue;
+      }
+      const float scale =
+          arguments_.scaling == Scaling::kFixed
+              ? 1
+              : gpu::ScaleAt(arguments_.scaling, cache_, IsKey, vectors_[i], column) *
+                    unit.inverse();
+      if (IsKey && in_records && column >= MlaRecord::kLatent) {
+        chunks[i] = count > 0 ? Rotary(vectors_[i], column - MlaRecord::kLatent, scale) : Chunk{};
       } else {
-        chunks[i] = LoadPadded<Chunk>(static_cast<const T*>(tensor) + first, dim - column);
+        const auto codes = LoadPadded<Codes<T>>(static_cast<const uint8_t*>(tensor) + first, count);
+        chunks[i] = Widen<T>(arguments_.kv_dtype, codes, scale);
       }
     }
   }
 
  private:
-  const DType stored_;
+  ATTND_DEVICE Chunk Rotary(int64_t vector, int first, float scale) const {
+    T elements[kInChunk<T>];
+#pragma unroll
+    for (int i = 0; i < kInChunk<T>; ++i) {
+      elements[i] = T(gpu::RotaryOf(gpu::RecordAt(cache_, vector), first + i) * scale);
+    }
+    return BitCast<Chunk>(elements);
+  }
+
+  const gpu::Arguments& arguments_;
+  const CacheLayer cache_;
   int64_t vectors_[4];
 };
 
@@ -85,25 +111,26 @@ __global__ __launch_bounds__(kThreads) void General(const gpu::Arguments argumen
   Tiles& tiles = Lds<Tiles>();
   const WorkItem* entry = OwnEntry(arguments.items, arguments.domains, first_rank);
   if (entry == nullptr) return;
-  const WorkItem item = *entry;
-  const Sequence sequence = arguments.sequences[item.sequence];
+  WorkItem item = *entry;
+  Sequence sequence = arguments.sequences[item.sequence];
   if (IsCancelled(CancelWord(arguments), &tiles)) return;
+  gpu::NarrowToList(arguments, item, sequence);
+  const Units units = UnitsOf<T>(arguments, sequence, item, &tiles);
 
-  const CacheLayer cache = arguments.caches[sequence.cache];
   const int first_row = WaveIndex() * kBlock;
   const bool has_rows = first_row < item.rows();
   const Row row(arguments, sequence, item, first_row + LaneInGroup());
-  OnlineSoftmax<T> softmax(row);
+  OnlineSoftmax<T, true> softmax(row, units.key.value());
   WideOutput<Tiles> output = {};
 
-  for (int32_t key = item.keys.begin; key < item.keys.end; key += Tiles::kKeys) {
-    const OwnKeys<T> keys(arguments, sequence, item, key);
+  for (int32_t place = item.keys.begin; place < item.keys.end; place += Tiles::kKeys) {
+    const OwnKeys<T> keys(arguments, sequence, item, place);
     Chunk chunks[4];
     Scores<Tiles::kKeyBlocks> scores[1] = {};
     for (int column = 0; column < arguments.key_dim; column += Tiles::kDim) {
       Query<Tiles> query[1];
       query[0].template Read<true>(row.q<T>() + column, arguments.key_dim - column);
-      keys.Read(chunks, cache.k, column, arguments.key_dim, arguments.key_dim);
+      keys.template Read<true>(chunks, column, units.key);
       if (column > 0) __syncthreads();
       tiles.PutKeys(chunks);
       __syncthreads();
@@ -111,9 +138,9 @@ __global__ __launch_bounds__(kThreads) void General(const gpu::Arguments argumen
     }
     float decay = 1;
     const Probabilities<T, Tiles::kKeyBlocks> probabilities[] = {
-        softmax.Absorb(scores[0], key, [&](float factor) { decay = factor; })};
+        softmax.Absorb(scores[0], place, [&](float factor) { decay = factor; })};
     for (int column = 0; column < arguments.value_dim; column += Tiles::kDim) {
-      keys.Read(chunks, cache.v, column, arguments.value_dim, arguments.value_stride);
+      keys.template Read<false>(chunks, column, units.value);
       if (column > 0) __syncthreads();
       tiles.PutValues(chunks);
       __syncthreads();
@@ -122,7 +149,10 @@ __global__ __launch_bounds__(kThreads) void General(const gpu::Arguments argumen
       output.Add(column, decay, added[0]);
     }
   }
-  row.Write<T, true>(softmax.Finish(), Group() == 0, [&](auto take) { output.ForEachFour(take); });
+  row.Write<T, true>(softmax.Finish(), Group() == 0, [&](auto take) {
+    output.ForEachFour(
+        [&](int column, Floats values) { take(column, values * units.value.value()); });
+  });
 }
 
 Tiling TilingFor(const Problem& /*problem*/) {
@@ -142,6 +172,7 @@ hipError_t Launch(const Problem& problem, const gpu::Arguments& arguments, uint3
 gpu::KernelSpec GeneralKernel() {
   return {.name = "mi300x-general",
           .runs_on = OnAnyGfx942,
+          .takes = {.lists = true, .bias = true, .token_scales = true, .mla_records = true},
           .supports = [](const Problem&) { return true; },
           .tiling = TilingFor,
           .launch = Launch};

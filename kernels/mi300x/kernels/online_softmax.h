@@ -3,6 +3,8 @@
 
 #include <cfloat>
 
+#include "kernels/api/rules/bias.h"
+#include "kernels/gpu/kernels/places.h"
 #include "kernels/mi300x/kernels/key_tiles.h"
 #include "kernels/mi300x/kernels/row.h"
 
@@ -19,17 +21,23 @@ ATTND_DEVICE float Tanh(float x) {
   return fabsf(x) < 0.125F ? series : quotient;
 }
 
-template <typename T>
+// Only a `General` one takes a bias and index lists. Its keys are then the places of places.h.
+template <typename T, bool General = false>
 class OnlineSoftmax {
  public:
-  ATTND_DEVICE explicit OnlineSoftmax(const Row& row)
-      : row_(row), keys_(row.keys().Within(row.item.keys)), slope_(row.slope()) {
+  // `key_unit` is what the keys have been divided by.
+  ATTND_DEVICE OnlineSoftmax(const Row& row, float key_unit)
+      : row_(row),
+        keys_(General && row.arguments.lists.keys ? row.item.keys
+                                                  : row.keys().Within(row.item.keys)),
+        slope_(row.slope()) {
     const gpu::Arguments& arguments = row.arguments;
     origin_ = AlibiOriginOf(row.sequence, row.query, row.keys()).key;
-    scale_ = arguments.scale;
+    scale_ = arguments.scale * key_unit;
     if (arguments.key_scales) scale_ *= Load<float>(arguments.key_scales + row.item.kv_head);
     scale_ = BitCast<float>(Uniform(BitCast<int>(scale_)));
-    plain_ = arguments.softcap == 0 && !arguments.alibi_slopes && scale_ > 1e-30F && scale_ < 1e30F;
+    plain_ = arguments.softcap == 0 && !arguments.alibi_slopes && !(General && arguments.bias) &&
+             scale_ > 1e-30F && scale_ < 1e30F;
   }
 
   // Turns q.k of the keys from `key` on into probabilities. If the row's maximum moves, it first
@@ -64,7 +72,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
       if (block > 0) sums += scores.blocks[block];
-      probabilities.blocks[block] = RoundProbabilities<T>(scores.blocks[block]);
+      probabilities.blocks[block] = RoundQuickly<T>(scores.blocks[block]);
     }
     sum_ += (sums[0] + sums[2]) + (sums[1] + sums[3]);
     return probabilities;
@@ -101,10 +109,32 @@ class OnlineSoftmax {
     if (row_.arguments.alibi_slopes) {
       const int32_t first = key - origin_;
       scores.Map([&](float score, int n) {
-        return ModifyScore(score, 0, slope_, fabsf(static_cast<float>(first + scores.OffsetOf(n))),
-                           Tanh);
+        const int32_t distance =
+            General ? KeyAt(key + scores.OffsetOf(n)) - origin_ : first + scores.OffsetOf(n);
+        return ModifyScore(score, 0, slope_, fabsf(static_cast<float>(distance)), Tanh);
       });
     }
+    if (General && row_.arguments.bias) AddBias(scores, key);
+  }
+
+  ATTND_DEVICE int32_t KeyAt(int32_t place) const {
+    return gpu::KeyAt(row_.arguments, row_.sequence, row_.item, place);
+  }
+
+  template <int Blocks>
+  ATTND_DEVICE void AddBias(Scores<Blocks>& scores, int32_t key) const {
+    const gpu::Arguments& arguments = row_.arguments;
+    const Bias& shape = arguments.bias_shape;
+    const int64_t first = BiasRowOf(shape, row_.sequence, arguments.layout.page_size > 0,
+                                    row_.item.sequence, row_.head, row_.query);
+    const auto add = [&](const auto* bias) {
+      scores.Map([&](float score, int n) {
+        const int64_t column = KeyAt(key + scores.OffsetOf(n)) * shape.key_stride;
+        return Biased(score, static_cast<float>(bias[first + column]));
+      });
+    };
+    shape.dtype == DType::kF32 ? add(static_cast<const float*>(arguments.bias))
+                               : add(static_cast<const T*>(arguments.bias));
   }
 
   template <int Blocks>

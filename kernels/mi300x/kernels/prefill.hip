@@ -25,7 +25,7 @@ ATTND_DEVICE KeyRange KeysOfWave(const gpu::Arguments& arguments, const Sequence
   return arguments.visibility.KeysOf(sequence, first, last - first + 1);
 }
 
-template <typename Tiles, bool Quantized>
+template <typename Tiles, Stored Form>
 __global__ __launch_bounds__(kThreads,
                              kWavesOnSimd<Tiles>) void Prefill(const gpu::Arguments arguments,
                                                                uint32_t first_rank) {
@@ -37,19 +37,22 @@ __global__ __launch_bounds__(kThreads,
   item.first_member = -1;  // True of every plan, but the compiler cannot know that.
   const Sequence sequence = arguments.sequences[item.sequence];
   if (IsCancelled(CancelWord(arguments), &tiles)) return;
+  const Units units =
+      Form == Stored::kCodesAndScales ? UnitsOf<T>(arguments, sequence, item, &tiles) : Units();
 
   const int first_row = WaveIndex() * kWaveRows;
   const KeyRange seen = KeysOfWave(arguments, sequence, item, first_row);
   const Row rows[] = {Row(arguments, sequence, item, first_row + LaneInGroup()),
                       Row(arguments, sequence, item, first_row + LaneInGroup() + kBlock)};
-  OnlineSoftmax<T> softmax[] = {OnlineSoftmax<T>(rows[0]), OnlineSoftmax<T>(rows[1])};
+  OnlineSoftmax<T> softmax[] = {OnlineSoftmax<T>(rows[0], units.key.value()),
+                                OnlineSoftmax<T>(rows[1], units.key.value())};
   Output<Tiles> outputs[kLaneRows] = {};
 
   if (item.keys.size() > 0) {
     Query<Tiles> queries[kLaneRows];
     queries[0].template Read<false>(rows[0].q<T>(), arguments.key_dim);
     queries[1].template Read<false>(rows[1].q<T>(), arguments.key_dim);
-    KeyStream<Tiles, Quantized> stream(arguments, sequence, item);
+    KeyStream<Tiles, Form> stream(arguments, sequence, item, units);
     // Each barrier both publishes one tile and frees the other.
     for (int32_t key = item.keys.begin; key < item.keys.end; key += Tiles::kKeys) {
       const bool in_sight = key < seen.end && key + Tiles::kKeys > seen.begin;
@@ -74,13 +77,14 @@ __global__ __launch_bounds__(kThreads,
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     const Row own(arguments, sequence, item, first_row + Afresh(LaneInGroup()) + row * kBlock);
+    outputs[row].Scale(units.value.value());
     own.Write<T, false>(softmax[row].Finish(), Group() == 0,
                         [&](auto take) { outputs[row].ForEachFour(take); });
   }
 }
 
 Tiling TilingFor(const Problem& problem) {
-  return WithStream(problem, []<typename Tiles, bool>() {
+  return WithStream(problem, []<typename Tiles, Stored>() {
     return Tiling{.rows = kWaves * kWaveRows,
                   .keys = Tiles::kKeys,
                   .row_step = kWaves * kWaveRows,
@@ -92,8 +96,8 @@ Tiling TilingFor(const Problem& problem) {
 
 hipError_t Launch(const Problem& problem, const gpu::Arguments& arguments, uint32_t /*blocks*/,
                   hipStream_t stream) {
-  return WithStream(problem, [&]<typename Tiles, bool Quantized>() {
-    return LaunchOnLists<Prefill<Tiles, Quantized>>(arguments, stream);
+  return WithStream(problem, [&]<typename Tiles, Stored Form>() {
+    return LaunchOnLists<Prefill<Tiles, Form>>(arguments, stream);
   });
 }
 
@@ -102,6 +106,7 @@ hipError_t Launch(const Problem& problem, const gpu::Arguments& arguments, uint3
 gpu::KernelSpec PrefillKernel() {
   return {.name = "mi300x-prefill",
           .runs_on = OnAnyGfx942,
+          .takes = {.token_scales = true},
           .supports = CanStream,
           .tiling = TilingFor,
           .launch = Launch};

@@ -7,11 +7,13 @@
 // end.
 #include <algorithm>
 
+#include "kernels/gpu/kernels/places.h"
 #include "kernels/nvidia/ampere/decode.h"
 #include "kernels/nvidia/ampere/decode_products.cuh"
 #include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/overlap.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
+#include "kernels/nvidia/common/token_scales.cuh"
 
 namespace attnd::cuda {
 namespace decode {
@@ -69,6 +71,17 @@ __device__ __forceinline__ void LoadQueries(const Arguments& arguments, const Se
   CommitCopies();
 }
 
+// Calls apply(row, stage) for a thread's first `Rows` rows, if the stage has scales.
+template <typename S, int Rows, typename Apply>
+__device__ __forceinline__ void WithTokenScales(const Arguments& arguments, const Stage<S>& stage,
+                                                Apply apply) {
+  if constexpr (S::kQuantized) {
+    if (arguments.scaling != Scaling::kByToken) return;
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) apply(row, stage);
+  }
+}
+
 // Leaves each warp's result in shared.end.
 template <typename S>
 __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequence& sequence,
@@ -78,7 +91,6 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
                    [&] { LoadQueries<S>(arguments, sequence, item, shared.start.queries); });
   Row rows[2] = {Row(arguments, sequence, item, team.first_row + RowOf(0)),
                  Row(arguments, sequence, item, team.first_row + RowOf(1))};
-  if (item.first_member >= 0) rows[0].keys = rows[1].keys = item.keys;
   const float scale = ScaleOf(arguments, item);
   const bool has_rows = team.first_row < item.rows();
   AwaitCopies<1>();
@@ -86,25 +98,36 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
   const float scales[2] = {scale * queries.factor(0), scale * queries.factor(1)};
 
   Fragment<S::kDim> output = {};
+  OutputUnit units[2];
+  const auto attend = [&]<int Keys, int Rows>(Stage<S>& stage, int32_t place, int step) {
+    Fragment<Keys> scores = queries.template Dot<Keys>(stage, step);
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) scores.Scale(row, scales[row]);
+    WithTokenScales<S, Rows>(arguments, stage, [&](int row, const auto& held) {
+      ScaleColumns(scores, row, &held.key_scales[step]);
+    });
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) {
+      rows[row].template Modify<S::kStored == DType::kF32>(arguments, sequence, item, scores, row,
+                                                           place + step);
+    }
+    float decay[2] = {};
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) decay[row] = rows[row].Absorb(scores, row);
+    WithTokenScales<S, Rows>(arguments, stage, [&](int row, const auto& held) {
+      decay[row] = units[row].Absorb(scores, row, &held.value_scales[step], decay[row]);
+    });
+    Accumulate<S, Rows>(output, decay, scores, stage, step);
+  };
   const auto stream = [&]<int Keys, int Rows>() {
     int stage = 0;
-    for (int32_t key = item.keys.begin; key < item.keys.end; key += S::kKeys) {
+    for (int32_t place = item.keys.begin; place < item.keys.end; place += S::kKeys) {
       AwaitCopies<kStages - 2>();
       loader.LoadNext(shared.stages[stage == 0 ? kStages - 1 : stage - 1]);
-      const int count = has_rows ? min(S::kKeys, item.keys.end - key) : 0;
+      const int count = has_rows ? min(S::kKeys, item.keys.end - place) : 0;
 #pragma unroll 1
       for (int step = team.slice * Keys; step < count; step += team.slices * Keys) {
-        Fragment<Keys> scores = queries.template Dot<Keys>(shared.stages[stage], step);
-        float decay[2] = {};
-#pragma unroll
-        for (int row = 0; row < Rows; ++row) {
-          scores.Scale(row, scales[row]);
-          rows[row].template Modify<S::kStored == DType::kF32>(arguments, sequence, scores, row,
-                                                               key + step);
-        }
-#pragma unroll
-        for (int row = 0; row < Rows; ++row) decay[row] = rows[row].Absorb(scores, row);
-        Accumulate<S, Rows>(output, decay, scores, shared.stages[stage], step);
+        attend.template operator()<Keys, Rows>(shared.stages[stage], place, step);
       }
       stage = stage == kStages - 1 ? 0 : stage + 1;
     }
@@ -131,7 +154,7 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
     if (LaneIndex() % 4 == 0) shared.end.states[line] = {rows[row].max, sum};
 #pragma unroll
     for (int slot = 0; slot < output.kSlots; ++slot) {
-      shared.end.outputs[line][OutputColumn<S>(slot)] = output.at(row, slot);
+      shared.end.outputs[line][OutputColumn<S>(slot)] = output.at(row, slot) * units[row].value();
     }
   }
   __syncthreads();
@@ -155,13 +178,14 @@ __global__ __launch_bounds__(kThreads, S::kBlocksPerMultiprocessor) void DecodeA
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<SharedMemory<S>*>(memory);
   PrefetchTables(arguments);
-  const WorkItem item = arguments.items[blockIdx.x];
+  WorkItem item = arguments.items[blockIdx.x];
   const bool cancelled = threadIdx.x == 0 && IsCancelled(arguments);
   Sequence sequence = arguments.sequences[item.sequence];
   if (item.first_member >= 0) sequence.mask_keys = 0;
   if (__syncthreads_or(cancelled)) return;
   AwaitPrevious();
   LetNextStart();
+  gpu::NarrowToList(arguments, item, sequence);
 
   const Team team(item);
   Attend<S>(arguments, sequence, item, team, shared);
@@ -260,9 +284,18 @@ KernelSpec DecodeKernel() {
   return {.name = "cuda-decode",
           .for_decode = true,
           .runs_on = IsAmpereOrLater,
+          .takes = {.lists = true, .bias = true, .token_scales = true},
           .supports = decode::Supports,
           .tiling = decode::TilingFor,
           .launch = decode::Launch};
+}
+
+KernelSpec SparsePrefillKernel() {
+  KernelSpec spec = DecodeKernel();
+  spec.name = "cuda-sparse";
+  spec.for_decode = false;
+  spec.supports = [](const Problem& problem) { return problem.lists && decode::Supports(problem); };
+  return spec;
 }
 
 }  // namespace attnd::cuda

@@ -6,5 +6,7 @@
 namespace attnd::cuda {
 
 KernelSpec DecodeKernel();
+// The same code for prefill with index lists, where every item has one query.
+KernelSpec SparsePrefillKernel();
 
 }  // namespace attnd::cuda

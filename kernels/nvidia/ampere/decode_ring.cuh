@@ -43,8 +43,18 @@ struct Swizzled {
   }
 };
 
+template <typename S, bool = S::kQuantized>
+struct StageScales {};
+
+// Filled only with Scaling::kByToken.
 template <typename S>
-struct Stage {
+struct StageScales<S, true> {
+  float key_scales[S::kKeys];
+  float value_scales[S::kKeys];
+};
+
+template <typename S>
+struct Stage : StageScales<S> {
   Swizzled<S::kKeys, S::kRowBytes> keys;
   Swizzled<S::kKeys, S::kRowBytes> values;
 };
@@ -57,7 +67,7 @@ __device__ __forceinline__ void AwaitCopies() {
 }
 
 // Each warp loads a quarter of a stage's keys. A lane looks up the page of one of them, a stage
-// before it is needed.
+// before it is needed, and reads an index list a stage before that.
 template <typename S>
 class Loader {
  public:
@@ -70,13 +80,16 @@ class Loader {
         item_(item),
         keys_(static_cast<const char*>(arguments.caches[sequence.cache].k) + OwnByte()),
         values_(static_cast<const char*>(arguments.caches[sequence.cache].v) + OwnByte()),
-        in_runs_(arguments.layout.page_size > 0 &&
+        in_runs_(arguments.layout.page_size > 0 && !arguments.lists.keys &&
                  (arguments.layout.page_size | item.keys.begin) % kRunKeys == 0 &&
                  arguments.key_dim == S::kDim && arguments.value_dim == S::kDim),
-        key_(item.keys.begin + static_cast<int>(threadIdx.x) / 32 * kWarpKeys) {
+        place_(item.keys.begin + static_cast<int>(threadIdx.x) / 32 * kWarpKeys) {
+    int32_t keys[kStages + 1];
+#pragma unroll
+    for (int i = 0; i <= kStages; ++i) keys[i] = OwnKey(place_ + i * S::kKeys);
     Address addresses[kStages];
 #pragma unroll
-    for (int i = 0; i < kStages; ++i) addresses[i] = LookUp(key_ + i * S::kKeys);
+    for (int i = 0; i < kStages; ++i) addresses[i] = LookUp(keys[i]);
     static_assert(kStages == 3);
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
@@ -84,13 +97,15 @@ class Loader {
       if (i == 0) after_first();
     }
     next_ = addresses[kStages - 1];
+    later_key_ = keys[kStages];
   }
 
   // Commits one group of copies, which is empty past the item's end.
   __device__ __forceinline__ void LoadNext(Stage<S>& stage) {
     // Loads return in order, so a look-up behind these copies would hold up the next ones.
     const Address address = next_;
-    next_ = LookUp(key_ + S::kKeys);
+    next_ = LookUp(later_key_);
+    later_key_ = OwnKey(place_ + 2 * S::kKeys);
     Load(stage, address);
   }
 
@@ -98,6 +113,7 @@ class Loader {
   static constexpr int kWarpKeys = S::kKeys / kWarps;
   static constexpr int kRunKeys = kWarpKeys < 16 ? kWarpKeys : 16;
   static constexpr int kChunks = S::kRowBytes / 16;
+  static constexpr int32_t kNoKey = -1;
 
   struct Address {
     int32_t page = 0;
@@ -106,10 +122,23 @@ class Loader {
 
   static __device__ __forceinline__ int OwnByte() { return LaneIndex() % kChunks * 16; }
 
-  __device__ __forceinline__ Address LookUp(int32_t first) const {
+  // This lane's key among the warp's from `first` on, or kNoKey.
+  __device__ __forceinline__ int32_t OwnKey(int32_t first) const {
+    int32_t key = first + LaneIndex() % kWarpKeys;
+    if (key >= item_.keys.end) return kNoKey;
+    if (arguments_.lists.keys) {
+      asm volatile("ld.global.s32 %0, [%1];"
+                   : "=r"(key)
+                   : "l"(arguments_.lists.KeysOf(sequence_, item_) + key)
+                   : "memory");
+    }
+    return key;
+  }
+
+  __device__ __forceinline__ Address LookUp(int32_t own_key) const {
     const KeyLayout& layout = arguments_.layout;
-    const uint32_t key = first + LaneIndex() % kWarpKeys;
-    if (key >= item_.keys.end) return {};
+    if (own_key == kNoKey) return {};
+    const uint32_t key = own_key;
     if (layout.page_size == 0) return {sequence_.key_row + static_cast<int32_t>(key)};
     const uint32_t index = key / layout.page_size;
     Address address{.token = static_cast<int32_t>(key - index * layout.page_size)};
@@ -121,7 +150,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void Load(Stage<S>& stage, Address address) {
-    const int32_t left = item_.keys.end - key_;
+    const int32_t left = item_.keys.end - place_;
     const int first_row = threadIdx.x / 32 * kWarpKeys;
     KeyLayout layout = arguments_.layout;
     layout.page_size = max(layout.page_size, 1);
@@ -132,8 +161,11 @@ class Loader {
       // Products take up to 32 keys at a time, so the zeros go on to the next multiple of that.
       LoadRows(stage, first_row, own, left);
     }
+    if constexpr (S::kQuantized) {
+      if (arguments_.scaling == Scaling::kByToken) LoadScales(stage, first_row, own, left);
+    }
     CommitCopies();
-    key_ += S::kKeys;
+    place_ += S::kKeys;
   }
 
   // The largest heads have no registers to spare for an address a row. For smaller heads this path
@@ -171,9 +203,20 @@ class Loader {
     }
   }
 
-  // Shared keys, and those of a full item, may be read by other blocks too.
+  __device__ __forceinline__ void LoadScales(Stage<S>& stage, int first_row, int64_t own,
+                                             int32_t left) const {
+    const int lane = LaneIndex();
+    if (lane >= kWarpKeys) return;
+    const CacheLayer& cache = arguments_.caches[sequence_.cache];
+    CopyOrClearFloat(&stage.key_scales[first_row + lane], cache.k_scales + own, lane < left);
+    CopyOrClearFloat(&stage.value_scales[first_row + lane], cache.v_scales + own, lane < left);
+  }
+
+  // Shared keys, and those of a full item or of one of several queries' lists, may be read by other
+  // blocks too.
   __device__ __forceinline__ uint64_t Policy() const {
-    return CachePolicy(item_.first_member < 0 && item_.rows() < kRows);
+    return CachePolicy(item_.first_member < 0 && item_.rows() < kRows &&
+                       !(arguments_.lists.keys && sequence_.queries > 1));
   }
 
   const Arguments& arguments_;
@@ -182,8 +225,9 @@ class Loader {
   const char* const keys_;
   const char* const values_;
   const bool in_runs_;  // Whether every kRunKeys lie together, with no padding to add.
-  int32_t key_;         // This warp's first key in the next stage to load.
-  Address next_;
+  int32_t place_;       // This warp's first in the next stage to load.
+  Address next_;        // Of this lane's key in that stage.
+  int32_t later_key_;   // This lane's in the stage after it.
 };
 
 }  // namespace attnd::cuda::decode

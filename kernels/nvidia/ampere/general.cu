@@ -2,11 +2,13 @@
 // tiles: Q and K pass through them 256 bytes of a row at a time, and a V wider than that is done in
 // slices, each of which computes the scores again. Several blocks share a multiprocessor, so that
 // one computes while another loads.
+#include "kernels/gpu/kernels/places.h"
 #include "kernels/nvidia/ampere/general.h"
 #include "kernels/nvidia/ampere/general_products.cuh"
 #include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/common/ptx/quantized.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
+#include "kernels/nvidia/common/token_scales.cuh"
 
 namespace attnd::cuda {
 namespace {
@@ -19,6 +21,9 @@ struct SharedMemory {
   Tile keys;
   Tile values;
   int64_t vectors[Tile::kRows];  // Where the keys of the tile lie.
+  // Those of the columns in `keys` and `values`, if the pages hold scales.
+  float key_scales[Tile::kRows];
+  float value_scales[Tile::kRows];
   uint32_t ticket;
 };
 
@@ -49,10 +54,9 @@ __device__ __forceinline__ void LoadTile(Tile& tile, int rows, int bytes, RowSta
   }
 }
 
-// The same for `count` quantized elements of each row, all of which T holds exactly.
-template <typename T, typename RowStart>
-__device__ __forceinline__ void WidenTile(Tile& tile, int rows, int count, DType stored,
-                                          RowStart row_start) {
+// The same for `count` elements of each row, which element(r, i) gives and T holds exactly.
+template <typename T, typename Element>
+__device__ __forceinline__ void WidenTile(Tile& tile, int rows, int count, Element element) {
   constexpr int kPieces = Tile::kBytes / 16;
   constexpr int kElements = 16 / sizeof(T);
   const int first = threadIdx.x % kPieces * kElements;
@@ -62,8 +66,7 @@ __device__ __forceinline__ void WidenTile(Tile& tile, int rows, int count, DType
     alignas(16) T piece[kElements];
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
-      piece[i] =
-          T(Dequantize(stored, row < rows && first + i < count ? row_start(row)[first + i] : 0));
+      piece[i] = T(row < rows && first + i < count ? element(row, first + i) : 0.0F);
     }
     *reinterpret_cast<uint4*>(&tile.rows[row][first * sizeof(T)]) =
         *reinterpret_cast<uint4*>(piece);
@@ -82,11 +85,11 @@ class Slice {
   static constexpr int kWidth = Tile::kBytes / sizeof(T);
 
   __device__ Slice(const Arguments& arguments, SharedMemory& shared, const WorkItem& item,
-                   int first_column)
+                   const Sequence& sequence, int first_column)
       : arguments_(arguments),
         shared_(shared),
         item_(item),
-        sequence_(arguments.sequences[item.sequence]),
+        sequence_(sequence),
         first_row_(threadIdx.x / 32 * 16),
         first_column_(first_column),
         scale_(ScaleOf(arguments, item)),
@@ -95,16 +98,19 @@ class Slice {
 
   __device__ __forceinline__ void Run() {
     Output<T> output = {};
-    for (int32_t key = item_.keys.begin; key < item_.keys.end; key += Tile::kRows) {
-      Scores scores = Dot(key);
+    for (int32_t place = item_.keys.begin; place < item_.keys.end; place += Tile::kRows) {
+      Scores scores = Dot(place);
       if (first_row_ >= item_.rows()) continue;
       float decay[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         scores.Scale(row, scale_);
-        rows_[row].template Modify<std::is_same_v<T, float>>(arguments_, sequence_, scores, row,
-                                                             key);
+        rows_[row].template Modify<std::is_same_v<T, float>>(arguments_, sequence_, item_, scores,
+                                                             row, place);
         decay[row] = rows_[row].Absorb(scores, row);
+        if (pages_have_scales()) {
+          decay[row] = units_[row].Absorb(scores, row, shared_.value_scales, decay[row]);
+        }
       }
       AddValues<T>(output, decay, scores, shared_.values,
                    BytesFrom(first_column_, arguments_.value_dim));
@@ -118,46 +124,75 @@ class Slice {
     return min(kWidth, dim - column) * static_cast<int>(sizeof(T));
   }
 
-  // Loads `dim`-wide vectors of K or V that lie `stride` apart.
-  __device__ __forceinline__ void LoadKeys(Tile& tile, const void* tensor, int32_t key, int column,
-                                           int dim, int stride) const {
-    const auto element = [&](int row) { return shared_.vectors[row] * stride + column; };
-    const int rows = item_.keys.end - key;
-    if (arguments_.key_scales) {
-      WidenTile<T>(tile, rows, min(kWidth, dim - column), arguments_.kv_dtype,
-                   [&](int row) { return static_cast<const uint8_t*>(tensor) + element(row); });
-    } else {
-      LoadTile(tile, rows, BytesFrom(column, dim),
-               [&](int row) { return static_cast<const T*>(tensor) + element(row); });
-    }
+  __device__ __forceinline__ bool pages_have_scales() const {
+    return arguments_.scaling != Scaling::kFixed;
   }
 
-  // Returns q.k for the tile at `key`, and leaves the tile's values in shared memory.
-  __device__ __forceinline__ Scores Dot(int32_t key) const {
-    const int dim = arguments_.key_dim;
+  // Loads the slice at `column` of the first `rows` vectors of K or V. It lies within one group of
+  // a record.
+  template <bool IsKey>
+  __device__ __forceinline__ void LoadKeys(int rows, int column) const {
+    static_assert(MlaRecord::kGroup % kWidth == 0);
     const CacheLayer& cache = arguments_.caches[sequence_.cache];
-    const int32_t own_key = key + static_cast<int32_t>(threadIdx.x);
-    if (threadIdx.x < Tile::kRows && own_key < item_.keys.end) {
-      shared_.vectors[threadIdx.x] = arguments_.layout.VectorOf(sequence_, own_key, item_.kv_head);
+    Tile& tile = IsKey ? shared_.keys : shared_.values;
+    const void* tensor = IsKey ? cache.k : cache.v;
+    const int dim = IsKey ? arguments_.key_dim : arguments_.value_dim;
+    const bool in_records = arguments_.scaling == Scaling::kMlaRecord;
+    const int stride = in_records ? sizeof(MlaRecord) : (IsKey ? dim : arguments_.value_stride);
+    const auto first = [&](int row) { return shared_.vectors[row] * stride + column; };
+    if (arguments_.kv_dtype == arguments_.dtype) {
+      return LoadTile(tile, rows, BytesFrom(column, dim),
+                      [&](int row) { return static_cast<const T*>(tensor) + first(row); });
+    }
+    if (const int row = threadIdx.x; pages_have_scales() && row < Tile::kRows) {
+      (IsKey ? shared_.key_scales : shared_.value_scales)[row] =
+          row < rows ? gpu::ScaleAt(arguments_.scaling, cache, IsKey, shared_.vectors[row], column)
+                     : 0;
+    }
+    if (IsKey && in_records && column == MlaRecord::kLatent) {
+      return WidenTile<T>(tile, rows, MlaRecord::kRotary, [&](int row, int i) {
+        return gpu::RotaryOf(gpu::RecordAt(cache, shared_.vectors[row]), i);
+      });
+    }
+    WidenTile<T>(tile, rows, min(kWidth, dim - column), [&](int row, int i) {
+      return Dequantize(arguments_.kv_dtype, static_cast<const uint8_t*>(tensor)[first(row) + i]);
+    });
+  }
+
+  // Adds the products of the slice in shared memory, whose rows have `bytes`.
+  __device__ __forceinline__ void AddSlice(Scores& scores, int bytes) const {
+    if (!pages_have_scales()) {
+      return AddScores<T>(scores, shared_.queries, first_row_, shared_.keys, bytes);
+    }
+    Scores slice = {};
+    AddScores<T>(slice, shared_.queries, first_row_, shared_.keys, bytes);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) ScaleColumns(slice, row, shared_.key_scales);
+#pragma unroll
+    for (int i = 0; i < 2 * Scores::kSlots; ++i) scores.values[i] += slice.values[i];
+  }
+
+  // Returns q.k for the tile at `place`, and leaves the tile's values in shared memory.
+  __device__ __forceinline__ Scores Dot(int32_t place) const {
+    const int dim = arguments_.key_dim;
+    const int rows = item_.keys.end - place;
+    if (threadIdx.x < Tile::kRows) {
+      const int32_t key = gpu::KeyAt(arguments_, sequence_, item_, place + threadIdx.x);
+      shared_.vectors[threadIdx.x] = arguments_.layout.VectorOf(sequence_, key, item_.kv_head);
     }
     Scores scores = {};
     for (int column = 0; column < dim; column += kWidth) {
       __syncthreads();
-      if (dim > kWidth || key == item_.keys.begin) {
+      if (dim > kWidth || place == item_.keys.begin) {
         LoadTile(shared_.queries, item_.rows(), BytesFrom(column, dim), [&](int row) {
           return static_cast<const T*>(arguments_.q) +
                  QueryVectorOf(arguments_, sequence_, item_, row) * dim + column;
         });
       }
-      LoadKeys(shared_.keys, cache.k, key, column, dim, dim);
-      if (column == 0) {
-        LoadKeys(shared_.values, cache.v, key, first_column_, arguments_.value_dim,
-                 arguments_.value_stride);
-      }
+      LoadKeys<true>(rows, column);
+      if (column == 0) LoadKeys<false>(rows, first_column_);
       AwaitTiles();
-      if (first_row_ < item_.rows()) {
-        AddScores<T>(scores, shared_.queries, first_row_, shared_.keys, BytesFrom(column, dim));
-      }
+      if (first_row_ < item_.rows()) AddSlice(scores, BytesFrom(column, dim));
     }
     return scores;
   }
@@ -172,13 +207,13 @@ class Slice {
       const int64_t partial_row = PartialRowOf(arguments_, item_, item_.split, in_item);
       if (leads) arguments_.partials.states[partial_row] = state;
       return StoreColumns(arguments_.partials.outputs + partial_row * PartialPitch(arguments_),
-                          output, index, 1);
+                          output, index, units_[index].value());
     }
     const RowResult result = row.Finish(arguments_, item_, state);
     const int64_t vector = row.Vector(arguments_, sequence_);
     if (leads) arguments_.lse[vector] = result.lse;
     StoreColumns(static_cast<T*>(arguments_.out) + vector * arguments_.value_dim, output, index,
-                 result.factor);
+                 result.factor * units_[index].value());
   }
 
   template <typename Element>
@@ -194,11 +229,12 @@ class Slice {
   const Arguments& arguments_;
   SharedMemory& shared_;
   const WorkItem& item_;
-  const Sequence sequence_;
+  const Sequence& sequence_;
   const int first_row_;  // This warp's first row.
   const int first_column_;
   const float scale_;
   Row rows_[2];
+  OutputUnit units_[2];
 };
 
 template <typename T>
@@ -212,11 +248,13 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void GeneralAtt
     }
     __syncthreads();
     if (shared.ticket >= arguments.item_count) return;
-    const WorkItem item = arguments.items[shared.ticket];
+    WorkItem item = arguments.items[shared.ticket];
+    Sequence sequence = arguments.sequences[item.sequence];
+    steps += StepsOf(item, Tile::kRows);  // As the host counted them, before a list narrows them.
+    gpu::NarrowToList(arguments, item, sequence);
     for (int column = 0; column < arguments.value_dim; column += Slice<T>::kWidth) {
-      Slice<T>(arguments, shared, item, column).Run();
+      Slice<T>(arguments, shared, item, sequence, column).Run();
     }
-    steps += StepsOf(item, Tile::kRows);
     __syncthreads();
   }
 }
@@ -243,6 +281,7 @@ KernelSpec GeneralKernel() {
   return {.name = "cuda-mma",
           .slice_steps = 160,
           .runs_on = IsAmpereOrLater,
+          .takes = {.lists = true, .bias = true, .token_scales = true, .mla_records = true},
           .supports = [](const Problem&) { return true; },
           .tiling =
               [](const Problem&) {

@@ -29,7 +29,7 @@ __global__ void Describe(const __grid_constant__ cuda::Arguments arguments, Task
   const int64_t query =
       int64_t{sequence.query_row + item.first_query} * arguments.q_heads + item.first_head;
   const int32_t first_masked_key = FirstMaskedKey(sequence) - item.keys.begin;
-  const bool quantized = arguments.key_scales != nullptr;
+  const cuda::ItemScales scales = cuda::ScalesOf(arguments, item);
   tasks[index] = {.q = static_cast<const uint16_t*>(arguments.q) + query * arguments.key_dim,
                   .k = static_cast<const uint16_t*>(source.cache.k) + key * arguments.key_dim,
                   .v = static_cast<const uint16_t*>(source.cache.v) + key * source.value_stride,
@@ -47,8 +47,8 @@ __global__ void Describe(const __grid_constant__ cuda::Arguments arguments, Task
                   .common_end = rules.split_loop ? own.end : 0,
                   .key_stride = kv_heads * arguments.key_dim,
                   .value_stride = kv_heads * source.value_stride,
-                  .scale = arguments.scale * (quantized ? arguments.key_scales[item.kv_head] : 1),
-                  .value_scale = quantized ? arguments.value_scales[item.kv_head] : 1,
+                  .scale = scales.score,
+                  .value_scale = scales.value,
                   .sink = arguments.sinks == nullptr ? kNoScore : arguments.sinks[item.first_head]};
 }
 

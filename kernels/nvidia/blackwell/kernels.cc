@@ -94,6 +94,7 @@ cuda::KernelSpec SpecOf(const Choice& choice) {
                                choice.split_loop ? "" : "/no-split-loop",
                                choice.longest_first ? "" : "/no-longest-first"),
           .runs_on = HasTileCode,
+          .takes = {.token_scales = true},
           .supports = Supports,
           .tiling =
               [tile](const Problem&) {

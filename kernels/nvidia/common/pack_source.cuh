@@ -9,6 +9,18 @@ namespace attnd::cuda {
 
 inline constexpr int kPackThreads = 256;
 
+// The largest of the block's values, none of which is negative. Call it once.
+__device__ __forceinline__ float BlockMax(float own) {
+  __shared__ float warps[kPackThreads / 32];
+  // Floats that are not negative have the same order as their bits.
+  own = __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(own)));
+  if (LaneIndex() == 0) warps[threadIdx.x / 32] = own;
+  __syncthreads();
+#pragma unroll
+  for (int warp = 0; warp < kPackThreads / 32; ++warp) own = fmaxf(own, warps[warp]);
+  return own;
+}
+
 // The block's part of K or V.
 class PackSource {
  public:
@@ -27,6 +39,19 @@ class PackSource {
     const int32_t key = origin_.first_key + row;
     if (key < visible_.begin || key >= visible_.end) return -1;
     return arguments_.layout.VectorOf(sequence_, key, head);
+  }
+
+  // The vector's own scale, or 1 if it has none.
+  __device__ __forceinline__ float ScaleOf(int64_t vector) const {
+    if (arguments_.scaling != Scaling::kByToken) return 1;
+    const CacheLayer& cache = arguments_.caches[sequence_.cache];
+    return vector < 0 ? 0 : __ldg((is_key ? cache.k_scales : cache.v_scales) + vector);
+  }
+
+  // The packed tiles of the whole sequence.
+  __device__ __forceinline__ KeyRange TilesOfSequence() const {
+    const int32_t first = tile - origin_.first_key / Packed::kKeys;
+    return {first + visible_.begin / Packed::kKeys, first + CeilDiv(visible_.end, Packed::kKeys)};
   }
 
   // Eight elements as they are stored, or zeros.

@@ -11,7 +11,8 @@ inline bool HasAlignedHeads(const Problem& problem) {
 
 // Whether a score is only q.k times a plain scale.
 inline bool HasPlainScores(const Problem& problem) {
-  return HasPlainScale(problem) && !problem.softcap && problem.alibi_slopes.empty();
+  return HasPlainScale(problem) && !problem.softcap && problem.alibi_slopes.empty() &&
+         !problem.bias;
 }
 
 }  // namespace attnd::cuda

@@ -1,6 +1,7 @@
 // The online softmax of one row, for the kernels that take every score modifier.
 #pragma once
 
+#include "kernels/nvidia/common/bias.cuh"
 #include "kernels/nvidia/common/launch.h"
 #include "kernels/nvidia/common/ptx/fragment.cuh"
 #include "kernels/nvidia/common/ptx/tanh.cuh"
@@ -28,7 +29,7 @@ struct Row {
         keys(arguments.visibility.KeysOf(sequence, query)),
         origin(AlibiOriginOf(sequence, query, keys)),
         slope(arguments.alibi_slopes ? arguments.alibi_slopes[head] : 0) {
-    keys = keys.Within(item.keys);
+    keys = arguments.lists.keys || item.first_member >= 0 ? item.keys : keys.Within(item.keys);
   }
 
   // The same as QueryVectorOf, without its divisions.
@@ -42,18 +43,37 @@ struct Row {
   template <bool ForF32 = false, int Keys>
   __device__ __forceinline__ void Modify(const Arguments& arguments, const Sequence& sequence,
                                          Fragment<Keys>& scores, int row, int32_t key) const {
-    if (__builtin_expect(arguments.softcap != 0 || arguments.alibi_slopes, 0)) {
+    if (__builtin_expect(HasCapOrSlopes(arguments), 0)) {
+      CapAndSlope<ForF32>(arguments, scores, row, [&](int slot) { return key + ColumnOf(slot); });
+    }
+    Hide(arguments, sequence, scores, row, key);
+  }
+
+  // The same with index lists and a bias too, for scores that start at `place`. The item and its
+  // sequence have been through NarrowToList.
+  template <bool ForF32 = false, int Keys>
+  __device__ __forceinline__ void Modify(const Arguments& arguments, const Sequence& sequence,
+                                         const WorkItem& item, Fragment<Keys>& scores, int row,
+                                         int32_t place) const {
+    if (__builtin_expect(HasCapOrSlopes(arguments) || arguments.bias, 0)) {
+      int32_t own[Fragment<Keys>::kSlots];
 #pragma unroll
-      for (int slot = 0; slot < Fragment<Keys>::kSlots; ++slot) {
-        const auto distance = static_cast<float>(abs(key + ColumnOf(slot) - origin.key));
-        scores.at(row, slot) = ModifyScore(scores.at(row, slot), arguments.softcap, slope, distance,
-                                           [](float x) { return ForF32 ? tanhf(x) : Tanh(x); });
+      for (int slot = 0; slot < scores.kSlots; ++slot) {
+        own[slot] = min(place + ColumnOf(slot), item.keys.end - 1);
+      }
+      if (arguments.lists.keys) {
+#pragma unroll
+        for (int32_t& key : own) key = arguments.lists.KeysOf(sequence, item)[key];
+      }
+      const auto key_of = [&](int slot) { return own[slot]; };
+      if (HasCapOrSlopes(arguments)) CapAndSlope<ForF32>(arguments, scores, row, key_of);
+      if (arguments.bias) {
+        const int64_t first = BiasRowOf(arguments.bias_shape, sequence,
+                                        arguments.layout.page_size > 0, item.sequence, head, query);
+        AddBias(arguments, arguments.dtype == DType::kF16, first, scores, row, key_of);
       }
     }
-    if (__builtin_expect(key < keys.begin || key + Keys > min(keys.end, FirstMaskedKey(sequence)),
-                         0)) {
-      scores.Hide(row, key, keys, sequence, arguments.masks, query);
-    }
+    Hide(arguments, sequence, scores, row, place);
   }
 
   // Turns this row of `scores` into probabilities, and returns the factor by which earlier ones
@@ -90,6 +110,31 @@ struct Row {
   float slope;
   float max = kNoScore;
   float sum = 0;  // The sum over this thread's slots.
+
+ private:
+  static __device__ __forceinline__ bool HasCapOrSlopes(const Arguments& arguments) {
+    return arguments.softcap != 0 || arguments.alibi_slopes;
+  }
+
+  template <bool ForF32, int Keys, typename KeyOf>
+  __device__ __forceinline__ void CapAndSlope(const Arguments& arguments, Fragment<Keys>& scores,
+                                              int row, KeyOf key_of) const {
+#pragma unroll
+    for (int slot = 0; slot < Fragment<Keys>::kSlots; ++slot) {
+      const auto distance = static_cast<float>(abs(key_of(slot) - origin.key));
+      scores.at(row, slot) = ModifyScore(scores.at(row, slot), arguments.softcap, slope, distance,
+                                         [](float x) { return ForF32 ? tanhf(x) : Tanh(x); });
+    }
+  }
+
+  template <int Keys>
+  __device__ __forceinline__ void Hide(const Arguments& arguments, const Sequence& sequence,
+                                       Fragment<Keys>& scores, int row, int32_t key) const {
+    if (__builtin_expect(key < keys.begin || key + Keys > min(keys.end, FirstMaskedKey(sequence)),
+                         0)) {
+      scores.Hide(row, key, keys, sequence, arguments.masks, query);
+    }
+  }
 };
 
 }  // namespace attnd::cuda

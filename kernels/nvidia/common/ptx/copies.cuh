@@ -12,6 +12,13 @@ __device__ __forceinline__ void CopyOrClear(uint32_t to, const void* from, bool 
                : "memory");
 }
 
+// The same for one float.
+__device__ __forceinline__ void CopyOrClearFloat(float* to, const float* from, bool copy) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(to)), "l"(from),
+               "r"(copy ? 4 : 0)
+               : "memory");
+}
+
 __device__ __forceinline__ void Prefetch(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }

@@ -200,7 +200,7 @@ class Consumer {
   // `Later` means that the tile is not the job's first. Returns whether it took the general path.
   template <int Pending, bool Later = false>
   __device__ __forceinline__ bool AbsorbScores(uint32_t job, bool last) {
-    constexpr bool kTries = Later && (S::kModified || kPacksAhead);
+    constexpr bool kTries = Later && !S::kBiased && (S::kModified || kPacksAhead);
     const PolynomialSoftcap cap =
         kTries && S::kModified ? pipeline_.JobAt(job).cap : PolynomialSoftcap();
     const bool usual = kTries && __all_sync(cuda::kWholeWarp, LooksUsual(cap));

@@ -263,6 +263,7 @@ cuda::KernelSpec Fp8Kernel() {
           .precision = Precision::kFp8,
           .slice_steps = 400,
           .runs_on = IsHopper,
+          .takes = {.token_scales = true},
           .supports = Supports,
           .tiling = TilingFor,
           .packed_bytes = [](const Problem& problem) -> int64_t {

@@ -1,8 +1,8 @@
 // Two of the warps that feed the prefill kernels: one takes items, and one loads their Q.
 #pragma once
 
-#include "kernels/nvidia/common/row.cuh"
 #include "kernels/nvidia/common/tickets.cuh"
+#include "kernels/nvidia/common/widen.h"
 #include "kernels/nvidia/hopper/prefill/pipeline.cuh"
 
 namespace attnd::hopper {
@@ -28,10 +28,13 @@ __device__ __forceinline__ void Describe(Job& job, const cuda::Arguments& argume
   job.first_vector =
       int64_t{job.sequence.query_row + item.first_query} * arguments.q_heads + item.first_head;
   if constexpr (S::kModified) {
-    job.scale = cuda::ScaleOf(arguments, item);
+    const cuda::ItemScales scales = cuda::ScalesOf(arguments, item);
+    job.scale = scales.score;
     job.cap = PolynomialSoftcap(job.scale, arguments.softcap, arguments.alibi_slopes != nullptr);
+    job.value_scale = scales.value;
+  } else {
+    job.value_scale = arguments.value_scales ? arguments.value_scales[item.kv_head] : 1;
   }
-  job.value_scale = arguments.value_scales ? arguments.value_scales[item.kv_head] : 1;
 }
 
 // Run by a whole warp.

@@ -10,17 +10,6 @@ namespace {
 constexpr int kThreads = cuda::kPackThreads;
 constexpr int kKeys = cuda::Packed::kKeys;
 
-__device__ __forceinline__ float BlockMax(float own) {
-  __shared__ float warps[kThreads / 32];
-  // Floats that are not negative have the same order as their bits.
-  own = __uint_as_float(__reduce_max_sync(cuda::kWholeWarp, __float_as_uint(own)));
-  if (cuda::LaneIndex() == 0) warps[threadIdx.x / 32] = own;
-  __syncthreads();
-#pragma unroll
-  for (int warp = 0; warp < kThreads / 32; ++warp) own = fmaxf(own, warps[warp]);
-  return own;
-}
-
 // A warp has 32 columns of 64 keys, so it reads and writes whole sectors either way round.
 // Quantized pages are read as f16.
 template <bool Half>
@@ -39,7 +28,10 @@ __global__ __launch_bounds__(kThreads) void PackFp8(
   if (threadIdx.x < kKeys) vectors[threadIdx.x] = source.VectorOf(threadIdx.x);
   __syncthreads();
   uint4 loaded[8];
-  if (Half && arguments.key_scales) {
+  float scales[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) scales[i] = Half ? source.ScaleOf(vectors[row_of(i)]) : 1;
+  if (Half && arguments.kv_dtype != arguments.dtype) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) loaded[i] = source.LoadWidened(vectors[row_of(i)], 8 * chunk);
   } else {
@@ -49,14 +41,17 @@ __global__ __launch_bounds__(kThreads) void PackFp8(
   const auto at = [&](int i, int column) {
     const uint32_t pairs[4] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
     const float2 pair = Unpack(Half, pairs[column / 2]);
-    return column % 2 == 0 ? pair.x : pair.y;
+    return (column % 2 == 0 ? pair.x : pair.y) * scales[i];
   };
   using Pair = std::conditional_t<Half, __half2, __nv_bfloat162>;
-  Pair largest{0, 0};
+  float largest = 0;
 #pragma unroll
-  for (int i = 0; i < 32; ++i)
-    largest = __hmax2(largest, __habs2(reinterpret_cast<const Pair*>(loaded)[i]));
-  const float scale = E4m3ScaleFor(BlockMax(fmaxf(__low2float(largest), __high2float(largest))));
+  for (int i = 0; i < 8; ++i) {
+    const auto size = [&](int j) { return __habs2(reinterpret_cast<const Pair*>(&loaded[i])[j]); };
+    const Pair top = __hmax2(__hmax2(size(0), size(1)), __hmax2(size(2), size(3)));
+    largest = fmaxf(largest, fmaxf(__low2float(top), __high2float(top)) * fabsf(scales[i]));
+  }
+  const float scale = E4m3ScaleFor(cuda::BlockMax(largest));
   const float inverse = 1 / scale;
 
   Fp8Tile& tile = Fp8TileOf(arguments, source.tile, source.head);
@@ -77,7 +72,7 @@ __global__ __launch_bounds__(kThreads) void PackFp8(
       store(tile.values, 8 * chunk + j, group, [&](int i) { return at(i, j); });
   }
   if (threadIdx.x != 0) return;
-  // A cache's scale of V is applied to the finished row, which may be merged from splits.
+  // A fixed scale of V is applied to the finished row, which may be merged from splits.
   const bool scaled = source.is_key && arguments.key_scales;
   (source.is_key ? tile.scales.x : tile.scales.y) =
       scale * (scaled ? arguments.key_scales[source.head] : 1);

@@ -10,8 +10,8 @@
 
 namespace attnd::hopper {
 
-// A head is padded with zeros to the shape's size. `Modified` scores have softcap, ALiBi, or the
-// scales of a quantized cache. A step takes `Keys`.
+// A head is padded with zeros to the shape's size. `Modified` scores have softcap, ALiBi, or a
+// scale for each item. A step takes `Keys`.
 template <typename Element, int KeyDim, int ValueDim, int Keys, bool Modified, int Consumers = 2>
 struct Shape {
   using T = Element;
@@ -20,6 +20,7 @@ struct Shape {
   static constexpr int kKeys = Keys;
   static constexpr bool kModified = Modified;
   static constexpr bool kFp8 = false;
+  static constexpr bool kBiased = false;
   // The elements of a row in shared memory. In e4m3, any columns after V hold ones.
   static constexpr int kKeyStageDim = RoundUp(KeyDim, kSwizzleElements);
   static constexpr int kValueStageDim = RoundUp(ValueDim, kSwizzleElements);
@@ -29,6 +30,12 @@ struct Shape {
   // Whether shared memory has room for the next job's Q, and for the output on its way out.
   static constexpr bool kDoubleBufferedQ = KeyDim <= 128;
   static constexpr int kStages = KeyDim == 64 ? 4 : 2;
+};
+
+// The loads of a bias would cost the other shapes their registers.
+template <typename Element, int Dim>
+struct BiasedShape : Shape<Element, Dim, Dim, 128, true> {
+  static constexpr bool kBiased = true;
 };
 
 // K or V. If they are pages, these describe the first cache.

@@ -69,6 +69,7 @@ cuda::KernelSpec PrefillKernel() {
   return {.name = "hopper-wgmma",
           .slice_steps = 500,
           .runs_on = IsHopper,
+          .takes = {.bias = true, .token_scales = true},
           .supports = Supports,
           .tiling = TilingFor,
           .crossover = CrossoverFor,

@@ -41,8 +41,16 @@ auto WithDims(const Problem& problem, Body body) {
 
 template <typename T, typename Body>
 auto WithShape(const Problem& problem, Body body) {
-  return cuda::HasPlainScores(problem) && !problem.quantized ? WithDims<T, false>(problem, body)
-                                                             : WithDims<T, true>(problem, body);
+  if (problem.bias) {
+    const int32_t dim = RoundUp(problem.key_dim, kSwizzleElements);
+    if (dim > 128 || dim != RoundUp(problem.value_dim, kSwizzleElements)) {
+      return decltype(body(BiasedShape<T, 64>())){};
+    }
+    return dim == 64 ? body(BiasedShape<T, 64>()) : body(BiasedShape<T, 128>());
+  }
+  const bool plain = cuda::HasPlainScores(problem) && problem.key_scales.empty() &&
+                     !cuda::WidensInUnits(problem.dtype, problem.scaling);
+  return plain ? WithDims<T, false>(problem, body) : WithDims<T, true>(problem, body);
 }
 
 // Fills in the maps of K and V.

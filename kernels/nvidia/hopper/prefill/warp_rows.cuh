@@ -50,10 +50,13 @@ struct WarpRows {
     return AlibiOriginOf(job().sequence, QueryOf(row), pipeline.row_keys[index % 2][InJob(row)]);
   }
 
+  __device__ __forceinline__ int32_t HeadOf(int row) const {
+    return job().item.first_head + min(folding.HeadOf(InJob(row)), job().item.heads - 1);
+  }
+
   // The row's entry in a table that has one for each query head.
   __device__ __forceinline__ float OfHead(const float* table, int row) const {
-    return __ldg(table + job().item.first_head +
-                 min(folding.HeadOf(InJob(row)), job().item.heads - 1));
+    return __ldg(table + HeadOf(row));
   }
 
   // Whether the tile at `key` reaches outside `interior`. The whole warp gets one answer.
@@ -115,6 +118,8 @@ struct WarpRows {
     if (IsSplit()) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
+        // The merge applies only a fixed scale.
+        if (S::kModified) output.Scale(row, arguments.value_scales ? 1 : job().value_scale);
         cuda::StorePartial(arguments, job().item, InJob(row), 0, columns(row), output, row);
       }
     } else if constexpr (S::kDoubleBufferedQ) {
