@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/api/elements.h"
+#include "kernels/reference/run.h"
 #include "tests/conformance/options/problems.h"
 
 namespace attnd::test {
@@ -151,6 +152,35 @@ TEST_P(DirectOwnScales, HoldAtAnyMagnitude) {
         for (size_t i = 0; i < sample.masks.size(); ++i) sample.masks[i] = i % 5 == 0 ? 1 : 0;
         Run(sample);
         EXPECT_OK(reference::Compare(sample));
+      });
+    }
+  }
+}
+
+// Steps of any type may share a pool, so keys and values need not lie in the range of q's type.
+// Those of f16 overflow it here, or vanish in it, while scores and results do neither.
+TEST_P(DirectOwnScales, NeedNotSuitTheQueryType) {
+  struct Case {
+    DType dtype;
+    float key_factor, value_factor;
+  };
+  for (const Case& each : {Case{DType::kF16, 0x1p40F, 0x1p16F}, Case{DType::kF16, 0x1p-40F, 1},
+                           Case{DType::kBF16, 0x1p60F, 0x1p-100F}}) {
+    for (const int32_t queries : {1, 20}) {
+      Problem problem = GroupedProblem(each.dtype, 128, {{queries, 700}, {queries, 150}}, 4, 2,
+                                       queries == 1 ? kInt8ByToken : kFp8ByToken);
+      problem.scale /= each.key_factor;
+      IfSupported(problem, [&](Sample& sample) {
+        Tensors tensors = sample.PrepareRun();
+        reference::CacheBytes& cache = sample.pages.after[0];
+        Magnify(cache.k_scales, DType::kF32, 1, All(each.key_factor));
+        Magnify(cache.v_scales, DType::kF32, 1, All(each.value_factor));
+        reference::DeviceCopies copies(*GetParam().backend->runtime);
+        const std::vector<CacheLayer> caches = copies.Upload(sample.pages.after).value();
+        tensors.caches = caches;
+        ASSERT_OK(RunDirectly(sample.problem, tensors, scheduler::Mapping::kAuto));
+        EXPECT_OK(reference::Compare(sample, 7))
+            << each.key_factor << ", " << queries << " queries";
       });
     }
   }

@@ -143,6 +143,68 @@ TEST(CudaChoice, HopperHasAFastKernelForLatentsInEachCache) {
   }
 }
 
+Problem ScaledByToken(DType dtype, DType cache) {
+  Problem problem = Prefill(128, dtype);
+  problem.page_size = 16;
+  problem.quantized = cache;
+  problem.scaling = Scaling::kByToken;
+  return problem;
+}
+
+TEST(CudaChoice, ScalesByTokenLoseNoKernel) {
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    for (const DType cache : {DType::kFp8, DType::kInt8}) {
+      const Problem by_token = ScaledByToken(dtype, cache);
+      Problem fixed = by_token;
+      fixed.scaling = Scaling::kFixed;
+      fixed.key_scales = fixed.value_scales = std::vector<float>(fixed.kv_heads, 1);
+      for (const Gpu& gpu : {kA100, kH200, kB200, kRtx5090}) {
+        const Backend backend = OfferOn(gpu).value();
+        for (const auto& kernel : backend.kernels) {
+          EXPECT_EQ(kernel->Supports(by_token), kernel->Supports(fixed))
+              << kernel->name() << " on " << gpu.name;
+        }
+      }
+    }
+  }
+}
+
+TEST(CudaChoice, ListsOfBlocksGetTheDecodeKernelInBothPhases) {
+  for (Problem problem : {Prefill(), ScaledByToken(DType::kBF16, DType::kFp8)}) {
+    problem.lists = {.entries = 16, .block = 128, .heads = problem.kv_heads};
+    for (const Gpu& gpu : {kA100, kH200, kB200, kRtx5090}) {
+      EXPECT_EQ(Candidates(gpu, problem, true).front(), "cuda-decode") << gpu.name;
+      EXPECT_EQ(Candidates(gpu, problem).front(), "cuda-sparse") << gpu.name;
+    }
+  }
+}
+
+TEST(CudaChoice, ABiasKeepsDecodeAndHoppersPrefill) {
+  for (const int32_t dim : {64, 128}) {
+    Problem problem = Prefill(dim);
+    problem.bias = {.elements = 4096, .key_stride = 1};
+    EXPECT_EQ(Candidates(kH200, problem).front(), "hopper-wgmma");
+    for (const Gpu& gpu : {kA100, kB200, kRtx5090}) {
+      EXPECT_EQ(Candidates(gpu, problem, true).front(), "cuda-decode") << gpu.name;
+      EXPECT_THAT(Candidates(gpu, problem), ElementsAre("cuda-mma")) << gpu.name;
+    }
+  }
+}
+
+TEST(CudaChoice, TheGeneralKernelTakesAllOptionsAtOnce) {
+  Problem problem = Prefill(576, DType::kF32);
+  problem.value_dim = MlaRecord::kLatent;
+  problem.v_in_k = true;
+  problem.page_size = 64;
+  problem.quantized = DType::kFp8;
+  problem.scaling = Scaling::kMlaRecord;
+  problem.lists = {.entries = 2048};
+  problem.bias = {.elements = 1};
+  for (const Gpu& gpu : {kA100, kH200, kB200, kRtx5090}) {
+    EXPECT_THAT(Candidates(gpu, problem), ElementsAre("cuda-mma")) << gpu.name;
+  }
+}
+
 const ProjectionKernel& FirstFor(const Backend& backend, const Projection& projection) {
   return **std::ranges::find_if(backend.projection_kernels,
                                 [&](const auto& kernel) { return kernel->Supports(projection); });
