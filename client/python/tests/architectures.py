@@ -38,7 +38,7 @@ _SIZES = [
         16,
         """head_dim d_head dim_head kv_channels v_head_dim index_head_dim linear_key_head_dim
         swa_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input mamba_d_state
-        state_size ssm_state_size mamba_chunk_size chunk_size mamba_d_head""",
+        state_size ssm_state_size mamba_chunk_size chunk_size mamba_d_head index_n_heads""",
     ),
     (
         8,
@@ -48,7 +48,7 @@ _SIZES = [
     (
         4,
         """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
-        encoder_attention_heads index_n_heads linear_num_value_heads linear_num_key_heads
+        encoder_attention_heads linear_num_value_heads linear_num_key_heads
         linear_num_heads swa_num_attention_heads""",
     ),
     (

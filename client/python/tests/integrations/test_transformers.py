@@ -182,7 +182,7 @@ def test_a_decode_step_sends_no_history(server: Server) -> None:
         model(inputs["input_ids"][:, -1:], mask, past_key_values=cache)
         # Handles are random, and protobuf spends a byte on each seven of their bits. The batch
         # is sent to be checked, and again with the first layer.
-        handles: int = sum(-(-handle.bit_length() // 7) for handle in cache._handles)
+        handles: int = sum(-(-handle.bit_length() // 7) for handle in cache._sequences.handles)
         return server.received("Step") - before - 2 * handles
 
     model = tiny("llama")

@@ -16,11 +16,13 @@ import attnd
 from attnd.transformers import _attention, _registration
 from attnd.transformers._arguments import CACHE_ARGUMENT
 from attnd.transformers._attachment import Attachment
-from attnd.transformers._cache import RemoteCache
+from attnd.transformers._cache.remote import RemoteCache
 from attnd.transformers._fused.families import find_layers
 from attnd.transformers._fused.layers import FusedLayers
-from attnd.transformers._layout import Layout
-from attnd.transformers._probe import unused_layers
+from attnd.transformers._latent import take_over_latents
+from attnd.transformers._layout import Findings, Layout
+from attnd.transformers._probe import decoder_of, examine
+from attnd.transformers._sparse.indexers import take_over_indexers
 from attnd.transformers._store import PoolOptions, Store
 from attnd.transformers._wrappers import unwrap
 
@@ -35,14 +37,14 @@ def attach(
     *,
     max_tokens: int = 8192,
     window_tokens: int | None = None,
-    cache_dtype: Literal["fp8"] | None = None,
+    cache_dtype: Literal["fp8", "int8"] | None = None,
     device: str = "",
     fused: bool = False,
     drop_weights: bool = False,
     shard: Literal["heads", "keys"] | None = None,
     range_tokens: int | None = None,
 ) -> Attachment:
-    """Moves a decoder-only model's attention and KV cache to attnd.
+    """Moves a model's attention and KV cache to attnd.
 
     A model that attnd cannot serve raises `attnd.Unsupported`, and is left as it was.
 
@@ -50,9 +52,10 @@ def attach(
         model: One of transformers' models, or a wrapper of one, such as PEFT's.
         server: An address or a client. The default is $ATTND_SERVER, or 127.0.0.1:50051.
         max_tokens: The pool's size: the tokens of all rows and beams of all live caches.
+            Cross-attention has a second pool of this size.
         window_tokens: The same for sliding-window layers, which then free what has left their
             window. They must still hold the whole of one forward pass.
-        cache_dtype: Stores K and V in fp8, with a scale of 1.
+        cache_dtype: Stores K and V in 8 bits, with a scale for each token and head.
         device: The server's name for the device to use.
         fused: Moves a Llama-family model's whole attention layers, with their projections, norms
             and rotary embedding. Only hidden states then cross the wire.
@@ -71,18 +74,18 @@ def attach(
     options = PoolOptions(
         max_tokens, window_tokens, cache_dtype, device, shard, range_tokens, fused
     )
-    if fused:
-        attentions, rotary = find_layers(inner)
-        unused = set(range(Layout.of(inner.config).depth)) - {
-            a.layer_idx for a in attentions.values()
-        }
-    else:
-        unused = unused_layers(inner)
-    layout = functools.partial(Layout.of, inner.config, unused)
-    layout()
-
-    client = server if isinstance(server, attnd.Client) else attnd.Client(server)
     with contextlib.ExitStack() as undo:
+        if fused:
+            attentions, rotary = find_layers(inner)
+            used = {attention.layer_idx for attention in attentions.values()}
+            found = Findings(unused=set(range(Layout.of(inner.config).depth)) - used)
+        else:
+            latent, indexers = take_over_latents(inner, undo), take_over_indexers(inner, undo)
+            found = examine(inner, latent, [] if shard else indexers)
+        layout = functools.partial(Layout.of, decoder_of(inner).config, found)
+        layout()
+
+        client = server if isinstance(server, attnd.Client) else attnd.Client(server)
         store = Store(client, options, layout, owns_client=client is not server)
         undo.callback(store.close)
         store.check_server()

@@ -12,18 +12,24 @@ from torch import Tensor
 
 import attnd
 from attnd.torch._checks import check_tensor
-from attnd.torch._modes import autocast, without_gradient
+from attnd.torch._modes import autocast, autocast_type, without_gradient
 from attnd.torch._process import default_client
 from attnd.torch._versions import version_of
 from attnd.transformers._arguments import check_arguments
-from attnd.transformers._cache import token_rows
+from attnd.transformers._cache.cross import CrossCache
+from attnd.transformers._cache.plans import token_rows
+from attnd.transformers._latent import Expanded, Expansion
 from attnd.transformers._masks import Mask, Rules, described_by, from_tensor
-from attnd.transformers._stand_ins import CHANGES_CACHED, Cached, Update
+from attnd.transformers._sparse.lists import Lists, lists_of
+from attnd.transformers._stand_ins import CHANGES_CACHED, update_of
 
 #: Takes the arguments of `Client.attend`, and gives its `out`.
 Attend = Callable[..., Tensor]
 #: In continuous batching, this attribute of the mask takes a layer's q, k, v and sinks.
 PACKED = "_attnd_packed"
+# From this many tokens on, a first prompt of MLA attends to its own expanded K and V. At DeepSeek's
+# sizes that is 0.3 of the latent's arithmetic, which pays for a blocking call.
+_EXPANDED_FROM = 256
 # Where each module of an attached model sends its calls that have no `RemoteCache`.
 _routes: weakref.WeakKeyDictionary[torch.nn.Module, Attend] = weakref.WeakKeyDictionary()
 # Each module's sinks, and their version.
@@ -58,31 +64,93 @@ def attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
     refuse_dropout(dropout)
     if type(attention_mask) is Tensor and (packed := vars(attention_mask).get(PACKED)):
-        return packed(query, key, value, () if s_aux is None else _sinks_of(module, s_aux)), None
-    update, kind = _update_of(key, value), None
-    if update and s_aux is None and (described := described_by(attention_mask)):
+        sinks = () if s_aux is None else _sinks_of(module, s_aux)
+        return _in_batch(packed, query, key, value, sinks), None
+    update, kind = update_of(key, value), None
+    if (
+        update
+        and s_aux is position_bias is indices is block_indices is None
+        and not update.latent
+        and (described := described_by(attention_mask))
+    ):
         kind = described, scaling, softcap, *rest, *map(_name_of, rest.values())
         if (out := update.cache.attend_again(update, query, kind)) is not None:
             return out, None
     check_tensor("Q", query)
-    batch, _, queries, _ = query.shape
+    batch, _, queries, dim = query.shape
     keys = key.shape[2]
-    mask = mask_of(module, attention_mask, rest, batch, queries, keys)
+    given, lists = lists_of(module, attention_mask, indices, block_indices, key.shape[1])
+    if given is None and update and isinstance(update.cache, CrossCache):
+        given = Mask(Rules(), 0, 0, keys)
+    mask = mask_of(module, given, rest, batch, queries, keys)
     if mask.keys != keys:
         raise attnd.Unsupported(f"attention was given {keys} keys for a mask of {mask.keys}")
+    bias = _bias_of(position_bias, mask, query)
     sinks = () if s_aux is None else _sinks_of(module, s_aux)
-    options = options_of(mask.rules, scaling, softcap, sinks)
+    scale = dim**-0.5 if scaling is None and isinstance(key, Expanded) else scaling
+    options = options_of(mask.rules, scale, softcap, sinks, lists and lists.index_block())
+    if not update:
+        out = _stateless(module, *map(autocast, (query, key, value)), mask, options, lists, bias)
+    elif update.latent != isinstance(key, Expanded):
+        raise attnd.Unsupported(f"attention was not given the latent's K and V: {CHANGES_CACHED}")
+    elif isinstance(key, Expanded):
+        out = _in_latent(module, query, key, mask, options, lists, bias)
+    else:
+        out = update.cache.attend(update, autocast(query), mask, options, kind, lists, bias)
     if update:
         key, value = update.keys, update.values
-        out = update.cache.attend(update, autocast(query), mask, options, kind)
+    return without_gradient(out, query, key, value, s_aux, position_bias, mask.bias), None
+
+
+def _in_latent(
+    module: torch.nn.Module,
+    q: Tensor,
+    key: Expanded,
+    mask: Mask,
+    options: attnd.AttentionOptions,
+    lists: Lists | None,
+    bias: Tensor | None,
+) -> Tensor:
+    update, is_dense = key.update, lists is None or lists.has_every_key()
+    if is_dense and update.position == 0 and q.shape[2] >= _EXPANDED_FROM:
+        if not update.stored:
+            update.cache.append(update, mask)
+        k, v = key.latent.expand(update.keys, update.values)
+        return _stateless(module, *map(autocast, (q, k, v)), mask, options, None, bias)
+
+    def attend(absorbed: Tensor) -> Tensor:
+        return update.cache.attend(update, absorbed, mask, options, None, lists, bias)
+
+    return key.latent.attend(q, update.keys, attend)
+
+
+def _in_batch(packed: Attend, q: Tensor, k: Tensor, v: Tensor, sinks: tuple[float, ...]) -> Tensor:
+    if (made := Expansion.of(k, v)) is None:
+        return packed(q, k, v, sinks)
+    made.maker.check(made.latent, made.rotary)
+    stored = torch.cat([made.latent, made.rotary], dim=3)
+    return made.maker.attend(q, made.latent, lambda absorbed: packed(absorbed, stored, None, sinks))
+
+
+def _bias_of(given: Tensor | None, mask: Mask, q: Tensor) -> Tensor | None:
+    if given is None:
+        bias = mask.bias
     else:
-        out = _stateless(module, autocast(query), autocast(key), autocast(value), mask, options)
-    return without_gradient(out, query, key, value, s_aux), None
+        check_tensor("position_bias", given)
+        bias = given if mask.bias is None else given + mask.bias
+    if bias is None:
+        return None
+    return bias.detach().to(
+        q.device, bias.dtype if bias.dtype == autocast_type(q) else torch.float32
+    )
 
 
 def _name_of(argument: object) -> object:
@@ -102,18 +170,6 @@ def _sinks_of(module: torch.nn.Module, sinks: Tensor) -> tuple[float, ...]:
     return known[1]
 
 
-def _update_of(key: Tensor, value: Tensor) -> Update | None:
-    """Gives None if K and V are here, and not on the server."""
-    if isinstance(key, Cached) and isinstance(value, Cached):
-        if key.carried is key.update.keys and value.carried is key.update.values:
-            return key.update
-    elif not isinstance(key, Cached) and not isinstance(value, Cached):
-        check_tensor("K", key)
-        check_tensor("V", value)
-        return None
-    raise attnd.Unsupported(f"attention was given other K or V than were cached: {CHANGES_CACHED}")
-
-
 def refuse_dropout(dropout: float) -> None:
     if dropout:
         raise attnd.Unsupported(f"dropout is {dropout}, but attnd has none: call model.eval()")
@@ -121,7 +177,7 @@ def refuse_dropout(dropout: float) -> None:
 
 def mask_of(
     module: torch.nn.Module,
-    given: Tensor | None,
+    given: Tensor | Mask | None,
     arguments: dict[str, Any],
     batch: int,
     queries: int,
@@ -131,7 +187,7 @@ def mask_of(
         mask = Mask(_own_rules(module, arguments), keys - queries, 0, keys)
     else:
         mask = from_tensor(given, batch, queries, keys)
-    check_arguments(arguments, mask.dense is not None)
+    check_arguments(arguments, mask.dense is not None or mask.bias is not None)
     return mask
 
 
@@ -147,9 +203,15 @@ def _own_rules(module: torch.nn.Module, arguments: dict[str, Any]) -> Rules:
 
 @functools.lru_cache(maxsize=1024)
 def options_of(
-    rules: Rules, scale: float | None, softcap: float | None, sinks: tuple[float, ...]
+    rules: Rules,
+    scale: float | None,
+    softcap: float | None,
+    sinks: tuple[float, ...],
+    block: int | None = None,
 ) -> attnd.AttentionOptions:
-    return attnd.AttentionOptions(**vars(rules), scale=scale, softcap=softcap, sinks=sinks)
+    return attnd.AttentionOptions(
+        **vars(rules), scale=scale, softcap=softcap, sinks=sinks, index_block=block
+    )
 
 
 def _route_of(module: torch.nn.Module) -> Attend:
@@ -173,6 +235,8 @@ def _stateless(
     v: Tensor,
     mask: Mask,
     options: attnd.AttentionOptions,
+    lists: Lists | None,
+    bias: Tensor | None,
 ) -> Tensor:
     """With no cache, or with one of transformers' own, all of K and V travel with the call."""
     batch, heads, queries, _ = q.shape
@@ -180,15 +244,21 @@ def _stateless(
         # A query of zeros gives every key the same score.
         q = q.masked_fill(torch.from_numpy(mask.even.any(2)).to(q.device)[:, None, :, None], 0)
         mask = dataclasses.replace(mask, dense=mask.dense | mask.even)
+    further: dict[str, Tensor] = {} if bias is None else {"bias": bias}
+    # Chunks start after the left padding, and lists count from the first key.
+    origins = mask.leading_padding(batch)
+    if lists and lists.local is not None:
+        further["indices"], origins = lists.local.flatten(0, 1), [mask.first_key] * batch
     sequences = [
         attnd.Sequence(
             queries,
             mask.keys,
-            query_position=mask.first_query - padding,
-            key_position=mask.first_key - padding,
+            query_position=mask.first_query - origin,
+            key_position=mask.first_key - origin,
             mask=mask.of_row(row, queries, mask.first_key, 0),
         )
-        for row, padding in enumerate(mask.leading_padding(batch))
+        for row, origin in enumerate(origins)
     ]
-    out: Tensor = _route_of(module)(*map(token_rows, (q, k, v)), options, sequences=sequences)
+    rows = map(token_rows, (q, k, v))
+    out: Tensor = _route_of(module)(*rows, options, sequences=sequences, **further)
     return out.view(batch, queries, heads, v.shape[3])

@@ -14,11 +14,11 @@ from transformers import masking_utils
 
 import attnd
 from attnd.torch._checks import check_tensor
-from attnd.torch._sdpa import visible_keys
 from attnd.transformers._stand_ins import MaskTensor
 
 Flags = NDArray[np.bool_]
 
+_COUNTED = "_attnd_counted"
 NO_STATIC_CACHE = "attnd cannot use a static cache: leave the cache to attach()"
 # A mask with any other argument is left to transformers, and sent as a dense pattern.
 _KNOWN_ARGUMENTS = frozenset(
@@ -42,6 +42,23 @@ class Rules:
     causal: bool = False
     window_left: int | None = None
     chunk: int | None = None
+    window_right: int | None = None
+
+    @staticmethod
+    def around(dense: Flags, first_query: int) -> "Rules":
+        """The narrowest that hide no key which the pattern shows, so that kernels skip the rest."""
+        shown = dense.any(0)
+        queries = np.flatnonzero(shown.any(1))
+        if not len(queries):
+            return Rules()
+        shown, positions = shown[queries], first_query + queries
+        left = int((positions - shown.argmax(1)).max())
+        right = int((shown.shape[1] - 1 - shown[:, ::-1].argmax(1) - positions).max())
+        window = max(left, 0) if left < positions[-1] else None
+        return Rules(right <= 0, window, None, right if right > 0 else None)
+
+    def as_options(self) -> attnd.AttentionOptions:
+        return attnd.AttentionOptions(**vars(self))
 
     def stay_within(self, window: int) -> bool:
         """Whether no query sees more than `window` tokens before its own."""
@@ -66,7 +83,18 @@ class Mask:
     dense: Flags | None = None
     #: [batch, queries, keys]. A row that hides every key by a finite value weighs these evenly.
     even: Flags | None = None
+    #: [batch, heads, queries, keys], or broadcast to it. It is added to the scores.
+    bias: torch.Tensor | None = None
     _narrowed: dict[int, "Mask"] = field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def without_rules(self) -> "Mask":
+        return dataclasses.replace(self, rules=Rules())
+
+    def without_queries(self, count: int) -> "Mask":
+        """Leaves out the first ones."""
+        dense = None if self.dense is None else self.dense[:, count:]
+        return dataclasses.replace(self, first_query=self.first_query + count, dense=dense)
 
     def hiding_before(self, token: int, batch: int) -> "Mask":
         """The same mask, for a layer whose cache would have dropped the earlier tokens."""
@@ -99,7 +127,9 @@ class Mask:
     def hides_the_same(self, other: "Mask") -> bool:
         """Apart from the rules."""
         pairs = (self.real, other.real), (self.dense, other.dense)
-        return all(a is b if a is None or b is None else np.array_equal(a, b) for a, b in pairs)
+        return self.first_query == other.first_query and all(
+            a is b or (a is not None and b is not None and np.array_equal(a, b)) for a, b in pairs
+        )
 
     def hides(self, row: int, tokens: int) -> bool:
         """Whether the dense pattern hides a row's first tokens from every query."""
@@ -126,17 +156,33 @@ class Mask:
         return visible[:, int(hides.argmax()) :] if hides.any() else None
 
 
-def _rules(function: Callable[..., Any]) -> dict[str, Any] | None:
+def _parts_of(function: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
+    """The name of transformers' function that made this one, and the arguments that it had."""
+    if not inspect.isfunction(function) or function.__module__ != masking_utils.__name__:
+        return "", {}
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    captured = dict(zip(function.__code__.co_freevars, cells, strict=True))
+    return function.__qualname__.partition(".")[0], captured
+
+
+def _shows_nothing(function: Callable[..., Any], queries: slice) -> bool:
+    """Whether it shows spans, such as images, both ways, and no query lies in one."""
+    maker, captured = _parts_of(function)
+    return maker == "blockwise_overlay" and bool(
+        (captured["block_sequence_ids"][:, queries] < 0).all()
+    )
+
+
+def _rules(function: Callable[..., Any], queries: slice) -> dict[str, Any] | None:
     """Reads the rules out of a mask function, or gives None if any part of it is unknown."""
     if function is masking_utils.causal_mask_function:
         return {"causal": True}
     if function is masking_utils.bidirectional_mask_function:
         return {}
-    if not inspect.isfunction(function) or function.__module__ != masking_utils.__name__:
-        return None
-    maker = function.__qualname__.partition(".")[0]
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    captured = dict(zip(function.__code__.co_freevars, cells, strict=True))
+    maker, captured = _parts_of(function)
+    if maker == "or_masks":
+        parts = [part for part in captured["mask_functions"] if not _shows_nothing(part, queries)]
+        return _rules(parts[0], queries) if len(parts) == 1 else None
     if maker == "sliding_window_overlay":
         return {"window_left": captured["sliding_window"] - 1}
     if maker == "chunked_overlay":
@@ -145,7 +191,7 @@ def _rules(function: Callable[..., Any]) -> dict[str, Any] | None:
     if maker != "and_masks":
         return None
     rules: dict[str, Any] = {}
-    for part in map(_rules, captured["mask_functions"]):
+    for part in (_rules(each, queries) for each in captured["mask_functions"]):
         if part is None or part.keys() & rules.keys():
             return None
         rules |= part
@@ -170,7 +216,8 @@ def describe(
         check_tensor("attention_mask", attention_mask)
         given = attention_mask.cpu().numpy()[:, : kv_offset + kv_length].astype(bool)
         real = np.pad(given, ((0, 0), (0, kv_offset + kv_length - given.shape[1])))
-    rules = _rules(mask_function) if rest.keys() <= _KNOWN_ARGUMENTS else None
+    queries = slice(q_offset, q_offset + rest["q_length"])
+    rules = _rules(mask_function, queries) if rest.keys() <= _KNOWN_ARGUMENTS else None
     mask = Mask(Rules(**rules or {}), q_offset, kv_offset, kv_length)
     mask.real = None if real is None or real.all() else real
     arguments = rest | {
@@ -184,7 +231,8 @@ def describe(
     }
     if rules is None:
         dense: Any = masking_utils.sdpa_mask(**arguments)
-        mask.dense = dense[:, 0].cpu().numpy()
+        mask.dense = pattern = dense[:, 0].cpu().numpy()
+        mask.rules = Rules.around(pattern, q_offset - kv_offset)
     shape = rest["batch_size"], 1, rest["q_length"], kv_length
     tensor = MaskTensor.shaped(shape, rest.get("dtype", torch.float32), rest.get("device", "cpu"))
     tensor.mask, tensor.make = mask, functools.partial(masking_utils.eager_mask, **arguments)
@@ -193,27 +241,52 @@ def describe(
 
 def described_by(mask: object) -> Mask | None:
     """For what `describe` gave, unless the model has used its elements."""
-    return mask.mask if type(mask) is MaskTensor and mask.elements is None else None
+    return mask.mask if type(mask) is MaskTensor and mask.is_described() else None
+
+
+def is_counts(mask: object) -> bool:
+    """Whether it is an indexer's mask [batch, keys + 1]: the real tokens before each position."""
+    return type(mask) is torch.Tensor and mask.dim() == 2 and mask.dtype == torch.long
+
+
+def counted(counts: torch.Tensor, queries: int) -> Mask | None:
+    """The causal mask of such counts, or None if they are a static cache's. They are read once."""
+    if _COUNTED not in vars(counts):
+        here, keys = counts.cpu().numpy(), counts.shape[1] - 1
+        real = np.diff(here) > 0
+        mask = Mask(Rules(causal=True), keys - queries, 0, keys, None if real.all() else real)
+        setattr(counts, _COUNTED, None if here[:, 0].any() else mask)
+    described: Mask | None = getattr(counts, _COUNTED)
+    return described
 
 
 def from_tensor(mask: object, batch: int, queries: int, keys: int) -> Mask:
-    """For what `describe` gave, or a [batch, 1, queries, keys] mask that something else made."""
-    if described := described_by(mask):
+    """For what `describe` gave, or a [batch, heads, queries, keys] mask from elsewhere."""
+    if described := mask if isinstance(mask, Mask) else described_by(mask):
         return described
     if isinstance(mask, MaskTensor):
-        mask = mask.elements
+        mask = mask.made()
     if not isinstance(mask, torch.Tensor):
         raise attnd.Unsupported(f"the attention mask is a {type(mask).__name__}, and not a tensor")
     check_tensor("the attention mask", mask)
-    if mask.dim() != 4 or (mask.shape[1] != 1 and mask.stride(1) != 0) or mask.shape[3] < keys:
+    if mask.dim() != 4 or mask.shape[3] < keys:
         raise attnd.Unsupported(
-            f"the attention mask has shape {list(mask.shape)}, but attnd needs one for all heads, "
-            f"of [{batch}, 1, {queries}, {keys}]"
+            f"the attention mask has shape {list(mask.shape)}, but attnd needs "
+            f"[{batch}, heads, {queries}, {keys}]"
         )
-    given = mask[:, 0, :, :keys].detach().cpu()
-    visible = visible_keys(given)
-    result = Mask(Rules(), keys - queries, 0, keys)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise attnd.InvalidArgument(f"the mask has type {mask.dtype}, but must be bool or a float")
+    result, mask = Mask(Rules(), keys - queries, 0, keys), mask[..., :keys]
+    if mask.shape[1] != 1 and mask.stride(1) != 0:
+        result.bias = mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
+        return result
+    given = visible = mask[:, 0].detach().cpu()
+    if given.is_floating_point():
+        visible = given == 0
+        if not (visible | (given <= torch.finfo(given.dtype).min)).all():
+            result.bias = mask
+            return result
+        if (blind := ~visible.any(2, keepdim=True)).any():
+            result.even = (blind & given.isfinite()).expand(batch, queries, keys).numpy()
     result.dense = visible.expand(batch, queries, keys).numpy()
-    if given.is_floating_point() and (blind := ~visible.any(2, keepdim=True)).any():
-        result.even = (blind & given.isfinite()).expand(batch, queries, keys).numpy()
     return result

@@ -1,89 +1,151 @@
 """Finds out how a model uses its cache, so that `attach` refuses at once what it cannot serve.
 
-The model runs on three tokens, with a cache that records what it is given and attends to nothing.
+The model runs on a few tokens, with a cache that records what it is given and attends to nothing.
 The checks are those of every later pass, and the server takes no part.
 """
 
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 import attnd
 from attnd.transformers._arguments import cache_name
 from attnd.transformers._attention import routing
-from attnd.transformers._cache import UNATTENDED
-from attnd.transformers._counting import CountingLayer
-from attnd.transformers._layout import Heads, Layout
+from attnd.transformers._cache.layers import Counting, make_layers, with_state
+from attnd.transformers._cache.remote import UNATTENDED
+from attnd.transformers._latent import latent_of
+from attnd.transformers._layout import Findings, Heads, Layout
 from attnd.transformers._masks import Mask
 from attnd.transformers._registration import using_attnd
+from attnd.transformers._sparse.indexers import Indexer
+from attnd.transformers._sparse.lists import IndexQuery, Lists
+from attnd.transformers._sparse.trial import context_for, try_indexer
 from attnd.transformers._stand_ins import Update, as_stored
 
 _PASSES = (2, 1)  # The tokens of a prefill, and of a decode step.
+_TRIAL_TOKENS = 6
+_TRIAL_PADDING = (0, 3)
 
 
 class _Recorder(Cache):
-    def __init__(self, depth: int) -> None:
-        self._layers = [CountingLayer() for _ in range(depth)]
-        super().__init__(layers=list(self._layers))
-        #: Those of the pass in progress.
-        self.updates: list[Update] = []
-        self.length = 0
-        #: Each layer's heads and options, or None for a mask that no rule describes.
+    def __init__(self, layout: Layout, length: int = 0) -> None:
+        super().__init__(layers=make_layers(layout))
+        self.found, self.index_layers = layout.found, layout.index_layers()
+        self.length = length
+        #: Each layer's heads and options, or None for those that are not by position alone.
         self.seen: dict[int, tuple[Heads, attnd.AttentionOptions | None]] = {}
+        # These are of the pass in progress.
+        self.updates: list[Update] = []
+        self.unused_selections: dict[Lists, IndexQuery] = {}
+        self._latest: Lists | None = None
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.length > 0
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        is_unused = layer_idx and self.seen and layer_idx not in self.seen
+        return 0 if is_unused and isinstance(self.layers[layer_idx], Counting) else self.length
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.length + query_length, 0
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        self.updates.append(
-            Update(self, layer_idx, self.length, *as_stored(key_states, value_states))
-        )
+    ) -> Any:
+        if layer_idx in self.found.latent:
+            k, v, stand_ins = latent_of(key_states, value_states)
+            self.updates.append(Update(self, layer_idx, self.length, k, v, True))
+            return stand_ins(self.updates[-1])
+        k, v = as_stored(key_states, value_states)
+        self.updates.append(Update(self, layer_idx, self.length, k, v))
         return self.updates[-1].stand_ins(key_states, value_states)
 
     def attend(
-        self, update: Update, q: Tensor, mask: Mask, options: attnd.AttentionOptions, kind: Hashable
+        self,
+        update: Update,
+        q: Tensor,
+        mask: Mask,
+        options: attnd.AttentionOptions,
+        kind: Hashable = None,
+        lists: Lists | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         update.stored = True
-        by_rule = options if mask.dense is None else None
-        self.seen[update.layer] = Heads.of(update.keys, update.values), by_rule
-        return q.new_zeros(q.shape[0], q.shape[2], q.shape[1], update.values.shape[3])
+        heads = Heads.of(update.keys, update.values, update.latent)
+        by_position = mask.dense is None and lists is None and bias is None
+        self.seen[update.layer] = heads, options if by_position else None
+        elements = (q.shape[1] + heads.count) * (heads.key_dim + heads.value_dim)
+        self._find(token_elements=max(self.found.token_elements, elements))
+        if bias is not None or (lists and lists.block > 1):
+            self._find(counts_padding=True)
+        if lists and lists.local is None:
+            if lists is not self._latest:
+                self._find(uses_latest_selection=False)
+            query = self.unused_selections.pop(lists, None)
+            if query and query.block and query.q.shape[2] != heads.count:
+                raise attnd.Unsupported("the indexer has no list for each KV head")
+        return q.new_zeros(q.shape[0], q.shape[2], q.shape[1], heads.value_dim)
 
     def attend_again(self, update: Update, q: Tensor, kind: Hashable) -> None:
         return None
 
+    def append(self, update: Update, mask: Mask) -> None:
+        update.stored = True
+
+    def select(self, index: int, query: IndexQuery, mask: Mask) -> Lists:
+        if not self.updates:
+            raise attnd.Unsupported("an indexer runs before any layer has cached its K and V")
+        self._find(index_dims={**self.found.index_dims, index: query.k.shape[2]})
+        self._latest = Lists(mask, query.block or 1)
+        self.unused_selections[self._latest] = query
+        return self._latest
+
     def advance(self, tokens: int) -> None:
         self.length += tokens
-        for index, layer in enumerate(self._layers):
-            if index == 0 or any(update.layer == index for update in self.updates):
-                layer.length = self.length
+        for update in self.updates:
+            self.layers[update.layer].length = self.length  # type: ignore[union-attr]
         self.updates = []
 
+    def _find(self, **facts: Any) -> None:
+        self.found = dataclasses.replace(self.found, **facts)
 
-def unused_layers(model: PreTrainedModel) -> set[int]:
-    """The layers that do not write to the cache. It refuses a cache that cannot be moved."""
-    layout = Layout.of(model.config)
-    if getattr(model, "_is_stateful", False):
-        raise attnd.Unsupported(
-            f"{type(model).__name__} keeps a recurrent state, which attnd cannot cache"
-        )
-    name = cache_name(inspect.signature(model.forward).parameters)
+
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The part that tokens alone can run, and whose configuration describes the cache."""
+    decoder = model.get_decoder() if model.config.is_encoder_decoder else model
+    return decoder if isinstance(decoder, PreTrainedModel) else model
+
+
+def examine(model: PreTrainedModel, latent: Set[int], indexers: list[Indexer]) -> Findings:
+    """It refuses a cache that cannot be moved. `indexers` are those that may use Select."""
+    decoder, known = decoder_of(model), Findings(latent=latent)
+    Layout.of(decoder.config)
+    name = cache_name(inspect.signature(decoder.forward).parameters)
     if name is None:
         if model.can_generate():
             raise attnd.Unsupported(f"{type(model).__name__} takes no KV cache")
-        return set()
+        return known
     with _evaluating(model):
         with using_attnd(model), routing(model, _attend_to_nothing):
+            if indexers:
+                with contextlib.suppress(Exception):  # They stay local then.
+                    _try_indexers(decoder, name, known, indexers)
+                    selecting = {indexer.layer: 0 for indexer in indexers}
+                    return _findings(decoder, name, Findings(latent=latent, index_dims=selecting))
             try:
-                return set(range(layout.depth)) - set(_record(model, name, layout).seen)
+                return _findings(decoder, name, known)
             except Exception as error:
                 failure = error
-        if not _runs_locally(model, name):
-            return set()  # It needs more than tokens, and is left to the checks of each pass.
+        if not _runs_locally(decoder, name):
+            return known  # It needs more than tokens, and is left to the checks of each pass.
     if isinstance(failure, attnd.Unsupported):
         raise failure
     raise attnd.Unsupported(
@@ -95,21 +157,39 @@ def unused_layers(model: PreTrainedModel) -> set[int]:
 def describe_layers(
     model: PreTrainedModel, layout: Layout
 ) -> tuple[Heads, list[attnd.AttentionOptions]]:
-    """For an attached model: its K and V, and the options of each layer that has a cache."""
+    """For an attached model: its first K and V, and the options of each layer that has a cache."""
     name = cache_name(inspect.signature(model.forward).parameters)
-    if name is None:
-        raise attnd.Unsupported(f"{type(model).__name__} takes no KV cache")
+    if name is None or model.config.is_encoder_decoder:
+        raise attnd.Unsupported(f"{type(model).__name__} is not a decoder with a KV cache")
     with _evaluating(model), torch.autocast(model.device.type, enabled=False):
-        heads, options = zip(*_record(model, name, layout).seen.values(), strict=True)
+        recorder = _record(model, name, layout)
+    if with_state(recorder.layers) or getattr(model, "_is_stateful", False):
+        raise attnd.Unsupported(f"{type(model).__name__} has recurrent states or an indexer")
+    heads, options = zip(*recorder.seen.values(), strict=True)
     if not all(each is not None and each.causal for each in options):
         raise attnd.Unsupported(
-            f"{type(model).__name__} has a mask that is not causal by position alone"
+            f"{type(model).__name__} has a bias, or a mask that is not causal by position alone"
         )
     return heads[0], list(options)
 
 
+def _findings(model: PreTrainedModel, name: str, known: Findings) -> Findings:
+    recorder = _record(model, name, Layout.of(model.config, known))
+    heads = {index: its for index, (its, _) in recorder.seen.items()}
+    if len(types := {str(its.dtype) for its in heads.values()}) > 1:
+        raise attnd.Unsupported(
+            f"the model's layers cache {' and '.join(sorted(types))}, but attach needs one type"
+        )
+    if not all(recorder.found.index_dims.values()):
+        raise attnd.Unsupported("an indexer is never called")
+    attending = {i for i, layer in enumerate(recorder.layers) if isinstance(layer, CacheLayerMixin)}
+    first = next(iter(heads.values()), None)
+    others = {index: its for index, its in heads.items() if its != first}
+    return dataclasses.replace(recorder.found, unused=attending - heads.keys(), heads=others)
+
+
 def _record(model: PreTrainedModel, name: str, layout: Layout) -> _Recorder:
-    recorder, orders = _Recorder(layout.depth), []
+    recorder, orders = _Recorder(layout), []
     for tokens in _PASSES:
         model(**_inputs(model, recorder.length, tokens), **{name: recorder})
         updates = recorder.updates
@@ -117,10 +197,8 @@ def _record(model: PreTrainedModel, name: str, layout: Layout) -> _Recorder:
             raise attnd.Unsupported(UNATTENDED)
         if any(update.keys.shape[2] != tokens for update in updates):
             raise attnd.Unsupported("the model caches other tokens than it is given")
-        if len(shapes := {str(Heads.of(update.keys, update.values)) for update in updates}) > 1:
-            raise attnd.Unsupported(
-                f"the model's layers have {' or '.join(sorted(shapes))}, but attach needs one shape"
-            )
+        if recorder.unused_selections:
+            raise attnd.Unsupported("an indexer's result never reaches attention")
         orders.append([update.layer for update in updates])
         recorder.advance(tokens)
     in_turn = [layer.index for layer in layout.cached if layer.index in orders[0]]
@@ -132,17 +210,33 @@ def _record(model: PreTrainedModel, name: str, layout: Layout) -> _Recorder:
     return recorder
 
 
+def _try_indexers(
+    model: PreTrainedModel, name: str, known: Findings, indexers: list[Indexer]
+) -> None:
+    """One pass, after what the model takes for a long context. It raises if any of them fails."""
+    recorder = _Recorder(Layout.of(model.config, known), context_for(indexers))
+    inputs = _inputs(model, recorder.length, _TRIAL_TOKENS, _TRIAL_PADDING)
+    inputs["input_ids"] = inputs["input_ids"].flatten().cumsum(0).view(-1, _TRIAL_TOKENS)
+    with contextlib.ExitStack() as undo, torch.autocast(model.device.type, enabled=False):
+        for indexer in indexers:
+            indexer.trial = try_indexer
+            undo.callback(setattr, indexer, "trial", None)
+        model(**inputs, **{name: recorder})
+
+
 def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
     """For attention that has no cache."""
     return q.new_zeros(*q.shape[:2], v.shape[2])
 
 
-def _inputs(model: PreTrainedModel, before: int, tokens: int) -> dict[str, Any]:
-    ones = torch.ones(1, before + tokens, dtype=torch.long, device=model.device)
-    inputs = {"input_ids": ones[:, before:], "attention_mask": ones, "use_cache": True}
+def _inputs(
+    model: PreTrainedModel, before: int, tokens: int, padding: tuple[int, ...] = (0,)
+) -> dict[str, Any]:
+    mask = (torch.arange(before + tokens) >= torch.tensor(padding)[:, None]).long().to(model.device)
+    inputs = {"input_ids": mask[:, before:], "attention_mask": mask, "use_cache": True}
     if "position_ids" in inspect.signature(model.forward).parameters:
         # A model that is given none may derive them from what it remembers of its last images.
-        inputs["position_ids"] = ones.cumsum(1)[:, before:] - 1
+        inputs["position_ids"] = mask.cumsum(1)[:, before:] - 1
     return inputs
 
 

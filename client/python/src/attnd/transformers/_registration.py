@@ -43,6 +43,11 @@ def using_attnd(model: PreTrainedModel) -> Iterator[None]:
     before = [config._attn_implementation for config in configs]
     try:
         model.set_attn_implementation(NAME)
+        for (
+            config
+        ) in configs:  # transformers skips a part that has a copy of the model's, as T5's do.
+            if type(config) is type(model.config):
+                config._attn_implementation_internal = NAME
         yield
     finally:
         for config, implementation in zip(configs, before, strict=True):

@@ -20,14 +20,12 @@ from attnd.torch._modes import autocast
 
 if TYPE_CHECKING:
     from attnd.transformers._masks import Mask
+    from attnd.transformers._sparse.lists import Lists
 
-CHANGES_CACHED = (
-    "the model uses another attn_implementation, or changes K or V after caching them, as latent "
-    "attention (MLA) does"
-)
+CHANGES_CACHED = "the model uses another attn_implementation, or changes K or V after caching them"
 
 
-class _StandIn(Tensor):
+class StandIn(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -49,29 +47,63 @@ class _StandIn(Tensor):
         raise NotImplementedError
 
 
-class MaskTensor(_StandIn):
+class MaskTensor(StandIn):
     """The additive mask [batch, 1, queries, keys] that eager attention would get."""
 
     mask: "Mask"
     make: Callable[[], Tensor]
     #: The elements, once the model has used them. It may then have changed them too.
     elements: Tensor | None = None
+    #: The mask that this is a view of.
+    viewed: "MaskTensor | None" = None
+
+    def is_described(self) -> bool:
+        """Whether `mask` says all, since nothing has used the elements."""
+        return type(self) is MaskTensor and self._is_unused()
 
     @classmethod
     def compute(cls, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         source = args[0]
-        if (
-            op is torch.ops.aten._to_copy.default
-            and source.elements is None
-            and kwargs.get("dtype") in (None, source.dtype)
-        ):  # A model that is spread over devices moves its mask to each.
-            moved = cls.shaped(source.shape, source.dtype, kwargs.get("device") or source.device)
-            moved.mask, moved.make = source.mask, source.make
-            return moved
-        args, kwargs = tree_map_only(cls, cls._made, (args, kwargs))
+        if isinstance(source, MaskTensor) and source.is_described():
+            made = source._moved(op, kwargs) if kwargs else source._view(op, *args[1:])
+            if made is not None:
+                return made
+        args, kwargs = tree_map_only(MaskTensor, MaskTensor.made, (args, kwargs))
         return op(*args, **kwargs)
 
-    def _made(self) -> Tensor:
+    def _is_unused(self) -> bool:
+        return self.elements is None and (self.viewed is None or self.viewed._is_unused())
+
+    def _moved(self, op: Any, kwargs: dict[str, Any]) -> Self | None:
+        """A model that is spread over devices moves its mask to each."""
+        if op is not torch.ops.aten._to_copy.default or kwargs.get("dtype") not in (
+            None,
+            self.dtype,
+        ):
+            return None
+        moved = self.shaped(self.shape, self.dtype, kwargs.get("device") or self.device)
+        moved.mask, moved.make = self.mask, self.make
+        return moved
+
+    def _view(self, op: Any, *args: Any) -> Self | None:
+        """The whole mask, with or without its dimension of heads, or its last queries."""
+        shape, mask = list(self.shape), self.mask
+        if op is torch.ops.aten.select.int and args == (1, 0) and self.dim() == 4:
+            del shape[1]
+        elif op is torch.ops.aten.slice.Tensor and len(args) == 3:
+            dim = args[0] % self.dim()
+            kept = range(shape[dim])[args[1] : args[2]]
+            if len(kept) < shape[dim]:
+                if dim != self.dim() - 2 or kept.stop != shape[dim] or not kept:
+                    return None
+                shape[dim], mask = len(kept), mask.without_queries(kept.start)
+        elif op is not torch.ops.aten.alias.default:
+            return None
+        view = self.shaped(shape, self.dtype, self.device)
+        view.mask, view.viewed, view.make = mask, self, lambda: op(self.made(), *args)
+        return view
+
+    def made(self) -> Tensor:
         if self.elements is None:
             self.elements = self.make().to(self.device)
         return self.elements
@@ -84,7 +116,9 @@ class Attends(Protocol):
         q: Tensor,
         mask: "Mask",
         options: attnd.AttentionOptions,
-        kind: Hashable,
+        kind: Hashable = None,
+        lists: "Lists | None" = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv].
 
@@ -93,6 +127,9 @@ class Attends(Protocol):
 
     def attend_again(self, update: "Update", q: Tensor, kind: Hashable) -> Tensor | None:
         """The same with few checks, or None unless such a layer has passed them all."""
+
+    def append(self, update: "Update", mask: "Mask") -> None:
+        """Stores the new tokens, and attends to nothing."""
 
 
 @dataclass(eq=False, slots=True)
@@ -104,14 +141,21 @@ class Update:
     position: int
     keys: Tensor
     values: Tensor
+    latent: bool = False  # `keys` is MLA's latent, and `values` its rotary part.
     stored: bool = False  # Layers that share this one's K and V attend to it again.
+
+    def new(self) -> list[Tensor]:
+        """What the pool stores."""
+        if self.latent:
+            return [torch.cat([self.keys, self.values], dim=3)]
+        return [self.keys, self.values]
 
     def stand_ins(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """What the cache returns for all of the layer's K and V, in the types of `k` and `v`."""
         return Cached.of(self, self.keys, k.dtype), Cached.of(self, self.values, v.dtype)
 
 
-class Cached(_StandIn):
+class Cached(StandIn):
     """All of a layer's K or V, which only the server has."""
 
     update: Update
@@ -154,6 +198,18 @@ class StandInReuse:
 
     def _holders(self) -> int:
         return sum(map(sys.getrefcount, self._pair))
+
+
+def update_of(key: Tensor, value: Tensor) -> Update | None:
+    """Gives None if K and V are here, and not on the server."""
+    if isinstance(key, Cached) and isinstance(value, Cached):
+        if key.carried is key.update.keys and value.carried is key.update.values:
+            return key.update
+    elif not isinstance(key, Cached) and not isinstance(value, Cached):
+        check_tensor("K", key)
+        check_tensor("V", value)
+        return None
+    raise attnd.Unsupported(f"attention was given other K or V than were cached: {CHANGES_CACHED}")
 
 
 def as_stored(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

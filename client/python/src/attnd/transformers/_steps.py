@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import attnd
 from attnd.transformers._repeats import Repeat
+from attnd.transformers._sparse.lists import IndexQuery
 from attnd.transformers._stand_ins import StandInReuse
 
 AnyPool = attnd.Pool | attnd.ShardedPool
@@ -20,11 +22,43 @@ class LayerCalls:
         self._pool = pool
 
     def attend(
-        self, batch: attnd.Batch, layer: int, rows: list[Tensor], options: attnd.AttentionOptions
+        self,
+        batch: attnd.Batch,
+        layer: int,
+        rows: list[Tensor],
+        options: attnd.AttentionOptions,
+        indices: Any,
+        bias: Tensor | None,
     ) -> Tensor:
-        """`rows` has q, and k and v if they are new."""
-        k, v = rows[1:] or (None, None)
-        return self._pool.step(batch, layer, rows[0], k, v, options).out
+        """`rows` has q, and k and v as far as they are stored now."""
+        q, k, v, *_ = *rows, None, None
+        return self._pool.step(batch, layer, q, k, v, options, indices=indices, bias=bias).out
+
+    def append(self, batch: attnd.Batch, layer: int, k: Tensor) -> None:
+        self._pool.append(batch, layer, k)
+
+    def select(
+        self,
+        batch: attnd.Batch,
+        layer: int,
+        rows: list[Tensor],
+        query: IndexQuery,
+        options: attnd.AttentionOptions,
+        keep: bool,
+    ) -> Any:
+        """`rows` has q, k and any weights. Gives the indices, or what stands for them."""
+        q, k, weights, *_ = *rows, None
+        return self._pool.select(
+            batch,
+            layer,
+            q,
+            k,
+            query.count,
+            options,
+            weights=weights,
+            block=query.block,
+            local_blocks=query.local_blocks,
+        ).out
 
     def fused(
         self,
@@ -54,12 +88,46 @@ class ChannelStep:
         self.stand_ins = StandInReuse()
 
     def attend(
-        self, batch: attnd.Batch, layer: int, rows: list[Tensor], options: attnd.AttentionOptions
+        self,
+        batch: attnd.Batch,
+        layer: int,
+        rows: list[Tensor],
+        options: attnd.AttentionOptions,
+        indices: Any,
+        bias: Tensor | None,
     ) -> Tensor:
-        if (device := rows[0].device) != self.device:  # The model is spread over devices.
-            return self.attend(batch, layer, [t.to(self.device) for t in rows], options).to(device)
-        k, v = rows[1:] or (None, None)
-        return self.channel.step(layer, rows[0], k, v, options, batch=batch).out
+        indices, bias, q, k, v, *_ = map(self._here, (indices, bias, *rows, None, None))
+        result = self.channel.step(layer, q, k, v, options, batch=batch, indices=indices, bias=bias)
+        out: Tensor = result.out
+        return out.to(rows[0].device)
+
+    def append(self, batch: attnd.Batch, layer: int, k: Tensor) -> None:
+        self.channel.post(layer, None, self._here(k), batch=batch)
+        self.channel.wait()
+
+    def select(
+        self,
+        batch: attnd.Batch,
+        layer: int,
+        rows: list[Tensor],
+        query: IndexQuery,
+        options: attnd.AttentionOptions,
+        keep: bool,
+    ) -> Any:
+        q, k, weights, *_ = map(self._here, (*rows, None))
+        indices = self.channel.select(
+            layer,
+            q,
+            k,
+            query.count,
+            options,
+            weights=weights,
+            block=query.block,
+            local_blocks=query.local_blocks,
+            keep=keep,
+            batch=batch,
+        )
+        return attnd.SELECTION if keep else indices.out
 
     def fused(
         self,
@@ -85,6 +153,10 @@ class ChannelStep:
         with contextlib.suppress(attnd.Error):  # The cache truncates before its next use.
             self.channel.abandon()
         self._give_back()
+
+    def _here(self, given: Any) -> Any:
+        """The model may be spread over devices."""
+        return given.to(self.device) if isinstance(given, Tensor) else given
 
 
 Steps = LayerCalls | ChannelStep

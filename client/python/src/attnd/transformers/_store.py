@@ -19,6 +19,7 @@ PAGE_SIZE = 16
 _REWIND_TOKENS = 128
 _RANGE_TOKENS = 4096
 _MOST_TOKENS = 1 << 30
+_MLA_RECORD = 576, 512, True  # Its key, its value, and whether that is part of the key.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class PoolOptions:
 
     max_tokens: int
     window_tokens: int | None
-    cache_dtype: Literal["fp8"] | None
+    cache_dtype: Literal["fp8", "int8"] | None
     device: str
     shard: Literal["heads", "keys"] | None
     range_tokens: int | None
@@ -37,10 +38,10 @@ class PoolOptions:
         for name in ("max_tokens", "window_tokens", "range_tokens"):
             if (tokens := getattr(self, name)) is not None and tokens < 1:
                 raise attnd.InvalidArgument(f"{name} is {tokens}, but must be at least 1")
-        if self.cache_dtype not in (None, "fp8"):
+        if self.cache_dtype not in (None, "fp8", "int8"):
             raise attnd.Unsupported(
-                f"cache_dtype is {self.cache_dtype!r}, but must be 'fp8', or None for the model's "
-                "type: attach has no scales for int8, and converts to no other type"
+                f"cache_dtype is {self.cache_dtype!r}, but must be 'fp8', 'int8', or None for the "
+                "model's type"
             )
         if self.shard not in (None, "heads", "keys"):
             raise attnd.InvalidArgument(
@@ -174,7 +175,10 @@ class Store:
         servers = self.client.servers()
         if self.options.shard == "heads":
             return attnd.shard_by_heads(
-                servers[: groups[0].kv_heads], groups, dtype, device=self.device
+                servers[: min(group.kv_heads for group in groups)],
+                groups,
+                dtype,
+                device=self.device,
             )
         tokens = self.options.range_tokens or _RANGE_TOKENS
         return attnd.shard_by_keys(servers, groups, dtype, tokens, device=self.device)
@@ -191,18 +195,22 @@ class Store:
         # Freeing pages would limit crop(), and gains nothing unless the group is smaller.
         return layer.window if layer.slides and self.options.window_tokens is not None else None
 
-    def _groups(self, layout: Layout, heads: Heads) -> list[attnd.LayerGroup]:
+    def _groups(self, layout: Layout, first: Heads) -> list[attnd.LayerGroup]:
         options = self.options
-        windows = [self.window_of(layer) for layer in layout.cached]
+        windows = [*map(self.window_of, layout.cached), *(None for _ in layout.index_layers())]
+        kinds = list(zip(windows, layout.all_heads(first), strict=True))
         groups = []
-        for window in dict.fromkeys(windows):
+        for window, heads in dict.fromkeys(kinds):
             tokens = options.max_tokens if window is None else options.window_tokens or 0
+            sizes = heads.key_dim, heads.value_dim, heads.v_in_k
             groups.append(
                 attnd.LayerGroup(
-                    layers=[layer for layer, its in enumerate(windows) if its == window],
+                    layers=[layer for layer, its in enumerate(kinds) if its == (window, heads)],
                     kv_heads=heads.count,
                     key_dim=heads.key_dim,
                     value_dim=heads.value_dim,
+                    v_in_k=heads.v_in_k,
+                    mla_record=options.cache_dtype == "fp8" and sizes == _MLA_RECORD,
                     page_size=PAGE_SIZE,
                     pages=-(-tokens // PAGE_SIZE),
                     window_left=window,

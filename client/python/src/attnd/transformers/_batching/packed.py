@@ -70,6 +70,7 @@ class PackedModel:
         self._keeps_logits = "logits_to_keep" in parameters
         self._layout = store.layout()
         self._heads, options = describe_layers(model, self._layout)
+        self._widths = [heads.value_dim for heads in self._layout.all_heads(self._heads)]
         self._options = [copy.deepcopy(each) for each in options]  # Sinks can change.
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         self.most_positions = _most_positions(model)
@@ -179,17 +180,22 @@ class PackedModel:
             raise self._unsuited()
         return logits if keeps or wanted is None else logits[wanted]
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: tuple[float, ...]) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor | None, sinks: tuple[float, ...]) -> Tensor:
         """Takes q, k and v as [1, heads, tokens, D], and gives [1, tokens, heads, Dv]."""
         assert self._stepper is not None
         if self._layer == len(self._options):
             raise self._unsuited()
         if sinks and sinks != tuple((options := self._options[self._layer]).sinks):
             options.sinks[:] = sinks
-        q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
-        out = q.new_empty(*q.shape[:2], v.shape[2])
+        q, k, v = (
+            q[0].transpose(0, 1),
+            k[0].transpose(0, 1),
+            v if v is None else v[0].transpose(0, 1),
+        )
+        out = q.new_empty(*q.shape[:2], self._widths[self._layer])
         if self._logits is None:
-            self._row_bytes = max(self._row_bytes, sum(t[0].nbytes for t in (q, k, v, out)))
+            sizes = (t[0].nbytes for t in (q, k, v, out) if t is not None)
+            self._row_bytes = max(self._row_bytes, sum(sizes))
         self._stepper.attend(self._layer, q, k, v, out)
         self._layer += 1
         if self._is_padding is not None:  # A scale for a whole tensor would spread its garbage.

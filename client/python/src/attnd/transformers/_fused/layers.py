@@ -19,7 +19,7 @@ from attnd.torch._checks import check_tensor
 from attnd.torch._modes import autocast_type, for_weights, without_gradient
 from attnd.transformers._arguments import given_cache
 from attnd.transformers._attention import mask_of, options_of, refuse_dropout
-from attnd.transformers._cache import RemoteCache
+from attnd.transformers._cache.remote import RemoteCache
 from attnd.transformers._fused.families import check_code
 from attnd.transformers._fused.resident import ResidentLayer
 from attnd.transformers._fused.rotary import Tables

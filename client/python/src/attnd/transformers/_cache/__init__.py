@@ -1,0 +1,1 @@
+"""The caches that an attached model is given."""

@@ -1,0 +1,172 @@
+"""Latent attention (MLA): the server keeps only the latent, and the queries move into it.
+
+Such a module's `expand_kv` makes K and V from the latent c and its rotary part r. Each head's key
+must be [k_up c, r], and its value v_up c, which is checked before anything relies on it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import attnd
+from attnd.torch._checks import has_hooks
+from attnd.torch._modes import autocast
+from attnd.transformers._patches import replacing
+from attnd.transformers._stand_ins import Cached, Update, as_stored, update_of
+
+_EXPANSION = "_attnd_expansion"
+_LEAST_TOLERANCE = 2e-3  # A GPU may multiply f32 with ten bits of fraction.
+
+
+class Expanded(Cached):
+    """All of a layer's K or V, as `latent` would make them."""
+
+    latent: "Latent"
+
+
+class Latent:
+    """The up-projections of one attention module. They are read anew for each call."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self._name, self._module = name, module
+        #: The module's own `expand_kv`.
+        self.expand = module.expand_kv
+        self._checked: object = None  # What the module was made of, when it was last checked.
+        self._sizes = 0, 0, 0  # The heads, and each one's elements from k_up and from v_up.
+        self._linear: str | None = None  # The child whose weight is k_up and v_up, head by head.
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def expand_kv(self, latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+        if update := update_of(latent, rotary):
+            return self.stand_ins(latent.dtype, update)
+        k, v = self.expand(latent, rotary)
+        setattr(k, _EXPANSION, Expansion(self, latent, rotary, v, _versions(k, v)))
+        return k, v
+
+    def stand_ins(self, dtype: torch.dtype, update: Update) -> tuple[Tensor, Tensor]:
+        self.check(update.keys, update.values)
+        heads, key_dim, value_dim = self._sizes
+        batch, _, tokens, rotary = update.values.shape
+
+        def stand_in(carried: Tensor, dim: int) -> Tensor:
+            shape = batch, heads, update.position + tokens, dim
+            made = Expanded.shaped(shape, dtype, carried.device)
+            made.update, made.carried, made.latent = update, carried, self
+            return made
+
+        return stand_in(update.keys, key_dim + rotary), stand_in(update.values, value_dim)
+
+    def attend(self, q: Tensor, latent: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        """Has `attend` take q [batch, heads, tokens, D] in the latent, and expands its result."""
+        k_up, v_up = self._from_weight() or self._from_calls(latent, q.shape[3] - self._sizes[1])
+        plain, rotary = q.detach().transpose(1, 2).tensor_split([k_up.shape[1]], dim=3)
+        absorbed = torch.einsum("bthn,hnc->bthc", plain, k_up.to(q.dtype))
+        out = attend(autocast(torch.cat([absorbed, rotary], dim=3)).transpose(1, 2))
+        return torch.einsum("bthc,hvc->bthv", out, v_up.to(out.dtype)).contiguous()
+
+    @torch.no_grad()
+    def check(self, latent: Tensor, rotary: Tensor) -> None:
+        """Refuses another kind of expansion. It computes only when the module has changed."""
+        if self._from_weight():
+            return
+        made_of = [(type(part), has_hooks(part)) for part in self._module.modules()]
+        if made_of == self._checked:
+            return
+        # A layer that quantises its input keeps these values exactly. The first token shows a bias.
+        width, generator = latent.shape[3], torch.Generator().manual_seed(0)
+        drawn = torch.randint(-2, 3, (1, 1, 8, width + rotary.shape[3]), generator=generator) / 2
+        drawn[:, :, 0] = 0
+        c, r = drawn.to(latent).tensor_split([width], dim=3)
+        k, v = self.expand(c, r)
+        k_up, v_up = self._from_calls(latent, r.shape[3])
+        key, value = (c.float() @ up.float().mT for up in (k_up, v_up))
+        key = torch.cat([key, r.float().expand(-1, len(k_up), -1, -1)], dim=3)
+        has_bias = k[:, :, 0].any() or v[:, :, 0].any()
+        if latent.shape[1] != 1 or has_bias or not (_is_near(k, key) and _is_near(v, value)):
+            raise attnd.Unsupported(
+                f"{self._name}.expand_kv is not a linear map of the latent, followed in each key "
+                "by the rotary part, so attnd cannot cache only the latent"
+            )
+        self._checked, self._sizes = made_of, (len(k_up), k_up.shape[1], v_up.shape[1])
+        both = torch.cat([k_up, v_up], dim=1).flatten(0, 1)
+        weights = ((name, _weight_of(child)) for name, child in self._module.named_children())
+        self._linear = next((name for name, w in weights if _is_near(w, both)), None)
+
+    def _from_weight(self) -> tuple[Tensor, ...] | None:
+        weight = _weight_of(self._module._modules.get(self._linear))
+        heads, key_dim, value_dim = self._sizes
+        if weight is None or len(weight) != heads * (key_dim + value_dim):
+            return None
+        return weight.unflatten(0, (heads, -1)).tensor_split([key_dim], dim=1)
+
+    @torch.no_grad()
+    def _from_calls(self, latent: Tensor, rotary: int) -> tuple[Tensor, Tensor]:
+        """For quantised layers and adapters: what the module makes of each unit vector."""
+        width = latent.shape[3]
+        units = torch.eye(width, dtype=latent.dtype, device=latent.device)[None, None]
+        k, v = self.expand(units, latent.new_zeros(1, 1, width, rotary))
+        return k[0, :, :, : k.shape[3] - rotary].mT, v[0].mT
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """What a K that has its elements was made from."""
+
+    maker: Latent
+    latent: Tensor
+    rotary: Tensor
+    values: Tensor
+    versions: list[int]
+
+    @staticmethod
+    def of(k: Tensor, v: Tensor) -> "Expansion | None":
+        made: Expansion | None = vars(k).get(_EXPANSION)
+        if made and (made.values is not v or made.versions != _versions(k, v)):
+            raise attnd.Unsupported("the model changes K or V after making them from its latent")
+        return made
+
+
+def latent_of(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Callable[[Update], Any]]:
+    """The latent and its rotary part, whether a cache was given these or their expansion.
+
+    The function makes what that cache returns.
+    """
+    if made := Expansion.of(k, v):
+        stand_ins = functools.partial(made.maker.stand_ins, k.dtype)
+        return *as_stored(made.latent, made.rotary), stand_ins
+    return *as_stored(k, v), lambda update: update.stand_ins(k, v)
+
+
+def take_over_latents(model: torch.nn.Module, undo: contextlib.ExitStack) -> frozenset[int]:
+    """Gives the layers that have a latent."""
+    layers = []
+    for name, module in model.named_modules():
+        if hasattr(type(module), "expand_kv") and hasattr(module, "layer_idx"):
+            undo.enter_context(replacing(module, "expand_kv", Latent(name, module).expand_kv))
+            layers.append(module.layer_idx)
+    return frozenset(layers)
+
+
+def _weight_of(module: Any) -> Tensor | None:
+    """Only if the module is no more than a product with it."""
+    if type(module) is not torch.nn.Linear or module.bias is not None or has_hooks(module):
+        return None
+    weight = module.weight
+    return weight.detach() if type(weight) is torch.nn.Parameter and not weight.is_meta else None
+
+
+def _is_near(tensor: Tensor | None, expected: Tensor) -> bool:
+    if tensor is None or tensor.shape != expected.shape:
+        return False
+    rounding = max(torch.finfo(t.dtype).eps for t in (tensor, expected))
+    error = (tensor.float() - expected.float()).norm()
+    return bool(error <= max(2 * rounding, _LEAST_TOLERANCE) * expected.float().norm())
+
+
+def _versions(*tensors: Tensor) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
