@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from models import WINDOW
+from models import WINDOW, left_padded
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 NAMES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -36,7 +36,7 @@ _SIZES = [
     ),
     (
         16,
-        """head_dim d_head dim_head kv_channels v_head_dim index_head_dim linear_key_head_dim
+        """head_dim d_head d_kv dim_head kv_channels v_head_dim index_head_dim linear_key_head_dim
         swa_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input mamba_d_state
         state_size ssm_state_size mamba_chunk_size chunk_size mamba_d_head index_n_heads""",
     ),
@@ -70,6 +70,7 @@ _DEPTHS = (
     "n_layers",
     "num_layers",
     "decoder_layers",
+    "num_decoder_layers",
     "encoder_layers",
     "depth",
 )
@@ -97,6 +98,16 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "intermediate_size": 32,
         "activation_sparsity_pattern": None,
     },
+    "gemma4_text": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 2,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "global_head_dim": 32,
+        "use_bidirectional_attention": "vision",
+    },
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "hunyuan_v1_dense": {"head_dim": 16},
@@ -147,7 +158,47 @@ def build(name: str, config: Any, implementation: str) -> Any:
         if (count := make().num_parameters()) > _MOST_PARAMETERS:
             raise MemoryError(f"it still has {count} parameters")
     torch.manual_seed(0)
-    model = make()
+    return _stirred(make())
+
+
+def shrunk(name: str) -> Any:
+    return build(name, shrunk_config(name), "eager")
+
+
+def encoder_decoder(name: str) -> Any:
+    config = shrunk_config(name)
+    config.decoder_start_token_id = 1
+    torch.manual_seed(0)
+    return _stirred(
+        transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager")
+    )
+
+
+def gemma4_with_images() -> tuple[Any, dict[str, torch.Tensor]]:
+    """A model, and a padded batch whose rows each have an image of six tokens."""
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 8}
+    config = transformers.AutoConfig.for_model(
+        "gemma4",
+        text_config=shrunk_config("gemma4_text"),
+        vision_config=vision | {"patch_size": 2, "pooling_kernel_size": 2},
+        image_token_id=150,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, attn_implementation="eager"
+    )
+    inputs = left_padded(3 * WINDOW + 1, 2 * WINDOW)
+    inputs["input_ids"][0, 3:9] = inputs["input_ids"][1, 17:23] = 150
+    patches = torch.cartesian_prod(torch.arange(6), torch.arange(4))
+    return _stirred(model), inputs | {
+        "mm_token_type_ids": (inputs["input_ids"] == 150).long(),
+        "pixel_values": torch.rand(2, len(patches), 12),
+        "image_position_ids": patches.expand(2, -1, -1),
+    }
+
+
+def _stirred(model: Any) -> Any:
     for parameter in model.parameters():
         # A gate or a bias that starts at zero would hide what it guards.
         size = float(parameter.data.abs().mean()) or 1

@@ -22,14 +22,14 @@ BOTH = pytest.mark.parametrize("fused", [False, True])
 # A sample of the sweep: what `attach` and attn_implementation="attnd" must refuse, if anything.
 SAMPLE = {
     "bloom": ("AttentionInterface", "AttentionInterface"),
-    "deepseek_v3": ("latent attention", None),
-    "doge": ("changes K or V", "one for all heads"),
+    "deepseek_v3": (None, None),
+    "doge": ("changes K or V", None),  # Its mask is a bias that depends on V.
     "gemma3n_text": (None, None),  # Layers share K and V.
-    "gemma4_text": ("one shape", None),
+    "gemma4_text": (None, None),
     "git": ("AttentionInterface", "AttentionInterface"),
     "gpt2": (None, None),
-    "mamba": ("cannot cache", "AttentionInterface"),
-    "minimax_m3_vl_text": ("cannot cache", "block_indices"),
+    "inkling_text": (None, None),  # It has a bias, and convolutions beside K and V.
+    "mamba": ("keeps K and V", "AttentionInterface"),
     "mllama": (None, None),  # Its last layer is skipped.
     "moshi": (None, None),  # Only its cache knows its window.
     "recurrent_gemma": ("cannot cache", None),
@@ -122,6 +122,18 @@ def test_a_mask_that_the_model_changes(fused: bool) -> None:
         assert_same(generate(model, inputs, 4), expected)
 
 
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_mask_that_adds_a_bias(heads: int) -> None:
+    model, tokens = tiny("llama"), IDS.shape[1]
+    mask = torch.randn(1, heads, tokens, tokens) + torch.full((tokens, tokens), -torch.inf).triu(1)
+    expected = model(IDS, mask).logits
+    with attach(model):
+        assert_logits_close(model(IDS, mask, use_cache=False).logits, expected)
+        assert_logits_close(model(IDS, mask).logits, expected)
+    with attach(model, fused=True), pytest.raises(attnd.Unsupported, match="adds a bias"):
+        model(IDS, mask)
+
+
 def test_a_row_of_the_lowest_value_hides_nothing() -> None:
     model, tokens = tiny("llama"), IDS.shape[1]
     mask = torch.full((1, 1, tokens, tokens), torch.finfo(torch.float32).min).triu(1)
@@ -178,8 +190,8 @@ def test_autocast(way: str) -> None:
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
-        ({"cache_dtype": "int8"}, "no scales for int8"),
-        ({"cache_dtype": torch.int8}, "no scales for int8"),
+        ({"cache_dtype": "int4"}, "cache_dtype is 'int4'"),
+        ({"cache_dtype": torch.int8}, "cache_dtype is torch.int8"),
         ({"device": "cuda:7"}, "device is 'cuda:7'"),
         ({"range_tokens": 64}, "needs shard='keys'"),
         ({"window_tokens": 0}, "at least 1"),

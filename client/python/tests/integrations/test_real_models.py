@@ -8,8 +8,15 @@ import torch
 from channels import TRANSPORTS, UCX
 from models import assert_logits_close, assert_same, generate
 from servers import ROOT, Server, serve
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
+import attnd
 from attnd.transformers import CACHE_ARGUMENT, attach
 
 TEXTS = ["Paris, the capital of France, is", "In 1969,"]
@@ -114,3 +121,56 @@ def test_smollm2_through_fused_layers(server: Server) -> None:
     assert each_token == {0}
     worst = max((a - b).abs().max() for a, b in zip(output.logits, expected.logits, strict=True))
     print(f"prompt {(logits - prompt).abs().max():.1e}, decode {worst:.1e}, calls {each_token}")
+
+
+@torch.no_grad()
+def test_perplexity_with_8_bit_caches(server: Server, smol: Any) -> None:
+    model, tokenizer = smol
+    words = " ".join((ROOT / "LICENSE").read_text().split())
+    ids = tokenizer(words, truncation=True, max_length=2048, return_tensors="pt").input_ids
+    exact = model(ids, labels=ids).loss.exp()
+    rises = {}
+    for cache_dtype in ("fp8", "int8"):
+        with attach(model, server.address, max_tokens=2048, cache_dtype=cache_dtype):
+            rises[cache_dtype] = float(model(ids, labels=ids).loss.exp() / exact - 1)
+    print(f"{ids.numel()} tokens: {exact:.3f},", *(f"{k} {v:+.2%}" for k, v in rises.items()))
+    assert max(rises.values()) < 0.01
+
+
+def assert_encoder_is_on_the_server(remote: Any, rows: int, tokens: int) -> None:
+    assert isinstance(pool := remote.cross_pool, attnd.Pool)
+    state = pool.inspect()
+    assert state.sequences == rows
+    assert state.spec.groups[0].pages - state.free_pages[0] == rows * -(-tokens // 16)
+
+
+@torch.no_grad()
+def test_flan_t5(server: Server) -> None:
+    model = AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
+    texts = ["Translate to German: The house by the lake is small.", "What is the capital of Peru?"]
+    tokenizer = AutoTokenizer.from_pretrained("google/flan-t5-small")
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    expected, beams = generate(model, inputs, 12), generate(model, inputs, 6, num_beams=2)
+    prompt = model(**inputs, decoder_input_ids=expected.sequences).logits
+    with attach(model, server.address, max_tokens=512) as remote:
+        assert_logits_close(model(**inputs, decoder_input_ids=expected.sequences).logits, prompt)
+        assert_same(generate(model, inputs, 6, num_beams=2), beams)
+        assert_same(output := generate(model, inputs, 12), expected)
+        assert_encoder_is_on_the_server(remote, len(output.sequences), inputs.input_ids.shape[1])
+
+
+@torch.no_grad()
+def test_whisper(server: Server) -> None:
+    model = AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
+    seconds = torch.arange(48_000) / 16_000
+    chirps = [torch.sin(2_000 * seconds**power).numpy() for power in (1.5, 2)]
+    processor: Any = AutoProcessor.from_pretrained("openai/whisper-tiny")
+    features = processor(chirps, sampling_rate=16_000, return_tensors="pt").input_features
+    expected = generate(model, {"input_features": features}, 8, language="en")
+    encoded = {"encoder_outputs": model.get_encoder()(features)}
+    prompt = model(**encoded, decoder_input_ids=expected.sequences).logits
+    with attach(model, server.address, max_tokens=3072) as remote:
+        assert_same(generate(model, {"input_features": features}, 8, language="en"), expected)
+        output = model(**encoded, decoder_input_ids=expected.sequences)
+        assert_logits_close(output.logits, prompt)
+        assert_encoder_is_on_the_server(remote, 2, 1500)

@@ -207,10 +207,14 @@ def test_a_server_killed_during_generation(own_server: Server, regions: bool) ->
         assert_same(generate(model, PROMPT, 16), expected)
 
 
-def test_an_fp8_cache_is_a_quarter_of_f32(server: Server) -> None:
+@pytest.mark.parametrize("cache_dtype", ["fp8", "int8"])
+def test_an_8_bit_cache_needs_no_scales(server: Server, cache_dtype: str) -> None:
     model = tiny("llama", initializer_range=0.02)
+    for layer in model.model.layers:  # V then lies far outside the range of either type.
+        layer.self_attn.v_proj.weight.data *= 1e5
+        layer.self_attn.o_proj.weight.data /= 1e5
     sizes, logits = [], []
-    for dtype in (None, "fp8"):
+    for dtype in (None, cache_dtype):
         options: dict[str, Any] = {"cache_dtype": dtype}
         with attach(model, server.address, **options) as remote:
             logits.append(model(**PROMPT).logits)

@@ -1,0 +1,321 @@
+"""Latent, sparse and hybrid models, layers of different shapes, images and cross-attention."""
+
+import copy
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import peft
+import pytest
+import torch
+import transformers
+from architectures import build, encoder_decoder, gemma4_with_images, shrunk, shrunk_config
+from models import WINDOW, assert_logits_close, assert_same, generate, left_padded
+from servers import Server, serve
+
+import attnd
+from attnd.transformers import CACHE_ARGUMENT, attach
+
+PROMPTS = left_padded(3 * WINDOW + 1, WINDOW + 3, 5)
+PROMPT = left_padded(2 * WINDOW + 3)
+IDS = PROMPT["input_ids"]
+IS_OLD = CACHE_ARGUMENT != "cache"
+
+# Each group of the pool: its layers, KV heads, sizes of K and V, and whether V is part of K.
+LATENTS = (4, 1, 40, 32, True)
+GROUPS = {
+    "deepseek_v3": [LATENTS],
+    "deepseek_v32": [LATENTS, (4, 1, 16, 16, True)],
+    "glm_moe_dsa": [LATENTS, (2, 1, 16, 16, True)],  # Two layers reuse a selection.
+    # The old indexer takes position_ids for places in the cache, which Select does not.
+    "minimax_m3_vl_text": [(4, 2, 16, 16, False), *[(2, 1, 16, 16, True)] * (not IS_OLD)],
+    "qwen3_5_text": [(1, 2, 16, 16, False)],
+    "nemotron_h": [(1, 2, 16, 16, False)],
+    "gemma4_text": [(2, 2, 16, 16, False), (2, 1, 32, 32, False)],
+    "qwen4_exp_text": [(1, 2, 16, 16, False)],  # Its indexer pools keys, and so stays local.
+}
+
+
+@pytest.fixture(autouse=True)
+def default_server(server: Server, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    monkeypatch.setenv("ATTND_SERVER", server.address)
+    with torch.no_grad():
+        yield
+
+
+def groups_of(pool: Any) -> list[tuple[int, int, int, int, bool]]:
+    return [(len(g.layers), g.kv_heads, g.key_dim, g.value_dim, g.v_in_k) for g in pool.spec.groups]
+
+
+def lengths_of(pool: Any, cache: Any) -> list[set[int]]:
+    """For each row, those of all layers."""
+    return [set(state.lengths) for state in pool.inspect_sequences(cache._sequences.handles)]
+
+
+def go_on(model: Any, ids: torch.Tensor, cache: Any) -> torch.Tensor:
+    return torch.as_tensor(model(ids, **{CACHE_ARGUMENT: cache}).logits)
+
+
+@pytest.mark.parametrize("name", GROUPS)
+def test_matches_with_its_cache_on_the_server(name: str) -> None:
+    def run() -> list[Any]:
+        return [
+            generate(model, PROMPTS, 6, pad_token_id=0),
+            generate(model, PROMPTS, 4, pad_token_id=0, num_beams=2),
+            generate(model, PROMPT, 3, pad_token_id=0, prefill_chunk_size=7),
+        ]
+
+    model, real = shrunk(name), PROMPTS["attention_mask"].bool()
+    expected, prompt = run(), model(**PROMPTS).logits[real]
+    with attach(model) as remote:
+        assert_logits_close(model(**PROMPTS, use_cache=True).logits[real], prompt)
+        outputs = run()
+        for output, local in zip(outputs, expected, strict=True):
+            assert_same(output, local)
+        assert groups_of(remote.pool) == GROUPS[name]
+        assert lengths_of(remote.pool, outputs[2][CACHE_ARGUMENT]) == [{IDS.shape[1] + 2}]
+
+
+@pytest.mark.parametrize("name", ["glm_moe_dsa", "minimax_m3_vl_text"])
+@pytest.mark.parametrize("way", ["stream", "no hooks"])
+def test_a_selection_without_shared_memory(server: Server, name: str, way: str) -> None:
+    def hidden(cache: Any) -> torch.Tensor:
+        run = model.model.forward if way == "no hooks" else model.model
+        parts = (run(ids, **{CACHE_ARGUMENT: cache}) for ids in IDS.split([15, 3, 1], dim=1))
+        return torch.cat([part.last_hidden_state for part in parts], dim=1)
+
+    model = shrunk(name)
+    expected = model.model(IDS).last_hidden_state
+    with attnd.Client(server.address, regions=False) as client, attach(model, client) as remote:
+        assert_logits_close(hidden(remote.new_cache()), expected)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "minimax_m3_vl_text", "t5"])
+def test_closing_restores_the_model_and_its_code(name: str) -> None:
+    def state() -> list[object]:
+        configs = (getattr(module, "config", None) for module in model.modules())
+        return [
+            [set(vars(module)) for module in model.modules()],
+            [config._attn_implementation for config in configs if config],
+            dict(vars(sys.modules[type(model).__module__])),
+        ]
+
+    model = encoder_decoder(name) if name == "t5" else shrunk(name)
+    twin = copy.deepcopy(model)
+    attach(model).close()  # transformers notes some things on a first pass.
+    before = state()
+    first, second = attach(model), attach(twin)
+    assert state() != before
+    first.close()
+    if name != "t5":
+        assert_logits_close(twin(IDS).logits, model(IDS).logits)
+    second.close()
+    assert state() == before
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32"])
+def test_a_long_first_prompt_attends_to_expanded_keys(server: Server, name: str) -> None:
+    config = shrunk_config(name)
+    config.index_topk = 301
+    model, inputs = build(name, config, "eager"), left_padded(300, 270)
+    expected = generate(model, inputs, 4, pad_token_id=0)
+    calls = server.metric("attnd_calls_total", "Attend")
+    with attach(model) as remote:
+        assert_same(output := generate(model, inputs, 4, pad_token_id=0), expected)
+        assert lengths_of(remote.pool, output[CACHE_ARGUMENT]) == [{303}, {273}]
+    assert server.metric("attnd_calls_total", "Attend") - calls == 4
+
+
+def test_the_up_projections_are_those_that_the_model_has_now() -> None:
+    def change(model: Any) -> None:
+        torch.manual_seed(1)
+        model.model.layers[0].self_attn.kv_b_proj.weight.data.neg_()
+        adapter = peft.LoraConfig(target_modules=r".*[12]\..*kv_b_proj", init_lora_weights=False)
+        peft.inject_adapter_in_model(adapter, model).eval()
+
+    model, twin = shrunk("deepseek_v3"), shrunk("deepseek_v3")
+    change(twin)
+    with attach(model):
+        change(model)
+        assert_same(generate(model, PROMPT, 3), generate(twin, PROMPT, 3))
+        model.model.layers[3].self_attn.kv_b_proj.register_forward_hook(lambda *io: io[2].tanh())
+        with pytest.raises(attnd.Unsupported, match=r"layers\.3.* not a linear map"):
+            model(IDS)
+
+
+def test_an_expansion_with_a_bias_is_refused() -> None:
+    model = shrunk("deepseek_v3")
+    linear = model.model.layers[1].self_attn.kv_b_proj
+    linear.bias = torch.nn.Parameter(torch.full((linear.out_features,), 1e-4))
+    with pytest.raises(attnd.Unsupported, match="not a linear map"):
+        attach(model)
+    assert "expand_kv" not in vars(model.model.layers[0].self_attn)
+
+
+def test_latents_are_handed_over_and_batched_continuously() -> None:
+    model = shrunk("deepseek_v3")
+    expected = generate(model, PROMPT, 4)
+    local = model(IDS[:, :-1])[CACHE_ARGUMENT]
+    config = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1)
+    with attach(model) as remote:
+        (cache := remote.new_cache()).extend((layer.keys, layer.values) for layer in local.layers)
+        assert_same(generate(model, PROMPT, 4, **{CACHE_ARGUMENT: cache}), expected)
+        (result,) = model.generate_batch(IDS.tolist(), config, progress_bar=False).values()
+        assert result.generated_tokens == expected.sequences[0, -4:].tolist()
+        assert groups_of(remote.pool) == [LATENTS]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "deepseek_v32"])
+def test_continuous_batching_refuses_what_it_would_lose(name: str) -> None:
+    with attach(model := shrunk(name)), pytest.raises(attnd.Unsupported):
+        model.init_continuous_batching()
+
+
+@pytest.mark.parametrize("variant", ["another score", "fewer keys", "few heads"])
+def test_an_indexer_that_select_cannot_replace_stays_local(
+    monkeypatch: pytest.MonkeyPatch, variant: str
+) -> None:
+    config = shrunk_config("glm_moe_dsa")
+    config.index_n_heads = 2 if variant == "few heads" else 16
+    model = build("glm_moe_dsa", config, "eager")
+    kind = type(model.model.layers[0].self_attn.indexer)
+    if variant == "another score":
+        monkeypatch.setattr(torch.nn.functional, "relu", torch.square)
+    if variant == "fewer keys":
+        forward = kind.forward
+        fewer = functools.wraps(forward)(lambda *a, **k: forward(*a, **k)[..., :-1])
+        monkeypatch.setattr(kind, "forward", fewer)
+    expected = generate(model, PROMPTS, 4, pad_token_id=0, num_beams=2)
+    with attach(model) as remote:
+        assert_same(generate(model, PROMPTS, 4, pad_token_id=0, num_beams=2), expected)
+        assert groups_of(remote.pool) == [LATENTS]
+
+
+@pytest.mark.parametrize("name", ["falcon_h1", "qwen3_5_text", "glm_moe_dsa"])
+def test_rows_are_copied_repeated_selected_and_reset(name: str) -> None:
+    model, ids = shrunk(name), left_padded(20, 20)["input_ids"]
+    expected = model(ids).logits
+    with attach(model) as remote:
+        go_on(model, ids[:, :19], cache := remote.new_cache())
+        twin = copy.deepcopy(cache)
+        cache.batch_repeat_interleave(2)
+        cache.batch_select_indices(torch.tensor([3, 0, 2]))
+        assert_logits_close(go_on(model, ids[[1, 0, 1], 19:], cache), expected[[1, 0, 1], 19:])
+        assert_logits_close(go_on(model, ids[:, 19:], twin), expected[:, 19:])
+        cache.reset()
+        assert_logits_close(go_on(model, ids, cache), expected)
+
+
+@pytest.mark.parametrize("name", ["lfm2_moe", "deepseek_v32", *["qwen3_5_text"] * (not IS_OLD)])
+def test_assisted_generation_crops_every_state(server: Server, name: str) -> None:
+    model, assistant = shrunk(name), shrunk(name)
+    assistant.lm_head.weight.data += 0.03 * torch.randn_like(assistant.lm_head.weight)
+    assistant.generation_config.assistant_confidence_threshold = 0
+    assistant.generation_config.num_assistant_tokens = 3
+    expected = generate(model, PROMPT, 12)
+    truncates = server.metric("attnd_calls_total", "TruncateSequences")
+    with attach(model), attach(assistant):
+        assert_same(generate(model, PROMPT, 12, assistant_model=assistant), expected)
+    assert server.metric("attnd_calls_total", "TruncateSequences") > truncates
+
+
+def test_a_crop_that_a_recurrent_state_cannot_follow_changes_nothing() -> None:
+    model = shrunk("qwen3_5_text")
+    expected = model(IDS).logits[:, -1:]
+    with attach(model) as remote:
+        go_on(model, IDS[:, :-1], cache := remote.new_cache())
+        with pytest.raises((RuntimeError, attnd.Unsupported), match="crop"):
+            cache.crop(-2)
+        assert_logits_close(go_on(model, IDS[:, -1:], cache), expected)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_failed_pass_spoils_a_recurrent_state_only_if_it_had_one(error: Any) -> None:
+    def fail(*_: Any) -> None:
+        raise error
+
+    def failing_pass() -> None:
+        with model.model.layers[1].register_forward_hook(fail), pytest.raises(error):
+            go_on(model, IDS, cache)
+
+    model = shrunk("qwen3_5_text")
+    expected = model(IDS).logits
+    with attach(model) as remote:
+        cache = remote.new_cache()
+        failing_pass()
+        assert_logits_close(go_on(model, IDS, cache), expected)
+        failing_pass()
+        with pytest.raises(attnd.FailedPrecondition, match="cannot be taken back"):
+            go_on(model, IDS, cache)
+        cache.reset()
+        assert_logits_close(go_on(model, IDS, cache), expected)
+
+
+@pytest.mark.parametrize("window_tokens", [None, 256])
+def test_gemma4_sees_an_image_both_ways(window_tokens: int | None) -> None:
+    model, inputs = gemma4_with_images()
+    real = inputs["attention_mask"].bool()
+    expected, prompt = generate(model, inputs, 6), model(**inputs).logits[real]
+    one_way = model(**inputs | {"mm_token_type_ids": 0 * inputs["input_ids"]}).logits[real]
+    assert (one_way - prompt).abs().max() > 0.1
+    with attach(model, window_tokens=window_tokens) as remote:
+        assert_logits_close(model(**inputs).logits[real], prompt)
+        assert_same(output := generate(model, inputs, 6), expected)
+        assert groups_of(remote.pool) == GROUPS["gemma4_text"]
+        assert lengths_of(remote.pool, output[CACHE_ARGUMENT]) == [{30}, {21}]
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_cross_attention(client: attnd.Client, name: str) -> None:
+    model = encoder_decoder(name)
+    expected = generate(model, PROMPTS, 6, num_beams=2)
+    with attach(model, client) as remote:
+        assert_same(output := generate(model, PROMPTS, 6, num_beams=2), expected)
+        cache = output[CACHE_ARGUMENT]
+        assert lengths_of(remote.pool, cache.self_attention_cache) == [{6}] * 6
+        assert lengths_of(remote.cross_pool, cache.cross_attention_cache) == [{25}] * 6
+        cache.close()
+        assert isinstance(remote.cross_pool, attnd.Pool)
+        assert remote.cross_pool.inspect().sequences == 0
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_encoder_decoder_cache_is_undone_copied_and_cropped(error: Any) -> None:
+    def fail(*_: Any) -> None:
+        raise error
+
+    def decode(rows: list[int], tokens: slice, cache: Any) -> Any:
+        inputs = {name: tensor[rows] for name, tensor in PROMPTS.items()}
+        return model(
+            **inputs, decoder_input_ids=ids[rows, tokens], **{CACHE_ARGUMENT: cache}
+        ).logits
+
+    model, ids, rows = encoder_decoder("t5"), left_padded(6, 6, 6)["input_ids"], [0, 1, 2]
+    expected = decode(rows, slice(6), None)
+    with attach(model) as remote, remote.new_cache() as cache:
+        for tokens in (slice(3), slice(3, 6)):
+            with model.decoder.block[2].register_forward_hook(fail), pytest.raises(error):
+                decode(rows, tokens, cache)
+            assert_logits_close(decode(rows, tokens, cache), expected[:, tokens])
+        twin = copy.deepcopy(cache)
+        twin.crop(-2)
+        twin.batch_select_indices(torch.tensor([2, 0]))
+        assert_logits_close(decode([2, 0], slice(4, 6), twin), expected[[2, 0], 4:])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("name", [*GROUPS, "long prompt", "images", "t5"])
+def test_on_cuda(name: str) -> None:
+    if name == "images":
+        model, inputs = gemma4_with_images()
+    elif name == "long prompt":
+        model, inputs = shrunk("deepseek_v3"), left_padded(300, 270)
+    else:
+        model, inputs = encoder_decoder(name) if name == "t5" else shrunk(name), PROMPTS
+    model, inputs = model.cuda(), {key: tensor.cuda() for key, tensor in inputs.items()}
+    expected = generate(model, inputs, 6, pad_token_id=0)
+    with serve(device="cuda:0", regions=None) as server, attach(model, server.address) as remote:
+        assert_same(generate(model, inputs, 6, pad_token_id=0), expected)
+        assert name not in GROUPS or groups_of(remote.pool) == GROUPS[name]
+        assert server.metric("attnd_channel_steps_total", '"committed",transport="memory"') >= 6
