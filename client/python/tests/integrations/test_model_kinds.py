@@ -67,6 +67,8 @@ def test_matches_with_its_cache_on_the_server(name: str) -> None:
         ]
 
     model, real = shrunk(name), PROMPTS["attention_mask"].bool()
+    if IS_OLD and name == "minimax_m3_vl_text":
+        model.set_attn_implementation("sdpa")  # Its indexer scores padding, where eager differs.
     expected, prompt = run(), model(**PROMPTS).logits[real]
     with attach(model) as remote:
         assert_logits_close(model(**PROMPTS, use_cache=True).logits[real], prompt)

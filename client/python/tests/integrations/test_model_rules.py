@@ -32,7 +32,7 @@ SAMPLE = {
     "mamba": ("keeps K and V", "AttentionInterface"),
     "mllama": (None, None),  # Its last layer is skipped.
     "moshi": (None, None),  # Only its cache knows its window.
-    "recurrent_gemma": ("cannot cache", None),
+    "recurrent_gemma": (None, None),  # Its states are in its modules.
 }
 
 

@@ -19,23 +19,6 @@ from attnd.torch._process import default_client
 _MOST_EXPANDED = 1 << 20
 
 
-def visible_keys(mask: Tensor) -> Tensor:
-    """The boolean form, on the CPU, of a boolean or an additive mask."""
-    check_tensor("the mask", mask)
-    mask = mask.detach().cpu()
-    if mask.dtype == torch.bool:
-        return mask
-    if not mask.is_floating_point():
-        raise attnd.InvalidArgument(f"the mask has type {mask.dtype}, but must be bool or a float")
-    visible = mask == 0
-    if not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
-        raise attnd.Unsupported(
-            "the mask adds a bias to the scores, but attnd takes only 0 and -inf or the type's "
-            "lowest value"
-        )
-    return visible
-
-
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -7,6 +7,7 @@ The checks are those of every later pass, and the server takes no part.
 import contextlib
 import dataclasses
 import inspect
+import logging
 from collections.abc import Hashable, Iterator, Set
 from typing import Any
 
@@ -18,7 +19,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 import attnd
 from attnd.transformers._arguments import cache_name
 from attnd.transformers._attention import routing
-from attnd.transformers._cache.layers import Counting, make_layers, with_state
+from attnd.transformers._cache.layers import Counting, make_layers
 from attnd.transformers._cache.remote import UNATTENDED
 from attnd.transformers._latent import latent_of
 from attnd.transformers._layout import Findings, Heads, Layout
@@ -28,6 +29,8 @@ from attnd.transformers._sparse.indexers import Indexer
 from attnd.transformers._sparse.lists import IndexQuery, Lists
 from attnd.transformers._sparse.trial import context_for, try_indexer
 from attnd.transformers._stand_ins import Update, as_stored
+
+_log = logging.getLogger("attnd")
 
 _PASSES = (2, 1)  # The tokens of a prefill, and of a decode step.
 _TRIAL_TOKENS = 6
@@ -136,10 +139,12 @@ def examine(model: PreTrainedModel, latent: Set[int], indexers: list[Indexer]) -
     with _evaluating(model):
         with using_attnd(model), routing(model, _attend_to_nothing):
             if indexers:
-                with contextlib.suppress(Exception):  # They stay local then.
+                try:
                     _try_indexers(decoder, name, known, indexers)
                     selecting = {indexer.layer: 0 for indexer in indexers}
                     return _findings(decoder, name, Findings(latent=latent, index_dims=selecting))
+                except Exception as error:
+                    _log.info("the model's indexers and their keys stay local: %r", error)
             try:
                 return _findings(decoder, name, known)
             except Exception as error:
@@ -161,10 +166,10 @@ def describe_layers(
     name = cache_name(inspect.signature(model.forward).parameters)
     if name is None or model.config.is_encoder_decoder:
         raise attnd.Unsupported(f"{type(model).__name__} is not a decoder with a KV cache")
+    if getattr(model, "_is_stateful", False):
+        raise attnd.Unsupported(f"{type(model).__name__} keeps a recurrent state")
     with _evaluating(model), torch.autocast(model.device.type, enabled=False):
         recorder = _record(model, name, layout)
-    if with_state(recorder.layers) or getattr(model, "_is_stateful", False):
-        raise attnd.Unsupported(f"{type(model).__name__} has recurrent states or an indexer")
     heads, options = zip(*recorder.seen.values(), strict=True)
     if not all(each is not None and each.causal for each in options):
         raise attnd.Unsupported(

@@ -14,6 +14,7 @@ from attnd.transformers._batching.engine import Engine
 from attnd.transformers._batching.packed import PackedModel
 from attnd.transformers._batching.sampler import Sampler
 from attnd.transformers._batching.scheduler import Limits, Scheduler
+from attnd.transformers._cache.layers import make_layers, with_state
 from attnd.transformers._store import Store
 
 _log = logging.getLogger("attnd")
@@ -78,6 +79,8 @@ def _check(model: PreTrainedModel, store: Store, config: ContinuousBatchingConfi
         raise attnd.Unsupported("continuous batching takes no fused layers")
     if any(layer.window is not None and not layer.slides for layer in store.layout().cached):
         raise attnd.Unsupported("transformers' continuous batching takes no chunked attention")
+    if with_state(make_layers(layout := store.layout())) or layout.index_layers():
+        raise attnd.Unsupported("continuous batching takes no recurrent states and no indexers")
     if getattr(model, "_device_mesh", None) is not None:
         raise attnd.Unsupported("continuous batching on attnd has no tensor parallelism")
 

@@ -48,7 +48,7 @@ class Indexer:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._parameters, args, strict=False)) | kwargs
         if self.trial:
-            return self.trial(self, given)
+            return _noting_mask(self.trial(self, given), given.get(_MASK))
         cache: Any = given.get(self._cache_name)
         if self.layer not in getattr(cache, "index_layers", ()):
             return _noting_mask(self._forward(*args, **kwargs), given.get(_MASK))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import attnd
 from attnd.torch._checks import check_tensor
-from attnd.transformers._masks import Mask
+from attnd.transformers._masks import Mask, described_by
 from attnd.transformers._stand_ins import MaskTensor, StandIn
 
 #: A local indexer's result has this attribute: the `Mask` of the keys that it chose from.
@@ -109,6 +109,10 @@ def lists_of(
         return mask, None
     if indices is not None and blocks is not None:
         raise attnd.Unsupported("the model's attention was given both indices and block_indices")
+    build = getattr(getattr(module, "indexer", None), "build_block_mask", None)
+    if build and (described := described_by(mask)) and described.real is not None:
+        # Older indexers list blocks of padding, and a query with only those weighs all keys evenly.
+        return build(blocks, mask.make(), described.keys, mask.dtype, mask.device, None), None
     if isinstance(given, Selection):
         lists = given.lists
     else:

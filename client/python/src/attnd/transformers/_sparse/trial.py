@@ -65,6 +65,8 @@ def _scores(query: IndexQuery, keys: Tensor, mask: Mask) -> Tensor:
     hidden = (torch.arange(mask.keys) > own)[None]
     if mask.real is not None:
         hidden = hidden | ~torch.from_numpy(mask.real)[:, None]
+    if mask.dense is not None:
+        hidden = ~torch.tensor(mask.dense)
     if query.weights is not None:
         weights = query.weights.cpu().double().transpose(1, 2)[..., None]
         return (weights * products.relu()).sum(1).masked_fill(hidden, -torch.inf)
