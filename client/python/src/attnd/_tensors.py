@@ -112,7 +112,7 @@ class Form:
         return (
             self.gpu < 0
             or tensor.is_contiguous()
-            or (tensor.stride(0) and tensor[:1].is_contiguous())
+            or (len(self.shape) > 1 and tensor.stride(0) and tensor[:1].is_contiguous())
         )
 
     def export(self, tensor: Any) -> tuple[Any, ...]:
