@@ -1,4 +1,5 @@
 // Fused steps are ordered, retried, undone, streamed and batched as plain steps are.
+#include <cmath>
 #include <numeric>
 
 #include "attnd/tensor.h"
@@ -287,6 +288,32 @@ TEST_F(Fused, CountsTheCpusScratchAgainstTheQueue) {
   // A token's x and y, its heads twice, attention's result, and that again with two pointers.
   constexpr int64_t kTokenBytes = 4 * (2 * kHidden + 2 * 60 + 24) + (4 * 24 + 16);
   EXPECT_GE(held_by({0}) - held_by({1, 0, 1}), (kTokens - 1) * kTokenBytes);
+}
+
+TEST_F(Fused, ListsAndABiasHideKeysAsAMaskDoes) {
+  std::string mask;
+  std::vector<int32_t> lists;
+  std::vector<float> bias;
+  for (int32_t i = 0; i < kTokens * kTokens; ++i) {
+    const bool seen = i % 5 != 1;
+    mask += static_cast<char>(seen);
+    lists.push_back(seen ? i % kTokens : -1);
+    bias.push_back(seen ? 0 : -INFINITY);
+  }
+  v1::StepRequest masked = Request({0}, 1);
+  v1::StepRequest listed = masked;
+  v1::StepRequest biased = masked;
+  *masked.mutable_batch()->mutable_sequences(0)->mutable_mask() =
+      client::MakeTensor(v1::DATA_TYPE_BOOL, {kTokens, kTokens}, mask);
+  *listed.mutable_indices() = client::FromInts({kTokens, kTokens}, lists);
+  *biased.mutable_bias() = client::FromFloats(v1::DATA_TYPE_F32, {kTokens, kTokens}, bias);
+  const auto out = [&](const v1::StepRequest& request) {
+    return client::ToFloats(rig_.Step(request).value().out());
+  };
+  const auto as_masked = testing::Pointwise(testing::FloatNear(1e-5F), out(masked));
+  EXPECT_THAT(out(listed), as_masked);
+  EXPECT_THAT(out(biased), as_masked);
+  EXPECT_THAT(out(Request({0}, 1)), testing::Not(as_masked));
 }
 
 class WrongLayers : public Fused {

@@ -387,6 +387,15 @@ TEST_F(Projections, AWrongKernelIsDisabledAndCounted) {
               Fails(Code::kFailedPrecondition, "failed its check"));
 }
 
+TEST_F(Projections, ATableOfThreeDimensionsHasAnyFloatType) {
+  for (const auto& [type, bytes] : {std::pair{"F32", 120}, {"F16", 60}, {"BF16", 60}}) {
+    const int64_t before = rig_.GetStatus().devices(0).weight_bytes();
+    rig_.Upload(rig_.lease, Substitute("dtype: DATA_TYPE_$0 shape: [2, 3, 5] table: true", type),
+                std::string(bytes, 'x'));
+    EXPECT_EQ(rig_.GetStatus().devices(0).weight_bytes(), before + bytes);
+  }
+}
+
 TEST_F(Projections, MalformedUploadsAreRefused) {
   rig_.ExpectRefusals(
       "BeginUpload", FromText<v1::BeginUploadRequest>(Substitute("lease: $0", rig_.lease)),
@@ -397,7 +406,10 @@ TEST_F(Projections, MalformedUploadsAreRefused) {
        {"spec { dtype: 1 shape: [4294967297, 1] }", "spec.shape[0] is 4294967297"},
        {"spec { dtype: 2 shape: 4 table: true }", "a table's must be DATA_TYPE_F32"},
        {"spec { dtype: 1 shape: 4 table: true bias: true }", "a table has none"},
-       {"spec { dtype: 1 shape: [1, 1, 1] table: true }", "spec.shape has 3 entries"},
+       {"spec { dtype: 1 shape: [1, 1, 1] }", "spec.shape has 3 entries"},
+       {"spec { dtype: 1 shape: [1, 1, 1, 1] table: true }", "spec.shape has 4 entries"},
+       {"spec { dtype: 3 shape: [16777216, 16777216, 16777216] table: true }",
+        "a tensor has at most"},
        {"spec { dtype: 1 shape: [1, 1] device: 'tpu' }", "spec.device is \"tpu\""},
        {"spec { dtype: 1 shape: [1, 1] } idle_seconds: nan", "idle_seconds is nan"}});
   EXPECT_EQ(rig_.Metric(kWeightBytes), 0);

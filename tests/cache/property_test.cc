@@ -29,26 +29,40 @@ struct ModelSequence {
   int32_t longest() const { return std::ranges::max(layers, {}, &ModelLayer::length).length; }
 };
 
+// How a group keeps its pages.
+struct Storage {
+  DType type;
+  bool by_token = false;
+
+  // What the model holds must be exact in it.
+  DType step_type() const {
+    if (!IsQuantized(type)) return type;
+    return by_token ? DType::kF32 : DType::kBF16;
+  }
+};
+using Storages = std::array<Storage, 2>;
+
 // Layers 0 and 2 see everything. Layers 1 and 3 have a window, and keep V in K.
 class Walk {
  public:
-  Walk(Rig& rig, DType stored, uint32_t seed)
-      : rig_(rig),
-        random_(seed),
-        stored_(stored),
-        dtype_(IsQuantized(stored) ? DType::kBF16 : stored) {
+  Walk(Rig& rig, const Storages& stored, uint32_t seed)
+      : rig_(rig), random_(seed), stored_(stored) {
     spec_ = FromText<v1::PoolSpec>(Substitute(
         "owner: PAGE_OWNER_SERVER "
         "groups { layers: [2, 0] kv_heads: 2 key_dim: 16 value_dim: 32 page_size: $0 pages: $1 }"
         "groups { layers: [1, 3] kv_heads: 1 key_dim: 32 value_dim: 16 v_in_k: true page_size: $2 "
         "         pages: 60 window_left: $3 rewind_tokens: $4 }",
         1 + UpTo(6), 25 + UpTo(20), 1 + UpTo(3), UpTo(9), UpTo(3)));
-    spec_.set_dtype(rpc::ToWire(rpc::kPoolDTypes, stored));
-    if (IsQuantized(stored)) {
-      MergeText(
-          "key_scales: [0.03125, 0.0625, 0.125, 0.25] value_scales: [0.5, 0.25, 0.125, 0.0625]",
-          *spec_.mutable_groups(0));
-      MergeText("key_scales: [0.0625, 0.03125]", *spec_.mutable_groups(1));
+    spec_.set_dtype(rpc::ToWire(rpc::kPoolDTypes, stored[0].type));
+    if (stored[1].type != stored[0].type) {
+      spec_.mutable_groups(1)->set_dtype(rpc::ToWire(rpc::kPoolDTypes, stored[1].type));
+    }
+    constexpr std::array kScales = {
+        "key_scales: [0.03125, 0.0625, 0.125, 0.25] value_scales: [0.5, 0.25, 0.125, 0.0625]",
+        "key_scales: [0.0625, 0.03125]"};
+    for (const int group : {0, 1}) {
+      if (!IsQuantized(stored[group].type) || stored[group].by_token) continue;
+      MergeText(kScales[group], *spec_.mutable_groups(group));
     }
     pool_ = rig.CreatePool(rig.lease, spec_.DebugString());
   }
@@ -122,10 +136,11 @@ class Walk {
     }
   }
 
-  v1::Tensor Draw(int64_t rows, int64_t heads, int64_t dim) {
+  v1::Tensor Draw(int layer, int64_t rows, int64_t heads, int64_t dim) {
     std::vector<float> values(rows * heads * dim);
     for (float& value : values) value = std::normal_distribution<float>()(random_);
-    return client::FromFloats(rpc::ToWire(rpc::kDTypes, dtype_), {rows, heads, dim}, values);
+    return client::FromFloats(rpc::ToWire(rpc::kDTypes, stored_[layer % 2].step_type()),
+                              {rows, heads, dim}, values);
   }
 
   // Steps some of the sequences whose layers are level, through all layers or only the first few.
@@ -154,10 +169,10 @@ class Walk {
       auto request = FromText<v1::StepRequest>(
           Substitute("layer: $0 order { number: $1 } options { causal: true } want_lse: true",
                      layer, ++number_));
-      *request.mutable_q() = Draw(queries, kQueryHeads, group.key_dim());
-      *request.mutable_k() = Draw(appended, group.kv_heads(), group.key_dim());
+      *request.mutable_q() = Draw(layer, queries, kQueryHeads, group.key_dim());
+      *request.mutable_k() = Draw(layer, appended, group.kv_heads(), group.key_dim());
       if (!group.v_in_k())
-        *request.mutable_v() = Draw(appended, group.kv_heads(), group.value_dim());
+        *request.mutable_v() = Draw(layer, appended, group.kv_heads(), group.value_dim());
       if (!stream || layer == 0) *request.mutable_batch() = batch;
       const auto send = [&] { return stream ? stream->Step(request) : rig_.Step(request); };
 
@@ -172,21 +187,28 @@ class Walk {
       Append(batch, request);
       ASSERT_OK(Compare(batch, request, *result));
       if (UpTo(3) != 0) continue;
-      *request.mutable_k() = Draw(appended, group.kv_heads(), group.key_dim());
+      *request.mutable_k() = Draw(layer, appended, group.kv_heads(), group.key_dim());
       ASSERT_OK(Compare(batch, request, send().value()));
     }
   }
 
   // Adds rows [first, first + count) of `tensor` to `history`, rounded as the pool stores them.
-  void Keep(const v1::Tensor& tensor, int64_t first, int64_t count, const float* scales,
-            std::vector<float>& history) const {
-    const int64_t row = tensor.shape(1) * tensor.shape(2);
-    const std::vector<float> values = client::ToFloats(tensor, first * row, count * row);
-    for (size_t i = 0; i < values.size(); ++i) {
-      const float scale = scales == nullptr ? 1 : scales[i % row / tensor.shape(2)];
-      float element = 0;
-      StoreElement(stored_, &element, 0, values[i] / scale);
-      history.push_back(LoadElement(stored_, &element, 0) * scale);
+  static void Keep(const Storage& stored, const v1::Tensor& tensor, int64_t first, int64_t count,
+                   const float* scales, std::vector<float>& history) {
+    const int64_t heads = tensor.shape(1);
+    const int64_t dim = tensor.shape(2);
+    for (int64_t vector = first * heads; vector < (first + count) * heads; ++vector) {
+      const std::vector<float> values = client::ToFloats(tensor, vector * dim, dim);
+      float scale = scales == nullptr ? 1 : scales[vector % heads];
+      if (stored.by_token) {
+        const auto [low, high] = std::ranges::minmax(values);
+        scale = std::max(-low, high) / (stored.type == DType::kFp8 ? 448.0F : 127.0F);
+      }
+      for (const float value : values) {
+        float element = 0;
+        StoreElement(stored.type, &element, 0, value / scale);
+        history.push_back(LoadElement(stored.type, &element, 0) * scale);
+      }
     }
   }
 
@@ -196,14 +218,15 @@ class Walk {
     const auto scales = [&](const auto& all) {
       return all.empty() ? nullptr : all.data() + offset;
     };
+    const Storage& stored = stored_[request.layer() % 2];
     int64_t row = 0;
     for (const v1::StepSequence& each : batch.sequences()) {
       if (each.appended() == 0) continue;
       ModelSequence& sequence = model_[each.sequence()];
       ModelLayer& layer = sequence.layers[request.layer()];
-      Keep(request.k(), row, each.appended(), scales(group.key_scales()), layer.k);
+      Keep(stored, request.k(), row, each.appended(), scales(group.key_scales()), layer.k);
       if (!group.v_in_k())
-        Keep(request.v(), row, each.appended(), scales(group.value_scales()), layer.v);
+        Keep(stored, request.v(), row, each.appended(), scales(group.value_scales()), layer.v);
       layer.length += static_cast<int32_t>(each.appended());
       sequence.number = request.order().number();
       sequence.floor = std::max<int32_t>(
@@ -215,7 +238,8 @@ class Walk {
   absl::Status Compare(const v1::StepBatch& batch, const v1::StepRequest& request,
                        const v1::StepResponse& response) {
     const v1::LayerGroup& group = spec_.groups(static_cast<int>(request.layer() % 2));
-    Problem problem = MakeProblem(dtype_, static_cast<int32_t>(group.key_dim()), {}, kQueryHeads,
+    const DType dtype = stored_[request.layer() % 2].step_type();
+    Problem problem = MakeProblem(dtype, static_cast<int32_t>(group.key_dim()), {}, kQueryHeads,
                                   static_cast<int32_t>(group.kv_heads()));
     problem.value_dim = static_cast<int32_t>(group.value_dim());
     problem.v_in_k = group.v_in_k();
@@ -230,8 +254,8 @@ class Walk {
       v.insert(v.end(), layer.v.begin(), layer.v.end());
     }
     Sample sample(problem, 0);
-    for (size_t i = 0; i < k.size(); ++i) StoreElement(dtype_, sample.k.data(), i, k[i]);
-    for (size_t i = 0; i < v.size(); ++i) StoreElement(dtype_, sample.v.data(), i, v[i]);
+    for (size_t i = 0; i < k.size(); ++i) StoreElement(dtype, sample.k.data(), i, k[i]);
+    for (size_t i = 0; i < v.size(); ++i) StoreElement(dtype, sample.v.data(), i, v[i]);
     sample.q.assign(request.q().data().begin(), request.q().data().end());
     v1::AttendResponse outputs;
     *outputs.mutable_out() = response.out();
@@ -243,8 +267,7 @@ class Walk {
 
   Rig& rig_;
   std::mt19937 random_;
-  const DType stored_;
-  const DType dtype_;
+  const Storages stored_;
   v1::PoolSpec spec_;
   uint64_t pool_ = 0;
   uint64_t number_ = 0;
@@ -252,15 +275,19 @@ class Walk {
   std::vector<uint64_t> ages_;
 };
 
+constexpr std::array kMixed = {Storages{{{DType::kFp8, true}, {DType::kF16}}},
+                               Storages{{{DType::kInt8, true}, {DType::kFp8, true}}},
+                               Storages{{{DType::kFp8}, {DType::kInt8, true}}}};
+
 // The walks run side by side, so that their steps also meet in launches.
 TEST(Property, RandomCallsAgreeWithAPlainModel) {
   Rig rig;
   std::atomic<int> compared = 0;
   std::atomic<int> refused_as_full = 0;
-  const auto walk_some = [&](DType stored) {
-    for (uint32_t seed = 0; seed < 3; ++seed) {
-      SCOPED_TRACE(Substitute("$0, seed $1", std::string(NameOf(stored)), seed));
-      Walk walk(rig, stored, seed * 8 + static_cast<uint32_t>(stored));
+  const auto walk_some = [&](const Storages& stored, uint32_t first_seed) {
+    for (uint32_t seed = first_seed; seed < 16; seed += 8) {
+      SCOPED_TRACE(Substitute("seed $0", seed));
+      Walk walk(rig, stored, seed);
       for (int i = 0; i < 150 && !testing::Test::HasFailure(); ++i) walk.Act();
       walk.End();
       compared += walk.compared;
@@ -269,7 +296,11 @@ TEST(Property, RandomCallsAgreeWithAPlainModel) {
   };
   std::vector<std::future<void>> walks;
   for (const DType stored : {DType::kF32, DType::kF16, DType::kBF16, DType::kFp8, DType::kInt8}) {
-    walks.push_back(std::async(std::launch::async, walk_some, stored));
+    walks.push_back(
+        std::async(std::launch::async, walk_some, Storages{{{stored}, {stored}}}, walks.size()));
+  }
+  for (const Storages& mixed : kMixed) {
+    walks.push_back(std::async(std::launch::async, walk_some, mixed, walks.size()));
   }
   for (std::future<void>& walk : walks) walk.get();
   EXPECT_GT(compared, 2000);
@@ -281,7 +312,7 @@ TEST(Property, RandomCallsAgreeOnAMachineWithSeveralHomes) {
   const OtherMachine machine("numa:2 l3:2 core:1 pu:1");
   Rig rig;
   if (rig.engine->workers()[0]->device().topology.homes() == 1) GTEST_SKIP() << "one home";
-  const auto walk = [&](DType stored, uint32_t seed) {
+  const auto walk = [&](const Storages& stored, uint32_t seed) {
     Walk walk(rig, stored, seed);
     for (int i = 0; i < 150 && !testing::Test::HasFailure(); ++i) walk.Act();
     walk.End();
@@ -289,8 +320,10 @@ TEST(Property, RandomCallsAgreeOnAMachineWithSeveralHomes) {
   };
   std::vector<std::future<int>> walks;
   for (const DType stored : {DType::kF32, DType::kF32, DType::kF32, DType::kInt8}) {
-    walks.push_back(std::async(std::launch::async, walk, stored, walks.size()));
+    walks.push_back(
+        std::async(std::launch::async, walk, Storages{{{stored}, {stored}}}, walks.size()));
   }
+  walks.push_back(std::async(std::launch::async, walk, kMixed[1], walks.size()));
   for (std::future<int>& each : walks) EXPECT_GT(each.get(), 50);
 }
 

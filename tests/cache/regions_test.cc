@@ -1,4 +1,5 @@
 // Tensors in shared memory: real memfds, and a stand-in for a GPU's IPC memory and events.
+#include <bit>
 #include <csignal>
 #include <cstring>
 
@@ -242,6 +243,40 @@ TEST_F(Regions, AStepWaitsForItsEventWithoutHoldingTheDevice) {
   // ThreadSanitizer sees the order that this lock gives, and not the order that a socket gives.
   EXPECT_TRUE(Eventually([&] { return rig_.engine->admission().held_bytes() == 0; }));
   EXPECT_NEAR(memory[16 + 512 / 4], 8, 1e-5);
+}
+
+TEST_F(Regions, ListsAndABiasLieWithTheOtherTensorsAndUnderNoOutput) {
+  v1::StepRequest request = SharedStep();
+  Share(*request.mutable_indices() = client::FromInts({1, 1}, std::vector{1}), 640);
+  Share(*request.mutable_bias() = client::FromFloats(v1::DATA_TYPE_F32, {1}, std::vector{5.0F}),
+        768);
+  rig_.ExpectRefusals("Step", request,
+                      {{"regions { out { offset: 640 } }", "overlaps"},
+                       {"regions { out { offset: 768 } }", "overlaps"}});
+  ASSERT_OK(rig_.Step(request).status());
+  EXPECT_NEAR(FloatAt(512), 4, 1e-5);
+
+  v1::StepRequest on_gpu = GpuStep();
+  *on_gpu.mutable_indices() = request.indices();
+  rig_.ExpectRefusals("Step", on_gpu, {{"", "indices is on the host, but must be in a region"}});
+  on_gpu.mutable_indices()->mutable_slice()->set_region(on_gpu.q().slice().region());
+  rig_.device.ipc_memory[16 + 640 / 4] = std::bit_cast<float>(2);
+  rig_.ExpectRefusals(
+      "Step", on_gpu,
+      {{"", "indices[0] has 2"}, {"bias { dtype: 1 data: '1234' }", "bias is on the host"}});
+}
+
+TEST_F(Regions, SelectReadsAndWritesThem) {
+  const uint64_t pool = rig_.CreatePool(rig_.lease, SparseRampPool("SERVER"));
+  v1::StepRequest request =
+      RampSelect(pool, rig_.CreateSequence(rig_.lease, pool), 0, {1, 9, 2}, 1, 1);
+  Share(*request.mutable_select()->mutable_weights(), 64);
+  *request.mutable_regions()->mutable_out() = Slice(region_, 128, 4);
+  rig_.ExpectRefusals("Step", request,
+                      {{"regions { out { offset: 64 } }", "overlaps"},
+                       {"select { count: 2 }", "regions.out.size is 4, but must be 8"}});
+  EXPECT_EQ(rig_.Step(request).value().out().dtype(), v1::DATA_TYPE_I32);
+  EXPECT_EQ(std::bit_cast<int32_t>(FloatAt(128)), 1);
 }
 
 TEST_F(Regions, GpuRegistrationIsChecked) {

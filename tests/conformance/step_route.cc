@@ -1,6 +1,7 @@
 #include "tests/conformance/step_route.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include <gtest/gtest.h>
@@ -22,7 +23,7 @@ using Bytes = std::vector<uint8_t>;
 int64_t PagesOf(const Sample& sample) {
   const Problem& problem = sample.problem;
   return std::ssize(sample.pages.before[0].k) / problem.page_size / problem.kv_heads /
-         problem.key_dim / SizeOf(problem.kv_dtype());
+         problem.key_bytes();
 }
 
 v1::PoolSpec SpecOf(const Sample& sample, const std::string& device) {
@@ -39,6 +40,7 @@ v1::PoolSpec SpecOf(const Sample& sample, const std::string& device) {
   group.set_v_in_k(problem.v_in_k);
   group.set_page_size(problem.page_size);
   group.set_pages(PagesOf(sample));
+  group.set_mla_record(problem.scaling == Scaling::kMlaRecord);
   group.mutable_key_scales()->Assign(problem.key_scales.begin(), problem.key_scales.end());
   if (!problem.v_in_k) {
     group.mutable_value_scales()->Assign(problem.value_scales.begin(), problem.value_scales.end());
@@ -67,6 +69,8 @@ v1::StepRequest ToStep(const Sample& sample) {
   step.mutable_q()->Swap(attend.mutable_q());
   step.mutable_options()->Swap(attend.mutable_options());
   step.set_want_lse(sample.want_lse);
+  if (attend.has_indices()) step.mutable_indices()->Swap(attend.mutable_indices());
+  if (attend.has_bias()) step.mutable_bias()->Swap(attend.mutable_bias());
 
   int64_t width = 0;
   for (const Sequence& sequence : problem.sequences) {
@@ -115,9 +119,9 @@ absl::StatusOr<v1::StepResponse> OnChannel(const client::Pool& pool,
   for (v1::Tensor* output : {response.mutable_out(), response.mutable_lse()}) {
     output->mutable_data()->assign(output->data().size(), '\xff');  // NaN in every type.
   }
-  const client::Tensors tensors = {view(step.has_fused() ? step.fused().hidden() : step.q()),
-                                   view(step.k()), view(step.v()), view(response.out()),
-                                   view(response.lse())};
+  ATTND_ASSIGN(client::Tensors tensors, client::ViewsOf(step));
+  tensors.out = view(response.out());
+  tensors.lse = view(response.lse());
   ATTND_ASSIGN(const PlacedLayers placed, PlacedLayers::On(wanted.gpu, {tensors}));
   ATTND_ASSIGN(client::Channel channel, pool.OpenChannel(wanted));
   ATTND_TRY(channel.Begin(std::make_shared<v1::StepBatch>(step.batch())));
@@ -137,7 +141,9 @@ absl::Status CompareSteps(const Stepped& actual, const Stepped& expected) {
         {"precision", got.execution().precision() == wanted.execution().precision()},
         {"out", got.out().data() == wanted.out().data()},
         {"lse", got.lse().data() == wanted.lse().data()},
-        {"cache", actual.held.k == expected.held.k && actual.held.v == expected.held.v}}) {
+        {"cache", actual.held.k == expected.held.k && actual.held.v == expected.held.v},
+        {"scales", actual.held.k_scales == expected.held.k_scales &&
+                       actual.held.v_scales == expected.held.v_scales}}) {
     if (!same) return absl::InternalError(absl::StrCat("its ", part, " is not that of Step"));
   }
   return absl::OkStatus();
@@ -153,22 +159,30 @@ absl::StatusOr<Stepped> StepEachWay(const client::Lease& lease, const Sample& sa
   const int64_t count = PagesOf(sample);
   std::vector<int64_t> pages(count);
   std::iota(pages.begin(), pages.end(), 0);
-  const auto to_wire = [&](const Bytes& data, int64_t dim) {
-    if (data.empty()) return v1::Tensor();
+  // With no `dim`, they are scales.
+  const auto to_wire = [&](const Bytes& data, std::optional<int64_t> dim) {
+    std::vector<int64_t> shape = {count * problem.page_size, problem.kv_heads};
+    if (dim) shape.push_back(*dim);
     return client::MakeTensor(
-        pool.spec().dtype(), {count * problem.page_size, problem.kv_heads, dim},
+        dim ? pool.spec().dtype() : v1::DATA_TYPE_F32, shape,
         Transposed<std::string>(data, count, problem.kv_heads, problem.page_size));
   };
   const auto from_wire = [&](const v1::Tensor& tensor) {
     return Transposed<Bytes>(tensor.data(), count, problem.page_size, problem.kv_heads);
   };
-  const v1::Tensor k = to_wire(sample.pages.before[0].k, problem.key_dim);
-  const v1::Tensor v = to_wire(sample.pages.before[0].v, problem.value_dim);
+  const auto& [k, v, k_scales, v_scales] = sample.pages.before[0];
+  v1::ReadPagesResponse before;
+  *before.mutable_k() = to_wire(k, problem.key_bytes() / SizeOf(problem.kv_dtype()));
+  if (!v.empty()) *before.mutable_v() = to_wire(v, problem.value_dim);
+  if (!k_scales.empty()) *before.mutable_k_scales() = to_wire(k_scales, std::nullopt);
+  if (!v_scales.empty()) *before.mutable_v_scales() = to_wire(v_scales, std::nullopt);
   const auto run = [&](const auto& send) -> absl::StatusOr<Stepped> {
-    ATTND_TRY(pool.WritePages(0, pages, k, v));
+    ATTND_TRY(pool.WritePages(0, pages, before));
     ATTND_ASSIGN(v1::StepResponse response, send());
     ATTND_ASSIGN(const v1::ReadPagesResponse held, pool.ReadPages(0, pages));
-    return Stepped{std::move(response), {from_wire(held.k()), from_wire(held.v())}};
+    return Stepped{std::move(response),
+                   {from_wire(held.k()), from_wire(held.v()), from_wire(held.k_scales()),
+                    from_wire(held.v_scales())}};
   };
 
   ATTND_ASSIGN(Stepped called, run([&] { return lease.client().Step(step); }));
@@ -199,6 +213,30 @@ absl::StatusOr<v1::Execution> StepThrough(const client::Client& client, Sample& 
   TakeOutputs(stepped.response.out(), stepped.response.lse(), sample);
   ATTND_TRY(reference::CompareCache(sample.problem, stepped.held, sample.pages.after[0]));
   return stepped.response.execution();
+}
+
+absl::Status SelectThrough(const client::Client& client, reference::SelectSample& sample,
+                           const std::string& device, Channels channels) {
+  const Problem& problem = sample.keys.problem;
+  v1::StepRequest step = ToStep(sample.keys);
+  step.set_want_lse(false);
+  step.mutable_batch()->mutable_placement()->set_device(device);
+  v1::Select& select = *step.mutable_select();
+  select.set_count(sample.selector.count);
+  select.set_block(sample.selector.block);
+  select.set_local_blocks(sample.selector.local_blocks);
+  if (select.block() == 0) {
+    *select.mutable_weights() = client::FromFloats(
+        v1::DATA_TYPE_F32, {problem.query_rows(), problem.q_heads}, sample.weights);
+  }
+  ATTND_ASSIGN(const client::Lease lease, client::Lease::Open(client));
+  ATTND_ASSIGN(const Stepped stepped, StepEachWay(lease, sample.keys, std::move(step), channels));
+  const std::string& out = stepped.response.out().data();
+  if (out.size() != std::span(sample.indices).size_bytes()) {
+    return absl::InternalError("the result has the wrong size");
+  }
+  std::memcpy(sample.indices.data(), out.data(), out.size());
+  return reference::CompareCache(problem, stepped.held, sample.keys.pages.after[0]);
 }
 
 absl::Status LayerThrough(const client::Client& client, reference::LayerSample& sample,

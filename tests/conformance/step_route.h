@@ -1,10 +1,12 @@
-// Runs a paged sample or a fused layer through a server: as a Step call, and then on channels.
+// Runs a paged sample, a Select or a fused layer through a server: as a Step call, and then on
+// channels.
 #pragma once
 
 #include <span>
 
 #include "attnd/channel.h"
 #include "kernels/reference/layer.h"
+#include "kernels/reference/select.h"
 #include "tests/support/samples.h"
 
 namespace attnd::test {
@@ -19,6 +21,10 @@ bool FitsAStep(const Problem& problem);
 // of `channels` takes another kernel, or gives or stores other bits.
 absl::StatusOr<v1::Execution> StepThrough(const client::Client& client, Sample& sample,
                                           const v1::Placement& placement, Channels channels);
+
+// The same for Select.
+absl::Status SelectThrough(const client::Client& client, reference::SelectSample& sample,
+                           const std::string& device, Channels channels);
 
 // The same for a fused layer, whose pages are left in `held` to be compared.
 absl::Status LayerThrough(const client::Client& client, reference::LayerSample& sample,

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "attnd/v1/attnd.pb.h"
+#include "server/rpc/handlers/step_calls.h"
 #include "server/rpc/service.h"
 
 namespace attnd::fuzz {
@@ -43,7 +44,11 @@ double BytesOf(const v1::Tensor& tensor) {
 }  // namespace
 
 const std::vector<rpc::Method>& Methods() {
-  static const std::vector<rpc::Method> methods = rpc::UnaryMethods();
+  static const std::vector<rpc::Method> methods = [] {
+    std::vector<rpc::Method> all = rpc::UnaryMethods();
+    all.push_back(rpc::StepStreamMethod());
+    return all;
+  }();
   return methods;
 }
 

@@ -1,4 +1,5 @@
-// The request target's input: a list of unary calls, each with its bytes on the wire.
+// The request target's input: a list of unary calls and of one StepStream's requests, each with its
+// bytes on the wire.
 #pragma once
 
 #include <cstdint>

@@ -51,7 +51,7 @@ void RequireEmpty(store::Store& store, const store::Identity& caller) {
   const auto held = [&] {
     const store::DeviceQuota& target = store.quotas().devices().front();
     return caller.bytes.used() != 0 || target.pool_bytes.used() != 0 ||
-           target.weight_bytes.used() != 0;
+           target.weight_bytes.used() != 0 || target.selection_bytes.used() != 0;
   };
   // Memory is freed on the store's own threads.
   const auto end = store::Clock::now() + std::chrono::seconds(20);

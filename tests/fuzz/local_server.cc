@@ -36,7 +36,7 @@ LocalServer::LocalServer()
       services_{.engine = *engine_, .authenticator = *authenticator_, .gpu_regions = true} {}
 
 absl::StatusOr<std::string> LocalServer::Send(const rpc::Method& method, const std::string& request,
-                                              bool cancelled) {
+                                              bool cancelled, rpc::StreamState& stream) {
   ATTND_TRY(services_.CheckRequestSize(std::ssize(request)));
   engine::Admission::Reservation reservation(engine_->admission(), caller());
   if (method.queued) ATTND_TRY(reservation.Open(std::ssize(request)));
@@ -50,7 +50,6 @@ absl::StatusOr<std::string> LocalServer::Send(const rpc::Method& method, const s
   };
   const auto reply = std::make_shared<std::promise<absl::StatusOr<absl::Cord>>>();
   std::future<absl::StatusOr<absl::Cord>> replied = reply->get_future();
-  rpc::StreamState stream;
   const std::unique_ptr<rpc::Call> call = method.make(
       services_,
       {*authenticator_->Identify({}).value(), bytes, reservation, stream, stop.get_token(),

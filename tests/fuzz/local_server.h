@@ -16,7 +16,7 @@ class LocalServer {
 
   // Blocks until the call has ended. One that is slow is cancelled.
   absl::StatusOr<std::string> Send(const rpc::Method& method, const std::string& request,
-                                   bool cancelled);
+                                   bool cancelled, rpc::StreamState& stream);
 
   engine::Engine& engine() const { return *engine_; }
   store::Identity& caller() const { return engine_->store().quotas().IdentityNamed(""); }

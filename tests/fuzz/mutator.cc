@@ -1,6 +1,7 @@
 // Changes a list of calls field by field, as most changes to their bytes would end in the parser.
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <random>
 
 #include <google/protobuf/text_format.h>
@@ -75,6 +76,12 @@ class Mutator {
     bytes.resize(LLVMFuzzerMutate(reinterpret_cast<uint8_t*>(bytes.data()), size, bytes.size()));
   }
 
+  // Random bytes seldom make an index that is in range, or just out of it.
+  void ChangeIndex(std::string& bytes) {
+    const auto index = static_cast<int32_t>(Number());
+    std::memcpy(&bytes[Below(bytes.size() / sizeof(index)) * sizeof(index)], &index, sizeof(index));
+  }
+
   void Insert(std::vector<Call>& calls) {
     static const std::vector<std::string> seeds = Seeds();
     const Call call = Pick(calls.empty() || OneIn(2) ? Decode(Pick(seeds)) : calls);
@@ -131,7 +138,7 @@ class Mutator {
       return count > 0 ? mirror.RemoveLast(&part, field) : mirror.ClearField(&part, field);
     if (field->type() == FieldType::TYPE_BYTES) {
       std::string bytes = mirror.GetString(part, field);
-      ChangeBytes(bytes, 1);
+      OneIn(2) && bytes.size() >= sizeof(int32_t) ? ChangeIndex(bytes) : ChangeBytes(bytes, 1);
       return mirror.SetString(&part, field, bytes);
     }
     if (count > 0 && field->message_type() != nullptr) {

@@ -1,4 +1,4 @@
-// Sends bytes to every unary method, and runs the calls that are accepted.
+// Sends bytes to every unary method and to a StepStream, and runs the calls that are accepted.
 #include <algorithm>
 
 #include "server/rpc/convert/requests.h"
@@ -49,7 +49,7 @@ void CheckRefusal(const absl::Status& refusal) {
 }
 
 // Returns whether it was accepted, and adds the handles that it was given.
-bool Send(LocalServer& server, Call call, Handles& handles) {
+bool Send(LocalServer& server, Call call, Handles& handles, rpc::StreamState& stream) {
   if (const std::unique_ptr<Message> request = call.Request()) {
     bool changed = false;
     ChangeNumbers(*request, IsHandle, [&](uint64_t number) {
@@ -60,10 +60,17 @@ bool Send(LocalServer& server, Call call, Handles& handles) {
     if (changed) call.bytes = request->SerializeAsString();
     call.cancelled |= IsSlow(*request);
   }
-  const auto reply = server.Send(Methods()[call.method], call.bytes, call.cancelled);
+  const rpc::Method& method = Methods()[call.method];
+  const bool streamed = method.kind == rpc::CallKind::kStream;
+  rpc::StreamState own;
+  const auto reply = server.Send(method, call.bytes, call.cancelled, streamed ? stream : own);
   Require(server.engine().admission().held_bytes() == 0, "a call gives back its room in the queue");
   if (!reply.ok()) {
     CheckRefusal(reply.status());
+    if (streamed) {  // The error ends the stream, and the next request opens another.
+      stream.step.reset();
+      stream.selection = {};
+    }
     return absl::IsCancelled(reply.status());
   }
   const std::unique_ptr<Message> response = call.Response(*reply);
@@ -82,7 +89,9 @@ bool Run(std::string_view input) {
   store::Store& store = server.engine().store();
   Handles handles = FirstHandles(store, server.caller());
   bool accepted = true;
-  for (Call& call : Decode(input)) accepted &= Send(server, std::move(call), handles);
+  for (rpc::StreamState stream; Call & call : Decode(input)) {
+    accepted &= Send(server, std::move(call), handles, stream);
+  }
   for (const store::Handle handle : handles) store.leases().Close(server.caller(), handle);
   RequireEmpty(store, server.caller());
   return accepted;

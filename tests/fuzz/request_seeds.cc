@@ -54,6 +54,10 @@ std::vector<std::string> Stateless() {
                v {#F16 shape: [300, 1, 3] slice {region: 2 offset: 1024}}
                regions {out {region: 2 offset: 64 size: 12} lse {region: 2 offset: 128 size: 8}};
              FenceRegion region: 2 generation: 1; UnregisterRegion region: 2;)",
+          R"(Attend q {#BF16 shape: [5, 4, 8]} k {#BF16 shape: [20, 2, 8]} v_dim_in_k: 4
+               sequences {queries: 3 keys: 15} sequences {queries: 2 keys: 5 key_position: 1}
+               indices {#I32 shape: [5, 2, 3]} bias {#BF16 shape: [2, 1, 3, 15]}
+               options {index_block: 4 causal: true};)",
           R"(ExplainPlan topology: 'mi300x' #BF16 q_heads: 8 kv_heads: 2 key_dim: 128 value_dim: 64
                sequences {queries: 300 keys: 500} options {causal: true};)",
           R"(ExplainPlan #F32 q_heads: 4 kv_heads: 4 key_dim: 16 value_dim: 16
@@ -86,6 +90,36 @@ std::vector<std::string> Stateful() {
                      tables {block_table {#I32 shape: [2, 3]} slots {#I64 shape: [1]}}}
            q {#F16 shape: [2, 4, 6]} k {#F16 shape: [1, 2, 6]} order {number: 1 writer: 7}
            want_lse: true;)",
+          R"(CreatePool lease: 1 spec {owner: PAGE_OWNER_CALLER #F32
+           groups {layers: 0 kv_heads: 2 key_dim: 5 value_dim: 3 page_size: 3 pages: 3 #INT8}
+           groups {layers: 1 kv_heads: 1 key_dim: 576 value_dim: 512 v_in_k: true page_size: 2
+                   pages: 2 #FP8 mla_record: true}};
+         WritePages pool: 3 pages: 1 k {#INT8 shape: [3, 2, 5]} v {#INT8 shape: [3, 2, 3]}
+           k_scales {#F32 shape: [3, 2]} v_scales {#F32 shape: [3, 2]} order {number: 1};
+         WritePages pool: 3 layer: 1 pages: 0 k {#FP8 shape: [2, 1, 656]} order {number: 2};
+         CopyPages pool: 3 sources: 1 targets: 2 order {number: 3}; ReadPages pool: 3 pages: 2;
+         Step batch {pool: 3 sequences {queries: 1 keys: 2}
+                     tables {group: 1 block_table {#I32 shape: [1, 1]} slots {#I32 shape: [1]}}}
+           layer: 1 q {#BF16 shape: [1, 1, 576]} k {#BF16 shape: [1, 1, 576]}
+           indices {#I32 shape: [1, 2] slice {region: 2}} order {number: 4};)",
+          // Both forms of Select, and a selection that is kept, which takes a stream.
+          R"(CreatePool lease: 1 spec {owner: PAGE_OWNER_SERVER #F16
+           groups {layers: 0 kv_heads: 1 key_dim: 4 value_dim: 4 v_in_k: true page_size: 2 pages: 8
+                   #FP8}
+           groups {layers: 1 kv_heads: 2 key_dim: 4 value_dim: 4 page_size: 3 pages: 8
+                   window_left: 5}};
+         CreateSequences lease: 1 pool: 3 count: 1;
+         StepStream batch {pool: 3 sequences {sequence: 4 queries: 9}} q {#F16 shape: [9, 2, 4]}
+           k {#F16 shape: [9, 1, 4]} select {count: 2 block: 3 local_blocks: 1 keep: true}
+           order {number: 1};
+         StepStream layer: 1 q {#F16 shape: [9, 2, 4]} k {#F16 shape: [9, 2, 4]}
+           v {#F16 shape: [9, 2, 4]} use_selection: true bias {#F32 shape: [2, 9, 9]}
+           order {number: 2};
+         Step batch {pool: 3 sequences {sequence: 4 queries: 1 position: 9}}
+           q {#F16 shape: [1, 3, 4]} k {#F16 shape: [1, 1, 4]} options {causal: true}
+           select {count: 5 weights {#F32 shape: [1, 3]}} regions {out {region: 2 size: 20}}
+           order {number: 3};)",
+          Upload(3, "#BF16 shape: [2, 3, 4] table: true", 48),
           // Keys that are shared, and enough to be cut in parts.
           R"(CreatePool lease: 1 spec {owner: PAGE_OWNER_CALLER #BF16
            groups {layers: 0 kv_heads: 1 key_dim: 4 value_dim: 4 page_size: 512 pages: 1}};
@@ -112,7 +146,8 @@ std::vector<std::string> Stateful() {
              CreateSequences lease: 1 pool: 7 count: 1;
              Step batch {pool: 7 sequences {sequence: 8 queries: 3} positions {#I32 shape: [3]}}
                fused {hidden {#F16 shape: [3, 5]} qkv_weight: 3 out_weight: 4 q_norm: 5 k_norm: 5
-                      norm_epsilon: 1e-6 rotary: 6} order {number: 1};)"};
+                      norm_epsilon: 1e-6 rotary: 6} indices {#I32 shape: [3, 2]} bias {#F16 shape: [3]}
+               order {number: 1};)"};
 }
 
 }  // namespace

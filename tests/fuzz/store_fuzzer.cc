@@ -1,5 +1,6 @@
 // Interleaves calls on the sequences of one pool, and compares the store with a plain model. A step
-// stays open, as if on a device, until the input ends it. Each token is one number, its stamp.
+// stays open, as if on a device, until the input ends it. Each token is one number, its stamp,
+// which is its key or its key's scale.
 #include <list>
 #include <map>
 #include <random>
@@ -86,6 +87,10 @@ class Session {
     for (store::GroupSpec& group : spec.groups) {
       for (int count = 1 + Upto(1); count > 0; --count) group.layers.push_back(layers++);
       group.v_in_k = true;
+      if (Upto(2) == 2) {
+        group.dtype = DType::kInt8;
+        group.scaling = Scaling::kByToken;
+      }
       group.page_size = 1 + Upto(3);
       group.pages = 24 - Upto(23);
       if (Upto(1) == 0) continue;
@@ -326,7 +331,7 @@ class Session {
     for (int64_t row = first_row; row < first_row + append.count; ++row) {
       const int64_t slot = call.tensors.slots.empty() ? -1 : call.tensors.slots[row].index;
       Require((slot >= 0) == writes, "only a new write has slots");
-      if (writes) KeysOf(call)[slot] = stamps.emplace_back(++last_stamp_);
+      if (writes) StampsOf(call)[slot] = stamps.emplace_back(++last_stamp_);
     }
     if (writes) model.number = number;
   }
@@ -344,13 +349,16 @@ class Session {
       const int64_t key = token - sequence.key_position;
       Require(key >= 0 && key < sequence.keys, "a step is lent every key that it sees");
       const int64_t page = call.tensors.pages->at(sequence.first_page + key / page_size);
-      Require(KeysOf(call)[page * page_size + key % page_size] ==
+      Require(StampsOf(call)[page * page_size + key % page_size] ==
                   model.stamps[call.spec.layer->index][token],
               "a key is what was appended");
     }
   }
 
-  static float* KeysOf(const Call& call) { return static_cast<float*>(call.tensors.caches[0].k); }
+  static float* StampsOf(const Call& call) {
+    const CacheLayer& cache = call.tensors.caches[0];
+    return call.problem.quantized ? cache.k_scales : static_cast<float*>(cache.k);
+  }
 
   // Runs an open step, and then commits it, or undoes it as if the device had failed.
   void EndStep() {

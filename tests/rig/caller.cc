@@ -249,6 +249,25 @@ v1::StepRequest RampStep(uint64_t pool, uint64_t sequence, int64_t position,
   return request;
 }
 
+std::string SparseRampPool(const std::string& owner) {
+  return RampPool(owner, "layers: 0 v_in_k: true page_size: 2 pages: 16") +
+         Substitute(
+             "groups { layers: [1, 2] kv_heads: 1 key_dim: $0 value_dim: $0 page_size: 3 "
+             "pages: 16 }",
+             kRampDim);
+}
+
+v1::StepRequest RampSelect(uint64_t pool, uint64_t sequence, int64_t position,
+                           const std::vector<float>& numbers, uint64_t number, int64_t count) {
+  v1::StepRequest request = RampStep(pool, sequence, position, numbers, number);
+  request.clear_v();
+  *request.mutable_q() = RampTensor({1});
+  request.mutable_select()->set_count(count);
+  *request.mutable_select()->mutable_weights() =
+      client::FromFloats(v1::DATA_TYPE_F32, {1, 1}, std::vector{1.0F});
+  return request;
+}
+
 std::vector<float> MeansOf(const StepResult& result) {
   const std::vector<float> out = client::ToFloats(result.value().out());
   std::vector<float> means;

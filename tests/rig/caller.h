@@ -174,6 +174,11 @@ v1::Tensor RampTensor(const std::vector<float>& numbers);
 // Appends `numbers` to one sequence in the server's pool, with one causal query at the last.
 v1::StepRequest RampStep(uint64_t pool, uint64_t sequence, int64_t position,
                          const std::vector<float>& numbers, uint64_t number);
+// A pool of the same kind whose layer 0 holds index keys, and whose layers 1 and 2 hold K and V.
+std::string SparseRampPool(const std::string& owner);
+// As RampStep, but it lists the `count` keys of layer 0 that have the highest positive numbers.
+v1::StepRequest RampSelect(uint64_t pool, uint64_t sequence, int64_t position,
+                           const std::vector<float>& numbers, uint64_t number, int64_t count);
 // The first element of each row of out, rounded to three decimals. Throws if the step failed.
 std::vector<float> MeansOf(const StepResult& result);
 

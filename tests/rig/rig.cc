@@ -1,6 +1,7 @@
 #include "tests/rig/rig.h"
 
 #include <cstdlib>
+#include <functional>
 
 #include "absl/strings/str_replace.h"
 #include "kernels/api/elements.h"
@@ -116,7 +117,22 @@ class HeldDevice final : public ForwardingDevice {
       ++controls_.new_tables;
     }
     if (lent_ipc_memory_) tensors.memory = Memory::kHost;  // The tuner's is the device's own.
+    if (IsLent(tensors.indices)) tensors.indices_memory = Memory::kHost;
     return Controlled(operation, control);
+  }
+
+  absl::StatusOr<KernelTimes> Run(SelectOp operation, const RunControl& control) {
+    if (lent_ipc_memory_) operation.tensors.memory = Memory::kHost;
+    if (IsLent(operation.own.indices)) operation.own.indices_memory = Memory::kHost;
+    auto times = Controlled(operation, control);
+    if (controls_.wrong_selections) operation.own.indices[0] = -1;
+    return times;
+  }
+
+  bool IsLent(const void* data) const {
+    const std::vector<float>& lent = controls_.ipc_memory;
+    const std::less<const void*> before;
+    return !before(data, lent.data()) && before(data, lent.data() + lent.size());
   }
 
   absl::StatusOr<KernelTimes> Run(const auto& operation, const RunControl& control) {

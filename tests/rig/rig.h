@@ -32,6 +32,7 @@ struct DeviceControls {
   // The first output of these is wrong.
   std::string wrong_projection_kernel;
   bool wrong_layers = false;
+  bool wrong_selections = false;
   // What each domain's counters read: this many hits and twice as many misses. -1 cannot be read.
   std::atomic<int64_t> counted_bytes = -1;
 

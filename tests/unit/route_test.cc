@@ -50,5 +50,19 @@ TEST(TunedSetting, LeavesThePrefillsSplitsToTheScheduler) {
   EXPECT_EQ(setting.Adjust(tiling, Phase::Decode()).split_keys, 0);
 }
 
+TEST(TunedSetting, KeepsItsClassWhereverTheScalesAreButNotForListsOrABias) {
+  Problem problem{.dtype = DType::kBF16, .page_size = 16, .quantized = DType::kFp8};
+  problem.Append(1, 1024);
+  const std::string stored = "decode bf16/fp8 d=1/1 heads~1 rows~1 keys~1024 paged";
+  EXPECT_EQ(ClassOf(problem, Phase::Decode()), stored);
+  problem.scaling = Scaling::kByToken;
+  EXPECT_EQ(ClassOf(problem, Phase::Decode()), stored);
+  problem.lists.emplace();
+  EXPECT_NE(ClassOf(problem, Phase::Decode()), stored);
+  problem.lists.reset();
+  problem.bias.emplace();
+  EXPECT_NE(ClassOf(problem, Phase::Decode()), stored);
+}
+
 }  // namespace
 }  // namespace attnd::engine

@@ -18,9 +18,12 @@ struct Requester {
 // request of a few bytes can make a plan of hundreds of megabytes.
 absl::Status AdmitPlans(int64_t items, const Requester& requester);
 
-// The same for what `device` makes of the problem's index lists, where one entry can name millions
-// of keys. In a GPU's own memory that is only bounded.
+// The same for the working memory that `device` takes for the problem's index lists, where one
+// entry can name millions of keys. What lies in a GPU's own memory is only bounded.
 absl::Status AdmitLists(const DeviceInfo& device, const Problem& problem,
                         const Requester& requester);
+// The same for Select's plan and scores.
+absl::Status AdmitSelect(const DeviceInfo& device, const Problem& problem, const Selector& selector,
+                         const Requester& requester);
 
 }  // namespace attnd::engine

@@ -10,6 +10,9 @@ namespace attnd::engine {
 absl::Status LayerWork::Admit(const Requester& requester) const {
   ATTND_TRY(AdmitPlans(binding_.plan_items(), requester));
   ATTND_TRY(AdmitLists(worker().device(), binding_.problem(), requester));
+  if (const auto& select = inputs_.select) {
+    ATTND_TRY(AdmitSelect(worker().device(), binding_.problem(), select->selector, requester));
+  }
   int64_t bytes = std::ssize(batch_.sequences) * int64_t{sizeof(Sequence)} +
                   (inputs_.spec.appends ? batch_.appended * int64_t{sizeof(Slot)} : 0);
   if (inputs_.fused) {
