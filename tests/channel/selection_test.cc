@@ -77,10 +77,15 @@ class SparseForward {
 
  private:
   client::Tensors ViewsOf(int layer, bool keep) const {
-    client::Tensors views = calls_[layer].views();
-    if (layer == 0) views.weights = TensorView::Of(weights_);
-    if (layer == 0 && keep) views.out = {};
-    if (layer > 0 && !keep) views.indices = TensorView::Of(calls_[0].out);
+    const LayerCall& call = calls_[layer];
+    if (layer == 0) {
+      return {.q = TensorView::Of(call.q),
+              .k = TensorView::Of(call.k),
+              .out = keep ? TensorView() : TensorView::Of(call.out),
+              .weights = TensorView::Of(weights_)};
+    }
+    client::Tensors views = call.views();
+    if (!keep) views.indices = TensorView::Of(calls_[0].out);
     return views;
   }
 

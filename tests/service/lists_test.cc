@@ -5,7 +5,7 @@
 namespace attnd::test {
 namespace {
 
-absl::Status AttendAndCompare(const Rig& rig, const v1::AttendRequest& request, Sample& sample) {
+absl::Status SendAndCompare(const Rig& rig, const v1::AttendRequest& request, Sample& sample) {
   const auto response = rig.Call<v1::AttendResponse>("Attend", request);
   if (!response.ok()) return response.status();
   TakeOutputs(*response, sample);
@@ -19,7 +19,7 @@ TEST(Lists, ProblemsThatDifferOnlyInThemHaveTheirOwnPlans) {
     Problem problem = MakeProblem(DType::kF32, 8, {{20, 90}, {1, 50}}, 4, 2);
     problem.lists = lists;
     Sample sample(problem, 1);
-    EXPECT_OK(AttendAndCompare(rig, ToRequest(sample), sample));
+    EXPECT_OK(SendAndCompare(rig, ToRequest(sample), sample));
   }
 }
 
@@ -33,7 +33,7 @@ TEST(Lists, ABiasBroadcastsOverEachDimensionAndMayLeaveOutLeadingOnes) {
     v1::AttendRequest request = ToRequest(sample);
     auto& shape = *request.mutable_bias()->mutable_shape();
     while (!shape.empty() && shape[0] == 1) shape.erase(shape.begin());
-    EXPECT_OK(AttendAndCompare(rig, request, sample)) << has;
+    EXPECT_OK(SendAndCompare(rig, request, sample)) << has;
   }
 }
 
@@ -44,7 +44,7 @@ TEST(Lists, TheyNameTheKeysOfAPartByPosition) {
   problem.lists = KeyLists{1};
   Sample sample(problem, 2);
   v1::AttendRequest request = ToRequest(sample);
-  EXPECT_OK(AttendAndCompare(rig, request, sample));
+  EXPECT_OK(SendAndCompare(rig, request, sample));
   *request.mutable_indices() = client::FromInts({1, 1}, std::vector{99});
   rig.ExpectRefusals("Attend", request, {{"", "indices[0] has 99"}});
   request.mutable_sequences(0)->set_key_position(-1);
