@@ -181,6 +181,14 @@ void AccumulateStored(const cpu::Panel& panel, cpu::StoredRows values, cpu::Upco
                  [&]<DType Type, int Rows>() { AccumulateAs<Type, Rows>(panel, values, ahead); });
 }
 
+void ScaleKeys(const cpu::Panel& panel, const float* factors, int count) {
+  const svuint32_t keys =
+      svdiv_x(All(), svindex_u32(0, 1), static_cast<uint32_t>(Lanes() / panel.line_keys));
+  for (int line = 0; line < count; ++line, factors += panel.line_keys) {
+    Store(panel.scores, line, svmul_x(All(), Load(panel.scores, line), svtbl(Load(factors), keys)));
+  }
+}
+
 // Lists the pieces in address order, so that a run is one long cache line.
 void ListPieces(const char* const* rows, int count, int row_pieces, const char** pieces) {
   const auto step = static_cast<int64_t>(svcntd());

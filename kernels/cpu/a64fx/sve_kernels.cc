@@ -22,6 +22,7 @@ cpu::MicroKernels Table() {
           .accumulate = Accumulate,
           .score_stored = ScoreStored,
           .accumulate_stored = AccumulateStored,
+          .scale_keys = ScaleKeys,
           .list_pieces = ListPieces,
           .add_rectified = AddRectified,
           .product = ProductTable()};

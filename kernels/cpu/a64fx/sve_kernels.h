@@ -33,6 +33,7 @@ void Accumulate(const cpu::Panel& panel, cpu::FloatRows values);
 
 void ScoreStored(const cpu::Panel& panel, cpu::StoredRows keys, float scale, cpu::Upcoming& ahead);
 void AccumulateStored(const cpu::Panel& panel, cpu::StoredRows values, cpu::Upcoming& ahead);
+void ScaleKeys(const cpu::Panel& panel, const float* factors, int count);
 void ListPieces(const char* const* rows, int count, int row_pieces, const char** pieces);
 
 cpu::ProductKernels ProductTable();

@@ -12,7 +12,6 @@
 #include "kernels/cpu/attention/drive.h"
 #include "kernels/cpu/attention/kernel.h"
 #include "kernels/cpu/simd/scratch.h"
-#include "kernels/cpu/simd/with_type.h"
 
 namespace attnd::cpu {
 namespace {
@@ -31,6 +30,7 @@ constexpr int32_t kItemRows = 64;
 constexpr int32_t kSplitKeys = 256;
 
 using RowPointers = std::array<const char*, kMostStoredRows>;
+using Scales = std::array<float, kMostStoredRows + kMostLanes>;
 
 // How the rows of K or of V are read.
 class Side {
@@ -90,27 +90,17 @@ struct Tile {
   KeyRange keys;
   RowPointers k;  // Rows past the last key repeat the first.
   RowPointers v;
+  TokenScales scales;
 
   void Locate(const ItemRows& source, int32_t first, int32_t size) {
     keys = {first, std::min(first + size, source.item().keys.end)};
     if (keys.size() == 0) return;
-    source.Locate(keys, k.data(), v.data());
-    source.PrefetchScales(keys);
+    source.Locate(keys, k.data(), v.data(), &scales);
     for (RowPointers* rows : {&k, &v}) {
       std::fill_n(rows->begin() + keys.size(), TileRowsFor(size) - keys.size(), rows->front());
     }
   }
 };
-
-// Multiplies each key's scores, or its probabilities, by its factor.
-void ScaleKeys(const RowPanel& rows, std::span<const float> factors) {
-  WithCount<kDecodePanelRows>(rows.width, [&]<int Width>() {
-    float* __restrict scores = rows.panel.scores;
-    for (const float factor : factors) {
-      for (int i = 0; i < Width; ++i) *scores++ *= factor;
-    }
-  });
-}
 
 class DecodeDriver {
  public:
@@ -118,6 +108,7 @@ class DecodeDriver {
   DecodeDriver(const MicroKernels& micro, const PassRun& run, Worker& worker, DType widened)
       : micro_(micro),
         run_(run),
+        by_token_(run.problem.scaling == Scaling::kByToken),
         records_(run.problem.scaling == Scaling::kMlaRecord),
         type_(records_ ? widened : run.problem.kv_dtype()),
         tile_keys_(TileKeysFor(run.problem, micro.lanes)),
@@ -166,15 +157,15 @@ class DecodeDriver {
     Upcoming ahead{.pieces = &upcoming_[Upcoming::kBehind + tile_pieces_ * (records_ ? 8 : 5) / 8],
                    .pace = pace_,
                    .repeats = repeats_};
+    tile.scales.Prefetch();  // Again, as the core may have dropped the requests.
     for (const RowPanel& rows : active_) {
       micro_.score_stored(rows.panel, keys, source.score_scale() * unit_, ahead);
     }
-    const bool by_token = run_.problem.scaling == Scaling::kByToken;
-    source.ReadScales(tile.keys, k_scales_.data(), v_scales_.data());
+    ReadScales(tile);
     for (const RowPanel& rows : active_) {
-      if (by_token) ScaleKeys(rows, std::span(k_scales_).first(keys.count));
+      ScaleKeys(rows, k_scales_, keys.count);
       source.ToProbabilities(rows, tile.keys);
-      if (by_token) ScaleKeys(rows, std::span(v_scales_).first(keys.count));
+      ScaleKeys(rows, v_scales_, keys.count);
       micro_.accumulate_stored(rows.panel, values, ahead);
     }
     std::swap(tile_, next_);
@@ -203,16 +194,27 @@ class DecodeDriver {
     }
   }
 
+  // A key's scale multiplies its scores, and a value's its probabilities. Those past the last key
+  // must stay 0, whatever an earlier tile's scales were.
+  void ReadScales(const Tile& tile) {
+    if (!by_token_) return;
+    tile.scales.Read(k_scales_.data(), v_scales_.data());
+    std::fill(v_scales_.begin() + tile.keys.size(), v_scales_.begin() + tile_keys_, 0.0F);
+  }
+
+  void ScaleKeys(const RowPanel& rows, const Scales& scales, int32_t keys) const {
+    if (by_token_)
+      micro_.scale_keys(rows.panel, scales.data(), CeilDiv(keys, rows.panel.line_keys));
+  }
+
   // Points the tile's rows to their copies.
   void CopyRecords(const ItemRows& source, Tile& tile) const {
     const int32_t dim = run_.problem.key_dim;
-    alignas(kCacheLine) std::array<float, kMaxHeadDim> floats;
-    std::fill_n(tile.k.begin(), TileRowsFor(tile_keys_), copies_);
+    tile.k.fill(copies_);
     for (int64_t i = 0; i < tile.keys.size(); ++i) {
       char* const copy = copies_ + i * keys_.read_bytes();
-      source.WidenRow(tile.v[i], dim, 1,
-                      type_ == DType::kF32 ? reinterpret_cast<float*>(copy) : floats.data());
-      if (type_ != DType::kF32) micro_.narrow(type_, floats.data(), dim, copy);
+      type_ == DType::kBF16 ? source.RowAsBf16(tile.v[i], dim, copy)
+                            : source.WidenRow(tile.v[i], dim, 1, reinterpret_cast<float*>(copy));
       tile.k[i] = copy;
     }
     tile.v = tile.k;
@@ -241,6 +243,7 @@ class DecodeDriver {
 
   const MicroKernels& micro_;
   const PassRun& run_;
+  const bool by_token_;
   const bool records_;
   const DType type_;  // What the products read.
   const int32_t tile_keys_;
@@ -257,8 +260,8 @@ class DecodeDriver {
   std::array<RowPanel, kItemRows / kDecodePanelRows> panels_;
   std::span<RowPanel> active_;  // The panels that the item fills.
   char* copies_ = nullptr;
-  std::array<float, kMostStoredRows> k_scales_;
-  std::array<float, kMostStoredRows> v_scales_;
+  Scales k_scales_ = {};
+  Scales v_scales_ = {};
   std::array<Tile, 2> tiles_;
   Tile* tile_ = &tiles_[0];
   Tile* next_ = &tiles_[1];

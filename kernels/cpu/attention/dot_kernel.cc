@@ -12,6 +12,9 @@ namespace attnd::cpu {
 namespace {
 
 constexpr int64_t kMostItemRows = 512;
+// The rows that make it worth packing keys for one query.
+constexpr int32_t kLeastBf16Rows = 16;
+constexpr int32_t kLeastInt8Rows = 64;
 
 // Piece `index` of `count`, in whole lines.
 Ahead PieceOf(Ahead whole, int64_t index, int64_t count) {
@@ -56,7 +59,6 @@ class DotDriver {
     const Ahead next = head_ != nullptr && next_key_ < all.end ? head_->Peek(index + 1) : Ahead{};
     const KeyRange unpacked = head_ == nullptr ? layout_.KeysOf(index + 1, all) : KeyRange{};
     source.Locate(unpacked, next_k_.data(), next_v_.data());
-    source.PrefetchScales(unpacked);
     unpacked_keys_ = unpacked.size();
     dot_.enter();
     for (int64_t i = 0; i < std::ssize(active_); ++i) {
@@ -154,18 +156,16 @@ class DotDriver {
                         band.score_pitch);
     dot_.softmax(band, keys.size(), scales);
     const int64_t skipped = int64_t{first} * dot_.tile_columns * dot_.element_bytes();
-    dot_.accumulate(
-        {.left = band.probabilities,
-         .left_pitch = band.probability_pitch,
-         .right = step + layout_.values_at + skipped,
-         .panel_pitch = layout_.value_panel_bytes,
-         .rows = band.rows,
-         .columns = output_columns_,
-         .groups = keys.size() / dot_.group_size(),
-         .ahead = PieceOf(next, 1, 2),
-         .unpacked = problem_.v_in_k ? RowsAhead()
-                                     : ShareOf(source, rows, next_v_, problem_.value_bytes())},
-        band);
+    dot_.accumulate({.left = band.probabilities,
+                     .left_pitch = band.probability_pitch,
+                     .right = step + layout_.values_at + skipped,
+                     .panel_pitch = layout_.value_panel_bytes,
+                     .rows = band.rows,
+                     .columns = output_columns_,
+                     .groups = keys.size() / dot_.group_size(),
+                     .ahead = PieceOf(next, 1, 2),
+                     .unpacked = ShareOf(source, rows, next_v_, problem_.value_bytes())},
+                    band);
   }
 
   // A band's share of the rows that the item packs next.
@@ -215,11 +215,11 @@ class DotKernel final : public CpuKernel {
 
   Crossover CrossoverFor(const Problem& problem) const override {
     const int32_t queries = std::max(kMaxDecodeQueries, dot_.decode_rows / problem.group_size());
-    Crossover crossover = CrossoverAt(problem, queries, std::max(dot_.decode_rows, dot_.tile_rows));
+    if (dot_.precision == Precision::kExact) {
+      return CrossoverAt(problem, queries, std::max(dot_.decode_rows, kLeastBf16Rows));
+    }
     // Decode stays exact.
-    if (dot_.precision != Precision::kExact)
-      crossover.queries = std::max(crossover.queries, queries);
-    return crossover;
+    return {std::max(CrossoverAt(problem, queries, kLeastInt8Rows).queries, queries)};
   }
 
   Tiling TilingFor(const Problem& problem) const override {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <utility>
 
 #include "kernels/api/elements.h"
 #include "kernels/api/rules/bias.h"
@@ -19,6 +21,10 @@ HeadPages SourceOf(const Problem& problem, const Tensors& tensors, const WorkIte
           .v = static_cast<char*>(const_cast<void*>(tensors.v)),
           .layout = {.kv_heads = problem.kv_heads},
           .head = item.kv_head};
+}
+
+ATTND_SHARED void FillRows(const char** rows, int32_t count, const char* first, int64_t pitch) {
+  for (int32_t i = 0; i < count; ++i, first += pitch) rows[i] = first;
 }
 
 float FixedScale(const std::vector<float>& scales, int32_t kv_head) {
@@ -78,49 +84,34 @@ AlibiOrigin ItemRows::OriginOf(int32_t query) const {
   return AlibiOriginOf(sequence_, query, {*nearest, *nearest + 1});
 }
 
-template <typename Visit>
-void ItemRows::ForEachRun(KeyRange keys, Visit visit) const {
-  const int32_t page_size = problem_.page_size;
-  for (int32_t at = keys.begin, run = 0; at < keys.end; at += run) {
-    const int32_t key = listed_.empty() ? at : listed_[at];
-    run = keys.end - at;
-    if (page_size > 0) run = std::min(run, page_size - key % page_size);
-    // A list rises, so a run that ends at the right key has no gap.
-    if (!listed_.empty() && listed_[at + run - 1] != key + run - 1) run = 1;
-    visit(pages_.layout.VectorOf(sequence_, key, pages_.head), run);
-  }
-}
-
-void ItemRows::Locate(KeyRange keys, const char** k, const char** v) const {
+void ItemRows::Locate(KeyRange keys, const char** k, const char** v, TokenScales* scales) const {
+  if (scales != nullptr) scales->Clear();
+  const HeadPages pages = pages_;
+  const Sequence sequence = sequence_;
   const int64_t k_bytes = problem_.key_bytes();
   const int64_t v_bytes = problem_.value_bytes();
-  const int64_t step = problem_.paged() ? 1 : problem_.kv_heads;
-  ForEachRun(keys, [&, k_base = pages_.k, v_base = pages_.v](int64_t vector, int32_t count) {
-    for (int32_t i = 0; i < count; ++i, vector += step) {
-      *k++ = k_base + vector * k_bytes;
-      *v++ = v_base + vector * v_bytes;
-    }
-  });
-}
-
-void ItemRows::PrefetchScales(KeyRange keys) const {
-  if (problem_.scaling != Scaling::kByToken) return;
-  ForEachRun(keys, [&](int64_t vector, int32_t count) {
-    for (const float* scales : {pages_.k_scales, pages_.v_scales}) {
-      PrefetchRow(reinterpret_cast<const char*>(scales + vector), count * int64_t{sizeof(float)});
-    }
-    asm("");  // GCC drops a call whose only effect is to prefetch.
-  });
-}
-
-void ItemRows::ReadScales(KeyRange keys, float* k, float* v) const {
-  if (problem_.scaling != Scaling::kByToken) return;
-  ForEachRun(keys, [&](int64_t vector, int32_t count) {
-    for (int32_t i = 0; i < count; ++i) {
-      *k++ = pages_.k_scales[vector + i];
-      *v++ = pages_.v_scales[vector + i];
-    }
-  });
+  const int32_t page_size = pages.layout.page_size;
+  const int64_t step = page_size > 0 ? 1 : problem_.kv_heads;
+  const bool by_token = problem_.scaling == Scaling::kByToken;
+  const auto add_run = [&](int32_t key, int32_t count) __attribute__((always_inline)) {
+    const int64_t vector = pages.layout.VectorOf(sequence, key, pages.head);
+    FillRows(std::exchange(k, k + count), count, pages.k + vector * k_bytes, step * k_bytes);
+    FillRows(std::exchange(v, v + count), count, pages.v + vector * v_bytes, step * v_bytes);
+    if (!by_token) return;
+    const TokenScales::Run run{pages.k_scales + vector, pages.v_scales + vector, count};
+    run.Prefetch();
+    if (scales != nullptr) scales->Add(run);
+  };
+  if (problem_.lists) {
+    for (int32_t place = keys.begin; place < keys.end; ++place) add_run(listed_[place], 1);
+    return;
+  }
+  // Keys lie evenly spaced up to the end of their page.
+  for (int32_t key = keys.begin, run = 0; key < keys.end; key += run) {
+    run = keys.end - key;
+    if (page_size > 0) run = std::min(run, page_size - key % page_size);
+    add_run(key, run);
+  }
 }
 
 void ItemRows::WidenRow(const char* row, int32_t dim, float scale, float* to) const {
@@ -133,6 +124,22 @@ void ItemRows::WidenRow(const char* row, int32_t dim, float scale, float* to) co
                       record.scales[first / MlaRecord::kGroup], to + first);
   }
   micro_.widen(DType::kBF16, record.rotary, dim - MlaRecord::kLatent, to + MlaRecord::kLatent);
+}
+
+void ItemRows::RowAsBf16(const char* row, int32_t dim, char* to) const {
+  constexpr int64_t kSize = SizeOf(DType::kBF16);
+  if (!problem_.quantized) {
+    std::memcpy(to, row, dim * kSize);
+  } else if (problem_.scaling != Scaling::kMlaRecord) {
+    micro_.dequantize_bf16(*problem_.quantized, row, dim, 1, to);
+  } else {
+    const auto& record = *reinterpret_cast<const MlaRecord*>(row);
+    for (int first = 0; first < MlaRecord::kLatent; first += MlaRecord::kGroup) {
+      micro_.dequantize_bf16(DType::kFp8, &record.latent[first], MlaRecord::kGroup,
+                             record.scales[first / MlaRecord::kGroup], to + first * kSize);
+    }
+    std::memcpy(to + MlaRecord::kLatent * kSize, record.rotary, sizeof(record.rotary));
+  }
 }
 
 RowsAhead ItemRows::ShareOf(const RowPanel& rows, RowsAhead all) const {

@@ -8,6 +8,7 @@
 #include "kernels/api/problem.h"
 #include "kernels/api/rules/softmax.h"
 #include "kernels/cpu/attention/head_pages.h"
+#include "kernels/cpu/attention/token_scales.h"
 #include "kernels/cpu/simd/micro_kernels.h"
 
 namespace attnd::cpu {
@@ -44,14 +45,14 @@ class ItemRows {
   // The keys that any query of the item's sequence sees by position, or with lists the item's own.
   KeyRange SequenceKeys() const { return KeysOf(0, sequence_.queries); }
 
-  // Gives the addresses of the keys' rows of K and V.
-  void Locate(KeyRange keys, const char** k, const char** v) const;
-  // These two do nothing unless the pages are scaled by token.
-  void PrefetchScales(KeyRange keys) const;
-  void ReadScales(KeyRange keys, float* k, float* v) const;
+  // Gives the addresses of the keys' rows of K and V, and of their scales, which it prefetches.
+  void Locate(KeyRange keys, const char** k, const char** v, TokenScales* scales = nullptr) const;
   // Widens the first `dim` elements of a row of K or V. A record's scales are applied, and so is
   // `scale` in pages that are scaled by token.
   void WidenRow(const char* row, int32_t dim, float scale, float* to) const;
+  // The same for bf16 queries. A token's scale is left out, so only a record's elements are
+  // rounded.
+  void RowAsBf16(const char* row, int32_t dim, char* to) const;
   // The share of `all` that a panel's product prefetches.
   RowsAhead ShareOf(const RowPanel& rows, RowsAhead all) const;
   void WidenQuery(int32_t row, float* to) const;
@@ -75,9 +76,6 @@ class ItemRows {
   float SlopeOf(int32_t row) const;
   KeyRange KeysOf(int32_t first_query, int32_t queries) const;
   AlibiOrigin OriginOf(int32_t query) const;
-  // Calls visit(first vector, count) for each run of keys that lie evenly spaced.
-  template <typename Visit>
-  void ForEachRun(KeyRange keys, Visit visit) const;
   // Each of these takes one row's scores, which lie `pitch` apart.
   void ApplyMask(int32_t row, KeyRange keys, float* scores, int64_t pitch) const;
   void AddBias(int32_t row, KeyRange keys, float* scores, int64_t pitch) const;

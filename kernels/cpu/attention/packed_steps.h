@@ -69,10 +69,22 @@ class StepPacker {
   void PackStep(const ItemRows& source, KeyRange keys, char* step) const;
 
  private:
-  // Where a granule's rows lie, and then some more for prefetches. A null row stands for zeros.
+  // A row is prefetched when the one this far before it is read. Rows are transposed 16 at a time.
+  static constexpr int32_t kLookahead = 32;
+
+  // Where a granule's rows of K or of V lie, and then some more to prefetch.
   struct Rows {
-    std::array<const char*, kGranule + kRowsAhead> at = {};
-    std::array<float, kGranule> scales = {};  // From pages that are scaled by token.
+    int32_t dim;
+    int32_t bytes;
+    KeyRange packed;  // The other rows stand for zeros.
+    std::array<const char*, kGranule + kLookahead> at = {};
+    std::array<float, kGranule + kLookahead> scales = {};  // From pages that are scaled by token.
+
+    // Null for zeros.
+    ATTND_SHARED const char* Take(int32_t index) const {
+      if (at[index + kLookahead] != nullptr) PrefetchRow(at[index + kLookahead], bytes);
+      return index >= packed.begin && index < packed.end ? at[index] : nullptr;
+    }
   };
 
   // These take the granule that starts at the step's key `first`.
@@ -83,12 +95,9 @@ class StepPacker {
   // Where the columns of K from the step's key `key` on go, and where that key's group of V goes.
   char* ColumnsAt(char* step, int32_t key) const;
   char* GroupAt(char* step, int32_t key) const;
-  // These two pad the row to whole granules, and prefetch a later one. The second returns the row
-  // itself if that will do, and leaves out a token's scale, so that codes stay exact.
-  void Widen(const ItemRows& source, const char* const* row, int32_t dim, float scale,
-             float* to) const;
-  const char* AsBf16(const ItemRows& source, const char* const* row, int32_t dim, char* copy) const;
-  void PrefetchAfter(const char* const* row, int32_t dim) const;
+  // These two pad the row to whole granules. The second returns the row itself if that will do.
+  static void Widen(const ItemRows& source, const Rows& rows, int32_t index, float* to);
+  const char* AsBf16(const ItemRows& source, const Rows& rows, int32_t index, char* copy) const;
 
   const DotKernels& dot_;
   const Problem& problem_;

@@ -18,14 +18,17 @@ constexpr int32_t kTileKeys = 96;
 constexpr int64_t kMostPanels = 8;
 // What an item's Q and output may take of a core's L2.
 constexpr int64_t kItemBytes = 384 << 10;
-// From this many rows on a KV head, copying a tile costs less than decoding it in place.
-constexpr int32_t kTallRows = 32;
+// From this many rows on a KV head, copying a tile costs no more than decoding it in place, where
+// codes are widened again for every panel.
+constexpr int32_t kTallRows = 128;
+constexpr int32_t kTallQuantizedRows = 32;
 
 // Where a tile's rows of K and V lie.
 struct TileRows {
   KeyRange keys;
   std::array<const char*, kTileKeys> k;
   std::array<const char*, kTileKeys> v;
+  TokenScales scales;
 };
 
 class TiledDriver {
@@ -99,14 +102,13 @@ class TiledDriver {
 
   void Locate(const ItemRows& source, int32_t first) {
     next_.keys = {first, std::min(first + kTileKeys, source.item().keys.end)};
-    source.Locate(next_.keys, next_.k.data(), next_.v.data());
-    source.PrefetchScales(next_.keys);
+    source.Locate(next_.keys, next_.k.data(), next_.v.data(), &next_.scales);
   }
 
   void LoadTile(const ItemRows& source) const {
     std::array<float, kTileKeys> k_scales = {};
     std::array<float, kTileKeys> v_scales = {};
-    source.ReadScales(next_.keys, k_scales.data(), v_scales.data());
+    next_.scales.Read(k_scales.data(), v_scales.data());
     const int32_t count = next_.keys.size();
     for (int32_t i = 0; i < count; ++i) {
       if (i + kRowsAhead < count) PrefetchRow(next_.k[i + kRowsAhead], problem_.key_bytes());
@@ -130,9 +132,8 @@ class TiledDriver {
                   ahead(next_.k, problem_.key_bytes())},
                  source.score_scale());
     source.ToProbabilities(rows, keys);
-    micro_.accumulate(rows.panel,
-                      {values_ + skipped * value_pitch_, value_pitch_, count, problem_.value_dim,
-                       problem_.v_in_k ? RowsAhead() : ahead(next_.v, problem_.value_bytes())});
+    micro_.accumulate(rows.panel, {values_ + skipped * value_pitch_, value_pitch_, count,
+                                   problem_.value_dim, ahead(next_.v, problem_.value_bytes())});
   }
 
   void Finish(const ItemRows& source, const RowPanel& rows, Partials& partials) {
@@ -168,7 +169,8 @@ class TiledKernel final : public CpuKernel {
   std::string name() const override { return micro_.name; }
 
   Crossover CrossoverFor(const Problem& problem) const override {
-    return CrossoverAt(problem, kMaxDecodeQueries, kTallRows);
+    return CrossoverAt(problem, kMaxDecodeQueries,
+                       problem.quantized ? kTallQuantizedRows : kTallRows);
   }
 
   Tiling TilingFor(const Problem& problem) const override {

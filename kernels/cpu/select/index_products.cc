@@ -15,10 +15,9 @@ class NextTile {
   NextTile(const Problem& problem, int32_t tile_keys)
       : bytes_(problem.key_bytes()), rows_(tile_keys) {}
 
-  void Locate(const ItemRows& source, KeyRange keys) {
+  void Locate(const ItemRows& source, KeyRange keys, TokenScales* scales = nullptr) {
     count_ = keys.size();
-    source.Locate(keys, rows_.data(), rows_.data());  // V lies in K.
-    source.PrefetchScales(keys);
+    source.Locate(keys, rows_.data(), rows_.data(), scales);  // V lies in K.
   }
   const char* row(int32_t index) const { return rows_[index]; }
   RowsAhead ShareOf(const ItemRows& source, int32_t first, int32_t rows) const {
@@ -64,8 +63,9 @@ class FloatProducts final : public IndexProducts {
   void LoadKeys(const ItemRows& source, KeyRange keys, KeyRange next) override {
     const int32_t width = tile_keys();
     const int32_t first = keys.begin % width;
-    next_.Locate(source, keys);
-    source.ReadScales(keys, scales_.data(), scales_.data());
+    TokenScales scales;
+    next_.Locate(source, keys, &scales);
+    scales.Read(scales_.data(), scales_.data());
     for (int32_t column = first / kQuad * kQuad; column < first + keys.size(); column += kQuad) {
       for (int i = 0; i < kQuad; ++i) {
         const int32_t key = std::clamp(column + i - first, 0, keys.size() - 1);

@@ -84,6 +84,8 @@ struct MicroKernels {
   void (*widen)(DType type, const void* from, int count, float* to);
   // Widens fp8 or int8, and multiplies by `scale`.
   void (*dequantize)(DType type, const void* from, int count, float scale, float* to);
+  // The same, rounded to bf16. Null where no product takes bf16.
+  void (*dequantize_bf16)(DType type, const void* from, int count, float scale, void* to);
   // Stores floats in a float type, exactly as StoreElement does.
   void (*narrow)(DType type, const float* from, int count, void* to);
   // Stores from / scale as fp8 or int8, exactly as StoreElement does.
@@ -99,6 +101,9 @@ struct MicroKernels {
   // The same two products for decode.
   void (*score_stored)(const Panel& panel, StoredRows keys, float scale, Upcoming& ahead);
   void (*accumulate_stored)(const Panel& panel, StoredRows values, Upcoming& ahead);
+  // Multiplies `count` lines of decode's scores by a factor for each key. It may read a vector
+  // more.
+  void (*scale_keys)(const Panel& panel, const float* factors, int count);
   // Lists the first `row_pieces` of Upcoming's pieces in each of `count` rows, a multiple of 4.
   void (*list_pieces)(const char* const* rows, int count, int row_pieces, const char** pieces);
   // Adds weights[row] * relu(products[row]) to `totals`, for each row in turn. A row is a whole

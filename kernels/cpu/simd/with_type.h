@@ -31,14 +31,20 @@ ATTND_SHARED void WithCount(int count, Body body) {
   body.template operator()<Most>();
 }
 
+// Calls body.operator()<rows>(), for a decode panel.
+template <typename Body>
+ATTND_SHARED void WithRows(const Panel& panel, int64_t lanes, Body body) {
+  if (panel.line_keys == lanes) return body.template operator()<1>();
+  if (panel.line_keys == lanes / 2) return body.template operator()<2>();
+  return body.template operator()<kDecodePanelRows>();
+}
+
 // Calls body.operator()<type, rows>(). With Bf16Queries, the type is bf16, fp8 or int8.
 template <bool Bf16Queries = false, typename Body>
 void WithShape(const Panel& panel, int64_t lanes, DType type, Body body) {
   WithType(type, [&]<DType Type>() {
     if constexpr (!Bf16Queries || (Type != DType::kF32 && Type != DType::kF16)) {
-      if (panel.line_keys == lanes) return body.template operator()<Type, 1>();
-      if (panel.line_keys == lanes / 2) return body.template operator()<Type, 2>();
-      return body.template operator()<Type, kDecodePanelRows>();
+      WithRows(panel, lanes, [&]<int Rows>() { body.template operator()<Type, Rows>(); });
     }
   });
 }

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "kernels/base/host_device.h"
 #include "kernels/cpu/simd/micro_kernels.h"
@@ -83,15 +84,24 @@ class VectorElements {
 
   static void Widen(DType type, const void* from, int count, float* to) {
     WithType(type, [=]<DType Type>() {
-      WidenRow<Type>(static_cast<const char*>(from), count, to, [](Floats x) { return x; });
+      ConvertRow<Type>(from, count, to, [](Chunk chunk) { return InOrder<Type>(chunk); });
     });
   }
 
   static void Dequantize(DType type, const void* from, int count, float scale, float* to) {
-    const auto* codes = static_cast<const char*>(from);
-    const auto scaled = [=](Floats x) { return x * scale; };
-    if (type == DType::kFp8) return WidenRow<DType::kFp8>(codes, count, to, scaled);
-    WidenRow<DType::kInt8>(codes, count, to, scaled);
+    DequantizeRow(type, from, count, scale, to, [](Chunk chunk) { return chunk; });
+  }
+
+  // Ties round away from zero. No carry leaves a NaN, unless the scale's payload is in it.
+  static void DequantizeBf16(DType type, const void* from, int count, float scale, void* to) {
+    DequantizeRow(type, from, count, __builtin_isnan(scale) ? __builtin_nanf("") : scale, to,
+                  [](Chunk chunk) {
+                    const auto rounded = [](Floats x) {
+                      return reinterpret_cast<Shorts>(reinterpret_cast<Ints>(x) + 0x8000);
+                    };
+                    return UpperHalves(rounded(chunk.first), rounded(chunk.second),
+                                       std::make_integer_sequence<int, kChunk>());
+                  });
   }
 
   static void Narrow(DType type, const float* from, int count, void* to) {
@@ -137,29 +147,46 @@ class VectorElements {
     return vector;
   }
 
-  // Stores change(x) for each vector x of the row.
-  template <DType Type, typename Change>
-  ATTND_SHARED static void WidenRow(const char* from, int count, float* to, Change change) {
-    constexpr int kSize = SizeOf(Type);
-    int first = 0;
-    for (; first + kChunk <= count; first += kChunk) {
-      WidenChunk<Type>(from + first * kSize, to + first, change);
-    }
-    if (first == count) return;
-    char tail[kChunk * kSize] = {};
-    float floats[kChunk];
-    std::memcpy(tail, from + first * kSize, (count - first) * kSize);
-    WidenChunk<Type>(tail, floats, change);
-    std::memcpy(to + first, floats, (count - first) * sizeof(float));
+  template <int... Lane>
+  ATTND_SHARED static Shorts UpperHalves(Shorts a, Shorts b, std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(a, b, (2 * Lane + 1)...);
   }
 
-  template <DType Type, typename Change>
-  ATTND_SHARED static void WidenChunk(const char* from, float* to, Change change) {
-    const Chunk chunk = InOrder<Type>(Load<Type>(from));
-    const Floats first = change(chunk.first);
-    const Floats second = change(chunk.second);
-    std::memcpy(to, &first, sizeof(first));
-    std::memcpy(to + kLanes, &second, sizeof(second));
+  // Stores convert(chunk) for each chunk of the row, as Load gives it.
+  template <DType Type, typename Convert>
+  ATTND_SHARED static void ConvertRow(const void* row, int count, void* target, Convert convert) {
+    constexpr int kBytes = kChunk * SizeOf(Type);
+    using Converted = decltype(convert(Chunk()));
+    const auto* from = static_cast<const char*>(row);
+    auto* to = static_cast<char*>(target);
+    for (; count >= kChunk; count -= kChunk, from += kBytes, to += sizeof(Converted)) {
+      Write(convert(Load<Type>(from)), to);
+    }
+    if (count == 0) return;
+    char tail[kBytes] = {};
+    std::memcpy(tail, from, count * SizeOf(Type));
+    const Converted converted = convert(Load<Type>(tail));
+    std::memcpy(to, &converted, count * sizeof(Converted) / kChunk);
+  }
+
+  ATTND_SHARED static void Write(Shorts shorts, char* to) {
+    std::memcpy(to, &shorts, sizeof(shorts));
+  }
+  ATTND_SHARED static void Write(Chunk chunk, char* to) {
+    Store<DType::kF32>(chunk.first, to);
+    Store<DType::kF32>(chunk.second, to + sizeof(Floats));
+  }
+
+  template <typename Finish>
+  ATTND_SHARED static void DequantizeRow(DType type, const void* from, int count, float scale,
+                                         void* to, Finish finish) {
+    // This cannot overflow, since the scale times 448 is an element.
+    const float factor = type == DType::kFp8 ? scale * kFp8Unit : scale;
+    const auto convert = [=](Chunk chunk) {
+      return finish(Chunk{chunk.first * factor, chunk.second * factor});
+    };
+    if (type == DType::kFp8) return ConvertRow<DType::kFp8>(from, count, to, convert);
+    ConvertRow<DType::kInt8>(from, count, to, convert);
   }
 
   // In these two, adding a power of two rounds to the step wanted, and leaves the code in the low

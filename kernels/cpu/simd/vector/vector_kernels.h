@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/api/rules/softmax.h"
 #include "kernels/cpu/simd/micro_kernels.h"
@@ -27,6 +28,7 @@ class VectorKernels {
             .strip = kStrip,
             .widen = VectorElements<Isa>::Widen,
             .dequantize = VectorElements<Isa>::Dequantize,
+            .dequantize_bf16 = VectorElements<Isa>::DequantizeBf16,
             .narrow = VectorElements<Isa>::Narrow,
             .quantize = VectorElements<Isa>::Quantize,
             .score = Score,
@@ -36,6 +38,7 @@ class VectorKernels {
             .accumulate = Accumulate,
             .score_stored = Decode::Score,
             .accumulate_stored = Decode::Accumulate,
+            .scale_keys = ScaleKeys,
             .list_pieces = Decode::ListPieces,
             .add_rectified = AddRectified,
             .product = VectorProducts<Isa>::Table()};
@@ -96,6 +99,17 @@ class VectorKernels {
         MultiplyStrip<Width>(
             values.data + d, 1, values.pitch, Vectors(panel.scores), values.count,
             [=](int at, int i, Floats sum) { output[at] = output[at] * decay[i] + sum; });
+      }
+    });
+  }
+
+  static void ScaleKeys(const Panel& panel, const float* factors, int count) {
+    WithRows(panel, kLanes, [&]<int Rows>() {
+      Floats* const scores = Vectors(panel.scores);
+      for (int line = 0; line < count; ++line, factors += kLanes / Rows) {
+        Floats next;
+        std::memcpy(&next, factors, sizeof(next));
+        scores[line] *= Math::Shuffle(next, next, [](int i) { return i / Rows; });
       }
     });
   }
