@@ -98,6 +98,35 @@ TEST_P(AtBits, Decode) {
   }
 }
 
+// Panels of four rows, two and one scale their keys. Records are widened for both kernels.
+TEST_P(AtBits, ScalesInThePages) {
+  for (const bool decode : {true, false}) {
+    Problem problem = OneHead(DType::kF32, 5, 3);
+    reference::UsePages(problem, 4, decode ? DType::kFp8 : DType::kInt8, Scaling::kByToken);
+    problem.Append(1, 83);
+    problem.Append(6, 70);
+    ExpectMatches(problem, decode);
+    problem = OneHead(DType::kBF16, 576, 512);
+    problem.v_in_k = true;
+    reference::UsePages(problem, 4, DType::kFp8, Scaling::kMlaRecord);
+    problem.lists = {.entries = 4};
+    problem.Append(1, 9);
+    ExpectMatches(problem, decode);
+  }
+}
+
+// The keys take a second tile.
+TEST_P(AtBits, Select) {
+  Problem problem = OneHead(DType::kF16, 5, 5);
+  problem.q_heads = 3;
+  problem.v_in_k = true;
+  reference::UsePages(problem, 4);
+  problem.Append(2, 3 * lanes() + 5);
+  reference::SelectSample sample(problem, {.count = 7}, 0);
+  ASSERT_EQ(reference::RunOn(*backend().runtime, sample), absl::OkStatus());
+  EXPECT_EQ(reference::Compare(sample), absl::OkStatus());
+}
+
 // Each way of streaming columns, a full strip and a short one, and tails in inputs and outputs.
 TEST_P(AtBits, Projection) {
   for (const DType dtype : kTypes) {

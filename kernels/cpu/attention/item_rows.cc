@@ -7,7 +7,6 @@
 
 #include "kernels/api/elements.h"
 #include "kernels/api/rules/bias.h"
-#include "kernels/cpu/simd/prefetch.h"
 
 namespace attnd::cpu {
 namespace {
@@ -31,8 +30,8 @@ float FixedScale(const std::vector<float>& scales, int32_t kv_head) {
   return scales.empty() ? 1 : scales[kv_head];
 }
 
-// -inf hides a key whatever its score.
-float Biased(float score, float bias) {
+// The same as Biased, whose conditional sum GCC will not vectorize.
+float WithBias(float score, float bias) {
   const float kept = bias == kNoScore ? 0 : score;
   return kept + bias;
 }
@@ -242,9 +241,9 @@ void ItemRows::AddBias(int32_t row, KeyRange keys, float* scores, int64_t pitch)
       micro_.widen(bias.dtype, from, count, terms.data());
     }
     if (pitch == 1) {
-      std::transform(scores, scores + count, terms.begin(), scores, Biased);
+      std::transform(scores, scores + count, terms.begin(), scores, WithBias);
     } else {
-      for (int32_t i = 0; i < count; ++i) scores[i * pitch] = Biased(scores[i * pitch], terms[i]);
+      for (int32_t i = 0; i < count; ++i) scores[i * pitch] = WithBias(scores[i * pitch], terms[i]);
     }
   }
 }

@@ -10,6 +10,7 @@
 #include "kernels/cpu/attention/head_pages.h"
 #include "kernels/cpu/attention/token_scales.h"
 #include "kernels/cpu/simd/micro_kernels.h"
+#include "kernels/cpu/simd/prefetch.h"
 
 namespace attnd::cpu {
 
@@ -47,6 +48,11 @@ class ItemRows {
 
   // Gives the addresses of the keys' rows of K and V, and of their scales, which it prefetches.
   void Locate(KeyRange keys, const char** k, const char** v, TokenScales* scales = nullptr) const;
+  // For a row of K or V that is read soon. A core that drops prefetches keeps more of those into
+  // L1.
+  ATTND_SHARED void PrefetchSoon(const char* row, int32_t bytes) const {
+    micro_.drops_prefetches ? PrefetchRow<kIntoL1>(row, bytes) : PrefetchRow(row, bytes);
+  }
   // Widens the first `dim` elements of a row of K or V. A record's scales are applied, and so is
   // `scale` in pages that are scaled by token.
   void WidenRow(const char* row, int32_t dim, float scale, float* to) const;

@@ -31,7 +31,7 @@ void StepPacker::Begin(const ItemRows& source) {
     const char* value = nullptr;
     float value_scale = 0;
     source.Locate({key, key + 1}, &rows.at[i], &value, &scales);
-    PrefetchRow(rows.at[i], rows.bytes);
+    source.PrefetchSoon(rows.at[i], rows.bytes);
     scales.Read(&rows.scales[i], &value_scale);
   }
   const float share = 1 / static_cast<float>(std::max(count, 1));
@@ -143,14 +143,14 @@ char* StepPacker::GroupAt(char* step, int32_t key) const {
 }
 
 void StepPacker::Widen(const ItemRows& source, const Rows& rows, int32_t index, float* to) {
-  const char* const row = rows.Take(index);
+  const char* const row = rows.Take(source, index);
   if (row != nullptr) source.WidenRow(row, rows.dim, rows.scales[index], to);
   std::fill(to + (row != nullptr ? rows.dim : 0), to + RoundUp(rows.dim, kGranule), 0.0F);
 }
 
 ATTND_SHARED const char* StepPacker::AsBf16(const ItemRows& source, const Rows& rows, int32_t index,
                                             char* copy) const {
-  const char* const row = rows.Take(index);
+  const char* const row = rows.Take(source, index);
   const bool whole = row != nullptr && rows.dim % kGranule == 0;
   if (whole && !problem_.quantized) return row;
   if (!whole) std::fill_n(copy, RoundUp(rows.dim, kGranule) * SizeOf(DType::kBF16), 0);

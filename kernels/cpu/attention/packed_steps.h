@@ -6,7 +6,6 @@
 
 #include "kernels/cpu/attention/item_rows.h"
 #include "kernels/cpu/simd/dot_kernels.h"
-#include "kernels/cpu/simd/prefetch.h"
 #include "kernels/cpu/simd/scratch.h"
 
 namespace attnd::cpu {
@@ -81,8 +80,8 @@ class StepPacker {
     std::array<float, kGranule + kLookahead> scales = {};  // From pages that are scaled by token.
 
     // Null for zeros.
-    ATTND_SHARED const char* Take(int32_t index) const {
-      if (at[index + kLookahead] != nullptr) PrefetchRow(at[index + kLookahead], bytes);
+    ATTND_SHARED const char* Take(const ItemRows& source, int32_t index) const {
+      if (at[index + kLookahead] != nullptr) source.PrefetchSoon(at[index + kLookahead], bytes);
       return index >= packed.begin && index < packed.end ? at[index] : nullptr;
     }
   };

@@ -111,10 +111,12 @@ class TiledDriver {
     next_.scales.Read(k_scales.data(), v_scales.data());
     const int32_t count = next_.keys.size();
     for (int32_t i = 0; i < count; ++i) {
-      if (i + kRowsAhead < count) PrefetchRow(next_.k[i + kRowsAhead], problem_.key_bytes());
+      if (i + kRowsAhead < count)
+        source.PrefetchSoon(next_.k[i + kRowsAhead], problem_.key_bytes());
       source.WidenRow(next_.k[i], problem_.key_dim, k_scales[i], keys_ + i * key_pitch_);
       if (problem_.v_in_k) continue;
-      if (i + kRowsAhead < count) PrefetchRow(next_.v[i + kRowsAhead], problem_.value_bytes());
+      if (i + kRowsAhead < count)
+        source.PrefetchSoon(next_.v[i + kRowsAhead], problem_.value_bytes());
       source.WidenRow(next_.v[i], problem_.value_dim, v_scales[i], values_ + i * value_pitch_);
     }
   }

@@ -12,14 +12,16 @@ namespace attnd::cpu {
 inline constexpr int32_t kRowsAhead = 8;
 
 // Inlined, since GCC drops a call whose only effect is to prefetch.
+template <int Locality = kIntoL2>
 ATTND_SHARED void Prefetch(const char* start, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, kIntoL2);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(start + at, 0, Locality);
 }
 
 // A row need not start on a cache line.
+template <int Locality = kIntoL2>
 ATTND_SHARED void PrefetchRow(const char* row, int64_t bytes) {
-  Prefetch(row, bytes);
-  __builtin_prefetch(row + bytes - 1, 0, kIntoL2);
+  Prefetch<Locality>(row, bytes);
+  __builtin_prefetch(row + bytes - 1, 0, Locality);
 }
 
 // Prefetches the rows that fall to [begin, end) of a product's `whole` extent.

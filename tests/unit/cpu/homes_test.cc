@@ -1,5 +1,6 @@
 // A head's pages lie in its home's memory, and its work runs there.
 #include <algorithm>
+#include <cmath>
 #include <latch>
 #include <map>
 #include <mutex>
@@ -16,6 +17,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/api/rules/head_homes.h"
 #include "kernels/cpu/attention/head_pages.h"
+#include "kernels/cpu/backend.h"
 #include "kernels/cpu/host/home_memory.h"
 #include "kernels/cpu/host/host.h"
 #include "kernels/cpu/host/thread_pool.h"
@@ -298,6 +300,33 @@ TEST(HomeMemory, AsksForEachHeadsPagesOfItsOwnNodes) {
       }
     }
   }
+}
+
+TEST(HeadsApart, KeepTheirScalesApartToo) {
+  Problem problem = test::MakeProblem(DType::kBF16, 8, {{2, 11}}, 3, 3);
+  reference::UsePages(problem, 4, DType::kFp8, Scaling::kByToken);
+  test::Sample sample(problem, 0);
+  sample.appended = 11;
+  Tensors tensors = sample.PrepareRun();
+  // Each head has a quarter of its stride for each of K, V and their scales.
+  constexpr int64_t kQuarter = 64;
+  std::vector<float> memory(3 * 4 * kQuarter, NAN);
+  const CacheLayer cache{&memory[0], &memory[kQuarter], &memory[2 * kQuarter],
+                         &memory[3 * kQuarter]};
+  const int64_t stride = 4 * kQuarter * sizeof(float);
+  tensors.caches = {&cache, 1};
+  tensors.head_strides = {&stride, 1};
+  const Backend backend = OpenBackend({}).value();
+  const Kernel& kernel = *backend.kernels.front();
+  const Plan plan = scheduler::MakePlan(sample.problem, backend.device.topology,
+                                        kernel.TilingFor(problem), Mapping::kAuto);
+  const Pass pass{&kernel, &plan};
+  ASSERT_OK(
+      RunAndWait(*backend.runtime, AttentionOp{&sample.problem, tensors, {&pass, 1}}).status());
+  EXPECT_OK(reference::Compare(sample));
+  const int64_t slot = sample.pages.slots[0].index;
+  EXPECT_EQ(cache.v_scales[2 * 4 * kQuarter + slot],
+            sample.pages.after[0].OnHost().v_scales[(slot / 4 * 3 + 2) * 4 + slot % 4]);
 }
 
 TEST(HomeMemory, ServesWhenBindingIsRefusedAndSaysSoOnce) {

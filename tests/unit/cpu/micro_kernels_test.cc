@@ -1,14 +1,19 @@
-// Each instruction set's conversions and exponential against scalar code. It also runs on Arm.
+// Each instruction set's conversions, exponential and Select against scalar code. It also runs on
+// Arm.
 #include "kernels/cpu/x86/micro_kernels.h"
 
 #include <bit>
+#include <cfloat>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include <gtest/gtest.h>
 
 #include "kernels/api/elements.h"
 #include "kernels/cpu/a64fx/detect.h"
+#include "kernels/cpu/backend.h"
+#include "kernels/reference/run.h"
 
 namespace attnd::cpu {
 namespace {
@@ -105,6 +110,56 @@ TEST(MicroKernels, QuantizeAsTheScalarCodeDoes) {
         micro.quantize(type, values.data(), static_cast<int>(values.size()), scale, codes.data());
         EXPECT_TRUE(codes == expected) << micro.name << ", " << NameOf(type) << ", " << scale;
       }
+    }
+  }
+}
+
+// Every code, and then a tail. The second scale has the payload from which rounding would carry.
+TEST(MicroKernels, DequantizeAsTheScalarCodeDoes) {
+  std::vector<uint8_t> codes(259);
+  std::iota(codes.begin(), codes.end(), 0);
+  const int count = static_cast<int>(codes.size());
+  for (const MicroKernels& micro : Forms()) {
+    for (const DType type : {DType::kFp8, DType::kInt8}) {
+      for (const float scale : {1.0F, std::bit_cast<float>(-1), 0.37F, FLT_MAX / 448}) {
+        std::vector<float> floats(count + 1);
+        std::vector<uint16_t> halves(count + 1);
+        micro.dequantize(type, codes.data(), count, scale, floats.data());
+        if (micro.dequantize_bf16)
+          micro.dequantize_bf16(type, codes.data(), count, scale, halves.data());
+        for (int i = 0; i <= count; ++i) {
+          const float exact = i < count ? LoadElement(type, codes.data(), i) * scale : 0;
+          const auto within = [&](float actual, float share) {
+            return std::isnan(exact)
+                       ? std::isnan(actual)
+                       : actual == exact || std::abs(actual - exact) <= share * std::abs(exact);
+          };
+          ASSERT_TRUE(within(floats[i], 0)) << micro.name << ", " << i << " times " << scale;
+          if (micro.dequantize_bf16 == nullptr || scale > 1) continue;
+          ASSERT_TRUE(within(LoadElement(DType::kBF16, halves.data(), i), scale == 1 ? 0 : 0x1p-8F))
+              << micro.name << ", " << i << " times " << scale;
+        }
+      }
+    }
+  }
+}
+
+// A device selects with its fastest form only. One query's heads reach past a band of rows.
+TEST(MicroKernels, SelectInEachForm) {
+  for (const MicroKernels& micro : Forms()) {
+    const Backend backend = OpenBackend({}, {&micro, 1}).value();
+    for (const Selector& selector : {Selector{20}, Selector{3, 7, 1}}) {
+      Problem problem{.dtype = DType::kBF16,
+                      .q_heads = 35,
+                      .key_dim = 9,
+                      .value_dim = 9,
+                      .v_in_k = true,
+                      .rules = {.window_left = 50}};
+      reference::UsePages(problem, 4, DType::kFp8, Scaling::kByToken);
+      problem.Append(2, 70);
+      reference::SelectSample sample(problem, selector, 0);
+      ASSERT_EQ(reference::RunOn(*backend.runtime, sample), absl::OkStatus());
+      EXPECT_EQ(reference::Compare(sample), absl::OkStatus()) << micro.name;
     }
   }
 }
