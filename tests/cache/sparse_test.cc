@@ -101,6 +101,7 @@ TEST_F(Sparse, SuchCallsShareNoLaunchAndFailAlone) {
     ASSERT_TRUE(rig_.Reaches(kDepth, static_cast<double>(results.size())));
   }
   rig_.Resume();
+  EXPECT_OK(blocker.get().status());
   EXPECT_THAT(results[1].get().status(), Fails(Code::kInvalidArgument, "indices[0] has 9"));
   for (const auto& [index, mean, calls] : {std::tuple{0, 1.0F, 1},
                                            {2, 2.0F, 1},

@@ -80,12 +80,14 @@ std::vector<Problem> ProblemsWithExtras(const Kernel& kernel) {
   const Problem latent = with_sequences(Latent(), 70);
   std::vector<Problem> problems = {paged(plain, DType::kFp8, Scaling::kByToken),
                                    paged(plain, DType::kInt8, Scaling::kByToken),
+                                   paged(latent, DType::kFp8, Scaling::kByToken),
                                    paged(latent, DType::kFp8, Scaling::kMlaRecord)};
   problems.emplace_back(problems.back()).lists = KeyLists{40};
   problems.emplace_back(paged(latent, {}, Scaling::kFixed)).lists = KeyLists{40};
   problems.emplace_back(paged(plain, {}, Scaling::kFixed)).lists = KeyLists{6, 16};
   for (const DType dtype : {DType::kF32, DType::kF16}) {
-    Problem& problem = problems.emplace_back(with_sequences(Options(dtype, 64, true), 150));
+    Problem& problem =
+        problems.emplace_back(with_sequences(Options(dtype, 64, dtype == DType::kF32), 150));
     reference::AddBias(problem, dtype);
     if (dtype == DType::kF32) problem.lists = KeyLists{90};
   }
