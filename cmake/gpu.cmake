@@ -1,8 +1,10 @@
 # What the NVIDIA and AMD modules have in common. Each compiles these sources for itself.
 set(ATTND_GPU_HOST
   attention.cc call.cc device.cc gathered_attention.cc memory.cc pinned.cc projections.cc
-  rows.cc staging.cc stream_context.cc stream_pool.cc table_cache.cc weight.cc)
-set(ATTND_GPU_KERNELS kernels/lists.cu kernels/pages.cu kernels/split_heads.cu)
+  rows.cc select.cc staging.cc stream_context.cc stream_pool.cc table_cache.cc weight.cc
+  kernels/select/plan.cc)
+set(ATTND_GPU_KERNELS kernels/lists.cu kernels/pages.cu kernels/split_heads.cu
+  kernels/select/choose.cu kernels/select/score.cu)
 list(TRANSFORM ATTND_GPU_HOST PREPEND ${PROJECT_SOURCE_DIR}/kernels/gpu/)
 list(TRANSFORM ATTND_GPU_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/gpu/)
 

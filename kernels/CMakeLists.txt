@@ -52,6 +52,7 @@ if(ATTND_HAS_CUDA)
     nvidia/hopper/prefill/bf16.cu nvidia/hopper/prefill/f16.cu
     nvidia/hopper/prefill/fp8.cu nvidia/hopper/latent.cu nvidia/hopper/prefill/pack.cu nvidia/hopper/prefill/prefill.cu
     nvidia/hopper/project/split.cu nvidia/hopper/project/tiles.cc nvidia/hopper/project/whole.cu
+    nvidia/hopper/select/score.cu
     nvidia/common/tensor_map.cc nvidia/hopper/wide/wide.cu)
   set_target_properties(attnd_hopper PROPERTIES CUDA_ARCHITECTURES "90a-real" UNITY_BUILD OFF)
   # Exact division calls a subroutine, and a call serialises the products that are in flight.

@@ -68,7 +68,7 @@ absl::Status Launcher::MakeWayFor(size_t piece) {
   const std::array<Event, 2>& ended = call_.context.piece_ended;
   if (piece >= 2) ATTND_TRY(call_.gpu.NoteWait(Await(ended[piece % 2])));
   if (call_.stop.stop_requested()) return absl::CancelledError("stopped between pieces");
-  if (piece == 0 || !call_.turn->Expired()) return absl::OkStatus();
+  if (piece == 0 || call_.turn == nullptr || !call_.turn->Expired()) return absl::OkStatus();
   ATTND_TRY(call_.gpu.NoteWait(Await(ended[(piece - 1) % 2])));
   const Clock::time_point start = Clock::now();
   ATTND_TRY(TakeTurn());

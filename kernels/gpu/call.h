@@ -4,9 +4,11 @@
 #include <atomic>
 #include <mutex>
 #include <stop_token>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "kernels/api/backend.h"
+#include "kernels/gpu/kernels/select/launch.h"
 #include "kernels/gpu/stream_context.h"
 #include "kernels/gpu/table_cache.h"
 
@@ -17,6 +19,7 @@ struct Gpu {
   int index = 0;
   int multiprocessors = 0;
   double flops_per_second = 1;
+  std::vector<ScoreSpec> score_kernels;  // Fastest first. The last takes every problem.
   // Kernels that are of low priority share one stream: each fills the GPU, and its time is then its
   // own.
   std::mutex compute_mutex;

@@ -9,6 +9,7 @@
 #include "kernels/gpu/memory.h"
 #include "kernels/gpu/pinned.h"
 #include "kernels/gpu/projections.h"
+#include "kernels/gpu/select.h"
 #include "kernels/gpu/stream_pool.h"
 #include "kernels/gpu/weight.h"
 
@@ -101,6 +102,10 @@ class GpuDevice final : public Device {
     gpu_.index = description.index;
     gpu_.multiprocessors = description.properties.multiProcessorCount;
     gpu_.flops_per_second = description.info.flops_per_second;
+    for (const ScoreSpec& spec : description.score_kernels) {
+      if (spec.runs_on(description.properties)) gpu_.score_kernels.push_back(spec);
+    }
+    gpu_.score_kernels.push_back(GeneralScoreKernel());
     read_counters_ = description.read_counters;
     ATTND_GPU_TRY(SetDevice(gpu_.index));
     // Freed buffers stay in the pool, since mapping them again costs more than most kernels. A

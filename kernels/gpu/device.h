@@ -7,6 +7,7 @@
 #include "kernels/api/backend.h"
 #include "kernels/gpu/kernels/launch.h"
 #include "kernels/gpu/kernels/projection.h"
+#include "kernels/gpu/kernels/select/launch.h"
 
 namespace attnd::gpu {
 
@@ -19,6 +20,7 @@ struct Description {
   DeviceInfo info;
   std::vector<KernelSpec> kernels;  // Fastest first.
   std::vector<ProjectionSpec> projection_kernels;
+  std::vector<ScoreSpec> score_kernels;  // For Select, beside the general one.
   // Serves Device::ReadCounters. May be empty.
   std::function<absl::StatusOr<std::vector<CacheCounts>>()> read_counters;
 };

@@ -81,7 +81,8 @@ absl::StatusOr<gpu::Description> Describe(int index, const cudaDeviceProp& devic
                           .info = std::move(info),
                           .kernels = KernelsFor(device),
                           .projection_kernels = {hopper::ProjectSplitKernel(), ProjectFewKernel(),
-                                                 hopper::ProjectKernel(), ProjectKernel()}};
+                                                 hopper::ProjectKernel(), ProjectKernel()},
+                          .score_kernels = {hopper::ScoreKernel()}};
 }
 
 decltype(gpu::Description::read_counters) CounterReader([[maybe_unused]] int index,

@@ -14,7 +14,7 @@
 namespace attnd::harness {
 
 inline constexpr int kLanes = 64;
-inline constexpr int kMostThreads = 256;
+inline constexpr int kMostThreads = 512;
 
 enum class Instruction : uint8_t {
   kEnd,

@@ -13,6 +13,16 @@ using mi300x::BFloat;
 using mi300x::Half;
 using mi300x::Quantize;
 
+ATTND_DEVICE float Dequantize(DType type, uint8_t code) {
+  return (type == DType::kFp8 ? mi300x::WidenFp8(code) : mi300x::WidenInt8(code))[0];
+}
+
+inline constexpr int kWarpLanes = mi300x::kLanes;
+
+ATTND_DEVICE uint32_t FromLane(uint32_t word, int lane) {
+  return __builtin_amdgcn_ds_bpermute(4 * lane, static_cast<int>(word));
+}
+
 // A stream's kernels do not overlap.
 ATTND_DEVICE void LetNextStart() {}
 ATTND_DEVICE void AwaitPrevious() {}

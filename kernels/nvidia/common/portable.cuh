@@ -12,8 +12,15 @@ namespace attnd::gpu {
 using Half = __half;
 using BFloat = __nv_bfloat16;
 using cuda::AwaitPrevious;
+using cuda::Dequantize;
 using cuda::LetNextStart;
 using cuda::Quantize;
+
+inline constexpr int kWarpLanes = 32;
+
+__device__ __forceinline__ uint32_t FromLane(uint32_t word, int lane) {
+  return __shfl_sync(cuda::kWholeWarp, word, lane);
+}
 
 template <auto Kernel, typename... Parameters>
 cudaError_t LaunchInTurn(uint32_t blocks, int threads, cudaStream_t stream,

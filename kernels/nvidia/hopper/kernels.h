@@ -1,6 +1,7 @@
 // The kernels for Hopper (sm_90a). All take f16 and bf16, and head sizes that are multiples of 8.
 #pragma once
 
+#include "kernels/gpu/kernels/select/launch.h"
 #include "kernels/nvidia/common/launch.h"
 #include "kernels/nvidia/common/plain.h"
 
@@ -20,6 +21,9 @@ cuda::KernelSpec LatentKernel();
 cuda::ProjectionSpec ProjectSplitKernel();
 // In f16 and bf16: any number of tokens, and outputs that are a multiple of 8.
 cuda::ProjectionSpec ProjectKernel();
+
+// Select, with up to 64 index heads of 64 to 128 elements, and blocks that are a multiple of 16.
+gpu::ScoreSpec ScoreKernel();
 
 inline bool IsHopper(const cudaDeviceProp& device) { return device.major == 9; }
 

@@ -36,7 +36,10 @@ void hipLaunchKernelGGL(void (*kernel)(Parameters...), dim3 blocks, dim3 threads
 // A workgroup's threads change only at barriers and at instructions across a wave.
 inline void atomicOr(uint32_t* word, uint32_t bits) { *word |= bits; }
 inline void atomicAnd(uint32_t* word, uint32_t bits) { *word &= bits; }
+inline void atomicAdd(uint32_t* word, uint32_t value) { *word += value; }
+inline void atomicMax(uint32_t* word, uint32_t value) { *word = value > *word ? value : *word; }
 inline int __popc(uint32_t word) { return std::popcount(word); }
+inline int __popcll(uint64_t word) { return std::popcount(word); }
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
