@@ -4,6 +4,7 @@
 //   Quantize(type, value)         A float as an fp8 or int8 cache holds it.
 //   Dequantize(type, code)        The value of such a code.
 //   FromLane(word, lane)          Another lane's word. All kWarpLanes lanes call it together.
+//   SumOfLanes(word)              Likewise, the sum of all lanes' words.
 //   LetNextStart, AwaitPrevious   Dependent launch, or nothing.
 //   LaunchInTurn<Kernel>(blocks, threads, stream, parameters...)
 //   LaunchOverlapped<Kernel>      The same for a kernel that calls AwaitPrevious.

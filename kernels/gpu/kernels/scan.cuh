@@ -12,7 +12,7 @@ struct PrefixSum {
 
 // It lies in shared memory.
 template <int Threads>
-class alignas(16) BlockScan {
+class BlockScan {
  public:
   // All threads call it, and it has one barrier. Another must come before the next call.
   __device__ __forceinline__ PrefixSum Sum(uint32_t own) {
@@ -26,13 +26,8 @@ class alignas(16) BlockScan {
     }
     if (lane == kWarpLanes - 1) totals_[warp] = so_far;
     __syncthreads();
-    PrefixSum sum{so_far - own, 0};
-#pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
-      if (i < warp) sum.before += totals_[i];
-      sum.total += totals_[i];
-    }
-    return sum;
+    const uint32_t total = lane < kWarps ? totals_[lane] : 0;
+    return {so_far - own + SumOfLanes(lane < warp ? total : 0), SumOfLanes(total)};
   }
 
  private:

@@ -23,6 +23,13 @@ ATTND_DEVICE uint32_t FromLane(uint32_t word, int lane) {
   return __builtin_amdgcn_ds_bpermute(4 * lane, static_cast<int>(word));
 }
 
+ATTND_DEVICE uint32_t SumOfLanes(uint32_t word) {
+  const int lane = threadIdx.x % kWarpLanes;
+#pragma unroll
+  for (int step = 1; step < kWarpLanes; step *= 2) word += FromLane(word, lane ^ step);
+  return word;
+}
+
 // A stream's kernels do not overlap.
 ATTND_DEVICE void LetNextStart() {}
 ATTND_DEVICE void AwaitPrevious() {}

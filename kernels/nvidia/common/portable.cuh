@@ -22,6 +22,10 @@ __device__ __forceinline__ uint32_t FromLane(uint32_t word, int lane) {
   return __shfl_sync(cuda::kWholeWarp, word, lane);
 }
 
+__device__ __forceinline__ uint32_t SumOfLanes(uint32_t word) {
+  return __reduce_add_sync(cuda::kWholeWarp, word);
+}
+
 template <auto Kernel, typename... Parameters>
 cudaError_t LaunchInTurn(uint32_t blocks, int threads, cudaStream_t stream,
                          const Parameters&... parameters) {

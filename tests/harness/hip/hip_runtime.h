@@ -39,7 +39,6 @@ inline void atomicAnd(uint32_t* word, uint32_t bits) { *word &= bits; }
 inline void atomicAdd(uint32_t* word, uint32_t value) { *word += value; }
 inline void atomicMax(uint32_t* word, uint32_t value) { *word = value > *word ? value : *word; }
 inline int __popc(uint32_t word) { return std::popcount(word); }
-inline int __popcll(uint64_t word) { return std::popcount(word); }
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }

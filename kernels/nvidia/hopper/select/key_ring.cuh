@@ -38,7 +38,11 @@ class KeyRing {
   // Starts to load the keys from `first` on, and those a step of the block later, and so on.
   __device__ __forceinline__ KeyRing(const gpu::Arguments& arguments, const gpu::ScoreItem& item,
                                      int32_t first, RingMemory& memory)
-      : arguments_(arguments), item_(item), memory_(memory), key_(first + OwnRow()) {
+      : arguments_(arguments),
+        item_(item),
+        memory_(memory),
+        pieces_(InOwnRegister(SharedAddress(memory.pieces))),
+        key_(first + OwnRow()) {
     Place places[kStages];
 #pragma unroll
     for (Place& place : places) place = LookUp();
@@ -90,6 +94,13 @@ class KeyRing {
     int32_t token;
   };
 
+  // ptxas 13.0 makes an illegal instruction of a copy that has a cache policy, if part of its
+  // target's address is in a uniform register. It cannot see through this.
+  static __device__ __forceinline__ uint32_t InOwnRegister(uint32_t address) {
+    const int lane = cuda::LaneIndex();
+    return __shfl_xor_sync(cuda::kWholeWarp, address ^ lane, 1) ^ lane ^ 1;
+  }
+
   __device__ __forceinline__ bool has_scales() const {
     return kWidens && arguments_.scaling == Scaling::kByToken;
   }
@@ -122,7 +133,7 @@ class KeyRing {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
         cuda::CopyOrClear(
-            SharedAddress(memory_.pieces[stage_ + piece]) + SwizzledOffset(row, lane % 8),
+            pieces_ + (stage_ + piece) * sizeof(memory_.pieces[0]) + SwizzledOffset(row, lane % 8),
             start + uint64_t{vector} * bytes + piece * kPieceRowBytes,
             vector != kNone && piece * kPieceRowBytes + lane % 8 * 16 < bytes, policy);
       }
@@ -137,6 +148,7 @@ class KeyRing {
   const gpu::Arguments& arguments_;
   const gpu::ScoreItem& item_;
   RingMemory& memory_;
+  const uint32_t pieces_;
   int32_t key_;  // The next that this lane looks up.
   Place ahead_;
   uint32_t stage_ = 0;  // The oldest.
