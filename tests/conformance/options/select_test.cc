@@ -23,6 +23,17 @@ Problem IndexProblem(DType dtype, int32_t dim, const Lengths& lengths, int32_t h
   return problem;
 }
 
+// With their rules, in two caches, and at no negative position.
+void TakeSequencesOf(const Problem& drawn, Problem& problem, std::mt19937& random) {
+  problem.rules = drawn.rules;
+  problem.sequences = drawn.sequences;
+  for (Sequence& sequence : problem.sequences) {
+    sequence.query_position += std::abs(sequence.key_position) - sequence.key_position;
+    sequence.key_position = std::abs(sequence.key_position);
+    sequence.cache = static_cast<int64_t>(random() % 2);
+  }
+}
+
 class Selects : public Conformance {
  protected:
   Device& device() {
@@ -143,14 +154,8 @@ TEST_P(Selects, SeededBatches) {
     const Problem drawn = RandomProblem(dtype, dim, dim, true, random, {.most_queries = 40});
     Problem problem =
         IndexProblem(dtype, dim, {}, from_one_to(dim < 20 ? 700 : 9), kCacheForms[from_one_to(5)]);
-    problem.rules = drawn.rules;
-    problem.sequences = drawn.sequences;
+    TakeSequencesOf(drawn, problem, random);
     if (seed % 7 == 0) problem.scale = -problem.scale;
-    for (Sequence& sequence : problem.sequences) {
-      sequence.query_position += std::abs(sequence.key_position) - sequence.key_position;
-      sequence.key_position = std::abs(sequence.key_position);
-      sequence.cache = from_one_to(2) - 1;
-    }
     const int32_t block = seed % 3 == 0 ? from_one_to(40) : 0;
     ExpectRight(problem,
                 {from_one_to(block == 0 ? 100 : 6), block, block == 0 ? 0 : from_one_to(3) - 1}, 7);
@@ -164,6 +169,28 @@ TEST_P(Selects, LongSequences) {
   ExpectRight(IndexProblem(DType::kBF16, 32, {{1, 20'000}}, 4), {16, 128, 2});
   ExpectRight(IndexProblem(DType::kF32, 8, {{2, 9000}}, 2), {2, 1000});
   ExpectRight(IndexProblem(DType::kBF16, 128, {{150, 700}}, 32), {256}, 37);
+}
+
+// Heads and blocks of the sizes that tensor cores take, with padding, masks and several tiles.
+TEST_P(Selects, SeededBatchesOfRoundSizes) {
+  for (uint32_t seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    std::mt19937 random(seed);
+    const int32_t dim = std::array{128, 64, 80}[seed % 3];
+    const DType dtype = seed % 4 == 0 ? DType::kF16 : DType::kBF16;
+    const int32_t block = seed % 2 == 0 ? 0 : std::array{16, 48, 320}[seed / 4];
+    const Problem drawn = RandomProblem(dtype, dim, dim, true, random, {.most_queries = 20});
+    Problem problem = IndexProblem(dtype, dim, {}, std::array{64, 33, 3, 20, 7}[seed % 5],
+                                   kCacheForms[1 + (seed + seed / 5) % 5]);
+    TakeSequencesOf(drawn, problem, random);
+    ExpectRight(problem, block == 0 ? Selector{30} : Selector{2, block, 1}, 3);
+  }
+}
+
+// A GPU's scratch holds fewer scores than these, and must serve several times.
+TEST_P(Selects, ManyTilesOfScores) {
+  if (!GetParam().backend->device.is_gpu()) return;
+  ExpectRight(IndexProblem(DType::kBF16, 64, {{300, 120'000}}, 2, kFp8ByToken), {2048}, 37);
 }
 
 // Each key beats all that came before it, which is the most work for a running choice.
