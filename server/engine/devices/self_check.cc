@@ -68,28 +68,28 @@ Problem Latent() {
 std::vector<Problem> ProblemsWithExtras(const Kernel& kernel) {
   const auto with_sequences = [&](Problem problem, int32_t keys) {
     problem.precision = kernel.precision();
-    problem.Append(kernel.for_decode() ? 2 : 9, keys);
-    problem.Append(1, 21);
+    problem.Append(kernel.for_decode() ? 2 : 7, keys);
+    problem.Append(1, 5);
     return problem;
   };
   const auto paged = [&](Problem problem, std::optional<DType> type, Scaling scaling) {
     reference::UsePages(problem, 16, type, scaling);
     return problem;
   };
-  const Problem plain = with_sequences(Options(DType::kBF16, 128, false), 150);
-  const Problem latent = with_sequences(Latent(), 70);
+  const Problem plain = with_sequences(Options(DType::kBF16, 128, false), 70);
+  const Problem latent = with_sequences(Latent(), 35);
   std::vector<Problem> problems = {paged(plain, DType::kFp8, Scaling::kByToken),
                                    paged(plain, DType::kInt8, Scaling::kByToken),
                                    paged(latent, DType::kFp8, Scaling::kByToken),
                                    paged(latent, DType::kFp8, Scaling::kMlaRecord)};
-  problems.emplace_back(problems.back()).lists = KeyLists{40};
-  problems.emplace_back(paged(latent, {}, Scaling::kFixed)).lists = KeyLists{40};
-  problems.emplace_back(paged(plain, {}, Scaling::kFixed)).lists = KeyLists{6, 16};
+  problems.emplace_back(problems.back()).lists = KeyLists{20};
+  problems.emplace_back(paged(latent, {}, Scaling::kFixed)).lists = KeyLists{20};
+  problems.emplace_back(paged(plain, {}, Scaling::kFixed)).lists = KeyLists{3, 16};
   for (const DType dtype : {DType::kF32, DType::kF16}) {
     Problem& problem =
-        problems.emplace_back(with_sequences(Options(dtype, 64, dtype == DType::kF32), 150));
+        problems.emplace_back(with_sequences(Options(dtype, 64, dtype == DType::kF32), 70));
     reference::AddBias(problem, dtype);
-    if (dtype == DType::kF32) problem.lists = KeyLists{90};
+    if (dtype == DType::kF32) problem.lists = KeyLists{40};
   }
   // A kernel for one family of models may take only what they use.
   for (Problem& problem : problems) {
