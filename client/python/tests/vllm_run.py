@@ -1,4 +1,4 @@
-"""Generates with vLLM in a process of its own, and writes what test_vllm_engine.py compares."""
+"""Generates with vLLM in a process of its own, and writes what the plugin's tests compare."""
 
 import asyncio
 import json
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict
+from PIL import Image
 from vllm import LLM, AsyncEngineArgs, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -34,6 +36,7 @@ def describe(worker: Any) -> dict[str, Any]:
         * os.sysconf("SC_PAGESIZE"),
         "pool": passes and passes.pool.handle,
         "pool_bytes": passes and passes.pool.inspect().bytes,
+        "groups": passes and [MessageToDict(group) for group in passes.pool.spec.groups],
         "replays": getattr(worker, "replays", 0),
         "ranks": passes and worker._remote._count,
     }
@@ -45,10 +48,18 @@ def delete_pool(worker: Any) -> None:
         client.open_pool(pool.handle).delete()
 
 
+def each_logprob(output: Any) -> list[float]:
+    return [
+        step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)
+    ]
+
+
 def summary(requests: list[Any], workers: Any) -> dict[str, Any]:
     return {
         "tokens": [list(request.outputs[0].token_ids) for request in requests],
         "logprobs": [request.outputs[0].cumulative_logprob for request in requests],
+        "prompts": [request.prompt_token_ids for request in requests],
+        "each_logprob": [each_logprob(request.outputs[0]) for request in requests],
         "cached_tokens": sum(request.num_cached_tokens for request in requests),
         "workers": workers,
     }
@@ -90,6 +101,9 @@ async def run_two_engines(job: Any, sampling: SamplingParams) -> dict[str, Any]:
 
 def main() -> None:
     job = json.loads(sys.argv[1])
+    for prompt in job["prompts"]:
+        if isinstance(prompt, dict) and (paths := prompt.pop("images", None)):
+            prompt["multi_modal_data"] = {"image": [Image.open(path) for path in paths]}
     sampling = SamplingParams(temperature=0, max_tokens=job["tokens"], ignore_eos=True, logprobs=0)
     if "data_parallel_size" in job["engine"]:
         result = asyncio.run(run_two_engines(job, sampling))

@@ -128,7 +128,8 @@ class Runner:
     def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._scale is None:
             return tensor.clone()
-        return (tensor / self._scale).to(torch.float8_e4m3fn).float() * self._scale
+        scale = tensor.abs().amax(-1, keepdim=True) / 448 if self._scale == 1 else self._scale
+        return (tensor / scale).to(torch.float8_e4m3fn).float() * scale
 
     def _tensor(self, numbers: list[int]) -> torch.Tensor:
         return torch.tensor(numbers, device=self.device)

@@ -11,7 +11,7 @@ import pytest
 if not importlib.util.find_spec("sglang"):
     pytest.skip("there is no SGLang", allow_module_level=True)
 
-from sglang_parts import Runner  # isort: skip
+from sglang_parts import DIM, Runner  # isort: skip
 
 import torch
 from servers import Cluster, Server, serve
@@ -19,7 +19,7 @@ from sglang.srt.model_executor.runner.shape_key import ShapeKey
 from sglang.srt.model_executor.runner_backend import full_cuda_graph_backend
 
 import attnd
-from attnd.sglang import _placement
+from attnd.sglang import _hooks, _placement
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def graphs_of(monkeypatch: pytest.MonkeyPatch) -> Any:
     return lambda runner: full_cuda_graph_backend.FullCudaGraphBackend(runner.graph_runner())
 
 
-@pytest.mark.parametrize("fp8_scale", [None, 0.375])
+@pytest.mark.parametrize("fp8_scale", [None, 0.375, 1], ids=["f32", "calibrated", "by token"])
 def test_prefill_and_decode(client: attnd.Client, fp8_scale: float | None) -> None:
     runner = Runner(client, fp8_scale=fp8_scale)
     runner.step("EXTEND", {3: 10, 1: 3})
@@ -43,6 +43,20 @@ def test_prefill_and_decode(client: attnd.Client, fp8_scale: float | None) -> No
     runner.step("MIXED", {3: 7, 2: 5, 1: 1})
     for _ in range(5):
         runner.step("DECODE", {1: 1, 2: 1, 3: 1})
+
+
+@pytest.mark.parametrize("fp8_scale", [0.375, 1], ids=["calibrated", "by token"])
+def test_the_pools_size_leaves_room_for_its_scales(
+    server: Server, monkeypatch: pytest.MonkeyPatch, fp8_scale: float
+) -> None:
+    with attnd.Client(server.address) as client:
+        pool = Runner(client, fp8_scale=fp8_scale).token_to_kv_pool
+        room = pool.remote.inspect().bytes
+    monkeypatch.setattr(_hooks._models, "checked_layers", lambda _: pool.layers)
+    monkeypatch.setattr(_placement, "pool_bytes", lambda _, __, share: share * room)
+    counted = _hooks._pool_bytes(None, SimpleNamespace(kv_cache_dtype=pool.dtype), 0)
+    # SGLang's own count is a byte for each element of 2 layers' K and V, which have 2 heads.
+    assert counted / (2 * 2 * 2 * DIM) == pytest.approx(pool.size + pool.page_size, rel=0.04)
 
 
 def test_a_pass_makes_no_call(runner: Runner, server: Server) -> None:

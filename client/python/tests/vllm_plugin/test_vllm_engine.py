@@ -1,10 +1,6 @@
 """vLLM with and without the plugin. scripts/test-vllm installs vLLM and runs these."""
 
 import importlib.util
-import json
-import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,52 +9,32 @@ from typing import Any
 import pytest
 import torch
 from models import WINDOW, tiny
-from servers import PACKAGE, Server, eventually, serve
+from servers import Server, eventually
+from vllm_engines import (
+    CACHE_BYTES,
+    ENGINE,
+    GPUS,
+    INTERPRETED,
+    NGRAM,
+    TOKEN_PROMPTS,
+    TOKENS,
+    a_gpu,
+    engines_server,
+    run,
+)
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="there is no vLLM")
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = "A long time ago, in a small town by the sea, there lived a clockmaker. " * 5
 TEXTS = ["The capital of France is", STORY + "One day", STORY + "His daughter"]
-TOKEN_PROMPTS = [{"prompt_token_ids": [(7 * i) % 127 + 1 for i in range(n)]} for n in (180, 3, 41)]
-# A release with no CPU build runs its runner's kernels in Triton's interpreter, which is slow.
-INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
-GPUS = torch.cuda.device_count()
-TOKENS = 24 if INTERPRETED else 64
-CACHE_BYTES = 1 << 29
 TOKEN_BYTES = 4 * 2 * 2 * 32 * 4  # In a tiny model: layers, K and V, heads, D and f32.
-# Prompts are longer than a step, so prefill is chunked and mixed with decode.
-ENGINE = {
-    "dtype": "float32",
-    "enforce_eager": True,
-    "max_model_len": 256,
-    "max_num_seqs": 4,
-    "max_num_batched_tokens": 48,
-    "block_size": 32,
-    "kv_cache_memory_bytes": CACHE_BYTES,
-} | ({"gpu_memory_utilization": 0.1} if GPUS else {})
-NGRAM = {
-    "method": "ngram",
-    "num_speculative_tokens": 3,
-    "prompt_lookup_min": 1,
-    "prompt_lookup_max": 3,
-}
-VARIABLES = {
-    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # For the function that inspects the workers.
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Once it is set at all, engines may share a NUMA node.
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "TRITON_F32_DEFAULT": "ieee",  # The local attention would otherwise round to TF32.
-}
 two_devices = pytest.mark.skipif(GPUS == 1, reason="vLLM wants a GPU for each rank")
-a_gpu = pytest.mark.skipif(not GPUS, reason="there is no GPU")
 
 
 @pytest.fixture(scope="module")
 def server() -> Iterator[Server]:
-    with serve(device="cuda:0", regions=None) if GPUS else serve() as server:
+    with engines_server() as server:
         yield server
 
 
@@ -75,22 +51,7 @@ class Model:
         assert self.local["workers"][0]["local_bytes"] > 0.9 * CACHE_BYTES
 
     def run(self, servers: str, lose_pool: bool = False, **changes: Any) -> Any:
-        result, engine = self.folder / "result.json", ENGINE | self.engine | changes
-        job = {"engine": engine, "prompts": self.prompts, "tokens": TOKENS, "result": str(result)}
-        variables = VARIABLES | {"ATTND_VLLM_SERVER": servers}
-        if "skip_tokenizer_init" in engine:  # Tiny models spend their time starting processes.
-            variables["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        program = str(PACKAGE / "tests/vllm_run.py")
-        done = subprocess.run(
-            [sys.executable, program, json.dumps(job | {"lose_pool": lose_pool})],
-            env=os.environ | variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            check=False,
-        )
-        assert done.returncode == 0, done.stdout
-        return json.loads(result.read_text())
+        return run(self.folder, self.prompts, self.engine | changes, servers, lose_pool)
 
     def compare(self, *servers: Server, **changes: Any) -> Any:
         remote = self.run(",".join(server.address for server in servers), **changes)

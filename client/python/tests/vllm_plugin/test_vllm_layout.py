@@ -7,68 +7,77 @@ import pytest
 import torch
 
 import attnd
-from attnd.vllm._layout import lay_out, overhead
+from attnd.v1 import attnd_pb2 as pb
+from attnd.vllm._layout import Layout, lay_out, specs_in
 
 
-def layer(window: int | None = None, size: int = 32, dtype: str = "auto") -> Any:
-    shape = {"num_kv_heads": 2, "head_size": size, "head_size_v": size, "block_size": 16}
-    impl = SimpleNamespace(kv_cache_dtype=dtype)
-    scales = {"_k_scale_float": 1.0, "_v_scale_float": 1.0}
-    return SimpleNamespace(impl=impl, sliding_window=window, **shape, **scales)
-
-
-def config(
-    layers: Any, *groups: str, spec: str = "AttentionSpec", manager: str = "FullAttentionManager"
+def layer(
+    size: int = 32, dtype: str = "auto", scale: float = 1, spec: str = "AttentionSpec"
 ) -> Any:
-    """Each letter of a group names a layer."""
-    kind = type(spec, (SimpleNamespace,), {})
+    shape = {"num_kv_heads": 2, "head_size": size, "head_size_v": size, "block_size": 16}
+    return SimpleNamespace(
+        impl=SimpleNamespace(kv_cache_dtype=dtype),
+        spec=type(spec, (SimpleNamespace,), {})(**shape),
+        _k_scale_float=scale,
+        _v_scale_float=scale,
+    )
+
+
+def laid_out(layers: Any, *groups: str, manager: str = "FullAttentionManager") -> Layout:
+    """Each letter of a group names a layer. One that `layers` lacks is in another stage."""
     theirs = [
         SimpleNamespace(
             layer_names=list(names),
-            kv_cache_specs={name: kind(**vars(layers[name])) for name in names},
+            kv_cache_specs={name: each.spec for name, each in layers.items()},
             manager_cls=type(manager, (), {}),
         )
         for names in groups
     ]
-    return SimpleNamespace(kv_cache_groups=theirs, num_blocks=10)
+    return lay_out(specs_in(theirs, layers), layers, torch.bfloat16, pages=10)
 
 
 def test_groups_share_the_pools_layers() -> None:
-    layers = {name: layer(8) for name in "abc"} | {name: layer() for name in "de"}
-    layout = lay_out(config(layers, "ab", "c", "de"), layers, torch.float32)
+    layout = laid_out({name: layer() for name in "abcde"}, "ab", "cz", "de")
     assert [layout.places[name].layer for name in "abcde"] == [0, 1, 0, 0, 1]
     assert [(list(group.layers), group.pages) for group in layout.groups] == [([0, 1], 10)]
-    assert overhead(layers) == 1
+    assert layout.block_bytes == 2 * 16 * 2 * 64 * 2
 
 
 def test_groups_of_different_shapes_share_nothing() -> None:
-    layers = {"a": layer(8), "b": layer(8), "c": layer(size=64), "d": layer(size=64)}
-    layout = lay_out(config(layers, "ab", "cd"), layers, torch.float32)
+    layout = laid_out({"a": layer(), "b": layer(), "c": layer(64), "d": layer(64)}, "ab", "cd")
     assert [(list(g.layers), g.key_dim) for g in layout.groups] == [([0, 1], 32), ([2, 3], 64)]
     assert [layout.places[name].group for name in "abcd"] == [0, 0, 1, 1]
-    assert overhead(layers) == 2
-    assert overhead({"a": layer(), "b": layer(size=64)}) == 1  # vLLM makes these one group.
+    assert layout.block_bytes == 2 * 16 * 2 * (64 + 128) * 2
+
+
+def test_each_cache_type_has_a_group() -> None:
+    types = ["auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_per_token_head", "int8_per_token_head"]
+    layers = {name: layer(dtype=dtype) for name, dtype in zip("abcdef", types, strict=True)}
+    layout = laid_out(layers | {"g": layer(dtype="fp8", scale=0.5)}, "abcdefg")
+    assert [(len(g.layers), g.dtype, list(g.key_scales)) for g in layout.groups] == [
+        (2, 0, []),
+        (3, pb.DATA_TYPE_FP8, []),
+        (1, pb.DATA_TYPE_INT8, []),
+        (1, pb.DATA_TYPE_FP8, [0.5, 0.5]),
+    ]
+    assert layout.block_bytes == 16 * 2 * (2 * 128 + 4 * (64 + 8) + 64)
+
+
+def test_recurrent_layers_have_no_place() -> None:
+    assert list(laid_out({"a": layer(spec="MambaSpec"), "b": layer()}, "a", "b").places) == ["b"]
 
 
 @pytest.mark.parametrize(
-    ("types", "expected"), [(("auto", "bfloat16"), torch.bfloat16), (("fp8", "fp8_e4m3"), "fp8")]
-)
-def test_layers_may_name_one_type_differently(types: tuple[str, str], expected: Any) -> None:
-    layers = {name: layer(dtype=dtype) for name, dtype in zip("ab", types, strict=True)}
-    assert lay_out(config(layers, "ab"), layers, torch.bfloat16).dtype == expected
-
-
-@pytest.mark.parametrize(
-    ("dtype", "kinds", "words"),
+    ("only", "manager", "words"),
     [
-        ("fp8", {}, "types auto and fp8"),
-        ("float16", {}, "kv_cache_dtype is float16"),
-        ("int8_per_token_head", {}, "kv_cache_dtype is int8_per_token_head"),
-        ("auto", {"spec": "MambaSpec"}, "cannot hold: MambaSpec"),
-        ("auto", {"manager": "RSWAManager"}, "cannot hold: RSWAManager"),
+        (layer(dtype="float16"), "FullAttentionManager", "kv_cache_dtype is float16"),
+        (layer(dtype="fp8_e5m2"), "FullAttentionManager", "kv_cache_dtype is fp8_e5m2"),
+        (layer(dtype="fp8_ds_mla"), "FullAttentionManager", "needs MLA with a latent of 512"),
+        (layer(spec="MambaSpec"), "MambaManager", "no attention layer"),
+        (layer(spec="CircularBufferSpec"), "FullAttentionManager", "hold: CircularBufferSpec"),
+        (layer(), "RSWAManager", "cannot hold: RSWAManager"),
     ],
 )
-def test_refusals(dtype: str, kinds: dict[str, str], words: str) -> None:
-    layers = {"a": layer(), "b": layer(dtype=dtype)}
+def test_refusals(only: Any, manager: str, words: str) -> None:
     with pytest.raises(attnd.Unsupported, match=words):
-        lay_out(config(layers, "ab", **kinds), layers, torch.bfloat16)
+        laid_out({"a": only}, "a", manager=manager)

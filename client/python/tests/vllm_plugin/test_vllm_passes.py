@@ -20,7 +20,8 @@ DIM, PAGE, ROWS, LENGTH = 64, 4, 8, 16
 WINDOWED = attnd.AttentionOptions(causal=True, window_left=3)
 # Each layer of the model: its group, and its layer in the pool.
 LAYERS = [(0, 0), (1, 0), (0, 1), (1, 1)]
-OPTIONS = [dict.fromkeys(range(2), WINDOWED), dict.fromkeys(range(2), CAUSAL)]
+OPTIONS = [dict.fromkeys("ac", WINDOWED), dict.fromkeys("bd", CAUSAL)]
+NAMES = "abcd"
 
 
 class Model:
@@ -54,12 +55,13 @@ class Model:
     def forward(self, steps: list[Pass], layers: Any = (0, 1, 2, 3)) -> None:
         for number in layers:
             index, layer = LAYERS[number]
-            self.groups[index].attend(steps[index], layer, *self.tensors[number])
+            self.groups[index].attend(steps[index], NAMES[number], layer, *self.tensors[number])
 
     def check(self, start: int, stop: int) -> None:
-        for (q, k, v), tensors, (index, layer) in zip(self.data, self.tensors, LAYERS, strict=True):
-            expected, _ = reference(q[start:stop], k[:stop], v[:stop], OPTIONS[index][layer])
-            assert_close(tensors[3][: stop - start], expected)
+        for number, (q, k, v) in enumerate(self.data):
+            options = OPTIONS[LAYERS[number][0]][NAMES[number]]
+            expected, _ = reference(q[start:stop], k[:stop], v[:stop], options)
+            assert_close(self.tensors[number][3][: stop - start], expected)
 
     def open_steps(self) -> int:
         return sum(each.stepper.is_open for each in self.groups)

@@ -11,7 +11,8 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from attnd.sglang import _models, _placement, _settings
 from attnd.sglang.backend import AttndBackend
-from attnd.sglang.pool import AttndPool
+from attnd.sglang.pool import AttndPool, group_of
+from attnd.torch._engines import token_bytes
 
 Original = Callable[..., Any]
 
@@ -58,7 +59,12 @@ def _configure(original: Original, configurator: Any, **options: Any) -> Any:
 
 
 def _pool_bytes(original: Original, configurator: Any, pre_model_load_memory: float) -> int:
-    return _placement.pool_bytes(configurator, pre_model_load_memory)
+    """SGLang divides it by the bytes of a token's K and V, which leave out their scales."""
+    dtype = configurator.kv_cache_dtype
+    group = group_of(_models.checked_layers(configurator), dtype)
+    counted = len(group.layers) * group.kv_heads * (group.key_dim + group.value_dim)
+    share = counted * dtype.itemsize / token_bytes(group, dtype)
+    return _placement.pool_bytes(configurator, pre_model_load_memory, share)
 
 
 def _pool_class(original: Original, configurator: Any, *, kind: str, default: type) -> Any:

@@ -23,8 +23,11 @@ def rank(device: str, gpu_id: int) -> Rank:
     return Rank(targets_in(SERVER_VARIABLE), number, parallel.dp_size * size, uuid)
 
 
-def pool_bytes(configurator: Any, gib_before_loading: float) -> int:
-    """The ranks of a replica share their slots, so all take the least that any has room for."""
+def pool_bytes(configurator: Any, gib_before_loading: float, share: float) -> int:
+    """The `share` of a pool that is K and V.
+
+    The ranks of a replica share their slots, so all take the least that any has room for.
+    """
     place = configurator.device, configurator.gpu_id
     gib_for_activations = gib_before_loading * (1 - get_schedule().mem_fraction_static)
     gib_for_images = mm_runtime_reservation_gb(
@@ -34,7 +37,7 @@ def pool_bytes(configurator: Any, gib_before_loading: float) -> int:
     gc.collect()  # Loading leaves tensors in cycles.
     gib_free = get_available_gpu_memory(*place) - gib_for_activations - gib_for_images
     free_on_gpu = int(gib_free * 2**30)
-    room = torch.tensor(rank(*place).default_pool_bytes(free_on_gpu), device="cpu")
+    room = torch.tensor(int(share * rank(*place).default_pool_bytes(free_on_gpu)), device="cpu")
     group = get_parallel().world_group.cpu_group
     torch.distributed.all_reduce(room, torch.distributed.ReduceOp.MIN, group)
     return int(room)

@@ -1,31 +1,40 @@
-"""Lays vLLM's groups of layers out in a pool.
+"""Lays vLLM's groups of layers out in a pool. It needs no vLLM.
 
 vLLM gives a block to one of its groups at a time. So the n-th layers of all groups share one layer
 of the pool, and a block that leaves a window can serve full attention next.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import attnd
+from attnd.torch._engines import calibrated, token_bytes
+from attnd.v1 import attnd_pb2 as pb
 
+#: For each of vLLM's groups, the spec of each of its layers.
+Specs = list[dict[str, Any]]
+
+_LATENT_KINDS = frozenset({"MLAAttentionSpec", "SlidingWindowMLASpec"})
 # Their subclasses keep more than each token's K and V, or follow other rules. From vLLM 0.35, the
 # rules are a manager's.
-_PLAIN_KINDS = frozenset(
-    {
-        "AttentionSpec",
-        "ChunkedLocalAttentionManager",
-        "ChunkedLocalAttentionSpec",
-        "DFlashSlidingWindowManager",
-        "FullAttentionManager",
-        "FullAttentionSpec",
-        "SlidingWindowManager",
-        "SlidingWindowSpec",
-    }
-)
-_FP8 = ("fp8", "fp8_e4m3")
+_PLAIN_KINDS = _LATENT_KINDS | {
+    "AttentionSpec",
+    "ChunkedLocalAttentionManager",
+    "ChunkedLocalAttentionSpec",
+    "DFlashSlidingWindowManager",
+    "FullAttentionManager",
+    "FullAttentionSpec",
+    "SlidingWindowManager",
+    "SlidingWindowSpec",
+}
+_SCALED_BY_CHECKPOINT = ("fp8", "fp8_e4m3")
+MLA_RECORD = "fp8_ds_mla"
+QUANTIZED_TYPES = {
+    **dict.fromkeys((*_SCALED_BY_CHECKPOINT, "fp8_per_token_head", MLA_RECORD), pb.DATA_TYPE_FP8),
+    "int8_per_token_head": pb.DATA_TYPE_INT8,
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Place:
 
     group: int
     layer: int
-    #: In an fp8 pool: the layer's own scales of K and V.
+    #: In a group with fixed scales: the layer's own scales of K and V.
     scales: tuple[float, float] | None = None
     #: Those over the pool's, which are of the first layer in this place.
     key_ratio: float = 1
@@ -44,83 +53,96 @@ class Place:
 @dataclass(frozen=True)
 class Layout:
     groups: list[attnd.LayerGroup]
-    dtype: Any
     places: dict[str, Place]
+    #: What the pool has for each of vLLM's blocks.
+    block_bytes: int
+
+
+def is_state(spec: Any) -> bool:
+    """Whether it is a recurrent layer's, which stays in vLLM's memory."""
+    return any(kind.__name__ == "MambaSpec" for kind in type(spec).__mro__)
+
+
+def specs_in(groups: Iterable[Any], names: Container[str]) -> Specs:
+    """Of the layers with these names. It refuses a cache that is neither a state nor plain."""
+    specs: Specs = []
+    for group in groups:
+        holder = getattr(group, "kv_cache_spec", group)  # Before vLLM 0.35, a group has one spec.
+        managers = [group.manager_cls] if hasattr(group, "manager_cls") else []
+        specs.append({})
+        for name in filter(names.__contains__, group.layer_names):
+            spec = holder.kv_cache_specs[name] if hasattr(holder, "kv_cache_specs") else holder
+            for kind in () if is_state(spec) else (type(spec), *managers):
+                if kind.__name__ not in _PLAIN_KINDS:
+                    raise attnd.Unsupported(
+                        f"{name} keeps a cache that attnd cannot hold: {kind.__name__}"
+                    )
+            specs[-1][name] = spec
+    return specs
 
 
 def scales_of(layer: Any) -> tuple[float, float]:
-    return layer._k_scale_float, layer._v_scale_float
+    """MLA's values are a part of its keys."""
+    is_latent = hasattr(layer, "kv_lora_rank")
+    return layer._k_scale_float, layer._k_scale_float if is_latent else layer._v_scale_float
 
 
-def lay_out(config: Any, layers: Mapping[str, Any], model_dtype: Any) -> Layout:
-    """Takes vLLM's `KVCacheConfig`, and the layers that have attnd's back end."""
-    fp8 = _is_fp8(layers, model_dtype)
-    groups: dict[tuple[int, ...], attnd.LayerGroup] = {}
-    firsts: dict[tuple[tuple[int, ...], int], Place] = {}
+def lay_out(specs: Specs, layers: Mapping[str, Any], model_dtype: Any, pages: int = 1) -> Layout:
+    """`layers` are those that have attnd's back end."""
+    groups: dict[object, attnd.LayerGroup] = {}
+    firsts: dict[object, Place] = {}
     places: dict[str, Place] = {}
-    for theirs in config.kv_cache_groups:
-        taken: Counter[tuple[int, ...]] = Counter()
-        for name, spec in _specs(theirs, layers):
-            shape = spec.num_kv_heads, spec.head_size, spec.head_size_v, spec.block_size
-            group = groups.setdefault(shape, _group(spec, config.num_blocks))
-            scales = scales_of(layers[name]) if fp8 else None
-            if (key := (shape, taken[shape])) not in firsts:
+    for theirs in specs:
+        taken: Counter[object] = Counter()
+        for name, spec in theirs.items():
+            if is_state(spec):
+                continue
+            if name not in layers:
+                raise attnd.Unsupported(f"{name} has an attention back end of its own")
+            cache_type = layers[name].impl.kv_cache_dtype
+            scales = scales_of(layers[name]) if cache_type in _SCALED_BY_CHECKPOINT else None
+            scales = scales if scales and calibrated(scales) else None
+            empty = _group(spec, layers[name], model_dtype, pages)
+            kind = empty.SerializeToString(), scales is None
+            group = groups.setdefault(kind, empty)
+            if (key := (kind, taken[kind])) not in firsts:
                 group.layers.append(len(firsts))
-                firsts[key] = Place(list(groups).index(shape), len(firsts), scales)
+                firsts[key] = Place(list(groups).index(kind), len(firsts), scales)
                 if scales:
-                    group.key_scales.extend([scales[0]] * spec.num_kv_heads)
-                    group.value_scales.extend([scales[1]] * spec.num_kv_heads)
-            taken[shape] += 1
+                    group.key_scales.extend([scales[0]] * group.kv_heads)
+                    group.value_scales.extend([] if group.v_in_k else [scales[1]] * group.kv_heads)
+            taken[kind] += 1
             first = firsts[key]
             ratios = [a / b for a, b in zip(scales or (), first.scales or (), strict=True)]
             places[name] = Place(first.group, first.layer, scales, *ratios)
-    return Layout(list(groups.values()), "fp8" if fp8 else model_dtype, places)
+    if not groups:
+        raise attnd.Unsupported("this rank has no attention layer whose cache attnd could hold")
+    size = sum(token_bytes(group, model_dtype) * group.page_size for group in groups.values())
+    return Layout(list(groups.values()), places, size)
 
 
-def overhead(layers: Mapping[str, Any]) -> int:
-    """With the hybrid manager, a pool is at most this many times the size that vLLM counts.
-
-    vLLM lays groups of different shapes over one another, which a pool cannot.
-    """
-    kinds = {(x.sliding_window, getattr(x, "attention_chunk_size", None)) for x in layers.values()}
-    shapes = {(x.num_kv_heads, x.head_size, x.head_size_v) for x in layers.values()}
-    return len(shapes) if len(kinds) > 1 else 1
-
-
-def _specs(group: Any, layers: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    holder = getattr(group, "kv_cache_spec", group)  # Before vLLM 0.35, a group has one spec.
-    managers = [group.manager_cls] if hasattr(group, "manager_cls") else []
-    for name in group.layer_names:
-        spec = holder.kv_cache_specs[name] if hasattr(holder, "kv_cache_specs") else holder
-        for kind in (type(spec), *managers):
-            if name not in layers or kind.__name__ not in _PLAIN_KINDS:
-                raise attnd.Unsupported(
-                    f"{name} keeps a cache that attnd cannot hold: {kind.__name__}"
-                )
-        yield name, spec
-
-
-def _is_fp8(layers: Mapping[str, Any], model_dtype: Any) -> bool:
+def _group(spec: Any, layer: Any, model_dtype: Any, pages: int) -> attnd.LayerGroup:
     """Each layer has its own cache type, which may not be the engine's."""
-    plain = str(model_dtype).removeprefix("torch.")
-    kinds = {layer.impl.kv_cache_dtype for layer in layers.values()}
-    if others := kinds - {"auto", plain, *_FP8}:
+    cache_type, plain = layer.impl.kv_cache_dtype, str(model_dtype).removeprefix("torch.")
+    if cache_type not in ("auto", plain, *QUANTIZED_TYPES):
         raise attnd.Unsupported(
-            f"kv_cache_dtype is {min(others)}, but attnd has fp8 (e4m3) and the model's {plain}"
+            f"kv_cache_dtype is {cache_type}, but attnd has {', '.join(QUANTIZED_TYPES)} and the "
+            f"model's {plain}"
         )
-    if len({kind in _FP8 for kind in kinds}) > 1:
-        raise attnd.Unsupported(
-            f"the layers have the cache types {' and '.join(sorted(kinds))}, as with "
-            "kv_cache_dtype_skip_layers or sliding_window_cache_dtype, but a pool has one type"
-        )
-    return not kinds.isdisjoint(_FP8)
-
-
-def _group(spec: Any, pages: int) -> attnd.LayerGroup:
-    return attnd.LayerGroup(
+    is_latent = type(spec).__name__ in _LATENT_KINDS
+    group = attnd.LayerGroup(
         kv_heads=spec.num_kv_heads,
         key_dim=spec.head_size,
-        value_dim=spec.head_size_v,
+        value_dim=layer.kv_lora_rank if is_latent else spec.head_size_v,
+        v_in_k=is_latent,
         page_size=spec.block_size,
         pages=pages,
+        dtype=QUANTIZED_TYPES.get(cache_type),
+        mla_record=cache_type == MLA_RECORD,
     )
+    if group.mla_record and (is_latent, group.key_dim, group.value_dim) != (True, 576, 512):
+        raise attnd.Unsupported(
+            f"kv_cache_dtype is {MLA_RECORD}, which needs MLA with a latent of 512 elements and 64 "
+            "rotary ones"
+        )
+    return group

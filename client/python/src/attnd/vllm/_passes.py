@@ -15,17 +15,18 @@ from torch import Tensor
 import attnd
 from attnd.torch import Stepper
 
-Options = dict[int, attnd.AttentionOptions]
+#: By the name of each of a group's layers. Those that share K and V are one layer of the pool.
+Options = dict[str, attnd.AttentionOptions]
 
 
 @dataclass(eq=False)
 class Pass:
-    """A group's part of a forward pass. It is the back end's metadata, so vLLM may add to it."""
+    """A group's part of a forward pass."""
 
     group: "Group"
     batch: attnd.Batch
     rows: int  # Without those that pad a batch to a captured size.
-    options: Options  # For each of the group's layers in the pool.
+    options: Options
 
 
 class Passes:
@@ -65,7 +66,7 @@ class Group:
         self._passes, self._row_bytes = passes, row_bytes
         self._described: Pass | None = None  # And not yet run.
         self._running: Pass | None = None
-        self._layers_left: set[int] = set()
+        self._layers_left: set[str] = set()
         self._reserved_rows = 0
 
     @functools.cached_property
@@ -84,23 +85,30 @@ class Group:
                 self._reserved_rows = rows
 
     def attend(
-        self, step: Pass, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, out: Tensor
+        self,
+        step: Pass,
+        name: str,
+        layer: int,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        out: Tensor,
     ) -> None:
         """After the group's last layer, it waits for the server and raises any error."""
         stepper = self.stepper
-        stepper.options = step.options
+        stepper.options[layer] = step.options[name]
         self._described = None
         if self._passes.capture is not None:
             self._passes.capture.record(step)
             stepper.attend(layer, q, k, v, out)
             return
         # A draft model runs only some of a group's layers, and may run them again.
-        if not (stepper.is_open and step is self._running and layer in self._layers_left):
+        if not (stepper.is_open and step is self._running and name in self._layers_left):
             stepper.end()
             stepper.begin(step.batch, step.rows, layer_bytes=step.rows * self._row_bytes)
             self._running, self._layers_left = step, set(step.options)
         stepper.attend(layer, q, k, v, out)
-        self._layers_left.remove(layer)
+        self._layers_left.remove(name)
         if not self._layers_left:
             stepper.end()
 

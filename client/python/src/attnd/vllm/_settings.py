@@ -1,6 +1,8 @@
 """The releases and settings of vLLM that the plugin takes, and those that it sets."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import attnd
@@ -16,16 +18,23 @@ _ENGINES = "attnd_engines"
 
 # Each of these must be unset, false, 0 or missing from the release.
 _REFUSED = {
-    "model_config.use_mla": "attnd's back end has no MLA",
-    "model_config.is_mm_prefix_lm": "attnd has no image spans: use --language-model-only",
+    "model_config.hf_text_config.index_topk": "attnd's back end has no sparse attention",
     "model_config.is_encoder_decoder": "attnd's back end has no cross-attention",
     "model_config.enable_sleep_mode": "sleep would not free attnd's pool",
     "kv_transfer_config": "a KV connector needs a local cache, and attnd leaves none",
     "cache_config.kv_offloading_size": "offloading needs a local cache, and attnd leaves none",
     "cache_config.enable_extensible_kv_cache": "attnd's pool cannot grow",
+    "cache_config.kv_sharing_fast_prefill": "attnd's layers all take a batch's every token",
+    "attention_config.mla_prefill_backend": "MLA's prefill runs on attnd",
     "attention_config.hisparse_config": "attnd's back end has no sparse attention",
     "speculative_config.enable_adaptive_verification": "attnd needs query lengths on the host",
 }
+_FORCED_FOR_CPU_MLA = (
+    ("cache_config", "block_size"),
+    ("cache_config", "enable_prefix_caching"),
+    ("scheduler_config", "enable_chunked_prefill"),
+    ("scheduler_config", "max_num_batched_tokens"),
+)
 _CONTEXT_PARALLEL = ("decode_context_parallel_size", "prefill_context_parallel_size")
 
 
@@ -64,10 +73,24 @@ def apply(config: Any) -> None:
     config.parallel_config.worker_cls = _WORKER
     if hasattr(config.cache_config, "enable_extensible_kv_cache"):
         config.cache_config.enable_extensible_kv_cache = False
+    config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False  # It writes locally.
+    # A span's first token needs its last. vLLM sets this on GPUs alone.
+    if _setting(config, "model_config.is_mm_prefix_lm"):
+        config.scheduler_config.disable_chunked_mm_input = True
     # Each engine of a dense model is later told that it is the only one.
     count = config.parallel_config.data_parallel_size
     if count > 1 and isinstance(config.additional_config, dict):
         config.additional_config = config.additional_config | {_ENGINES: count}
+
+
+@contextlib.contextmanager
+def without_cpu_mla_limits(config: Any) -> Iterator[None]:
+    """Undoes what the CPU platform, in this block, forces for the sake of its own MLA kernel."""
+    paths = _FORCED_FOR_CPU_MLA if _setting(config, "model_config.use_mla") else ()
+    kept = [(part, name, getattr(getattr(config, part), name)) for part, name in paths]
+    yield
+    for part, name, value in kept:
+        setattr(getattr(config, part), name, value)
 
 
 def engines(config: Any) -> int:

@@ -3,18 +3,23 @@
 import contextlib
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.utils.cpu_resource_utils import get_memory_node_info
+from vllm.v1.worker.utils import add_kv_sharing_layers_to_kv_cache_groups
 
+import attnd
 from attnd._ranks import Rank, targets_in
 from attnd.torch._engines import gpu_uuid
-from attnd.vllm import SERVER_VARIABLE, _layout, _settings
+from attnd.vllm import SERVER_VARIABLE, _layout, _settings, _states
 from attnd.vllm._graphs import recorded_graphs
 from attnd.vllm._passes import Passes
-from attnd.vllm.backend import AttndImpl
+from attnd.vllm._planning import planned_groups
+from attnd.vllm.backend import RemoteImpl
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
@@ -42,7 +47,7 @@ class AttndWorker(Worker):
         return Rank(targets_in(SERVER_VARIABLE), number, count, gpu_uuid(self.device))
 
     def determine_available_memory(self) -> int:
-        """The size of the pool."""
+        """What vLLM would need for as many blocks as the pool will have."""
         config = self.cache_config
         wanted: int | None = config.kv_cache_memory_bytes
         if on_gpu := self.device.type == "cuda":
@@ -53,17 +58,18 @@ class AttndWorker(Worker):
             for_decoders = _PLACEHOLDER_BYTES - super().determine_available_memory()
         finally:
             config.kv_cache_memory_bytes = wanted
-        free = self._room_on_gpu() - for_decoders if on_gpu else 0
-        size = wanted or self._remote.default_pool_bytes(free)
-        if self.vllm_config.scheduler_config.disable_hybrid_kv_cache_manager:
-            return size
-        return size // _layout.overhead(self._layers())
+        room = self._room_on_gpu() - for_decoders if on_gpu else _room_on_host()
+        specs = _layout.specs_in(planned_groups(self.model_runner), self._context)
+        counted: int = max(sum(spec.page_size_bytes for spec in each.values()) for each in specs)
+        return counted * self._blocks(specs, wanted, room)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        self._open_pool(kv_cache_config)
-        without_memory = copy.copy(kv_cache_config)
-        without_memory.kv_cache_tensors = []
-        super().initialize_from_config(without_memory)
+        config = copy.deepcopy(kv_cache_config)
+        specs = _layout.specs_in(config.kv_cache_groups, self._context)
+        self._open_pool(specs, config.num_blocks)
+        config.kv_cache_tensors = _states.tensors(specs, config.num_blocks)
+        with self._sharing_hidden(config):
+            super().initialize_from_config(config)
 
     def compile_or_warm_up_model(self) -> Any:
         assert self._passes is not None
@@ -102,21 +108,68 @@ class AttndWorker(Worker):
         unrequested: int = self.init_snapshot.free_memory - self.requested_memory
         return torch.cuda.mem_get_info(device)[0] + unused - max(unrequested, _GPU_HEADROOM)
 
-    def _layers(self) -> dict[str, Any]:
-        layers = self.vllm_config.compilation_config.static_forward_context
-        return {n: x for n, x in layers.items() if isinstance(getattr(x, "impl", None), AttndImpl)}
+    def _blocks(self, specs: _layout.Specs, pool_bytes: int | None, room: int) -> int:
+        """Each has its pages in the pool, and in a hybrid model its states in the rank's `room`."""
+        remote = _layout.lay_out(specs, self._layers(), self.model_config.dtype).block_bytes
+        local = _states.block_bytes(specs)
+        if not pool_bytes:
+            blocks = self._remote.default_pool_bytes(room * remote // (remote + local)) // remote
+            return min(blocks, max(room, 0) // local) if local else blocks
+        blocks = pool_bytes // remote
+        if local and blocks * local > room:
+            raise attnd.ResourceExhausted(
+                f"kv_cache_memory_bytes is {pool_bytes}, whose blocks need {blocks * local} bytes "
+                f"of the rank's own memory for recurrent states, but {room} are left: lower it, or "
+                "raise block_size"
+            )
+        return blocks
 
-    def _open_pool(self, config: Any) -> None:
-        layers = self._layers()
-        layout = _layout.lay_out(config, layers, self.model_config.dtype)
+    @property
+    def _context(self) -> dict[str, Any]:
+        """All the layers of this rank, by name."""
+        layers: dict[str, Any] = self.vllm_config.compilation_config.static_forward_context
+        return layers
+
+    def _layers(self) -> dict[str, Any]:
+        layers = self._context.items()
+        return {n: x for n, x in layers if isinstance(getattr(x, "impl", None), RemoteImpl)}
+
+    def _owners(self) -> dict[str, str]:
+        """For each layer that reads another's K and V, that one's name."""
+        return {
+            name: owner
+            for name, layer in self._layers().items()
+            if (owner := getattr(layer, "kv_sharing_target_layer_name", None))
+        }
+
+    @contextlib.contextmanager
+    def _sharing_hidden(self, config: Any) -> Iterator[None]:
+        """vLLM would give a layer its owner's tensor, and there is none."""
+        owners = self._owners()
+        add_kv_sharing_layers_to_kv_cache_groups(owners, config.kv_cache_groups)
+        getattr(self.model_runner, "shared_kv_cache_layers", {}).clear()
+        for name in owners:
+            self._context[name].kv_sharing_target_layer_name = None
+        yield
+        for name, owner in owners.items():
+            self._context[name].kv_sharing_target_layer_name = owner
+
+    def _open_pool(self, specs: _layout.Specs, blocks: int) -> None:
+        layers, owners, dtype = self._layers(), self._owners(), self.model_config.dtype
+        layout = _layout.lay_out(specs, layers, dtype, blocks)
+        for layer in layers.values():
+            layer.impl.adopt(layer)
         if self._passes is not None:
             self._passes.pool.close()
         pool = self._remote.client.create_pool(
-            layout.groups, layout.dtype, owner="caller", device=self._remote.device()
+            layout.groups, dtype, owner="caller", device=self._remote.device()
         )
         self._passes = Passes(pool, self.device)
-        for name, place in layout.places.items():
-            layers[name].impl.passes, layers[name].impl.place = self._passes, place
+        for name, layer in layers.items():
+            layer.impl.passes, layer.impl.stores = self._passes, name not in owners
+            layer.impl.place = layout.places[owners.get(name, name)]
+            # vLLM zeroes the new blocks of some models. attnd never reads what is left in one.
+            layer.kv_cache = torch.empty(blocks, 0, dtype=torch.uint8, device="meta")
         _log.info(
             "Rank %d keeps its KV cache of %.2f GiB on attnd's %s at %s",
             self.rank,
@@ -124,3 +177,9 @@ class AttndWorker(Worker):
             pool.spec.device,
             pool.address,
         )
+
+
+def _room_on_host() -> int:
+    """Half of what is free, since the server's pool may take as much."""
+    free: int = get_memory_node_info().available_memory
+    return free // 2
