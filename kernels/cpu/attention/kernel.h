@@ -73,19 +73,23 @@ class CpuKernel : public Kernel {
   // read K and V less often, but a small problem needs short ones to reach all workers, unless it
   // has a history to split.
   static int32_t ItemHeight(const Problem& problem, int32_t workers, int64_t most, int32_t step) {
-    // With lists, the items are alike, and each reads its own keys.
-    const int64_t items_per_worker = problem.lists ? 1 : 4;
+    constexpr int64_t kItemsPerWorker = 4;
     if (problem.lists) most = std::min<int64_t>(most, RoundUp(problem.group_size(), step));
     if (!problem.batch_invariant) {
       const Visibility visibility(problem.rules);
       int64_t rows = 0;
+      int32_t queries = 0;
       for (const Sequence& sequence : problem.sequences) {
         const KeyRange first = visibility.KeysOf(sequence, 0);
         const int32_t history =
             problem.lists ? MostListed(*problem.lists, first) : first.size() - sequence.queries;
         rows += int64_t{sequence.queries} * std::max(history / kPrefillSplitKeys, 1);
+        queries = std::max(queries, sequence.queries);
       }
-      most = std::min(most, rows * problem.q_heads / (workers * items_per_worker));
+      // Decode is split evenly, and items with lists are alike, so one for each worker will do.
+      const bool even = problem.lists || queries <= kMaxDecodeQueries;
+      const int64_t share = rows * problem.q_heads / workers;
+      most = std::min(most, even ? RoundUp<int64_t>(share, step) : share / kItemsPerWorker);
     }
     return static_cast<int32_t>(std::max<int64_t>(most / step, 1)) * step;
   }

@@ -155,5 +155,21 @@ TEST(ThreadPool, LongTasksEndUnderAFloodOfHighPriorityOnes) {
   }
 }
 
+TEST(CpuKernels, AreChosenByTheGroupWhenItIsTallOrHasLists) {
+  const Backend backend = OpenBackend({}).value();
+  for (const auto& kernel : backend.kernels) {
+    if (kernel->for_decode()) continue;
+    SCOPED_TRACE(kernel->name());
+    Problem problem = test::MakeProblem(DType::kBF16, 128, {{1, 4096}}, 128);
+    const bool exact = kernel->precision() == Precision::kExact;
+    EXPECT_EQ(kernel->CrossoverFor(problem).queries, exact ? 0 : kMaxDecodeQueries);
+    problem.q_heads = 8;
+    EXPECT_EQ(kernel->CrossoverFor(problem).queries, kMaxDecodeQueries);
+    problem.lists = {.entries = 2048};
+    const auto decode = scheduler::Phase::Decode(kernel->CrossoverFor(problem).queries);
+    EXPECT_TRUE(decode.decodes() && decode.Has({.queries = 1 << 20}));
+  }
+}
+
 }  // namespace
 }  // namespace attnd::cpu
