@@ -16,7 +16,6 @@ from transformers import (
     AutoTokenizer,
 )
 
-import attnd
 from attnd.transformers import CACHE_ARGUMENT, attach
 
 TEXTS = ["Paris, the capital of France, is", "In 1969,"]
@@ -138,8 +137,7 @@ def test_perplexity_with_8_bit_caches(server: Server, smol: Any) -> None:
 
 
 def assert_encoder_is_on_the_server(remote: Any, rows: int, tokens: int) -> None:
-    assert isinstance(pool := remote.cross_pool, attnd.Pool)
-    state = pool.inspect()
+    state = remote.cross_pool.inspect()
     assert state.sequences == rows
     assert state.spec.groups[0].pages - state.free_pages[0] == rows * -(-tokens // 16)
 

@@ -81,7 +81,7 @@ class Attachment(contextlib.AbstractContextManager["Attachment"]):
     @property
     def cross_pool(self) -> AnyPool | None:
         """The same for the encoder's K and V, in a model with cross-attention."""
-        return self._cross_store and self._cross_store.pool
+        return None if self._cross_store is None else self._cross_store.pool
 
     def new_cache(self) -> Any:
         """An empty cache to pass to the model, as for the turns of a conversation.

@@ -98,7 +98,7 @@ def attention(
     scale = dim**-0.5 if scaling is None and isinstance(key, Expanded) else scaling
     options = options_of(mask.rules, scale, softcap, sinks, lists and lists.index_block())
     if not update:
-        out = _stateless(module, *map(autocast, (query, key, value)), mask, options, lists, bias)
+        out = _stateless(module, query, key, value, mask, options, lists, bias)
     elif update.latent != isinstance(key, Expanded):
         raise attnd.Unsupported(f"attention was not given the latent's K and V: {CHANGES_CACHED}")
     elif isinstance(key, Expanded):
@@ -124,7 +124,7 @@ def _in_latent(
         if not update.stored:
             update.cache.append(update, mask)
         k, v = key.latent.expand(update.keys, update.values)
-        return _stateless(module, *map(autocast, (q, k, v)), mask, options, None, bias)
+        return _stateless(module, q, k, v, mask, options, None, bias)
 
     def attend(absorbed: Tensor) -> Tensor:
         return update.cache.attend(update, absorbed, mask, options, None, lists, bias)
@@ -239,6 +239,7 @@ def _stateless(
     bias: Tensor | None,
 ) -> Tensor:
     """With no cache, or with one of transformers' own, all of K and V travel with the call."""
+    q, k, v = map(autocast, (q, k, v))
     batch, heads, queries, _ = q.shape
     if mask.even is not None and mask.dense is not None and not options.sinks:
         # A query of zeros gives every key the same score.

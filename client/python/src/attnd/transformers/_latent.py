@@ -102,7 +102,7 @@ class Latent:
         heads, key_dim, value_dim = self._sizes
         if weight is None or len(weight) != heads * (key_dim + value_dim):
             return None
-        return weight.unflatten(0, (heads, -1)).tensor_split([key_dim], dim=1)
+        return tuple(weight.unflatten(0, (heads, -1)).tensor_split([key_dim], dim=1))
 
     @torch.no_grad()
     def _from_calls(self, latent: Tensor, rotary: int) -> tuple[Tensor, Tensor]:
@@ -131,7 +131,9 @@ class Expansion:
         return made
 
 
-def latent_of(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Callable[[Update], Any]]:
+def latent_of(
+    k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor, Callable[[Update], tuple[Tensor, Tensor]]]:
     """The latent and its rotary part, whether a cache was given these or their expansion.
 
     The function makes what that cache returns.

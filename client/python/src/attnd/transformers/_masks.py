@@ -47,7 +47,7 @@ class Rules:
     @staticmethod
     def around(dense: Flags, first_query: int) -> "Rules":
         """The narrowest that hide no key which the pattern shows, so that kernels skip the rest."""
-        shown = dense.any(0)
+        shown = np.asarray(dense.any(0))
         queries = np.flatnonzero(shown.any(1))
         if not len(queries):
             return Rules()

@@ -227,7 +227,8 @@ class RemoteEncoderDecoderCache(EncoderDecoderCache):
 
     def close(self) -> None:
         """Empties the cache, and frees its pages at once if the server can be reached."""
-        self.reset()
+        self._own.reset()
+        self._cross.reset()
 
     def expect_finish(self, caller: object) -> None:
         self._own.expect_finish(caller)

@@ -28,7 +28,9 @@ class _Absent:
 class Counting:
     """Makes a layer count tokens, in place of keeping their K and V."""
 
-    _layer_type = None  # Or transformers would register each subclass in its base's place.
+    _layer_type: str | None = (
+        None  # Or transformers would register each subclass in its base's place.
+    )
     supports_early_init = False
     keys: Any = _Absent()
     values: Any = _Absent()
@@ -53,6 +55,9 @@ class CountingLayer(Counting, CacheLayerMixin):
     """It has no other state."""
 
     is_croppable = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """There is nothing to allocate."""

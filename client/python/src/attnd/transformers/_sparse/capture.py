@@ -33,7 +33,7 @@ class _Watched(Tensor):
             source.factors.append(args[0])
             if len(source.factors) == source.wanted:
                 raise _Enough
-        result = super().__torch_function__(function, types, args, kwargs)
+        result = super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         if isinstance(result, cls):
             result.factors, result.wanted = source.factors, source.wanted
         return result
