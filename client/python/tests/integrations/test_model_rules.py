@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 import transformers
-from architectures import build, shrunk_config
+from architectures import NAMES, build, shrunk_config
 from models import WINDOW, assert_logits_close, assert_same, generate, left_padded, tiny
 from servers import Server
 from sweep import check
@@ -27,13 +27,17 @@ SAMPLE = {
     "gemma3n_text": (None, None),  # Layers share K and V.
     "gemma4_text": (None, None),
     "git": ("AttentionInterface", "AttentionInterface"),
+    "got_ocr2": (None, None),  # Only its decoder can be switched.
     "gpt2": (None, None),
     "inkling_text": (None, None),  # It has a bias, and convolutions beside K and V.
+    "jetmoe": (None, None),  # It repeats the cached heads.
     "mamba": ("keeps K and V", "AttentionInterface"),
     "mllama": (None, None),  # Its last layer is skipped.
     "moshi": (None, None),  # Only its cache knows its window.
     "recurrent_gemma": (None, None),  # Its states are in its modules.
 }
+# Only in newer versions: a latent that is too wide, and sinks for each token.
+SAMPLE |= {name: (None, None) for name in ("dots3_note_text", "inkling2_text") if name in NAMES}
 
 
 @pytest.fixture(autouse=True)

@@ -18,13 +18,14 @@ from attnd.torch._versions import version_of
 from attnd.transformers._arguments import check_arguments
 from attnd.transformers._cache.cross import CrossCache
 from attnd.transformers._cache.plans import token_rows
-from attnd.transformers._latent import Expanded, Expansion
+from attnd.transformers._extras import Extras, with_sinks
+from attnd.transformers._latent import Expanded, Expansion, fits
 from attnd.transformers._masks import Mask, Rules, described_by, from_tensor
-from attnd.transformers._sparse.lists import Lists, lists_of
-from attnd.transformers._stand_ins import CHANGES_CACHED, update_of
+from attnd.transformers._sparse.lists import lists_of
+from attnd.transformers._stand_ins import CHANGES_CACHED, Cached, Tiled, update_of
 
-#: Takes the arguments of `Client.attend`, and gives its `out`.
-Attend = Callable[..., Tensor]
+#: As `Client.attend`.
+Attend = Callable[..., attnd.Result[Tensor]]
 #: In continuous batching, this attribute of the mask takes a layer's q, k, v and sinks.
 PACKED = "_attnd_packed"
 # From this many tokens on, a first prompt of MLA attends to its own expanded K and V. At DeepSeek's
@@ -64,6 +65,7 @@ def attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
     block_indices: Tensor | None = None,
@@ -72,12 +74,12 @@ def attention(
     """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv]."""
     refuse_dropout(dropout)
     if type(attention_mask) is Tensor and (packed := vars(attention_mask).get(PACKED)):
-        sinks = () if s_aux is None else _sinks_of(module, s_aux)
-        return _in_batch(packed, query, key, value, sinks), None
+        return _in_batch(packed, query, key, value, _sinks_of(module, s_aux)), None
     update, kind = update_of(key, value), None
     if (
         update
-        and s_aux is position_bias is indices is block_indices is None
+        and s_aux is sinks is position_bias is indices is block_indices is None
+        and type(key) is Cached
         and not update.latent
         and (described := described_by(attention_mask))
     ):
@@ -93,21 +95,23 @@ def attention(
     mask = mask_of(module, given, rest, batch, queries, keys)
     if mask.keys != keys:
         raise attnd.Unsupported(f"attention was given {keys} keys for a mask of {mask.keys}")
-    bias = _bias_of(position_bias, mask, query)
-    sinks = () if s_aux is None else _sinks_of(module, s_aux)
+    extras = Extras(lists, _bias_of(position_bias, mask, query), _token_sinks(sinks, query))
     scale = dim**-0.5 if scaling is None and isinstance(key, Expanded) else scaling
-    options = options_of(mask.rules, scale, softcap, sinks, lists and lists.index_block())
+    block = lists.index_block() if lists else None
+    options = options_of(mask.rules, scale, softcap, _sinks_of(module, s_aux), block)
     if not update:
-        out = _stateless(module, query, key, value, mask, options, lists, bias)
+        out = _stateless(module, query, key, value, mask, options, extras)
     elif update.latent != isinstance(key, Expanded):
         raise attnd.Unsupported(f"attention was not given the latent's K and V: {CHANGES_CACHED}")
     elif isinstance(key, Expanded):
-        out = _in_latent(module, query, key, mask, options, lists, bias)
+        out = _in_latent(module, query, key, mask, options, extras)
+    elif isinstance(key, Tiled):
+        out = _to_tiled(query, key, value, mask, options, extras)
     else:
-        out = update.cache.attend(update, autocast(query), mask, options, kind, lists, bias)
+        out = update.cache.attend(update, autocast(query), mask, options, extras, kind)
     if update:
         key, value = update.keys, update.values
-    return without_gradient(out, query, key, value, s_aux, position_bias, mask.bias), None
+    return without_gradient(out, query, key, value, s_aux, sinks, position_bias, mask.bias), None
 
 
 def _in_latent(
@@ -116,24 +120,44 @@ def _in_latent(
     key: Expanded,
     mask: Mask,
     options: attnd.AttentionOptions,
-    lists: Lists | None,
-    bias: Tensor | None,
+    extras: Extras,
 ) -> Tensor:
-    update, is_dense = key.update, lists is None or lists.has_every_key()
+    update, is_dense = key.update, extras.lists is None or extras.lists.has_every_key()
     if is_dense and update.position == 0 and q.shape[2] >= _EXPANDED_FROM:
         if not update.stored:
             update.cache.append(update, mask)
         k, v = key.latent.expand(update.keys, update.values)
-        return _stateless(module, q, k, v, mask, options, None, bias)
+        return _stateless(module, q, k, v, mask, options, extras)
 
     def attend(absorbed: Tensor) -> Tensor:
-        return update.cache.attend(update, absorbed, mask, options, None, lists, bias)
+        return update.cache.attend(update, absorbed, mask, options, extras)
 
     return key.latent.attend(q, update.keys, attend)
 
 
-def _in_batch(packed: Attend, q: Tensor, k: Tensor, v: Tensor, sinks: tuple[float, ...]) -> Tensor:
-    if (made := Expansion.of(k, v)) is None:
+def _to_tiled(
+    q: Tensor,
+    key: Tiled,
+    value: Tensor,
+    mask: Mask,
+    options: attnd.AttentionOptions,
+    extras: Extras,
+) -> Tensor:
+    """Brings together the query heads that read copies of one KV head."""
+    by_head = options.sinks or extras.lists or extras.bias is not None or extras.sinks is not None
+    if by_head or key.shape[1] != value.shape[1]:
+        raise attnd.Unsupported(f"attention was given repeated KV heads: {CHANGES_CACHED}")
+    heads = key.carried.shape[1]
+    copies = key.shape[1] // heads
+    q = q.unflatten(1, (copies, heads, -1)).transpose(1, 2).flatten(1, 3)
+    out = key.update.cache.attend(key.update, autocast(q), mask, options, extras)
+    return out.unflatten(2, (heads, copies, -1)).transpose(2, 3).flatten(2, 4).contiguous()
+
+
+def _in_batch(
+    packed: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: tuple[float, ...]
+) -> Tensor:
+    if (made := Expansion.of(k, v)) is None or not fits(made.latent, made.rotary):
         return packed(q, k, v, sinks)
     made.maker.check(made.latent, made.rotary)
     stored = torch.cat([made.latent, made.rotary], dim=3)
@@ -153,6 +177,17 @@ def _bias_of(given: Tensor | None, mask: Mask, q: Tensor) -> Tensor | None:
     )
 
 
+def _token_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    check_tensor("sinks", sinks)
+    if sinks.shape != (*q.shape[:3], 1):
+        raise attnd.Unsupported(
+            f"sinks has shape {list(sinks.shape)}, but attnd needs {[*q.shape[:3], 1]}"
+        )
+    return token_rows(sinks.detach())[..., 0]
+
+
 def _name_of(argument: object) -> object:
     """As much as `check_arguments` reads of an argument, or more."""
     if isinstance(argument, Tensor):
@@ -160,8 +195,10 @@ def _name_of(argument: object) -> object:
     return argument if isinstance(argument, int) else type(argument)
 
 
-def _sinks_of(module: torch.nn.Module, sinks: Tensor) -> tuple[float, ...]:
+def _sinks_of(module: torch.nn.Module, sinks: Tensor | None) -> tuple[float, ...]:
     """Reading them waits for their GPU, so a parameter is read again only when it has changed."""
+    if sinks is None:
+        return ()
     if not isinstance(sinks, torch.nn.Parameter) or sinks.is_cpu:
         return tuple(sinks.flatten().tolist())
     version, known = version_of(sinks), _sinks.get(module)
@@ -223,9 +260,8 @@ def _route_of(module: torch.nn.Module) -> Attend:
     return route or _attend_by_default
 
 
-def _attend_by_default(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    out: Tensor = default_client().attend(q, *args, **kwargs).out
-    return out
+def _attend_by_default(q: Tensor, *args: Any, **kwargs: Any) -> attnd.Result[Tensor]:
+    return default_client().attend(q, *args, **kwargs)
 
 
 def _stateless(
@@ -235,8 +271,7 @@ def _stateless(
     v: Tensor,
     mask: Mask,
     options: attnd.AttentionOptions,
-    lists: Lists | None,
-    bias: Tensor | None,
+    extras: Extras,
 ) -> Tensor:
     """With no cache, or with one of transformers' own, all of K and V travel with the call."""
     q, k, v = map(autocast, (q, k, v))
@@ -245,11 +280,10 @@ def _stateless(
         # A query of zeros gives every key the same score.
         q = q.masked_fill(torch.from_numpy(mask.even.any(2)).to(q.device)[:, None, :, None], 0)
         mask = dataclasses.replace(mask, dense=mask.dense | mask.even)
-    further: dict[str, Tensor] = {} if bias is None else {"bias": bias}
     # Chunks start after the left padding, and lists count from the first key.
-    origins = mask.leading_padding(batch)
-    if lists and lists.local is not None:
-        further["indices"], origins = lists.local.flatten(0, 1), [mask.first_key] * batch
+    indices, origins = None, mask.leading_padding(batch)
+    if extras.lists and extras.lists.local is not None:
+        indices, origins = extras.lists.local.flatten(0, 1), [mask.first_key] * batch
     sequences = [
         attnd.Sequence(
             queries,
@@ -261,5 +295,7 @@ def _stateless(
         for row, origin in enumerate(origins)
     ]
     rows = map(token_rows, (q, k, v))
-    out: Tensor = _route_of(module)(*rows, options, sequences=sequences, **further)
-    return out.view(batch, queries, heads, v.shape[3])
+    result = _route_of(module)(
+        *rows, options, sequences=sequences, indices=indices, bias=extras.bias
+    )
+    return with_sinks(result, extras.sinks).view(batch, queries, heads, v.shape[3])

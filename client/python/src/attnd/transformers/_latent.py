@@ -20,6 +20,7 @@ from attnd.transformers._patches import replacing
 from attnd.transformers._stand_ins import Cached, Update, as_stored, update_of
 
 _EXPANSION = "_attnd_expansion"
+_WIDEST = 576  # Of a key on the server.
 _LEAST_TOLERANCE = 2e-3  # A GPU may multiply f32 with ten bits of fraction.
 
 
@@ -43,23 +44,38 @@ class Latent:
     @torch.compiler.disable  # type: ignore[misc]
     def expand_kv(self, latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
         if update := update_of(latent, rotary):
-            return self.stand_ins(latent.dtype, update)
+            if update.latent:
+                return self.stand_ins(latent.dtype, update)
+            if getattr(latent, "latent", None) is not self:
+                raise attnd.Unsupported(f"{self._name} shares a latent that is too wide to cache")
+            return update.stand_ins(latent, rotary)
         k, v = self.expand(latent, rotary)
         setattr(k, _EXPANSION, Expansion(self, latent, rotary, v, _versions(k, v)))
         return k, v
 
+    def to_store(
+        self, k: Tensor, v: Tensor
+    ) -> tuple[Tensor, Tensor, bool, Callable[[Update], tuple[Tensor, Tensor]]]:
+        """What to store, whether a cache was given the latent and its rotary part or their K and V.
+
+        That is the former unless it is too wide, as the flag says. The function makes what the
+        cache returns.
+        """
+        if made := Expansion.of(k, v):
+            if not fits(made.latent, made.rotary):
+                return *as_stored(k, v), False, lambda update: update.stand_ins(k, v)
+            stand_ins = functools.partial(self.stand_ins, k.dtype)
+            return *as_stored(made.latent, made.rotary), True, stand_ins
+        if fits(k, v):
+            return *as_stored(k, v), True, lambda update: update.stand_ins(k, v)
+        self.check(k, v)
+        stand_ins = functools.partial(self._stand_ins, k.dtype, 1, k.shape[3], v.shape[3])
+        return *as_stored(*self.expand(k, v)), False, stand_ins
+
     def stand_ins(self, dtype: torch.dtype, update: Update) -> tuple[Tensor, Tensor]:
         self.check(update.keys, update.values)
         heads, key_dim, value_dim = self._sizes
-        batch, _, tokens, rotary = update.values.shape
-
-        def stand_in(carried: Tensor, dim: int) -> Tensor:
-            shape = batch, heads, update.position + tokens, dim
-            made = Expanded.shaped(shape, dtype, carried.device)
-            made.update, made.carried, made.latent = update, carried, self
-            return made
-
-        return stand_in(update.keys, key_dim + rotary), stand_in(update.values, value_dim)
+        return self._stand_ins(dtype, heads, key_dim + update.values.shape[3], value_dim, update)
 
     def attend(self, q: Tensor, latent: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         """Has `attend` take q [batch, heads, tokens, D] in the latent, and expands its result."""
@@ -97,6 +113,17 @@ class Latent:
         weights = ((name, _weight_of(child)) for name, child in self._module.named_children())
         self._linear = next((name for name, w in weights if _is_near(w, both)), None)
 
+    def _stand_ins(
+        self, dtype: torch.dtype, heads: int, key_dim: int, value_dim: int, update: Update
+    ) -> tuple[Tensor, Tensor]:
+        def stand_in(carried: Tensor, dim: int) -> Tensor:
+            shape = len(carried), heads, update.position + carried.shape[2], dim
+            made = Expanded.shaped(shape, dtype, carried.device)
+            made.update, made.carried, made.latent = update, carried, self
+            return made
+
+        return stand_in(update.keys, key_dim), stand_in(update.values, value_dim)
+
     def _from_weight(self) -> tuple[Tensor, ...] | None:
         weight = _weight_of(self._module._modules.get(self._linear))
         heads, key_dim, value_dim = self._sizes
@@ -131,27 +158,18 @@ class Expansion:
         return made
 
 
-def latent_of(
-    k: Tensor, v: Tensor
-) -> tuple[Tensor, Tensor, Callable[[Update], tuple[Tensor, Tensor]]]:
-    """The latent and its rotary part, whether a cache was given these or their expansion.
-
-    The function makes what that cache returns.
-    """
-    if made := Expansion.of(k, v):
-        stand_ins = functools.partial(made.maker.stand_ins, k.dtype)
-        return *as_stored(made.latent, made.rotary), stand_ins
-    return *as_stored(k, v), lambda update: update.stand_ins(k, v)
+def fits(latent: Tensor, rotary: Tensor) -> bool:
+    return latent.shape[3] + rotary.shape[3] <= _WIDEST
 
 
-def take_over_latents(model: torch.nn.Module, undo: contextlib.ExitStack) -> frozenset[int]:
-    """Gives the layers that have a latent."""
-    layers = []
+def take_over_latents(model: torch.nn.Module, undo: contextlib.ExitStack) -> dict[int, Latent]:
+    """Gives them by layer."""
+    latents = {}
     for name, module in model.named_modules():
         if hasattr(type(module), "expand_kv") and hasattr(module, "layer_idx"):
-            undo.enter_context(replacing(module, "expand_kv", Latent(name, module).expand_kv))
-            layers.append(module.layer_idx)
-    return frozenset(layers)
+            latent = latents[module.layer_idx] = Latent(name, module)
+            undo.enter_context(replacing(module, "expand_kv", latent.expand_kv))
+    return latents
 
 
 def _weight_of(module: Any) -> Tensor | None:

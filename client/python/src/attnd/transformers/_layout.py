@@ -47,8 +47,8 @@ class Findings:
 
     #: The attention layers that never write to a cache.
     unused: Set[int] = frozenset()
-    #: Those that cache only MLA's latent.
-    latent: Set[int] = frozenset()
+    #: The `Latent` of those that have MLA.
+    latent: Mapping[int, Any] = field(default_factory=dict)
     #: Those whose shape is not the first layer's.
     heads: Mapping[int, Heads] = field(default_factory=dict)
     #: The size of the index keys, for those whose indexer runs on the server.

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import inspect
 import logging
-from collections.abc import Hashable, Iterator, Set
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ from attnd.transformers._arguments import cache_name
 from attnd.transformers._attention import routing
 from attnd.transformers._cache.layers import Counting, make_layers
 from attnd.transformers._cache.remote import UNATTENDED
-from attnd.transformers._latent import latent_of
+from attnd.transformers._extras import Extras
+from attnd.transformers._latent import Latent
 from attnd.transformers._layout import Findings, Heads, Layout
 from attnd.transformers._masks import Mask
 from attnd.transformers._registration import using_attnd
@@ -63,9 +64,9 @@ class _Recorder(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> Any:
-        if layer_idx in self.found.latent:
-            k, v, stand_ins = latent_of(key_states, value_states)
-            self.updates.append(Update(self, layer_idx, self.length, k, v, True))
+        if maker := self.found.latent.get(layer_idx):
+            k, v, is_latent, stand_ins = maker.to_store(key_states, value_states)
+            self.updates.append(Update(self, layer_idx, self.length, k, v, is_latent))
             return stand_ins(self.updates[-1])
         k, v = as_stored(key_states, value_states)
         self.updates.append(Update(self, layer_idx, self.length, k, v))
@@ -77,13 +78,12 @@ class _Recorder(Cache):
         q: Tensor,
         mask: Mask,
         options: attnd.AttentionOptions,
+        extras: Extras,
         kind: Hashable = None,
-        lists: Lists | None = None,
-        bias: Tensor | None = None,
     ) -> Tensor:
-        update.stored = True
+        update.stored, lists, bias = True, extras.lists, extras.bias
         heads = Heads.of(update.keys, update.values, update.latent)
-        by_position = mask.dense is None and lists is None and bias is None
+        by_position = mask.dense is None and lists is bias is extras.sinks is None
         self.seen[update.layer] = heads, options if by_position else None
         elements = (q.shape[1] + heads.count) * (heads.key_dim + heads.value_dim)
         self._find(token_elements=max(self.found.token_elements, elements))
@@ -127,7 +127,9 @@ def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     return decoder if isinstance(decoder, PreTrainedModel) else model
 
 
-def examine(model: PreTrainedModel, latent: Set[int], indexers: list[Indexer]) -> Findings:
+def examine(
+    model: PreTrainedModel, latent: Mapping[int, Latent], indexers: list[Indexer]
+) -> Findings:
     """It refuses a cache that cannot be moved. `indexers` are those that may use Select."""
     decoder, known = decoder_of(model), Findings(latent=latent)
     Layout.of(decoder.config)
@@ -229,9 +231,9 @@ def _try_indexers(
         model(**inputs, **{name: recorder})
 
 
-def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
+def _attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
     """For attention that has no cache."""
-    return q.new_zeros(*q.shape[:2], v.shape[2])
+    return attnd.Result(q.new_zeros(*q.shape[:2], v.shape[2]), q.new_zeros(q.shape[:2]), b"")
 
 
 def _inputs(

@@ -42,11 +42,13 @@ def using_attnd(model: PreTrainedModel) -> Iterator[None]:
         configs += (each for each in vars(config).values() if isinstance(each, PreTrainedConfig))
     before = [config._attn_implementation for config in configs]
     try:
-        model.set_attn_implementation(NAME)
+        # A model whose image encoder has its own attention may hold a decoder that can be switched.
+        switched = model if model._can_set_attn_implementation() else model.get_decoder()
+        (switched if isinstance(switched, PreTrainedModel) else model).set_attn_implementation(NAME)
         for (
             config
         ) in configs:  # transformers skips a part that has a copy of the model's, as T5's do.
-            if type(config) is type(model.config):
+            if type(config) is type(switched.config):
                 config._attn_implementation_internal = NAME
         yield
     finally:

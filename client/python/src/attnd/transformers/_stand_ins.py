@@ -19,8 +19,8 @@ from attnd.torch._checks import check_tensor
 from attnd.torch._modes import autocast
 
 if TYPE_CHECKING:
+    from attnd.transformers._extras import Extras
     from attnd.transformers._masks import Mask
-    from attnd.transformers._sparse.lists import Lists
 
 CHANGES_CACHED = "the model uses another attn_implementation, or changes K or V after caching them"
 
@@ -116,9 +116,8 @@ class Attends(Protocol):
         q: Tensor,
         mask: "Mask",
         options: attnd.AttentionOptions,
+        extras: "Extras",
         kind: Hashable = None,
-        lists: "Lists | None" = None,
-        bias: Tensor | None = None,
     ) -> Tensor:
         """Takes [batch, heads, tokens, D] and gives [batch, tokens, heads, Dv].
 
@@ -171,9 +170,20 @@ class Cached(StandIn):
 
     @classmethod
     def compute(cls, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        source = args[0]
+        is_repeated = op is torch.ops.aten.repeat.default and type(source) is Cached
+        if is_repeated and [args[1][0], *args[1][2:]] == [1, 1, 1]:
+            batch, heads, *rest = source.shape
+            tiled = Tiled.shaped((batch, heads * args[1][1], *rest), source.dtype, source.device)
+            tiled.update, tiled.carried = source.update, source.carried
+            return tiled
         raise attnd.Unsupported(
             f"{op} was applied to cached K or V, which only the server has: {CHANGES_CACHED}"
         )
+
+
+class Tiled(Cached):
+    """The same, with all of its heads repeated in turn."""
 
 
 class StandInReuse:
@@ -203,8 +213,13 @@ class StandInReuse:
 def update_of(key: Tensor, value: Tensor) -> Update | None:
     """Gives None if K and V are here, and not on the server."""
     if isinstance(key, Cached) and isinstance(value, Cached):
-        if key.carried is key.update.keys and value.carried is key.update.values:
-            return key.update
+        update = key.update
+        if (
+            key.carried is update.keys
+            and value.carried is update.values
+            and type(key) is type(value)
+        ):
+            return update
     elif not isinstance(key, Cached) and not isinstance(value, Cached):
         check_tensor("K", key)
         check_tensor("V", value)

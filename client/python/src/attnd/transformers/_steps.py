@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import attnd
+from attnd.transformers._extras import with_sinks
 from attnd.transformers._repeats import Repeat
 from attnd.transformers._sparse.lists import IndexQuery
 from attnd.transformers._stand_ins import StandInReuse
@@ -29,10 +30,14 @@ class LayerCalls:
         options: attnd.AttentionOptions,
         indices: Any,
         bias: Tensor | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         """`rows` has q, and k and v as far as they are stored now."""
         q, k, v, *_ = *rows, None, None
-        return self._pool.step(batch, layer, q, k, v, options, indices=indices, bias=bias).out
+        result = self._pool.step(
+            batch, layer, q, k, v, options, indices=indices, bias=bias, want_lse=sinks is not None
+        )
+        return with_sinks(result, sinks)
 
     def append(self, batch: attnd.Batch, layer: int, k: Tensor) -> None:
         self._pool.append(batch, layer, k)
@@ -95,11 +100,21 @@ class ChannelStep:
         options: attnd.AttentionOptions,
         indices: Any,
         bias: Tensor | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         indices, bias, q, k, v, *_ = map(self._here, (indices, bias, *rows, None, None))
-        result = self.channel.step(layer, q, k, v, options, batch=batch, indices=indices, bias=bias)
-        out: Tensor = result.out
-        return out.to(rows[0].device)
+        result = self.channel.step(
+            layer,
+            q,
+            k,
+            v,
+            options,
+            batch=batch,
+            indices=indices,
+            bias=bias,
+            want_lse=sinks is not None,
+        )
+        return with_sinks(result, sinks).to(rows[0].device)
 
     def append(self, batch: attnd.Batch, layer: int, k: Tensor) -> None:
         self.channel.post(layer, None, self._here(k), batch=batch)

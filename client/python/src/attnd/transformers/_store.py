@@ -101,9 +101,7 @@ class Store:
     def attend(self, *args: Any, **kwargs: Any) -> Any:
         """A call that uses no cache."""
         self.owner.check()
-        return self.client.attend(
-            *args, **kwargs, placement=attnd.Placement(device=self.device)
-        ).out
+        return self.client.attend(*args, **kwargs, placement=attnd.Placement(device=self.device))
 
     def create(self, count: int, layout: Layout, heads: Heads) -> tuple[AnyPool, list[int]]:
         """Makes sequences, and first the pool if there is none.

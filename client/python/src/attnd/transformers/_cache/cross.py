@@ -14,9 +14,9 @@ from attnd.transformers._cache.layers import ON_THE_SERVER, CountingLayer
 from attnd.transformers._cache.plans import token_rows
 from attnd.transformers._cache.remote import UNATTENDED, RemoteCache
 from attnd.transformers._cache.sequences import Sequences, layer_bytes
+from attnd.transformers._extras import Extras
 from attnd.transformers._layout import CachedLayer, Heads, Layout
 from attnd.transformers._masks import Mask
-from attnd.transformers._sparse.lists import Lists
 from attnd.transformers._stand_ins import Update, as_stored
 from attnd.transformers._steps import Steps
 from attnd.transformers._store import Store
@@ -96,14 +96,13 @@ class CrossCache(Cache):
         q: Tensor,
         mask: Mask,
         options: attnd.AttentionOptions,
+        extras: Extras,
         kind: Hashable = None,
-        lists: Lists | None = None,
-        bias: Tensor | None = None,
     ) -> Tensor:
         self._store.owner.check()
         self._unattended = False
         self._sequences.check_rows(len(q))
-        if lists or (mask.even is not None and mask.even.any()):
+        if extras.lists or (mask.even is not None and mask.even.any()):
             raise attnd.Unsupported(
                 "cross-attention was given indices, or a mask with a row that hides every key by a "
                 "finite value"
@@ -111,10 +110,10 @@ class CrossCache(Cache):
         rows = [*map(token_rows, [q] if update.stored else [q, *update.new()])]
 
         def send(steps: Steps, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
-            return steps.attend(batch, update.layer, rows, options, None, bias)
+            return steps.attend(batch, update.layer, rows, options, None, extras.bias, extras.sinks)
 
         batch = self._batch(mask, q.shape[2], update.position, update.keys.shape[2])
-        out = self._sequences.send(send, batch, rows, layer_bytes(rows, bias))
+        out = self._sequences.send(send, batch, rows, layer_bytes(rows, extras.bias))
         if not update.stored:
             update.stored = True
             self._stand_in(update.layer, update)

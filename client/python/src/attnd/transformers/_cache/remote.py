@@ -7,7 +7,7 @@ attends as one layer of the pass's step.
 
 import copy
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -21,7 +21,8 @@ from attnd.torch._checks import guard_of
 from attnd.transformers._cache.layers import ON_THE_SERVER, change_state, make_layers, with_state
 from attnd.transformers._cache.plans import Plan, Planner, token_rows
 from attnd.transformers._cache.sequences import Send, Sequences, layer_bytes
-from attnd.transformers._latent import latent_of
+from attnd.transformers._extras import Extras
+from attnd.transformers._latent import Latent
 from attnd.transformers._layout import Heads, Layout
 from attnd.transformers._masks import Mask
 from attnd.transformers._repeats import Repeat
@@ -51,7 +52,7 @@ class RemoteCache(Cache):
         self._numbers = {layer.index: number for number, layer in enumerate(layout.cached)}
         self._windows = [(layer.window, layer.slides) for layer in layout.cached]
         self._heads: list[Heads] = []
-        self._latent = layout.found.latent
+        self._latent: Mapping[int, Latent] = layout.found.latent
         #: The layers whose index keys are on the server.
         self.index_layers = layout.index_layers()
         self._store = store
@@ -121,8 +122,8 @@ class RemoteCache(Cache):
         if unattended and self._numbers.get(layer_idx) != 0:
             raise attnd.Unsupported(UNATTENDED)
         if layer_idx in self._latent:
-            k, v, stand_ins = latent_of(key_states, value_states)
-            return stand_ins(self._update(layer_idx, len(k), Heads.of(k, v, True), k, v))
+            k, v, is_latent, stand_ins = self._latent[layer_idx].to_store(key_states, value_states)
+            return stand_ins(self._update(layer_idx, len(k), Heads.of(k, v, is_latent), k, v))
         k, v, (is_alike, rows, heads) = key_states, value_states, self._last_stored
         if not (as_last := is_alike is not None and is_alike(k, v)):
             k, v = as_stored(k, v)
@@ -145,8 +146,11 @@ class RemoteCache(Cache):
         for index, tensors in zip(range(self._layout.depth), layers, strict=True):
             if index not in self._numbers:
                 continue
-            k, v = as_stored(*tensors)
-            heads = Heads.of(k, v, index in self._latent)
+            maker = self._latent.get(index)
+            k, v, is_latent = (
+                maker.to_store(*tensors)[:3] if maker else (*as_stored(*tensors), False)
+            )
+            heads = Heads.of(k, v, is_latent)
             pool, number = self.enter(index, len(k), heads)
             update = Update(self, number, self._position, k, v, heads.v_in_k)
             if number == 0:
@@ -204,12 +208,11 @@ class RemoteCache(Cache):
         q: Tensor,
         mask: Mask,
         options: attnd.AttentionOptions,
+        extras: Extras,
         kind: Hashable = None,
-        lists: Lists | None = None,
-        bias: Tensor | None = None,
     ) -> Tensor:
         self._unattended = False
-        layer, tokens = update.layer, update.keys.shape[2]
+        layer, tokens, lists, bias = update.layer, update.keys.shape[2], extras.lists, extras.bias
         queries = q.shape[2] if update.stored else tokens
         plan = self._plan(layer, mask, update.position, tokens, queries, q.device)
         given = [q] if update.stored else [q, *update.new()]
@@ -220,9 +223,10 @@ class RemoteCache(Cache):
                 "this cache does not hold"
             )
         indices = lists and self._indices_of(lists, plan)
+        sinks = None if extras.sinks is None else plan.without_padding([extras.sinks])[0]
 
         def send(steps: Steps, batch: attnd.Batch, rows: list[Tensor]) -> Tensor:
-            return steps.attend(batch, layer, rows, options, indices, bias)
+            return steps.attend(batch, layer, rows, options, indices, bias, sinks)
 
         out = plan.with_padding(self._send(send, plan, rows, bias), len(q))
         if (
