@@ -257,18 +257,19 @@ class CpuDevice final : public Device {
 
   absl::Status StoreAndAttend(const Problem& problem, const Tensors& tensors,
                               std::span<const Pass> passes, Preemption& call) {
-    if (problem.lists) ATTND_TRY(CheckIndices(problem, tensors, call));
+    if (problem.lists) ATTND_TRY(CheckIndices(problem, *problem.lists, tensors, call));
     if (!tensors.slots.empty()) ATTND_TRY(Store(problem, tensors, call));
     return passes.empty() ? absl::OkStatus() : Attend(problem, tensors, passes, call);
   }
 
   // It comes before the store, so a refused call changes nothing. The error is the first row's.
-  absl::Status CheckIndices(const Problem& problem, const Tensors& tensors, Preemption& call) {
+  absl::Status CheckIndices(const Problem& problem, KeyLists lists, const Tensors& tensors,
+                            Preemption& call) {
     std::mutex mutex;
     std::pair<int64_t, absl::Status> first(problem.query_rows(), absl::OkStatus());
     const double entries = static_cast<double>(BytesOf(problem).indices) / sizeof(int32_t);
     ATTND_TRY(ShareTokens(problem.query_rows(), entries * kEntrySeconds, call, [&](int64_t row) {
-      absl::Status checked = CheckLists(problem, tensors, row);
+      absl::Status checked = CheckLists(problem, lists, tensors, row);
       if (checked.ok()) return;
       const std::scoped_lock lock(mutex);
       if (row < first.first) first = {row, std::move(checked)};

@@ -19,7 +19,7 @@ struct DriverState final : ItemState {
   void Take(const Problem& problem, const Tensors& tensors, const WorkItem& next) {
     item = next;
     if (!problem.lists) return;
-    list.Resolve(problem, tensors, item);
+    list.Resolve(problem, *problem.lists, tensors, item);
     item.keys = item.keys.Within({0, static_cast<int32_t>(list.keys().size())});
   }
 

@@ -196,7 +196,7 @@ void ItemRows::AdjustScores(const RowPanel& rows, KeyRange keys, float* scores, 
   for (int32_t row = rows.first; row < rows.first + rows.count; ++row, scores += row_pitch) {
     if (masked) ApplyMask(row, keys, scores, key_pitch);
     if (listed_alibi) AddListedAlibi(row, keys, scores, key_pitch);
-    if (problem_.bias) AddBias(row, keys, scores, key_pitch);
+    if (problem_.bias) AddBias(*problem_.bias, row, keys, scores, key_pitch);
   }
 }
 
@@ -219,8 +219,8 @@ void ItemRows::AddListedAlibi(int32_t row, KeyRange keys, float* scores, int64_t
   }
 }
 
-void ItemRows::AddBias(int32_t row, KeyRange keys, float* scores, int64_t pitch) const {
-  const Bias& bias = *problem_.bias;
+void ItemRows::AddBias(const Bias& bias, int32_t row, KeyRange keys, float* scores,
+                       int64_t pitch) const {
   const void* const own = ElementAt(bias.dtype, tensors_.bias,
                                     BiasRowOf(bias, sequence_, problem_.paged(), item_.sequence,
                                               item_.HeadOf(row), item_.QueryOf(row)));

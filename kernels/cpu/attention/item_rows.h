@@ -84,7 +84,7 @@ class ItemRows {
   AlibiOrigin OriginOf(int32_t query) const;
   // Each of these takes one row's scores, which lie `pitch` apart.
   void ApplyMask(int32_t row, KeyRange keys, float* scores, int64_t pitch) const;
-  void AddBias(int32_t row, KeyRange keys, float* scores, int64_t pitch) const;
+  void AddBias(const Bias& bias, int32_t row, KeyRange keys, float* scores, int64_t pitch) const;
   void AddListedAlibi(int32_t row, KeyRange keys, float* scores, int64_t pitch) const;
 
   const MicroKernels& micro_;

@@ -14,8 +14,8 @@ constexpr int64_t kWordsPerEntry = 32;
 
 }  // namespace
 
-absl::Status CheckLists(const Problem& problem, const Tensors& tensors, int64_t query_row) {
-  const KeyLists lists = *problem.lists;
+absl::Status CheckLists(const Problem& problem, KeyLists lists, const Tensors& tensors,
+                        int64_t query_row) {
   const Sequence sequence = *std::ranges::partition_point(
       problem.sequences,
       [&](const Sequence& each) { return each.query_row + each.queries <= query_row; });
@@ -27,8 +27,8 @@ absl::Status CheckLists(const Problem& problem, const Tensors& tensors, int64_t 
   return absl::OkStatus();
 }
 
-void ResolvedList::Resolve(const Problem& problem, const Tensors& tensors, const WorkItem& item) {
-  const KeyLists lists = *problem.lists;
+void ResolvedList::Resolve(const Problem& problem, KeyLists lists, const Tensors& tensors,
+                           const WorkItem& item) {
   const Sequence sequence = problem.sequences[item.sequence];
   const KeyRange visible = Visibility(problem.rules).KeysOf(sequence, item.first_query);
   keys_.clear();

@@ -12,14 +12,16 @@
 namespace attnd::cpu {
 
 // An error if one of the query's lists has an entry out of range.
-absl::Status CheckLists(const Problem& problem, const Tensors& tensors, int64_t query_row);
+absl::Status CheckLists(const Problem& problem, KeyLists lists, const Tensors& tensors,
+                        int64_t query_row);
 
 // One worker's current list. Each item resolves its own, which takes a few cycles for each key, so
 // no list needs memory or a pass of its own.
 class ResolvedList {
  public:
   // It reads each entry once, and one that has left its range since CheckLists names no key.
-  void Resolve(const Problem& problem, const Tensors& tensors, const WorkItem& item);
+  void Resolve(const Problem& problem, KeyLists lists, const Tensors& tensors,
+               const WorkItem& item);
   std::span<const int32_t> keys() const { return keys_; }
 
  private:

@@ -18,7 +18,7 @@ INSTANTIATE_TEST_SUITE_P(On, DirectBiased, testing::ValuesIn(OptionTargets(Targe
 
 // For a bias of [queries, keys].
 void SetBias(Sample& sample, const std::function<float(int64_t, int64_t)>& value) {
-  const Bias& bias = *sample.problem.bias;
+  const Bias bias = sample.problem.bias.value_or(Bias());
   for (int64_t i = 0; i < bias.elements; ++i) {
     StoreElement(bias.dtype, sample.bias.data(), i,
                  value(i / bias.query_stride, i % bias.query_stride));

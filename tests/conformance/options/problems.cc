@@ -45,7 +45,7 @@ absl::Status OptionTest::RunIn(Sample& sample, Memory memory, Memory indices_mem
   tensors.indices_memory = indices_memory;
   const auto move = [&]<typename Element>(Element*& data, int64_t bytes) {
     if (bytes == 0) return;
-    const auto* const from = static_cast<const uint8_t*>(static_cast<const void*>(data));
+    const auto* const from = reinterpret_cast<const uint8_t*>(data);
     data = static_cast<Element*>(copies.Upload(std::span(from, bytes)).value());
   };
   const TensorBytes bytes = BytesOf(sample.problem, std::ssize(tensors.slots));

@@ -75,8 +75,8 @@ TEST_P(StoredScales, TakeTheLargestElementToTheLastCode) {
     const CacheLayer pages = sample.pages.after[0].OnHost();
     EXPECT_EQ(pages.k_scales[slot], 2);
     EXPECT_EQ(pages.v_scales[slot], FLT_MIN);
-    EXPECT_EQ(LoadElement(*cache.quantized, pages.k, 2 * slot), 4);
-    EXPECT_EQ(LoadElement(*cache.quantized, pages.k, 2 * slot + 1), fp8 ? -448 : -127);
+    EXPECT_EQ(LoadElement(sample.problem.kv_dtype(), pages.k, 2 * slot), 4);
+    EXPECT_EQ(LoadElement(sample.problem.kv_dtype(), pages.k, 2 * slot + 1), fp8 ? -448 : -127);
   }
 }
 
