@@ -15,8 +15,8 @@ ATTND_SHARED const MlaRecord& RecordAt(const CacheLayer& cache, int64_t vector) 
   return static_cast<const MlaRecord*>(cache.k)[vector];
 }
 
-ATTND_SHARED float RotaryOf(const MlaRecord& record, int index) {
-  return __builtin_bit_cast(float, uint32_t{record.rotary[index]} << 16) / kRotaryScale;
+ATTND_SHARED float WidenRotary(uint16_t stored) {
+  return __builtin_bit_cast(float, uint32_t{stored} << 16) / kRotaryScale;
 }
 
 // The scale of an element of K or V. `scaling` is not kFixed.

@@ -92,8 +92,10 @@ struct Part {
 
 template <typename T>
 __device__ __forceinline__ Part<T> PartAt(const Arguments& arguments, const NewTokens& tokens,
-                                          int64_t vector, int number) {
+                                          int64_t index) {
   const bool in_record = arguments.scaling == Scaling::kMlaRecord;
+  const int64_t vector = index / PartsInHead(arguments);
+  const int number = index % PartsInHead(arguments);
   const bool is_key = in_record || number == 0;
   const int dim = is_key ? arguments.key_dim : arguments.value_dim;
   const int first = in_record ? number * MlaRecord::kGroup : 0;
@@ -115,42 +117,43 @@ __device__ __forceinline__ Part<T> PartAt(const Arguments& arguments, const NewT
   return part;
 }
 
-// Unlike fmaxf, this keeps a NaN.
-__device__ __forceinline__ float Larger(float a, float b) { return b > a || b != b ? b : a; }
+// As integers, the bits of magnitudes keep their order, and NaN is above them all.
+__device__ __forceinline__ int32_t MagnitudeOf(float value) {
+  return __builtin_bit_cast(int32_t, value) & INT32_MAX;
+}
 
 // For pages that hold their own scales.
 template <typename T, int Width>
 __global__ __launch_bounds__(kThreads) void AppendWithScales(
     const __grid_constant__ Arguments arguments, const NewTokens tokens) {
-  __shared__ Run<float, kTeam> largest[kTeams];
+  __shared__ Run<int32_t, kTeam> largest[kTeams];
   LetNextStart();
   const bool stale = AreStale(tokens);  // Threads may disagree, so none leaves before the barriers.
   const int team = threadIdx.x / kTeam;
   const int member = threadIdx.x % kTeam;
-  const int parts = PartsInHead(arguments);
-  const int64_t count = tokens.count * arguments.layout.kv_heads * parts;
+  const int64_t count = tokens.count * arguments.layout.kv_heads * PartsInHead(arguments);
   for (int64_t first = int64_t{blockIdx.x} * kTeams; first < count;
        first += int64_t{gridDim.x} * kTeams) {
     const int64_t index = first + team;
-    const Part<T> part =
-        index < count ? PartAt<T>(arguments, tokens, index / parts, index % parts) : Part<T>();
+    const Part<T> part = index < count ? PartAt<T>(arguments, tokens, index) : Part<T>();
     const int runs = part.elements / Width;
     const auto* from = reinterpret_cast<const Run<T, Width>*>(part.from);
     // Most heads give a thread one run, which is then read once.
     const Run<T, Width> own = member < runs ? from[member] : Run<T, Width>();
-    float top = 0;
+    int32_t top = 0;
     for (int run = member; run < runs; run += kTeam) {
       const Run<T, Width> loaded = run == member ? own : from[run];
 #pragma unroll
-      for (const T element : loaded.elements) top = Larger(top, fabsf(static_cast<float>(element)));
+      for (const T element : loaded.elements)
+        top = max(top, MagnitudeOf(static_cast<float>(element)));
     }
     largest[team].elements[member] = top;
     __syncthreads();
 #pragma unroll
-    for (const float other : largest[team].elements) top = Larger(top, other);
+    for (const int32_t other : largest[team].elements) top = max(top, other);
     __syncthreads();
     if (stale || !part.to) continue;
-    const float scale = TokenScaleOf(arguments.kv_dtype, top);
+    const float scale = TokenScaleOf(arguments.kv_dtype, __builtin_bit_cast(float, top));
     if (part.scale && member == 0) *part.scale = scale;
     for (int run = member; run < runs; run += kTeam) {
       const Run<T, Width> loaded = run == member ? own : from[run];

@@ -64,7 +64,7 @@ class OwnKeys {
     T elements[kInChunk<T>];
 #pragma unroll
     for (int i = 0; i < kInChunk<T>; ++i) {
-      elements[i] = T(gpu::RotaryOf(gpu::RecordAt(cache_, vector), first + i) * scale);
+      elements[i] = T(gpu::WidenRotary(gpu::RecordAt(cache_, vector).rotary[first + i]) * scale);
     }
     return BitCast<Chunk>(elements);
   }

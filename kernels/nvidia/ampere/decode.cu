@@ -75,8 +75,8 @@ __device__ __forceinline__ void LoadQueries(const Arguments& arguments, const Se
 template <typename S, int Rows, typename Apply>
 __device__ __forceinline__ void WithTokenScales(const Arguments& arguments, const Stage<S>& stage,
                                                 Apply apply) {
-  if constexpr (S::kQuantized) {
-    if (arguments.scaling != Scaling::kByToken) return;
+  if constexpr (S::kTakesScales) {
+    if (!S::HasScales(arguments)) return;
 #pragma unroll
     for (int row = 0; row < Rows; ++row) apply(row, stage);
   }
@@ -108,8 +108,12 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
     });
 #pragma unroll
     for (int row = 0; row < Rows; ++row) {
-      rows[row].template Modify<S::kStored == DType::kF32>(arguments, sequence, item, scores, row,
-                                                           place + step);
+      constexpr bool kF32 = S::kStored == DType::kF32;
+      if constexpr (S::kTakesAny) {
+        rows[row].template Modify<kF32>(arguments, sequence, item, scores, row, place + step);
+      } else {
+        rows[row].template Modify<kF32>(arguments, sequence, scores, row, place + step);
+      }
     }
     float decay[2] = {};
 #pragma unroll
@@ -137,7 +141,9 @@ __device__ __forceinline__ void Attend(const Arguments& arguments, const Sequenc
   constexpr int kFewKeys = S::kStored == DType::kF32 ? S::kKeys / kWarps : 16;
   constexpr int kLeastKeys = S::kDim <= 128 && S::kKeys >= 32 * kWarps ? 32 : kFewKeys;
   // With up to eight rows, a thread uses only the first of its two rows.
-  if (item.rows() <= 8) {
+  if constexpr (S::kTakesAny) {
+    stream.template operator()<kLeastKeys, 2>();
+  } else if (item.rows() <= 8) {
     stream.template operator()<kLeastKeys, 1>();
   } else if (kLeastKeys == 16 && S::kQueryBytes <= 256 && team.slices < kWarps) {
     stream.template operator()<32, 2>();
@@ -185,7 +191,7 @@ __global__ __launch_bounds__(kThreads, S::kBlocksPerMultiprocessor) void DecodeA
   if (__syncthreads_or(cancelled)) return;
   AwaitPrevious();
   LetNextStart();
-  gpu::NarrowToList(arguments, item, sequence);
+  if (S::kTakesAny) gpu::NarrowToList(arguments, item, sequence);
 
   const Team team(item);
   Attend<S>(arguments, sequence, item, team, shared);
@@ -225,24 +231,39 @@ bool HasShortItems(const Problem& problem) {
 }
 
 // Returns body(the smallest Shape that holds the problem's heads).
-template <DType Stored, typename Body>
+template <DType Stored, Options Takes, typename Body>
 auto WithDim(const Problem& problem, Body body) {
   const int32_t dim = std::max(problem.key_dim, problem.value_dim);
-  if constexpr (Stored != DType::kF32) {
-    if (dim <= 64 && HasShortItems(problem)) return body(Shape<Stored, 64, true>());
+  // Lists and a bias do without the smallest shapes, which would take as long again to compile.
+  if constexpr (Takes != Options::kAny) {
+    if constexpr (Stored != DType::kF32) {
+      if (dim <= 64 && HasShortItems(problem)) return body(Shape<Stored, 64, Takes, true>());
+    }
+    if (dim <= 64) return body(Shape<Stored, 64, Takes>());
   }
-  if (dim <= 64) return body(Shape<Stored, 64>());
-  return dim <= 128 ? body(Shape<Stored, 128>()) : body(Shape<Stored, MostDim(Stored)>());
+  return dim <= 128 ? body(Shape<Stored, 128, Takes>())
+                    : body(Shape<Stored, MostDim(Stored), Takes>());
+}
+
+template <DType Stored, typename Body>
+auto WithOptions(const Problem& problem, Body body) {
+  if (problem.lists || problem.bias) return WithDim<Stored, Options::kAny>(problem, body);
+  if constexpr (IsQuantized(Stored)) {
+    if (problem.scaling == Scaling::kByToken) {
+      return WithDim<Stored, Options::kTokenScales>(problem, body);
+    }
+  }
+  return WithDim<Stored, Options::kUsual>(problem, body);
 }
 
 template <typename Body>
 auto WithShape(const Problem& problem, Body body) {
   const DType stored = problem.kv_dtype();
-  if (stored == DType::kF32) return WithDim<DType::kF32>(problem, body);
-  if (stored == DType::kF16) return WithDim<DType::kF16>(problem, body);
-  if (stored == DType::kFp8) return WithDim<DType::kFp8>(problem, body);
-  if (stored == DType::kInt8) return WithDim<DType::kInt8>(problem, body);
-  return WithDim<DType::kBF16>(problem, body);
+  if (stored == DType::kF32) return WithOptions<DType::kF32>(problem, body);
+  if (stored == DType::kF16) return WithOptions<DType::kF16>(problem, body);
+  if (stored == DType::kFp8) return WithOptions<DType::kFp8>(problem, body);
+  if (stored == DType::kInt8) return WithOptions<DType::kInt8>(problem, body);
+  return WithOptions<DType::kBF16>(problem, body);
 }
 
 cudaError_t Launch(const Problem& problem, const Arguments& arguments, uint32_t blocks,

@@ -11,12 +11,18 @@ inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kRows = 16 * kWarps;
 inline constexpr int kStages = 3;
 
+// What a kernel is compiled for. Even where they are not taken, branches for lists and a bias cost
+// the others up to a quarter of their speed.
+enum class Options : uint8_t { kUsual, kTokenScales, kAny };
+
 // Heads smaller than Dim are padded with zeros as they are loaded. `Short` items spend their time
 // starting and ending, so their stages are smaller, and more blocks run at once.
-template <DType Stored, int Dim, bool Short = false>
+template <DType Stored, int Dim, Options Takes, bool Short = false>
 struct Shape {
   static constexpr DType kStored = Stored;
   static constexpr bool kQuantized = IsQuantized(Stored);
+  static constexpr bool kTakesAny = Takes == Options::kAny;
+  static constexpr bool kTakesScales = kQuantized && Takes != Options::kUsual;
   // What the tensor cores multiply. f16 holds every fp8 and int8 value.
   using T = std::conditional_t<Stored == DType::kF32, float,
                                std::conditional_t<Stored == DType::kBF16, __nv_bfloat16, __half>>;
@@ -27,6 +33,13 @@ struct Shape {
   // The keys in a stage.
   static constexpr int kKeys = Short ? 64 : (kRowBytes < 128 ? 128 : (16 << 10) / kRowBytes);
   static constexpr int kBlocksPerMultiprocessor = Short ? 4 : 2;
+
+  static __device__ __forceinline__ bool HasLists(const Arguments& arguments) {
+    return kTakesAny && arguments.lists.keys;
+  }
+  static __device__ __forceinline__ bool HasScales(const Arguments& arguments) {
+    return kTakesAny ? arguments.scaling == Scaling::kByToken : kTakesScales;
+  }
 };
 
 // Rows of 16-byte chunks, which are permuted so that the eight rows of an ldmatrix meet all banks.
@@ -43,10 +56,9 @@ struct Swizzled {
   }
 };
 
-template <typename S, bool = S::kQuantized>
+template <typename S, bool = S::kTakesScales>
 struct StageScales {};
 
-// Filled only with Scaling::kByToken.
 template <typename S>
 struct StageScales<S, true> {
   float key_scales[S::kKeys];
@@ -80,7 +92,7 @@ class Loader {
         item_(item),
         keys_(static_cast<const char*>(arguments.caches[sequence.cache].k) + OwnByte()),
         values_(static_cast<const char*>(arguments.caches[sequence.cache].v) + OwnByte()),
-        in_runs_(arguments.layout.page_size > 0 && !arguments.lists.keys &&
+        in_runs_(arguments.layout.page_size > 0 && !S::HasLists(arguments) &&
                  (arguments.layout.page_size | item.keys.begin) % kRunKeys == 0 &&
                  arguments.key_dim == S::kDim && arguments.value_dim == S::kDim),
         place_(item.keys.begin + static_cast<int>(threadIdx.x) / 32 * kWarpKeys) {
@@ -104,7 +116,7 @@ class Loader {
   __device__ __forceinline__ void LoadNext(Stage<S>& stage) {
     // Loads return in order, so a look-up behind these copies would hold up the next ones.
     const Address address = next_;
-    next_ = LookUp(later_key_);
+    next_ = LookUp(S::kTakesAny ? later_key_ : OwnKey(place_ + S::kKeys));
     later_key_ = OwnKey(place_ + 2 * S::kKeys);
     Load(stage, address);
   }
@@ -126,7 +138,7 @@ class Loader {
   __device__ __forceinline__ int32_t OwnKey(int32_t first) const {
     int32_t key = first + LaneIndex() % kWarpKeys;
     if (key >= item_.keys.end) return kNoKey;
-    if (arguments_.lists.keys) {
+    if (S::HasLists(arguments_)) {
       asm volatile("ld.global.s32 %0, [%1];"
                    : "=r"(key)
                    : "l"(arguments_.lists.KeysOf(sequence_, item_) + key)
@@ -161,8 +173,8 @@ class Loader {
       // Products take up to 32 keys at a time, so the zeros go on to the next multiple of that.
       LoadRows(stage, first_row, own, left);
     }
-    if constexpr (S::kQuantized) {
-      if (arguments_.scaling == Scaling::kByToken) LoadScales(stage, first_row, own, left);
+    if constexpr (S::kTakesScales) {
+      if (S::HasScales(arguments_)) LoadScales(stage, first_row, own, left);
     }
     CommitCopies();
     place_ += S::kKeys;
@@ -216,7 +228,7 @@ class Loader {
   // blocks too.
   __device__ __forceinline__ uint64_t Policy() const {
     return CachePolicy(item_.first_member < 0 && item_.rows() < kRows &&
-                       !(arguments_.lists.keys && sequence_.queries > 1));
+                       !(S::HasLists(arguments_) && sequence_.queries > 1));
   }
 
   const Arguments& arguments_;

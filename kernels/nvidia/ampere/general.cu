@@ -54,20 +54,32 @@ __device__ __forceinline__ void LoadTile(Tile& tile, int rows, int bytes, RowSta
   }
 }
 
-// The same for `count` elements of each row, which element(r, i) gives and T holds exactly.
-template <typename T, typename Element>
-__device__ __forceinline__ void WidenTile(Tile& tile, int rows, int count, Element element) {
+// The same for `count` stored elements of each row. T holds each widen(element) exactly.
+template <typename T, typename RowStart, typename Widen>
+__device__ __forceinline__ void WidenTile(Tile& tile, int rows, int count, RowStart row_start,
+                                          Widen widen) {
   constexpr int kPieces = Tile::kBytes / 16;
   constexpr int kElements = 16 / sizeof(T);
   const int first = threadIdx.x % kPieces * kElements;
   if (first >= RoundUp<int>(count, kStepBytes / sizeof(T))) return;
+  using Stored = std::remove_cvref_t<decltype(*row_start(0))>;
+  struct alignas(kElements * sizeof(Stored)) Run {
+    Stored elements[kElements];
+  };
 #pragma unroll 2
   for (int row = threadIdx.x / kPieces; row < Tile::kRows; row += kThreads / kPieces) {
+    const Stored* from = row_start(row) + first;
+    const int present = row < rows ? count - first : 0;
+    Run run;
+    if (present >= kElements && reinterpret_cast<uintptr_t>(from) % sizeof(Run) == 0) {
+      run = *reinterpret_cast<const Run*>(from);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kElements; ++i) run.elements[i] = i < present ? from[i] : 0;
+    }
     alignas(16) T piece[kElements];
 #pragma unroll
-    for (int i = 0; i < kElements; ++i) {
-      piece[i] = T(row < rows && first + i < count ? element(row, first + i) : 0.0F);
-    }
+    for (int i = 0; i < kElements; ++i) piece[i] = T(widen(run.elements[i]));
     *reinterpret_cast<uint4*>(&tile.rows[row][first * sizeof(T)]) =
         *reinterpret_cast<uint4*>(piece);
   }
@@ -150,13 +162,15 @@ class Slice {
                      : 0;
     }
     if (IsKey && in_records && column == MlaRecord::kLatent) {
-      return WidenTile<T>(tile, rows, MlaRecord::kRotary, [&](int row, int i) {
-        return gpu::RotaryOf(gpu::RecordAt(cache, shared_.vectors[row]), i);
-      });
+      return WidenTile<T>(
+          tile, rows, MlaRecord::kRotary,
+          [&](int row) { return gpu::RecordAt(cache, shared_.vectors[row]).rotary; },
+          [](uint16_t stored) { return gpu::WidenRotary(stored); });
     }
-    WidenTile<T>(tile, rows, min(kWidth, dim - column), [&](int row, int i) {
-      return Dequantize(arguments_.kv_dtype, static_cast<const uint8_t*>(tensor)[first(row) + i]);
-    });
+    WidenTile<T>(
+        tile, rows, min(kWidth, dim - column),
+        [&](int row) { return static_cast<const uint8_t*>(tensor) + first(row); },
+        [&](uint8_t code) { return Dequantize(arguments_.kv_dtype, code); });
   }
 
   // Adds the products of the slice in shared memory, whose rows have `bytes`.

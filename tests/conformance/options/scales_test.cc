@@ -164,8 +164,10 @@ TEST_P(DirectOwnScales, NeedNotSuitTheQueryType) {
     DType dtype;
     float key_factor, value_factor;
   };
+  // fp8 arithmetic loses values under about 2^-90, whether or not pages hold them.
+  const float tiny = GetParam().precision() == Precision::kFp8 ? 0x1p-80F : 0x1p-100F;
   for (const Case& each : {Case{DType::kF16, 0x1p40F, 0x1p16F}, Case{DType::kF16, 0x1p-40F, 1},
-                           Case{DType::kBF16, 0x1p60F, 0x1p-100F}}) {
+                           Case{DType::kBF16, 0x1p60F, tiny}}) {
     for (const int32_t queries : {1, 20}) {
       Problem problem = GroupedProblem(each.dtype, 128, {{queries, 700}, {queries, 150}}, 4, 2,
                                        queries == 1 ? kInt8ByToken : kFp8ByToken);
