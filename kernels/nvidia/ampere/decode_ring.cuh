@@ -167,14 +167,14 @@ class Loader {
     KeyLayout layout = arguments_.layout;
     layout.page_size = max(layout.page_size, 1);
     const int64_t own = layout.VectorAt(address.page, address.token, item_.kv_head);
+    if constexpr (S::kTakesScales) {
+      if (S::HasScales(arguments_)) LoadScales(stage, first_row, own, left);
+    }
     if (S::kQueryBytes > 256 && in_runs_ && left >= kWarpKeys) {
       LoadRuns(stage, first_row, own);
     } else if (left + first_row % 32 > 0) {
       // Products take up to 32 keys at a time, so the zeros go on to the next multiple of that.
       LoadRows(stage, first_row, own, left);
-    }
-    if constexpr (S::kTakesScales) {
-      if (S::HasScales(arguments_)) LoadScales(stage, first_row, own, left);
     }
     CommitCopies();
     place_ += S::kKeys;
