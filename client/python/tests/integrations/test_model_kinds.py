@@ -116,6 +116,25 @@ def test_closing_restores_the_model_and_its_code(name: str) -> None:
     assert state() == before
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_model_with_an_indexer() -> None:
+    model = shrunk("glm_moe_dsa")
+    expected = model(IDS).logits
+    with attach(model):
+        assert_logits_close(torch.compile(model, backend="eager")(IDS).logits, expected)
+
+
+def test_an_fp8_latent_of_the_usual_size_is_an_mla_record() -> None:
+    config = shrunk_config("deepseek_v3")
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "num_hidden_layers": 1}
+    model = build("deepseek_v3", type(config)(**config.to_dict() | sizes), "eager")
+    expected = model(IDS).logits
+    with attach(model, cache_dtype="fp8") as remote:
+        assert 0 < (model(IDS).logits - expected).norm() < 6e-2 * expected.norm()
+        assert isinstance(remote.pool, attnd.Pool)
+        assert remote.pool.spec.groups[0].mla_record
+
+
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32"])
 def test_a_long_first_prompt_attends_to_expanded_keys(server: Server, name: str) -> None:
     config = shrunk_config(name)

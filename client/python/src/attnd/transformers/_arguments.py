@@ -17,6 +17,7 @@ _RULES = {"is_causal", "sliding_window"}
 _NOT_FOR_ATTENTION = {
     "cache_position",
     "deterministic",
+    "input_ids",
     "labels",
     "logits_to_keep",
     "mm_token_type_ids",

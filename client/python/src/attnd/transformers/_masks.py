@@ -241,7 +241,9 @@ def describe(
 
 def described_by(mask: object) -> Mask | None:
     """For what `describe` gave, unless the model has used its elements."""
-    return mask.mask if type(mask) is MaskTensor and mask.is_described() else None
+    if type(mask) is not MaskTensor or mask.elements is not None:
+        return None
+    return mask.mask if mask.viewed is None or mask.is_described() else None
 
 
 def is_counts(mask: object) -> bool:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import inspect
 import logging
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -43,6 +44,9 @@ class _Recorder(Cache):
         super().__init__(layers=make_layers(layout))
         self.found, self.index_layers = layout.found, layout.index_layers()
         self.length = length
+        # A decoder may take it for an encoder-decoder cache, of which tokens alone use this half.
+        self.self_attention_cache = weakref.proxy(self)
+        self.is_updated: dict[int, bool] = {}
         #: Each layer's heads and options, or None for those that are not by position alone.
         self.seen: dict[int, tuple[Heads, attnd.AttentionOptions | None]] = {}
         # These are of the pass in progress.

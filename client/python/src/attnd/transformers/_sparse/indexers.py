@@ -111,6 +111,7 @@ def _reading_early(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Has the host read the counts when they are made, and not in the middle of the layers."""
 
     @functools.wraps(create)
+    @torch.compiler.disable  # type: ignore[misc]
     def create_and_read(config: Any, inputs_embeds: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         counts = create(config, inputs_embeds, *args, **kwargs)
         if config._attn_implementation == "attnd" and is_counts(counts):

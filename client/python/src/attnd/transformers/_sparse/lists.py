@@ -82,6 +82,7 @@ def listing(build: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps transformers' function that turns indices into a mask of [queries, keys]."""
 
     @functools.wraps(build)
+    @torch.compiler.disable  # type: ignore[misc]
     def build_lazily(
         config: Any, topk_indices: Tensor, query_states: Tensor, kv_length: int
     ) -> Any:
