@@ -15,7 +15,7 @@ struct Units {
   gpu::PowerOfTwo value{1};
 };
 
-// The whole workgroup calls this. `lds` has room for a float of each side and wave, and is free
+// The whole workgroup calls this. `lds` has room for a chunk from each wave, and is free
 // again afterwards.
 template <typename T>
 ATTND_DEVICE Units UnitsOf(const gpu::Arguments& arguments, const Sequence& sequence,
@@ -39,23 +39,26 @@ ATTND_DEVICE Units UnitsOf(const gpu::Arguments& arguments, const Sequence& sequ
       }
     }
   }
-  auto* of_waves = static_cast<float(*)[kWaves]>(lds);
-  const int wave = WaveIndex();
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
+  for (int mask = 1; mask < kLanes; mask *= 2) {
 #pragma unroll
-    for (int mask = 1; mask < kLanes; mask *= 2) {
-      largest[side] = fmaxf(largest[side], Exchange(largest[side], mask));
-    }
-    if (threadIdx.x % kLanes == 0) Store(&of_waves[side][wave], largest[side]);
+    for (float& own : largest) own = fmaxf(own, Exchange(own, mask));
+  }
+  auto* of_waves = static_cast<Floats*>(lds);
+  if (threadIdx.x % kLanes == 0) {
+    Store(&of_waves[threadIdx.x / kLanes], Floats{largest[0], largest[1]});
   }
   __syncthreads();
-  const auto unit = [&](int side) {
-    const auto all = Load<Floats>(of_waves[side]);
-    const float top = fmaxf(fmaxf(all[0], all[1]), fmaxf(all[2], all[3]));
+#pragma unroll
+  for (int wave = 0; wave < kWaves; ++wave) {
+    const auto other = Load<Floats>(&of_waves[wave]);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) largest[side] = fmaxf(largest[side], other[side]);
+  }
+  const auto unit = [](float top) {
     return gpu::F16UnitFor(BitCast<float>(Uniform(BitCast<int>(top))));
   };
-  const Units units{unit(0), unit(1)};
+  const Units units{unit(largest[0]), unit(largest[1])};
   __syncthreads();
   return units;
 }
