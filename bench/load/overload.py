@@ -5,11 +5,11 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field
 
-from bench.lib.cgroup import can_limit_memory, memory_limit
 from bench.lib.harness import MIB, Server, serve
 from bench.lib.report import conclude, mib, print_header, print_row
 from bench.lib.usage import cpu_seconds, host_bytes
-from bench.lib.vitals import Vitals, metric
+from bench.load.cgroup import can_limit_memory, memory_limit
+from bench.load.vitals import Vitals, metric
 
 FACTOR = 10
 

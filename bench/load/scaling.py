@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from bench.lib.harness import MIB, serve
 from bench.lib.report import conclude, mib, print_header, print_row
 from bench.lib.usage import cpu_seconds, host_bytes, reset_peak
-from bench.lib.vitals import metric
+from bench.load.vitals import metric
 
 FACTOR = 10
 # A larger call falls out of the caches. A term that is quadratic would cost up to FACTOR.

@@ -11,7 +11,7 @@ import time
 from bench.lib.harness import MIB, Server, serve
 from bench.lib.report import conclude, mib
 from bench.lib.usage import gpu_bytes
-from bench.lib.vitals import Vitals, metric
+from bench.load.vitals import Vitals, metric
 
 MISCHIEF = ["--cancel", "0.02", "--stall", "0.02", "--vanish", "0.01"]
 HELD = ["pool_used_pages", "pool_bytes", "sequences", "leases", "queue_bytes", "queue_depth"]

@@ -9,13 +9,15 @@ import pytest
 import torch
 from bench.kernels import serving
 from bench.kernels.serving_shapes import SWEEP_BANDWIDTH, Case, Sweep, even
-from bench.lib.batch import Batch
+from bench.lib.batch import Batch, Lists
 from bench.lib.bridge import Device
 from bench.lib.cache import Pool
 from bench.lib.harness import Failure, K
+from bench.lib.selection import Selection
 from bench.peers import contest
 
 MIXED = Case("mixed", 6, 2, queries=(1, 20, 3), keys=(50, 90, 3), dim=64)
+LATENT = replace(MIXED, kv_heads=1, dim=576, value_dim=512)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +75,40 @@ def test_a_mixed_batch_runs_and_a_wrong_sequence_is_caught(device, changes):
     batch.out[0] *= 1.05
     with pytest.raises(Failure, match="is wrong"):
         batch.check()
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        (MIXED, {"lists": Lists(8)}),
+        (MIXED, {"lists": Lists(2, block=16, heads=2, rising=True)}),
+        (MIXED, {"bias": True}),
+        (MIXED, {"kv_dtype": "fp8", "scaling": "token"}),
+        (LATENT, {"kv_dtype": "fp8", "scaling": "record", "lists": Lists(8)}),
+    ],
+)
+def test_the_check_sees_lists_bias_and_scales(device, case, changes):
+    torch.manual_seed(0)
+    batch = Batch(case.shape(), "cpu", replace(case.variant(), **changes))
+    device.plan(batch)()
+    batch.check()
+    options = batch.indices, batch.bias, batch.key_cache.scales
+    next(option for option in options if option is not None).zero_()
+    with pytest.raises(Failure, match="is wrong"):
+        batch.check()
+
+
+@pytest.mark.parametrize("form", [{"count": 8}, {"count": 3, "block": 8, "local_blocks": 1}])
+def test_select_runs_and_a_weak_choice_is_caught(device, form):
+    torch.manual_seed(0)
+    case = replace(MIXED, kv_heads=1, value_dim=64, kv_dtype="fp8")
+    batch = Batch(case.shape(), "cpu", replace(case.variant(), scaling="token"))
+    selection = Selection(batch, **form)
+    device.plan_select(selection)()
+    selection.check()
+    selection.indices[0] = torch.arange(selection.count)
+    with pytest.raises(Failure, match="is wrong"):
+        selection.check()
 
 
 def test_a_named_kernel_takes_the_whole_batch(device):

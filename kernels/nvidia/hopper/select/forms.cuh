@@ -41,12 +41,12 @@ __device__ __forceinline__ float MaxOrNan(float a, float b) {
 }
 
 // Combines `Count` values with those of the lane that differs in `bit`, and leaves each lane half
-// of the results: the upper half if it has the bit. One value is left to both.
+// of the results: the upper half if it has the bit.
 template <int Count, typename Combine>
 __device__ __forceinline__ void Fold(float* values, int bit, Combine combine) {
   const bool upper = (cuda::LaneIndex() & bit) != 0;
 #pragma unroll
-  for (int i = 0; i < CeilDiv(Count, 2); ++i) {
+  for (int i = 0; i < Count / 2; ++i) {
     const float low = values[i];
     const float high = values[i + Count / 2];
     values[i] =
@@ -66,40 +66,51 @@ class KeyForm {
         pitch_(step.item.pitch),
         first_grade_(step.item.first_grade + step.item.FromOrigin(step.first_key + OwnRow())) {}
 
-  __device__ __forceinline__ void Finish(Products& products, int panel) const {
-    const int in_quad = cuda::LaneIndex() % 4;
+  __device__ __forceinline__ void Finish(Products& products, int panel, bool is_last) {
+    float sums[2][kQueries] = {};  // By row.
     const auto* weights = reinterpret_cast<const float4*>(step_.queries.weights) +
-                          (panel * kPanelColumns / 4 + in_quad);
-    float sums[2 * kQueries] = {};  // By row, and then by query.
+                          (panel * kPanelColumns / 4 + cuda::LaneIndex() % 4);
 #pragma unroll
     for (int first = 0; first < Products::kSlots; first += 4) {
       const float4 four = weights[first];
       const float weight[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int row = i % 2;
-        sums[row * kQueries + first * 4 / Heads] +=
-            weight[i / 2] * MaxOrNan(products.at(row, first + i / 2), 0);
+        sums[i % 2][first * 4 / Heads] +=
+            weight[i / 2] * MaxOrNan(products.at(i % 2, first + i / 2), 0);
       }
     }
-    const auto add = [](float a, float b) { return a + b; };
-    Fold<2 * kQueries>(sums, 1, add);
-    Fold<kQueries>(sums, 2, add);
-    const int query = panel * kQueries + in_quad / 2 % kQueries;
-    uint32_t grade = gpu::GradeOf(sums[0] * step_.scale);
-    if (on_edge_ && !step_.Sees(query, OwnRow())) grade = gpu::kHiddenGrade;
-    gpu::StoreGrade<4>(step_.own, first_grade_ + int64_t{query} * pitch_, grade,
-                       kQueries == 1 ? in_quad < 2 : query < step_.item.queries);
+    if (kQueries == 2 || panel % 2 == 0) {
+      earlier_[0] = sums[0][0];
+      earlier_[1] = sums[1][0];
+      if (kQueries == 1 && !is_last) return;
+    }
+    float pair[4] = {earlier_[0], sums[0][kQueries - 1], earlier_[1], sums[1][kQueries - 1]};
+    StorePair(pair, panel * kQueries / 2 * 2);
   }
 
  private:
   static constexpr int kQueries = kPanelColumns / Heads;  // In a panel.
   static_assert(kQueries == 1 || kQueries == 2);
 
+  // Two rows of two queries leave each lane of a quad one score. `sums` go by row, and then by
+  // query.
+  __device__ __forceinline__ void StorePair(float (&sums)[4], int first_query) const {
+    const auto add = [](float a, float b) { return a + b; };
+    Fold<4>(sums, 1, add);
+    Fold<2>(sums, 2, add);
+    const int query = first_query + cuda::LaneIndex() % 4 / 2;
+    uint32_t grade = gpu::GradeOf(sums[0] * step_.scale);
+    if (on_edge_ && !step_.Sees(query, OwnRow())) grade = gpu::kHiddenGrade;
+    gpu::StoreGrade<4>(step_.own, first_grade_ + int64_t{query} * pitch_, grade,
+                       query < step_.item.queries);
+  }
+
   const Step& step_;
   const bool on_edge_;
   const int32_t pitch_;
   const int64_t first_grade_;  // Of the lane's own key.
+  float earlier_[2] = {};      // The sums of a pair's first query.
 };
 
 // Each column has its own list, and a warp's keys lie in one block.
@@ -116,7 +127,7 @@ class BlockForm {
         scales_{__shfl_sync(cuda::kWholeWarp, step.scale, 0, 4),
                 __shfl_sync(cuda::kWholeWarp, step.scale, 1, 4)} {}
 
-  __device__ __forceinline__ void Finish(Products& products, int panel) const {
+  __device__ __forceinline__ void Finish(Products& products, int panel, bool /*is_last*/) const {
     products.Scale(0, scales_[0]);
     products.Scale(1, scales_[1]);
     if (on_edge_) Hide(products, panel);

@@ -52,13 +52,13 @@ __device__ __forceinline__ void ScoreOneItem(const gpu::Arguments& arguments,
   for (int32_t first_key = start; first_key < end; first_key += gpu::kScoreStep) {
     const Keys keys = ring.Next();
     const Step step{arguments, own, item, block.queries, first_key, keys.scale};
-    const Form form(step);
+    Form form(step);
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel) {
       Products products;
       MultiplyPanel<Stored>(products, keys,
                             first_panel.After(panel * sizeof(block.queries.panels[0])));
-      form.Finish(products, panel);
+      form.Finish(products, panel, panel == panels - 1);
     }
   }
 }
