@@ -151,7 +151,8 @@ def _to_tiled(
     copies = key.shape[1] // heads
     q = q.unflatten(1, (copies, heads, -1)).transpose(1, 2).flatten(1, 3)
     out = key.update.cache.attend(key.update, autocast(q), mask, options, extras)
-    return out.unflatten(2, (heads, copies, -1)).transpose(2, 3).flatten(2, 4).contiguous()
+    in_order: Tensor = out.unflatten(2, (heads, copies, -1)).transpose(2, 3)
+    return in_order.flatten(2, 4).contiguous()
 
 
 def _in_batch(

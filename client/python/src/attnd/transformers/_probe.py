@@ -21,7 +21,7 @@ import attnd
 from attnd.transformers._arguments import cache_name
 from attnd.transformers._attention import routing
 from attnd.transformers._cache.layers import Counting, make_layers
-from attnd.transformers._cache.remote import UNATTENDED
+from attnd.transformers._cache.state import UNATTENDED
 from attnd.transformers._extras import Extras
 from attnd.transformers._latent import Latent
 from attnd.transformers._layout import Findings, Heads, Layout
@@ -87,7 +87,7 @@ class _Recorder(Cache):
     ) -> Tensor:
         update.stored, lists, bias = True, extras.lists, extras.bias
         heads = Heads.of(update.keys, update.values, update.latent)
-        by_position = mask.dense is None and lists is bias is extras.sinks is None
+        by_position = all(each is None for each in (mask.dense, lists, bias, extras.sinks))
         self.seen[update.layer] = heads, options if by_position else None
         elements = (q.shape[1] + heads.count) * (heads.key_dim + heads.value_dim)
         self._find(token_elements=max(self.found.token_elements, elements))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import attnd
+from attnd.transformers._cache.repeats import Repeat
 from attnd.transformers._extras import with_sinks
-from attnd.transformers._repeats import Repeat
 from attnd.transformers._sparse.lists import IndexQuery
 from attnd.transformers._stand_ins import StandInReuse
 

@@ -28,7 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--max-tokens", type=int, default=65536, help="the pool's size, over all requests"
     )
-    parser.add_argument("--cache-dtype", choices=["fp8"], help="the default is the model's type")
+    parser.add_argument(
+        "--cache-dtype", choices=["fp8", "int8"], help="the default is the model's type"
+    )
     for refused in ("--cb-num-blocks", "--cb-max-memory-percent"):
         parser.add_argument(refused, nargs="?", action=_Refuse, help=argparse.SUPPRESS)
     return parser

@@ -7,13 +7,14 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, EncoderDecoderCache
+from transformers.cache_utils import EncoderDecoderCache
 
 import attnd
-from attnd.transformers._cache.layers import ON_THE_SERVER, CountingLayer
+from attnd.transformers._cache.layers import CountingLayer
 from attnd.transformers._cache.plans import token_rows
-from attnd.transformers._cache.remote import UNATTENDED, RemoteCache
-from attnd.transformers._cache.sequences import Sequences, layer_bytes
+from attnd.transformers._cache.remote import RemoteCache
+from attnd.transformers._cache.sequences import CacheOnServer, layer_bytes
+from attnd.transformers._cache.state import UNATTENDED
 from attnd.transformers._extras import Extras
 from attnd.transformers._layout import CachedLayer, Heads, Layout
 from attnd.transformers._masks import Mask
@@ -29,16 +30,14 @@ class _CrossLayer(CountingLayer):
     values: Any = None
 
 
-class CrossCache(Cache):
+class CrossCache(CacheOnServer):
     """Each layer is written once. It has a pool of its own, as its length is not the decoder's."""
 
     def __init__(self, store: Store, depth: int) -> None:
         self._layers = [_CrossLayer() for _ in range(depth)]
-        super().__init__(layers=list(self._layers))
+        super().__init__(store, list(self._layers))
         #: The model's own record of the layers that it has written.
         self.is_updated = dict.fromkeys(range(depth), False)
-        self._store = store
-        self._sequences = Sequences(store)
         self._heads: Heads | None = None
         self._written: list[_CrossLayer] = []  # Numbered as in the pool.
         self._is_writing = self._unattended = False  # Of the forward pass in progress.
@@ -55,12 +54,6 @@ class CrossCache(Cache):
                 twin._written.append(twin._layers[self._layers.index(layer)])
                 twin._stand_in(number, layer.keys.update)
         return twin
-
-    def __reduce_ex__(self, _: object) -> NoReturn:
-        raise attnd.Unsupported("this cache's K and V are on the server, so it cannot be pickled")
-
-    def __iter__(self) -> NoReturn:
-        raise attnd.Unsupported(ON_THE_SERVER)
 
     @property
     def is_initialized(self) -> bool:
@@ -124,15 +117,6 @@ class CrossCache(Cache):
 
     def append(self, update: Update, mask: Mask) -> NoReturn:
         raise attnd.Unsupported("cross-attention has a latent cache")
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._select_rows(beam_idx.tolist())
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._select_rows(self._sequences.rows_at(indices))
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select_rows(self._sequences.rows_repeated(repeats))
 
     def reset(self) -> None:
         self._sequences.release()

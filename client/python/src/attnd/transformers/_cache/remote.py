@@ -5,114 +5,46 @@ cache. So `update` only returns stand-ins that carry the new K and V, and attent
 attends as one layer of the pass's step.
 """
 
-import copy
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.cache_utils import Cache
 
 import attnd
 from attnd.torch._checks import guard_of
-from attnd.transformers._cache.layers import ON_THE_SERVER, change_state, make_layers, with_state
-from attnd.transformers._cache.plans import Plan, Planner, token_rows
-from attnd.transformers._cache.sequences import Send, Sequences, layer_bytes
+from attnd.transformers._cache.plans import Plan, token_rows
+from attnd.transformers._cache.repeats import Repeat
+from attnd.transformers._cache.sequences import Send, layer_bytes
+from attnd.transformers._cache.state import UNATTENDED, CacheState
 from attnd.transformers._extras import Extras
 from attnd.transformers._latent import Latent
 from attnd.transformers._layout import Heads, Layout
 from attnd.transformers._masks import Mask
-from attnd.transformers._repeats import Repeat
 from attnd.transformers._sparse.lists import IndexQuery, Lists
-from attnd.transformers._stand_ins import CHANGES_CACHED, Update, as_stored
-from attnd.transformers._steps import AnyPool, Steps
+from attnd.transformers._stand_ins import Update, as_stored
+from attnd.transformers._steps import Steps
 from attnd.transformers._store import Store
 
-UNATTENDED = f"the K and V given to the cache never reached attnd's attention: {CHANGES_CACHED}"
-_IN_TURN = (
-    "each layer that the model used when it was attached must write once in each pass, in order, "
-    "so attach again after changing the layers"
-)
 
-
-class RemoteCache(Cache):
+class RemoteCache(CacheState):
     """One sequence on the server for each row of the batch. `Attachment.new_cache` makes one.
 
     Recurrent states stay here. The sequences are released on `close`, or when this is dropped.
     """
 
     def __init__(self, store: Store, layout: Layout | None = None) -> None:
-        self._layout = layout = layout or store.layout()
-        super().__init__(layers=[])
-        self._take(make_layers(layout))
-        # These are numbered as in the pool.
-        self._numbers = {layer.index: number for number, layer in enumerate(layout.cached)}
+        super().__init__(store, layout)
+        layout = self._layout
         self._windows = [(layer.window, layer.slides) for layer in layout.cached]
-        self._heads: list[Heads] = []
         self._latent: Mapping[int, Latent] = layout.found.latent
         #: The layers whose index keys are on the server.
         self.index_layers = layout.index_layers()
-        self._store = store
-        self._sequences = Sequences(store)
-        self._open = self._sequences.open
-        self._planner = Planner(self._sequences, layout.found.counts_padding)
         self._last_stored: tuple[Callable[..., bool] | None, int, Any] = None, 0, None
-        self._torn = False  # Whether a step has failed, so that layers may differ on the server.
-        self._state_is_lost = False  # Whether it has, after local states may have moved on.
-        # The rest is of the forward pass in progress.
-        self._callers: set[int] = set()  # The modules that have promised to finish it.
-        self._will_finish = self._unattended = False
-        self._position = 0
-        self._next = 0  # The layer that must write next.
         self._kept: Lists | None = None  # The selection that the server has.
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __deepcopy__(self, _: object) -> "RemoteCache":
-        """Forks the sequences, so a shared prompt is stored once."""
-        twin = RemoteCache(self._store, self._layout)
-        if (pool := self._sequences.pool) is not None:
-            self._realign()
-            twin._take(copy.deepcopy(self.layers))
-            twin._sequences.hold(pool, pool.fork(self._sequences.handles))
-            twin._heads = self._heads
-            twin._planner.padding = self._planner.padding.copy()
-        for name in vars(self).keys() - vars(twin).keys():  # What the model has noted on it.
-            setattr(twin, name, copy.deepcopy(getattr(self, name)))
-        return twin
-
-    def __copy__(self) -> "RemoteCache":
-        return self.__deepcopy__(None)
-
-    def __reduce_ex__(self, _: object) -> NoReturn:
-        raise attnd.Unsupported("this cache's K and V are on the server, so it cannot be pickled")
-
-    def __iter__(self) -> NoReturn:
-        raise attnd.Unsupported(ON_THE_SERVER)
-
-    @property
-    def batch_size(self) -> int:
-        return len(self._sequences.handles) or -1
-
-    @property
-    def is_initialized(self) -> bool:
-        return self.get_seq_length() > 0
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        """The tokens that every layer has, which leaves out those of a pass that failed."""
-        # Layer 0 is the default, and so stands for the whole cache.
-        is_unused = layer_idx != 0 and layer_idx in self._layout.found.unused
-        return 0 if is_unused else self._layers[-1].get_seq_length()
-
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
 
     @torch.compiler.disable  # type: ignore[misc]
     def update(
@@ -165,42 +97,6 @@ class RemoteCache(Cache):
             pool.append(batch, number, *map(token_rows, update.new()))
             self._torn = False
             self._layers[number].length += k.shape[2]
-
-    def crop(self, tokens_to_remove: int) -> None:
-        """A negative count removes that many tokens. A positive one is the length to keep."""
-        self._realign()
-        length, count = self.get_seq_length(), int(tokens_to_remove)  # generate() passes a tensor.
-        keep = min(count, length) if count > 0 else max(length + count, 0)
-        if self._with_state and length:
-            if keep == 0:
-                return self.reset()
-            if keep < length and not self.is_croppable:
-                raise attnd.Unsupported("the model's recurrent states cannot be cropped")
-            change_state(self._with_state, self.batch_size, "crop", keep - length)
-        if keep < length:
-            self._state_is_lost = bool(self._with_state)
-            self._truncate(keep)
-            self._state_is_lost = False
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._select_rows(beam_idx.tolist())
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._select_rows(self._sequences.rows_at(indices))
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select_rows(self._sequences.rows_repeated(repeats))
-
-    def reset(self) -> None:
-        self._sequences.release()
-        self._take(make_layers(self._layout))
-        self._callers.clear()
-        self._next = 0
-        self._unattended = self._torn = self._state_is_lost = False
-
-    def close(self) -> None:
-        """Empties the cache, and frees its pages at once if the server can be reached."""
-        self.reset()
 
     def attend(
         self,
@@ -304,56 +200,6 @@ class RemoteCache(Cache):
         self._layers[layer].length = position + tokens
         return plan.with_padding(out, self.batch_size, fill)
 
-    def enter(self, index: int, rows: int, heads: Heads) -> tuple[AnyPool, int]:
-        """Starts the model's layer `index`. Gives the pool, and the layer's number in it."""
-        number = self._numbers.get(index)
-        if number == 0:
-            self._begin(rows, heads)
-        if number != self._next or (pool := self._sequences.pool) is None:
-            raise attnd.Unsupported(f"layer {index} wrote to the cache out of turn: {_IN_TURN}")
-        if heads is not (held := self._heads[number]):
-            if heads != held:
-                raise attnd.Unsupported(f"layer {index} has {heads}, but this cache holds {held}")
-            self._heads[number] = heads  # The next pass need not compare them.
-        self._next = (number + 1) % len(self._layers)
-        return pool, number
-
-    def expect_finish(self, caller: object) -> None:
-        """The module `caller` promises that `finish` or `abandon` will follow the next pass."""
-        if id(caller) in self._callers:  # Its last pass was interrupted.
-            self._lose_state()
-        self._check_state()
-        self._callers.add(id(caller))
-        self._will_finish = True
-
-    def block_this_pass(self) -> None:
-        """Makes each of its layers a call of its own. Call it before the first one steps."""
-        self._sequences.on_channel = False
-
-    def abandon(self) -> None:
-        """Undoes the pass's step, if that is still open."""
-        self._will_finish = False
-        if self._open:
-            self._set_length(self._position)
-        self._sequences.abandon()
-        if self._callers:
-            self._lose_state()
-
-    def finish(self) -> None:
-        """Commits a forward pass, or refuses one that has not stored every layer's K and V."""
-        if self._unattended:
-            raise attnd.Unsupported(UNATTENDED)
-        if self._next:
-            index = self._layout.cached[self._next].index
-            raise attnd.Unsupported(f"layer {index} did not write to the cache: {_IN_TURN}")
-        self._commit()
-        self._callers.clear()
-
-    def _take(self, layers: list[Any]) -> None:
-        self.layers = layers
-        self._layers = [layers[layer.index] for layer in self._layout.cached]
-        self._with_state = with_state(layers)
-
     def _update(self, index: int, rows: int, heads: Heads, k: Tensor, v: Tensor) -> Update:
         _, layer = self.enter(index, rows, heads)
         self._unattended = True
@@ -394,78 +240,3 @@ class RemoteCache(Cache):
         out = self._sequences.send(send, plan.batch, rows, max(widest, layer_bytes(rows, bias)))
         self._torn = bool(self._open)
         return out
-
-    def _begin(self, rows: int, heads: Heads) -> None:
-        """Starts a forward pass, at its first layer that has K and V."""
-        will_finish = self._will_finish
-        self._realign(in_pass=True)
-        self._will_finish, self._sequences.on_channel = False, will_finish
-        self._next, self._position = 0, self.get_seq_length()
-        if self._sequences.pool is None:
-            self._sequences.hold(*self._store.create(rows, self._layout, heads))
-            self._heads = self._layout.all_heads(heads)
-            self._planner.padding = [0] * rows
-        self._sequences.check_rows(rows)
-        self._planner.begin()
-
-    def _commit(self) -> None:
-        self._will_finish, was_open = False, bool(self._open)
-        try:
-            self._sequences.end()
-        except BaseException:
-            self._set_length(self._position)
-            raise
-        self._torn &= not was_open
-
-    def _realign(self, in_pass: bool = False) -> None:
-        """Undoes a forward pass that reached only some of the layers."""
-        self._store.owner.check()
-        if self._callers and not in_pass:
-            self._lose_state()
-        if self._open and self._layers[-1].length > self._position:
-            self._commit()
-        elif self._open:
-            self._set_length(self._position)
-            self._sequences.abandon()
-        length = self.get_seq_length()
-        if self._torn or self._layers[0].length != length:
-            self._state_is_lost = bool(self._with_state)
-            self._truncate(length)
-        self._check_state()
-
-    def _lose_state(self) -> None:
-        """A pass has failed, and local states cannot be taken back, except to the start."""
-        self._callers.clear()
-        if self._with_state and self.get_seq_length() == 0:
-            self.reset()
-        else:
-            self._state_is_lost = bool(self._with_state)
-
-    def _check_state(self) -> None:
-        if self._state_is_lost:
-            raise attnd.FailedPrecondition(
-                "a forward pass failed, and this cache's recurrent states or local index keys "
-                "cannot be taken back: reset() it, or use a new one"
-            )
-
-    def _truncate(self, length: int) -> None:
-        assert self._sequences.pool is not None
-        padding = [min(count, length) for count in self._planner.padding]
-        self._sequences.pool.truncate(self._sequences.handles, [length - each for each in padding])
-        self._planner.padding, self._torn = padding, False
-        self._set_length(length)
-
-    def _set_length(self, length: int) -> None:
-        for layer in self._layers:
-            layer.length = length
-
-    def _select_rows(self, rows: Sequence[int]) -> None:
-        if self._sequences.pool is None:
-            return
-        self._realign()
-        before = self.batch_size
-        self._sequences.select(rows)
-        self._planner.padding = [self._planner.padding[row] for row in rows]
-        if self._with_state:
-            order = torch.arange(before)[list(rows)]
-            change_state(self._with_state, before, "reorder_cache", order)

@@ -2,11 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import Cache
 
 import attnd
+from attnd.transformers._cache.layers import ON_THE_SERVER
 from attnd.transformers._steps import AnyPool, ChannelStep, LayerCalls, Steps
 from attnd.transformers._store import Store
 
@@ -40,12 +43,6 @@ class Sequences:
             raise attnd.InvalidArgument(
                 f"the batch has {rows} rows, but the cache has {len(self.handles)}"
             )
-
-    def rows_at(self, indices: Tensor) -> list[int]:
-        return torch.arange(len(self.handles))[torch.as_tensor(indices).cpu()].tolist()
-
-    def rows_repeated(self, repeats: int) -> list[int]:
-        return [row for row in range(len(self.handles)) for _ in range(repeats)]
 
     def select(self, rows: Sequence[int]) -> None:
         """A row's first use keeps its sequence, and only further ones fork it."""
@@ -84,6 +81,36 @@ class Sequences:
         self.on_channel = False
         if self.open:
             self.open.pop().abandon()
+
+
+class CacheOnServer(Cache):
+    """A cache whose rows are sequences on the server."""
+
+    def __init__(self, store: Store, layers: list[Any]) -> None:
+        super().__init__(layers=layers)
+        self._store, self._sequences = store, Sequences(store)
+
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        raise attnd.Unsupported("this cache's K and V are on the server, so it cannot be pickled")
+
+    def __iter__(self) -> NoReturn:
+        raise attnd.Unsupported(ON_THE_SERVER)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._select_rows(beam_idx.tolist())
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._select_rows(
+            torch.arange(len(self._sequences.handles))[torch.as_tensor(indices).cpu()].tolist()
+        )
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select_rows(
+            [row for row in range(len(self._sequences.handles)) for _ in range(repeats)]
+        )
+
+    def _select_rows(self, rows: Sequence[int]) -> None:
+        raise NotImplementedError
 
 
 def layer_bytes(rows: list[Tensor], bias: Tensor | None = None) -> int:
