@@ -21,6 +21,10 @@ class Barrier {
   __device__ __forceinline__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  __device__ __forceinline__ void ArriveFor(uint32_t arrivals) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
   // Has no branch, which would make the products around it wait for each other.
   __device__ __forceinline__ void ArriveIf(bool now) {
     asm volatile(

@@ -47,7 +47,7 @@ class Gatherer {
     }
   }
 
-  // Starts to copy 16 or 32 rows from `first` on. Lane i has the number of row i's vector. Rows
+  // Starts to copy 8, 16 or 32 rows from `first` on. Lane i has the number of row i's vector. Rows
   // outside `wanted`, which counts from `first`, become zeros. `Whole` promises that none is,
   // and that the vectors fill the rows.
   template <int Rows, bool Whole = false>

@@ -23,6 +23,10 @@ inline constexpr int kPieces = kValueDim / kSwizzleElements;
 inline constexpr int kStripRows = kPageBoxRows;
 inline constexpr int kStrips = kKeys / kStripRows;
 inline constexpr int kStoredStages = 3;
+// Q passes through the ring of tiles, on its way to registers.
+inline constexpr int kQueryUses = kRows / kKeys;
+// The scheduler counts one step for an item's start and end, which take as long as several tiles.
+inline constexpr int kStepTiles = 4;
 
 // 64 rows need 64 KiB of K and V for each 4.2 MFLOP, which is more than L2 gives. So where TMA can
 // load them, a pair of blocks takes 128 rows, and each sends half of every tile to both.
@@ -53,8 +57,22 @@ struct TensorMaps {
   bool boxed;            // Whether there are page maps.
 };
 
-// The uses of the ring of tiles, in the order of the products. A tile's V follows the next tile's
-// K, unless it lies in its own.
+// An item that a block has taken. The rings' uses count on from one job to the next.
+struct Job {
+  bool present;  // Otherwise the block has no more.
+  WorkItem item;
+  Sequence sequence;
+  const int32_t* list;    // The item's resolved list, if the problem has lists.
+  uint32_t first_use;     // Of the ring of tiles, after Q's.
+  uint32_t first_stored;  // Of the stored ring.
+  uint32_t first_tile;    // Of the ring of probabilities.
+  float factors[kRows];   // What normalises each row's output.
+  Barrier queries_loaded;
+  Barrier factors_ready;
+};
+
+// A job's uses of the ring of tiles, counted from 0, in the order of the products. A tile's V
+// follows the next tile's K, unless it lies in its own.
 struct Schedule {
   __device__ Schedule(const cuda::Arguments& arguments, const WorkItem& item)
       : v_in_k(arguments.v_in_k), tiles(cuda::Uniform(CeilDiv(item.keys.size(), kKeys))) {}
@@ -86,38 +104,29 @@ struct Block {
   char stored[kStoredStages][S::kQuantized ? kKeys * S::kKeyDim : 16];
   float token_scales[kStoredStages][kKeys];
   float2 decays[2][kRows / 2];  // What rescales the earlier output, in each quad's two rows.
-  float factors[kRows];         // The factors that normalise each row's output.
   cuda::Row rows[kRows];
-  WorkItem item;
-  Sequence sequence;
-  const int32_t* list;  // The item's resolved list, if the problem has lists.
+  Job jobs[2];
+  Ring<2> job_ring;
   Ring<S::kStages> tile_ring;
   Ring<kStoredStages> stored_ring;
   Ring<2> probability_ring;
-  Barrier queries_loaded;
-  Barrier queries_taken;
-  Barrier finished;
   bool cancelled;
 
-  // Q passes through the buffers from this one on, on its way to registers.
-  static constexpr uint32_t kFirstQueryStage = S::kStages - kRows / kKeys;
+  static constexpr int kWideningWarps =
+      kValueWarps + (S::kScaling == Scaling::kMlaRecord ? kLoadWarps : 0);
+  static constexpr int kTileFillers =
+      S::kPaired ? 1 : 32 * (S::kQuantized ? kWideningWarps : kStrips);
 
   __device__ __forceinline__ void Init() {
-    constexpr int kWidening = kValueWarps + (S::kScaling == Scaling::kMlaRecord ? kLoadWarps : 0);
-    tile_ring.Init(S::kPaired ? 1 : 32 * (S::kQuantized ? kWidening : kStrips),
-                   S::kBlocks * kValueWarps);
+    job_ring.Init(32, kThreads);
+    tile_ring.Init(kTileFillers, S::kBlocks * kValueWarps);
     stored_ring.Init(kLoadWarps, 32 * kValueWarps);
     probability_ring.Init(32 * kScoreWarps, 32 * kValueWarps);
-    queries_loaded.Init(kScoreWarps);
-    queries_taken.Init(S::kBlocks * 32 * kScoreWarps);
-    finished.Init(kThreads);
+    for (Job& job : jobs) {
+      job.queries_loaded.Init(32 * kLoadWarps);
+      job.factors_ready.Init(32 * kScoreWarps);
+    }
     FenceForCopies();
-  }
-
-  // Returns the barrier that says when the buffer is full.
-  __device__ __forceinline__ Barrier& AwaitEmpty(uint32_t use) {
-    if (use - kFirstQueryStage < S::kStages) queries_taken.Wait(0);
-    return tile_ring.AwaitEmpty(use);
   }
 
   __device__ __forceinline__ char* Buffer(uint32_t use) { return buffers[tile_ring.StageOf(use)]; }
@@ -131,18 +140,19 @@ struct Block {
   }
 };
 
-// What a warp that multiplies works on: 16 rows. `warp` counts within its warpgroup.
+// A warp's part of a job. `warp` counts within its warpgroup, and one that multiplies has 16 rows.
 template <typename S>
 struct Rows {
   __device__ int InBlock(int row) const { return warp * kWarpRows + cuda::RowOf(row); }
   __device__ int Quad() const { return warp * 8 + cuda::RowOf(0); }
-  __device__ int First() const { return blockIdx.x % S::kBlocks * kRows + warp * kWarpRows; }
+  __device__ int FirstOfBlock() const { return blockIdx.x % S::kBlocks * kRows; }
+  __device__ int First() const { return FirstOfBlock() + warp * kWarpRows; }
   __device__ int InItem(int row) const { return First() + cuda::RowOf(row); }
 
   Block<S>& block;
   const cuda::Arguments& arguments;
-  const Sequence& sequence;
-  const WorkItem& item;
+  Job& job;
+  const uint32_t parity;  // Of the job's barriers.
   const int warp;
 };
 

@@ -8,19 +8,20 @@
 namespace attnd::hopper::wide {
 
 template <typename S>
-__device__ __forceinline__ void ProduceForPair(Block<S>& block, const cuda::Arguments& arguments,
-                                               const TensorMaps& maps, int warp) {
-  const WorkItem& item = block.item;
+__device__ __forceinline__ void ProduceForPair(const Rows<S>& own, const TensorMaps& maps) {
+  const auto& [block, arguments, job, parity, warp] = own;
+  const WorkItem& item = job.item;
   const Schedule schedule(arguments, item);
   const int team = warp / kStrips;
   if (warp % kStrips > 0 || !ElectOne()) return;
 #pragma unroll 1
   for (int32_t tile = 0; tile < schedule.tiles; ++tile) {
     const int32_t key = item.keys.begin + tile * kKeys;
-    const uint32_t use = team == 0 ? schedule.KeyUse(tile) : schedule.ValueUse(tile);
+    const uint32_t use =
+        job.first_use + (team == 0 ? schedule.KeyUse(tile) : schedule.ValueUse(tile));
     LoadRowsForPair<kKeys, kValueDim>(block.Buffer(use), maps.tiles[team],
-                                      block.sequence.key_row + key, min(kKeys, item.keys.end - key),
-                                      item.kv_head, block.AwaitEmpty(use));
+                                      job.sequence.key_row + key, min(kKeys, item.keys.end - key),
+                                      item.kv_head, block.tile_ring.AwaitEmpty(use));
   }
 }
 
@@ -44,10 +45,10 @@ __device__ __forceinline__ void LoadStrip(const char* strip, const CUtensorMap& 
 }
 
 template <typename S>
-__device__ __forceinline__ void Produce(Block<S>& block, const cuda::Arguments& arguments,
-                                        const TensorMaps& maps, int warp) {
-  const Schedule schedule(arguments, block.item);
-  const Source source(arguments, block);
+__device__ __forceinline__ void Produce(const Rows<S>& rows, const TensorMaps& maps) {
+  const auto& [block, arguments, job, parity, warp] = rows;
+  const Schedule schedule(arguments, job.item);
+  const Source source(arguments, job);
   const int team = warp / kStrips;
   const int first_row = warp % kStrips * kStripRows;
   const bool values = team == 1 && !schedule.v_in_k;
@@ -59,8 +60,8 @@ __device__ __forceinline__ void Produce(Block<S>& block, const cuda::Arguments& 
     const int32_t place = tile * kKeys + first_row + cuda::LaneIndex() % kStripRows;
     const uint32_t own = source.VectorOf(source.KeyAt(place));
     const uint32_t first = cuda::Uniform(own);
-    const uint32_t use = values ? schedule.ValueUse(tile) : schedule.KeyUse(tile);
-    Barrier& filled = block.AwaitEmpty(use);
+    const uint32_t use = job.first_use + (values ? schedule.ValueUse(tile) : schedule.KeyUse(tile));
+    Barrier& filled = block.tile_ring.AwaitEmpty(use);
     if (boxed && LieTogether<kStripRows>(own) && first < kMostPageVectors) {
       LoadStrip(block.Buffer(use) + first_row * kPieceRowBytes, maps.tiles[values], first,
                 bytes > 2 * kValueDim, cuda::CachePolicy(source.IsReadOnce()), filled);

@@ -16,12 +16,11 @@ inline constexpr uint32_t kRecordHead = offsetof(MlaRecord, rotary);
 template <typename S>
 class StoredLoader {
  public:
-  __device__ __forceinline__ StoredLoader(Block<S>& block, const cuda::Arguments& arguments,
-                                          int warp)
-      : block_(block),
-        source_(arguments, block),
-        schedule_(arguments, block.item),
-        row_(warp * kStoredRows + cuda::LaneIndex() % kStoredRows) {}
+  __device__ __forceinline__ explicit StoredLoader(const Rows<S>& own)
+      : block_(own.block),
+        source_(own.arguments, own.job),
+        schedule_(own.arguments, own.job.item),
+        row_(own.warp * kStoredRows + cuda::LaneIndex() % kStoredRows) {}
 
   __device__ __forceinline__ void Run() const {
     // A rotary part needs no widening. It goes straight to its tile, once that has a buffer.
@@ -58,7 +57,8 @@ class StoredLoader {
 
   __device__ __forceinline__ void Load(int32_t use, uint32_t vector, bool once) const {
     const int lane = cuda::LaneIndex();
-    const int stage = block_.stored_ring.StageOf(use);
+    const uint32_t stored_use = source_.job.first_stored + use;
+    const int stage = block_.stored_ring.StageOf(stored_use);
     const bool values = !kRecords && schedule_.IsValues(use);
     const uint32_t pitch = kRecords ? S::kKeyDim : source_.Dim(values);
     const uint32_t bytes = kRecords ? kRecordHead : pitch;
@@ -66,7 +66,7 @@ class StoredLoader {
     char* to = block_.stored[stage] + row_ * pitch;
     const char* from =
         source_.Vectors(values) + uint64_t{vector} * (kRecords ? sizeof(MlaRecord) : pitch);
-    Barrier& filled = block_.stored_ring.AwaitEmpty(use);
+    Barrier& filled = block_.stored_ring.AwaitEmpty(stored_use);
     if (S::kScaling == Scaling::kByToken && lane < kStoredRows) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
                        SharedAddress(&block_.token_scales[stage][row_])),
@@ -85,12 +85,13 @@ class StoredLoader {
   }
 
   __device__ __forceinline__ void LoadRotary(int32_t use, uint32_t vector) const {
+    use += source_.job.first_use;
     const int chunk = cuda::LaneIndex() / kStoredRows;
     const char* from =
         source_.Vectors(false) + uint64_t{vector} * sizeof(MlaRecord) + kRecordHead + 16 * chunk;
     const uint32_t to =
         SharedAddress(block_.Buffer(use)) + kPieces * kPieceBytes + SwizzledOffset(row_, chunk);
-    Barrier& filled = block_.AwaitEmpty(use);
+    Barrier& filled = block_.tile_ring.AwaitEmpty(use);
     cuda::CopyOrClear(to, from, true);
     cuda::CopyOrClear(to ^ 64, from + 64, true);
     filled.ExpectOwnCopies();
@@ -121,7 +122,8 @@ __device__ __forceinline__ uint2 WidenFour(uint32_t bytes, float scale) {
 // Widens eight rows of half of a use's pieces, with the tail in the second half. Four lanes take a
 // row of a piece. Columns past the vectors' end become zeros.
 template <typename S>
-__device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use, int32_t bytes) {
+__device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use,
+                                      uint32_t stored_use, int32_t bytes) {
   constexpr int kOwnPieces = kPieces / 2;
   constexpr int kAhead = 2;  // Reads in flight. The tensor cores keep shared memory busy.
   constexpr bool kRecords = S::kScaling == Scaling::kMlaRecord;
@@ -131,7 +133,7 @@ __device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   const uint32_t row = own.warp * kStoredRows + lane / 4;
   const int32_t column = half * kOwnPieces * kSwizzleElements + lane % 4 * 16;
-  const int stage = block.stored_ring.StageOf(use);
+  const int stage = block.stored_ring.StageOf(stored_use);
   if (kRecords) bytes = MlaRecord::kLatent;
   const char* vector = block.stored[stage] + row * (kRecords ? S::kKeyDim : bytes);
   const char* from = vector + column;
@@ -151,14 +153,14 @@ __device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use
   const bool tail = half == 1 && bytes > kValueDim;
   const uint32_t to = SharedAddress(block.Buffer(use)) + half * kOwnPieces * kPieceBytes +
                       row * kPieceRowBytes + (lane % 4 * 2 ^ lane / 4) * 16;
-  block.stored_ring.AwaitFull(use);
+  block.stored_ring.AwaitFull(stored_use);
 #pragma unroll
   for (int piece = 0; piece < kAhead; ++piece) read(piece);
   float2 scales = {};  // Of the first two pieces, and of the rest.
   if (kRecords)
     scales = reinterpret_cast<const float2*>(vector + offsetof(MlaRecord, scales))[half];
   if (S::kScaling == Scaling::kByToken) scales.x = scales.y = block.token_scales[stage][row];
-  Barrier& filled = block.AwaitEmpty(use);
+  Barrier& filled = block.tile_ring.AwaitEmpty(use);
 #pragma unroll
   for (int piece = 0; piece <= kOwnPieces; ++piece) {
     if (piece == kOwnPieces && !tail) break;
@@ -169,7 +171,7 @@ __device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use
     const int next = piece + kAhead;
     if (next < kOwnPieces || (next == kOwnPieces && tail)) read(next);
   }
-  block.stored_ring.Release(use);
+  block.stored_ring.Release(stored_use);
   filled.Arrive();
 }
 

@@ -24,34 +24,43 @@ __device__ __forceinline__ int OffsetOf(int step, int rows, int warp) {
          (SwizzledOffset(warp * kWarpRows % rows + lane % 16, lane / 16) ^ step % kPieceSteps * 32);
 }
 
+// The load warps call it. Each copies eight rows into each of Q's uses of the ring.
+template <typename S>
+__device__ __forceinline__ void LoadQueries(const Rows<S>& own) {
+  constexpr int kOwnRows = kKeys / kLoadWarps;
+  const auto& [block, arguments, job, parity, warp] = own;
+  const uint32_t bytes = 2 * arguments.key_dim;
+#pragma unroll 1
+  for (int part = 0; part < kQueryUses; ++part) {
+    const uint32_t use = job.first_use - kQueryUses + part;
+    const int first = own.FirstOfBlock() + part * kKeys + warp * kOwnRows;
+    const uint32_t vector =
+        cuda::QueryVectorOf(arguments, job.sequence, job.item, first + cuda::LaneIndex());
+    Barrier& filled = block.tile_ring.AwaitEmpty(use);
+    Gatherer<kKeys, S::kKeyDim>(block.Buffer(use), filled)
+        .template Copy<kOwnRows>(warp * kOwnRows, {arguments.q, bytes, bytes}, vector,
+                                 {0, job.item.rows() - first});
+    // Nobody waits there for Q, but the ring's phases must go on.
+    if (threadIdx.x == 0) filled.ArriveFor(block.kTileFillers);
+  }
+  job.queries_loaded.ExpectOwnCopies();
+  job.queries_loaded.Arrive();
+}
+
 template <typename S>
 class Queries {
  public:
-  // Calls `meanwhile` while the rows are on their way.
-  template <typename Action>
-  __device__ __forceinline__ Queries(const Rows<S>& own, Action meanwhile)
+  // The caller then releases Q's uses of the ring.
+  __device__ __forceinline__ explicit Queries(const Rows<S>& own)
       : stored_(own.block.queries, 0),
         buffers_(own.block.buffers, 0),
         has_tail_(!S::kPaired && own.arguments.key_dim > kValueDim) {
-    const auto& [block, arguments, sequence, item, warp] = own;
-    char* buffer = block.buffers[block.kFirstQueryStage + warp / kStrips];
-    const uint32_t bytes = 2 * arguments.key_dim;
-    Gatherer<kKeys, S::kKeyDim> gatherer(buffer, block.queries_loaded);
-    gatherer.template Copy<kStripRows>(
-        warp % kStrips * kStripRows, {arguments.q, bytes, bytes},
-        cuda::QueryVectorOf(arguments, sequence, item, own.First() + cuda::LaneIndex()),
-        {0, item.rows() - own.First()});
-    meanwhile();
-    scales_[0] = scales_[1] = cuda::ScaleOf(arguments, item);
-    gatherer.Publish();
-    block.queries_loaded.Wait(0);
-    Take(own, buffer);
+    scales_[0] = scales_[1] = cuda::ScaleOf(own.arguments, own.job.item);
+    own.job.queries_loaded.Wait(own.parity);
+    Meet();  // The last job's products have read all of the rows in shared memory.
+    Take(own, own.block.Buffer(own.job.first_use - kQueryUses + own.warp / kStrips));
     FenceForCopies();
-#pragma unroll
-    for (int rank = 0; rank < S::kBlocks; ++rank) {
-      S::kPaired ? block.queries_taken.ArriveIn(rank) : block.queries_taken.Arrive();
-    }
-    block.queries_taken.Wait(0);
+    Meet();
   }
 
   // Turns a row's products into scores.
@@ -95,6 +104,11 @@ class Queries {
   static constexpr int kRegisterSteps = kColumnsInRegisters / 16;
   static constexpr int kTailStep = kValueDim / 16;
   static_assert(offsetof(Block<S>, queries) == sizeof(Block<S>::buffers));
+
+  static __device__ __forceinline__ void Meet() {
+    __syncwarp();
+    asm volatile("bar.sync 1, %0;" ::"n"(32 * kScoreWarps) : "memory");
+  }
 
   // Moves the warp's rows out of the buffer that they came through.
   __device__ __forceinline__ void Take(const Rows<S>& own, const char* buffer) {

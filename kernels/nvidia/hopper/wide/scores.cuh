@@ -17,21 +17,31 @@ class Scores {
 
   // A tile's exponentials are computed under the next tile's product.
   __device__ __forceinline__ void Run() {
-    const auto& [block, arguments, sequence, item, warp] = own_;
-    const Queries<S> queries(own_, [&] { DescribeRows(); });
-    const Schedule schedule(arguments, item);
-    const int32_t first_key = cuda::Uniform(item.keys.begin);
-    if (schedule.tiles > 0) AwaitKeys(schedule, 0);
+    const auto& [block, arguments, job, parity, warp] = own_;
+    DescribeRows();
+    const Queries<S> queries(own_);
+    const Schedule schedule(arguments, job.item);
+    const int32_t first_key = cuda::Uniform(job.item.keys.begin);
+    const uint32_t first_use = cuda::Uniform(job.first_use);
+    const uint32_t first_tile = cuda::Uniform(job.first_tile);
+    // Tile -1 writes over the last job's last probabilities. Waiting for those also keeps the
+    // ring's releases in order.
+    block.probability_ring.AwaitEmpty(first_tile + 1);
+#pragma unroll
+    for (int part = 1; part <= kQueryUses; ++part)
+      block.template Release<kScoreWarps>(first_use - part);
+    if (schedule.tiles > 0) AwaitKeys(first_use);
 #pragma unroll 1
     for (int32_t tile = 0; tile < schedule.tiles; ++tile) {
-      const uint32_t use = schedule.KeyUse(tile);
+      const uint32_t use = first_use + schedule.KeyUse(tile);
+      const uint32_t number = first_tile + tile;
       Fragment<kKeys> scores;
       queries.Multiply(scores, block.tile_ring.StageOf(use), [&](int step) {
-        if (step % 2 == 0 && step < kKeys / 2) Weigh(step / 2, tile - 1);
-        if (step == kPublishStep) Publish(tile - 1);
+        if (step % 2 == 0 && step < kKeys / 2) Weigh(step / 2, number - 1);
+        if (step == kPublishStep) Publish(number - 1, tile > 0);
       });
-      block.probability_ring.AwaitEmpty(tile);
-      if (tile + 1 < schedule.tiles) AwaitKeys(schedule, tile + 1);
+      block.probability_ring.AwaitEmpty(number);
+      if (tile + 1 < schedule.tiles) AwaitKeys(first_use + schedule.KeyUse(tile + 1));
       AwaitProducts<0>(scores);
       if (!schedule.v_in_k) block.template Release<kScoreWarps>(use);
 
@@ -44,18 +54,19 @@ class Scores {
       if (__builtin_expect(!IsPlain(scores, key), 0)) {
         decays = {Modify(scores, 0, key), Modify(scores, 1, key)};
       }
-      if (cuda::LaneIndex() % 4 == 0) block.decays[Ring<2>::StageOf(tile)][own_.Quad()] = decays;
+      if (cuda::LaneIndex() % 4 == 0) block.decays[Ring<2>::StageOf(number)][own_.Quad()] = decays;
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
         exponents_[i] = scores.values[i] - Finite(references_[i / 2 % 2]);
       }
     }
+    const uint32_t last = first_tile + schedule.tiles - 1;
 #pragma unroll
-    for (int pair = 0; pair < kKeys / 4; ++pair) Weigh(pair, schedule.tiles - 1);
-    Publish(schedule.tiles - 1);
+    for (int pair = 0; pair < kKeys / 4; ++pair) Weigh(pair, last);
+    Publish(last, schedule.tiles > 0);
 #pragma unroll
     for (int row = 0; row < 2; ++row) Finish(row);
-    block.finished.Arrive();
+    job.factors_ready.Arrive();
   }
 
  private:
@@ -73,7 +84,9 @@ class Scores {
 
   // The rows stay in shared memory, as few tiles need them.
   __device__ __forceinline__ void DescribeRows() {
-    const auto& [block, arguments, sequence, item, warp] = own_;
+    const auto& [block, arguments, job, parity, warp] = own_;
+    const Sequence& sequence = job.sequence;
+    const WorkItem& item = job.item;
     cuda::Row row(arguments, sequence, item, own_.First() + cuda::LaneIndex() % 16);
     if (arguments.lists.keys != nullptr) row.keys = item.keys;  // A list has only visible keys.
     if (cuda::LaneIndex() < 16) block.rows[warp * kWarpRows + cuda::LaneIndex()] = row;
@@ -100,7 +113,7 @@ class Scores {
 
   // Modifies a row's scores and raises its reference. Returns the decay of earlier probabilities.
   __device__ __forceinline__ float Modify(Fragment<kKeys>& scores, int row, int32_t key) {
-    own_.block.rows[own_.InBlock(row)].Modify(own_.arguments, own_.sequence, scores, row, key);
+    own_.block.rows[own_.InBlock(row)].Modify(own_.arguments, own_.job.sequence, scores, row, key);
     const float top = fmaxf(references_[row], scores.RowMax(row) + kHeadroom);
     const float decay = cuda::Exp2((references_[row] - Finite(top)) * cuda::kLog2E);
     references_[row] = top;
@@ -108,14 +121,14 @@ class Scores {
     return decay;
   }
 
-  __device__ __forceinline__ void AwaitKeys(const Schedule& schedule, int32_t tile) const {
-    own_.block.tile_ring.AwaitFull(schedule.KeyUse(tile));
+  __device__ __forceinline__ void AwaitKeys(uint32_t use) const {
+    own_.block.tile_ring.AwaitFull(use);
     // Widened tiles come by plain stores. Measured, the fence costs less here than after those.
     if (S::kQuantized) FenceForCopies();
   }
 
   // Computes a pair of a tile's probabilities, and stores them once it has four.
-  __device__ __forceinline__ void Weigh(int pair, int32_t tile) {
+  __device__ __forceinline__ void Weigh(int pair, uint32_t tile) {
     const float low = cuda::Exp2(exponents_[2 * pair] * cuda::kLog2E);
     const float high = cuda::Exp2(exponents_[2 * pair + 1] * cuda::kLog2E);
     sums_[pair % 2] += low + high;
@@ -126,13 +139,15 @@ class Scores {
                   pairs_[0], pairs_[1], pairs_[2], pairs_[3]);
   }
 
-  // Lets the value warps have a tile's probabilities. Tile -1 has none.
-  __device__ __forceinline__ void Publish(int32_t tile) const {
-    own_.block.probability_ring.filled[Ring<2>::StageOf(tile)].ArriveIf(tile >= 0);
+  // Lets the value warps have a tile's probabilities.
+  __device__ __forceinline__ void Publish(uint32_t tile, bool exists) const {
+    own_.block.probability_ring.filled[Ring<2>::StageOf(tile)].ArriveIf(exists);
   }
 
   __device__ __forceinline__ void Finish(int row) const {
-    const auto& [block, arguments, sequence, item, warp] = own_;
+    const auto& [block, arguments, job, parity, warp] = own_;
+    const Sequence& sequence = job.sequence;
+    const WorkItem& item = job.item;
     const float2 state = {references_[row], cuda::QuadSum(sums_[row])};
     const int index = own_.InItem(row);
     if (cuda::LaneIndex() % 4 != 0 || index >= item.rows()) return;
@@ -142,7 +157,7 @@ class Scores {
       const cuda::Row& described = block.rows[own_.InBlock(row)];
       const RowResult result = described.Finish(arguments, item, state);
       arguments.lse[described.Vector(arguments, sequence)] = result.lse;
-      block.factors[own_.InBlock(row)] = result.factor;
+      job.factors[own_.InBlock(row)] = result.factor;
     }
   }
 

@@ -6,13 +6,8 @@
 namespace attnd::hopper::wide {
 
 struct Source {
-  template <typename S>
-  __device__ Source(const cuda::Arguments& arguments, const Block<S>& block)
-      : arguments(arguments),
-        sequence(block.sequence),
-        item(block.item),
-        list(block.list),
-        cache(cuda::Uniform(sequence.cache)) {}
+  __device__ Source(const cuda::Arguments& arguments, const Job& job)
+      : arguments(arguments), job(job), cache(cuda::Uniform(job.sequence.cache)) {}
 
   __device__ const char* Vectors(bool values) const {
     return static_cast<const char*>(values ? arguments.caches[cache].v : arguments.caches[cache].k);
@@ -27,22 +22,21 @@ struct Source {
 
   // `place` counts from the item's first. Those past its end, which no row sees, repeat its last.
   __device__ int32_t KeyAt(int32_t place) const {
-    place = min(item.keys.begin + place, item.keys.end - 1);
-    return arguments.lists.keys == nullptr ? place : __ldcg(list + place);
+    place = min(job.item.keys.begin + place, job.item.keys.end - 1);
+    return arguments.lists.keys == nullptr ? place : __ldcg(job.list + place);
   }
   __device__ uint32_t VectorOf(int32_t key) const {
-    return arguments.layout.VectorOf(sequence, key, item.kv_head);
+    return arguments.layout.VectorOf(job.sequence, key, job.item.kv_head);
   }
 
   // Whether L2 need not keep the keys. Two blocks that read the same ones stay in step.
   __device__ bool IsReadOnce() const {
-    return int64_t{sequence.queries} * arguments.q_heads <= 2 * kRows * arguments.layout.kv_heads;
+    return int64_t{job.sequence.queries} * arguments.q_heads <=
+           2 * kRows * arguments.layout.kv_heads;
   }
 
   const cuda::Arguments& arguments;
-  const Sequence& sequence;
-  const WorkItem& item;
-  const int32_t* const& list;
+  const Job& job;
   const int cache;
 };
 

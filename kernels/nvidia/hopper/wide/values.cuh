@@ -17,7 +17,8 @@ class Values {
 
   __device__ __forceinline__ void Run() {
     Block<S>& block = own_.block;
-    const Schedule schedule(own_.arguments, own_.item);
+    const Schedule schedule(own_.arguments, own_.job.item);
+    const uint32_t first_tile = cuda::Uniform(own_.job.first_tile);
     const Descriptor probabilities(block.probabilities, 0);
     const Descriptor buffers(block.buffers[0] + first_column_ * kKeys * 2, kPieceBytes);
     WidenUpTo(schedule, schedule.ValueUse(0) + S::kStages - 1);
@@ -26,26 +27,24 @@ class Values {
     for (int i = 0; i < 2 * kSums; ++i) sum(i) = 0;
 #pragma unroll 1
     for (int32_t tile = 0; tile < schedule.tiles; ++tile) {
-      const uint32_t use = schedule.ValueUse(tile);
-      const int stage = Ring<2>::StageOf(tile);
-      block.probability_ring.AwaitFull(tile);
+      const uint32_t use = first_use_ + schedule.ValueUse(tile);
+      const int stage = Ring<2>::StageOf(first_tile + tile);
+      block.probability_ring.AwaitFull(first_tile + tile);
       if (!schedule.v_in_k) block.tile_ring.AwaitFull(use);
       FenceForCopies();
       Rescale(block.decays[stage][own_.Quad()]);
       Add(probabilities.After(stage * kKeys * 2),
           buffers.After(block.tile_ring.StageOf(use) * sizeof(block.buffers[0])));
-      WidenUpTo(schedule, use + S::kStages);
+      WidenUpTo(schedule, schedule.ValueUse(tile) + S::kStages);
       AwaitProducts<0>(quarters_[0]);
       Pin(quarters_[1]);
       block.template Release<kValueWarps>(use);
-      block.probability_ring.Release(tile);
+      block.probability_ring.Release(first_tile + tile);
       const bool last = tile == schedule.tiles - 1;
       if (tile >= kTilesPerSum && (tile % kTilesPerSum == 0 || last)) {
         Carry(total, tile == kTilesPerSum, last);
       }
     }
-    block.finished.Arrive();
-    block.finished.Wait(0);
     Store();
   }
 
@@ -64,7 +63,7 @@ class Values {
       const int32_t uses = min(end, schedule.uses());
 #pragma unroll 1
       for (; widened_ < uses; ++widened_) {
-        Widen(own_, first_column_ > 0, widened_,
+        Widen(own_, first_column_ > 0, first_use_ + widened_, first_stored_ + widened_,
               schedule.IsValues(widened_) ? own_.arguments.value_dim : own_.arguments.key_dim);
       }
     }
@@ -105,55 +104,51 @@ class Values {
     total_decay_[0] = total_decay_[1] = 1;
   }
 
+  // Straight from the registers, since the ring is filling for the next job.
   __device__ __forceinline__ void Store() {
-    const auto& [block, arguments, sequence, item, warp] = own_;
-    const int index = own_.First() + cuda::LaneIndex();
-    if (own_.First() >= item.rows() || first_column_ >= arguments.value_dim) return;
-    if (item.splits > 1) {
-      const int64_t row = cuda::PartialRowOf(arguments, item, item.split, index);
-      return Send(arguments.partials.outputs + row * cuda::PartialPitch(arguments),
-                  [](int /*row*/, float low, float high) { return float2{low, high}; });
+    const auto& [block, arguments, job, parity, warp] = own_;
+    if (own_.First() >= job.item.rows()) return;
+    if (job.item.splits > 1) {
+      return ForEachPart([&](int row, int first, int columns, Fragment<kColumns>& part) {
+        cuda::StorePartial(own_.arguments, own_.job.item, own_.InItem(row), first, columns, part,
+                           row);
+      });
     }
-    const float factors[2] = {block.factors[own_.InBlock(0)], block.factors[own_.InBlock(1)]};
-    const auto send = [&]<typename Out>(Out* out) {
-      Send(out + cuda::QueryVectorOf(arguments, sequence, item, index) * arguments.value_dim,
-           [&](int row, float low, float high) {
-             return cuda::Pack<Out>(low * factors[row], high * factors[row]);
-           });
+    job.factors_ready.Wait(parity);
+    const auto store = [&]<typename Out>(Out* out) {
+      ForEachPart([&](int row, int first, int columns, Fragment<kColumns>& part) {
+        const Job& job = own_.job;
+        const int64_t vector =
+            cuda::QueryVectorOf(own_.arguments, job.sequence, job.item, own_.InItem(row));
+        cuda::StoreRow(out + vector * own_.arguments.value_dim + first, columns, part, row,
+                       job.factors[own_.InBlock(row)]);
+      });
     };
     if (S::kTakesBothTypes && arguments.dtype == DType::kBF16) {
-      send(static_cast<__nv_bfloat16*>(arguments.out));
+      store(static_cast<__nv_bfloat16*>(arguments.out));
     } else {
-      send(static_cast<typename S::T*>(arguments.out));
+      store(static_cast<typename S::T*>(arguments.out));
     }
   }
 
-  // Writes the warp's rows by way of the ring, which is idle now, so that L2 gets whole lines. Lane
-  // i has the start of row i.
-  template <typename Out, typename Convert>
-  __device__ __forceinline__ void Send(Out* own_row, Convert convert) {
-    using Pair = decltype(convert(0, 0, 0));
-    using Row = Pair[kColumns + 4];  // The padding spreads the rows over all banks.
-    static_assert(2 * kRows * sizeof(Row) <= sizeof(own_.block.buffers));
-    Row* rows = reinterpret_cast<Row*>(own_.block.buffers) + own_.warp * kWarpRows +
-                (first_column_ > 0 ? kRows : 0);
-    const int lane = cuda::LaneIndex();
+  // Calls visit(row, first column, columns to write, quarter) for each row of each quarter.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachPart(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < 2 * kSums; i += 2) {
-      const int row = i / 2 % 2;
-      rows[cuda::RowOf(row)][i / 4 * 4 + lane % 4] = convert(row, sum(i), sum(i + 1));
+    for (int row = 0; row < 2; ++row) {
+      const int end = own_.InItem(row) < own_.job.item.rows() ? own_.arguments.value_dim : 0;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int first = first_column_ + i * kColumns;
+        visit(row, first, end - first, quarters_[i]);
+      }
     }
-    FenceForCopies();
-    __syncwarp();
-    if (lane >= min(16, own_.item.rows() - own_.First())) return;
-    const uint32_t bytes =
-        min(2 * kColumns, own_.arguments.value_dim - first_column_) * sizeof(Out);
-    StoreBytes(own_row + first_column_, rows[lane], bytes);
-    AwaitStores();
   }
 
   const Rows<S>& own_;
   const int first_column_;
+  const uint32_t first_use_ = cuda::Uniform(own_.job.first_use);
+  const uint32_t first_stored_ = cuda::Uniform(own_.job.first_stored);
   int32_t widened_ = 0;  // Uses of the ring.
   float total_decay_[2] = {1, 1};
   Fragment<kColumns> quarters_[2];

@@ -7,8 +7,8 @@
 #include <cooperative_groups.h>
 
 #include "kernels/nvidia/common/ptx/overlap.cuh"
-#include "kernels/nvidia/common/tickets.cuh"
 #include "kernels/nvidia/hopper/kernels.h"
+#include "kernels/nvidia/hopper/wide/jobs.cuh"
 #include "kernels/nvidia/hopper/wide/producer.cuh"
 #include "kernels/nvidia/hopper/wide/scores.cuh"
 #include "kernels/nvidia/hopper/wide/values.cuh"
@@ -16,18 +16,6 @@
 namespace attnd::hopper {
 namespace wide {
 namespace {
-
-// Ends the item where its resolved list does, which has passed the mask already.
-template <typename S>
-__device__ __forceinline__ void KeepToList(Block<S>& block, const cuda::Arguments& arguments) {
-  if (threadIdx.x == 0) {
-    block.list = arguments.lists.KeysOf(block.sequence, block.item);
-    cuda::Prefetch(block.list + block.item.keys.begin);
-    block.item.keys = arguments.lists.PlacesOf(block.sequence, block.item);
-    block.sequence.mask_keys = 0;
-  }
-  __syncthreads();
-}
 
 template <typename S>
 __global__ __launch_bounds__(kThreads, 1)
@@ -38,10 +26,8 @@ __global__ __launch_bounds__(kThreads, 1)
   auto& block = *reinterpret_cast<Block<S>*>(memory);
   cuda::PrefetchTables(arguments);
   if (threadIdx.x == 0) {
-    const WorkItem item = arguments.items[blockIdx.x / S::kBlocks];
-    block.cancelled = cuda::IsCancelled(arguments);
-    block.item = item;
-    block.sequence = arguments.sequences[item.sequence];
+    Fetch(block.jobs[0], arguments, S::kPaired ? blockIdx.x / 2 : cuda::FirstTicket(arguments));
+    if (S::kPaired) block.cancelled = cuda::IsCancelled(arguments);
   } else if (threadIdx.x == 32) {
     if (S::kPaired || maps.boxed) PrefetchMap(maps.tiles[0]);
     block.Init();
@@ -49,39 +35,39 @@ __global__ __launch_bounds__(kThreads, 1)
   // The blocks of a pair must agree on a cancellation, and each must outlive the other's signals.
   const auto cluster = cooperative_groups::this_cluster();
   S::kPaired ? cluster.sync() : __syncthreads();
-  const bool cancelled =
-      S::kPaired ? *cluster.map_shared_rank(&block.cancelled, 0) : block.cancelled;
   const auto leave = [&] {
     __syncwarp();
     if (S::kPaired) cluster.sync();
   };
-  if (cuda::Uniform(cancelled)) return leave();
+  if (S::kPaired && cuda::Uniform(*cluster.map_shared_rank(&block.cancelled, 0))) return leave();
   cuda::AwaitPrevious();
   cuda::LetNextStart();
-  if (!S::kPaired && arguments.lists.keys != nullptr) KeepToList(block, arguments);
 
   const int warp = cuda::Uniform(threadIdx.x / 32);
-  const Rows<S> own{block, arguments, block.sequence, block.item, warp % 4};
   if (warp < kLoadWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
-    if constexpr (S::kPaired) {
-      ProduceForPair(block, arguments, maps, warp);
-    } else if constexpr (S::kQuantized) {
-      StoredLoader<S>(block, arguments, warp).Run();
-    } else {
-      Produce(block, arguments, maps, warp);
-    }
+    ForEachJob<true>(block, arguments, warp, [&](const Rows<S>& own) {
+      LoadQueries(own);
+      if constexpr (S::kPaired) {
+        ProduceForPair(own, maps);
+      } else if constexpr (S::kQuantized) {
+        StoredLoader<S>(own).Run();
+      } else {
+        Produce(own, maps);
+      }
+    });
     cuda::CommitCopies();
     cuda::AwaitOwnCopies<0>();
-    block.finished.Arrive();
     leave();
   } else if (warp < kLoadWarps + kScoreWarps) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
-    Scores<S>(own).Run();
+    ForEachJob<false>(block, arguments, warp, [](const Rows<S>& own) { Scores<S>(own).Run(); });
     leave();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
-    Values<S>(own, warp / 4 % 2 * (kValueDim / 2)).Run();
+    ForEachJob<false>(block, arguments, warp, [&](const Rows<S>& own) {
+      Values<S>(own, warp / 4 % 2 * (kValueDim / 2)).Run();
+    });
     leave();
   }
 }
@@ -95,7 +81,7 @@ bool IsPaired(const Problem& problem) {
 }
 
 template <typename S>
-cudaError_t LaunchShape(const Problem& problem, const cuda::Arguments& arguments, uint32_t items,
+cudaError_t LaunchShape(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
                         cudaStream_t stream) {
   static_assert(sizeof(Block<S>) <= kMostSharedBytes, "more shared memory than a block may have");
   TensorMaps maps{};
@@ -113,8 +99,8 @@ cudaError_t LaunchShape(const Problem& problem, const cuda::Arguments& arguments
                                   cuda::AllowSharedMemory<WideAttention<S>>(sizeof(Block<S>))}) {
     if (error != cudaSuccess) return error;
   }
-  return cuda::LaunchEarly<WideAttention<S>>(items * S::kBlocks, kThreads, sizeof(Block<S>), stream,
-                                             arguments, maps);
+  return cuda::LaunchEarly<WideAttention<S>>(S::kPaired ? 2 * arguments.item_count : blocks,
+                                             kThreads, sizeof(Block<S>), stream, arguments, maps);
 }
 
 template <DType Stored>
@@ -129,7 +115,7 @@ auto LauncherFor(const Problem& problem) {
   }
 }
 
-cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uint32_t items,
+cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uint32_t blocks,
                    cudaStream_t stream) {
   auto launch = problem.dtype == DType::kF16 ? LauncherFor<DType::kF16>(problem)
                                              : LauncherFor<DType::kBF16>(problem);
@@ -138,7 +124,7 @@ cudaError_t Launch(const Problem& problem, const cuda::Arguments& arguments, uin
   if (problem.scaling == Scaling::kMlaRecord) {
     launch = LaunchShape<ScaledShape<DType::kFp8, Scaling::kMlaRecord, __nv_bfloat16>>;
   }
-  return launch(problem, arguments, items, stream);
+  return launch(problem, arguments, blocks, stream);
 }
 
 // Vectors are counted in 32 bits. With 64 bytes or more in each, that is 256 GiB.
@@ -153,10 +139,9 @@ bool Supports(const Problem& problem) {
          problem.value_dim <= kValueDim;
 }
 
-// The scheduler counts one step for an item's start and end, which take as long as several tiles.
 // Batch-invariant splits are longer, since a full batch has them too and their partials are large.
 Tiling TilingFor(const Problem& problem) {
-  constexpr int32_t kStepKeys = 4 * kKeys;
+  constexpr int32_t kStepKeys = kStepTiles * kKeys;
   const int32_t rows = IsPaired(problem) ? 2 * kRows : kRows;
   return {.rows = rows,
           .keys = kStepKeys,
@@ -170,6 +155,7 @@ Tiling TilingFor(const Problem& problem) {
 
 cuda::KernelSpec WideKernel() {
   return {.name = "hopper-wide",
+          .slice_steps = 200,
           .runs_on = IsHopper,
           .takes = {.lists = true, .token_scales = true, .mla_records = true},
           .supports = wide::Supports,
