@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/api/rules/lists.h"
 #include "kernels/api/visibility.h"
 
 namespace attnd {
@@ -44,11 +43,12 @@ bool HasPlainScale(const Problem& problem) {
 
 double FlopsOf(const Problem& problem) {
   const Visibility visibility(problem.rules);
+  const int64_t most_keys =
+      problem.lists ? int64_t{problem.lists->entries} * problem.lists->block : kMaxTokens;
   int64_t pairs = 0;
   for (const Sequence& sequence : problem.sequences) {
     for (int32_t query = 0; query < sequence.queries; ++query) {
-      const KeyRange keys = visibility.KeysOf(sequence, query);
-      pairs += problem.lists ? MostListed(*problem.lists, keys) : keys.size();
+      pairs += std::min<int64_t>(visibility.KeysOf(sequence, query).size(), most_keys);
     }
   }
   return 2.0 * (problem.key_dim + problem.value_dim) * problem.q_heads * static_cast<double>(pairs);

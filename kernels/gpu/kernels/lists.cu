@@ -4,7 +4,7 @@
 
 #include "kernels/api/rules/lists.h"
 #include "kernels/gpu/kernels/lists.h"
-#include "kernels/gpu/kernels/portable.cuh"
+#include "kernels/gpu/kernels/scan.cuh"
 
 namespace attnd::gpu {
 namespace {
@@ -12,30 +12,15 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWords = 4096;
 constexpr int kWindow = 32 * kWords;  // The keys that the bits cover at once.
-constexpr int kTeam = 16;             // Threads whose counts are added up first.
 constexpr int kBatch = 8;             // Entries that a thread loads at once.
 constexpr int kStaged = kBatch * kThreads;
-
-// A row of the table is a team's counts, and the last has the teams' own.
-struct alignas(16) Counts {
-  int32_t of[kTeam];
-
-  __device__ __forceinline__ int32_t SumBefore(int end) const {
-    const Counts copy = *this;
-    int32_t sum = 0;
-#pragma unroll
-    for (int i = 0; i < kTeam; ++i) sum += i < end ? copy.of[i] : 0;
-    return sum;
-  }
-};
-static_assert(kThreads == kTeam * kTeam);
 
 // Bit i stands for key i of a window. All threads call Count and List.
 struct Bitmap {
   uint32_t bits[kWords];
   int32_t before[kWords];  // The bits that are set in earlier words.
   int32_t staged[kStaged];
-  Counts counts[kTeam + 1];
+  BlockScan<kThreads> scan;
 
   __device__ __forceinline__ void Set(KeyRange keys) {
 #pragma unroll 1
@@ -50,22 +35,17 @@ struct Bitmap {
     const int thread = threadIdx.x;
     const int run = CeilDiv(words, kThreads) | 1;  // An odd stride meets every bank.
     const int end = min(words, (thread + 1) * run);
-    int32_t own = 0;
+    uint32_t own = 0;
 #pragma unroll 2
     for (int word = thread * run; word < end; ++word) own += __popc(bits[word]);
-    counts[thread / kTeam].of[thread % kTeam] = own;
-    __syncthreads();
-    int32_t earlier = counts[thread / kTeam].SumBefore(thread % kTeam);
-    if (thread % kTeam == kTeam - 1) counts[kTeam].of[thread / kTeam] = earlier + own;
-    __syncthreads();
-    earlier += counts[kTeam].SumBefore(thread / kTeam);
+    auto [earlier, total] = scan.Sum(own);
 #pragma unroll 2
     for (int word = thread * run; word < end; ++word) {
       before[word] = earlier;
       earlier += __popc(bits[word]);
     }
     __syncthreads();
-    return counts[kTeam].SumBefore(kTeam);
+    return static_cast<int32_t>(total);
   }
 
   // Writes the first `count` bits' keys, by way of `staged`, so that the stores are of whole lines.

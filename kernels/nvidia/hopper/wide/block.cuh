@@ -40,6 +40,8 @@ struct Shape {
   static constexpr int kBlocks = Paired ? 2 : 1;
   static constexpr int kKeyDim = Paired ? 512 : 576;
   static constexpr int kStages = Paired ? 6 : (kQuantized ? 4 : 5);
+  // Whether a block takes further items. Value warps that widen have no time to spare for that.
+  static constexpr bool kPersistent = !Paired && !kQuantized;
   static constexpr Scaling kScaling = Scaling::kFixed;
   static constexpr bool kTakesBothTypes = kQuantized;  // Of q and out, though T is f16.
 };
@@ -62,11 +64,10 @@ struct Job {
   bool present;  // Otherwise the block has no more.
   WorkItem item;
   Sequence sequence;
-  const int32_t* list;    // The item's resolved list, if the problem has lists.
-  uint32_t first_use;     // Of the ring of tiles, after Q's.
-  uint32_t first_stored;  // Of the stored ring.
-  uint32_t first_tile;    // Of the ring of probabilities.
-  float factors[kRows];   // What normalises each row's output.
+  const int32_t* list;   // The item's resolved list, if the problem has lists.
+  uint32_t first_use;    // Of the ring of tiles, after Q's.
+  uint32_t first_tile;   // Of the ring of probabilities.
+  float factors[kRows];  // What normalises each row's output.
   Barrier queries_loaded;
   Barrier factors_ready;
 };
@@ -103,6 +104,7 @@ struct Block {
   char probabilities[kRows * kPieceRowBytes];  // An even and an odd tile's, side by side.
   char stored[kStoredStages][S::kQuantized ? kKeys * S::kKeyDim : 16];
   float token_scales[kStoredStages][kKeys];
+  int32_t largest_scales[2];    // The bits of K's and of V's, with kHasUnits.
   float2 decays[2][kRows / 2];  // What rescales the earlier output, in each quad's two rows.
   cuda::Row rows[kRows];
   Job jobs[2];
@@ -118,6 +120,7 @@ struct Block {
       S::kPaired ? 1 : 32 * (S::kQuantized ? kWideningWarps : kStrips);
 
   __device__ __forceinline__ void Init() {
+    largest_scales[0] = largest_scales[1] = 0;
     job_ring.Init(32, kThreads);
     tile_ring.Init(kTileFillers, S::kBlocks * kValueWarps);
     stored_ring.Init(kLoadWarps, 32 * kValueWarps);
@@ -127,6 +130,11 @@ struct Block {
       job.factors_ready.Init(32 * kScoreWarps);
     }
     FenceForCopies();
+  }
+
+  __device__ __forceinline__ Job& AwaitJob(uint32_t index) {
+    job_ring.AwaitFull(index);
+    return jobs[index % 2];
   }
 
   __device__ __forceinline__ char* Buffer(uint32_t use) { return buffers[tile_ring.StageOf(use)]; }
@@ -140,10 +148,30 @@ struct Block {
   }
 };
 
+// Waits for the other warps of the same role.
+enum Meeting { kScoreMeeting = 1, kValueMeeting };
+template <Meeting Name, int Warps>
+__device__ __forceinline__ void Meet() {
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" ::"n"(int{Name}), "n"(32 * Warps) : "memory");
+}
+
+// f16 has too little range for some scales, so those of an item are counted in a unit.
+template <typename S>
+inline constexpr bool kHasUnits =
+    S::kScaling != Scaling::kFixed && std::is_same_v<typename S::T, __half>;
+
 // A warp's part of a job. `warp` counts within its warpgroup, and one that multiplies has 16 rows.
 template <typename S>
 struct Rows {
   __device__ int InBlock(int row) const { return warp * kWarpRows + cuda::RowOf(row); }
+  __device__ uint32_t parity() const { return Ring<2>::ParityOf(index); }  // Of the job's barriers.
+  __device__ uint32_t first_use() const {
+    return S::kPersistent ? cuda::Uniform(job.first_use) : kQueryUses;
+  }
+  __device__ uint32_t first_tile() const {
+    return S::kPersistent ? cuda::Uniform(job.first_tile) : 0;
+  }
   __device__ int Quad() const { return warp * 8 + cuda::RowOf(0); }
   __device__ int FirstOfBlock() const { return blockIdx.x % S::kBlocks * kRows; }
   __device__ int First() const { return FirstOfBlock() + warp * kWarpRows; }
@@ -152,7 +180,7 @@ struct Rows {
   Block<S>& block;
   const cuda::Arguments& arguments;
   Job& job;
-  const uint32_t parity;  // Of the job's barriers.
+  const uint32_t index;  // Of the job, in its block.
   const int warp;
 };
 

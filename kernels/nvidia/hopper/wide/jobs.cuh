@@ -1,13 +1,14 @@
 // How a block takes one item after another. The loads of the next, Q first, run under the last
-// tiles of this one, and its scores under this one's output. A pair of blocks takes only one.
+// tiles of this one.
 #pragma once
 
+#include "kernels/gpu/kernels/places.h"
 #include "kernels/nvidia/common/tickets.cuh"
 #include "kernels/nvidia/hopper/wide/block.cuh"
 
 namespace attnd::hopper::wide {
 
-// One thread calls it. It reads nothing that the previous kernel writes.
+// It reads nothing that the previous kernel writes.
 __device__ __forceinline__ void Fetch(Job& job, const cuda::Arguments& arguments, uint32_t ticket) {
   job.present = ticket < arguments.item_count;
   if (!job.present) return;
@@ -16,12 +17,12 @@ __device__ __forceinline__ void Fetch(Job& job, const cuda::Arguments& arguments
   job.sequence = arguments.sequences[item.sequence];
 }
 
-// Ends the item where its resolved list does, which has passed the mask already.
-__device__ __forceinline__ void KeepToList(Job& job, const gpu::ResolvedLists& lists) {
-  job.list = lists.KeysOf(job.sequence, job.item);
-  cuda::Prefetch(job.list + job.item.keys.begin);
-  job.item.keys = lists.PlacesOf(job.sequence, job.item);
-  job.sequence.mask_keys = 0;
+// One thread calls it.
+template <typename S>
+__device__ __forceinline__ void FetchFirst(Job& job, const cuda::Arguments& arguments) {
+  job.first_use = kQueryUses;
+  job.first_tile = 0;
+  Fetch(job, arguments, S::kPersistent ? cuda::FirstTicket(arguments) : blockIdx.x / S::kBlocks);
 }
 
 // One warp calls it for each job in turn. The first has been fetched.
@@ -29,19 +30,20 @@ template <typename S>
 __device__ __forceinline__ void Publish(Block<S>& block, const cuda::Arguments& arguments,
                                         uint32_t index) {
   Job& job = block.jobs[index % 2];
-  const Job& last = block.jobs[1 - index % 2];
   Barrier& filled = block.job_ring.AwaitEmpty(index);
-  const Schedule before(arguments, index == 0 ? job.item : last.item);
-  if (cuda::LaneIndex() == 0) {
-    job.first_use = kQueryUses + (index == 0 ? 0 : last.first_use + before.uses());
-    job.first_stored = index == 0 ? 0 : last.first_stored + before.uses();
-    job.first_tile = index == 0 ? 0 : last.first_tile + before.tiles;
-    if (index > 0) {
-      Fetch(job, arguments,
-            S::kPaired ? arguments.item_count
-                       : cuda::NextTicket(arguments, job.first_tile / kStepTiles + index));
+  if (index > 0) {
+    const Job& last = block.jobs[1 - index % 2];
+    const Schedule before(arguments, last.item);
+    if (cuda::LaneIndex() == 0) {
+      job.first_use = last.first_use + before.uses() + kQueryUses;
+      job.first_tile = last.first_tile + before.tiles;
+      Fetch(job, arguments, cuda::NextTicket(arguments, job.first_tile / kStepTiles + index));
     }
-    if (job.present && arguments.lists.keys != nullptr) KeepToList(job, arguments.lists);
+  }
+  if (cuda::LaneIndex() == 0 && job.present && arguments.lists.keys != nullptr) {
+    job.list = arguments.lists.KeysOf(job.sequence, job.item);
+    cuda::Prefetch(job.list + job.item.keys.begin);
+    gpu::NarrowToList(arguments, job.item, job.sequence);
   }
   __syncwarp();
   filled.Arrive();
@@ -54,10 +56,10 @@ __device__ __forceinline__ void ForEachJob(Block<S>& block, const cuda::Argument
 #pragma unroll 1
   for (uint32_t index = 0;; ++index) {
     if (Loads && warp == 0) Publish(block, arguments, index);
-    block.job_ring.AwaitFull(index);
-    Job& job = block.jobs[index % 2];
-    if (!cuda::Uniform(job.present)) return;
-    work(Rows<S>{block, arguments, job, Ring<2>::ParityOf(index), warp % 4});
+    Job& job = block.AwaitJob(index);
+    if (S::kPersistent && !cuda::Uniform(job.present)) return;
+    work(Rows<S>{block, arguments, job, index, warp % 4});
+    if (!S::kPersistent) return;
     __syncwarp();
     block.job_ring.Release(index);
   }

@@ -9,7 +9,7 @@ namespace attnd::hopper::wide {
 
 template <typename S>
 __device__ __forceinline__ void ProduceForPair(const Rows<S>& own, const TensorMaps& maps) {
-  const auto& [block, arguments, job, parity, warp] = own;
+  const auto& [block, arguments, job, job_index, warp] = own;
   const WorkItem& item = job.item;
   const Schedule schedule(arguments, item);
   const int team = warp / kStrips;
@@ -17,8 +17,7 @@ __device__ __forceinline__ void ProduceForPair(const Rows<S>& own, const TensorM
 #pragma unroll 1
   for (int32_t tile = 0; tile < schedule.tiles; ++tile) {
     const int32_t key = item.keys.begin + tile * kKeys;
-    const uint32_t use =
-        job.first_use + (team == 0 ? schedule.KeyUse(tile) : schedule.ValueUse(tile));
+    const uint32_t use = kQueryUses + (team == 0 ? schedule.KeyUse(tile) : schedule.ValueUse(tile));
     LoadRowsForPair<kKeys, kValueDim>(block.Buffer(use), maps.tiles[team],
                                       job.sequence.key_row + key, min(kKeys, item.keys.end - key),
                                       item.kv_head, block.tile_ring.AwaitEmpty(use));
@@ -46,7 +45,7 @@ __device__ __forceinline__ void LoadStrip(const char* strip, const CUtensorMap& 
 
 template <typename S>
 __device__ __forceinline__ void Produce(const Rows<S>& rows, const TensorMaps& maps) {
-  const auto& [block, arguments, job, parity, warp] = rows;
+  const auto& [block, arguments, job, job_index, warp] = rows;
   const Schedule schedule(arguments, job.item);
   const Source source(arguments, job);
   const int team = warp / kStrips;

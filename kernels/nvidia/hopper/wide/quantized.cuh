@@ -2,6 +2,7 @@
 // have the time, widen them from there to 16 bits.
 #pragma once
 
+#include "kernels/gpu/kernels/page_scales.h"
 #include "kernels/nvidia/common/ptx/quantized.cuh"
 #include "kernels/nvidia/hopper/wide/source.cuh"
 
@@ -57,8 +58,7 @@ class StoredLoader {
 
   __device__ __forceinline__ void Load(int32_t use, uint32_t vector, bool once) const {
     const int lane = cuda::LaneIndex();
-    const uint32_t stored_use = source_.job.first_stored + use;
-    const int stage = block_.stored_ring.StageOf(stored_use);
+    const int stage = block_.stored_ring.StageOf(use);
     const bool values = !kRecords && schedule_.IsValues(use);
     const uint32_t pitch = kRecords ? S::kKeyDim : source_.Dim(values);
     const uint32_t bytes = kRecords ? kRecordHead : pitch;
@@ -66,7 +66,7 @@ class StoredLoader {
     char* to = block_.stored[stage] + row_ * pitch;
     const char* from =
         source_.Vectors(values) + uint64_t{vector} * (kRecords ? sizeof(MlaRecord) : pitch);
-    Barrier& filled = block_.stored_ring.AwaitEmpty(stored_use);
+    Barrier& filled = block_.stored_ring.AwaitEmpty(use);
     if (S::kScaling == Scaling::kByToken && lane < kStoredRows) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
                        SharedAddress(&block_.token_scales[stage][row_])),
@@ -85,7 +85,7 @@ class StoredLoader {
   }
 
   __device__ __forceinline__ void LoadRotary(int32_t use, uint32_t vector) const {
-    use += source_.job.first_use;
+    use += kQueryUses;
     const int chunk = cuda::LaneIndex() / kStoredRows;
     const char* from =
         source_.Vectors(false) + uint64_t{vector} * sizeof(MlaRecord) + kRecordHead + 16 * chunk;
@@ -103,6 +103,32 @@ class StoredLoader {
   const Schedule schedule_;
   const int row_;
 };
+
+template <typename S>
+__device__ __forceinline__ gpu::PowerOfTwo UnitOf(const Block<S>& block, bool values) {
+  return gpu::F16UnitFor(__int_as_float(block.largest_scales[values]));
+}
+
+// The value warps call it before they widen any tile.
+template <typename S>
+__device__ __forceinline__ void FindLargestScales(const Rows<S>& own) {
+  const Source source(own.arguments, own.job);
+  float largest[2] = {};  // fmaxf passes over a NaN.
+#pragma unroll 4
+  for (int32_t place = threadIdx.x % (32 * kValueWarps); place < own.job.item.keys.size();
+       place += 32 * kValueWarps) {
+    const uint32_t vector = source.VectorOf(source.KeyAt(place));
+#pragma unroll
+    for (int side = 0; side < 2; ++side)
+      largest[side] = fmaxf(largest[side], fabsf(source.Scales(side)[vector]));
+  }
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int32_t bits = __reduce_max_sync(cuda::kWholeWarp, __float_as_int(largest[side]));
+    if (cuda::LaneIndex() == 0) atomicMax(&own.block.largest_scales[side], bits);
+  }
+  Meet<kValueMeeting, kValueWarps>();
+}
 
 // Four stored bytes as two pairs of S::T.
 template <typename S>
@@ -122,8 +148,7 @@ __device__ __forceinline__ uint2 WidenFour(uint32_t bytes, float scale) {
 // Widens eight rows of half of a use's pieces, with the tail in the second half. Four lanes take a
 // row of a piece. Columns past the vectors' end become zeros.
 template <typename S>
-__device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use,
-                                      uint32_t stored_use, int32_t bytes) {
+__device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use, bool values) {
   constexpr int kOwnPieces = kPieces / 2;
   constexpr int kAhead = 2;  // Reads in flight. The tensor cores keep shared memory busy.
   constexpr bool kRecords = S::kScaling == Scaling::kMlaRecord;
@@ -133,8 +158,9 @@ __device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   const uint32_t row = own.warp * kStoredRows + lane / 4;
   const int32_t column = half * kOwnPieces * kSwizzleElements + lane % 4 * 16;
-  const int stage = block.stored_ring.StageOf(stored_use);
-  if (kRecords) bytes = MlaRecord::kLatent;
+  const int stage = block.stored_ring.StageOf(use);
+  const int32_t bytes =
+      kRecords ? MlaRecord::kLatent : (values ? own.arguments.value_dim : own.arguments.key_dim);
   const char* vector = block.stored[stage] + row * (kRecords ? S::kKeyDim : bytes);
   const char* from = vector + column;
   uint4 chunks[kAhead];
@@ -151,16 +177,18 @@ __device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use
                  : "memory");
   };
   const bool tail = half == 1 && bytes > kValueDim;
-  const uint32_t to = SharedAddress(block.Buffer(use)) + half * kOwnPieces * kPieceBytes +
-                      row * kPieceRowBytes + (lane % 4 * 2 ^ lane / 4) * 16;
-  block.stored_ring.AwaitFull(stored_use);
+  const uint32_t to = SharedAddress(block.Buffer(kQueryUses + use)) +
+                      half * kOwnPieces * kPieceBytes + row * kPieceRowBytes +
+                      (lane % 4 * 2 ^ lane / 4) * 16;
+  block.stored_ring.AwaitFull(use);
 #pragma unroll
   for (int piece = 0; piece < kAhead; ++piece) read(piece);
   float2 scales = {};  // Of the first two pieces, and of the rest.
   if (kRecords)
     scales = reinterpret_cast<const float2*>(vector + offsetof(MlaRecord, scales))[half];
   if (S::kScaling == Scaling::kByToken) scales.x = scales.y = block.token_scales[stage][row];
-  Barrier& filled = block.tile_ring.AwaitEmpty(use);
+  if (kHasUnits<S>) scales.x = scales.y = scales.x * UnitOf(block, values).inverse();
+  Barrier& filled = block.tile_ring.AwaitEmpty(kQueryUses + use);
 #pragma unroll
   for (int piece = 0; piece <= kOwnPieces; ++piece) {
     if (piece == kOwnPieces && !tail) break;
@@ -171,7 +199,7 @@ __device__ __forceinline__ void Widen(const Rows<S>& own, int half, uint32_t use
     const int next = piece + kAhead;
     if (next < kOwnPieces || (next == kOwnPieces && tail)) read(next);
   }
-  block.stored_ring.Release(stored_use);
+  block.stored_ring.Release(use);
   filled.Arrive();
 }
 

@@ -24,15 +24,16 @@ __device__ __forceinline__ int OffsetOf(int step, int rows, int warp) {
          (SwizzledOffset(warp * kWarpRows % rows + lane % 16, lane / 16) ^ step % kPieceSteps * 32);
 }
 
-// The load warps call it. Each copies eight rows into each of Q's uses of the ring.
+// The load warps call it, or for a block's first job the score warps, which are idle then. Each
+// copies eight rows into each of Q's uses of the ring.
 template <typename S>
 __device__ __forceinline__ void LoadQueries(const Rows<S>& own) {
   constexpr int kOwnRows = kKeys / kLoadWarps;
-  const auto& [block, arguments, job, parity, warp] = own;
+  const auto& [block, arguments, job, job_index, warp] = own;
   const uint32_t bytes = 2 * arguments.key_dim;
 #pragma unroll 1
   for (int part = 0; part < kQueryUses; ++part) {
-    const uint32_t use = job.first_use - kQueryUses + part;
+    const uint32_t use = own.first_use() - kQueryUses + part;
     const int first = own.FirstOfBlock() + part * kKeys + warp * kOwnRows;
     const uint32_t vector =
         cuda::QueryVectorOf(arguments, job.sequence, job.item, first + cuda::LaneIndex());
@@ -41,7 +42,7 @@ __device__ __forceinline__ void LoadQueries(const Rows<S>& own) {
         .template Copy<kOwnRows>(warp * kOwnRows, {arguments.q, bytes, bytes}, vector,
                                  {0, job.item.rows() - first});
     // Nobody waits there for Q, but the ring's phases must go on.
-    if (threadIdx.x == 0) filled.ArriveFor(block.kTileFillers);
+    if (threadIdx.x % 128 == 0) filled.ArriveFor(block.kTileFillers);
   }
   job.queries_loaded.ExpectOwnCopies();
   job.queries_loaded.Arrive();
@@ -56,12 +57,16 @@ class Queries {
         buffers_(own.block.buffers, 0),
         has_tail_(!S::kPaired && own.arguments.key_dim > kValueDim) {
     scales_[0] = scales_[1] = cuda::ScaleOf(own.arguments, own.job.item);
-    own.job.queries_loaded.Wait(own.parity);
-    Meet();  // The last job's products have read all of the rows in shared memory.
-    Take(own, own.block.Buffer(own.job.first_use - kQueryUses + own.warp / kStrips));
+    own.job.queries_loaded.Wait(own.parity());
+    if (S::kPersistent)
+      Meet<kScoreMeeting,
+           kScoreWarps>();  // The last job's products have read all of the rows in shared memory.
+    Take(own, own.block.Buffer(own.first_use() - kQueryUses + own.warp / kStrips));
     FenceForCopies();
-    Meet();
+    Meet<kScoreMeeting, kScoreWarps>();
   }
+
+  __device__ __forceinline__ void CountKeysIn(float unit) { scales_[0] *= unit; }
 
   // Turns a row's products into scores.
   __device__ __forceinline__ float scale(int row) const {
@@ -104,11 +109,6 @@ class Queries {
   static constexpr int kRegisterSteps = kColumnsInRegisters / 16;
   static constexpr int kTailStep = kValueDim / 16;
   static_assert(offsetof(Block<S>, queries) == sizeof(Block<S>::buffers));
-
-  static __device__ __forceinline__ void Meet() {
-    __syncwarp();
-    asm volatile("bar.sync 1, %0;" ::"n"(32 * kScoreWarps) : "memory");
-  }
 
   // Moves the warp's rows out of the buffer that they came through.
   __device__ __forceinline__ void Take(const Rows<S>& own, const char* buffer) {

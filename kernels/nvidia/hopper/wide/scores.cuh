@@ -3,6 +3,7 @@
 
 #include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/hopper/softmax/lazy_reference.cuh"
+#include "kernels/nvidia/hopper/wide/quantized.cuh"
 #include "kernels/nvidia/hopper/wide/queries.cuh"
 
 namespace attnd::hopper::wide {
@@ -17,20 +18,22 @@ class Scores {
 
   // A tile's exponentials are computed under the next tile's product.
   __device__ __forceinline__ void Run() {
-    const auto& [block, arguments, job, parity, warp] = own_;
+    const auto& [block, arguments, job, job_index, warp] = own_;
+    if (job_index == 0) LoadQueries(own_);
     DescribeRows();
-    const Queries<S> queries(own_);
+    Queries<S> queries(own_);
     const Schedule schedule(arguments, job.item);
     const int32_t first_key = cuda::Uniform(job.item.keys.begin);
-    const uint32_t first_use = cuda::Uniform(job.first_use);
-    const uint32_t first_tile = cuda::Uniform(job.first_tile);
+    const uint32_t first_use = own_.first_use();
+    const uint32_t first_tile = own_.first_tile();
     // Tile -1 writes over the last job's last probabilities. Waiting for those also keeps the
-    // ring's releases in order.
-    block.probability_ring.AwaitEmpty(first_tile + 1);
+    // releases in order, without which a load warp could mistake the ring's phase.
+    if (S::kPersistent) block.probability_ring.AwaitEmpty(first_tile + 1);
 #pragma unroll
     for (int part = 1; part <= kQueryUses; ++part)
       block.template Release<kScoreWarps>(first_use - part);
     if (schedule.tiles > 0) AwaitKeys(first_use);
+    if (kHasUnits<S> && schedule.tiles > 0) queries.CountKeysIn(UnitOf(block, false).value());
 #pragma unroll 1
     for (int32_t tile = 0; tile < schedule.tiles; ++tile) {
       const uint32_t use = first_use + schedule.KeyUse(tile);
@@ -70,9 +73,9 @@ class Scores {
   }
 
  private:
-  // The step of a tile's product after which the last tile's values may be multiplied. Value warps
-  // that also widen are not ready sooner.
-  static constexpr int kPublishStep = S::kQuantized ? 30 : kKeys / 2;
+  // The step of a tile's product after which the last tile's values may be multiplied. Measured,
+  // value warps that only widen do better later, and those that also scale sooner.
+  static constexpr int kPublishStep = S::kTakesBothTypes ? 30 : kKeys / 2;
   // A reference lies this far above the score that last moved it, and stays until one passes that
   // score by the slack.
   static constexpr float kHeadroom = HeadroomOf<typename S::T>(kReferenceSlack) * cuda::kLn2;
@@ -84,11 +87,10 @@ class Scores {
 
   // The rows stay in shared memory, as few tiles need them.
   __device__ __forceinline__ void DescribeRows() {
-    const auto& [block, arguments, job, parity, warp] = own_;
+    const auto& [block, arguments, job, job_index, warp] = own_;
     const Sequence& sequence = job.sequence;
     const WorkItem& item = job.item;
-    cuda::Row row(arguments, sequence, item, own_.First() + cuda::LaneIndex() % 16);
-    if (arguments.lists.keys != nullptr) row.keys = item.keys;  // A list has only visible keys.
+    const cuda::Row row(arguments, sequence, item, own_.First() + cuda::LaneIndex() % 16);
     if (cuda::LaneIndex() < 16) block.rows[warp * kWarpRows + cuda::LaneIndex()] = row;
     const bool modified = arguments.softcap != 0 || arguments.alibi_slopes != nullptr;
     const int32_t end = modified ? 0 : min(row.keys.end, FirstMaskedKey(sequence));
@@ -145,7 +147,7 @@ class Scores {
   }
 
   __device__ __forceinline__ void Finish(int row) const {
-    const auto& [block, arguments, job, parity, warp] = own_;
+    const auto& [block, arguments, job, job_index, warp] = own_;
     const Sequence& sequence = job.sequence;
     const WorkItem& item = job.item;
     const float2 state = {references_[row], cuda::QuadSum(sums_[row])};

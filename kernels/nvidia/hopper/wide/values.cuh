@@ -1,8 +1,8 @@
 // The two warpgroups that multiply the probabilities by V.
 #pragma once
 
-#include "kernels/nvidia/common/partials.cuh"
 #include "kernels/nvidia/hopper/wgmma.cuh"
+#include "kernels/nvidia/hopper/wide/output.cuh"
 #include "kernels/nvidia/hopper/wide/quantized.cuh"
 
 namespace attnd::hopper::wide {
@@ -18,9 +18,10 @@ class Values {
   __device__ __forceinline__ void Run() {
     Block<S>& block = own_.block;
     const Schedule schedule(own_.arguments, own_.job.item);
-    const uint32_t first_tile = cuda::Uniform(own_.job.first_tile);
+    const uint32_t first_tile = own_.first_tile();
     const Descriptor probabilities(block.probabilities, 0);
     const Descriptor buffers(block.buffers[0] + first_column_ * kKeys * 2, kPieceBytes);
+    if (kHasUnits<S>) FindLargestScales(own_);
     WidenUpTo(schedule, schedule.ValueUse(0) + S::kStages - 1);
     volatile float total[2 * kSums];
 #pragma unroll
@@ -45,11 +46,16 @@ class Values {
         Carry(total, tile == kTilesPerSum, last);
       }
     }
-    Store();
+    if (kHasUnits<S>) {
+      const float unit = UnitOf(block, true).value();
+#pragma unroll
+      for (int i = 0; i < 2 * kSums; ++i) sum(i) *= unit;
+    }
+    Output<S>(own_, first_column_, quarters_).Store();
   }
 
  private:
-  static constexpr int kColumns = kValueDim / 4;
+  static constexpr int kColumns = kQuarterColumns;
   static constexpr int kSums = kColumns / 2;
   // Tensor cores truncate as they add, so every 64K keys the output moves to a total.
   static constexpr int32_t kTilesPerSum = (64 << 10) / kKeys;
@@ -63,8 +69,7 @@ class Values {
       const int32_t uses = min(end, schedule.uses());
 #pragma unroll 1
       for (; widened_ < uses; ++widened_) {
-        Widen(own_, first_column_ > 0, first_use_ + widened_, first_stored_ + widened_,
-              schedule.IsValues(widened_) ? own_.arguments.value_dim : own_.arguments.key_dim);
+        Widen(own_, first_column_ > 0, widened_, schedule.IsValues(widened_));
       }
     }
   }
@@ -104,51 +109,9 @@ class Values {
     total_decay_[0] = total_decay_[1] = 1;
   }
 
-  // Straight from the registers, since the ring is filling for the next job.
-  __device__ __forceinline__ void Store() {
-    const auto& [block, arguments, job, parity, warp] = own_;
-    if (own_.First() >= job.item.rows()) return;
-    if (job.item.splits > 1) {
-      return ForEachPart([&](int row, int first, int columns, Fragment<kColumns>& part) {
-        cuda::StorePartial(own_.arguments, own_.job.item, own_.InItem(row), first, columns, part,
-                           row);
-      });
-    }
-    job.factors_ready.Wait(parity);
-    const auto store = [&]<typename Out>(Out* out) {
-      ForEachPart([&](int row, int first, int columns, Fragment<kColumns>& part) {
-        const Job& job = own_.job;
-        const int64_t vector =
-            cuda::QueryVectorOf(own_.arguments, job.sequence, job.item, own_.InItem(row));
-        cuda::StoreRow(out + vector * own_.arguments.value_dim + first, columns, part, row,
-                       job.factors[own_.InBlock(row)]);
-      });
-    };
-    if (S::kTakesBothTypes && arguments.dtype == DType::kBF16) {
-      store(static_cast<__nv_bfloat16*>(arguments.out));
-    } else {
-      store(static_cast<typename S::T*>(arguments.out));
-    }
-  }
-
-  // Calls visit(row, first column, columns to write, quarter) for each row of each quarter.
-  template <typename Visit>
-  __device__ __forceinline__ void ForEachPart(Visit visit) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int end = own_.InItem(row) < own_.job.item.rows() ? own_.arguments.value_dim : 0;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int first = first_column_ + i * kColumns;
-        visit(row, first, end - first, quarters_[i]);
-      }
-    }
-  }
-
   const Rows<S>& own_;
   const int first_column_;
-  const uint32_t first_use_ = cuda::Uniform(own_.job.first_use);
-  const uint32_t first_stored_ = cuda::Uniform(own_.job.first_stored);
+  const uint32_t first_use_ = own_.first_use();
   int32_t widened_ = 0;  // Uses of the ring.
   float total_decay_[2] = {1, 1};
   Fragment<kColumns> quarters_[2];

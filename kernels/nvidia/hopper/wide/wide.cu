@@ -26,8 +26,8 @@ __global__ __launch_bounds__(kThreads, 1)
   auto& block = *reinterpret_cast<Block<S>*>(memory);
   cuda::PrefetchTables(arguments);
   if (threadIdx.x == 0) {
-    Fetch(block.jobs[0], arguments, S::kPaired ? blockIdx.x / 2 : cuda::FirstTicket(arguments));
-    if (S::kPaired) block.cancelled = cuda::IsCancelled(arguments);
+    FetchFirst<S>(block.jobs[0], arguments);
+    if (!S::kPersistent) block.cancelled = cuda::IsCancelled(arguments);
   } else if (threadIdx.x == 32) {
     if (S::kPaired || maps.boxed) PrefetchMap(maps.tiles[0]);
     block.Init();
@@ -39,7 +39,9 @@ __global__ __launch_bounds__(kThreads, 1)
     __syncwarp();
     if (S::kPaired) cluster.sync();
   };
-  if (S::kPaired && cuda::Uniform(*cluster.map_shared_rank(&block.cancelled, 0))) return leave();
+  const bool* cancelled =
+      S::kPaired ? cluster.map_shared_rank(&block.cancelled, 0) : &block.cancelled;
+  if (!S::kPersistent && cuda::Uniform(*cancelled)) return leave();
   cuda::AwaitPrevious();
   cuda::LetNextStart();
 
@@ -47,7 +49,7 @@ __global__ __launch_bounds__(kThreads, 1)
   if (warp < kLoadWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
     ForEachJob<true>(block, arguments, warp, [&](const Rows<S>& own) {
-      LoadQueries(own);
+      if (S::kPersistent && own.index > 0) LoadQueries(own);
       if constexpr (S::kPaired) {
         ProduceForPair(own, maps);
       } else if constexpr (S::kQuantized) {
@@ -99,8 +101,9 @@ cudaError_t LaunchShape(const Problem& problem, const cuda::Arguments& arguments
                                   cuda::AllowSharedMemory<WideAttention<S>>(sizeof(Block<S>))}) {
     if (error != cudaSuccess) return error;
   }
-  return cuda::LaunchEarly<WideAttention<S>>(S::kPaired ? 2 * arguments.item_count : blocks,
-                                             kThreads, sizeof(Block<S>), stream, arguments, maps);
+  return cuda::LaunchEarly<WideAttention<S>>(
+      S::kPersistent ? blocks : S::kBlocks * arguments.item_count, kThreads, sizeof(Block<S>),
+      stream, arguments, maps);
 }
 
 template <DType Stored>
