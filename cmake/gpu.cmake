@@ -4,7 +4,7 @@ set(ATTND_GPU_HOST
   rows.cc select.cc staging.cc stream_context.cc stream_pool.cc table_cache.cc weight.cc
   kernels/select/plan.cc)
 set(ATTND_GPU_KERNELS kernels/lists.cu kernels/pages.cu kernels/split_heads.cu
-  kernels/select/choose.cu kernels/select/score.cu)
+  kernels/latent/parts.cu kernels/latent/product.cu kernels/select/choose.cu kernels/select/score.cu)
 list(TRANSFORM ATTND_GPU_HOST PREPEND ${PROJECT_SOURCE_DIR}/kernels/gpu/)
 list(TRANSFORM ATTND_GPU_KERNELS PREPEND ${PROJECT_SOURCE_DIR}/kernels/gpu/)
 

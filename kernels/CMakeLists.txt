@@ -6,7 +6,7 @@ attnd_sources(sources reference)
 add_library(attnd_reference STATIC ${sources})
 target_link_libraries(attnd_reference PUBLIC attnd_api absl::str_format)
 
-attnd_sources(sources cpu/attention cpu/host cpu/projection cpu/select cpu/simd)
+attnd_sources(sources cpu/attention cpu/host cpu/latent cpu/projection cpu/select cpu/simd)
 add_library(attnd_cpu STATIC ${sources}
   cpu/backend.cc cpu/device.cc cpu/a64fx/detect.cc cpu/x86/micro_kernels.cc)
 target_link_libraries(attnd_cpu PUBLIC attnd_api PRIVATE PkgConfig::hwloc Threads::Threads)
@@ -44,6 +44,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 add_custom_target(attnd_modules)
 if(ATTND_HAS_CUDA)
   add_library(attnd_cuda_general OBJECT nvidia/blackwell/describe.cu nvidia/ampere/decode.cu nvidia/ampere/general.cu
+    nvidia/ampere/head_product.cu
     nvidia/common/merge.cu nvidia/ampere/project.cu nvidia/ampere/project_few.cu nvidia/common/widen.cu ${ATTND_GPU_KERNELS})
   set_target_properties(attnd_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF UNITY_BUILD OFF)
   target_compile_options(attnd_cuda_general PRIVATE ${ATTND_CUDA_PORTABLE_CODE})

@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/api/elements.h"
+#include "kernels/api/latent_stages.h"
 #include "kernels/api/rules/dense_tensors.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/attention/heads.h"
@@ -18,6 +19,8 @@
 #include "kernels/cpu/host/memory.h"
 #include "kernels/cpu/host/thread_pool.h"
 #include "kernels/cpu/host/workspace.h"
+#include "kernels/cpu/latent/head_product.h"
+#include "kernels/cpu/latent/parts.h"
 #include "kernels/cpu/projection/projection_kernel.h"
 #include "kernels/cpu/projection/token_range.h"
 #include "kernels/cpu/select/select_run.h"
@@ -47,6 +50,28 @@ absl::StatusOr<KernelTimes> Timed(const RunControl& control, const Work& work) {
   if (control.stop.stop_requested()) return absl::CancelledError("stopped during the kernel");
   return KernelTimes{.wait = call.waited(),
                      .kernel = std::chrono::steady_clock::now() - start - call.waited()};
+}
+
+// The callers' rows for a layer's first projection, which writes `dense`.
+std::vector<TokenRows> RowsInto(void* dense, const Projection& projection,
+                                std::span<const TokenRows> callers) {
+  std::vector<TokenRows> rows(callers.begin(), callers.end());
+  for (TokenRows& each : rows) {
+    each.y = dense;
+    dense = ElementAt(projection.dtype, dense, int64_t{each.tokens} * projection.outputs);
+  }
+  return rows;
+}
+
+// The same for its last, which reads `dense`.
+std::vector<TokenRows> RowsFrom(const void* dense, const Projection& projection,
+                                std::span<const TokenRows> callers) {
+  std::vector<TokenRows> rows(callers.begin(), callers.end());
+  for (TokenRows& each : rows) {
+    each.x = dense;
+    dense = ElementAt(projection.dtype, dense, int64_t{each.tokens} * projection.inputs);
+  }
+  return rows;
 }
 
 class CpuDevice final : public Device {
@@ -217,10 +242,6 @@ class CpuDevice final : public Device {
                  SecondsOf(*operation.problem, run.plan), run.plan.size(), call);
   }
 
-  static absl::Status Compute(const auto& /*operation*/, Preemption& /*call*/) {
-    return absl::UnimplementedError("the CPU does not have this operation");
-  }
-
   // After a stop request, each stage returns at once.
   absl::Status Compute(const FusedLayerOp& operation, Preemption& call) {
     const FusedLayer& layer = operation.layer;
@@ -239,20 +260,54 @@ class CpuDevice final : public Device {
     tensors.k = heads.k;
     tensors.v = heads.v;
 
-    std::vector<TokenRows> into_heads(layer.rows.begin(), layer.rows.end());
-    std::vector<TokenRows> from_attention = into_heads;
-    int64_t first = 0;
-    for (size_t i = 0; i < layer.rows.size(); first += layer.rows[i++].tokens) {
-      into_heads[i].y = ElementAt(problem.dtype, joined, first * layer.qkv.projection.outputs);
-      from_attention[i].x = ElementAt(problem.dtype, joined, first * layer.out.projection.inputs);
-    }
-    ATTND_TRY(Multiply(layer.qkv, into_heads, call));
+    ATTND_TRY(Multiply(layer.qkv, RowsInto(joined, layer.qkv.projection, layer.rows), call));
     const double seconds = kHeadElementSeconds * tokens * layer.qkv.projection.outputs;
     ATTND_TRY(ShareTokens(tokens, seconds, call, [&](int64_t token) {
       MakeHeads(micro_, problem, layer, token, joined, heads);
     }));
     ATTND_TRY(StoreAndAttend(problem, tensors, operation.attention.passes, call));
-    return Multiply(layer.out, from_attention, call);
+    return Multiply(layer.out, RowsFrom(joined, layer.out.projection, layer.rows), call);
+  }
+
+  absl::Status Compute(const LatentLayerOp& operation, Preemption& call) {
+    const LatentLayer& layer = operation.layer;
+    const Problem& problem = *operation.attention.problem;
+    ATTND_ASSIGN(const std::unique_ptr<Buffer> buffer,
+                 workspace_.Borrow(LatentSizes::Of(layer).StageBytes(problem)));
+    const LatentStages stages(problem, layer, buffer->data());
+    Tensors tensors = operation.attention.tensors;
+    stages.LendTo(tensors);
+
+    ATTND_TRY(Multiply(layer.down, RowsInto(stages.down, layer.down.projection, layer.rows), call));
+    if (layer.q_up) {
+      ATTND_TRY(ShareParts(stages.query_latent, {}, call));
+      const TokenRows rows{stages.normed_query(), stages.query, layer.down.projection.tokens};
+      ATTND_TRY(Multiply(*layer.q_up, {&rows, 1}, call));
+    }
+    ATTND_TRY(ShareParts(stages.key_and_rotary, layer.positions, call));
+    ATTND_TRY(MultiplyHeads(stages.absorb, problem.batch_invariant, call));
+    ATTND_TRY(StoreAndAttend(problem, tensors, operation.attention.passes, call));
+    ATTND_TRY(MultiplyHeads(stages.expand, problem.batch_invariant, call));
+    return Multiply(layer.out, RowsFrom(stages.expand.y.data, layer.out.projection, layer.rows),
+                    call);
+  }
+
+  absl::Status ShareParts(const HeadParts& all, std::span<const int32_t> positions,
+                          Preemption& call) {
+    double seconds = 0;
+    for (const HeadPart& part : all.parts) {
+      seconds += kHeadElementSeconds * all.tokens * part.heads * part.width;
+    }
+    return ShareTokens(all.tokens, seconds, call,
+                       [&](int64_t token) { MakeParts(micro_, all, positions, token); });
+  }
+
+  absl::Status MultiplyHeads(const HeadProduct& product, bool batch_invariant, Preemption& call) {
+    HeadProductRun run(micro_, product, batch_invariant, call.control().stop);
+    const double weights = static_cast<double>(product.heads) * product.inputs * product.outputs;
+    const double seconds = weights * std::max(2.0 * product.tokens / rates_.flops_per_second,
+                                              SizeOf(product.dtype) / rates_.bytes_per_second);
+    return Share([&](Worker& worker) { run.Work(worker); }, seconds, run.items(), call);
   }
 
   absl::Status StoreAndAttend(const Problem& problem, const Tensors& tensors,

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "kernels/api/backend.h"
+#include "kernels/gpu/kernels/latent/launch.h"
 #include "kernels/gpu/kernels/select/launch.h"
 #include "kernels/gpu/stream_context.h"
 #include "kernels/gpu/table_cache.h"
@@ -20,6 +21,7 @@ struct Gpu {
   int multiprocessors = 0;
   double flops_per_second = 1;
   std::vector<ScoreSpec> score_kernels;  // Fastest first. The last takes every problem.
+  HeadProductLauncher multiply_heads = nullptr;
   // Kernels that are of low priority share one stream: each fills the GPU, and its time is then its
   // own.
   std::mutex compute_mutex;

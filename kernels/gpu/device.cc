@@ -24,21 +24,6 @@ constexpr int kShortCalls = 2;
 // Two channels can each have one layer running and the next staged.
 constexpr int kStagedCalls = 4;
 
-class Unimplemented final : public Work {
- public:
-  bool CopiesIn() const override { return false; }
-  absl::Status Prepare() override {
-    return absl::UnimplementedError("the GPU does not have this operation");
-  }
-  absl::Status Enqueue(Launcher& /*launcher*/) override { return Prepare(); }
-  absl::Status Fetch() override { return Prepare(); }
-};
-
-using gpu::MakeWork;
-std::unique_ptr<Work> MakeWork(const Call& /*call*/, const auto& /*operation*/) {
-  return std::make_unique<Unimplemented>();
-}
-
 // An operation on a stream context, which it holds until it has been waited for.
 class GpuCompletion final : public StagedOperation {
  public:
@@ -106,6 +91,7 @@ class GpuDevice final : public Device {
       if (spec.runs_on(description.properties)) gpu_.score_kernels.push_back(spec);
     }
     gpu_.score_kernels.push_back(GeneralScoreKernel());
+    gpu_.multiply_heads = description.multiply_heads;
     read_counters_ = description.read_counters;
     ATTND_GPU_TRY(SetDevice(gpu_.index));
     // Freed buffers stay in the pool, since mapping them again costs more than most kernels. A

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/api/backend.h"
+#include "kernels/gpu/kernels/latent/launch.h"
 #include "kernels/gpu/kernels/launch.h"
 #include "kernels/gpu/kernels/projection.h"
 #include "kernels/gpu/kernels/select/launch.h"
@@ -21,6 +22,7 @@ struct Description {
   std::vector<KernelSpec> kernels;  // Fastest first.
   std::vector<ProjectionSpec> projection_kernels;
   std::vector<ScoreSpec> score_kernels;  // For Select, beside the general one.
+  HeadProductLauncher multiply_heads = LaunchHeadProduct;
   // Serves Device::ReadCounters. May be empty.
   std::function<absl::StatusOr<std::vector<CacheCounts>>()> read_counters;
 };

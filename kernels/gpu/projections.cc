@@ -1,5 +1,8 @@
 #include "kernels/gpu/projections.h"
 
+#include <optional>
+
+#include "kernels/api/latent_stages.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/kernels/split_heads.h"
@@ -89,48 +92,76 @@ class LoneProjection final : public Work {
   DenseRows rows_;
 };
 
-// All that lies between x and y is in the stream context's device memory.
-class Layer final : public Work {
+// What both kinds of fused layer do. All that lies between x and y is in the stream context's
+// device memory.
+class Layer : public Work {
  public:
-  Layer(const Call& call, const Problem& problem, Tensors tensors, std::span<const Pass> passes,
-        const FusedLayer& layer)
-      : call_(call),
-        layer_(layer),
-        qkv_(call, layer.qkv),
-        out_(call, layer.out),
-        rows_(call, layer.rows, qkv_.x_row_bytes(), out_.y_row_bytes()),
-        split_{.rules = layer.heads,
-               .dtype = problem.dtype,
-               .tokens = static_cast<int32_t>(problem.query_rows()),
-               .q_heads = problem.q_heads,
-               .kv_heads = problem.kv_heads,
-               .key_dim = problem.key_dim,
-               .value_dim = problem.value_dim},
-        tensors_(OnDevice(std::move(tensors))),
-        attention_(call, problem, tensors_, passes) {}
+  bool CopiesIn() const final { return rows_.CopiesIn(); }
 
-  bool CopiesIn() const override { return rows_.CopiesIn(); }
+  absl::Status Fetch() final {
+    ATTND_TRY(attention_.CheckLists());
+    return rows_.Fetch();
+  }
+
+ protected:
+  Layer(const Call& call, const AttentionOp& attention, const BoundProjection& first,
+        const BoundProjection& out, std::span<const TokenRows> rows)
+      : call_(call),
+        memory_(rows.front().memory),
+        first_(call, first),
+        out_(call, out),
+        rows_(call, rows, first_.x_row_bytes(), out_.y_row_bytes()),
+        tensors_(OnDevice(attention.tensors)),
+        attention_(call, *attention.problem, tensors_, attention.passes) {}
+
+  // Call it once tensors_ has q, k, v and out. The first projection writes `projected`, and the
+  // last reads `attended`.
+  absl::Status PrepareAround(void* projected, const void* attended) {
+    ATTND_TRY(rows_.Prepare());
+    if (const int64_t bytes = attention_.bytes().bias; bytes > 0 && memory_ == Memory::kHost) {
+      ATTND_ASSIGN(tensors_.bias, call_.context.Upload(tensors_.bias, bytes, call_.stop));
+    }
+    ATTND_TRY(first_.Prepare(rows_.x(), projected));
+    ATTND_TRY(attention_.Prepare());
+    attention_.StoreUnless(first_.cancel());
+    return out_.Prepare(attended, rows_.y());
+  }
+
+  const Call& call_;
+  const Memory memory_;
+  ProjectionLaunch first_;
+  ProjectionLaunch out_;
+  DenseRows rows_;
+  Tensors tensors_;
+  Attention attention_;
+};
+
+class GroupedLayer final : public Layer {
+ public:
+  GroupedLayer(const Call& call, const AttentionOp& attention, const FusedLayer& layer)
+      : Layer(call, attention, layer.qkv, layer.out, layer.rows),
+        layer_(layer),
+        split_{.rules = layer.heads,
+               .dtype = attention.problem->dtype,
+               .tokens = layer.qkv.projection.tokens,
+               .q_heads = attention.problem->q_heads,
+               .kv_heads = attention.problem->kv_heads,
+               .key_dim = attention.problem->key_dim,
+               .value_dim = attention.problem->value_dim} {}
 
   absl::Status Prepare() override {
     StreamContext& context = call_.context;
     const TensorBytes& bytes = attention_.bytes();
-    ATTND_TRY(rows_.Prepare());
     ATTND_ASSIGN(void* qkv, context.Allocate(bytes.q + bytes.k + bytes.v));
     split_.qkv = qkv;
     ATTND_ASSIGN(tensors_.q = split_.q, context.Allocate(bytes.q));
     ATTND_ASSIGN(tensors_.k = split_.k, context.Allocate(bytes.k));
     ATTND_ASSIGN(tensors_.v = split_.v, context.Allocate(bytes.v));
     ATTND_ASSIGN(tensors_.out, context.Allocate(bytes.out));
-    if (bytes.bias > 0 && layer_.rows.front().memory == Memory::kHost) {
-      ATTND_ASSIGN(tensors_.bias, context.Upload(tensors_.bias, bytes.bias, call_.stop));
-    }
     if (layer_.heads.rotary != nullptr) {
       ATTND_TRY(call_.tables.Get(layer_.positions, split_.positions));
     }
-    ATTND_TRY(qkv_.Prepare(rows_.x(), qkv));
-    ATTND_TRY(attention_.Prepare());
-    attention_.StoreUnless(qkv_.cancel());
-    return out_.Prepare(tensors_.out, rows_.y());
+    return PrepareAround(qkv, tensors_.out);
   }
 
   absl::Status Enqueue(Launcher& launcher) override {
@@ -138,12 +169,12 @@ class Layer final : public Work {
     ATTND_TRY(rows_.EnqueueGather(stream));
     // A cancelled projection leaves another call's values in q, and attention's first blocks run
     // even so. Only a y that is written in place could show what they make of them.
-    if (!call_.context.high_priority() && layer_.rows.front().memory == Memory::kDevice) {
+    if (!call_.context.high_priority() && memory_ == Memory::kDevice) {
       const TensorBytes& bytes = attention_.bytes();
       ATTND_GPU_TRY(
           MemsetAsync(const_cast<void*>(split_.qkv), 0, bytes.q + bytes.k + bytes.v, stream));
     }
-    ATTND_TRY(qkv_.Enqueue(launcher));
+    ATTND_TRY(first_.Enqueue(launcher));
     ATTND_GPU_CHECK(LaunchSplitHeads(split_, stream));
     // Cancelled attention leaves rows unwritten, and another call's must not reach y from there.
     if (!call_.context.high_priority()) {
@@ -154,20 +185,58 @@ class Layer final : public Work {
     return rows_.EnqueueScatter(stream);
   }
 
-  absl::Status Fetch() override {
-    ATTND_TRY(attention_.CheckLists());
-    return rows_.Fetch();
+ private:
+  const FusedLayer& layer_;
+  HeadSplit split_;
+};
+
+class MlaLayer final : public Layer {
+ public:
+  MlaLayer(const Call& call, const AttentionOp& attention, const LatentLayer& layer)
+      : Layer(call, attention, layer.down, layer.out, layer.rows),
+        problem_(*attention.problem),
+        layer_(layer) {}
+
+  absl::Status Prepare() override {
+    ATTND_ASSIGN(void* memory,
+                 call_.context.Allocate(LatentSizes::Of(layer_).StageBytes(problem_)));
+    const LatentStages& stages = stages_.emplace(problem_, layer_, memory);
+    stages.LendTo(tensors_);
+    if (layer_.heads.rotary != nullptr) ATTND_TRY(call_.tables.Get(layer_.positions, positions_));
+    if (layer_.q_up) {
+      ATTND_TRY(q_up_.emplace(call_, *layer_.q_up).Prepare(stages.normed_query(), stages.query));
+    }
+    return PrepareAround(stages.down, stages.expand.y.data);
+  }
+
+  absl::Status Enqueue(Launcher& launcher) override {
+    StreamHandle stream = launcher.stream();
+    const LatentStages& stages = stages_.value();
+    ATTND_TRY(rows_.EnqueueGather(stream));
+    // Cancelled projections and attention leave rows unwritten, and the stages after them run even
+    // so. What another call left there must not reach y.
+    if (!call_.context.high_priority()) {
+      ATTND_GPU_TRY(MemsetAsync(stages.down, 0, stages.written_bytes, stream));
+    }
+    ATTND_TRY(first_.Enqueue(launcher));
+    if (q_up_) {
+      ATTND_GPU_CHECK(LaunchHeadParts(stages.query_latent, nullptr, stream));
+      ATTND_TRY(q_up_->Enqueue(launcher));
+    }
+    ATTND_GPU_CHECK(LaunchHeadParts(stages.key_and_rotary, positions_, stream));
+    ATTND_GPU_CHECK(call_.gpu.multiply_heads(stages.absorb, stream));
+    ATTND_TRY(attention_.Enqueue(launcher));
+    ATTND_GPU_CHECK(call_.gpu.multiply_heads(stages.expand, stream));
+    ATTND_TRY(out_.Enqueue(launcher));
+    return rows_.EnqueueScatter(stream);
   }
 
  private:
-  const Call& call_;
-  const FusedLayer& layer_;
-  ProjectionLaunch qkv_;
-  ProjectionLaunch out_;
-  DenseRows rows_;
-  HeadSplit split_;
-  Tensors tensors_;
-  Attention attention_;
+  const Problem& problem_;
+  const LatentLayer& layer_;
+  std::optional<LatentStages> stages_;
+  std::optional<ProjectionLaunch> q_up_;
+  const int32_t* positions_ = nullptr;
 };
 
 }  // namespace
@@ -177,8 +246,11 @@ std::unique_ptr<Work> MakeWork(const Call& call, const ProjectionOp& operation) 
 }
 
 std::unique_ptr<Work> MakeWork(const Call& call, const FusedLayerOp& operation) {
-  const auto& [problem, tensors, passes] = operation.attention;
-  return std::make_unique<Layer>(call, *problem, tensors, passes, operation.layer);
+  return std::make_unique<GroupedLayer>(call, operation.attention, operation.layer);
+}
+
+std::unique_ptr<Work> MakeWork(const Call& call, const LatentLayerOp& operation) {
+  return std::make_unique<MlaLayer>(call, operation.attention, operation.layer);
 }
 
 }  // namespace attnd::gpu

@@ -30,5 +30,6 @@ class DeviceProjectionKernel final : public ProjectionKernel {
 // DeviceWeight.
 std::unique_ptr<Work> MakeWork(const Call& call, const ProjectionOp& operation);
 std::unique_ptr<Work> MakeWork(const Call& call, const FusedLayerOp& operation);
+std::unique_ptr<Work> MakeWork(const Call& call, const LatentLayerOp& operation);
 
 }  // namespace attnd::gpu

@@ -7,6 +7,7 @@
 #include "kernels/gpu/resources.h"
 #include "kernels/nvidia/ampere/decode.h"
 #include "kernels/nvidia/ampere/general.h"
+#include "kernels/nvidia/ampere/head_product.h"
 #include "kernels/nvidia/ampere/project.h"
 #include "kernels/nvidia/blackwell/image.h"
 #include "kernels/nvidia/blackwell/kernels.h"
@@ -82,7 +83,8 @@ absl::StatusOr<gpu::Description> Describe(int index, const cudaDeviceProp& devic
                           .kernels = KernelsFor(device),
                           .projection_kernels = {hopper::ProjectSplitKernel(), ProjectFewKernel(),
                                                  hopper::ProjectKernel(), ProjectKernel()},
-                          .score_kernels = {hopper::ScoreKernel()}};
+                          .score_kernels = {hopper::ScoreKernel()},
+                          .multiply_heads = LaunchHeadProduct};
 }
 
 decltype(gpu::Description::read_counters) CounterReader([[maybe_unused]] int index,

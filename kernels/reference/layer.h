@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "kernels/api/backend.h"
+#include "kernels/api/latent_stages.h"
 #include "kernels/reference/pages.h"
 #include "kernels/reference/projection.h"
 
@@ -22,6 +24,19 @@ struct LayerOptions {
   bool k_norm = false;
   int32_t rotary_dim = 0;  // 0 is off.
   bool interleaved = false;
+  // Makes it a LatentLayer. Then q_norm needs a query latent, and rotary_dim is 0 or R.
+  std::optional<LatentSizes> latent;
+};
+
+// The weights that only a LatentLayer has.
+struct LatentSample {
+  // The bytes of k_up or v_up as one table.
+  static std::vector<uint8_t> TableOf(std::span<const Linear> heads);
+
+  std::optional<Projection> q_projection;  // This and the next are present together.
+  std::optional<Linear> q_up;
+  std::vector<Linear> k_up;  // One for each head, with no bias.
+  std::vector<Linear> v_up;
 };
 
 // Each sequence's queries are also its last keys, and its earlier keys are already in the pages.
@@ -32,16 +47,19 @@ struct LayerSample {
 
   Problem problem;
   LayerOptions options;
-  Projection qkv_projection;
+  Projection qkv_projection;  // In a LatentLayer, that of `down`.
   Projection out_projection;
   Linear qkv;
   Linear out;
+  LatentSample latent;
   std::vector<float> q_norm;  // Each table is empty when its step is off.
   std::vector<float> k_norm;
   float norm_epsilon = 0.05F;  // Large enough to affect the result.
   std::vector<float> rotary;
   std::vector<int32_t> positions;
   std::vector<uint8_t> masks;
+  std::vector<int32_t> indices;
+  std::vector<uint8_t> bias;
   std::vector<uint8_t> x;
   std::vector<uint8_t> q;  // What the reference makes of x.
   Pages pages;             // `after` holds the reference's new tokens.
@@ -51,11 +69,18 @@ struct LayerSample {
   std::vector<CacheBytes> held;
 };
 
-// Packs the sample's weights, uploads its tables and pages, and fills y and `held`. Of `layer`, it
-// takes the two projections' kernels and plans, and any rows, which then stand in for x and y. A
-// cancelled run fills `held` too.
-absl::Status RunOn(Device& device, LayerSample& sample, std::span<const Pass> passes,
-                   FusedLayer layer, const RunControl& control = {});
+// How a sample is run. Of each projection, only the kernel and the plan are read.
+struct LayerRun {
+  BoundProjection qkv;
+  BoundProjection q_up;
+  BoundProjection out;
+  std::span<const TokenRows> rows;  // Unless it is empty, these stand in for x and y.
+};
+
+// Packs the sample's weights, uploads its tables and pages, and fills y and `held`. A cancelled run
+// fills `held` too.
+absl::Status RunOn(Device& device, LayerSample& sample, std::span<const Pass> passes, LayerRun run,
+                   const RunControl& control = {});
 
 // Checks that the new tokens, and nothing else, were stored. It then compares y with the
 // reference's attention to the stored values, so that a code which rounded the other way is no

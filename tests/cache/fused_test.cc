@@ -17,14 +17,17 @@ constexpr int32_t kTokens = 6;  // Of each sequence.
 constexpr int32_t kSequences = 3;
 
 // Whole prompts, which the tests send in pieces.
-LayerSample MakeSample() {
-  Problem problem = MakeProblem(DType::kF32, 8, Lengths(kSequences, {kTokens, kTokens}), 4, 2);
+LayerSample MakeSample(bool latent) {
+  Problem problem = MakeProblem(DType::kF32, latent ? 12 : 8,
+                                Lengths(kSequences, {kTokens, kTokens}), 4, latent ? 1 : 2);
   problem.value_dim = 6;
+  problem.v_in_k = latent;
   problem.rules.causal = true;
   reference::UsePages(problem, 4);
-  LayerSample sample(
-      problem, {.hidden = kHidden, .bias = true, .q_norm = true, .k_norm = true, .rotary_dim = 6},
-      0);
+  reference::LayerOptions options{
+      .hidden = kHidden, .bias = true, .q_norm = true, .k_norm = true, .rotary_dim = 6};
+  if (latent) options.latent = {.query_latent = 7, .plain_dim = 3, .output_dim = 5};
+  LayerSample sample(problem, options, 0);
   sample.held = sample.pages.after;
   sample.y.assign(sample.x.size(), 0xff);
   return sample;
@@ -43,30 +46,34 @@ struct Piece {
 
 class Fused : public testing::Test {
  protected:
-  explicit Fused(const RigOptions& options = {.projects = true}) : rig_(options) {
+  explicit Fused(const RigOptions& options = {.projects = true}, bool latent = false)
+      : sample_(MakeSample(latent)), rig_(options) {
     for (uint64_t& sequence : sequences_) sequence = rig_.CreateSequence(rig_.lease, pool_);
   }
 
   uint64_t NewPool(const char* owner, const char* rest = "") const {
-    return rig_.CreatePool(rig_.lease,
-                           Substitute("owner: PAGE_OWNER_$0 dtype: DATA_TYPE_F32 groups { layers: "
-                                      "[0, 1] kv_heads: 2 key_dim: 8 value_dim: 6 page_size: 4 "
-                                      "pages: 8 $1 }",
-                                      owner, rest));
+    const Problem& problem = sample_.problem;
+    return rig_.CreatePool(
+        rig_.lease, Substitute("owner: PAGE_OWNER_$0 dtype: DATA_TYPE_F32 groups { layers: [0, 1] "
+                               "kv_heads: $1 key_dim: $2 value_dim: 6 page_size: 4 pages: 8 $3 }",
+                               owner, problem.kv_heads, problem.key_dim, rest));
   }
   uint64_t Table(const std::string& shape, const std::vector<float>& values) const {
     return rig_.Upload(rig_.lease, "dtype: DATA_TYPE_F32 table: true shape: " + shape,
                        BytesIn(values));
+  }
+  uint64_t Norm(const std::vector<float>& values) const {
+    return Table(std::to_string(values.size()), values);
   }
   uint64_t Rotary(const std::vector<float>& values) const {
     return Table(Substitute("[$0, 6]", values.size() / 6), values);
   }
 
   v1::StepRequest Request(const Piece& piece, uint64_t number) const {
-    auto request = FromText<v1::StepRequest>(
-        Substitute("batch { pool: $0 sequences { sequence: $1 position: $2 queries: $3 } } "
-                   "options { causal: true } order { number: $4 } fused { $5 }",
-                   pool_, sequences_[piece.sequence], piece.first, piece.count, number, layer_));
+    auto request = FromText<v1::StepRequest>(Substitute(
+        "batch { pool: $0 sequences { sequence: $1 position: $2 queries: $3 } } "
+        "options { $6 } order { number: $4 } fused { $5 }",
+        pool_, sequences_[piece.sequence], piece.first, piece.count, number, layer_, options_));
     *request.mutable_batch()->mutable_positions() = client::FromInts(
         {piece.count}, std::span(sample_.positions).subspan(piece.row(), piece.count));
     *request.mutable_fused()->mutable_hidden() =
@@ -88,16 +95,17 @@ class Fused : public testing::Test {
     return reference::Compare(sample_);
   }
 
-  LayerSample sample_ = MakeSample();
+  LayerSample sample_;
   Rig rig_;
-  const uint64_t pool_ = NewPool("SERVER");
+  const uint64_t pool_ = NewPool("SERVER", sample_.problem.v_in_k ? "v_in_k: true" : "");
   std::array<uint64_t, kSequences> sequences_{};
   const uint64_t qkv_ = rig_.Upload(rig_.lease, sample_.qkv);
   const uint64_t out_ = rig_.Upload(rig_.lease, sample_.out);
-  const uint64_t norm_ = Table("8", sample_.q_norm);
-  const std::string layer_ = Substitute(
+  const uint64_t norm_ = Norm(sample_.q_norm);
+  std::string options_ = "causal: true";
+  std::string layer_ = Substitute(
       "qkv_weight: $0 out_weight: $1 q_norm: $2 k_norm: $3 norm_epsilon: $4 rotary: $5", qkv_, out_,
-      norm_, Table("8", sample_.k_norm), sample_.norm_epsilon, Rotary(sample_.rotary));
+      norm_, Norm(sample_.k_norm), sample_.norm_epsilon, Rotary(sample_.rotary));
 };
 
 TEST_F(Fused, PrefillThenDecodeOnAStreamForTwoLayers) {
@@ -314,6 +322,108 @@ TEST_F(Fused, ListsAndABiasHideKeysAsAMaskDoes) {
   EXPECT_THAT(out(listed), as_masked);
   EXPECT_THAT(out(biased), as_masked);
   EXPECT_THAT(out(Request({0}, 1)), testing::Not(as_masked));
+}
+
+class FusedLatent : public Fused {
+ protected:
+  FusedLatent() : Fused({.projects = true}, true) {
+    options_ += Substitute(" scale: $0", sample_.problem.scale);
+    layer_ += Substitute(" latent { q_weight: $0 k_up: $1 v_up: $2 }",
+                         rig_.Upload(rig_.lease, sample_.latent.q_up.value()),
+                         ByHead(sample_.latent.k_up), ByHead(sample_.latent.v_up));
+  }
+
+  uint64_t ByHead(const std::vector<reference::Linear>& heads) const {
+    return rig_.Upload(rig_.lease,
+                       Substitute("dtype: DATA_TYPE_F32 table: true shape: [4, $0, $1]",
+                                  heads[0].outputs, heads[0].inputs),
+                       BytesIn(reference::LatentSample::TableOf(heads)));
+  }
+};
+
+TEST_F(FusedLatent, AStreamDecodesRetriesAndUndoes) {
+  StepStream stream = rig_.OpenStream();
+  uint64_t number = 0;
+  for (const Piece piece : {Piece{0, 0, 4}, {0, 4, 0}, {0, 4, 1}}) {
+    const StepResult result = stream.Step(Request(piece, ++number));
+    Keep(piece, result);
+    EXPECT_EQ(result.value().execution().projections_size(), piece.count == 0 ? 0 : 3);
+  }
+  v1::StepRequest retry = Request({0, 4, 1}, number);
+  *retry.mutable_fused()->mutable_hidden() = Request({1, 0, 1}, 1).fused().hidden();
+  ASSERT_OK(rig_.Step(retry).status());
+  rig_.device.failing_runs = 1;
+  EXPECT_FALSE(rig_.Step(Request({0, 5, 1}, ++number)).ok());
+  EXPECT_THAT(rig_.InspectSequence(sequences_[0]).lengths(), ElementsAre(5, 0));
+  Run({0, 5, 1}, number);
+  EXPECT_OK(FinishFrom(1));
+}
+
+TEST_F(FusedLatent, OnlyStepsOnTheSameTablesShareALaunch) {
+  auto blocker = rig_.HeldStep(Request({0}, 1));
+  v1::StepRequest unlike = Request({1}, 1);
+  unlike.mutable_batch()->mutable_sequences(0)->set_sequence(
+      rig_.CreateSequence(rig_.lease, pool_));
+  unlike.mutable_fused()->mutable_latent()->set_v_up(ByHead(sample_.latent.v_up));
+  std::vector<std::future<StepResult>> results;
+  for (const v1::StepRequest& request : {Request({1}, 1), unlike, Request({2}, 1)}) {
+    results.push_back(rig_.StepLater(request));
+    ASSERT_TRUE(
+        rig_.Reaches(R"(attnd_queue_depth{device="$0"})", static_cast<double>(results.size())));
+  }
+  rig_.Resume();
+  Keep({0}, blocker.get());
+  const StepResult shared = results[0].get();
+  EXPECT_EQ(shared.value().execution().batched_calls(), 2);
+  EXPECT_EQ(results[1].get().value().execution().batched_calls(), 1);
+  Keep({1}, shared);
+  Keep({2}, results[2].get());
+  EXPECT_OK(FinishFrom(kSequences));
+}
+
+TEST_F(FusedLatent, MalformedStepsAreRefusedAndChangeNothing) {
+  const auto latent = [](const char* field, uint64_t handle) {
+    return Substitute("fused { latent { $0: $1 } }", field, handle);
+  };
+  const auto zeros = [&](int32_t heads, int32_t rows, int32_t columns) {
+    return Table(Substitute("[$0, $1, $2]", heads, rows, columns),
+                 std::vector<float>(size_t{1} * heads * rows * columns));
+  };
+  const uint64_t halves = rig_.Upload(
+      rig_.lease, "dtype: DATA_TYPE_F16 table: true shape: [4, 6, 3]", std::string(144, 0));
+  const uint64_t no_latent =
+      rig_.Upload(rig_.lease, reference::Linear({DType::kF32, 1, kHidden, 48}, 0, false));
+  v1::StepRequest step = Request({0, 0, 2}, 1);
+  rig_.ExpectRefusals(
+      "Step", step,
+      {{latent("k_up", 0), "fused.latent.k_up is missing"},
+       {latent("v_up", qkv_), "a weight, but must be a table"},
+       {latent("k_up", halves), "fused.latent.k_up is f16, but fused.hidden is f32"},
+       {latent("k_up", norm_), "fused.latent.k_up has shape [7], but must have [Hq, 6, N]"},
+       {latent("k_up", zeros(4, 5, 3)), "fused.latent.k_up has shape [4, 5, 3]"},
+       {latent("k_up", zeros(4, 6, 577)), "N at most 576"},
+       {latent("k_up", zeros(4097, 6, 1)), "Hq at most 4096"},
+       {latent("k_up", zeros(4, 6, 2)), "q_weight has 36 outputs, but 4 heads of size 8 make 32"},
+       {latent("v_up", zeros(3, 5, 6)), "v_up has shape [3, 5, 6], but must have [4, V, 6]"},
+       {latent("v_up", zeros(4, 5, 7)), "v_up has shape [4, 5, 7]"},
+       {latent("v_up", zeros(4, 577, 6)), "V at most 576"},
+       {latent("v_up", zeros(4, 6, 6)), "has 20 inputs, but 4 heads of size 6 make 24"},
+       {latent("q_weight", norm_), "a table, but must be a weight"},
+       {latent("q_weight", 0), "has 19 outputs, but must have 36 for q and 12 for the key"},
+       {Substitute("fused { qkv_weight: $0 }", no_latent), "must have 7 for q's latent"},
+       {Substitute("fused { qkv_weight: $0 latent { q_weight: 0 } }", no_latent),
+        "fused.q_norm is for q's latent"},
+       {Substitute("fused { k_norm: $0 }", norm_), "fused.k_norm has shape [7], but must have [6]"},
+       {Substitute("fused { q_norm: $0 }", Norm({1})), "but must have [7]"},
+       {Substitute("fused { rotary: $0 }", Table("[1, 4]", {1, 1, 0, 0})),
+        "keys have 6 elements after their latent"}});
+  step.mutable_options()->clear_scale();
+  rig_.ExpectRefusals("Step", step, {{"", "options.scale is missing"}});
+  step.clear_batch();
+  rig_.ExpectRefusals(
+      "Step", step,
+      {{Substitute("batch { pool: $0 }", NewPool("SERVER")), "must have v_in_k and one KV head"}});
+  EXPECT_OK(FinishFrom(0));
 }
 
 class WrongLayers : public Fused {

@@ -1,4 +1,4 @@
-// Fused layers against the reference, with each projection kernel.
+// Fused layers, plain and MLA, against the reference, with each projection kernel.
 #include "kernels/reference/layer.h"
 
 #include <algorithm>
@@ -33,6 +33,23 @@ Problem CausalProblem(const Lengths& lengths, int32_t dim = 64, int32_t q_heads 
   return problem;
 }
 
+// Its sizes are whole chunks of every kernel, but not whole tiles.
+constexpr LayerOptions kLatentSteps{
+    .hidden = 72,
+    .bias = true,
+    .q_norm = true,
+    .k_norm = true,
+    .rotary_dim = 16,
+    .latent = LatentSizes{.query_latent = 40, .plain_dim = 32, .output_dim = 24}};
+
+Problem LatentProblem(const Lengths& lengths, int32_t heads = 2, int32_t latent = 96,
+                      int32_t rotary = 16) {
+  Problem problem = CausalProblem(lengths, latent + rotary, heads, 1);
+  problem.value_dim = latent;
+  problem.v_in_k = true;
+  return problem;
+}
+
 class Layers : public Conformance {
  protected:
   static const Backend& backend() { return *GetParam().backend; }
@@ -44,7 +61,9 @@ class Layers : public Conformance {
     for (const DType dtype : kTypes) {
       problem.dtype = dtype;
       LayerSample sample(problem, options, problem.key_dim + options.rotary_dim);
-      if (!kernel.Supports(sample.qkv_projection) || !kernel.Supports(sample.out_projection)) {
+      const auto& q_up = sample.latent.q_projection;
+      if (!kernel.Supports(sample.qkv_projection) || !kernel.Supports(sample.out_projection) ||
+          (q_up && !kernel.Supports(*q_up))) {
         continue;
       }
       MarkRun();
@@ -52,6 +71,13 @@ class Layers : public Conformance {
                                       << " tokens, D = " << problem.key_dim);
       check(sample);
     }
+  }
+
+  // With every step on, in a plain layer and in MLA.
+  void ForEachKind(const Lengths& lengths, const std::function<void(LayerSample&)>& check,
+                   int32_t q_heads = 4, int32_t kv_heads = 2) {
+    ForEachType(CausalProblem(lengths, 64, q_heads, kv_heads), kEveryStep, check);
+    ForEachType(LatentProblem(lengths, 2, 32), kLatentSteps, check);
   }
 
   // Attention runs on the kernels that the server would choose.
@@ -76,9 +102,11 @@ class Layers : public Conformance {
     };
     const ProjectionPlan qkv = plan_of(sample.qkv_projection);
     const ProjectionPlan out = plan_of(sample.out_projection);
-    const FusedLayer layer{.qkv = {.kernel = kernel, .plan = &qkv},
-                           .out = {.kernel = kernel, .plan = &out},
-                           .rows = rows};
+    const ProjectionPlan q_up = plan_of(sample.latent.q_projection.value_or(sample.qkv_projection));
+    const reference::LayerRun layer{.qkv = {.kernel = kernel, .plan = &qkv},
+                                    .q_up = {.kernel = kernel, .plan = &q_up},
+                                    .out = {.kernel = kernel, .plan = &out},
+                                    .rows = rows};
     return reference::RunOn(*backend().runtime, sample, passes, layer, control);
   }
 
@@ -194,9 +222,97 @@ TEST_P(Layers, AttentionOptions) {
   ExpectRight(problem, kEveryStep);
 }
 
+TEST_P(Layers, LatentForms) {
+  for (int form = 0; form < 5; ++form) {
+    SCOPED_TRACE(testing::Message() << "form " << form);
+    LayerOptions options = kLatentSteps;
+    options.interleaved = form == 1 || form == 2;
+    options.bias = options.q_norm = form < 2;
+    options.k_norm = form < 4;
+    if (form == 2 || form == 3) options.latent.value().query_latent = 0;
+    if (form == 4) options.rotary_dim = 0;
+    ExpectRight(LatentProblem({{1, 70}, {0, 5}, {form + 1, 9}}), options);
+  }
+}
+
+TEST_P(Layers, LatentSizesAndTokens) {
+  struct Case {
+    int32_t heads, latent, rotary;
+    LatentSizes sizes;
+    Lengths lengths;
+  };
+  for (const auto& [heads, latent, rotary, sizes, lengths] :
+       std::vector<Case>{{1, 1, 0, {0, 1, 1}, {{2, 9}}},
+                         {3, 7, 6, {5, 3, 9}, {{1, 40}, {34, 34}}},
+                         {2, 24, 4, {0, 8, 40}, {{3, 9}}},  // Only v_up's rows are whole chunks.
+                         {9, 16, 64, {8, 8, 8}, {{2, 5}}},
+                         {2, 512, 64, {600, 128, 128}, {{1, 30}, {1, 2}}},
+                         {2, 136, 8, {16, 72, 136}, {{1, 20}, {40, 40}}},
+                         {2, 136, 8, {0, 8, 136}, Lengths(10, {20, 20})}}) {
+    SCOPED_TRACE(testing::Message() << "a latent of " << latent);
+    const LayerOptions options{.hidden = 24,
+                               .q_norm = sizes.query_latent > 0,
+                               .k_norm = true,
+                               .rotary_dim = rotary,
+                               .latent = sizes};
+    ExpectRight(LatentProblem(lengths, heads, latent, rotary), options);
+  }
+}
+
+TEST_P(Layers, LatentInQuantizedPages) {
+  for (const auto& [stored, scaling] : {std::pair{DType::kFp8, Scaling::kFixed},
+                                        {DType::kInt8, Scaling::kByToken},
+                                        {DType::kFp8, Scaling::kByToken},
+                                        {DType::kFp8, Scaling::kMlaRecord}}) {
+    const bool records = scaling == Scaling::kMlaRecord;
+    LayerOptions options = kLatentSteps;
+    options.rotary_dim = records ? MlaRecord::kRotary : 16;
+    Problem problem =
+        LatentProblem({{1, 40}, {3, 7}}, 2, records ? MlaRecord::kLatent : 96, options.rotary_dim);
+    reference::UsePages(problem, 16, stored, scaling);
+    ExpectRight(problem, options);
+  }
+}
+
+TEST_P(Layers, LatentWithListsAndABias) {
+  Problem problem = LatentProblem({{1, 70}, {10, 33}});
+  problem.lists = KeyLists{24};
+  ExpectRight(problem, kLatentSteps);
+  reference::AddBias(problem, DType::kF32);
+  ExpectRight(problem, kLatentSteps);
+}
+
+TEST_P(DirectLayers, LatentRefusesAnIndexOutOfRange) {
+  Problem problem = LatentProblem({{2, 20}});
+  problem.lists = KeyLists{4};
+  ForEachType(problem, kLatentSteps, [](LayerSample& sample) {
+    sample.indices.back() = 20;
+    EXPECT_TRUE(absl::IsInvalidArgument(RunLayer(sample)));
+  });
+}
+
+// The first sequence runs with the other, and then as the sample's only one.
+TEST_P(DirectLayers, LatentBatchInvariantTokens) {
+  Problem problem = LatentProblem({{1, 30}, {70, 70}});
+  problem.batch_invariant = true;
+  ForEachType(problem, kLatentSteps, [](LayerSample& sample) {
+    ASSERT_OK(RunLayer(sample));
+    std::vector<uint8_t> batched = sample.y;
+    batched.resize(batched.size() / sample.qkv_projection.tokens);
+    sample.problem.sequences.resize(1);
+    sample.pages.slots.resize(1);
+    sample.positions.resize(1);
+    sample.x.resize(batched.size());
+    sample.qkv_projection.tokens = sample.out_projection.tokens = 1;
+    sample.latent.q_projection.value().tokens = 1;
+    ASSERT_OK(RunLayer(sample));
+    EXPECT_TRUE(sample.y == batched);
+  });
+}
+
 TEST_P(DirectLayers, SeveralCallersInEitherMemory) {
   for (const Lengths& lengths : {kDecode, Lengths{{1, 30}, {70, 70}}}) {
-    ForEachType(CausalProblem(lengths, 64, 2, 1), kEveryStep, [](LayerSample& sample) {
+    const auto check = [](LayerSample& sample) {
       const int32_t tokens = sample.qkv_projection.tokens;
       for (const std::vector<Memory>& memories : CallerMemories()) {
         SCOPED_TRACE(testing::Message() << "callers " << &memories - CallerMemories().data());
@@ -207,12 +323,13 @@ TEST_P(DirectLayers, SeveralCallersInEitherMemory) {
         sample.y = callers.Collect().value();
         EXPECT_OK(reference::Compare(sample));
       }
-    });
+    };
+    ForEachKind(lengths, check, 2, 1);
   }
 }
 
 TEST_P(DirectLayers, PiecesChangeNoBits) {
-  ForEachType(CausalProblem(kMixed), kEveryStep, [](LayerSample& sample) {
+  ForEachKind(kMixed, [](LayerSample& sample) {
     ASSERT_OK(RunLayer(sample));
     const std::vector<uint8_t> whole = sample.y;
     BriefTurn turn;
@@ -224,7 +341,7 @@ TEST_P(DirectLayers, PiecesChangeNoBits) {
 }
 
 TEST_P(DirectLayers, StoppedRunLeavesTheDeviceUsable) {
-  ForEachType(CausalProblem(kDecode), kEveryStep, [](LayerSample& sample) {
+  ForEachKind(kDecode, [](LayerSample& sample) {
     const std::stop_source stop;
     stop.request_stop();
     EXPECT_TRUE(absl::IsCancelled(RunLayer(sample, {}, {stop.get_token()})));
@@ -236,7 +353,7 @@ TEST_P(DirectLayers, StoppedRunLeavesTheDeviceUsable) {
 // The slots already hold their tokens, as those of a recomputed prefix do. The device's own buffers
 // are poisoned with NaN.
 TEST_P(DirectLayers, StoppedRunStoresNoStaleMemory) {
-  ForEachType(CausalProblem(kMixed), kEveryStep, [](LayerSample& sample) {
+  ForEachKind(kMixed, [](LayerSample& sample) {
     const DType dtype = sample.problem.dtype;
     const auto count_nans = [&](const std::vector<uint8_t>& bytes) {
       int64_t count = 0;

@@ -244,6 +244,8 @@ absl::Status LayerThrough(const client::Client& client, reference::LayerSample& 
                           Channels channels) {
   Sample attention(sample.problem, 0);
   attention.masks = sample.masks;
+  attention.indices = sample.indices;
+  attention.bias = sample.bias;
   attention.pages = sample.pages;
   attention.want_lse = false;
   v1::StepRequest step = ToStep(attention);
@@ -279,14 +281,26 @@ absl::Status LayerThrough(const client::Client& client, reference::LayerSample& 
   fused.set_projection_kernel(projection_kernel);
   fused.set_qkv_weight(weight(sample.qkv));
   fused.set_out_weight(weight(sample.out));
-  if (options.q_norm) fused.set_q_norm(table(sample.q_norm, {sample.problem.key_dim}));
-  if (options.k_norm) fused.set_k_norm(table(sample.k_norm, {sample.problem.key_dim}));
+  if (options.q_norm) fused.set_q_norm(table(sample.q_norm, {std::ssize(sample.q_norm)}));
+  if (options.k_norm) fused.set_k_norm(table(sample.k_norm, {std::ssize(sample.k_norm)}));
   if (options.q_norm || options.k_norm) fused.set_norm_epsilon(sample.norm_epsilon);
   if (const int64_t width = options.rotary_dim; width > 0) {
     fused.set_rotary(table(sample.rotary, {std::ssize(sample.rotary) / width, width}));
     fused.set_interleaved(options.interleaved);
     *step.mutable_batch()->mutable_positions() =
         client::FromInts({std::ssize(sample.positions)}, sample.positions);
+  }
+  if (options.latent) {
+    const auto by_head = [&](const std::vector<reference::Linear>& heads) {
+      const v1::Tensor whole = tensor(reference::LatentSample::TableOf(heads),
+                                      {std::ssize(heads), heads[0].outputs, heads[0].inputs});
+      return keep(client::Weight::UploadTable(lease, whole, device));
+    };
+    v1::LatentWeights& latent = *fused.mutable_latent();
+    if (sample.latent.q_up) latent.set_q_weight(weight(*sample.latent.q_up));
+    latent.set_k_up(by_head(sample.latent.k_up));
+    latent.set_v_up(by_head(sample.latent.v_up));
+    step.mutable_options()->set_scale(sample.problem.scale);
   }
   ATTND_TRY(uploaded);
 

@@ -147,7 +147,20 @@ std::vector<std::string> Stateful() {
              Step batch {pool: 7 sequences {sequence: 8 queries: 3} positions {#I32 shape: [3]}}
                fused {hidden {#F16 shape: [3, 5]} qkv_weight: 3 out_weight: 4 q_norm: 5 k_norm: 5
                       norm_epsilon: 1e-6 rotary: 6} indices {#I32 shape: [3, 2]} bias {#F16 shape: [3]}
-               order {number: 1};)"};
+               order {number: 1};)",
+          Upload(3, "#F16 shape: [9, 5]", 90) + Upload(4, "#F16 shape: [5, 6]", 60) +
+              Upload(5, "#F16 shape: [10, 3]", 60) +
+              Upload(6, "#F16 shape: [2, 4, 3] table: true", 48) +
+              Upload(7, "#F16 shape: [2, 3, 4] table: true", 48) +
+              Upload(8, "#F32 shape: [4] table: true", 16) +
+              Upload(9, "#F32 shape: [7, 2] table: true", 56) +
+              R"(CreatePool lease: 1 spec {owner: PAGE_OWNER_SERVER #F16
+               groups {layers: 0 kv_heads: 1 key_dim: 6 value_dim: 4 v_in_k: true page_size: 2
+                       pages: 6}};
+             CreateSequences lease: 1 pool: 10 count: 1;
+             Step batch {pool: 10 sequences {sequence: 11 queries: 3}} options {scale: 0.5}
+               fused {hidden {#F16 shape: [3, 5]} qkv_weight: 3 out_weight: 4 k_norm: 8 rotary: 9
+                      latent {q_weight: 5 k_up: 6 v_up: 7}} order {number: 1};)"};
 }
 
 }  // namespace

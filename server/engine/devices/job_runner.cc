@@ -98,15 +98,14 @@ absl::Status JobRunner::Run(Batch<FusedWork> batch, Launch& launch) {
   absl::InlinedVector<TokenRows, 1> rows;
   int32_t tokens = 0;
   for (const FusedWork* call : batch) tokens += rows.emplace_back(call->projections.rows).tokens;
-  ATTND_ASSIGN(layer.qkv.planned, Resize(layer.qkv.planned, tokens));
-  ATTND_ASSIGN(layer.out.planned, Resize(layer.out.planned, tokens));
+  for (ResidentProjection& each : layer.resident) {
+    ATTND_ASSIGN(each.planned, Resize(each.planned, tokens));
+  }
   const auto execute = [&](const AttentionOp& attention) -> absl::Status {
-    const FusedLayerOp operation{
-        attention, {layer.qkv.Bind(), layer.heads, layer.positions, layer.out.Bind(), rows}};
+    const Operation operation = layer.Around(attention, rows);
     launch.report.plan = Clock::now() - launch.start;
     ATTND_TRY(Execute(operation, launch));
-    launch.report.projections = {projector_.Count(*layer.qkv.planned),
-                                 projector_.Count(*layer.out.planned)};
+    Count(layer, launch.report);
     return absl::OkStatus();
   };
   if (batch.size() == 1) return Attend(batch.front()->attention, launch, execute);
@@ -155,6 +154,12 @@ void JobRunner::Count(const AttentionWork& work, const Passes& ran) {
     if (plans[pass] == nullptr) continue;
     work.route.kernels[pass]->flops->Increment(plans[pass]->flops);
     traffic_.Count(plans[pass]);
+  }
+}
+
+void JobRunner::Count(const LayerProjections& layer, Report& report) const {
+  for (const ResidentProjection& each : layer.resident) {
+    report.projections.push_back(projector_.Count(*each.planned));
   }
 }
 

@@ -57,6 +57,8 @@ class JobRunner {
   Passes Plan(const AttentionWork& work, Report& report);
   // Adds attention that has run to the metrics.
   void Count(const AttentionWork& work, const Passes& ran);
+  // The same for a layer's projections, which it also lists in `report`.
+  void Count(const LayerProjections& layer, Report& report) const;
   // Plans `work`, and calls run(operation).
   absl::Status Attend(const AttentionWork& work, Launch& launch,
                       absl::FunctionRef<absl::Status(const AttentionOp&)> run);

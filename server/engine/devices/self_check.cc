@@ -201,21 +201,33 @@ absl::StatusOr<const Kind*> FirstFor(const std::vector<const Kind*>& kernels, co
   return *found;
 }
 
-absl::Status CheckLayer(const Backend& backend, const std::vector<const Kernel*>& attention,
-                        const std::vector<const ProjectionKernel*>& projection, DType dtype,
-                        const std::stop_token& stop) {
+// A plain layer, and MLA with few tokens. Many tokens take other kernels, and run in one type.
+std::vector<reference::LayerSample> LayerSamples(DType dtype) {
   Problem problem = Options(dtype, 32, false);
   reference::UsePages(problem, 16);
   problem.Append(3, 21);
   problem.Append(1, 40);
-  reference::LayerSample sample(problem,
-                                {.hidden = 40,
-                                 .bias = true,
-                                 .q_norm = true,
-                                 .k_norm = true,
-                                 .rotary_dim = 24,
-                                 .interleaved = dtype == DType::kF16},
-                                1);
+  reference::LayerOptions options{.hidden = 40,
+                                  .bias = true,
+                                  .q_norm = true,
+                                  .k_norm = true,
+                                  .rotary_dim = 24,
+                                  .interleaved = dtype == DType::kF16};
+  std::vector<reference::LayerSample> samples;
+  samples.emplace_back(problem, options, 1);
+  problem.key_dim += options.rotary_dim;
+  problem.v_in_k = true;
+  options.latent = {.query_latent = 16, .plain_dim = 32, .output_dim = 24};
+  samples.emplace_back(problem, options, 1);
+  if (dtype != DType::kBF16) return samples;
+  problem.Append(66, 66);
+  samples.emplace_back(problem, options, 1);
+  return samples;
+}
+
+absl::Status CheckLayer(const Backend& backend, const std::vector<const Kernel*>& attention,
+                        const std::vector<const ProjectionKernel*>& projection,
+                        reference::LayerSample& sample, const std::stop_token& stop) {
   const Topology& topology = backend.device.topology;
   ATTND_ASSIGN(const Kernel* const kernel, FirstFor(attention, sample.problem));
   const Plan plan = scheduler::MakePlan(sample.problem, topology, kernel->TilingFor(sample.problem),
@@ -228,10 +240,12 @@ absl::Status CheckLayer(const Backend& backend, const std::vector<const Kernel*>
     bound.plan = &tiles;
     return absl::OkStatus();
   };
-  FusedLayer layer{};
-  std::array<ProjectionPlan, 2> plans;
+  reference::LayerRun layer{};
+  std::array<ProjectionPlan, 3> plans;
   ATTND_TRY(prepare(sample.qkv_projection, plans[0], layer.qkv));
   ATTND_TRY(prepare(sample.out_projection, plans[1], layer.out));
+  if (const auto& q_up = sample.latent.q_projection)
+    ATTND_TRY(prepare(*q_up, plans[2], layer.q_up));
   ATTND_TRY(reference::RunOn(*backend.runtime, sample, {&pass, 1}, layer, {stop}));
   return reference::Compare(sample);
 }
@@ -297,7 +311,9 @@ absl::Status CheckFusedLayer(const std::shared_ptr<const Backend>& backend,
                 [backend, attention = std::move(attention),
                  projection = std::move(projection)](auto& stop) -> absl::Status {
                   for (const DType dtype : kTypes) {
-                    ATTND_TRY(CheckLayer(*backend, attention, projection, dtype, stop));
+                    for (reference::LayerSample& sample : LayerSamples(dtype)) {
+                      ATTND_TRY(CheckLayer(*backend, attention, projection, sample, stop));
+                    }
                   }
                   return absl::OkStatus();
                 });

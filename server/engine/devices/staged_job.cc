@@ -23,10 +23,7 @@ Operation StagedJob::Plan() {
   const AttentionOp attends{work->problem, work->tensors, passes_.passes};
   const auto* const fused = std::get_if<FusedWork>(&job_.call.work);
   if (fused == nullptr) return attends;
-  const LayerProjections& layer = fused->projections;
-  return FusedLayerOp{
-      attends,
-      {layer.qkv.Bind(), layer.heads, layer.positions, layer.out.Bind(), {&layer.rows, 1}}};
+  return fused->projections.Around(attends, {&fused->projections.rows, 1});
 }
 
 bool StagedJob::Stage(uint32_t* flag, uint32_t value) {
@@ -53,8 +50,7 @@ absl::StatusOr<Report> StagedJob::Finish() {
     report_.compute = times->kernel;
     if (const AttentionWork* const work = attention()) runner_.Count(*work, passes_);
     if (const auto* const fused = std::get_if<FusedWork>(&job_.call.work)) {
-      report_.projections = {runner_.projector_.Count(*fused->projections.qkv.planned),
-                             runner_.projector_.Count(*fused->projections.out.planned)};
+      runner_.Count(fused->projections, report_);
     }
     runner_.metrics_.batch_calls.Observe(1);
     runner_.Conclude(job_, std::move(report_), job_.submitted);

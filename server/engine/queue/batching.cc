@@ -30,7 +30,7 @@ auto KindOf(const Problem& p) {
 auto KindOf(const LayerProjections& p) {
   const HeadRules& h = p.heads;
   return std::tie(h.q_norm, h.k_norm, h.norm_epsilon, h.rotary, h.rotary_dim, h.interleaved,
-                  p.rows.memory, p.qkv.weight, p.out.weight);
+                  p.rows.memory, p.latent);
 }
 
 auto KindOf(const PlannedProjection& p) {
@@ -53,9 +53,11 @@ bool Alike(const ProjectionWork& one, const ProjectionWork& other) {
 bool Alike(const FusedWork& one, const FusedWork& other) {
   const LayerProjections& a = one.projections;
   const LayerProjections& b = other.projections;
+  const auto same = [](const ResidentProjection& x, const ResidentProjection& y) {
+    return x.weight == y.weight && KindOf(*x.planned) == KindOf(*y.planned);
+  };
   return Alike(one.attention, other.attention) && KindOf(a) == KindOf(b) &&
-         KindOf(*a.qkv.planned) == KindOf(*b.qkv.planned) &&
-         KindOf(*a.out.planned) == KindOf(*b.out.planned);
+         std::ranges::equal(a.resident, b.resident, same);
 }
 
 bool Alike(const SelectOp& /*one*/, const SelectOp& /*other*/) { return false; }

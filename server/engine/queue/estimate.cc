@@ -107,13 +107,12 @@ TimeEstimate TimeOf(const DeviceInfo& device, const ProjectionWork& work) {
 }
 
 TimeEstimate TimeOf(const DeviceInfo& device, const FusedWork& work) {
-  const Projection& qkv = work.projections.qkv.planned->projection;
-  const Projection& out = work.projections.out.planned->projection;
+  const Problem& problem = *work.attention.problem;
+  const LayerProjections& layer = work.projections;
   TimeEstimate time{
-      Attending(device, *work.attention.problem) + MovingListsAndBias(device, work.attention) +
-      Moving(device, InputBytes(qkv) + OutputBytes(out), work.projections.rows.memory)};
-  AddProjecting(device, qkv, time);
-  AddProjecting(device, out, time);
+      Attending(device, problem) + MovingListsAndBias(device, work.attention) +
+      Moving(device, InputBytes(layer.first()) + OutputBytes(layer.last()), layer.rows.memory)};
+  for (const Projection& product : layer.Products(problem)) AddProjecting(device, product, time);
   return time;
 }
 
@@ -175,9 +174,11 @@ Seconds Allowance(const DeviceInfo& device, const Operation& operation) {
       },
       [&](const LatentLayerOp& op) {
         const LatentLayer& layer = op.layer;
+        const auto [absorb, expand] = LatentSizes::Of(layer).HeadProjections(*op.attention.problem);
         return AllowanceFor(device, layer.down.projection) +
                (layer.q_up ? AllowanceFor(device, layer.q_up->projection) : Seconds()) +
-               2 * AllowanceFor(device, op.attention) + AllowanceFor(device, layer.out.projection);
+               AllowanceFor(device, absorb) + AllowanceFor(device, op.attention) +
+               AllowanceFor(device, expand) + AllowanceFor(device, layer.out.projection);
       },
       [&](const SelectOp& op) {
         return AllowanceFor(device, AttentionOp{op.problem, op.tensors}) +

@@ -6,6 +6,8 @@
 #include <span>
 #include <variant>
 
+#include "absl/container/inlined_vector.h"
+#include "kernels/api/latent_stages.h"
 #include "server/engine/planning/plan_cache.h"
 #include "server/engine/planning/projector.h"
 #include "server/engine/planning/route.h"
@@ -42,13 +44,30 @@ struct ResidentProjection {
   BoundProjection Bind() const { return planned->With(weight); }
 };
 
+// What only a fused MLA layer has. See LatentLayer.
+struct LatentProjections {
+  LatentSizes sizes;
+  const void* k_up = nullptr;
+  const void* v_up = nullptr;
+
+  bool operator==(const LatentProjections&) const = default;
+};
+
 // What surrounds attention in a fused layer. See FusedLayer.
 struct LayerProjections {
-  ResidentProjection qkv;
-  ResidentProjection out;
+  // In the order in which they run: that of q, k and v, any from q's latent, and the output's.
+  absl::InlinedVector<ResidentProjection, 3> resident;
   TokenRows rows;
   HeadRules heads;
   std::span<const int32_t> positions;
+  std::optional<LatentProjections> latent;
+
+  const Projection& first() const { return resident.front().planned->projection; }
+  const Projection& last() const { return resident.back().planned->projection; }
+  // All its products, with those by head as the projections that cost as much.
+  absl::InlinedVector<Projection, 5> Products(const Problem& problem) const;
+  // The operation borrows this and both arguments. `callers` takes the place of `rows`.
+  Operation Around(const AttentionOp& attention, std::span<const TokenRows> callers) const;
 };
 
 struct FusedWork {

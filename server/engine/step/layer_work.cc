@@ -15,13 +15,16 @@ absl::Status LayerWork::Admit(const Requester& requester) const {
   }
   int64_t bytes = std::ssize(batch_.sequences) * int64_t{sizeof(Sequence)} +
                   (inputs_.spec.appends ? batch_.appended * int64_t{sizeof(Slot)} : 0);
-  if (inputs_.fused) {
-    const Projection& qkv = inputs_.fused->qkv.planned->projection;
-    const Projection& out = inputs_.fused->out.planned->projection;
-    // On the host, that includes q, k and v before and after their heads are treated, and the
-    // result of attention. The projections run one after the other.
-    if (!worker().is_gpu()) bytes += 2 * OutputBytes(qkv) + InputBytes(out);
-    bytes += std::max(ScratchBytes(worker(), qkv), ScratchBytes(worker(), out));
+  if (inputs_.fused && !worker().is_gpu()) {
+    const LayerProjections& layer = *inputs_.fused;
+    // q, k and v before and after their heads are treated, and the result of attention.
+    bytes += layer.latent ? layer.latent->sizes.StageBytes(binding_.problem())
+                          : 2 * OutputBytes(layer.first()) + InputBytes(layer.last());
+    int64_t scratch = 0;  // The projections run one after the other.
+    for (const ResidentProjection& each : layer.resident) {
+      scratch = std::max(scratch, ScratchBytes(worker(), each.planned->projection));
+    }
+    bytes += scratch;
   }
   return requester.reservation->Add(bytes);
 }

@@ -218,9 +218,6 @@ absl::Status CheckParts(const v1::StepRequest& request) {
   if (request.has_indices() && request.use_selection()) {
     return Invalid("use_selection is set, so indices must be absent");
   }
-  if (request.fused().has_latent()) {
-    return absl::UnimplementedError("fused.latent is set, but the server has no fused MLA layer");
-  }
   if (request.has_fused()) {
     if (request.has_q() || request.has_k() || request.has_v()) {
       return Invalid("fused is set, so q, k and v must be absent");
@@ -283,10 +280,15 @@ absl::Status ReadQueries(const v1::StepRequest& request, Operands& operands, Ste
 }
 
 // That each token of the batch is both a query and a new key.
-absl::Status CheckFusable(const StepInputs& step) {
+absl::Status CheckFusable(const StepInputs& step, bool latent) {
   const store::Batch& batch = step.batch;
   const int32_t group = step.layer.spec.layer->group;
-  if (step.options.v_in_k) return Invalid("fused is set, but group ", group, " has v_in_k");
+  if (!latent && step.options.v_in_k) {
+    return Invalid("fused is set, but group ", group, " has v_in_k, which needs fused.latent");
+  }
+  if (latent && (!step.options.v_in_k || step.options.kv_heads != 1)) {
+    return Invalid("fused.latent is set, so group ", group, " must have v_in_k and one KV head");
+  }
   for (size_t i = 0; i < batch.appends.size(); ++i) {
     if (batch.appends[i].count == batch.described()[i].queries) continue;
     return Invalid("batch.sequences[", i, "].appended is ", batch.appends[i].count,
@@ -371,7 +373,7 @@ absl::Status ReadStep(const v1::StepRequest& request, Operands& operands, StepIn
     ATTND_ASSIGN(problem.lists, ReadLists(request.indices(), step.batch.queries(), group.kv_heads));
   }
   if (request.has_fused()) {
-    ATTND_TRY(CheckFusable(step));
+    ATTND_TRY(CheckFusable(step, request.fused().has_latent()));
     ATTND_ASSIGN(step.layer.spec.order, ReadOrder(request.order(), pool));
     ATTND_TRY(ReadFusedStep(request, operands, step));
   }

@@ -78,7 +78,7 @@ class FusedReader {
     if (spec.device != device) {
       return Invalid(field, " is on ", spec.device, ", but the pool is on ", device);
     }
-    if (!table && spec.dtype != problem_.dtype) {
+    if ((!table || spec.shape.size() == 3) && spec.dtype != problem_.dtype) {
       return Invalid(field, " is ", std::string(NameOf(spec.dtype)), ", but fused.hidden is ",
                      std::string(NameOf(problem_.dtype)));
     }
@@ -95,18 +95,54 @@ class FusedReader {
                      problem_.key_dim, " + ", keys_and_values, ", where Hq is a multiple of ",
                      problem_.kv_heads, " from 1 to ", kMaxHeads);
     }
-    if (out.columns() != heads * problem_.value_dim) {
-      return Invalid("fused.out_weight has ", out.columns(), " inputs, but ", heads,
-                     " heads of size ", problem_.value_dim, " make ", heads * problem_.value_dim);
-    }
     problem_.q_heads = static_cast<int32_t>(heads);
-    return absl::OkStatus();
+    return CheckOut(out, problem_.value_dim);
   }
 
-  absl::StatusOr<HeadRules> ReadHeadRules() {
+  // In place of CountHeads. `q_up` may be null.
+  absl::StatusOr<engine::LatentProjections> ReadLatent(const WeightSpec& down,
+                                                       const StoredWeight* q_up,
+                                                       const WeightSpec& out) {
+    const int32_t latent = problem_.value_dim;
+    ATTND_ASSIGN(const StoredWeight* const k_up,
+                 Find("fused.latent.k_up", wire_.latent().k_up(), true));
+    ATTND_ASSIGN(const StoredWeight* const v_up,
+                 Find("fused.latent.v_up", wire_.latent().v_up(), true));
+    const std::vector<int32_t>& k = k_up->spec.shape;
+    const std::vector<int32_t>& v = v_up->spec.shape;
+    if (k.size() != 3 || k[0] > kMaxHeads || k[1] != latent || k[2] > kMaxHeadDim) {
+      return Invalid("fused.latent.k_up has shape ", ShapeOf(k_up->spec), ", but must have [Hq, ",
+                     latent, ", N], with Hq at most ", kMaxHeads, " and N at most ", kMaxHeadDim);
+    }
+    if (v.size() != 3 || v[0] != k[0] || v[1] > kMaxHeadDim || v[2] != latent) {
+      return Invalid("fused.latent.v_up has shape ", ShapeOf(v_up->spec), ", but must have [", k[0],
+                     ", V, ", latent, "], with V at most ", kMaxHeadDim);
+    }
+    problem_.q_heads = k[0];
+    const LatentSizes sizes{q_up == nullptr ? 0 : q_up->spec.columns(), k[2], v[1]};
+    if (const int64_t width = sizes.QueryWidth(problem_);
+        q_up != nullptr && q_up->spec.rows() != width) {
+      return Invalid("fused.latent.q_weight has ", q_up->spec.rows(), " outputs, but ", k[0],
+                     " heads of size ", width / k[0], " make ", width);
+    }
+    if (const int64_t width = sizes.DownWidth(problem_); down.rows() != width) {
+      return Invalid("fused.qkv_weight has ", down.rows(), " outputs, but must have ",
+                     width - problem_.key_dim, q_up == nullptr ? " for q" : " for q's latent",
+                     " and ", problem_.key_dim, " for the key");
+    }
+    if (q_up == nullptr && wire_.q_norm() != 0) {
+      return Invalid("fused.q_norm is for q's latent, but fused.latent.q_weight is missing");
+    }
+    ATTND_TRY(CheckOut(out, sizes.output_dim));
+    return engine::LatentProjections{sizes, k_up->table<void>(), v_up->table<void>()};
+  }
+
+  absl::StatusOr<HeadRules> ReadHeadRules(const std::optional<engine::LatentProjections>& latent) {
     HeadRules rules{.norm_epsilon = wire_.norm_epsilon(), .interleaved = wire_.interleaved()};
-    ATTND_ASSIGN(rules.q_norm, ReadNorm("fused.q_norm", wire_.q_norm()));
-    ATTND_ASSIGN(rules.k_norm, ReadNorm("fused.k_norm", wire_.k_norm()));
+    ATTND_ASSIGN(rules.q_norm, ReadNorm("fused.q_norm", wire_.q_norm(),
+                                        latent ? latent->sizes.query_latent : problem_.key_dim));
+    ATTND_ASSIGN(rules.k_norm, ReadNorm("fused.k_norm", wire_.k_norm(),
+                                        latent ? problem_.value_dim : problem_.key_dim));
     const bool norms = wire_.q_norm() != 0 || wire_.k_norm() != 0;
     if (norms ? !std::isfinite(rules.norm_epsilon) || rules.norm_epsilon < 0
               : rules.norm_epsilon != 0) {
@@ -126,12 +162,19 @@ class FusedReader {
     return absl::StrCat("[", absl::StrJoin(spec.shape, ", "), "]");
   }
 
-  absl::StatusOr<const float*> ReadNorm(const char* field, store::Handle handle) {
+  absl::Status CheckOut(const WeightSpec& out, int32_t head_dim) const {
+    const int64_t width = int64_t{problem_.q_heads} * head_dim;
+    if (out.columns() == width) return absl::OkStatus();
+    return Invalid("fused.out_weight has ", out.columns(), " inputs, but ", problem_.q_heads,
+                   " heads of size ", head_dim, " make ", width);
+  }
+
+  absl::StatusOr<const float*> ReadNorm(const char* field, store::Handle handle, int32_t dim) {
     if (handle == 0) return nullptr;
     ATTND_ASSIGN(const StoredWeight* const table, Find(field, handle, true));
     const WeightSpec& spec = table->spec;
-    if (spec.shape.size() == 1 && spec.columns() == problem_.key_dim) return table->table();
-    return Invalid(field, " has shape ", ShapeOf(spec), ", but must have [", problem_.key_dim, "]");
+    if (spec.shape.size() == 1 && spec.columns() == dim) return table->table();
+    return Invalid(field, " has shape ", ShapeOf(spec), ", but must have [", dim, "]");
   }
 
   absl::Status ReadRotary(HeadRules& rules) {
@@ -140,6 +183,11 @@ class FusedReader {
     if (spec.shape.size() != 2 || spec.columns() % 2 != 0 || spec.columns() > problem_.key_dim) {
       return Invalid("fused.rotary has shape ", ShapeOf(spec),
                      ", but must have [positions, R], with R even and at most ", problem_.key_dim);
+    }
+    if (const int32_t width = problem_.key_dim - problem_.value_dim;
+        wire_.has_latent() && spec.columns() != width) {
+      return Invalid("fused.rotary has shape ", ShapeOf(spec), ", but the group's keys have ",
+                     width, " elements after their latent");
     }
     const store::Positions& positions = batch_.positions;
     if (positions.lowest < 0 || positions.highest >= spec.rows()) {
@@ -264,28 +312,39 @@ absl::Status ReadFusedStep(const v1::StepRequest& request, Operands& operands, S
                reader.Find("fused.qkv_weight", wire.qkv_weight(), false));
   ATTND_ASSIGN(const StoredWeight* const out,
                reader.Find("fused.out_weight", wire.out_weight(), false));
-  ATTND_TRY(reader.CountHeads(qkv->spec, out->spec));
+  engine::LayerProjections& layer = step.layer.fused.emplace();
+  const StoredWeight* q_up = nullptr;
+  if (const store::Handle handle = wire.latent().q_weight(); handle != 0) {
+    ATTND_ASSIGN(q_up, reader.Find("fused.latent.q_weight", handle, false));
+  }
+  if (!wire.has_latent()) {
+    ATTND_TRY(reader.CountHeads(qkv->spec, out->spec));
+  } else if (request.options().has_scale()) {
+    ATTND_ASSIGN(layer.latent, reader.ReadLatent(qkv->spec, q_up, out->spec));
+  } else {
+    return Invalid("options.scale is missing, but has no default with fused.latent");
+  }
   ATTND_TRY(ReadOptions(request.options(), step.options));
   ATTND_TRY(CheckShape("fused.hidden", wire.hidden(), SizeOf(step.options.dtype),
                        {Exactly("the batch's queries", batch.queries()),
                         Exactly("qkv_weight's inputs", qkv->spec.columns())}));
-  engine::LayerProjections& layer = step.layer.fused.emplace();
   TokenRows& rows = layer.rows;
   rows.tokens = batch.queries();
   ATTND_ASSIGN(rows.x, operands.Input("fused.hidden", wire.hidden()));
   rows.memory = operands.memory();
   ATTND_TRY(ListQueryPositions(batch));
   layer.positions = batch.positions.rows;
-  ATTND_ASSIGN(layer.heads, reader.ReadHeadRules());
+  ATTND_ASSIGN(layer.heads, reader.ReadHeadRules(layer.latent));
 
   engine::ProjectionPlacement wish{.kernel = wire.projection_kernel(),
                                    .field = "fused.projection_kernel"};
   ATTND_ASSIGN(wish.order, ReadEnum("fused.stationary", wire.stationary(), kOrders));
-  for (const auto& [weight, resident] : {std::pair{qkv, &layer.qkv}, {out, &layer.out}}) {
+  for (const StoredWeight* const weight : {qkv, q_up, out}) {
+    if (weight == nullptr) continue;
     const Projection projection =
         ProjectionOf(weight->spec, rows.tokens, step.options.batch_invariant);
     ATTND_ASSIGN(auto planned, step.bound.Bind(projection, wish));
-    *resident = {std::move(planned), weight->packed()};
+    layer.resident.push_back({std::move(planned), weight->packed()});
   }
   return absl::OkStatus();
 }

@@ -6,10 +6,11 @@
 namespace attnd::rpc {
 namespace {
 
-double ProjectedFlops(const engine::LayerInputs& layer) {
+double ProjectedFlops(const engine::LayerInputs& layer, const Problem& problem) {
   if (!layer.fused) return 0;
-  return layer.fused->qkv.planned->projection.flops() +
-         layer.fused->out.planned->projection.flops();
+  double flops = 0;
+  for (const Projection& product : layer.fused->Products(problem)) flops += product.flops();
+  return flops;
 }
 
 OutputSpec SelectOutput(const Problem& problem, const Selector& selector,
@@ -75,9 +76,9 @@ absl::StatusOr<std::unique_ptr<engine::LayerWork>> ReadLayer(
   ATTND_ASSIGN(engine::Binding* const binding,
                step.Bind(*layer.spec.layer, layer.query_use(), std::move(inputs.options)));
   const Problem& problem = binding->problem();
-  ATTND_TRY(services.limits.CheckWork(problem, ProjectedFlops(layer)));
+  ATTND_TRY(services.limits.CheckWork(problem, ProjectedFlops(layer, problem)));
   if (layer.fused) {
-    const Projection& out = layer.fused->out.planned->projection;
+    const Projection& out = layer.fused->last();
     TokenRows& rows = layer.fused->rows;
     const OutputSpec spec{
         kOutInResponse, ElementType::Of(out.dtype), {rows.tokens, out.outputs}, request.regions()};
