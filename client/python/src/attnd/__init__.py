@@ -19,7 +19,15 @@ from attnd._blocking import (
     shard_by_heads,
     shard_by_keys,
 )
-from attnd._descriptions import Batch, FusedLayer, Sequence, StepSequence, Tables, WeightHandle
+from attnd._descriptions import (
+    Batch,
+    FusedLayer,
+    LatentWeights,
+    Sequence,
+    StepSequence,
+    Tables,
+    WeightHandle,
+)
 from attnd._results import Result, merge
 from attnd._sparse import SELECTION
 from attnd.errors import (
@@ -56,6 +64,7 @@ __all__ = [
     "FusedBuffers",
     "FusedLayer",
     "InvalidArgument",
+    "LatentWeights",
     "LayerGroup",
     "Placement",
     "Pool",

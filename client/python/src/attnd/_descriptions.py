@@ -109,6 +109,26 @@ class WeightHandle:
         self.address = address
 
 
+@dataclass(frozen=True, kw_only=True)
+class LatentWeights:
+    """Makes a `FusedLayer` MLA, for a group whose key is a latent of Dv and then R rotary elements.
+
+    The layer's `qkv` then gives q's latent, or with no `q_weight` q itself, and then the key. Its
+    norms are for the two latents, and the step's options need a scale.
+    """
+
+    #: From q's latent to q, whose Hq heads each have N + R elements.
+    q_weight: WeightHandle | None = None
+    #: A table [Hq, Dv, N] in the weights' type, which takes each head of q into the latent.
+    k_up: WeightHandle
+    #: A table [Hq, V, Dv] in the weights' type, which takes each head's result out of it.
+    v_up: WeightHandle
+
+    def _message(self) -> pb.LatentWeights:
+        q_weight = self.q_weight.handle if self.q_weight else 0
+        return pb.LatentWeights(q_weight=q_weight, k_up=self.k_up.handle, v_up=self.v_up.handle)
+
+
 @dataclass(frozen=True)
 class FusedLayer:
     """The weights and tables of one attention layer, all on its pool's device."""
@@ -125,7 +145,8 @@ class FusedLayer:
     rotary: WeightHandle | None = None
     #: Pair i is elements (2i, 2i + 1), and not (i, i + R / 2).
     interleaved: bool = False
-    #: For tests and benchmarks: the kernel and the order of both projections.
+    latent: LatentWeights | None = None
+    #: For tests and benchmarks: the kernel and the order of all projections.
     projection_kernel: str = ""
     stationary: pb.Stationary = pb.STATIONARY_AUTO
 
@@ -140,6 +161,7 @@ class FusedLayer:
             norm_epsilon=self.norm_epsilon,
             rotary=self.rotary.handle if self.rotary else 0,
             interleaved=self.interleaved,
+            latent=self.latent._message() if self.latent else None,
             projection_kernel=self.projection_kernel,
             stationary=self.stationary,
         )

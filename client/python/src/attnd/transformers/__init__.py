@@ -1,7 +1,7 @@
 """Runs a Hugging Face model's attention and KV cache on attnd.
 
     attnd.transformers.attach(model)
-    attnd.transformers.attach(model, fused=True)  # A Llama-family model's whole attention layers.
+    attnd.transformers.attach(model, fused=True)  # Whole attention layers, of Llama's kind or MLA.
 
 Importing this module also registers `attn_implementation="attnd"`.
 """
@@ -17,9 +17,9 @@ from attnd.transformers import _attention, _registration
 from attnd.transformers._arguments import CACHE_ARGUMENT
 from attnd.transformers._attachment import Attachment
 from attnd.transformers._cache.remote import RemoteCache
-from attnd.transformers._fused.families import find_layers
+from attnd.transformers._fused.families import find_layers, is_latent
 from attnd.transformers._fused.layers import FusedLayers
-from attnd.transformers._latent import take_over_latents
+from attnd.transformers._latent import Latent, take_over_latents
 from attnd.transformers._layout import Findings, Layout
 from attnd.transformers._probe import decoder_of, examine
 from attnd.transformers._sparse.indexers import take_over_indexers
@@ -57,8 +57,8 @@ def attach(
             window. They must still hold the whole of one forward pass.
         cache_dtype: Stores K and V in 8 bits, with a scale for each token and head.
         device: The server's name for the device to use.
-        fused: Moves a Llama-family model's whole attention layers, with their projections, norms
-            and rotary embedding. Only hidden states then cross the wire.
+        fused: Moves a Llama-family or MLA model's whole attention layers, with their projections,
+            norms and rotary embedding. Only hidden states then cross the wire.
         drop_weights: With `fused`, removes those projections and norms from the model. It then
             cannot be saved, nor run once the attachment is closed or the server has restarted.
         shard: Spreads the cache over the address's servers, by KV head or by key range. The
@@ -78,7 +78,10 @@ def attach(
         if fused:
             attentions, rotary = find_layers(inner)
             used = {attention.layer_idx for attention in attentions.values()}
-            found = Findings(unused=set(range(Layout.of(inner.config).depth)) - used)
+            found = Findings(
+                unused=set(range(Layout.of(inner.config).depth)) - used,
+                latent={m.layer_idx: Latent(n, m) for n, m in attentions.items() if is_latent(m)},
+            )
         else:
             latent, indexers = take_over_latents(inner, undo), take_over_indexers(inner, undo)
             found = examine(inner, latent, [] if shard else indexers)

@@ -1,1 +1,1 @@
-"""Whole attention layers of a Llama-family model, run as fused steps."""
+"""Whole attention layers of a Llama-family or MLA model, run as fused steps."""

@@ -40,6 +40,9 @@ def find_layers(model: PreTrainedModel) -> tuple[dict[str, Any], Any]:
     base: Any = model.base_model
     layers = getattr(base, "layers", ())
     attentions: list[Any] = [getattr(layer, "self_attn", None) for layer in layers]
+    named = {f"layers.{index}.self_attn": module for index, module in enumerate(attentions)}
+    if attentions and all(map(is_latent, attentions)):
+        return named, _check_latents(named, getattr(base, "rotary_emb", None))
     found = type(attentions[0] if attentions else base)
     known = (
         (sys.modules[found.__module__], prefix)
@@ -50,7 +53,7 @@ def find_layers(model: PreTrainedModel) -> tuple[dict[str, Any], Any]:
     if source is None or not attentions:
         raise attnd.Unsupported(
             f"the model has {found.__name__} modules, but fused layers need the attention of "
-            f"{', '.join(_FAMILIES.values())}: attach without fused=True"
+            f"{', '.join(_FAMILIES.values())}, or MLA in every layer: attach without fused=True"
         )
 
     def check(name: str, module: Any, kind: str) -> None:
@@ -61,12 +64,29 @@ def find_layers(model: PreTrainedModel) -> tuple[dict[str, Any], Any]:
             )
 
     check("rotary_emb", base.rotary_emb, "RotaryEmbedding")
-    named = {f"layers.{index}.self_attn": module for index, module in enumerate(attentions)}
     for name, module in named.items():
         check(name, module, "Attention")
         check_parts(name, module)
     check_code(found)
     return named, base.rotary_emb
+
+
+def is_latent(module: Any) -> bool:
+    """Whether it may be MLA. Such a module is judged by a trial, whatever its model."""
+    return hasattr(module, "kv_a_proj_with_mqa") and hasattr(type(module), "expand_kv")
+
+
+def _check_latents(named: dict[str, Any], rotary: Any) -> Any:
+    if not hasattr(rotary, "rope_type"):
+        raise attnd.Unsupported(
+            "the model has no rotary_emb of a known kind, which fused layers need"
+        )
+    for name, module in {"rotary_emb": rotary, **named}.items():
+        if is_patched(module):
+            raise attnd.Unsupported(
+                f"{name} has a forward of its own, which fused layers would skip"
+            )
+    return rotary
 
 
 def check_code(attention: type) -> None:
@@ -91,14 +111,18 @@ def parts_of(module: Any) -> dict[str, Any]:
     return {name: module._modules.get(name) for name in names}
 
 
+def check_part(name: str, part: Any, kind: type[torch.nn.Module]) -> None:
+    if type(part) is Dropped:
+        part.forward()
+    check_module(name, part, kind)
+
+
 def check_parts(name: str, module: Any) -> dict[str, Any]:
     """Gives `parts_of(module)`, if they are still transformers' own."""
     parts = parts_of(module)
     for key, part in parts.items():
         kind = _norm_of(type(module)) if key in _NORMS else torch.nn.Linear
-        if type(part) is Dropped:
-            part.forward()
-        check_module(f"{name}.{key}", part, kind)
+        check_part(f"{name}.{key}", part, kind)
     if "q_norm" in parts and parts["q_norm"].variance_epsilon != parts["k_norm"].variance_epsilon:
         raise attnd.Unsupported(f"{name} has norms of two epsilons, but a fused layer has one")
     return parts

@@ -1,4 +1,4 @@
-"""Whole attention layers of a Llama-family model, run as fused steps.
+"""Whole attention layers of a Llama-family or MLA model, run as fused steps.
 
 Each attention module's `forward` is replaced. So is the rotary module's, which then hands the
 layers the pass's positions in place of their cosines and sines.
@@ -20,7 +20,8 @@ from attnd.torch._modes import autocast_type, for_weights, without_gradient
 from attnd.transformers._arguments import given_cache
 from attnd.transformers._attention import mask_of, options_of, refuse_dropout
 from attnd.transformers._cache.remote import RemoteCache
-from attnd.transformers._fused.families import check_code
+from attnd.transformers._fused.families import check_code, is_latent
+from attnd.transformers._fused.latent import ResidentLatent
 from attnd.transformers._fused.resident import ResidentLayer
 from attnd.transformers._fused.rotary import Tables
 from attnd.transformers._registration import NAME
@@ -55,7 +56,10 @@ class FusedLayers:
         self._tried: weakref.WeakSet[AnyPool] = weakref.WeakSet()  # Every layer has run on these.
         self._tables = Tables(rotary, store)
         self._layers = {
-            module: ResidentLayer(name, module, store) for name, module in attentions.items()
+            module: ResidentLatent(name, module, store, rotary)
+            if is_latent(module)
+            else ResidentLayer(name, module, store)
+            for name, module in attentions.items()
         }
         try:
             for layer in self._layers.values():
@@ -92,7 +96,8 @@ class FusedLayers:
     @torch.compiler.disable  # type: ignore[misc]
     def _begin_pass(self, x: Tensor, position_ids: Tensor) -> _Pass:
         self._store.owner.check()
-        check_code(type(next(iter(self._layers))))
+        if not is_latent(first := next(iter(self._layers))):
+            check_code(type(first))
         check_tensor("position_ids", position_ids)
         if position_ids.is_floating_point():
             raise attnd.Unsupported(

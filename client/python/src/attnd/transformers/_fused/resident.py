@@ -31,18 +31,20 @@ class ResidentLayer:
         self._uploaded: object = None
         self._lock = threading.Lock()
         self.dropped = False
+        self._dropped_with: object = None
 
     def refresh(self) -> None:
         """Uploads the module if it has changed. Otherwise it reads none of the weights."""
         if self.dropped:
-            if any(type(p) is not Dropped or has_hooks(p) for p in parts_of(self._module).values()):
+            replaced = any(type(p) is not Dropped or has_hooks(p) for p in self._parts().values())
+            if replaced or self._settings() != self._dropped_with:
                 raise attnd.FailedPrecondition(
                     f"{self._name} has changed, but attach(drop_weights=True) kept no weights to "
                     "upload with the change: load the model again"
                 )
             return
-        parts = check_parts(self._name, self._module)
-        state = self._module.head_dim, [_state_of(part) for part in parts.values()]
+        parts = self._check_parts()
+        state = self._settings(), [_state_of(part) for part in parts.values()]
         with self._lock:
             if state != self._uploaded:
                 self.close()
@@ -55,8 +57,8 @@ class ResidentLayer:
         return self._layer
 
     def drop_weights(self) -> None:
-        self.dropped = True
-        for name in parts_of(self._module):
+        self.dropped, self._dropped_with = True, self._settings()
+        for name in self._parts():
             setattr(self._module, name, Dropped())
 
     def close(self) -> None:
@@ -65,14 +67,22 @@ class ResidentLayer:
         for weight in weights:
             weight.close()
 
+    def _parts(self) -> dict[str, Any]:
+        return parts_of(self._module)
+
+    def _check_parts(self) -> dict[str, Any]:
+        return check_parts(self._name, self._module)
+
+    def _settings(self) -> object:
+        """What the upload depends on, beside the parts."""
+        return self._module.head_dim
+
     def _upload(self, parts: dict[str, Any]) -> None:
         dim, k = self._module.head_dim, parts["k_proj"].weight
         self.heads = Heads(k.dtype, len(k) // dim, dim, dim)
-        bias = parts["o_proj"].bias
-        self.out_bias = None if bias is None else bias.detach().clone()
         self._layer = attnd.FusedLayer(
-            self._upload_weight(parts["q_proj"], parts["k_proj"], parts["v_proj"]),
-            self._upload_weight(parts["o_proj"]),
+            self._upload_weight(*joined(parts["q_proj"], parts["k_proj"], parts["v_proj"])),
+            self._upload_out(parts["o_proj"]),
         )
         if "q_norm" in parts:
             self._layer = dataclasses.replace(
@@ -82,26 +92,38 @@ class ResidentLayer:
                 norm_epsilon=parts["q_norm"].variance_epsilon,
             )
 
-    def _upload_weight(self, *linears: Any) -> attnd.Weight:
-        store, bias = self._store, None
-        if any(linear.bias is not None for linear in linears):
-            bias = torch.cat([_bias_of(linear) for linear in linears])
-        whole = torch.cat([linear.weight.detach() for linear in linears])
-        self._weights.append(store.client.upload_weight(whole, bias, device=store.device))
+    def _upload_out(self, linear: Any) -> attnd.Weight:
+        weight, self.out_bias = joined(linear)
+        return self._upload_weight(weight, self.out_bias)
+
+    def _upload_weight(self, weight: Tensor, bias: Tensor | None) -> attnd.Weight:
+        store = self._store
+        self._weights.append(store.client.upload_weight(weight, bias, device=store.device))
         # All other weights, and the pool, must be on the first one's device.
         store.device = self._weights[-1].spec.device
         return self._weights[-1]
 
     def _upload_norm(self, norm: Any) -> attnd.Weight:
+        return self._upload_table(norm.weight, torch.float32)
+
+    def _upload_table(self, values: Tensor, dtype: torch.dtype) -> attnd.Weight:
         # It sends a copy, since reading through NumPy would keep PyTorch from reporting writes.
-        table = norm.weight.detach().to(torch.float32, copy=True)
+        table = values.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
         self._weights.append(self._store.client.upload_table(table, device=self._store.device))
         return self._weights[-1]
 
 
+def joined(*linears: Any) -> tuple[Tensor, Tensor | None]:
+    """Copies of the weight and the bias that give all their outputs."""
+    bias = None
+    if any(linear.bias is not None for linear in linears):
+        bias = torch.cat([_bias_of(linear) for linear in linears])
+    return torch.cat([linear.weight.detach() for linear in linears]), bias
+
+
 def _state_of(part: Any) -> object:
     versions = [version_of(parameter) for parameter in part._parameters.values()]
-    return versions, vars(part).get("variance_epsilon")
+    return versions, type(part).forward, vars(part).get("variance_epsilon"), vars(part).get("eps")
 
 
 def _bias_of(linear: Any) -> Tensor:

@@ -78,12 +78,23 @@ class Tables:
         return None
 
     def _compute(self, positions: torch.Tensor) -> torch.Tensor:
-        module = self._module
-        device = module.inv_freq.device
-        like = torch.zeros((), dtype=torch.float32, device=device)
-        cos, sin = type(module).forward(module, like, positions.to(device)[None])
-        pairs = cos.shape[-1] // 2  # Each angle is there twice.
-        return torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], dim=1).detach().cpu()
+        return rows_of(embed(self._module, positions))
+
+
+def embed(module: Any, positions: torch.Tensor) -> Any:
+    """What the rotary module's own code gives its layers for one row of positions, in f32."""
+    device = module.inv_freq.device
+    like = torch.zeros((), dtype=torch.float32, device=device)
+    return type(module).forward(module, like, positions.to(device)[None])
+
+
+def rows_of(angles: Any) -> torch.Tensor:
+    """A table's rows, from cosines and sines or from complex numbers."""
+    if isinstance(angles, torch.Tensor):
+        cos, sin = angles.real, angles.imag
+    else:
+        cos, sin = (each.chunk(2, dim=2)[0] for each in angles)  # Each angle is there twice.
+    return torch.cat([cos[0], sin[0]], dim=1).detach().cpu()
 
 
 def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
