@@ -7,8 +7,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "kernels/api/elements.h"
-#include "kernels/api/latent_stages.h"
 #include "kernels/api/rules/dense_tensors.h"
+#include "kernels/api/rules/latent_stages.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/attention/heads.h"
 #include "kernels/cpu/attention/kernel.h"

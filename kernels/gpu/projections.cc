@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "kernels/api/latent_stages.h"
+#include "kernels/api/rules/latent_stages.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/kernels/split_heads.h"

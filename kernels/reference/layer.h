@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/api/backend.h"
-#include "kernels/api/latent_stages.h"
+#include "kernels/api/rules/latent_stages.h"
 #include "kernels/reference/pages.h"
 #include "kernels/reference/projection.h"
 

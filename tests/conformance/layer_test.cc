@@ -329,7 +329,7 @@ TEST_P(DirectLayers, SeveralCallersInEitherMemory) {
 }
 
 TEST_P(DirectLayers, PiecesChangeNoBits) {
-  ForEachKind(kMixed, [](LayerSample& sample) {
+  const auto check = [](LayerSample& sample) {
     ASSERT_OK(RunLayer(sample));
     const std::vector<uint8_t> whole = sample.y;
     BriefTurn turn;
@@ -337,7 +337,11 @@ TEST_P(DirectLayers, PiecesChangeNoBits) {
     EXPECT_GT(turn.turns(), backend().device.is_gpu() ? 0 : 1);
     EXPECT_FALSE(turn.held());
     EXPECT_TRUE(sample.y == whole);
-  });
+  };
+  ForEachType(CausalProblem(kMixed), kEveryStep, check);
+  // A CPU pauses only work that is worth waking its workers for.
+  const int32_t heads = backend().device.is_gpu() ? 2 : 16;
+  ForEachType(LatentProblem(kMixed, heads), kLatentSteps, check);
 }
 
 TEST_P(DirectLayers, StoppedRunLeavesTheDeviceUsable) {

@@ -7,7 +7,7 @@
 #include <variant>
 
 #include "absl/container/inlined_vector.h"
-#include "kernels/api/latent_stages.h"
+#include "kernels/api/rules/latent_stages.h"
 #include "server/engine/planning/plan_cache.h"
 #include "server/engine/planning/projector.h"
 #include "server/engine/planning/route.h"

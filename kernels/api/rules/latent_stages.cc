@@ -1,4 +1,4 @@
-#include "kernels/api/latent_stages.h"
+#include "kernels/api/rules/latent_stages.h"
 
 #include <algorithm>
 
