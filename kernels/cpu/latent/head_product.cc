@@ -14,7 +14,7 @@
 namespace attnd::cpu {
 namespace {
 
-constexpr int32_t kMostStreamedTokens = 2 * kDecodePanelRows;
+constexpr int32_t kMostStreamedTokens = 4 * kDecodePanelRows;
 // The panels that share one widening of the weight.
 constexpr int32_t kBlockPanels = 4;
 

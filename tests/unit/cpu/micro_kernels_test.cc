@@ -1,5 +1,5 @@
-// Each instruction set's conversions, exponential and Select against scalar code. It also runs on
-// Arm.
+// Each instruction set's conversions, exponential, Select and products by head against scalar
+// code. It also runs on Arm.
 #include "kernels/cpu/x86/micro_kernels.h"
 
 #include <bit>
@@ -13,6 +13,7 @@
 #include "kernels/api/elements.h"
 #include "kernels/cpu/a64fx/detect.h"
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/latent/head_product.h"
 #include "kernels/reference/run.h"
 
 namespace attnd::cpu {
@@ -160,6 +161,34 @@ TEST(MicroKernels, SelectInEachForm) {
       reference::SelectSample sample(problem, selector, 0);
       ASSERT_EQ(reference::RunOn(*backend.runtime, sample), absl::OkStatus());
       EXPECT_EQ(reference::Compare(sample), absl::OkStatus()) << micro.name;
+    }
+  }
+}
+
+// With one head, the product is a projection.
+TEST(MicroKernels, HeadProductInEachForm) {
+  for (const MicroKernels& micro : Forms()) {
+    const int32_t many = 4 * micro.panel_vectors * micro.lanes + 5;
+    for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+      for (const auto [tokens, inputs, outputs] : {std::array{1, 4 * micro.lanes, 75},
+                                                   {15, 2 * micro.lanes, 33},
+                                                   {6, 2 * micro.lanes, 70},
+                                                   {2, 13, 270},
+                                                   {many, 6, 9}}) {
+        reference::ProjectionSample sample({dtype, tokens, inputs, outputs}, 0, false);
+        const TokenRows rows = sample.PrepareRun();
+        const HeadProduct product{.x = {sample.x.data(), inputs},
+                                  .y = {rows.y, outputs},
+                                  .weight = sample.linear.weight.data(),
+                                  .dtype = dtype,
+                                  .tokens = tokens,
+                                  .inputs = inputs,
+                                  .outputs = outputs};
+        const std::stop_token stop;
+        HeadProductRun run(micro, product, false, stop);
+        ASSERT_EQ(ThreadPool::RunHere([&](Worker& worker) { run.Work(worker); }), absl::OkStatus());
+        EXPECT_EQ(reference::Compare(sample), absl::OkStatus()) << micro.name << ", " << tokens;
+      }
     }
   }
 }
