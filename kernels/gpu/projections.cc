@@ -200,7 +200,8 @@ class MlaLayer final : public Layer {
   absl::Status Prepare() override {
     ATTND_ASSIGN(void* memory,
                  call_.context.Allocate(LatentSizes::Of(layer_).StageBytes(problem_)));
-    const LatentStages& stages = stages_.emplace(problem_, layer_, memory);
+    stages_ = std::make_unique<LatentStages>(problem_, layer_, memory);
+    const LatentStages& stages = *stages_;
     stages.LendTo(tensors_);
     if (layer_.heads.rotary != nullptr) ATTND_TRY(call_.tables.Get(layer_.positions, positions_));
     if (layer_.q_up) {
@@ -211,7 +212,7 @@ class MlaLayer final : public Layer {
 
   absl::Status Enqueue(Launcher& launcher) override {
     StreamHandle stream = launcher.stream();
-    const LatentStages& stages = stages_.value();
+    const LatentStages& stages = *stages_;
     ATTND_TRY(rows_.EnqueueGather(stream));
     // Cancelled projections and attention leave rows unwritten, and the stages after them run even
     // so. What another call left there must not reach y.
@@ -234,7 +235,7 @@ class MlaLayer final : public Layer {
  private:
   const Problem& problem_;
   const LatentLayer& layer_;
-  std::optional<LatentStages> stages_;
+  std::unique_ptr<const LatentStages> stages_;
   std::optional<ProjectionLaunch> q_up_;
   const int32_t* positions_ = nullptr;
 };

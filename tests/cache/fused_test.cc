@@ -328,9 +328,10 @@ class FusedLatent : public Fused {
  protected:
   FusedLatent() : Fused({.projects = true}, true) {
     options_ += Substitute(" scale: $0", sample_.problem.scale);
+    const auto& q_up = sample_.latent.q_up;
     layer_ += Substitute(" latent { q_weight: $0 k_up: $1 v_up: $2 }",
-                         rig_.Upload(rig_.lease, sample_.latent.q_up.value()),
-                         ByHead(sample_.latent.k_up), ByHead(sample_.latent.v_up));
+                         q_up ? rig_.Upload(rig_.lease, *q_up) : 0, ByHead(sample_.latent.k_up),
+                         ByHead(sample_.latent.v_up));
   }
 
   uint64_t ByHead(const std::vector<reference::Linear>& heads) const {

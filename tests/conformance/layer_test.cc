@@ -229,7 +229,7 @@ TEST_P(Layers, LatentForms) {
     options.interleaved = form == 1 || form == 2;
     options.bias = options.q_norm = form < 2;
     options.k_norm = form < 4;
-    if (form == 2 || form == 3) options.latent.value().query_latent = 0;
+    if (form == 2 || form == 3) options.latent = {.plain_dim = 32, .output_dim = 24};
     if (form == 4) options.rotary_dim = 0;
     ExpectRight(LatentProblem({{1, 70}, {0, 5}, {form + 1, 9}}), options);
   }
