@@ -58,9 +58,8 @@ class Queries {
         has_tail_(!S::kPaired && own.arguments.key_dim > kValueDim) {
     scales_[0] = scales_[1] = cuda::ScaleOf(own.arguments, own.job.item);
     own.job.queries_loaded.Wait(own.parity());
-    if (S::kPersistent)
-      Meet<kScoreMeeting,
-           kScoreWarps>();  // The last job's products have read all of the rows in shared memory.
+    // After this, the last job's products have read all of the rows in shared memory.
+    if (S::kPersistent) Meet<kScoreMeeting, kScoreWarps>();
     Take(own, own.block.Buffer(own.first_use() - kQueryUses + own.warp / kStrips));
     FenceForCopies();
     Meet<kScoreMeeting, kScoreWarps>();

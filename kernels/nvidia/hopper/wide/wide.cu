@@ -27,7 +27,9 @@ __global__ __launch_bounds__(kThreads, 1)
   cuda::PrefetchTables(arguments);
   if (threadIdx.x == 0) {
     FetchFirst<S>(block.jobs[0], arguments);
-    if (!S::kPersistent) block.cancelled = cuda::IsCancelled(arguments);
+    // Even a block that needs no ticket must see a cancellation. The pass before it may then have
+    // ended without waiting for the index lists, which would leave them unresolved here.
+    block.cancelled = cuda::IsCancelled(arguments);
   } else if (threadIdx.x == 32) {
     if (S::kPaired || maps.boxed) PrefetchMap(maps.tiles[0]);
     block.Init();
@@ -41,7 +43,7 @@ __global__ __launch_bounds__(kThreads, 1)
   };
   const bool* cancelled =
       S::kPaired ? cluster.map_shared_rank(&block.cancelled, 0) : &block.cancelled;
-  if (!S::kPersistent && cuda::Uniform(*cancelled)) return leave();
+  if (cuda::Uniform(*cancelled)) return leave();
   cuda::AwaitPrevious();
   cuda::LetNextStart();
 
