@@ -136,9 +136,11 @@ absl::StatusOr<PartLimits> Staging::Widen(PartLimits limits, const Tensors& tens
 
 PartLimits Staging::Narrow(PartLimits limits, const Tensors& tensors) {
   const int64_t bytes = BytesOf(tensors);
-  if (bytes > kSmallCall && PlaceOf(tensors).gpu == kHost && sharing_.MayShare(kHost, 0) &&
-      sharing_.Holding(tensors.q) == nullptr) {
-    limits.bytes = std::min({limits.bytes, bytes / 5, kMostOnHost / 2});
+  const int64_t narrow = std::min(bytes / 5, kMostOnHost / 2);
+  // Each part may need all of a bias that is broadcast, and would then have room for little else.
+  if (bytes > kSmallCall && tensors.bias.bytes() <= narrow / 2 && PlaceOf(tensors).gpu == kHost &&
+      sharing_.MayShare(kHost, 0) && sharing_.Holding(tensors.q) == nullptr) {
+    limits.bytes = std::min(limits.bytes, narrow);
   }
   return limits;
 }

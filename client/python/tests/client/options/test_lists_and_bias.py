@@ -142,6 +142,19 @@ def test_a_block_cannot_lie_on_two_shards(run: Run) -> None:
         run(Case(RAGGED, (2,), block=3))
 
 
+def test_a_bias_that_all_queries_share_is_not_sent_for_each(server: Server) -> None:
+    """The step is large enough to go through shared memory in parts, and is mostly its bias."""
+    keys, options = 1 << 17, attnd.AttentionOptions(causal=True, window_left=7)
+    q, k, bias = normal(7, (24, 32, 4), (keys, 2, 4), (32, 1, keys))
+    with attnd.Client(server.address) as client:
+        pool = client.create_pool([group(pages=keys // 4, dim=4)], "f32")
+        batch = pool.batch([StepSequence(24, sequence=pool.create_sequences(1)[0], appended=keys)])
+        before = server.metric("attnd_calls_total", "Step")
+        result = pool.step(batch, 0, q, k, k, options, bias=bias, want_lse=True)
+        assert server.metric("attnd_calls_total", "Step") - before <= 1
+    assert_matches(result, [reference(q, k[-31:], k[-31:], options, bias=bias[..., -31:])])
+
+
 def test_ranges_of_keys_keep_their_positions(small_client: attnd.Client) -> None:
     q, k, v = tokens(3, 5000, 64)
     lists = np.random.default_rng(0).integers(0, 5000, (2, 300))
