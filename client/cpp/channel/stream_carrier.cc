@@ -1,8 +1,24 @@
 #include "client/cpp/channel/stream_carrier.h"
 
+#include <algorithm>
+#include <tuple>
+
 #include "client/cpp/split/split_step.h"
 
 namespace attnd::client {
+namespace {
+
+bool HaveSameQueries(const v1::StepBatch& one, const v1::StepBatch& other) {
+  const auto queries = [](const v1::StepSequence& each) {
+    const int64_t keys =
+        each.sequence() == 0 ? each.keys() : Moved(each.position(), AppendedBy(each));
+    return std::tuple(each.queries(), each.has_query_position() ? each.query_position()
+                                                                : Moved(keys, -each.queries()));
+  };
+  return std::ranges::equal(one.sequences(), other.sequences(), {}, queries, queries);
+}
+
+}  // namespace
 
 absl::Status StreamCarrier::Check(const v1::StepBatch& batch, const Budget& budget) const {
   if (spec_.owner() != v1::PAGE_OWNER_SERVER) return absl::OkStatus();
@@ -33,6 +49,7 @@ absl::StatusOr<bool> StreamCarrier::Begin(const Batch& batch, int64_t /*layer_by
   batch_ = batch;
   wrote_ = in_doubt_ = false;
   total_.Clear();
+  selected_for_ = nullptr;
   selection_.Clear();
   return true;
 }
@@ -44,16 +61,23 @@ absl::Status StreamCarrier::Count(const absl::StatusOr<v1::Execution>& ran) {
   return ran.status();
 }
 
-absl::Status StreamCarrier::BindSelection(v1::StepRequest& settings, Tensors& tensors) {
+absl::Status StreamCarrier::BindSelection(const Batch& batch, v1::StepRequest& settings,
+                                          Tensors& tensors) {
   if (settings.select().keep()) {
     settings.mutable_select()->clear_keep();
     const TensorView form = OutputOf(settings, tensors.q, 0);
     tensors.out = Allocate(form.dtype, form.shape, selection_);
     selection_block_ = settings.select().block();
+    selected_for_ = batch;
   } else if (settings.use_selection()) {
-    if (selection_.shape().empty()) {
+    if (selected_for_ == nullptr) {
       return absl::FailedPreconditionError(
           "use_selection is set, but the step has kept no selection");
+    }
+    if (batch != selected_for_ && !HaveSameQueries(*batch, *selected_for_)) {
+      return absl::FailedPreconditionError(
+          "use_selection is set, but the last Select was kept for other queries or positions: "
+          "select again");
     }
     settings.clear_use_selection();
     if (selection_block_ != 0) settings.mutable_options()->set_index_block(selection_block_);
@@ -66,7 +90,7 @@ absl::Status StreamCarrier::Run(const PostedLayer& layer, const Budget& budget) 
   writes_ = layer.tensors.k || layer.settings.has_fused();
   v1::StepRequest settings = layer.settings;
   Tensors tensors = layer.tensors;
-  ATTND_TRY(BindSelection(settings, tensors));
+  ATTND_TRY(BindSelection(layer.batch, settings, tensors));
   return Count(cache_.Step(layer.batch, settings, tensors, budget));
 }
 
@@ -74,7 +98,7 @@ absl::Status StreamCarrier::Post(const PostedLayer& layer, const Budget& budget)
   writes_ = layer.tensors.k || layer.settings.has_fused();
   v1::StepRequest settings = layer.settings;
   Tensors tensors = layer.tensors;
-  ATTND_TRY(BindSelection(settings, tensors));
+  ATTND_TRY(BindSelection(layer.batch, settings, tensors));
   const auto ended = std::make_shared<std::promise<absl::StatusOr<v1::Execution>>>();
   stop_ = {};
   posted_ = ended->get_future();

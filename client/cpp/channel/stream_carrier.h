@@ -28,7 +28,7 @@ class StreamCarrier final : public Carrier {
  private:
   absl::Status Count(const absl::StatusOr<v1::Execution>& ran);
   // Makes `selection_` the output of a layer that keeps it, or the indices of one that uses it.
-  absl::Status BindSelection(v1::StepRequest& settings, Tensors& tensors);
+  absl::Status BindSelection(const Batch& batch, v1::StepRequest& settings, Tensors& tensors);
 
   const Cache& cache_;
   const v1::PoolSpec& spec_;
@@ -38,6 +38,7 @@ class StreamCarrier final : public Carrier {
   bool in_doubt_ = false;
   v1::Execution total_;
   v1::Tensor selection_;
+  Batch selected_for_;  // Null until the step has kept a selection.
   int64_t selection_block_ = 0;
   std::stop_source stop_;
   std::future<absl::StatusOr<v1::Execution>> posted_;

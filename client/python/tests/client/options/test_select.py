@@ -97,6 +97,24 @@ def test_a_selection_ends_with_its_step(client: attnd.Client, transport: Any) ->
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_selection_serves_only_its_own_queries(client: attnd.Client, transport: Any) -> None:
+    indexer, (q, k, v) = Indexer(4), tokens(2, 4)
+    arguments, more = select(indexer, slice(0, 4), 2, "keys")
+    with client.create_pool([group(2), indexer.group], "f32") as pool:
+        channel, (sequence,) = pool.channel(transport=transport), pool.create_sequences(1)
+        same, moved = (
+            pool.batch([StepSequence(4, sequence=sequence, query_position=at)]) for at in (0, 1)
+        )
+        channel.begin(batch_of(pool, sequence, slice(0, 4)))
+        channel.select(*arguments, **more, keep=True)
+        out = channel.step(0, q, k, v, CAUSAL, indices=SELECTION, batch=same).out
+        assert_close(out, reference(q, k, v, CAUSAL, bias=hidden_by(indexer.best(2), 4))[0])
+        with pytest.raises(attnd.FailedPrecondition, match="select again"):
+            channel.step(1, q, k, v, CAUSAL, indices=SELECTION, batch=moved)
+        assert pool.inspect_sequences([sequence])[0].lengths == [0, 0, 0]
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_channel_returns_lists_under_asyncio(small_server: Server, transport: Any) -> None:
     indexer, rows = Indexer(20), slice(0, 20)
 
