@@ -124,7 +124,8 @@ def test_a_pool_on_the_ranks_gpu_keeps_to_the_utilization(
     start = SimpleNamespace(free_memory=79 << 30, total_memory=80 << 30)
     requested = request_memory(start, configure(gpu_memory_utilization=fraction).cache_config)
     worker = SimpleNamespace(device=None, init_snapshot=start, requested_memory=requested)
-    assert AttndWorker._room_on_gpu(worker) == pytest.approx(gib << 30)
+    assert AttndWorker._room_on_gpu(worker, has_size=False) == pytest.approx(gib << 30)
+    assert AttndWorker._room_on_gpu(worker, has_size=True) == 57 << 30
 
 
 @pytest.mark.parametrize(("pool", "blocks"), [(None, 100), (8 << 20, 64), (16 << 20, None)])

@@ -58,7 +58,7 @@ class AttndWorker(Worker):
             for_decoders = _PLACEHOLDER_BYTES - super().determine_available_memory()
         finally:
             config.kv_cache_memory_bytes = wanted
-        room = self._room_on_gpu() - for_decoders if on_gpu else _room_on_host()
+        room = self._room_on_gpu(bool(wanted)) - for_decoders if on_gpu else _room_on_host()
         specs = _layout.specs_in(planned_groups(self.model_runner), self._context)
         counted: int = max(sum(spec.page_size_bytes for spec in each.values()) for each in specs)
         return counted * self._blocks(specs, wanted, room)
@@ -101,11 +101,14 @@ class AttndWorker(Worker):
         """For a pass that leaves out some of a group's layers, as it does a draft model's."""
         return self._passes.ending() if self._passes else contextlib.nullcontext()
 
-    def _room_on_gpu(self) -> int:
-        """What the largest forward pass leaves, within --gpu-memory-utilization."""
+    def _room_on_gpu(self, has_size: bool) -> int:
+        """What the largest forward pass leaves.
+
+        As in vLLM, --gpu-memory-utilization bounds only a cache whose size was not given.
+        """
         device = self.device
         unused = torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
-        unrequested: int = self.init_snapshot.free_memory - self.requested_memory
+        unrequested: int = 0 if has_size else self.init_snapshot.free_memory - self.requested_memory
         return torch.cuda.mem_get_info(device)[0] + unused - max(unrequested, _GPU_HEADROOM)
 
     def _blocks(self, specs: _layout.Specs, pool_bytes: int | None, room: int) -> int:
