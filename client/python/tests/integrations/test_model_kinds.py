@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 import transformers
 from architectures import build, encoder_decoder, gemma4_with_images, shrunk, shrunk_config
 from models import WINDOW, assert_logits_close, assert_same, generate, left_padded
-from servers import Server, serve
+from servers import Server, eventually, serve
 
 import attnd
 from attnd.transformers import CACHE_ARGUMENT, attach
@@ -35,6 +36,23 @@ GROUPS = {
     "gemma4_text": [(2, 2, 16, 16, False), (2, 1, 32, 32, False)],
     "qwen4_exp_text": [(1, 2, 16, 16, False)],  # Its indexer pools keys, and so stays local.
 }
+_SPARSE_MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "index_topk": 64}
+_SPARSE_MLA |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+_SPARSE_MLA |= {"index_head_dim": 128, "index_n_heads": 32, "mlp_layer_types": ["dense"] * 4}
+# The tuned kernels take these.
+REAL_SIZES: dict[str, dict[str, Any]] = {
+    "deepseek_v32": _SPARSE_MLA,
+    "glm_moe_dsa": _SPARSE_MLA,
+    "minimax_m3_vl_text": {"head_dim": 128, "index_head_dim": 128, "index_block_size": 16},
+    "qwen3_5_text": {"head_dim": 256},
+}
+a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(scope="module")
+def gpu_server() -> Iterator[Server]:
+    with serve(device="cuda:0", regions=None) as server:
+        yield server
 
 
 @pytest.fixture(autouse=True)
@@ -195,8 +213,9 @@ def test_continuous_batching_refuses_what_it_would_lose(name: str) -> None:
 
 @pytest.mark.parametrize("variant", ["another score", "fewer keys", "few heads"])
 def test_an_indexer_that_select_cannot_replace_stays_local(
-    monkeypatch: pytest.MonkeyPatch, variant: str
+    monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture, variant: str
 ) -> None:
+    caplog.set_level("INFO", "attnd")
     config = shrunk_config("glm_moe_dsa")
     config.index_n_heads = 2 if variant == "few heads" else 16
     model = build("glm_moe_dsa", config, "eager")
@@ -211,6 +230,7 @@ def test_an_indexer_that_select_cannot_replace_stays_local(
     with attach(model) as remote:
         assert_same(generate(model, PROMPTS, 4, pad_token_id=0, num_beams=2), expected)
         assert groups_of(remote.pool) == [LATENTS]
+    assert ("2 index heads" if variant == "few heads" else "does not choose as") in caplog.text
 
 
 @pytest.mark.parametrize("name", ["falcon_h1", "qwen3_5_text", "glm_moe_dsa"])
@@ -301,6 +321,29 @@ def test_cross_attention(client: attnd.Client, name: str) -> None:
         assert remote.cross_pool.inspect().sequences == 0
 
 
+@pytest.mark.parametrize("shard", [None, "keys"])
+def test_cross_attention_takes_any_batch(own_server: Server, shard: Any) -> None:
+    model, inputs = encoder_decoder("bart"), left_padded(100, 90, 100, 7)
+    first = {name: tensor[:1] for name, tensor in inputs.items()}
+    expected, beams = generate(model, first, 3), generate(model, inputs, 3, num_beams=2)
+    with attach(model, own_server.address, max_tokens=512, shard=shard) as remote:
+        start = generate(model, first, 1)
+        assert_same(held := generate(model, inputs, 3, num_beams=2), beams)
+        pool_bytes = own_server.pool_bytes()
+        assert_same(generate(model, inputs, 3, num_beams=2), beams)
+        del held
+        eventually(lambda: own_server.pool_bytes() == pool_bytes)
+        pool = remote.cross_pool
+        assert_same(generate(model, first, 3), expected)
+        assert remote.cross_pool is pool
+        so_far = {
+            "decoder_input_ids": expected.sequences[:, 1:2],
+            CACHE_ARGUMENT: start[CACHE_ARGUMENT],
+        }
+        assert_logits_close(model(**first, **so_far).logits[:, -1], expected.logits[1])
+    assert own_server.pool_bytes() == 0
+
+
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_an_encoder_decoder_cache_is_undone_copied_and_cropped(error: Any) -> None:
     def fail(*_: Any) -> None:
@@ -325,9 +368,46 @@ def test_an_encoder_decoder_cache_is_undone_copied_and_cropped(error: Any) -> No
         assert_logits_close(decode([2, 0], slice(4, 6), twin), expected[[2, 0], 4:])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=a_gpu)])
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_real_head_sizes_in_bf16(request: pytest.FixtureRequest, name: str, device: str) -> None:
+    """In prefill, a second turn and decode, its error against f32 is under twice a local cache's.
+
+    Rounding changes a few tokens' lists or experts altogether, so it takes the median.
+    """
+
+    def logits(model: Any) -> torch.Tensor:
+        cache, parts = None, []
+        for start, stop in itertools.pairwise([0, 150, *range(170, 183)]):
+            tokens = {"input_ids": ids[:, start:stop], "attention_mask": mask[:, :stop]}
+            output = model(**tokens, **{CACHE_ARGUMENT: cache}, use_cache=True)
+            cache = output[CACHE_ARGUMENT]
+            parts.append(output.logits)
+        return torch.cat(parts, dim=1).float()
+
+    def errors(logits: torch.Tensor) -> torch.Tensor:
+        parts = (logits - exact).abs()[:, 32:].split([118, 20, 12], dim=1)
+        return torch.stack([part.median() for part in parts])
+
+    config = shrunk_config(name)
+    config = type(config)(**config.to_dict() | REAL_SIZES[name])
+    model = build(name, config, "sdpa").to(device, torch.bfloat16)
+    ids, mask = (tensor.to(device) for tensor in left_padded(182, 150).values())
+    exact = logits(copy.deepcopy(model).float())
+    local = errors(logits(model))
+    assert (local < 0.2 * exact.abs().median()).all()
+    server = request.getfixturevalue("server" if device == "cpu" else "gpu_server")
+    with attach(model, server.address) as remote:
+        assert (errors(logits(model)) / local).max() < 2
+        assert len(groups_of(remote.pool)) == len(GROUPS[name])
+
+
+@a_gpu
 @pytest.mark.parametrize("name", [*GROUPS, "long prompt", "images", "t5"])
-def test_on_cuda(name: str) -> None:
+def test_on_cuda(gpu_server: Server, name: str) -> None:
+    def steps() -> float:
+        return gpu_server.metric("attnd_channel_steps_total", '"committed",transport="memory"')
+
     if name == "images":
         model, inputs = gemma4_with_images()
     elif name == "long prompt":
@@ -335,8 +415,12 @@ def test_on_cuda(name: str) -> None:
     else:
         model, inputs = encoder_decoder(name) if name == "t5" else shrunk(name), PROMPTS
     model, inputs = model.cuda(), {key: tensor.cuda() for key, tensor in inputs.items()}
-    expected = generate(model, inputs, 6, pad_token_id=0)
-    with serve(device="cuda:0", regions=None) as server, attach(model, server.address) as remote:
-        assert_same(generate(model, inputs, 6, pad_token_id=0), expected)
+    if IS_OLD and name == "minimax_m3_vl_text":
+        model.set_attn_implementation("sdpa")
+    expected = {n: generate(model, inputs, 6, pad_token_id=0, num_beams=n) for n in (1, 2)}
+    before = steps()
+    with attach(model, gpu_server.address) as remote:
+        for beams, local in expected.items():
+            assert_same(generate(model, inputs, 6, pad_token_id=0, num_beams=beams), local)
         assert name not in GROUPS or groups_of(remote.pool) == GROUPS[name]
-        assert server.metric("attnd_channel_steps_total", '"committed",transport="memory"') >= 6
+        assert steps() - before >= 12

@@ -52,7 +52,7 @@ def attach(
         model: One of transformers' models, or a wrapper of one, such as PEFT's.
         server: An address or a client. The default is $ATTND_SERVER, or 127.0.0.1:50051.
         max_tokens: The pool's size: the tokens of all rows and beams of all live caches.
-            Cross-attention has a second pool of this size.
+            Cross-attention has a second pool of this size, or as large as a batch needs.
         window_tokens: The same for sliding-window layers, which then free what has left their
             window. They must still hold the whole of one forward pass.
         cache_dtype: Stores K and V in 8 bits, with a scale for each token and head.

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -76,7 +76,8 @@ class Store:
         self.pool: AnyPool | None = None
         self._shape: tuple[Layout, Heads] | None = None  # Of the pool.
         self._closed = False
-        #: Pools on draining servers, or for what the model was. Each is freed with its last cache.
+        #: Pools that are full, on draining servers or for what the model was. Each is freed with
+        #: its last cache.
         self._retired: weakref.WeakSet[AnyPool] = weakref.WeakSet()
         self._lock = threading.Lock()
         #: Each pool's channels that no pass is using. The keys are weak, as for `_retired`.
@@ -103,20 +104,25 @@ class Store:
         self.owner.check()
         return self.client.attend(*args, **kwargs, placement=attnd.Placement(device=self.device))
 
-    def create(self, count: int, layout: Layout, heads: Heads) -> tuple[AnyPool, list[int]]:
+    def create(
+        self, count: int, layout: Layout, heads: Heads, length: int = 0
+    ) -> tuple[AnyPool, list[int]]:
         """Makes sequences, and first the pool if there is none.
 
         A new cache holds nothing yet, so it can start again on a server that has restarted, or on
-        another one.
+        another one. Sequences whose final `length` is given get a pool with room for them.
         """
         if self._closed:
             raise attnd.FailedPrecondition("this cache's attachment is closed")
+        pages = count * -(-length // PAGE_SIZE)
         with self._lock:
             if self.pool is not None and self._shape != (layout, heads):
                 self._retire(self.pool)
             elif self.pool is not None:
                 try:
-                    return self.pool, self.pool.create_sequences(count)
+                    if not pages or pages <= _free_pages(self.pool):
+                        return self.pool, self.pool.create_sequences(count)
+                    self._retire(self.pool)
                 except attnd.CacheLost:
                     self.pool.close()
                 except attnd.Unavailable:  # It is draining, or its machine may have gone.
@@ -126,7 +132,7 @@ class Store:
                     self._retired.add(self.pool)
             self.pool = None
             dtype = self.options.cache_dtype or heads.dtype
-            self.pool = self._create_pool(self._groups(layout, heads), dtype)
+            self.pool = self._create_pool(self._groups(layout, heads, pages), dtype)
             self._shape = layout, heads
             return self.pool, self.pool.create_sequences(count)
 
@@ -193,7 +199,7 @@ class Store:
         # Freeing pages would limit crop(), and gains nothing unless the group is smaller.
         return layer.window if layer.slides and self.options.window_tokens is not None else None
 
-    def _groups(self, layout: Layout, first: Heads) -> list[attnd.LayerGroup]:
+    def _groups(self, layout: Layout, first: Heads, least_pages: int) -> list[attnd.LayerGroup]:
         options = self.options
         windows = [*map(self.window_of, layout.cached), *(None for _ in layout.index_layers())]
         kinds = list(zip(windows, layout.all_heads(first), strict=True))
@@ -210,7 +216,7 @@ class Store:
                     v_in_k=heads.v_in_k,
                     mla_record=options.cache_dtype == "fp8" and sizes == _MLA_RECORD,
                     page_size=PAGE_SIZE,
-                    pages=-(-tokens // PAGE_SIZE),
+                    pages=max(-(-tokens // PAGE_SIZE), least_pages),
                     window_left=window,
                     rewind_tokens=0 if window is None else _REWIND_TOKENS,
                 )
@@ -218,6 +224,13 @@ class Store:
         return groups
 
 
+def _shards(pool: AnyPool) -> Sequence[attnd.Pool]:
+    return pool.shards if isinstance(pool, attnd.ShardedPool) else [pool]
+
+
 def _has_sequences(pool: AnyPool) -> bool:
-    shards = pool.shards if isinstance(pool, attnd.ShardedPool) else [pool]
-    return any(shard.inspect().sequences for shard in shards)
+    return any(shard.inspect().sequences for shard in _shards(pool))
+
+
+def _free_pages(pool: AnyPool) -> int:
+    return min(pages for shard in _shards(pool) for pages in shard.inspect().free_pages)

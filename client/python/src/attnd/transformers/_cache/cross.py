@@ -71,7 +71,7 @@ class CrossCache(CacheOnServer):
         if self._sequences.pool is None:
             depth = len(self._layers)
             layout = Layout(depth, tuple(map(CachedLayer, range(depth))))
-            self._sequences.hold(*self._store.create(len(k), layout, heads))
+            self._sequences.hold(*self._store.create(len(k), layout, heads, k.shape[2]))
             self._heads = heads
         if heads != self._heads or layer in self._written:
             raise attnd.Unsupported(

@@ -25,6 +25,11 @@ def context_for(indexers: list[Indexer]) -> int:
 def try_indexer(indexer: Indexer, given: dict[str, Any]) -> Any:
     """Runs it on random earlier keys, and raises unless Select can take its place."""
     query, mask = indexer.query(given)
+    if not query.block and (heads := query.q.shape[2]) < _LEAST_HEADS:
+        raise attnd.Unsupported(
+            f"with {heads} index heads many scores tie, and Select would choose other keys among "
+            f"them than PyTorch: it needs {_LEAST_HEADS}"
+        )
     batch, tokens, dim = query.k.shape
     drawn = torch.randn(batch, mask.first_query, dim, generator=torch.Generator().manual_seed(0))
     earlier = drawn.to(query.k) * query.k.std()
@@ -50,7 +55,6 @@ def try_indexer(indexer: Indexer, given: dict[str, Any]) -> Any:
     largest = scores.nan_to_num(posinf=0, neginf=0).abs().amax(-1)
     if (
         any(each is not None for each in rest)
-        or (not query.block and query.q.shape[2] < _LEAST_HEADS)
         or not (listed.sum(-1) == query.count).all()
         or not ((worst + _TOLERANCE * largest > best_left) & (largest > 0)).all()
     ):
