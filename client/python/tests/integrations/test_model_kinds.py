@@ -183,6 +183,20 @@ def test_the_up_projections_are_those_that_the_model_has_now() -> None:
             model(IDS)
 
 
+def test_an_up_projection_may_round_each_tokens_input_but_not_clamp_it() -> None:
+    def to_int8(_: Any, inputs: Any) -> Any:
+        scale = inputs[0].abs().amax(-1, keepdim=True).clamp(min=1e-9) / 127
+        return (inputs[0] / scale).round() * scale
+
+    model = shrunk("deepseek_v3")
+    expected, linear = model(IDS).logits, model.model.layers[1].self_attn.kv_b_proj
+    with linear.register_forward_pre_hook(to_int8), attach(model):
+        assert_logits_close(model(IDS).logits, expected)
+    linear.register_forward_pre_hook(lambda _, inputs: inputs[0].clamp(-1, 1))
+    with pytest.raises(attnd.Unsupported, match="not a linear map"):
+        attach(model)
+
+
 def test_an_expansion_with_a_bias_is_refused() -> None:
     model = shrunk("deepseek_v3")
     linear = model.model.layers[1].self_attn.kv_b_proj

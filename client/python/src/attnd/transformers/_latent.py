@@ -93,10 +93,11 @@ class Latent:
         made_of = [(type(part), has_hooks(part)) for part in self._module.modules()]
         if made_of == self._checked:
             return
-        # A layer that quantises its input keeps these values exactly. The first token shows a bias.
+        # Each token has one magnitude, which quantising the token to fp8 or int8 keeps exactly.
+        # The first token shows a bias.
         width, generator = latent.shape[3], torch.Generator().manual_seed(0)
-        drawn = torch.randint(-2, 3, (1, 1, 8, width + rotary.shape[3]), generator=generator) / 2
-        drawn[:, :, 0] = 0
+        signs = torch.randint(-1, 2, (1, 1, 8, width + rotary.shape[3]), generator=generator)
+        drawn = signs * torch.tensor([0, 0.25, 0.5, 0.5, 1, 1, 2, 4])[:, None]
         c, r = drawn.to(latent).tensor_split([width], dim=3)
         k, v = self.expand(c, r)
         k_up, v_up = self._from_calls(latent, r.shape[3])
