@@ -105,6 +105,21 @@ TEST_P(DirectLists, SplitsOfLongLists) {
   }
 }
 
+// A GPU's blocks each take several items here, some with no key and some with one tile.
+TEST_P(DirectLists, LongPrefillOfMla) {
+  if (!GetParam().backend->device.name.starts_with("cuda")) GTEST_SKIP() << "too much work";
+  for (const int32_t heads : {64, 128}) {
+    Problem problem = MlaProblem(heads == 64 ? DType::kF16 : DType::kBF16,
+                                 {{150, 900}, {7, 0}, {140, 100}, {1, 70}}, heads, kPlainPages);
+    problem.lists = {.entries = 400};
+    reference::AddMask(problem, 30);
+    IfSupported(problem, [&](Sample& sample) {
+      Run(sample);
+      EXPECT_OK(reference::Compare(sample, 13)) << heads;
+    });
+  }
+}
+
 // A window has left the first 4,000 keys behind. Entries may still name them.
 TEST_P(DirectLists, KeysMustPassEveryOtherRule) {
   for (Problem problem : BothShapes({{3, 150}}, {.entries = 90})) {
