@@ -12,7 +12,7 @@ namespace attnd {
 
 // Which sequences a kernel leaves to one that is for decode.
 struct Crossover {
-  int32_t queries = kMaxDecodeQueries;  // Those with at most this many: 32 rows or more.
+  int32_t queries = kMaxDecodeQueries;  // Those with at most this many, which may be 0.
   bool mixes = false;  // Whether it keeps those too, when the batch has longer ones.
 };
 

@@ -200,7 +200,8 @@ struct Tensors {
   Memory memory = Memory::kHost;   // Of q, k, v, out, lse and bias.
   const void* bias = nullptr;      // Each element is finite or -inf.
   // [query_rows, lists->heads, lists->entries]. Nobody has checked them, and their owner may change
-  // them at any time. So a device reads each once, and one out of range is INVALID_ARGUMENT.
+  // them at any time. So a device bounds each as it uses it, and one out of range is
+  // INVALID_ARGUMENT.
   const int32_t* indices = nullptr;
   Memory indices_memory = Memory::kHost;
 
