@@ -77,4 +77,4 @@ def assert_logits_close(logits: torch.Tensor, expected: torch.Tensor) -> None:
 
 def assert_same(output: Any, expected: Any) -> None:
     assert output.sequences.tolist() == expected.sequences.tolist()
-    assert_logits_close(torch.stack(output.logits), torch.stack(expected.logits))
+    assert_logits_close(torch.stack(output.logits).cpu(), torch.stack(expected.logits).cpu())

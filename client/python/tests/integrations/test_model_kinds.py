@@ -429,9 +429,12 @@ def test_on_cuda(gpu_server: Server, name: str) -> None:
     else:
         model, inputs = encoder_decoder(name) if name == "t5" else shrunk(name), PROMPTS
     model, inputs = model.cuda(), {key: tensor.cuda() for key, tensor in inputs.items()}
+    oracle, given = model, inputs
     if IS_OLD and name == "minimax_m3_vl_text":
+        # Its indexer can choose only padding. attnd treats such a row as PyTorch does on a CPU.
         model.set_attn_implementation("sdpa")
-    expected = {n: generate(model, inputs, 6, pad_token_id=0, num_beams=n) for n in (1, 2)}
+        oracle, given = copy.deepcopy(model).cpu(), PROMPTS
+    expected = {n: generate(oracle, given, 6, pad_token_id=0, num_beams=n) for n in (1, 2)}
     before = steps()
     with attach(model, gpu_server.address) as remote:
         for beams, local in expected.items():
