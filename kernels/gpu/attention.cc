@@ -42,8 +42,7 @@ Attention::Attention(const Call& call, const Problem& problem, const Tensors& te
                std::ranges::all_of(passes, &Kernel::for_decode, &Pass::kernel)),
       arguments_(staging_.arguments()) {}
 
-absl::Status Attention::StageLists() {
-  const KeyLists& shape = *problem_.lists;
+absl::Status Attention::StageLists(const KeyLists& shape) {
   lists_ = {.shape = shape,
             .indices = tensors_.indices,
             .count = problem_.query_rows() * shape.heads,
@@ -75,7 +74,7 @@ absl::Status Attention::Prepare() {
   ATTND_ASSIGN(void* lse, staging_.StageOutput(tensors_.lse, bytes().lse));
   arguments_.lse = static_cast<float*>(lse);
   ATTND_TRY(staging_.Prepare());
-  if (bytes().indices > 0) ATTND_TRY(StageLists());
+  if (problem_.lists && bytes().indices > 0) ATTND_TRY(StageLists(*problem_.lists));
   for (const Pass& pass : passes_) {
     if (pass.plan->size() == 0) continue;
     ATTND_ASSIGN(Launch launch, PrepareLaunch(pass));

@@ -67,7 +67,7 @@ class Attention final : public Work {
     const WorkItem* merges = nullptr;  // Null when the plan has no parts.
   };
 
-  absl::Status StageLists();
+  absl::Status StageLists(const KeyLists& shape);
   absl::StatusOr<Launch> PrepareLaunch(const Pass& pass);
   std::vector<Piece> Cut(const KernelSpec& spec, const Plan& plan) const;
   absl::Status PrepareGrids(Launch& launch);

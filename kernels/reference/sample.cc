@@ -33,9 +33,9 @@ void VaryMagnitudes(const Problem& problem, int32_t dim, std::vector<uint8_t>& e
   }
 }
 
-void DrawLists(Sample& sample, std::mt19937& random) {
+void DrawLists(Sample& sample, const KeyLists& lists, std::mt19937& random) {
   const Problem& problem = sample.problem;
-  const auto [entries, block, heads] = *problem.lists;
+  const auto [entries, block, heads] = lists;
   std::vector<bool> named(problem.key_rows());
   for (const Sequence& sequence : problem.sequences) {
     const int64_t start = sequence.key_position;
@@ -72,7 +72,7 @@ Sample::Sample(Problem problem_in, uint32_t seed) : problem(std::move(problem_in
     VaryMagnitudes(problem, problem.key_dim, k, random);
     VaryMagnitudes(problem, problem.value_dim, v, random);
   }
-  if (problem.lists) DrawLists(*this, random);
+  if (problem.lists) DrawLists(*this, *problem.lists, random);
   if (!problem.bias) return;
   bias = DrawNormal(problem.bias->dtype, bytes.bias, random);
   for (int64_t i = 0; i < problem.bias->elements; ++i) {

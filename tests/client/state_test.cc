@@ -126,8 +126,9 @@ TEST(Steps, NeedABatch) {
 
 // The client copies these fields by name, and would drop one that was added.
 TEST(Requests, HaveTheFieldsThatTheClientKnows) {
-  EXPECT_EQ(v1::StepRequest::descriptor()->field_count(), 10);
-  EXPECT_EQ(v1::FusedStep::descriptor()->field_count(), 10);
+  EXPECT_EQ(v1::StepRequest::descriptor()->field_count(), 14);
+  EXPECT_EQ(v1::Select::descriptor()->field_count(), 5);
+  EXPECT_EQ(v1::FusedStep::descriptor()->field_count(), 11);
   EXPECT_EQ(v1::ProjectRequest::descriptor()->field_count(), 6);
   EXPECT_EQ(v1::StepBatch::descriptor()->field_count(), 6);
   EXPECT_EQ(v1::StepSequence::descriptor()->field_count(), 7);
@@ -330,8 +331,10 @@ TEST(Weights, AreFreedWithTheirObjectOrAFailedUpload) {
   EXPECT_TRUE(absl::IsFailedPrecondition(Weight::UploadBytes(service.lease, spec, half).status()));
   EXPECT_THAT(Weight::Upload(service.lease, matrix, Normal({4})).status().message(),
               HasSubstr("bias must be [8]"));
-  EXPECT_THAT(Weight::UploadTable(service.lease, Column({1})).status().message(),
-              HasSubstr("one or two dimensions"));
+  v1::Tensor deep = Column({1});
+  deep.add_shape(1);
+  EXPECT_THAT(Weight::UploadTable(service.lease, deep).status().message(),
+              HasSubstr("one to three dimensions"));
   EXPECT_TRUE(
       absl::IsResourceExhausted(Weight::Upload(service.lease, Normal({600, 600})).status()));
   EXPECT_TRUE(Eventually([&] { return service.WeightBytes() == 0; }));

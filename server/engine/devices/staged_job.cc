@@ -20,7 +20,7 @@ Operation StagedJob::Plan() {
     return std::get<SelectOp>(job_.call.work);
   }
   passes_ = runner_.Plan(*work, report_);
-  const AttentionOp attends{work->problem, work->tensors, passes_.passes};
+  AttentionOp attends{work->problem, work->tensors, passes_.passes};
   const auto* const fused = std::get_if<FusedWork>(&job_.call.work);
   if (fused == nullptr) return attends;
   return fused->projections.Around(attends, {&fused->projections.rows, 1});
