@@ -87,6 +87,29 @@ class Fused : public testing::Test {
     ASSERT_THAT(result->out().shape(), ElementsAre(piece.count, kHidden));
     std::ranges::copy(result->out().data(), sample_.y.begin() + piece.offset());
   }
+
+  // Queues `piece` of sequence 1, a step that `change` makes unlike it, and sequence 2.
+  void ExpectOnlyLikeStepsToShare(const Piece& piece,
+                                  const std::function<void(v1::FusedStep&)>& change) {
+    auto blocker = rig_.HeldStep(Request({0}, 1));
+    v1::StepRequest unlike = Request({1}, 1);
+    unlike.mutable_batch()->mutable_sequences(0)->set_sequence(
+        rig_.CreateSequence(rig_.lease, pool_));
+    change(*unlike.mutable_fused());
+    std::vector<std::future<StepResult>> results;
+    for (const v1::StepRequest& request : {Request(piece, 1), unlike, Request({2}, 1)}) {
+      results.push_back(rig_.StepLater(request));
+      ASSERT_TRUE(
+          rig_.Reaches(R"(attnd_queue_depth{device="$0"})", static_cast<double>(results.size())));
+    }
+    rig_.Resume();
+    Keep({0}, blocker.get());
+    const StepResult shared = results[0].get();
+    EXPECT_EQ(shared.value().execution().batched_calls(), 2);
+    EXPECT_EQ(results[1].get().value().execution().batched_calls(), 1);
+    Keep(piece, shared);
+    Keep({2}, results[2].get());
+  }
   void Run(const Piece& piece, uint64_t number) { Keep(piece, rig_.Step(Request(piece, number))); }
 
   // Sends the sequences from `first` on whole, and compares all that has been kept.
@@ -199,24 +222,7 @@ TEST_F(Fused, InACallersPool) {
 }
 
 TEST_F(Fused, WaitingStepsOnTheSameWeightsShareALaunch) {
-  auto blocker = rig_.HeldStep(Request({0}, 1));
-  v1::StepRequest unlike = Request({1}, 1);
-  unlike.mutable_batch()->mutable_sequences(0)->set_sequence(
-      rig_.CreateSequence(rig_.lease, pool_));
-  unlike.mutable_fused()->set_interleaved(true);
-  std::vector<std::future<StepResult>> results;
-  for (const v1::StepRequest& request : {Request({1, 0, 5}, 1), unlike, Request({2}, 1)}) {
-    results.push_back(rig_.StepLater(request));
-    ASSERT_TRUE(
-        rig_.Reaches(R"(attnd_queue_depth{device="$0"})", static_cast<double>(results.size())));
-  }
-  rig_.Resume();
-  Keep({0}, blocker.get());
-  const StepResult shared = results[0].get();
-  EXPECT_EQ(shared.value().execution().batched_calls(), 2);
-  EXPECT_EQ(results[1].get().value().execution().batched_calls(), 1);
-  Keep({1, 0, 5}, shared);
-  Keep({2}, results[2].get());
+  ExpectOnlyLikeStepsToShare({1, 0, 5}, [](v1::FusedStep& fused) { fused.set_interleaved(true); });
   Run({1, 5, 1}, 2);
   EXPECT_OK(FinishFrom(kSequences));
 }
@@ -361,24 +367,9 @@ TEST_F(FusedLatent, AStreamDecodesRetriesAndUndoes) {
 }
 
 TEST_F(FusedLatent, OnlyStepsOnTheSameTablesShareALaunch) {
-  auto blocker = rig_.HeldStep(Request({0}, 1));
-  v1::StepRequest unlike = Request({1}, 1);
-  unlike.mutable_batch()->mutable_sequences(0)->set_sequence(
-      rig_.CreateSequence(rig_.lease, pool_));
-  unlike.mutable_fused()->mutable_latent()->set_v_up(ByHead(sample_.latent.v_up));
-  std::vector<std::future<StepResult>> results;
-  for (const v1::StepRequest& request : {Request({1}, 1), unlike, Request({2}, 1)}) {
-    results.push_back(rig_.StepLater(request));
-    ASSERT_TRUE(
-        rig_.Reaches(R"(attnd_queue_depth{device="$0"})", static_cast<double>(results.size())));
-  }
-  rig_.Resume();
-  Keep({0}, blocker.get());
-  const StepResult shared = results[0].get();
-  EXPECT_EQ(shared.value().execution().batched_calls(), 2);
-  EXPECT_EQ(results[1].get().value().execution().batched_calls(), 1);
-  Keep({1}, shared);
-  Keep({2}, results[2].get());
+  ExpectOnlyLikeStepsToShare({1}, [&](v1::FusedStep& fused) {
+    fused.mutable_latent()->set_v_up(ByHead(sample_.latent.v_up));
+  });
   EXPECT_OK(FinishFrom(kSequences));
 }
 

@@ -7,6 +7,7 @@
 #include "attnd/tensor.h"
 #include "client/cpp/base/workers.h"
 #include "client/cpp/state/sessions.h"
+#include "kernels/api/problem.h"
 
 namespace attnd::client {
 namespace {
@@ -77,7 +78,7 @@ absl::Status CheckTargets(const char* name, Pages targets, Pages sources = {}) {
 
 // The types and shapes in which so many pages travel.
 absl::StatusOr<PageTensors> FormsOf(const v1::PoolSpec& spec, int64_t layer, Pages pages) {
-  constexpr int64_t kRecordBytes = 656;
+  constexpr int64_t kRecordBytes = sizeof(MlaRecord);
   const v1::LayerGroup& group = GroupOf(spec, layer);
   ATTND_TRY(CheckLayer(group, layer));
   const int64_t rows = std::ssize(pages) * group.page_size();

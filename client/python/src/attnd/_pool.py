@@ -19,7 +19,7 @@ from attnd._tensors import CACHE_TYPES, F32, DataType, T, Tensor
 from attnd.v1 import attnd_pb2 as pb
 
 _ALIGNMENT = 256
-_RECORD_BYTES = 656
+MLA_RECORD_BYTES = 656
 
 
 class Sequences(list[int], contextlib.AbstractAsyncContextManager["Sequences"]):
@@ -368,7 +368,7 @@ class Pool(Cache):
                 f"layer {layer} keeps a scale for each token and head, so its pages need them: "
                 "read with scales=True, and give all four to write_pages"
             )
-        k = np.empty((*rows, _RECORD_BYTES if group.mla_record else group.key_dim), kind.bits)
+        k = np.empty((*rows, MLA_RECORD_BYTES if group.mla_record else group.key_dim), kind.bits)
         v = None if group.v_in_k else np.empty((*rows, group.value_dim), kind.bits)
         own = (np.empty(rows, F32.bits) if by_token and x is not None else None for x in (k, v))
         arrays = k, v, *own

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import attnd
+from attnd._pool import MLA_RECORD_BYTES
 from attnd.v1 import attnd_pb2 as pb
 
-_MLA_RECORD_BYTES = 656
 _SCALE_BYTES = 4
 
 
@@ -35,7 +35,7 @@ def token_bytes(group: attnd.LayerGroup, model_dtype: torch.dtype) -> int:
     """What a token takes in all the layers of a group, in a pool of the model's type."""
     dims = [group.key_dim] if group.v_in_k else [group.key_dim, group.value_dim]
     if group.mla_record:
-        head = _MLA_RECORD_BYTES
+        head = MLA_RECORD_BYTES
     elif group.dtype in (pb.DATA_TYPE_FP8, pb.DATA_TYPE_INT8):
         head = sum(dims) + (0 if group.key_scales else _SCALE_BYTES * len(dims))
     else:
